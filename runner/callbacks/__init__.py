@@ -1,0 +1,1 @@
+"""What watches a run: the screen, the records and TensorBoard."""

@@ -1,0 +1,115 @@
+"""The screen: the arguments, progress bars, and a line for each epoch and validation."""
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from colorama import Fore
+from tqdm import tqdm
+
+from runner.callbacks.base import Callback, Pass, Record
+from runner.components.signature import REQUIRED
+from runner.components.text import to_text
+from runner.config.config import Config
+from runner.config.slots import SLOTS
+from runner.console import console, notice
+from runner.samples import Batch
+
+_SECONDS_BETWEEN_PLAIN_LINES = 30
+_BAR_FORMAT = "{desc} {n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}, {rate_fmt}{postfix}"
+
+
+def show_arguments(config: Config, phases: tuple[str, ...]) -> None:
+    used = {"model", *(f"{phase}_dataset" for phase in phases)}
+    used |= {"optimizer"} if "training" in phases else set()
+    used |= set() if config.options.inference else {"loss"}
+    idle = [slot for slot in SLOTS.values() if slot.name not in used]
+    with console.section("Arguments (* differs from the default)", timed=False):
+        for flag, setting in config.settings.items():
+            if setting.value is REQUIRED:
+                continue
+            line = f"{flag}: {to_text(setting.value)}"
+            if setting.changed:
+                console.say(f"* {line}", Fore.MAGENTA)
+            elif not any(slot.owns(flag) for slot in idle):
+                console.say(f"  {line}")
+
+
+def format_scores(values: Mapping[str, float]) -> str:
+    return ", ".join(f"{label} {_format_value(label, value)}" for label, value in values.items())
+
+
+def _format_value(label: str, value: float) -> str:
+    if label == "load":
+        return f"{value * 1000:.0f} ms"
+    if label == "lr" or not 1e-3 <= abs(value) < 1e6:
+        return f"{value:.3g}"
+    return f"{value:.4f}"
+
+
+class Screen(Callback):
+    """On a terminal, bars. In a pipe or a job's log, a plain line now and then instead."""
+
+    def __init__(self, total_epochs: int) -> None:
+        self._total_epochs = total_epochs
+        self._latest = ""
+
+    def pass_started(self, current: Pass) -> None:
+        self._pass = current
+        self._title = current.phase.capitalize()
+        if current.phase == "training":
+            self._title = f"Epoch {current.epoch}/{self._total_epochs}"
+        self._sums: dict[str, float] = {}
+        self._steps = 0
+        self._done = current.batches_done
+        self._latest = ""
+        self._last_line = time.monotonic()
+        self._bar = tqdm(
+            desc=self._title,
+            total=current.batches,
+            initial=current.batches_done,
+            unit="batch",
+            bar_format=_BAR_FORMAT,
+            dynamic_ncols=True,
+            leave=False,
+            disable=not sys.stderr.isatty(),
+        )
+
+    def batch_finished(self, step: int, batches: list[Batch], predictions: list[Any]) -> None:
+        self._done += 1
+        self._bar.update()
+        if self._bar.disable and time.monotonic() > self._last_line + _SECONDS_BETWEEN_PLAIN_LINES:
+            self._last_line = time.monotonic()
+            latest = f": {self._latest}" if self._latest else ""
+            notice(f"{self._title}, batch {self._done}/{self._pass.batches}{latest}")
+
+    def pass_finished(self) -> None:
+        self._bar.close()
+
+    def logged(self, record: Record) -> None:
+        if record.phase != "training":
+            scores = {label: value for label, value in record.values.items() if label != "load"}
+            count = f"{self._pass.samples:,} sample{'s' * (self._pass.samples != 1)}"
+            when = f" at epoch {record.epoch}" if record.phase == "validation" else ""
+            notice(f"{self._title}{when}, {count}" + f": {format_scores(scores)}" * bool(scores))
+            return
+        for label, column in record.series.items():
+            self._sums[label] = self._sums.get(label, 0) + sum(column)
+        self._steps += len(record.series["lr"])
+        self._rate = record.series["lr"][-1]
+        self._latest = format_scores(record.values) + _gpu_memory()
+        self._bar.set_postfix_str(self._latest, refresh=False)
+
+    def epoch_finished(self, epoch: int, step: int, seconds: float) -> None:
+        if self._steps:
+            means = {label: total / self._steps for label, total in self._sums.items()}
+            scores = format_scores(means | {"lr": self._rate})
+            notice(f"{self._title}: {scores}{_gpu_memory()}; {seconds:.1f} s")
+
+
+def _gpu_memory() -> str:
+    if not torch.cuda.is_initialized():
+        return ""
+    return f", GPU {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB"

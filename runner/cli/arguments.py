@@ -1,0 +1,48 @@
+"""Cutting a command line into flags and their words.
+
+argparse cannot do this part: which flags exist depends on the classes that other flags and a
+checkpoint choose, and it takes `-1e-4` for a flag.
+"""
+
+import re
+from collections.abc import Sequence
+
+from runner.components.text import Words
+from runner.config.options import ALIASES
+from runner.errors import UserError
+
+_SHORT = {alias: flag for alias, flag in ALIASES.items() if not alias.startswith("--")}
+_SHORT["-h"] = "help"
+
+
+def split_flags(arguments: Sequence[str]) -> dict[str, Words]:
+    """Each flag's name with the words that follow it. Of a repeated flag the last counts."""
+    flags: dict[str, Words] = {}
+    words = None
+    for argument in arguments:
+        if _is_flag(argument):
+            name, attached = _name_and_value(argument)
+            words = flags[name] = Words([] if attached is None else [attached])
+        elif words is None:
+            raise UserError(f"{argument!r} is not a flag; flags start with --, see runner --help")
+        else:
+            words.append(argument)
+    return flags
+
+
+def _is_flag(argument: str) -> bool:
+    return re.match(r"--|-(?!inf(inity)?$)[a-z]", argument, re.IGNORECASE) is not None
+
+
+def _name_and_value(argument: str) -> tuple[str, str | None]:
+    spelling, equals, text = argument.partition("=")
+    value = text if equals else None
+    if spelling.startswith("--"):
+        name = spelling[2:].replace("-", "_")
+        return ALIASES.get(f"--{name}", name), value
+    if spelling in _SHORT:
+        return _SHORT[spelling], value
+    joined = re.fullmatch(r"(-[a-z]+)(-?\d+)", argument)  # -b8
+    if joined and joined[1] in _SHORT:
+        return _SHORT[joined[1]], joined[2]
+    raise UserError(f"{spelling}: no such flag; long flags start with two hyphens, see --help")

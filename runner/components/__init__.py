@@ -1,0 +1,1 @@
+"""From classes to parameters: the registry, signatures, and values as text."""

@@ -1,0 +1,153 @@
+"""A factory's parameters, with their types, defaults and help."""
+
+import ast
+import dataclasses
+import inspect
+import re
+import sys
+import textwrap
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import docstring_parser
+
+from runner.components import values
+from runner.components.annotations import type_of_annotation, type_of_default
+from runner.components.values import ValueType
+
+REQUIRED: Any = inspect.Parameter.empty
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One parameter. Its `type` is None where no text can stand for its value."""
+
+    name: str
+    type: ValueType | None
+    default: Any = REQUIRED
+    help: str = ""
+    positional_only: bool = False
+
+
+def parameters_of(factory: Callable[..., Any]) -> Mapping[str, Parameter]:
+    return _read_parameters(factory)
+
+
+@cache
+def _read_parameters(factory: Callable[..., Any]) -> dict[str, Parameter]:
+    helps = _parameter_help(factory)
+    parameters: dict[str, Parameter] = {}
+    for function, declared in _declared_parameters(factory):
+        default = _default_of(factory, declared)
+        parameters.setdefault(
+            declared.name,
+            Parameter(
+                name=declared.name,
+                type=_type_of(declared.annotation, default, function),
+                default=default,
+                help=helps.get(declared.name, ""),
+                positional_only=declared.kind is declared.POSITIONAL_ONLY,
+            ),
+        )
+    return parameters
+
+
+def summary_of(factory: Callable[..., Any]) -> str:
+    """The first paragraph of the factory's own docstring."""
+    return _as_plain_text(inspect.cleandoc(factory.__doc__ or "").split("\n\n")[0])
+
+
+def _declared_parameters(
+    factory: Callable[..., Any],
+) -> Iterator[tuple[Callable[..., Any], inspect.Parameter]]:
+    """The factory's own parameters, then those that its `**kwargs` hands to a parent class."""
+    fixed_names: set[str] = set()
+    fixed_positions = 0
+    for function in _constructors(factory):
+        declared = list(inspect.signature(function).parameters.values())
+        declared = declared[1:] if inspect.isclass(factory) else declared  # self
+        named = [parameter for parameter in declared if parameter.kind not in _VARIADIC]
+        for parameter in named[fixed_positions:]:
+            if parameter.name not in fixed_names:
+                yield function, parameter
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared):
+            return
+        fixed_positions, keywords = _passed_to_parent(function)
+        fixed_names |= keywords
+
+
+def _constructors(factory: Callable[..., Any]) -> list[Callable[..., Any]]:
+    if not inspect.isclass(factory):
+        return [factory]
+    constructors = [vars(base).get("__init__") for base in factory.__mro__]
+    return [constructor for constructor in constructors if inspect.isfunction(constructor)]
+
+
+def _passed_to_parent(constructor: Callable[..., Any]) -> tuple[int, set[str]]:
+    """How many positions, and which keywords, a constructor fills in for its parent itself."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(constructor)))
+    except (OSError, TypeError, SyntaxError):
+        return 0, set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(func=ast.Attribute(attr="__init__", value=parent)):
+                positions = sum(not isinstance(argument, ast.Starred) for argument in node.args)
+                passes_self = not isinstance(parent, ast.Call)  # Parent.__init__(self, ...)
+                keywords = {keyword.arg for keyword in node.keywords if keyword.arg}
+                return max(positions - passes_self, 0), keywords
+    return 0, set()
+
+
+def _default_of(factory: Callable[..., Any], declared: inspect.Parameter) -> Any:
+    if dataclasses.is_dataclass(factory):
+        for field in dataclasses.fields(factory):
+            if field.name == declared.name and field.default_factory is not dataclasses.MISSING:
+                return field.default_factory()
+    return declared.default
+
+
+def _type_of(annotation: Any, default: Any, function: Callable[..., Any]) -> ValueType | None:
+    annotation = _resolved(annotation, function)
+    if annotation is inspect.Parameter.empty:
+        return values.ANYTHING if default is REQUIRED else type_of_default(default)
+    if default is None and annotation is not Any:
+        annotation = typing.Optional[annotation]  # noqa: UP045 (not every annotation has `|`)
+    return type_of_annotation(annotation)
+
+
+def _resolved(annotation: Any, function: Callable[..., Any]) -> Any:
+    """Evaluate one annotation at a time, so that a name that is missing spoils no other."""
+    if annotation is inspect.Parameter.empty:
+        return annotation
+
+    def holder() -> None: ...
+
+    holder.__annotations__ = {"value": annotation}
+    names = vars(sys.modules.get(function.__module__, typing))
+    names = names | getattr(inspect.unwrap(function), "__globals__", {})
+    try:
+        return typing.get_type_hints(holder, names, include_extras=True)["value"]
+    except (NameError, AttributeError, TypeError, SyntaxError):
+        return inspect.Parameter.empty
+
+
+def _parameter_help(factory: Callable[..., Any]) -> dict[str, str]:
+    owners = factory.__mro__ if inspect.isclass(factory) else [factory]
+    helps: dict[str, str] = {}
+    for owner in owners:
+        for documented in (vars(owner).get("__init__"), owner):
+            text = documented.__doc__ if documented else None
+            for entry in docstring_parser.parse(text or "").params:
+                helps.setdefault(entry.arg_name, _as_plain_text(entry.description or ""))
+    return helps
+
+
+def _as_plain_text(text: str) -> str:
+    """One line, without Sphinx roles, and without a default that `--help` prints itself."""
+    text = re.sub(r":\w+:(?=`)|<\w+>(?=`)|\s*\(default: (?:[^()]|\([^()]*\))*\)", "", text, flags=re.IGNORECASE)
+    return " ".join(text.replace("`_", "").replace("`", "").split())

@@ -1,0 +1,222 @@
+"""Values from text, with one rule for each type.
+
+`read` takes a word, a list of words, or a value that is typed already (from a checkpoint), and
+raises ValueError if it is not what `expected` describes.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path, PurePath
+from typing import Any
+
+from runner.components.text import Words, to_plain
+
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A condition on a flag's value, as in `Annotated[int, Rule("even", is_even)]`."""
+
+    description: str
+    holds: Callable[[Any], bool]
+
+
+def at_least(low: float) -> Rule:
+    return Rule(f"at least {low}", lambda value: value >= low)
+
+
+def between(low: float, high: float) -> Rule:
+    return Rule(f"from {low} to {high}", lambda value: low <= value <= high)
+
+
+@dataclass(frozen=True)
+class ValueType:
+    """How to read one type.
+
+    Args:
+        metavar: Its short name in `--help`.
+        expected: Its description in an error.
+        read: The conversion.
+        rank: A union tries its members from the lowest rank up, so that the strictest wins.
+        is_switch: Whether the flag alone means true.
+    """
+
+    metavar: str
+    expected: str
+    read: Callable[[Any], Any]
+    rank: int
+    is_switch: bool = False
+
+
+def _scalar(metavar: str, expected: str, read: Callable[[Any], Any], rank: int) -> ValueType:
+    def read_one(raw: Any) -> Any:
+        if isinstance(raw, list | tuple):
+            (raw,) = raw
+        return read(raw)
+
+    return ValueType(metavar, expected, read_one, rank, is_switch=read is _read_bool)
+
+
+def _read_none(raw: Any) -> None:
+    if raw is not None and str(raw).lower() not in ("none", "null", ""):
+        raise ValueError(raw)
+
+
+def _read_bool(raw: Any) -> bool:
+    if str(raw).lower() not in _TRUTH:
+        raise ValueError(raw)
+    return _TRUTH[str(raw).lower()]
+
+
+def _read_float(raw: Any) -> float:
+    number = float(str(raw))
+    if math.isnan(number):
+        raise ValueError(raw)
+    return number
+
+
+def _read_plain_int(raw: Any) -> int:
+    return int(str(raw))
+
+
+def _read_int(raw: Any) -> int:
+    try:
+        return _read_plain_int(raw)
+    except ValueError:
+        number = _read_float(raw)  # 1e6 steps
+        if not number.is_integer():
+            raise
+        return int(number)
+
+
+def _read_text(raw: Any) -> str:
+    if not isinstance(raw, str):
+        raise ValueError(raw)
+    return raw
+
+
+def _read_path(raw: Any) -> Path:
+    text = str(raw) if isinstance(raw, PurePath) else _read_text(raw)
+    if not text or "\0" in text:  # an unset shell variable must not mean the working directory
+        raise ValueError(raw)
+    try:
+        return Path(text).expanduser()  # the shell leaves the ~ in --flag=~/data alone
+    except RuntimeError:
+        return Path(text)
+
+
+NONE = _scalar("none", "none", _read_none, rank=0)
+INT = _scalar("INT", "a whole number", _read_int, rank=2)
+FLOAT = _scalar("FLOAT", "a number", _read_float, rank=3)
+BOOL = _scalar("BOOL", "true or false", _read_bool, rank=4)
+PATH = _scalar("PATH", "a path", _read_path, rank=5)
+TEXT = _scalar("TEXT", "one word or quoted text", _read_text, rank=6)
+_PLAIN_INT = _scalar("INT", "a whole number", _read_plain_int, rank=2)
+_SEQUENCE_RANK = 7
+
+
+def one_of(values: Sequence[Any]) -> ValueType:
+    """A Literal's values, or an Enum's members by name or by value."""
+    spellings = {str(value.value): value for value in values if isinstance(value, Enum)}
+    names = {str(to_plain(value)): value for value in values}
+    spellings |= names
+    any_case = {spelling.lower(): value for spelling, value in spellings.items()}
+
+    def read(raw: Any) -> Any:
+        word = str(to_plain(raw))
+        if word.lower() not in any_case:
+            raise ValueError(raw)
+        return spellings.get(word, any_case[word.lower()])
+
+    return _scalar("{" + ",".join(names) + "}", "one of " + ", ".join(names), read, rank=1)
+
+
+def union(members: Sequence[ValueType]) -> ValueType:
+    if INT in members and FLOAT in members:  # there "2.0" is meant as a float
+        members = [_PLAIN_INT if member is INT else member for member in members]
+    ranked = sorted(members, key=lambda member: member.rank)
+
+    def read(raw: Any) -> Any:
+        # A list of one that is typed already stays a list; one word prefers a single value.
+        typed_list = isinstance(raw, list | tuple) and not isinstance(raw, Words)
+        for member in sorted(ranked, key=lambda m: typed_list and m.rank != _SEQUENCE_RANK):
+            try:
+                return member.read(raw)
+            except ValueError:
+                continue
+        raise ValueError(raw)
+
+    return ValueType(
+        metavar="|".join(member.metavar for member in members),
+        expected=" or ".join(member.expected for member in members),
+        read=read,
+        rank=ranked[-1].rank,
+        is_switch=any(member.is_switch for member in members),
+    )
+
+
+def fixed_tuple(elements: Sequence[ValueType]) -> ValueType:
+    def read(raw: Any) -> tuple[Any, ...]:
+        items = _items(raw, elements)
+        return tuple(element.read(item) for element, item in zip(elements, items, strict=True))
+
+    kinds = list(dict.fromkeys(element.expected for element in elements))
+    each = f"each {kinds[0]}" if len(kinds) == 1 else "; ".join(e.expected for e in elements)
+    metavar = " ".join(element.metavar for element in elements)
+    return ValueType(metavar, f"{len(elements)} values ({each})", read, _SEQUENCE_RANK)
+
+
+def sequence(element: ValueType, container: type) -> ValueType:
+    def read(raw: Any) -> Any:
+        nested = element.rank == _SEQUENCE_RANK and element is not ANYTHING
+        items = raw if nested and isinstance(raw, list | tuple) else _items(raw, [element])
+        return container(element.read(item) for item in items)
+
+    expected = f"any number of values (each {element.expected})"
+    return ValueType(f"[{element.metavar} ...]", expected, read, _SEQUENCE_RANK)
+
+
+def _items(raw: Any, elements: Sequence[ValueType]) -> Sequence[Any]:
+    """A sequence's items. Where they cannot be text, `(0.9, 0.99)` reads like `0.9 0.99`."""
+    if isinstance(raw, list | tuple) and not isinstance(raw, Words):
+        return raw
+    if not isinstance(raw, str | Words):
+        if raw is None:
+            raise ValueError(raw)
+        return [raw]
+    words = [raw] if isinstance(raw, str) else raw
+    if any(element.rank >= PATH.rank for element in elements):
+        return words
+    return " ".join(words).strip("()[] ").replace(",", " ").split()
+
+
+def ruled(inner: ValueType, rule: Rule) -> ValueType:
+    def read(raw: Any) -> Any:
+        value = inner.read(raw)
+        if value is not None and not rule.holds(value):
+            raise ValueError(raw)
+        return value
+
+    expected = f"{inner.expected}, {rule.description}"
+    return ValueType(inner.metavar, expected, read, inner.rank, inner.is_switch)
+
+
+def _read_anything(raw: Any) -> Any:
+    if isinstance(raw, Words) and len(raw) == 1:
+        raw = raw[0]
+    if isinstance(raw, list | tuple):
+        if isinstance(raw, Words) and not raw:
+            raise ValueError(raw)
+        return [_read_anything(item) for item in raw]
+    return _GUESS.read(raw)
+
+
+_GUESS = union([NONE, INT, FLOAT, one_of([True, False]), TEXT])
+#: An unannotated int default takes 0.5 too.
+NUMBER = _scalar("NUMBER", "a number", union([INT, FLOAT]).read, rank=3)
+#: For a parameter whose type nothing tells.
+ANYTHING = ValueType("VALUE", "a value", _read_anything, _SEQUENCE_RANK)

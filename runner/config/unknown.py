@@ -1,0 +1,37 @@
+"""Why a flag is not known, and what was probably meant."""
+
+from runner.components.registry import registered
+from runner.components.signature import parameters_of
+from runner.config.config import Config
+from runner.config.slots import SLOTS
+from runner.errors import nearest
+
+
+def explain_unknown(flag: str, config: Config) -> str:
+    slot = next((slot for slot in SLOTS.values() if slot.owns(flag)), None)
+    if slot:
+        chosen = f"--{slot.name} {config[slot.name] or 'none'}"
+        shared = config.task_class.shared_options
+        name = flag.removeprefix(f"{slot.name}_")
+        owners = [
+            owner
+            for owner, factory in registered(slot.kind).items()
+            if flag in slot.flags_of(factory, shared)
+        ]
+        if owners:
+            return f"it is a flag of {', '.join(sorted(owners))}, but this run has {chosen}"
+        if name in shared:
+            return f"no such flag; did you mean --{name}?"
+        factory = config.factories[slot.name]
+        if factory and name in parameters_of(factory):
+            return f"the parameter {name} of {chosen} cannot be set with a flag"
+        # Compared without the prefix, which would make every one of them look close.
+        own = [
+            s.parameter.name for f, s in config.slot_settings(slot.name).items() if f != slot.name
+        ]
+        match = nearest(name, own)
+        if match:
+            return f"no such flag; did you mean --{slot.name}_{match}?"
+        return f"no such flag; `runner {chosen} --help` lists those of {config[slot.name]}"
+    match = nearest(flag, config.settings)
+    return f"no such flag; did you mean --{match}?" if match else "no such flag; see --help"

@@ -1,0 +1,107 @@
+"""What a run says: on the screen, above any progress bar, and in its log file."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TextIO
+
+from colorama import Fore, Style, just_fix_windows_console
+
+from runner.files import writing_to
+
+
+class Console:
+    def __init__(self) -> None:
+        self._depth = 0
+        self._warned: set[str] = set()
+        self._log_path: Path | None = None
+        # Set-up speaks before the run may touch its folder.
+        self._unlogged: list[str] = []
+
+    def say(self, text: str, colour: str = "", stream: TextIO | None = None) -> None:
+        from tqdm import tqdm
+
+        stream = stream or sys.stdout
+        line = "  " * self._depth + _one_line(text)
+        shown = line.encode(stream.encoding or "utf-8", "replace").decode(
+            stream.encoding or "utf-8"
+        )
+        if colour and shows_colour(stream):
+            just_fix_windows_console()
+            shown = f"{colour}{shown}{Style.RESET_ALL}"
+        try:
+            tqdm.write(shown, file=stream)
+            stream.flush()
+        except BrokenPipeError:
+            # `runner | head`, or a `tee` that Ctrl-C reached first, must not cost the run.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        self._unlogged.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
+        self._write_log()
+
+    def warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.say(f"warning: {text}", Fore.YELLOW + Style.BRIGHT, sys.stderr)
+
+    def error(self, text: str) -> None:
+        self.say(f"runner: {text}", Fore.RED + Style.BRIGHT, sys.stderr)
+
+    @contextmanager
+    def section(self, title: str, timed: bool = True) -> Iterator[None]:
+        """A heading with indented lines under it, the last of which is the time it took."""
+        self.say(title, Style.BRIGHT)
+        start = time.perf_counter()
+        self._depth += 1
+        try:
+            yield
+            if timed:
+                self.say(f"done in {time.perf_counter() - start:.1f} s", Style.DIM)
+        finally:
+            self._depth -= 1
+
+    def log_to(self, path: Path) -> None:
+        """Append everything said so far, and from now on, to `path`."""
+        with writing_to(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        self._log_path = path
+        self._write_log()
+
+    def reset(self) -> None:
+        self._warned.clear()
+        self._unlogged.clear()
+        self._log_path = None
+
+    def _write_log(self) -> None:
+        if self._log_path is None:
+            return
+        # On a full disk the lines wait, and the next write that matters reports the cause.
+        with suppress(OSError), self._log_path.open("a", encoding="utf-8") as log:
+            log.writelines(self._unlogged)
+            log.flush()
+            self._unlogged.clear()
+
+
+def shows_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def _one_line(text: str) -> str:
+    """Spell out line breaks and escape codes, which a file name or a checkpoint may hold."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+console = Console()
+
+
+def notice(text: str) -> None:
+    """Say one line, on the screen and in the run's log."""
+    console.say(text)
+
+
+def warn(text: str) -> None:
+    """Warn in one line, once per run however often it is called."""
+    console.warn(text)

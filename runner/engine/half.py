@@ -1,0 +1,41 @@
+"""Half-precision weights, and the fp32 copy in which small updates are not rounded away."""
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+def halve(model: nn.Module, buffers: bool) -> None:
+    """Store the model in fp16, except BatchNorm, whose statistics need the range."""
+    for module in model.modules():
+        if isinstance(module, _BatchNorm):
+            continue
+        own: list[torch.Tensor] = [*module.parameters(recurse=False)]
+        own += module.buffers(recurse=False) if buffers else []
+        for tensor in own:
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.half()
+
+
+class Fp32Copy:
+    def __init__(self, module: nn.Module) -> None:
+        self.copy_of: dict[torch.Tensor, nn.Parameter] = {
+            weight: nn.Parameter(weight.detach().clone(), weight.requires_grad)
+            for weight in module.parameters()
+        }
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(self.copy_of.values())
+
+    def take_gradients(self) -> None:
+        """Add the model's gradients into the copy's, where they accumulate in fp32."""
+        for weight, copy in self.copy_of.items():
+            if weight.grad is not None:
+                gradient = weight.grad.float()
+                copy.grad = gradient if copy.grad is None else copy.grad + gradient
+                weight.grad = None
+
+    @torch.no_grad()
+    def update_model(self) -> None:
+        for weight, copy in self.copy_of.items():
+            weight.copy_(copy)

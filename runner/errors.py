@@ -1,0 +1,40 @@
+"""Errors that are the user's to mend. Any other exception is a bug and keeps its traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Bad input. The command prints the message as one line and exits with status 2.
+
+    Args:
+        message: What is wrong and, where it is known, how to mend it.
+        parameter: The constructor parameter at fault. The line then starts with its flag.
+    """
+
+    exit_status = 2
+
+    def __init__(self, message: str, parameter: str | None = None) -> None:
+        super().__init__(message)
+        self.parameter = parameter
+
+
+class MissingData(UserError):
+    """A dataset's folder does not exist. A slot that the user left alone then falls back."""
+
+
+class RunStopped(UserError):
+    """The run ended early for a reason that one line explains: a signal, a non-finite loss."""
+
+    def __init__(self, message: str, exit_status: int = 1) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
+
+def nearest(word: str, candidates: Iterable[str]) -> str | None:
+    """The candidate that `word` is most likely a mistyping of, if any is close."""
+    by_lower_case = {candidate.lower(): candidate for candidate in candidates}
+    matches = difflib.get_close_matches(word.lower()[:200], by_lower_case, n=1)
+    if not matches:  # too short to be similar, yet an abbreviation: `lr` for `optimizer_lr`
+        matches = [name for name in by_lower_case if word.lower() in name.split("_")]
+    return by_lower_case[matches[0]] if matches else None

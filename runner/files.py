@@ -1,0 +1,67 @@
+"""Writing files so that a crash never leaves half of one."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from runner.errors import UserError
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Report a full disk or a missing permission as one line that names `path`."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # torch.save meets the OSError, then raises a RuntimeError of its own while closing.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise UserError(f"cannot write {path}: {cause.strerror or cause}") from error
+
+
+@contextmanager
+def write_whole(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
+    """Open a binary file that takes the place of `path` only once it is complete.
+
+    Args:
+        path: The file to write. Missing folders are created.
+        durable: Wait for the disk, so that the file also outlives a power cut.
+    """
+    with _replacing(path) as partial, partial.open("wb") as file:
+        yield file
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def write_text(path: Path, text: str) -> None:
+    with write_whole(path) as file:
+        file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def link(source: Path, alias: Path) -> None:
+    """Give a file a second name, by copying where the file system has no hard links."""
+    with _replacing(alias) as partial:
+        try:
+            partial.hardlink_to(source)
+        except (OSError, NotImplementedError):
+            shutil.copyfile(source, partial)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    # A fixed name, so that what a killed run left behind is reused and does not pile up.
+    partial = path.with_name(f".{path.name}.partial")
+    with writing_to(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)  # it may be a hard link to a finished file
+        try:
+            yield partial
+            partial.replace(path)
+        finally:
+            with suppress(OSError):
+                partial.unlink(missing_ok=True)

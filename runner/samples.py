@@ -1,0 +1,90 @@
+"""Samples and batches, as tasks and the engine pass them to each other."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+
+@dataclass
+class Sample:
+    """One example, ready for batching.
+
+    Args:
+        inputs: What the model reads: a tensor, or lists and dicts of them.
+        target: What the loss compares the output with; None without ground truth.
+        extras: Further tensors by name. A loss gets those that its `forward` names.
+    """
+
+    inputs: Any
+    target: Any = None
+    extras: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def shapes(self) -> dict[str, Any]:
+        parts = {"input": self.inputs, "target": self.target, **self.extras}
+        return {
+            name: map_tensors(lambda tensor: tuple(tensor.shape), part)
+            for name, part in parts.items()
+            if part is not None
+        }
+
+
+@dataclass
+class Batch:
+    """Samples of one shape, stacked. `indices` are their positions in the dataset."""
+
+    inputs: Any
+    target: Any
+    extras: dict[str, torch.Tensor]
+    indices: list[int]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def to(self, device: torch.device) -> "Batch":
+        return self._map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+
+    def pin_memory(self) -> "Batch":  # the DataLoader calls this by name
+        return self._map(torch.Tensor.pin_memory)
+
+    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+        inputs, target, extras = map_tensors(change, (self.inputs, self.target, self.extras))
+        return replace(self, inputs=inputs, target=target, extras=extras)
+
+
+def stack_by_shape(samples: list[tuple[int, Sample]]) -> list[Batch]:
+    """Stack each run of equally shaped samples, so that none is ever padded to another."""
+    batches = []
+    for _, run in groupby(samples, key=lambda numbered: _layout(numbered[1])):
+        indices, group = zip(*run, strict=True)
+        labelled = group[0].target is not None
+        batches.append(
+            Batch(
+                inputs=default_collate([sample.inputs for sample in group]),
+                target=default_collate([sample.target for sample in group]) if labelled else None,
+                extras=default_collate([sample.extras for sample in group]),
+                indices=list(indices),
+            )
+        )
+    return batches
+
+
+def _layout(sample: Sample) -> tuple[bool, list[str], list[torch.Size]]:
+    shapes: list[torch.Size] = []
+    parts = (sample.inputs, sample.target, sample.extras)
+    map_tensors(lambda tensor: shapes.append(tensor.shape), parts)
+    return sample.target is None, list(sample.extras), shapes
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Apply `change` to every tensor inside nested lists, tuples and dicts."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(change, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(change, item) for item in value)
+    return value

@@ -1,0 +1,109 @@
+"""What the core needs to know about a kind of problem. The core itself knows none."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import torch
+from torch import nn
+
+from runner.components.registry import Choice
+from runner.samples import Batch, Sample
+
+
+class Metric(Protocol):
+    """A score that is gathered batch by batch."""
+
+    higher_is_better: bool
+
+    def update(self, prediction: Any, batch: Batch) -> None: ...
+
+    def compute(self) -> float | None:
+        """The score so far, or None if nothing could be scored."""
+
+
+class Writer(Protocol):
+    """Saves predictions. It touches the disk only from its first `write` on."""
+
+    folders: list[Path]
+
+    def write(self, prediction: Any, batch: Batch) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Task:
+    """A kind of problem. Its constructor's parameters are flags, with no prefix."""
+
+    #: Values for flags that the user leaves alone, above all each slot's class.
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    #: The task's flags that a component receives when its constructor names them.
+    shared_options: ClassVar[tuple[str, ...]] = ()
+    #: The task's flags that weights depend on, and that are therefore loaded with them.
+    weight_options: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def recognise(cls, weights: Mapping[str, torch.Tensor]) -> Choice | None:
+        """The model that bare weights belong to, if their names and shapes tell."""
+        return None
+
+    def fallback_dataset(self, slot: str, named: Mapping[str, Choice]) -> Choice | None:
+        """Data for a slot that the user left alone, and whose default folder is absent.
+
+        Args:
+            slot: The slot to fill, such as "validation_dataset".
+            named: The dataset slots that the user did fill.
+        """
+        return None
+
+    def check_dataset(self, dataset: Any, phase: str) -> None:
+        """Raise `UserError` now for what would otherwise stop the run much later."""
+
+    def prepare(self, item: Any, phase: str) -> Sample:
+        """Turn a dataset's item into a sample, for "training", "validation" or "inference"."""
+        return Sample(*item)
+
+    def forward(self, model: nn.Module, inputs: Any) -> Any:
+        return model(inputs)
+
+    def prediction(self, output: Any) -> Any:
+        """The part of `forward`'s output that metrics, pictures and writers read."""
+        return output
+
+    def compute_loss(
+        self, loss: nn.Module, output: Any, target: Any, extras: Mapping[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        """Labelled batch means. The first is minimised; all are logged."""
+        wanted = _parameter_names(type(loss).forward)
+        value = loss(output, target, **{name: extras[name] for name in extras if name in wanted})
+        return dict(value) if isinstance(value, Mapping) else {type(loss).__name__: value}
+
+    def metrics(self) -> dict[str, Metric]:
+        """New metrics by name. The first is the main one, which picks the best checkpoint."""
+        return {}
+
+    def pictures(self, prediction: Any, batch: Batch, row: int) -> dict[str, np.ndarray]:
+        """Named H×W×3 uint8 pictures of one row of a batch, for TensorBoard."""
+        return {}
+
+    def writer(self, stem: Path, dataset: Any, rendering: bool) -> Writer | None:
+        """What saves the predictions on `dataset`, if the task's flags ask for that.
+
+        Args:
+            stem: The start of each output folder's path.
+            dataset: The inference set.
+            rendering: True under `--render_validation`, which asks for output by itself.
+        """
+        return None
+
+    def unused_options(self, phases: tuple[str, ...]) -> list[str]:
+        """A warning for each of the task's flags that is set, yet useless in these phases."""
+        return []
+
+
+@cache
+def _parameter_names(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)

@@ -1,0 +1,58 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+# Built-in plugins install as top-level packages; `plugins` itself is never one.
+PLUGINS = {"flow": "runner_flow"}
+
+EXTRAS = {"tensorboard": ["tensorboard>=2.16"]}
+EXTRAS["all"] = sorted({requirement for extra in EXTRAS.values() for requirement in extra})
+EXTRAS["dev"] = [
+    *EXTRAS["all"],
+    "build",
+    "hypothesis",
+    "mypy~=2.5.0",
+    "opencv-python-headless",
+    "pytest",
+    "ruff~=0.17.8",
+    "setuptools>=77",
+    "types-colorama",
+    "types-PyYAML",
+    "types-tqdm",
+]
+
+setup(
+    name="flownet-runner",
+    version="0.1.0",
+    description="A plugin-based PyTorch experiment runner, with FlowNet2 optical flow built in",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.11",
+    packages=[
+        *find_packages(include=["runner", "runner.*"]),
+        *find_packages("plugins", include=[f"{package}*" for package in PLUGINS.values()]),
+    ],
+    package_dir={"runner": "runner"}
+    | {package: f"plugins/{package}" for package in PLUGINS.values()},
+    package_data={"": ["py.typed"]},
+    install_requires=[
+        "torch>=2.6,<3",
+        "numpy>=1.26",
+        "tensorboardX>=2.6.2,<3",
+        "tqdm>=4.66",
+        "colorama>=0.4.6",
+        "setproctitle>=1.3",
+        "PyYAML>=6",
+        "Pillow>=10.3",
+        "docstring-parser>=0.16",
+        "natsort>=8",
+        "filelock>=3.13",
+        "av>=14",
+    ],
+    extras_require=EXTRAS,
+    entry_points={
+        "console_scripts": ["runner = runner.cli:main"],
+        "runner.plugins": [f"{name} = {package}" for name, package in PLUGINS.items()],
+    },
+)

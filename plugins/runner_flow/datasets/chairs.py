@@ -1,0 +1,94 @@
+"""FlyingChairs (Dosovitskiy et al., ICCV 2015)."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Literal
+
+from runner import UserError, notice
+from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, warn_of_incomplete
+from runner_flow.datasets.roots import find_root, names_in
+
+SPLIT_FILE = "FlyingChairs_train_val.txt"
+_MARKS = {"train": "1", "validation": "2"}
+_SPLIT_BY_SLOT = {TRAINING: "train", "validation_dataset": "validation"}
+_FILE = re.compile(r"(\d+)_(?:img1\.ppm|img2\.ppm|flow\.flo)")
+_LARGEST_SPLIT_FILE = 16 * 2**20
+
+
+class FlyingChairs(PairFiles):
+    """Rendered chairs in front of photographs.
+
+    Args:
+        root: The `data` folder.
+        split: By default train for training, validation for validation and all for inference.
+            The first two need FlyingChairs_train_val.txt, in the root or up to two levels above.
+    """
+
+    def __init__(
+        self,
+        root: Path = Path("FlyingChairs_release/data"),
+        split: Literal["train", "validation", "all"] | None = None,
+        replicates: Replicates = 1,
+        slot: str = TRAINING,
+    ) -> None:
+        root = find_root(
+            Path(root),
+            lambda folder: any(map(_FILE.fullmatch, names_in(folder))),
+            "00001_img1.ppm, 00001_img2.ppm and 00001_flow.flo",
+            usual=("data", "FlyingChairs_release/data"),
+        )
+        pairs = _list_pairs(root)
+        folders = (root, *root.resolve().parents[:2], *root.absolute().parents[:2])
+        split_file = next((f / SPLIT_FILE for f in folders if (f / SPLIT_FILE).is_file()), None)
+        wanted = split or _SPLIT_BY_SLOT.get(slot, "all")
+        if wanted != "all" and split_file:
+            pairs = _select(pairs, wanted, split_file)
+        elif wanted != "all" and split:
+            raise UserError(f"{split} needs {SPLIT_FILE} in or above {root}", parameter="split")
+        elif wanted != "all":
+            notice(f"There is no {SPLIT_FILE} in or above {root}, so every pair is used")
+        super().__init__(list(pairs.values()), replicates, slot)
+
+
+def _list_pairs(root: Path) -> dict[int, Pair]:
+    names = names_in(root)
+    present = set(names)
+    pairs, missing = {}, []
+    for number in dict.fromkeys(match[1] for match in map(_FILE.fullmatch, names) if match):
+        files = [f"{number}_{part}" for part in ("img1.ppm", "img2.ppm", "flow.flo")]
+        if absent := [name for name in files if name not in present]:
+            missing.append(root / absent[0])
+        else:
+            pairs[int(number)] = Pair(*(root / name for name in files))
+    warn_of_incomplete(missing)
+    return pairs
+
+
+def _select(pairs: dict[int, Pair], split: str, split_file: Path) -> dict[int, Pair]:
+    marks = read_split_file(split_file)
+    if beyond := [number for number in pairs if not 1 <= number <= len(marks)]:
+        raise UserError(f"{split_file} lists {len(marks):,} samples, and not number {beyond[0]}")
+    chosen = {number: pair for number, pair in pairs.items() if marks[number - 1] == _MARKS[split]}
+    if pairs and not chosen:
+        raise UserError(f"{split_file} puts none of the {len(pairs):,} pairs in {split}", "split")
+    return chosen
+
+
+def read_split_file(path: Path) -> list[str]:
+    """The mark of each sample in order: "1" for training and "2" for validation."""
+    try:
+        if path.stat().st_size > _LARGEST_SPLIT_FILE:
+            raise UserError(f"{path} is over the limit of {_LARGEST_SPLIT_FILE // 2**20} MiB")
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path}: {str(error.strerror).lower()}") from None
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    lines = raw.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").splitlines()
+    marks = []
+    for number, line in enumerate(lines, start=1):
+        if mark := line.strip():
+            if mark not in _MARKS.values():
+                raise UserError(f"{path}, line {number}: expected 1 or 2, got {mark[:40]!r}")
+            marks.append(mark)
+    return marks

@@ -1,0 +1,64 @@
+from typing import Annotated
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from runner import UserError, at_least, between
+from runner_flow.datasets.pairs import TRAINING, Replicates
+from runner_flow.datasets.scenes import render_scene
+
+_LONGEST_SIDE = 4096
+Side = Annotated[int, between(1, _LONGEST_SIDE)]
+_USUAL_SIZE = (192, 256)
+_USUAL_LENGTH = {TRAINING: 1000, "validation_dataset": 64}
+
+
+class SyntheticFlow(Dataset[tuple[Tensor, Tensor]]):
+    """Textured layers in random motion, with exact flow, made on the fly from no files.
+
+    Training gets new scenes in every epoch. Validation and inference get a fixed series, which
+    training never sees.
+
+    Args:
+        length: How many pairs. By default 1000 for training, 64 for validation, 8 for inference.
+        size: Height and width. By default --crop_size in training, else 192 256.
+        max_motion: The longest shift of a layer, in pixels. Turning and zooming add to it.
+        layers: The most objects in front of the background.
+        seed: Picks the series of scenes.
+        replicates: Multiplies the length of an epoch of training.
+        crop_size: The size of the crops in training. The engine fills this in.
+        slot: What the dataset is for. The engine fills this in.
+    """
+
+    def __init__(
+        self,
+        length: Annotated[int, at_least(1)] | None = None,
+        size: tuple[Side, Side] | None = None,
+        max_motion: Annotated[float, between(0, _LONGEST_SIDE)] = 24.0,
+        layers: Annotated[int, between(0, 100)] = 4,
+        seed: Annotated[int, at_least(0)] = 0,
+        replicates: Replicates = 1,
+        crop_size: tuple[int, int] = _USUAL_SIZE,
+        slot: str = TRAINING,
+    ) -> None:
+        self._trains = slot == TRAINING
+        self._length = (length or _USUAL_LENGTH.get(slot, 8)) * (replicates if self._trains else 1)
+        height, width = size or (crop_size if self._trains else _USUAL_SIZE)
+        if max(height, width) > _LONGEST_SIDE:
+            raise UserError(f"SyntheticFlow's limit is {_LONGEST_SIDE} pixels a side", "crop_size")
+        self._size = (
+            height if height > 0 else _USUAL_SIZE[0],
+            width if width > 0 else _USUAL_SIZE[1],
+        )
+        self._max_motion, self._layers, self._seed = max_motion, layers, seed
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        # The engine seeds torch for each sample, from the run's seed and the epoch.
+        series = int(torch.randint(1, 2**62, ())) if self._trains else 0
+        generator = np.random.default_rng([self._seed, range(len(self))[index], series])
+        return render_scene(generator, self._size, self._max_motion, self._layers)

@@ -1,0 +1,120 @@
+"""Flow losses. Each gives its own value, then `EPE`, averaged per image over the valid pixels."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runner import at_least, between, warn
+from runner_flow.ops import length
+from runner_flow.predictions import Predictions, final_flow
+
+Output = Tensor | Sequence[Tensor]
+
+
+def _absolute(error: Tensor) -> Tensor:
+    return error.abs().mean(1, keepdim=True)
+
+
+_NORMS: dict[str, Callable[[Tensor], Tensor]] = {"L1": _absolute, "L2": length}
+
+
+def _mean_error(norm: str, flow: Tensor, target: Tensor, weight: Tensor | None) -> Tensor:
+    """Each image's weighted mean, averaged. An image without any weight counts as zero."""
+    errors = _NORMS[norm](flow - target)
+    if weight is None:
+        return errors.mean()
+    totals = weight.sum((1, 2, 3)).clamp_min(1e-12)
+    return ((errors * weight).sum((1, 2, 3)) / totals).mean()
+
+
+def _on_final_flow(
+    label: str, norm: str, output: Output, target: Tensor, valid: Tensor | None
+) -> dict[str, Tensor]:
+    flow = final_flow(output, like=target)
+    weight = None if valid is None else valid[:, None].float()
+    loss = _mean_error(norm, flow, target, weight)
+    return {label: loss, "EPE": _mean_error("L2", flow.detach(), target, weight)}
+
+
+class L1Loss(nn.Module):
+    """The mean absolute error of the final flow, over pixels and both components."""
+
+    def forward(
+        self, output: Output, target: Tensor, valid: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        return _on_final_flow("L1", "L1", output, target, valid)
+
+
+class L2Loss(nn.Module):
+    """The mean length of the final flow's error, which is the EPE."""
+
+    def forward(
+        self, output: Output, target: Tensor, valid: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        return _on_final_flow("L2", "L2", output, target, valid)
+
+
+class MultiScale(nn.Module):
+    """A weighted sum of errors over a model's predictions, from fine to coarse.
+
+    Args:
+        startScale: The first prediction is compared with the target averaged over squares of
+            this many pixels; each later one over squares twice as wide.
+        numScales: How many predictions count.
+        l_weight: The first prediction's weight; each later one has half as much.
+        norm: The error at each scale.
+    """
+
+    reads_all_predictions = True
+
+    def __init__(
+        self,
+        startScale: Annotated[int, between(1, 1024)] = 4,
+        numScales: Annotated[int, at_least(1)] = 5,
+        l_weight: Annotated[float, at_least(0)] = 0.32,
+        norm: Literal["L1", "L2"] = "L1",
+    ) -> None:
+        super().__init__()
+        self.start_scale = startScale
+        self.scales = numScales
+        self.first_weight = l_weight
+        self.norm = norm
+
+    def forward(
+        self, output: Output, target: Tensor, valid: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        label = f"MultiScale-{self.norm}"
+        if isinstance(output, Tensor):
+            if self.training:
+                warn(
+                    f"this model returns a single flow, so MultiScale is a plain {self.norm} loss: "
+                    "--loss_startScale, --loss_numScales and --loss_l_weight have no effect"
+                )
+            return _on_final_flow(label, self.norm, output, target, valid)
+
+        predictions = Predictions.of(output)
+        if len(predictions) < self.scales:
+            warn(f"--loss_numScales {self.scales}: the model makes only {len(predictions)} scales")
+        weight = torch.ones_like(target[:, :1]) if valid is None else valid[:, None].float()
+        with torch.no_grad():
+            epe = _mean_error("L2", final_flow(predictions, like=target), target, weight)
+
+        weighted = predictions.padding.add_zeros(torch.cat([target * weight, weight], dim=1))
+        total = target.new_zeros(())
+        for level, flow in enumerate(predictions[: self.scales]):
+            pooled = F.avg_pool2d(weighted, self.start_scale * 2**level, ceil_mode=True)
+            share_valid = pooled[:, 2:]
+            truth = pooled[:, :2] / share_valid.clamp_min(1e-12) / predictions.units[level]
+            error = _mean_error(self.norm, _resized(flow, like=truth), truth, share_valid)
+            total = total + self.first_weight / 2**level * error
+        return {label: total, "EPE": epe}
+
+
+def _resized(flow: Tensor, like: Tensor) -> Tensor:
+    size = (like.shape[-2], like.shape[-1])
+    if flow.shape[-1] >= size[1]:
+        return F.adaptive_avg_pool2d(flow, size) if flow.shape[-2:] != size else flow
+    return F.interpolate(flow, size, mode="bilinear", align_corners=False)

@@ -1,0 +1,24 @@
+from runner_flow.models.flownet2 import (
+    FlowNet2,
+    FlowNet2C,
+    FlowNet2CS,
+    FlowNet2CSS,
+    FlowNet2S,
+    FlowNet2SD,
+)
+from runner_flow.models.recognition import recognise_model
+from runner_flow.models.tinyflow import TinyFlow
+
+MODELS = (FlowNet2, FlowNet2C, FlowNet2S, FlowNet2SD, FlowNet2CS, FlowNet2CSS, TinyFlow)
+
+__all__ = [
+    "MODELS",
+    "FlowNet2",
+    "FlowNet2C",
+    "FlowNet2CS",
+    "FlowNet2CSS",
+    "FlowNet2S",
+    "FlowNet2SD",
+    "TinyFlow",
+    "recognise_model",
+]

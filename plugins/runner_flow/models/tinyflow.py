@@ -1,0 +1,99 @@
+"""A small coarse-to-fine model in which matching does most of the work, so that it learns fast."""
+
+from typing import Annotated
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runner import between
+from runner_flow.ops import correlate, warp
+from runner_flow.predictions import Predictions
+
+_FINEST_STRIDE = 4
+_RADIUS = 3
+_FEATURES = 32
+_CONTEXT = 16
+
+
+def _conv(channels: int, width: int, stride: int = 1, dilation: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(channels, width, 3, stride, padding=dilation, dilation=dilation)
+    nn.init.kaiming_normal_(convolution.weight, a=0.1)
+    return nn.Sequential(convolution, nn.LeakyReLU(0.1, inplace=True))
+
+
+class TinyFlow(nn.Module):
+    """A coarse-to-fine model that is small enough to train on a laptop.
+
+    One encoder and one refiner serve every level of an image pyramid, so what is learnt on small
+    crops carries over to large frames and large motion.
+
+    Args:
+        levels: The pyramid's height. Each level doubles the longest motion that can be found,
+            which is about 24 pixels with two.
+        rgb_max: What colours are divided by.
+    """
+
+    def __init__(self, levels: Annotated[int, between(1, 7)] = 4, rgb_max: float = 255.0) -> None:
+        super().__init__()
+        self.levels = levels
+        self.rgb_max = rgb_max
+        self.size_multiple = _FINEST_STRIDE * 2 ** (levels - 1)
+        self.encoder = nn.Sequential(
+            _conv(3, 16, stride=2),
+            _conv(16, 32, stride=2),
+            _conv(32, 32),
+            nn.Conv2d(32, _FEATURES + _CONTEXT, 1),
+        )
+        self.match_sharpness = nn.Parameter(torch.tensor(2.5))  # a logarithm
+        window = (2 * _RADIUS + 1) ** 2
+        correction = nn.Conv2d(32, 3, 3, padding=1)
+        nn.init.zeros_(correction.weight)
+        self.refiner = nn.Sequential(
+            nn.Conv2d(window + _CONTEXT + 5, 48, 1),
+            nn.LeakyReLU(0.1, inplace=True),
+            _conv(48, 48),
+            _conv(48, 32, dilation=2),
+            _conv(32, 32, dilation=4),
+            correction,
+        )
+
+    def forward(self, frames: Tensor) -> Tensor | Predictions:
+        centred = frames - frames.mean(dim=(2, 3, 4), keepdim=True)
+        pyramid = [torch.cat((centred * (4 / self.rgb_max)).unbind(2))]  # both frames, one batch
+        while len(pyramid) < self.levels:
+            pyramid.append(F.avg_pool2d(pyramid[-1], 2))
+
+        flows: list[Tensor] = []  # each in cells of its own level
+        for images in reversed(pyramid):
+            features = self.encoder(images.contiguous(memory_format=torch.channels_last))
+            if flows:
+                flow = 2 * F.interpolate(flows[-1], scale_factor=2, mode="bilinear")
+            else:
+                flow = features.new_zeros(len(frames), 2, *features.shape[-2:])
+            flows.append(self._refine(flow, *features.chunk(2)))
+
+        in_pixels = [flow * (_FINEST_STRIDE * 2**level) for level, flow in enumerate(flows[::-1])]
+        predictions = Predictions(in_pixels)
+        return predictions if self.training else predictions.final(*frames.shape[-2:])
+
+    def _refine(self, flow: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        here = _unit_length(first[:, :_FEATURES])
+        there = _unit_length(warp(second[:, :_FEATURES], flow.detach()))
+        similarity = correlate(here, there, _RADIUS) * _FEATURES  # cosines
+        # Neighbours mostly move alike, so their votes are pooled before the best shift is taken.
+        pooled = F.avg_pool2d(F.pad(similarity, (1, 1, 1, 1)), 3, stride=1)
+        belief = (pooled * self.match_sharpness.exp()).softmax(dim=1)
+        steps = torch.arange(-_RADIUS, _RADIUS + 1, device=flow.device, dtype=belief.dtype)
+        shifts = torch.cartesian_prod(steps, steps).flip(1)  # (dx, dy), with dy the slower
+        shift = torch.einsum("bkhw,kc->bchw", belief, shifts)
+        # Only the flow's local differences go in: its size would tie the refiner to a level.
+        relief = flow - F.avg_pool2d(F.pad(flow, (2, 2, 2, 2), mode="replicate"), 5, stride=1)
+        confidence = belief.amax(dim=1, keepdim=True)
+        evidence = torch.cat([similarity, first[:, _FEATURES:], shift, relief, confidence], dim=1)
+        correction, trust = self.refiner(evidence).split([2, 1], dim=1)
+        return flow + correction + trust.sigmoid() * shift
+
+
+def _unit_length(features: Tensor) -> Tensor:
+    return features * (features.square().sum(dim=1, keepdim=True) + 1e-4).rsqrt()

@@ -1,0 +1,58 @@
+"""Several predictions of one flow, in a form that every loss can read."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from runner_flow.padding import Padding
+
+FLOWNET_UNIT = 20.0
+
+
+class Predictions(tuple[Tensor, ...]):
+    """What a model may return in training: B×2×h×w flows of any sizes, the final one first.
+
+    Args:
+        flows: Each spans the whole input.
+        units: How many pixels of the input a value of 1 stands for, in all flows or in each.
+        padding: The margins that were added to the input. The task fills this in.
+    """
+
+    units: tuple[float, ...]
+    padding: Padding
+
+    def __new__(
+        cls,
+        flows: Iterable[Tensor],
+        units: float | Sequence[float] = 1.0,
+        padding: Padding | None = None,
+    ) -> Self:
+        self = super().__new__(cls, flows)
+        self.units = tuple(units) if isinstance(units, Sequence) else (units,) * len(self)
+        self.padding = padding or Padding()
+        if not self or len(self.units) != len(self):
+            raise ValueError(f"{len(self)} flows cannot have {len(self.units)} units")
+        return self
+
+    @classmethod
+    def of(cls, output: Sequence[Tensor]) -> "Predictions":
+        """A bare tuple is flownet2-pytorch's: finest first, in pixels ÷ 20."""
+        return output if isinstance(output, Predictions) else cls(output, FLOWNET_UNIT)
+
+    def final(self, height: int, width: int) -> Tensor:
+        """The flow that eval mode would return for unpadded frames of this size."""
+        margins = self.padding
+        size = (margins.top + height + margins.bottom, margins.left + width + margins.right)
+        flow = self[0] * self.units[0]
+        if flow.shape[-2:] != size:
+            flow = F.interpolate(flow, size, mode="bilinear", align_corners=False)
+        return margins.remove(flow)
+
+
+def final_flow(output: Any, like: Tensor) -> Tensor:
+    """One flow in pixels, as high and wide as `like`, from whatever a model returned."""
+    if isinstance(output, Tensor):
+        return output
+    return Predictions.of(output).final(like.shape[-2], like.shape[-1])

@@ -1,0 +1,162 @@
+"""How the engine trains, scores and runs flow models."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner import Batch, Choice, Metric, Rule, Sample, Task, UserError, Writer
+from runner_flow.colours import colour_error, colour_flow, longest_vector
+from runner_flow.cropping import crop_window
+from runner_flow.datasets import companion_dataset
+from runner_flow.datasets.pairs import PairFiles
+from runner_flow.metrics import EPE, ZeroFlowEPE
+from runner_flow.models import recognise_model
+from runner_flow.padding import Padding
+from runner_flow.predictions import Predictions, final_flow
+from runner_flow.writer import FlowWriter
+
+Side = Annotated[int, Rule("at least 1 or -1 for the whole", lambda n: n >= 1 or n == -1)]
+_WIDEST_PREVIEW = 512
+
+
+class FlowTask(Task):
+    """Optical flow between two frames.
+
+    Args:
+        crop_size: Height and width of the random crops that training sees.
+        rgb_max: What models divide colours by. Frames run from 0 to 255.
+        inference_size: Height and width of a centre crop for inference; -1 -1 is the full frame.
+        save_flow: Write a .flo file for each pair of the inference set.
+        inference_visualize: Write a picture for each pair of the inference set.
+    """
+
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "model": "FlowNet2",
+        "loss": "L1Loss",
+        "optimizer": "Adam",
+        "training_dataset": "MpiSintelFinal",
+        "validation_dataset": "MpiSintelClean",
+        "inference_dataset": "MpiSintelClean",
+    }
+    shared_options = ("rgb_max", "crop_size")
+    weight_options = ("rgb_max",)
+
+    def __init__(
+        self,
+        crop_size: tuple[Side, Side] = (256, 256),
+        rgb_max: Annotated[float, Rule("above 0", lambda value: 0 < value < math.inf)] = 255.0,
+        inference_size: tuple[Side, Side] = (-1, -1),
+        save_flow: bool = False,
+        inference_visualize: bool = False,
+    ) -> None:
+        self._crops = {"training": crop_size, "validation": (-1, -1), "inference": inference_size}
+        self._save_flow = save_flow
+        self._visualize = inference_visualize
+
+    @classmethod
+    def recognise(cls, weights: Mapping[str, Tensor]) -> Choice | None:
+        return recognise_model(weights)
+
+    def fallback_dataset(self, slot: str, named: Mapping[str, Choice]) -> Choice | None:
+        return companion_dataset(slot, named)
+
+    def check_dataset(self, dataset: Any, phase: str) -> None:
+        if isinstance(dataset, PairFiles):
+            for path, size in dataset.check_headers():
+                crop_window(size, self._crops[phase], phase, str(path))
+
+    def prepare(self, item: Any, phase: str) -> Sample:
+        """A dataset gives frames, (frames, flow) or (frames, flow, valid). Flow may be None."""
+        parts = [*item, None, None] if isinstance(item, tuple | list) else [item, None, None]
+        frames, flow, valid = (
+            None if part is None else torch.as_tensor(part) for part in parts[:3]
+        )
+        if frames is None or frames.ndim != 4 or frames.shape[:2] != (3, 2):
+            shape = None if frames is None else tuple(frames.shape)
+            raise UserError(f"a sample's frames must be 3×2×H×W (colour, then frame), not {shape}")
+        size = (frames.shape[2], frames.shape[3])
+        rows, columns = crop_window(size, self._crops[phase], phase, "the frame")
+        frames = frames[..., rows, columns].float()
+        if flow is None:
+            return Sample(frames)
+        if flow.shape != (2, *size) or (valid is not None and valid.shape != size):
+            raise UserError(
+                f"with frames of {size}, a sample's flow must be {(2, *size)} and its mask {size}"
+            )
+        flow = flow[:, rows, columns].float()
+        known = flow.isfinite().all(0)
+        if valid is not None:
+            known &= valid[rows, columns].bool()
+        return Sample(frames, flow.masked_fill(~known, 0), {"valid": known})
+
+    def forward(self, model: nn.Module, inputs: Tensor) -> tuple[Tensor, Predictions | None]:
+        """The final flow at the frames' own size, and all predictions if there are several."""
+        height, width = inputs.shape[-2:]
+        padding = Padding.to_multiple(height, width, getattr(model, "size_multiple", 64))
+        padded = padding.repeat_edges(inputs)
+        output = model(padded)
+        if not isinstance(output, Tensor):
+            given = Predictions.of(output)
+            predictions = Predictions((flow.float() for flow in given), given.units, padding)
+            return final_flow(predictions, like=inputs), predictions
+        expected = (len(inputs), 2, *padded.shape[-2:])
+        if output.shape != expected:
+            raise UserError(
+                f"--model {type(model).__name__}: it returned {tuple(output.shape)}, "
+                f"but full-size flow is {expected}"
+            )
+        return padding.remove(output), None
+
+    def prediction(self, output: tuple[Tensor, Predictions | None]) -> Tensor:
+        return output[0]
+
+    def compute_loss(
+        self, loss: nn.Module, output: Any, target: Any, extras: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        flow, predictions = output
+        wants_all = predictions is not None and getattr(loss, "reads_all_predictions", False)
+        return super().compute_loss(loss, predictions if wants_all else flow, target, extras)
+
+    def metrics(self) -> dict[str, Metric]:
+        return {"EPE": EPE(), "zero_flow_EPE": ZeroFlowEPE()}
+
+    def pictures(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
+        step = math.ceil(prediction.shape[-1] / _WIDEST_PREVIEW)
+
+        def thinned(tensor: Tensor) -> np.ndarray:
+            return tensor[row, ..., ::step, ::step].cpu().numpy()
+
+        frame = thinned(batch.inputs[:, :, 0]).transpose(1, 2, 0).clip(0, 255).astype(np.uint8)
+        flow = thinned(prediction)
+        if batch.target is None:
+            return {"frame": frame, "prediction": colour_flow(flow)}
+        truth = np.where(thinned(batch.extras["valid"]), thinned(batch.target), np.nan)
+        radius = longest_vector(truth) or 1  # one scale for all three, and for every epoch
+        return {
+            "frame": frame,
+            "prediction": colour_flow(flow, radius),
+            "truth": colour_flow(truth, radius),
+            "error": colour_error(np.hypot(*(flow - truth)), radius),
+        }
+
+    def writer(self, stem: Path, dataset: Any, rendering: bool) -> Writer | None:
+        fields = self._save_flow or rendering
+        wanted = fields or self._visualize
+        return FlowWriter(stem, dataset, fields, self._visualize) if wanted else None
+
+    def unused_options(self, phases: tuple[str, ...]) -> list[str]:
+        given = {
+            "save_flow": self._save_flow,
+            "inference_visualize": self._visualize,
+            "inference_size": self._crops["inference"] != (-1, -1),
+        }
+        return [
+            f"--{flag} has no effect without --inference or --render_validation"
+            for flag, is_given in given.items()
+            if is_given and "inference" not in phases
+        ]

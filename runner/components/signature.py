@@ -149,5 +149,10 @@ def _parameter_help(factory: Callable[..., Any]) -> dict[str, str]:
 
 def _as_plain_text(text: str) -> str:
     """One line, without Sphinx roles, and without a default that `--help` prints itself."""
-    text = re.sub(r":\w+:(?=`)|<\w+>(?=`)|\s*\(default: (?:[^()]|\([^()]*\))*\)", "", text, flags=re.IGNORECASE)
+    text = re.sub(
+        r":\w+:(?=`)|<\w+>(?=`)|\s*\(default: (?:[^()]|\([^()]*\))*\)",
+        "",
+        text,
+        flags=re.IGNORECASE,
+    )
     return " ".join(text.replace("`_", "").replace("`", "").split())

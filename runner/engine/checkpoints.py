@@ -32,6 +32,11 @@ class Checkpoint:
     fallbacks: list[str]
     training: dict[str, Any]
 
+    @property
+    def is_resumed(self) -> bool:
+        """Whether more than the weights is to be taken from it."""
+        return self.flag == "resume" and bool(self.training)
+
     def __str__(self) -> str:
         return f"--{self.flag} {self.path}"
 

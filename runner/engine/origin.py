@@ -25,7 +25,7 @@ def configure(layers: Sequence[Layer]) -> tuple[Config, Checkpoint | None]:
     options = resolve_options(layers)
     flag, path = _find_checkpoint(options)
     if path is None:
-        return resolve(layers), None
+        return _checked(resolve(layers)), None
 
     checkpoint = read_checkpoint(path, flag)
     task = find_task(resolve_options([Layer(str(path), _task_of(checkpoint)), *layers]).task)
@@ -42,7 +42,14 @@ def configure(layers: Sequence[Layer]) -> tuple[Config, Checkpoint | None]:
             "validated. Raise --total_epochs to go on, or start anew from it with --weights."
         )
         config = resolve([*config.layers, Layer(str(path), {"skip_training": True})])
-    return config, checkpoint
+    return _checked(config), checkpoint
+
+
+def _checked(config: Config) -> Config:
+    first, last = config.options.start_epoch, config.options.total_epochs
+    if config.options.trains and first > last:
+        raise UserError(f"--start_epoch {first} is past --total_epochs {last}")
+    return config
 
 
 def epochs_done(checkpoint: Checkpoint | None, config: Config) -> int:
@@ -106,5 +113,7 @@ def _is_saved_beside(checkpoint: Checkpoint, options: Options) -> bool:
 
 
 def _is_finished(checkpoint: Checkpoint, config: Config) -> bool:
+    if config.settings["start_epoch"].source != DEFAULT:
+        return False
     owes_validation = checkpoint.training.get("progress", {}).get("owes_validation", False)
     return epochs_done(checkpoint, config) >= config["total_epochs"] and not owes_validation

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,44 +11,36 @@ from typing import Any, TypeVar
 import torch
 
 from runner.callbacks.base import Callbacks, Pass, Record
-from runner.config.options import Options
-from runner.engine.devices import Devices
+from runner.engine.assembly import Parts
 from runner.engine.feed import Feed
-from runner.engine.folder import RunFolder
-from runner.engine.network import Network
 from runner.engine.randomness import random_state, restore_random_state
 from runner.engine.signals import StopRequest
 from runner.engine.state import Progress
 from runner.engine.window import Window
 from runner.errors import RunStopped
-from runner.task import Task, Writer
+from runner.task import Writer
 
 Item = TypeVar("Item")
 
 
 @dataclass
 class Scorer:
-    options: Options
-    task: Task
-    network: Network
-    feeds: Mapping[str, Feed]
-    devices: Devices
-    folder: RunFolder
+    parts: Parts
     callbacks: Callbacks
     stop: StopRequest
 
     def validate(self, progress: Progress) -> None:
         """Score the validation set and run the inference set, as far as the run has them."""
         # Training goes on alike however often it is validated.
-        randomness = random_state(self.devices.gpus)
+        randomness = random_state(self.parts.devices.gpus)
         try:
             scores = {
-                phase: self._run_pass(self.feeds[phase], progress)
+                phase: self._run_pass(self.parts.feeds[phase], progress)
                 for phase in ("validation", "inference")
-                if phase in self.feeds
+                if phase in self.parts.feeds
             }
         finally:
-            restore_random_state(randomness, self.devices.gpus)
+            restore_random_state(randomness, self.parts.devices.gpus)
         if not scores:
             return
         progress.last = next(iter(scores.values()))
@@ -56,22 +48,11 @@ class Scorer:
             progress.best = progress.last
         self.callbacks.scored(progress.last, progress.best)
 
-    def writer(self, epoch: int) -> Writer | None:
-        if "inference" not in self.feeds:
-            return None
-        stem = self.folder.output_stem(self.options.name, epoch)
-        rendering = self.options.render_validation and not self.options.inference
-        return self.task.writer(stem, self.feeds["inference"].dataset, rendering)
-
-    def output_folders(self, epoch: int) -> list[Path]:
-        writer = self.writer(epoch)
-        return writer.folders if writer else []
-
     @torch.no_grad()
     def _run_pass(self, feed: Feed, progress: Progress) -> dict[str, Any]:
-        self.network.module.eval()
-        metrics, window = self.task.metrics(), Window()
-        writer = self.writer(progress.epoch) if feed.phase == "inference" else None
+        self.parts.network.module.eval()
+        metrics, window = self.parts.task.metrics(), Window()
+        writer = _writer(self.parts, progress.epoch) if feed.phase == "inference" else None
         current = Pass(feed.phase, progress.epoch, progress.step, feed.samples, feed.batch_size)
         with self.callbacks.during(current), ExitStack() as closing:
             if writer:
@@ -81,7 +62,7 @@ class Scorer:
                     raise RunStopped(f"stopped during {feed.phase}", 128 + self.stop.signal_number)
                 predictions = []
                 for batch in batches:
-                    losses, prediction = self.network(batch)
+                    losses, prediction = self.parts.network(batch)
                     window.add(losses | {"load": load_time}, [batch])
                     for metric in metrics.values() if batch.target is not None else ():
                         metric.update(prediction, batch)
@@ -105,11 +86,25 @@ class Scorer:
         }
 
     def _beats(self, new: dict[str, Any], best: dict[str, Any]) -> bool:
-        metrics = self.task.metrics()
+        metrics = self.parts.task.metrics()
         name = next(iter(metrics or new["metrics"]), None)  # without a metric, the loss decides
         sign = -1 if name in metrics and metrics[name].higher_is_better else 1
         to_beat = sign * best.get("metrics", {}).get(name, sign * math.inf)
         return bool(sign * new["metrics"].get(name, math.nan) < to_beat)
+
+
+def output_folders(parts: Parts, epoch: int) -> list[Path]:
+    writer = _writer(parts, epoch)
+    return writer.folders if writer else []
+
+
+def _writer(parts: Parts, epoch: int) -> Writer | None:
+    if "inference" not in parts.feeds:
+        return None
+    options = parts.config.options
+    stem = parts.folder.output_stem(options.name, epoch)
+    rendering = options.render_validation and not options.inference
+    return parts.task.writer(stem, parts.feeds["inference"].dataset, rendering)
 
 
 def timed(items: Iterable[Item]) -> Iterator[tuple[float, Item]]:

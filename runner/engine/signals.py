@@ -13,8 +13,9 @@ class StopRequest:
 
 
 @contextmanager
-def deferred_signals(request: StopRequest) -> Iterator[None]:
+def deferred_signals() -> Iterator[StopRequest]:
     """The first signal sets the request. A second Ctrl-C interrupts at once."""
+    request = StopRequest()
 
     def note(number: int, frame: object) -> None:
         if request.signal_number and number == signal.SIGINT:
@@ -25,7 +26,7 @@ def deferred_signals(request: StopRequest) -> Iterator[None]:
     numbers = (signal.SIGINT, signal.SIGTERM) if may_handle else ()
     earlier = {number: signal.signal(number, note) for number in numbers}
     try:
-        yield
+        yield request
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

@@ -5,19 +5,21 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
 from runner.components.text import to_text
-from runner.config.config import FALLBACK, Config
+from runner.config.config import FALLBACK
 from runner.config.slots import DATASET_SLOTS, SLOTS
 from runner.console import notice
+from runner.engine.assembly import Parts
 from runner.engine.checkpoints import Checkpoint, write_checkpoint
-from runner.engine.devices import Devices
 from runner.engine.folder import RunFolder
-from runner.engine.network import Network
 from runner.engine.randomness import random_state, restore_random_state
-from runner.engine.updater import Updater
 from runner.errors import RunStopped, UserError
 from runner.files import link
+
+#: Flags that say where a run starts, and so differ each time that it is resumed.
+STARTING_FLAGS = ("resume", "weights", "start_epoch")
 
 
 @dataclass
@@ -41,85 +43,81 @@ class Progress:
     best: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass
-class TrainingState:
-    """Everything that a checkpoint holds. `stored_config` is the config in plain values."""
+def save_state(parts: Parts, progress: Progress) -> None:
+    assert parts.updater
+    weights = parts.network.weights()
+    tensors = [value for value in weights.values() if isinstance(value, torch.Tensor)]
+    trained = parts.network.trained_parameters()
+    if any(t.isnan().any() for t in tensors) or not all(t.isfinite().all() for t in trained):
+        raise RunStopped(
+            f"the weights are not finite after step {progress.step}, so they were not saved; "
+            "try a lower --optimizer_lr, or --gradient_clip"
+        )
+    loss, settings = parts.network.module.loss, parts.config.settings
+    main_metric = next(iter(parts.task.metrics()), "score")
+    contents = {
+        # flownet2-pytorch reads these four.
+        "arch": parts.config["model"],
+        "epoch": progress.epoch,
+        "state_dict": weights,
+        f"best_{main_metric}": progress.best.get("metrics", {}).get(main_metric, math.inf),
+        "config": parts.stored_config,
+        "fallbacks": [slot for slot in DATASET_SLOTS if settings[slot].source == FALLBACK],
+        "training": {
+            "progress": asdict(progress),
+            "updater": parts.updater.state_dict(),
+            "loss": loss.state_dict() if isinstance(loss, nn.Module) else {},
+            "random": random_state(parts.devices.gpus),
+        },
+    }
+    write_checkpoint(parts.folder.latest, contents)
+    link_aliases(parts.folder, progress)
 
-    config: Config
-    stored_config: dict[str, Any]
-    network: Network
-    updater: Updater
-    progress: Progress
-    devices: Devices
-    folder: RunFolder
-    main_metric: str | None
 
-    def save(self) -> None:
-        weights = self.network.weights()
-        tensors = [value for value in weights.values() if isinstance(value, torch.Tensor)]
-        if any(tensor.isnan().any() for tensor in tensors):
-            raise RunStopped(
-                f"the weights are not finite after step {self.progress.step}, so they were not "
-                "saved; try a lower --optimizer_lr, or --gradient_clip"
-            )
-        loss = self.network.module.loss
-        best = self.progress.best.get("metrics", {}).get(self.main_metric, math.inf)
-        contents = {
-            # flownet2-pytorch reads these four.
-            "arch": self.config["model"],
-            "epoch": self.progress.epoch,
-            "state_dict": weights,
-            f"best_{self.main_metric or 'score'}": best,
-            "config": self.stored_config,
-            "fallbacks": [s for s in DATASET_SLOTS if self.config.settings[s].source == FALLBACK],
-            "training": {
-                "progress": asdict(self.progress),
-                "updater": self.updater.state_dict(),
-                "loss": loss.state_dict() if loss is not None else {},
-                "random": random_state(self.devices.gpus),
-            },
-        }
-        write_checkpoint(self.folder.latest, contents)
-        self.link_aliases()
+def link_aliases(folder: RunFolder, progress: Progress) -> None:
+    link(folder.latest, folder.latest_alias)
+    if progress.best.get("step") == progress.step:
+        link(folder.latest, folder.best)
 
-    def link_aliases(self) -> None:
-        link(self.folder.latest, self.folder.latest_alias)
-        if self.progress.best.get("step") == self.progress.step:
-            link(self.folder.latest, self.folder.best)
 
-    def restore(self, checkpoint: Checkpoint) -> set[str]:
-        """Go on where the checkpoint's run stopped. Returns the flags that differ from its."""
-        changed = {
-            flag
-            for flag, value in self.stored_config.items()
-            if flag not in ("resume", "weights", "start_epoch")
-            and checkpoint.config.get(flag, value) != value
-        }
-        for flag in sorted(changed):
-            was, now = to_text(checkpoint.config[flag]), to_text(self.stored_config[flag])
-            notice(f"--{flag} was {was} and is now {now}")
-        try:
-            self._restore(checkpoint.training, checkpoint.epoch, changed)
-        except (KeyError, TypeError, ValueError) as error:
-            raise UserError(
-                f"{checkpoint}: its training state does not fit this run ({error!r}); "
-                "--weights takes the weights alone"
-            ) from None
-        return changed
+def changed_flags(parts: Parts, checkpoint: Checkpoint) -> list[str]:
+    return [
+        flag
+        for flag, value in parts.stored_config.items()
+        if flag not in STARTING_FLAGS and checkpoint.config.get(flag, value) != value
+    ]
 
-    def _restore(self, training: dict[str, Any], epoch: int, changed: set[str]) -> None:
-        stored = Progress(**training["progress"])
-        if epoch != self.progress.epoch:  # --start_epoch says otherwise
-            stored.epoch, stored.position = self.progress.epoch, 0
-        vars(self.progress).update(vars(stored))
-        restore_random_state(training["random"], self.devices.gpus)
-        if "loss" not in changed and self.network.module.loss is not None:
-            self.network.module.loss.load_state_dict(training["loss"])
-        if "optimizer" in changed:
-            return
-        self.updater.load_state_dict(training["updater"])
-        # Loading has put the old hyperparameters back, over any that were given anew.
-        for flag in filter(SLOTS["optimizer"].owns, changed):
-            setting = self.config.settings[flag]
-            for group in self.updater.optimizer.param_groups:
-                group[setting.parameter.name] = setting.value
+
+def restore_state(parts: Parts, checkpoint: Checkpoint, epochs_done: int) -> Progress:
+    """Put everything back as the checkpoint's run left it, except what flags now change."""
+    changed = changed_flags(parts, checkpoint)
+    for flag in changed:
+        was, now = to_text(checkpoint.config[flag]), to_text(parts.stored_config[flag])
+        notice(f"--{flag} was {was} and is now {now}")
+    training, loss = checkpoint.training, parts.network.module.loss
+    try:
+        progress = Progress(**training["progress"])
+        restore_random_state(training["random"], parts.devices.gpus)
+        if "loss" not in changed and isinstance(loss, nn.Module):
+            loss.load_state_dict(training["loss"])
+        if "optimizer" not in changed:
+            _restore_updater(parts, training["updater"], changed)
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{checkpoint}: its training state does not fit this run ({error!r}); "
+            "--weights takes the weights alone"
+        ) from None
+    if progress.epoch != epochs_done:  # --start_epoch says otherwise
+        progress.epoch, progress.position = epochs_done, 0
+    notice(f"Going on from step {progress.step}")
+    return progress
+
+
+def _restore_updater(parts: Parts, state: dict[str, Any], changed: list[str]) -> None:
+    assert parts.updater
+    parts.updater.load_state_dict(state)
+    # Loading has put the old hyperparameters back, over any that were given anew.
+    for flag in filter(SLOTS["optimizer"].owns, changed):
+        setting = parts.config.settings[flag]
+        for group in parts.updater.optimizer.param_groups:
+            group[setting.parameter.name] = setting.value

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from runner.callbacks.base import Callbacks, Pass, Record
-from runner.engine.feed import Feed
+from runner.engine.assembly import Parts
 from runner.engine.scoring import Scorer, timed
 from runner.engine.signals import StopRequest
-from runner.engine.state import TrainingState
+from runner.engine.state import Progress, save_state
 from runner.engine.window import Window
 from runner.errors import RunStopped
 from runner.samples import Batch
@@ -20,16 +20,18 @@ from runner.samples import Batch
 class Trainer:
     def __init__(
         self,
-        state: TrainingState,
-        feed: Feed,
+        parts: Parts,
+        progress: Progress,
         scorer: Scorer,
         callbacks: Callbacks,
         stop: StopRequest,
     ) -> None:
-        self._state = state
-        self._options = state.config.options
-        self._progress = state.progress
-        self._feed = feed
+        assert parts.updater
+        self._parts = parts
+        self._options = parts.config.options
+        self._feed = parts.feeds["training"]
+        self._updater = parts.updater
+        self._progress = progress
         self._scorer = scorer
         self._callbacks = callbacks
         self._stop = stop
@@ -48,14 +50,14 @@ class Trainer:
 
     def _train_epoch(self, epoch: int) -> None:
         progress, feed = self._progress, self._feed
-        self._state.network.module.train()
+        self._parts.network.module.train()
         done = feed.count_batches(progress.position)
         current = Pass("training", epoch, progress.step, feed.samples, feed.batch_size, done)
         window = Window()
         start = time.perf_counter()
         with self._callbacks.during(current):
             for load_time, batches in timed(self._until_stopped(epoch)):
-                rate = self._state.updater.rate
+                rate = self._updater.rate
                 losses, predictions = self._step(batches)
                 progress.step += 1
                 progress.position += sum(map(len, batches))
@@ -65,7 +67,7 @@ class Trainer:
                     self._log(window, epoch)
             self._log(window, epoch)
         if self._stop.signal_number and progress.position < feed.samples:
-            self._state.save()
+            save_state(self._parts, self._progress)
             raise self._stopped()
         self._callbacks.epoch_finished(epoch, progress.step, time.perf_counter() - start)
 
@@ -77,14 +79,14 @@ class Trainer:
 
     def _step(self, batches: list[Batch]) -> tuple[dict[str, Any], list[Any]]:
         """One update, from every batch in the list by its share of the samples."""
-        updater, total = self._state.updater, sum(map(len, batches))
+        updater, total = self._updater, sum(map(len, batches))
         evaluations: list[tuple[dict[str, Any], list[Any]]] = []
 
         def run_backward() -> torch.Tensor:
             means: dict[str, Any] = {}
             predictions = []
             for batch in batches:
-                losses, prediction = self._state.network(batch)
+                losses, prediction = self._parts.network(batch)
                 shares = {label: loss * (len(batch) / total) for label, loss in losses.items()}
                 updater.backward(next(iter(shares.values())))
                 means = {key: means.get(key, 0) + share.detach() for key, share in shares.items()}
@@ -120,14 +122,14 @@ class Trainer:
             if not self._stop.signal_number:
                 raise
         finally:  # a bad validation file must not cost the epoch
-            self._state.save()
+            save_state(self._parts, self._progress)
         finished = self._progress.epoch >= self._options.total_epochs
         if self._stop.signal_number and (self._progress.owes_validation or not finished):
             raise self._stopped()
 
     def _stopped(self) -> RunStopped:
         assert self._stop.signal_number
-        command = shlex.join(["runner", "--resume", str(self._state.folder.root)])
+        command = shlex.join(["runner", "--resume", str(self._parts.folder.root)])
         return RunStopped(
             f"stopped and saved at step {self._progress.step}; to go on: {command}",
             exit_status=128 + self._stop.signal_number,

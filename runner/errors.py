@@ -36,5 +36,5 @@ def nearest(word: str, candidates: Iterable[str]) -> str | None:
     by_lower_case = {candidate.lower(): candidate for candidate in candidates}
     matches = difflib.get_close_matches(word.lower()[:200], by_lower_case, n=1)
     if not matches:  # too short to be similar, yet an abbreviation: `lr` for `optimizer_lr`
-        matches = [name for name in by_lower_case if word.lower() in name.split("_")]
+        matches = [name for name in by_lower_case if name.endswith(f"_{word.lower()}")]
     return by_lower_case[matches[0]] if matches else None

@@ -55,10 +55,11 @@ def _build_checked(config: Config, task: Task, phase: str) -> Any:
         return None
     dataset = build(config, slot, slot=slot)
     try:
-        if not len(dataset):
+        size = dataset.__len__()  # len() would overflow at 2**63
+        if not size:
             raise UserError("the dataset is empty")
-        if len(dataset) > MOST_SAMPLES:
-            raise UserError(f"its {len(dataset):,} samples are over the limit of {MOST_SAMPLES:,}")
+        if size > MOST_SAMPLES:
+            raise UserError(f"its {size:,} samples are over the limit of {MOST_SAMPLES:,}")
         task.check_dataset(dataset, phase)
     except UserError as error:
         raise blamed(error, config, slot) from None

@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -102,13 +102,25 @@ class _Fetcher(Dataset[Any]):
     def __getitem__(self, picks: Picks) -> list[Batch] | UserError:
         samples = []
         try:
-            with nullcontext() if get_worker_info() else preserved_randomness():
+            with nullcontext() if get_worker_info() else _as_in_a_worker():
                 for index, seed in picks:
                     seed_cpu(seed)
                     samples.append((index, self._task.prepare(self._dataset[index], self._phase)))
         except UserError as error:
             return error  # raised, it would leave a worker with a traceback in its message
         return stack_by_shape(samples)
+
+
+@contextmanager
+def _as_in_a_worker() -> Iterator[None]:
+    """With its own random draws, and on one thread: more would round sums differently."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with preserved_randomness():
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _unchanged(fetched: Any) -> Any:

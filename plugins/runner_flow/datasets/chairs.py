@@ -13,6 +13,7 @@ SPLIT_FILE = "FlyingChairs_train_val.txt"
 _MARKS = {"train": "1", "validation": "2"}
 _SPLIT_BY_SLOT = {TRAINING: "train", "validation_dataset": "validation"}
 _FILE = re.compile(r"(\d+)_(?:img1\.ppm|img2\.ppm|flow\.flo)")
+_RELEASED_PAIRS = 22_872
 _LARGEST_SPLIT_FILE = 16 * 2**20
 
 
@@ -84,11 +85,12 @@ def read_split_file(path: Path) -> list[str]:
     except OSError as error:
         raise UserError(f"{path}: {str(error.strerror).lower()}") from None
     is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    lines = raw.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").splitlines()
-    marks = []
-    for number, line in enumerate(lines, start=1):
-        if mark := line.strip():
-            if mark not in _MARKS.values():
-                raise UserError(f"{path}, line {number}: expected 1 or 2, got {mark[:40]!r}")
-            marks.append(mark)
+    text = raw.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
+    marks = [line.strip() for line in text.rstrip().splitlines()]
+    # A blank line may be a lost mark, which would shift every later one, unless none is lacking.
+    if sum(map(bool, marks)) == _RELEASED_PAIRS:
+        marks = list(filter(None, marks))
+    for number, mark in enumerate(marks, start=1):
+        if mark not in _MARKS.values():
+            raise UserError(f"{path}, line {number}: expected 1 or 2, got {mark[:40]!r}")
     return marks

@@ -1,0 +1,51 @@
+import shutil
+
+import pytest
+from tensorboard.backend.event_processing import plugin_event_accumulator
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata
+
+from support import LATEST, QUICK, logged, result
+
+
+def events(folder):
+    return EventAccumulator(folder).Reload()
+
+
+def test_flownet2_pytorch_s_tags(cli):
+    cli(QUICK)
+    train, validation = events("work/train"), events("work/validation")
+    # tensorboardX writes a space as an underscore.
+    averages = {f"average_batch_{label}" for label in ("L1", "EPE", "lr", "load")}
+    assert set(train.Tags()["scalars"]) == {*averages, "batch_logs_per_second", "seconds_per_epoch"}
+    assert set(train.Tags()["histograms"]) == {"L1", "EPE", "lr", "load"}
+    curve = {point.step: point.value for point in train.Scalars("average_batch_L1")}
+    assert curve == pytest.approx({row["step"]: row["L1"] for row in logged(phase="training")})
+    (score,) = validation.Scalars("average_batch_EPE")
+    assert score.value == pytest.approx(result()["metrics"]["EPE"])
+
+
+def test_pictures_config_and_hparams(cli):
+    cli(QUICK)
+    train, validation = events("work/train"), events("work/validation")
+    names = ("frame", "prediction", "truth", "error")
+    expected = {f"validation_sample_{number}/{name}" for number in range(3) for name in names}
+    assert set(validation.Tags()["images"]) == expected
+    (picture,) = train.Images("training_sample_0/truth")
+    assert (picture.height, picture.width) == (16, 24)
+    (text,) = train.Tensors("config/text_summary")
+    assert b"\n    model: TinyFlow\n" in text.tensor_proto.string_val[0]
+    session = validation.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    hparams = metadata.parse_session_start_info_plugin_data(session).hparams
+    assert (hparams["model"].string_value, hparams["batch_size"].number_value) == ("TinyFlow", 2)
+
+
+def test_steps_that_are_taken_again_show_once(cli):
+    cli(QUICK)
+    shutil.copy(f"work/{LATEST}", "epoch1.pth")
+    cli("--resume work --total_epochs 2")
+    shutil.move("epoch1.pth", f"work/{LATEST}")  # as if killed before the second was saved
+    cli("--resume work --total_epochs 3")
+    train = plugin_event_accumulator.EventAccumulator("work/train", {"tensors": 0}).Reload()
+    assert [point.step for point in train.Tensors("average_batch_L1")] == list(range(1, 10))
+    assert [row["step"] for row in logged(phase="training")] == list(range(1, 10))

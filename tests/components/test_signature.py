@@ -1,0 +1,87 @@
+from dataclasses import dataclass, field
+
+import pytest
+from torch import nn
+
+from runner import register
+from runner.components.signature import REQUIRED, parameters_of, summary_of
+from runner.components.text import Words
+
+
+class Parent:
+    """A parent.
+
+    Args:
+        width: How wide. (default: 8)
+        depth: How deep, as in :class:`Deep`.
+    """
+
+    def __init__(self, channels, width: int = 8, depth=2, *, fixed: bool = False): ...
+
+
+class Child(Parent):
+    """A child that fills in
+    some of its parent's parameters.
+
+    More text.
+    """
+
+    def __init__(self, rate: "float", *, broken: "Missing" = 1.5, **rest):  # noqa: F821
+        """
+        Parameters
+        ----------
+        rate : float
+            How fast.
+        """
+        super().__init__(3, fixed=True, **rest)
+
+
+def test_kwargs_bring_in_what_the_child_leaves_open():
+    parameters = parameters_of(Child)
+    assert {name: p.default for name, p in parameters.items()} == {
+        "rate": REQUIRED,
+        "broken": 1.5,
+        "width": 8,
+        "depth": 2,
+    }
+
+
+def test_an_annotation_that_cannot_be_resolved_spoils_no_other():
+    parameters = parameters_of(Child)
+    assert [parameters[name].type.metavar for name in ("rate", "broken")] == ["FLOAT", "FLOAT"]
+
+
+def test_help_comes_from_every_docstring_and_style():
+    helps = [parameters_of(Child)[name].help for name in ("rate", "width", "depth")]
+    assert helps == ["How fast.", "How wide.", "How deep, as in Deep."]
+    assert summary_of(Child) == "A child that fills in some of its parent's parameters."
+
+
+def test_a_class_without_a_constructor_has_its_parent_s():
+    class Heir(Parent): ...
+
+    class Plain(nn.Module): ...
+
+    assert list(parameters_of(Heir)) == ["channels", "width", "depth", "fixed"]
+    assert not parameters_of(Plain)
+
+
+def test_the_annotation_wins_over_the_default_and_none_is_implied():
+    def factory(decay: float = 0, limit: int = None): ...  # noqa: RUF013
+
+    parameters = parameters_of(factory)
+    assert repr(parameters["decay"].type.read(Words(["1"]))) == "1.0"
+    assert parameters["limit"].type.read(Words(["none"])) is None
+
+
+def test_a_dataclass_field_s_factory_gives_its_default():
+    @dataclass
+    class Widths:
+        widths: list[int] = field(default_factory=lambda: [1, 2])
+
+    assert parameters_of(Widths)["widths"].default == [1, 2]
+
+
+def test_a_name_is_registered_once():
+    with pytest.raises(ValueError, match=r"taken by runner_flow\.models"):
+        register(Parent, kind="model", name="TinyFlow")

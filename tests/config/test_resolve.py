@@ -1,0 +1,110 @@
+import enum
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from runner import UserError
+from runner.cli.arguments import split_flags
+from runner.components.registry import registered
+from runner.config.config import COMMAND_LINE, Layer
+from runner.config.resolve import resolve
+from runner.config.slots import SLOTS
+from support import SYNTHETIC, Constant
+
+
+def typed(line):
+    return Layer(COMMAND_LINE, split_flags(line.split()))
+
+
+def test_the_defaults_are_flownet2_pytorch_s():
+    expected = {
+        "model": "FlowNet2",
+        "loss": "L1Loss",
+        "optimizer": "Adam",
+        "training_dataset": "MpiSintelFinal",
+        "validation_dataset": "MpiSintelClean",
+        "inference_dataset": "MpiSintelClean",
+        "training_dataset_root": Path("MPI-Sintel/flow/training"),
+        "start_epoch": 1,
+        "total_epochs": 10000,
+        "batch_size": 8,
+        "train_n_batches": -1,
+        "crop_size": (256, 256),
+        "gradient_clip": None,
+        "schedule_lr_frequency": 0,
+        "schedule_lr_fraction": 10,
+        "rgb_max": 255,
+        "number_workers": 8,
+        "number_gpus": -1,
+        "seed": 1,
+        "name": "run",
+        "save": Path("work"),
+        "validation_frequency": 5,
+        "validation_n_batches": -1,
+        "inference_size": (-1, -1),
+        "inference_batch_size": 1,
+        "inference_n_batches": -1,
+        "log_frequency": 1,
+        "fp16_scale": 1024,
+        "model_batchNorm": False,
+        "model_div_flow": 20,
+    }
+    config = resolve([])
+    assert {flag: config[flag] for flag in expected} == expected
+
+
+@pytest.mark.parametrize(("words", "value"), [("", True), ("False", False), ("true", True)])
+def test_a_switch_takes_a_value_or_none(words, value):
+    assert resolve([typed(f"--model_batchNorm {words}")])["model_batchNorm"] is value
+
+
+def test_another_class_drops_what_lower_layers_gave_the_old_one():
+    lower = Layer("stored", {"optimizer": "Adam", "optimizer_lr": 0.5, "optimizer_amsgrad": True})
+    assert resolve([lower, typed("--optimizer Adam")])["optimizer_lr"] == 0.5
+    assert resolve([lower, typed("--optimizer SGD")])["optimizer_lr"] == 0.001
+
+
+def test_an_error_names_the_layer():
+    with pytest.raises(UserError, match=r"--seed \(from old.pth\): expected"):
+        resolve([Layer("old.pth", {"seed": [1, 2]})])
+
+
+def test_no_flag_begins_with_a_slot_s_prefix():
+    flags = [
+        flag for flag, setting in resolve([]).settings.items() if flag == setting.parameter.name
+    ]
+    assert {flag for flag in flags for slot in SLOTS.values() if slot.owns(flag)} == set(SLOTS)
+
+
+@pytest.mark.parametrize("slot", SLOTS.values(), ids=SLOTS)
+def test_every_component_s_settings_survive_being_stored(slot):
+    assert registered(slot.kind)
+    for name in registered(slot.kind):
+        stored = resolve([typed(f"--{slot.name} {name}")]).stored(("training",))
+        again = resolve([Layer("file", yaml.safe_load(yaml.safe_dump(stored)))])
+        assert again.stored(("training",)) == stored
+
+
+def test_flags_reach_the_constructor_and_come_back_from_its_checkpoint(cli, register):
+    class Mode(enum.Enum):
+        A = 1
+        B = 2
+
+    calls = []
+
+    class Probe(Constant):
+        def __init__(
+            self, first: int, /, mode=Mode.A, act=torch.relu, rgb_max=0, *, where: Path, **rest
+        ):
+            super().__init__(**rest)
+            calls.append((first, mode, act, rgb_max, where.absolute(), rest))
+
+    register("model", Probe)
+    flags = f"--model Probe {SYNTHETIC} -nw 0 --total_epochs 1 --crop_size 8 8 --model_first 3"
+    assert "--model_where is required by --model Probe" in cli.refusal(flags)
+    assert "cannot be set with a flag" in cli.refusal(flags, "--model_act tanh")
+    cli(flags, "--model_where here --model_mode b --model_u -2 --rgb_max 1")
+    cli("--evaluate --weights work", SYNTHETIC)
+    assert calls == [(3, Mode.B, torch.relu, 1.0, Path("here").absolute(), {"u": -2, "v": 0})] * 2

@@ -1,0 +1,81 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import runner
+from runner.cli import main
+from runner.components import registry
+from runner.components.discovery import discover
+from runner.console import console
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has an empty working directory, and its own copy of the registry."""
+    monkeypatch.chdir(tmp_path)
+    discover()
+    for kind, components in registry._registered.items():
+        monkeypatch.setitem(registry._registered, kind, dict(components))
+    console.reset()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the real data and reference outputs in ../shared")
+    return SHARED
+
+
+@pytest.fixture
+def register():
+    return lambda kind, factory: runner.register(factory, kind=kind)
+
+
+@dataclass
+class Screen:
+    status: int
+    out: str
+    err: str
+
+
+class Command:
+    """The `runner` command, in this process. Strings are split at spaces."""
+
+    def __init__(self, capsys):
+        self._capsys = capsys
+
+    def attempt(self, *parts):
+        words = [w for part in parts for w in (part.split() if type(part) is str else [str(part)])]
+        self._capsys.readouterr()
+        status = main(words)
+        return Screen(status, *self._capsys.readouterr())
+
+    def __call__(self, *parts):
+        screen = self.attempt(*parts)
+        assert screen.status == 0, screen.err
+        return screen
+
+    def refusal(self, *parts):
+        """The one line with which bad input is turned down."""
+        screen = self.attempt(*parts)
+        assert screen.status == 2, screen
+        (line,) = [line for line in screen.err.splitlines() if "warning:" not in line]
+        return line
+
+
+@pytest.fixture
+def cli(capsys):
+    return Command(capsys)

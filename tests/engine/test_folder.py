@@ -1,0 +1,101 @@
+import shutil
+from pathlib import Path
+
+import yaml
+
+from runner_flow.models import TinyFlow
+from support import BEST, LATEST, QUICK, contents, result, write_frame
+
+INFER = "--inference --resume work --save_flow --inference_dataset SyntheticFlow -nw 0"
+
+
+def test_a_run_s_folder(cli):
+    cli(QUICK)
+    names = {path.name for path in Path("work").glob("[!.]*")}
+    records = {"args.txt", "config.yaml", "log.txt", "metrics.jsonl", "result.json"}
+    assert names == {
+        *records,
+        "train",
+        "validation",
+        LATEST,
+        BEST,
+        "TinyFlow_train-checkpoint.pth.tar",
+    }
+    assert "batch_size: 2\n" in Path("work/args.txt").read_text()
+    assert "save" not in yaml.safe_load(Path("work/config.yaml").read_text())
+    assert (result()["format"], result()["samples"]) == (1, 3)
+
+
+def test_a_new_run_moves_the_earlier_one_s_own_files_and_no_others(cli):
+    cli(QUICK)
+    cli("--evaluate")
+    cli(INFER, "--inference_n_batches 1")
+    earlier = contents("work")
+    cli(QUICK, "--save work/nested")
+    for name in ("notes.txt", "train/1.png", "inference/mine.py", "FlowNet2_checkpoint.pth.tar"):
+        Path("work", name).write_text("mine")
+    others = {name: data for name, data in contents("work").items() if name not in earlier}
+
+    assert "moved to work/previous/1" in cli(QUICK, "--seed 2").out
+    assert contents("work/previous/1") == earlier
+    assert others.items() <= contents("work").items()
+    assert "moved to work/previous/2" in cli(QUICK).out
+
+
+def test_the_earlier_run_s_checkpoints_move_whatever_its_model(cli, register):
+    register("model", type("Other", (TinyFlow,), {}))
+    cli(QUICK)
+    cli(QUICK, "--model Other")
+    assert Path("work/previous/1", LATEST).exists() and not Path("work", LATEST).exists()
+
+
+def test_weights_from_the_folder_itself_are_read_before_they_move(cli):
+    cli(QUICK)
+    cli(QUICK, f"--weights work/{BEST}")
+    stored = yaml.safe_load(Path("work/config.yaml").read_text())
+    assert stored["weights"] == str(Path("work/previous/1", BEST).absolute())
+
+
+def test_resuming_an_older_checkpoint_keeps_the_later_one(cli):
+    cli(QUICK)
+    shutil.copy(f"work/{LATEST}", "work/epoch1.pth")
+    cli("--resume work --total_epochs 3")
+    later = Path("work", LATEST).read_bytes()
+    cli("--resume work/epoch1.pth --total_epochs 2")
+    assert Path("work/previous/1", LATEST).read_bytes() == later
+
+
+def test_bad_input_moves_nothing(cli):
+    cli(QUICK)
+    before = contents("work")
+    cli.refusal(QUICK, "--optimizer_lr -1")
+    cli.refusal(QUICK, "--weights work/none.pth")
+    assert contents("work") == before
+
+
+def test_evaluation_and_inference_leave_the_training_records_intact(cli):
+    cli(QUICK)
+    before = contents("work")
+    cli("--evaluate")
+    cli(INFER, "--inference_n_batches 1")
+    after = contents("work")
+    assert before.items() <= after.items()
+    assert {Path(name).parts[0] for name in after.keys() - before.keys()} == {
+        "evaluation",
+        "inference",
+    }
+
+
+def test_a_second_inference_neither_overwrites_nor_mixes(cli):
+    cli(QUICK)
+    cli(INFER, "--inference_n_batches 2")
+    first = contents("work/inference")
+    cli(INFER, "--inference_n_batches 1")
+    assert contents("work/inference/previous/1") == first
+    assert len(list(Path("work/inference/run.epoch-0-flow-field").glob("*.flo"))) == 1
+
+
+def test_save_must_be_a_folder(cli):
+    write_frame("a.png")
+    assert "this is a file" in cli.refusal(QUICK, "--save a.png")
+    assert "cannot write a.png/b" in cli.refusal(QUICK, "--save a.png/b")

@@ -1,0 +1,104 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from support import (
+    BEST,
+    LATEST,
+    QUICK,
+    SMALL,
+    contents,
+    logged,
+    make_sintel,
+    result,
+    same_weights,
+    start,
+    wait_for_steps,
+)
+
+
+def test_a_resumed_run_equals_an_unbroken_one(cli):
+    flags = f"{QUICK} --schedule_lr_frequency 2 --schedule_lr_fraction 2"
+    cli(flags, "--total_epochs 3 --save whole")
+    cli(flags, "--save parts")
+    screen = cli(f"--resume parts/{LATEST} --total_epochs 3")
+    assert "--total_epochs was 1 and is now 3" in screen.out
+    assert same_weights(f"whole/{LATEST}", f"parts/{LATEST}")
+    assert [row["step"] for row in logged("parts", "training")] == list(range(1, 10))
+    assert not Path("parts/previous").exists() and not Path("work").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_in_mid_epoch_and_the_run_goes_on_exactly(cli, number):
+    flags = f"{QUICK} --training_dataset_length 200"
+    process = start(f"{flags} -nw 2", start_new_session=True)
+    wait_for_steps(process, 2)
+    os.killpg(process.pid, number)  # the workers get it too, as from a terminal or a scheduler
+    (line,) = process.communicate(timeout=60)[1].splitlines()
+    assert process.returncode == 128 + number and line.endswith("to go on: runner --resume work")
+    assert len(logged()) < 100
+    cli("--resume work")
+    cli(flags, "--save whole")
+    assert same_weights(f"whole/{LATEST}", f"work/{LATEST}")
+    assert [row["step"] for row in logged(phase="training")] == list(range(1, 101))
+
+
+def test_a_live_run_holds_its_folder_and_a_killed_one_does_not(cli):
+    process = start(f"{QUICK} --total_epochs 100000 -nw 2")
+    try:
+        wait_for_steps(process, 5)
+        assert "another run is using this folder" in cli.refusal(QUICK)
+        assert "another run is using this folder" in cli.refusal("--evaluate")
+    finally:
+        process.kill()
+        process.wait()
+    epochs = logged()[-1]["epoch"] + 1
+    cli(f"--resume work --total_epochs {epochs}")
+    assert [row["step"] for row in logged(phase="training")] == list(range(1, 3 * epochs + 1))
+
+
+def test_a_full_disk_is_one_line_and_spares_the_last_checkpoint(cli):
+    resource = pytest.importorskip("resource")
+    cli(QUICK)
+    before = Path("work", LATEST).read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
+    try:
+        line = cli.refusal("--resume work --total_epochs 2 -nw 0")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"cannot write work/{LATEST}" in line
+    assert Path("work", LATEST).read_bytes() == before and not list(Path("work").glob(".*.partial"))
+
+
+def test_a_new_rate_wins_over_the_stored_one(cli):
+    cli(QUICK)
+    cli("--resume work --total_epochs 2 --optimizer_lr 0.25")
+    cli("--resume work --total_epochs 3 --optimizer SGD --optimizer_lr 1e-5")
+    assert [row["lr"] for row in logged(phase="training")] == [1e-3] * 3 + [0.25] * 3 + [1e-5] * 3
+
+
+def test_a_finished_run_is_only_validated(cli):
+    cli(QUICK)
+    before = contents("work")
+    assert "so it is only validated" in cli("--resume work").out
+    assert before.items() <= contents("work").items()
+    assert result("work/evaluation")["metrics"] == result()["metrics"]
+
+
+def test_other_validation_data_starts_a_new_best(cli):
+    cli(QUICK)
+    old_best = Path("work", BEST).read_bytes()
+    cli("--resume work --total_epochs 2 --validation_dataset_max_motion 200")
+    assert result()["best"]["epoch"] == 2
+    assert Path("work/previous/1", BEST).read_bytes() == old_best
+
+
+def test_a_run_resumes_from_another_working_directory(cli, monkeypatch):
+    cli(SMALL, "--training_dataset_root", make_sintel())
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    cli("--resume ../work --total_epochs 2")
+    assert result("../work")["epoch"] == 2

@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+from runner import Choice
+from runner_flow import models
+from runner_flow.losses import L1Loss, MultiScale
+from runner_flow.task import FlowTask
+
+PARAMETERS = {
+    "FlowNet2S": 38_676_506,
+    "FlowNet2C": 39_175_298,
+    "FlowNet2SD": 45_371_666,
+    "FlowNet2CS": 77_870_620,
+    "FlowNet2CSS": 116_565_942,
+    "FlowNet2": 162_518_834,
+}
+
+
+def count(model):
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_size_and_recognition(name):
+    with torch.device("meta"):
+        plain, normed = getattr(models, name)(), getattr(models, name)(batchNorm=True)
+    assert count(plain) == PARAMETERS[name]
+    assert models.recognise_model(plain.state_dict()) == Choice(name, {"batchNorm": False})
+    assert models.recognise_model(normed.state_dict()) == Choice(name, {"batchNorm": True})
+
+
+def test_tinyflow_is_tiny():
+    model = models.TinyFlow()
+    assert count(model) < 1_000_000
+    assert models.recognise_model(model.state_dict()) == Choice("TinyFlow")
+
+
+@pytest.mark.parametrize("model_class", models.MODELS)
+def test_an_odd_size_trains_under_each_loss_and_infers_alike(model_class):
+    torch.manual_seed(0)
+    model, task = model_class(), FlowTask()
+    frames, target = 255 * torch.rand(2, 3, 2, 37, 51), torch.randn(2, 2, 37, 51)
+    frames[1] = 0  # no brightness error at all, whose norm must still have a gradient
+    output = task.forward(model.train(), frames)
+    values = [task.compute_loss(loss, output, target, {}) for loss in (L1Loss(), MultiScale())]
+    sum(next(iter(value.values())) for value in values).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+    with torch.no_grad():
+        alone = task.prediction(task.forward(model.eval(), frames[:1]))
+    assert alone.shape == (1, 2, 37, 51)
+    torch.testing.assert_close(alone, task.prediction(output)[:1], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("model_class", [models.FlowNet2C, models.TinyFlow])
+@torch.no_grad()
+def test_half_precision_in_gives_half_precision_out(model_class):
+    torch.manual_seed(0)
+    model, frames = model_class().eval(), 255 * torch.rand(1, 3, 2, 64, 64)
+    expected = model(frames)
+    flow = model.half()(frames.half())
+    assert flow.dtype == torch.float16
+    assert (flow - expected).abs().mean() < 0.02 * expected.abs().mean()
+
+
+@torch.no_grad()
+def test_rgb_max_and_div_flow():
+    model, frames = models.FlowNet2S().eval(), torch.rand(1, 3, 2, 64, 64)
+    expected = model(255 * frames) / 2
+    with torch.device("meta"):
+        other = models.FlowNet2S(div_flow=10, rgb_max=1).eval()
+    other.load_state_dict(model.state_dict(), assign=True)
+    torch.testing.assert_close(other(frames), expected)

@@ -1,0 +1,62 @@
+import pytest
+import torch
+from torch import nn
+
+from runner_flow.losses import L1Loss, L2Loss, MultiScale
+from runner_flow.padding import Padding
+from runner_flow.predictions import Predictions
+from runner_flow.task import FlowTask
+from support import QUICK, SYNTHETIC, Constant
+
+TARGET = torch.tensor([6.0, 8.0]).view(1, 2, 1, 1).expand(1, 2, 64, 64)
+ZEROS = tuple(torch.zeros(1, 2, side, side) for side in (16, 8, 4, 2, 1))
+
+
+@pytest.mark.parametrize(
+    ("loss", "output", "value"),
+    [
+        (L1Loss(), ZEROS, 7),
+        (L2Loss(), ZEROS, 10),
+        (MultiScale(), torch.zeros_like(TARGET), 7),
+        (MultiScale(), ZEROS, 7 / 20 * 0.62),
+        (MultiScale(numScales=2, l_weight=1, norm="L2"), ZEROS, 10 / 20 * 1.5),
+        (MultiScale(startScale=1), ZEROS, 7 / 20 * 0.62),
+        (MultiScale(startScale=32), ZEROS, 7 / 20 * 0.62),
+        (MultiScale(numScales=2), Predictions(ZEROS[:2], units=(1, 2)), 0.32 * 7 + 0.16 * 3.5),
+    ],
+)
+@pytest.mark.parametrize("masked", [False, True])
+def test_values_and_that_invalid_pixels_do_not_count(loss, output, value, masked):
+    valid = torch.ones(1, 64, 64, dtype=torch.bool)
+    valid[:, :37, 5:] = not masked
+    values = loss(output, TARGET.masked_fill(~valid, 999), valid)
+    assert [tensor.item() for tensor in values.values()] == pytest.approx([value, 10], rel=1e-5)
+
+
+def test_padding_does_not_count_or_shift_the_target():
+    whole = torch.randn(1, 2, 16, 16).repeat_interleave(4, 2).repeat_interleave(4, 3)
+    padding = Padding(left=5, right=6, top=9, bottom=2)
+    perfect = Predictions([whole[..., ::4, ::4]], padding=padding)
+    loss = MultiScale(numScales=1)(perfect, padding.remove(whole))["MultiScale-L1"]
+    assert loss.item() == pytest.approx(0, abs=1e-6)
+
+
+class Pyramid(Constant):
+    def forward(self, frames):
+        flow = super().forward(frames)
+        return flow[..., ::4, ::4], flow[..., ::8, ::8]
+
+
+def test_a_plain_loss_gets_the_final_flow_in_pixels():
+    task = FlowTask()
+    output = task.forward(Pyramid(0.3, 0.4), torch.zeros(1, 3, 2, 21, 35))
+    losses = task.compute_loss(nn.MSELoss(), output, TARGET[..., :21, :35], {"valid": None})
+    assert losses["MSELoss"].item() == pytest.approx(0, abs=1e-9)
+
+
+def test_pointless_settings_warn_once(cli, register):
+    register("model", Constant)
+    screen = cli(SYNTHETIC, "--model Constant --loss MultiScale --total_epochs 2 --crop_size 8 8")
+    assert screen.err.count("--loss_startScale, --loss_numScales and --loss_l_weight") == 1
+    assert "the model makes only 2 scales" in cli(QUICK, "--loss MultiScale").err
+    assert cli(QUICK, "--loss MultiScale --loss_numScales 2").err == ""

@@ -1,0 +1,75 @@
+"""Against flownet2-pytorch's outputs, and against published scores on real data."""
+
+import runpy
+
+import numpy as np
+import pytest
+import torch
+
+from runner_flow import models
+from runner_flow.formats import read_frame
+from runner_flow.losses import L1Loss, L2Loss, MultiScale
+from support import Constant, result
+
+
+@pytest.fixture(scope="module")
+def frames(shared):
+    pair = [read_frame(shared / f"parity/frames/frame_{number}.png") for number in (1, 2)]
+    return torch.from_numpy(np.stack(pair, axis=1))[None]
+
+
+def seeded(shared, name, batch_norm=False):
+    manifest = name + "-batchNorm" * batch_norm
+    weights = runpy.run_path(shared / "parity/seeded_weights.py")["seeded_state_dict"](manifest)
+    with torch.device("meta"):
+        model = getattr(models, name)(batchNorm=batch_norm)
+    model.load_state_dict(weights, assign=True)
+    return model, np.load(shared / f"parity/{manifest}.npz")
+
+
+@pytest.mark.parametrize("batch_norm", [False, True])
+@pytest.mark.parametrize("ending", ["S", "C", "SD", "CS", "CSS", ""])
+@torch.no_grad()
+def test_flow(shared, frames, ending, batch_norm):
+    model, reference = seeded(shared, f"FlowNet2{ending}", batch_norm)
+    np.testing.assert_allclose(model.eval()(frames)[0], reference["flow"], rtol=0, atol=1e-3)
+    if ending in ("S", "C", "SD") and not batch_norm:
+        for level, flow in zip(range(2, 7), model.train()(frames), strict=True):
+            expected = reference[f"train_flow{level}"]
+            np.testing.assert_allclose(20 * flow[0], 20 * expected, rtol=0, atol=1e-3)
+
+
+@torch.no_grad()
+def test_losses(shared, frames):
+    model, _ = seeded(shared, "FlowNet2S")
+    flow, flows = model.eval()(frames), model.train()(frames)
+    y, x = torch.meshgrid(torch.arange(128), torch.arange(192), indexing="ij")
+    target = torch.stack([0.05 * x - 4, 3 - 0.03 * y])[None]
+    for loss, output, label, value in [
+        (L1Loss(), flow, "L1", 4.199002),
+        (L1Loss(), flows, "L1", 4.199002),
+        (MultiScale(), flow, "MultiScale-L1", 4.199002),
+        (L2Loss(), flow, "L2", 6.482227),
+        (MultiScale(), flows, "MultiScale-L1", 0.123787),
+        (MultiScale(), tuple(flows), "MultiScale-L1", 0.123787),
+        (MultiScale(norm="L2"), flows, "MultiScale-L2", 0.191758),
+    ]:
+        values = {name: tensor.item() for name, tensor in loss(output, target).items()}
+        assert list(values) == [label, "EPE"]
+        assert values == pytest.approx({label: value, "EPE": 6.482227}, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "root", "samples", "epe"),
+    [
+        ("MpiSintelClean", "MPI-Sintel/training", 3, 16.6989),
+        ("MpiSintelFinal", "MPI-Sintel", 4, 24.9484),
+        ("FlyingChairs --validation_dataset_split all", "FlyingChairs", 6, 4.3497),
+    ],
+)
+def test_zero_flow_on_real_data(cli, register, shared, dataset, root, samples, epe):
+    register("model", Constant)
+    flags = f"--evaluate --model Constant --validation_dataset {dataset} --validation_dataset_root"
+    assert "left out" not in cli(flags, shared / "data/flow" / root).err
+    assert result()["samples"] == samples
+    assert result()["metrics"]["EPE"] == pytest.approx(epe, abs=1e-4)

@@ -1,0 +1,114 @@
+"""Small runs, generated data, and readers of a run's folder."""
+
+import json
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+SMALL = "--model TinyFlow --model_levels 2 -b 2 -nw 0 --crop_size 16 24 --total_epochs 1"
+SYNTHETIC = (
+    "--training_dataset SyntheticFlow --training_dataset_length 6 "
+    "--validation_dataset SyntheticFlow --validation_dataset_length 3 "
+    "--validation_dataset_size 24 32"
+)
+QUICK = f"{SMALL} {SYNTHETIC}"
+LATEST = "TinyFlow_checkpoint.pth.tar"
+BEST = "TinyFlow_model_best.pth.tar"
+
+
+class Constant(nn.Module):
+    """Predicts the same flow everywhere, so that scores can be worked out by hand."""
+
+    size_multiple = 8
+
+    def __init__(self, u: float = 0.0, v: float = 0.0):
+        super().__init__()
+        self.flow = nn.Parameter(torch.tensor([u, v]))
+
+    def forward(self, frames):
+        return self.flow.view(1, 2, 1, 1).expand(len(frames), 2, *frames.shape[-2:])
+
+
+def write_frame(path, size=(20, 30), seed=0):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).integers(0, 256, (*size, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(path)
+    return pixels
+
+
+def write_flo(path, size=(20, 30), vector=(3.0, 4.0)):
+    """Written here from the format's description, not by the code under test."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    field = np.broadcast_to(np.asarray(vector, "<f4"), (*size, 2))
+    path.write_bytes(b"PIEH" + struct.pack("<ii", size[1], size[0]) + field.tobytes())
+
+
+def make_sintel(
+    root="sintel/training", scenes=(("alley", 3), ("cave", 2)), size=(20, 30), flow=True
+):
+    root = Path(root)
+    for scene, frames in scenes:
+        for number in range(1, frames + 1):
+            for rendering in ("clean", "final"):
+                write_frame(root / rendering / scene / f"frame_{number:04d}.png", size, number)
+            if flow and number < frames:
+                write_flo(root / "flow" / scene / f"frame_{number:04d}.flo", size)
+    return root
+
+
+def make_chairs(root="chairs", numbers=(1, 2, 3), marks="1\n2\n1\n"):
+    root = Path(root)
+    for number in numbers:
+        write_frame(root / "data" / f"{number:05d}_img1.ppm")
+        write_frame(root / "data" / f"{number:05d}_img2.ppm")
+        write_flo(root / "data" / f"{number:05d}_flow.flo")
+    if marks:
+        (root / "FlyingChairs_train_val.txt").write_text(marks)
+    return root / "data"
+
+
+def result(folder="work"):
+    return json.loads(Path(folder, "result.json").read_text())
+
+
+def logged(folder="work", phase=None):
+    rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [row for row in rows if phase in (None, row["phase"])]
+
+
+def weights(path):
+    return torch.load(path, weights_only=True)["state_dict"]
+
+
+def same_weights(first, second):
+    first, second = weights(first), weights(second)
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def start(flags, **options):
+    """The command in a process of its own."""
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True} | options
+    return subprocess.Popen([sys.executable, "-m", "runner", *flags.split()], **options)
+
+
+def wait_for_steps(process, steps, folder="work"):
+    metrics = Path(folder, "metrics.jsonl")
+    deadline = time.monotonic() + 120
+    while not metrics.exists() or metrics.read_text().count('"training"') < steps:
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)

@@ -16,7 +16,7 @@ demo: install
 		--validation_dataset SyntheticFlow --crop_size 96 128 --batch_size 4 --number_workers 0 \
 		--loss MultiScale --loss_numScales 4 --optimizer_lr 3e-3 --gradient_clip 1 \
 		--schedule_lr_frequency 750 --schedule_lr_fraction 5 \
-		--total_epochs 10 --train_n_batches 100 --validation_frequency 1
+		--total_epochs 10 --train_n_batches 100 --validation_frequency 1 --log_frequency 10
 	$(BIN)/runner --inference --save_flow --inference_visualize --resume work/demo \
 		--inference_dataset SyntheticFlow
 	@echo "For curves and pictures: $(BIN)/tensorboard --logdir work/demo"

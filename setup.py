@@ -5,7 +5,7 @@ from setuptools import find_packages, setup
 # Built-in plugins install as top-level packages; `plugins` itself is never one.
 PLUGINS = {"flow": "runner_flow"}
 
-EXTRAS = {"tensorboard": ["tensorboard>=2.16"]}
+EXTRAS = {"tensorboard": ["tensorboard>=2.16"], "plots": ["matplotlib>=3.8"]}
 EXTRAS["all"] = sorted({requirement for extra in EXTRAS.values() for requirement in extra})
 EXTRAS["dev"] = [
     *EXTRAS["all"],
@@ -35,7 +35,7 @@ setup(
     ],
     package_dir={"runner": "runner"}
     | {package: f"plugins/{package}" for package in PLUGINS.values()},
-    package_data={"": ["py.typed"]},
+    package_data={"": ["py.typed", "recipes/*"]},
     install_requires=[
         "torch>=2.6,<3",
         "numpy>=1.26",

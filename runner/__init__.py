@@ -8,6 +8,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from runner.callbacks.base import Callback as Callback
+    from runner.callbacks.base import Pass as Pass
+    from runner.callbacks.base import Record as Record
     from runner.components.registry import Choice as Choice
     from runner.components.registry import register as register
     from runner.components.values import Rule as Rule
@@ -26,9 +29,12 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Batch": "runner.samples",
+    "Callback": "runner.callbacks.base",
     "Choice": "runner.components.registry",
     "Metric": "runner.task",
     "MissingData": "runner.errors",
+    "Pass": "runner.callbacks.base",
+    "Record": "runner.callbacks.base",
     "Rule": "runner.components.values",
     "Sample": "runner.samples",
     "Task": "runner.task",

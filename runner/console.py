@@ -15,13 +15,20 @@ from runner.files import writing_to
 
 class Console:
     def __init__(self) -> None:
+        #: Under torchrun only the first process speaks, but for errors.
+        self.rank = 0
         self._depth = 0
+        self._muted: list[TextIO] = []
         self._warned: set[str] = set()
         self._log_path: Path | None = None
         # Set-up speaks before the run may touch its folder.
         self._unlogged: list[str] = []
 
     def say(self, text: str, colour: str = "", stream: TextIO | None = None) -> None:
+        if self.rank == 0 and (stream or sys.stdout) not in self._muted:
+            self._show(text, colour, stream)
+
+    def _show(self, text: str, colour: str, stream: TextIO | None) -> None:
         from tqdm import tqdm
 
         stream = stream or sys.stdout
@@ -42,12 +49,13 @@ class Console:
         self._write_log()
 
     def warn(self, text: str) -> None:
-        if text not in self._warned:
+        if text not in self._warned and sys.stderr not in self._muted:
             self._warned.add(text)
             self.say(f"warning: {text}", Fore.YELLOW + Style.BRIGHT, sys.stderr)
 
     def error(self, text: str) -> None:
-        self.say(f"runner: {text}", Fore.RED + Style.BRIGHT, sys.stderr)
+        speaker = f"runner (rank {self.rank})" if self.rank else "runner"
+        self._show(f"{speaker}: {text}", Fore.RED + Style.BRIGHT, sys.stderr)
 
     @contextmanager
     def section(self, title: str, timed: bool = True) -> Iterator[None]:
@@ -62,6 +70,14 @@ class Console:
         finally:
             self._depth -= 1
 
+    @contextmanager
+    def muted(self, but_warnings: bool = False) -> Iterator[None]:
+        self._muted = [sys.stdout] if but_warnings else [sys.stdout, sys.stderr]
+        try:
+            yield
+        finally:
+            self._muted = []
+
     def log_to(self, path: Path) -> None:
         """Append everything said so far, and from now on, to `path`."""
         with writing_to(path):
@@ -71,6 +87,7 @@ class Console:
         self._write_log()
 
     def reset(self) -> None:
+        self.rank = 0
         self._warned.clear()
         self._unlogged.clear()
         self._log_path = None

@@ -23,12 +23,20 @@ class MissingData(UserError):
     """A dataset's folder does not exist. A slot that the user left alone then falls back."""
 
 
+class UnknownComponent(UserError):
+    """A name that nothing has registered. A plugin that was not imported may define it."""
+
+
 class RunStopped(UserError):
     """The run ended early for a reason that one line explains: a signal, a non-finite loss."""
 
     def __init__(self, message: str, exit_status: int = 1) -> None:
         super().__init__(message)
         self.exit_status = exit_status
+
+
+class Interrupted(RunStopped):
+    """A signal stopped the run. The exit status is 128 plus its number."""
 
 
 def nearest(word: str, candidates: Iterable[str]) -> str | None:

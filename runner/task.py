@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import default_convert
 
 from runner.components.registry import Choice
 from runner.samples import Batch, Sample
@@ -17,9 +18,13 @@ from runner.samples import Batch, Sample
 class Metric(Protocol):
     """A score that is gathered batch by batch."""
 
-    higher_is_better: bool
+    #: None for a figure that is only for reference, and has no best checkpoint.
+    higher_is_better: bool | None
 
     def update(self, prediction: Any, batch: Batch) -> None: ...
+
+    def merge(self, other: Self) -> None:
+        """Take in what another process has gathered: sums and counts, never averages."""
 
     def compute(self) -> float | None:
         """The score so far, or None if nothing could be scored."""
@@ -32,7 +37,8 @@ class Writer(Protocol):
 
     def write(self, prediction: Any, batch: Batch) -> None: ...
 
-    def close(self) -> None: ...
+    def finish(self, indices: list[int]) -> None:
+        """Called in one process, with the samples that all of them have written."""
 
 
 class Task:
@@ -64,7 +70,7 @@ class Task:
 
     def prepare(self, item: Any, phase: str) -> Sample:
         """Turn a dataset's item into a sample, for "training", "validation" or "inference"."""
-        return Sample(*item)
+        return Sample(*default_convert(tuple(item)))
 
     def forward(self, model: nn.Module, inputs: Any) -> Any:
         return model(inputs)
@@ -81,9 +87,9 @@ class Task:
         value = loss(output, target, **{name: extras[name] for name in extras if name in wanted})
         return dict(value) if isinstance(value, Mapping) else {type(loss).__name__: value}
 
-    def metrics(self) -> dict[str, Metric]:
-        """New metrics by name. The first is the main one, which picks the best checkpoint."""
-        return {}
+    def describe_sample(self, dataset: Any, index: int) -> str:
+        """What a message calls a sample."""
+        return str(index)
 
     def pictures(self, prediction: Any, batch: Batch, row: int) -> dict[str, np.ndarray]:
         """Named H×W×3 uint8 pictures of one row of a batch, for TensorBoard."""
@@ -100,7 +106,7 @@ class Task:
         return None
 
     def unused_options(self, phases: tuple[str, ...]) -> list[str]:
-        """A warning for each of the task's flags that is set, yet useless in these phases."""
+        """A warning for each of the task's flags that is useless, or missed, in these phases."""
         return []
 
 

@@ -1,3 +1,4 @@
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from runner.cli import main
 from runner.components import registry
 from runner.components.discovery import discover
 from runner.console import console
+from support import Constant, make_sintel
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -79,3 +81,27 @@ class Command:
 @pytest.fixture
 def cli(capsys):
     return Command(capsys)
+
+
+@pytest.fixture
+def signal_at(register):
+    """Flags with which a run sends itself SIGTERM after the given step."""
+
+    class SignalAt:
+        def __init__(self, step: int):
+            self.step = step
+
+        def logged(self, record):
+            if (record.phase, record.step) == ("training", self.step):
+                signal.raise_signal(signal.SIGTERM)
+
+    register("callback", SignalAt)
+    return lambda step: f"--callback SignalAt --callback_step {step}"
+
+
+@pytest.fixture
+def towards_3_4(register):
+    """Flags for a constant flow that SGD moves by 0.5·lr a step towards (3, 4)."""
+    register("model", Constant)
+    data = f"--training_dataset_root {make_sintel(scenes=[('a', 5)])} --crop_size 8 8 -b 2 -nw 0"
+    return f"--model Constant --optimizer SGD {data}"

@@ -112,3 +112,7 @@ def wait_for_steps(process, steps, folder="work"):
         assert process.poll() is None, process.stderr.read()
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def flow_in(name="Constant_checkpoint.pth.tar"):
+    return weights(Path("work", name))["flow"].tolist()

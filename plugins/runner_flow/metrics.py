@@ -1,3 +1,5 @@
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from runner_flow.ops import length
 class EPE:
     """End-point error in pixels: each image's mean over its valid pixels, averaged over images."""
 
-    higher_is_better = False
+    higher_is_better: bool | None = False
 
     def __init__(self) -> None:
         self._total = 0.0
@@ -18,9 +20,13 @@ class EPE:
         valid = batch.extras["valid"]
         errors = length(prediction - batch.target)[:, 0].masked_fill(~valid, 0)
         counts = valid.sum((1, 2))
-        means = (errors.sum((1, 2), dtype=torch.float64) / counts)[counts > 0]
-        self._total += means.sum().item()
+        means = (errors.sum((1, 2)) / counts)[counts > 0].tolist()
+        self._total += sum(means)
         self._images += len(means)
+
+    def merge(self, other: Self) -> None:
+        self._total += other._total
+        self._images += other._images
 
     def compute(self) -> float | None:
         return self._total / self._images if self._images else None
@@ -28,6 +34,8 @@ class EPE:
 
 class ZeroFlowEPE(EPE):
     """The EPE of predicting no motion at all: what a model has to beat."""
+
+    higher_is_better = None
 
     def update(self, prediction: Tensor, batch: Batch) -> None:
         super().update(torch.zeros_like(prediction), batch)

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner import Batch, Choice, Metric, Rule, Sample, Task, UserError, Writer
+from runner import Batch, Choice, Rule, Sample, Task, UserError, Writer
 from runner_flow.colours import colour_error, colour_flow, longest_vector
 from runner_flow.cropping import crop_window
 from runner_flow.datasets import companion_dataset
 from runner_flow.datasets.pairs import PairFiles
-from runner_flow.metrics import EPE, ZeroFlowEPE
 from runner_flow.models import recognise_model
 from runner_flow.padding import Padding
 from runner_flow.predictions import Predictions, final_flow
@@ -42,6 +41,7 @@ class FlowTask(Task):
         "training_dataset": "MpiSintelFinal",
         "validation_dataset": "MpiSintelClean",
         "inference_dataset": "MpiSintelClean",
+        "metrics": ("EPE", "zero_flow_EPE"),
     }
     shared_options = ("rgb_max", "crop_size")
     weight_options = ("rgb_max",)
@@ -122,8 +122,9 @@ class FlowTask(Task):
         wants_all = predictions is not None and getattr(loss, "reads_all_predictions", False)
         return super().compute_loss(loss, predictions if wants_all else flow, target, extras)
 
-    def metrics(self) -> dict[str, Metric]:
-        return {"EPE": EPE(), "zero_flow_EPE": ZeroFlowEPE()}
+    def describe_sample(self, dataset: Any, index: int) -> str:
+        has_files = hasattr(dataset, "frame_paths")
+        return f"{index} ({dataset.frame_paths(index)[0]})" if has_files else str(index)
 
     def pictures(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
         step = math.ceil(prediction.shape[-1] / _WIDEST_PREVIEW)
@@ -150,6 +151,8 @@ class FlowTask(Task):
         return FlowWriter(stem, dataset, fields, self._visualize) if wanted else None
 
     def unused_options(self, phases: tuple[str, ...]) -> list[str]:
+        if phases == ("inference",) and not (self._save_flow or self._visualize):
+            return ["no flow is written without --save_flow or --inference_visualize"]
         given = {
             "save_flow": self._save_flow,
             "inference_visualize": self._visualize,

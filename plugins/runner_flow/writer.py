@@ -20,7 +20,6 @@ class FlowWriter:
         self._pictures = Path(f"{stem}-flow-vis") if pictures else None
         self.folders = [folder for folder in (self._fields, self._pictures) if folder]
         self._dataset = dataset
-        self._written: list[int] = []
 
     def write(self, prediction: Tensor, batch: Batch) -> None:
         for index, flow in zip(batch.indices, prediction.cpu().numpy(), strict=True):
@@ -28,15 +27,12 @@ class FlowWriter:
                 write_flow(self._fields / f"{index:06d}.flo", flow)
             if self._pictures:
                 write_picture(self._pictures / f"{index:06d}-vis.png", colour_flow(flow))
-            self._written.append(index)
 
-    def close(self) -> None:
-        if not self._written:
-            return
+    def finish(self, indices: list[int]) -> None:
         for folder, ending in ((self._fields, ".flo"), (self._pictures, "-vis.png")):
             if folder:
                 table = io.StringIO()
-                rows = [(i, f"{i:06d}{ending}", *self._frames(i)) for i in self._written]
+                rows = [(i, f"{i:06d}{ending}", *self._frames(i)) for i in indices]
                 csv.writer(table).writerows([("index", "file", "frame1", "frame2"), *rows])
                 with write_whole(folder / "index.csv") as file:
                     file.write(table.getvalue().encode("utf-8", "surrogateescape"))

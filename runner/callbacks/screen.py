@@ -13,7 +13,7 @@ from runner.callbacks.base import Callback, Pass, Record
 from runner.components.signature import REQUIRED
 from runner.components.text import to_text
 from runner.config.config import Config
-from runner.config.slots import SLOTS
+from runner.config.slots import slot_of
 from runner.console import console, notice
 from runner.samples import Batch
 
@@ -22,18 +22,18 @@ _BAR_FORMAT = "{desc} {n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}, {rate_f
 
 
 def show_arguments(config: Config, phases: tuple[str, ...]) -> None:
-    used = {"model", *(f"{phase}_dataset" for phase in phases)}
-    used |= {"optimizer"} if "training" in phases else set()
+    used = {"model", *phases}
+    used |= {"optimizer", "scheduler", "callback"} if "training" in phases else set()
     used |= set() if config.options.inference else {"loss"}
-    idle = [slot for slot in SLOTS.values() if slot.name not in used]
+    idle = [slot for slot in config.slots.values() if slot.data_name not in used]
     with console.section("Arguments (* differs from the default)", timed=False):
         for flag, setting in config.settings.items():
-            if setting.value is REQUIRED:
+            if setting.value is REQUIRED or (flag == "metrics" and phases == ("inference",)):
                 continue
             line = f"{flag}: {to_text(setting.value)}"
             if setting.changed:
                 console.say(f"* {line}", Fore.MAGENTA)
-            elif not any(slot.owns(flag) for slot in idle):
+            elif slot_of(flag) not in idle:
                 console.say(f"  {line}")
 
 
@@ -52,15 +52,11 @@ def _format_value(label: str, value: float) -> str:
 class Screen(Callback):
     """On a terminal, bars. In a pipe or a job's log, a plain line now and then instead."""
 
-    def __init__(self, total_epochs: int) -> None:
-        self._total_epochs = total_epochs
-        self._latest = ""
-
     def pass_started(self, current: Pass) -> None:
         self._pass = current
         self._title = current.phase.capitalize()
         if current.phase == "training":
-            self._title = f"Epoch {current.epoch}/{self._total_epochs}"
+            self._title = f"Epoch {current.epoch}/{current.last_epoch}"
         self._sums: dict[str, float] = {}
         self._steps = 0
         self._done = current.batches_done
@@ -91,8 +87,8 @@ class Screen(Callback):
     def logged(self, record: Record) -> None:
         if record.phase != "training":
             scores = {label: value for label, value in record.values.items() if label != "load"}
-            count = f"{self._pass.samples:,} sample{'s' * (self._pass.samples != 1)}"
-            when = f" at epoch {record.epoch}" if record.phase == "validation" else ""
+            count = f"{record.samples:,} sample{'s' * (record.samples != 1)}"
+            when = f" at epoch {record.epoch}" if record.phase != "inference" else ""
             notice(f"{self._title}{when}, {count}" + f": {format_scores(scores)}" * bool(scores))
             return
         for label, column in record.series.items():
@@ -102,7 +98,7 @@ class Screen(Callback):
         self._latest = format_scores(record.values) + _gpu_memory()
         self._bar.set_postfix_str(self._latest, refresh=False)
 
-    def epoch_finished(self, epoch: int, step: int, seconds: float) -> None:
+    def epoch_finished(self, epoch: int, seconds: float) -> None:
         if self._steps:
             means = {label: total / self._steps for label, total in self._sums.items()}
             scores = format_scores(means | {"lr": self._rate})

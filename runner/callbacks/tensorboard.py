@@ -14,14 +14,14 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from runner.callbacks.base import Callback, Pass, Record
-from runner.callbacks.records import format_config
+from runner.callbacks.records import Rewind, format_config
 from runner.components.text import to_text
 from runner.config.options import Options
+from runner.errors import UserError
 from runner.files import writing_to
 from runner.samples import Batch
 from runner.task import Task
 
-_FOLDERS = {"training": "train", "validation": "validation"}
 _PICTURED_SAMPLES = 4
 _SECONDS_BETWEEN_FLUSHES = 10
 
@@ -30,12 +30,12 @@ class TensorBoard(Callback):
     """Curves, histograms, pictures, the config and hparams.
 
     Args:
-        folder: Events go into its train/ and validation/.
+        folder: Events go into its train/, validation/, validation2/ and so on.
         task: Draws the pictures.
         options: Training is pictured as often as it is validated.
         stored_config: The config in plain values.
-        phases: What the run does.
-        kept_until: The step that a resumed run goes on from; later events are hidden.
+        phases: What the run does, of training and validation.
+        rewind: For a run that goes on in place.
     """
 
     def __init__(
@@ -45,34 +45,35 @@ class TensorBoard(Callback):
         options: Options,
         stored_config: Mapping[str, Any],
         phases: tuple[str, ...],
-        kept_until: int | None,
+        rewind: Rewind | None,
     ) -> None:
-        self._task = task
-        self._options = options
+        self._folder, self._task, self._options, self._rewind = folder, task, options, rewind
+        self._logs: dict[str, _EventLog] = {}
+        self._epoch_time: tuple[int, float] | None = None
         self._hparams = {
             flag: value if isinstance(value, int | float) else to_text(value)
             for flag, value in stored_config.items()
         }
-        self._logs = {
-            phase: _EventLog(folder / name, kept_until)
-            for phase, name in _FOLDERS.items()
-            if phase in phases
-        }
-        self._awaits_hparams = True
+        # Beside the validation scores if there are any, since the hparams tab shows those.
+        self._hparams_phase: str | None = "validation" if "validation" in phases else phases[0]
+        first, *_ = [self._log(phase) for phase in phases]
         as_code = textwrap.indent(format_config(stored_config), "    ")  # or Markdown would read it
-        next(iter(self._logs.values())).add(summary.text("config", as_code), kept_until or 0)
+        first.add(summary.text("config", as_code), first.first_step)
 
     def pass_started(self, current: Pass) -> None:
         self._phase = current.phase
         self._seen = 0
         # Positions in the pass. Neighbouring frames look alike, so they are spread over it.
         self._pictured: list[int] = []
-        if current.phase == "validation":
+        if current.phase == "training":
+            self._add_epoch_time()
+            is_due = (current.epoch - 1) % self._options.validation_frequency == 0
+            self._pictured = (
+                [0] if (is_due and not current.batches_done) or not current.step else []
+            )
+        elif current.phase != "inference":
             spread = np.linspace(0, current.samples - 1, _PICTURED_SAMPLES).round()
             self._pictured = sorted(set(spread.astype(int).tolist()))
-        elif current.phase == "training" and not current.batches_done:
-            is_due = (current.epoch - 1) % self._options.validation_frequency == 0
-            self._pictured = [0] if is_due or current.step == 0 else []
 
     def batch_finished(self, step: int, batches: list[Batch], predictions: list[Any]) -> None:
         for batch, prediction in zip(batches, predictions, strict=True):
@@ -81,13 +82,13 @@ class TensorBoard(Callback):
                     for name, picture in self._task.pictures(prediction, batch, row).items():
                         tag = f"{self._phase} sample {number}/{name}"
                         image = summary.image(tag, picture, dataformats="HWC")
-                        self._logs[self._phase].add(image, step)
+                        self._log(self._phase).add(image, step)
             self._seen += len(batch)
 
     def logged(self, record: Record) -> None:
-        log = self._logs.get(record.phase)
-        if log is None:
+        if record.phase == "inference":
             return
+        log = self._log(record.phase)
         log.add(summary.scalar("batch logs per second", record.speed), record.step)
         tags = []
         for label, value in record.values.items():
@@ -97,21 +98,36 @@ class TensorBoard(Callback):
         for label, column in record.series.items():
             if all(map(math.isfinite, column)):
                 log.add(_histogram(label, column), record.step)
-        # Beside the validation scores if there are any, since the hparams tab shows those.
-        if self._awaits_hparams and record.phase == list(self._logs)[-1]:
-            self._awaits_hparams = False
+        if record.phase == self._hparams_phase:
+            self._hparams_phase = None
             for part in summary.hparams(self._hparams, tags):
                 log.add(part, record.step)
-        if record.phase == "validation":
+
+    def epoch_finished(self, epoch: int, seconds: float) -> None:
+        # Held back until the epoch is saved. Its axis is the epoch, so a rewind would miss it.
+        self._epoch_time = (epoch, seconds)
+
+    def saving(self) -> None:
+        for log in self._logs.values():
             log.flush()
 
-    def epoch_finished(self, epoch: int, step: int, seconds: float) -> None:
-        self._logs["training"].add(summary.scalar("seconds per epoch", seconds), epoch)
-        self._logs["training"].flush()
-
     def close(self) -> None:
+        with suppress(UserError):
+            self._add_epoch_time()
         for log in self._logs.values():
             log.close()
+
+    def _add_epoch_time(self) -> None:
+        if self._epoch_time:
+            (epoch, seconds), self._epoch_time = self._epoch_time, None
+            self._log("training").add(summary.scalar("seconds per epoch", seconds), epoch)
+
+    def _log(self, phase: str) -> "_EventLog":
+        if phase not in self._logs:
+            folder = self._folder / ("train" if phase == "training" else phase)
+            first_step = self._rewind.first_repeated(phase) if self._rewind else 0
+            self._logs[phase] = _EventLog(folder, first_step)
+        return self._logs[phase]
 
 
 def _histogram(label: str, column: list[float]) -> Any:
@@ -125,7 +141,8 @@ def _histogram(label: str, column: list[float]) -> Any:
 class _EventLog:
     """Writes at once. SummaryWriter's thread dies on a full disk, and training then hangs."""
 
-    def __init__(self, folder: Path, kept_until: int | None) -> None:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self.first_step = first_step
         self._folder = folder
         self._flushed = time.monotonic()
         with writing_to(folder):
@@ -134,7 +151,6 @@ class _EventLog:
             # run that starts within the same second from overwriting the file.
             self._writer = EventsWriter(str(folder.absolute() / "events"), f".{time.time_ns()}")
         # From a folder's second start on, TensorBoard drops what it has from that step onwards.
-        first_step = 0 if kept_until is None else kept_until + 1
         self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
 
     def add(self, content: Any, step: int) -> None:

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 
 from runner.cli.arguments import split_flags
 from runner.console import console
-from runner.errors import UserError
+from runner.errors import RunStopped, UserError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
     try:
-        _dispatch(sys.argv[1:] if arguments is None else arguments)
+        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except UserError as error:
-        console.error(str(error))
+        if console.rank == 0 or not isinstance(error, RunStopped):  # which all processes share
+            console.error(str(error))
         return error.exit_status
     except KeyboardInterrupt:
         console.error("interrupted")
@@ -24,7 +25,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _dispatch(arguments: Sequence[str]) -> None:
+def _dispatch(arguments: list[str]) -> None:
+    """Each branch imports what it needs, since torch takes seconds."""
+    if arguments[:1] == ["inspect"]:
+        from runner.cli.inspection import inspect_checkpoint
+
+        inspect_checkpoint(arguments[1:])
+        return
     flags = split_flags(arguments)
     if "version" in flags:
         from importlib.metadata import version
@@ -32,13 +39,17 @@ def _dispatch(arguments: Sequence[str]) -> None:
         print(f"runner {version('flownet-runner')}")
         return
 
-    # These import torch, which takes seconds.
-    from runner.cli.help import format_help
+    from runner.cli.help import show_help
+    from runner.cli.print_config import print_config
     from runner.config.config import COMMAND_LINE, Layer
-    from runner.config.resolve import resolve
+    from runner.config.resolve import resolve_options
     from runner.engine.run import run
 
-    if flags.pop("help", None) is None:
-        run([Layer(COMMAND_LINE, flags)])
+    wants_help = flags.pop("help", None) is not None
+    given = Layer(COMMAND_LINE, flags)
+    if wants_help:
+        show_help([given])
+    elif resolve_options([given.without(lambda flag: flag != "print_config")]).print_config:
+        print_config([given])
     else:
-        print(format_help(resolve([Layer(COMMAND_LINE, flags)])), end="")
+        run([given])

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from runner.components.text import Words
-from runner.config.options import ALIASES
+from runner.config.options import ALIASES, REPEATABLE
 from runner.errors import UserError
 
 _SHORT = {alias: flag for alias, flag in ALIASES.items() if not alias.startswith("--")}
@@ -16,15 +16,18 @@ _SHORT["-h"] = "help"
 
 
 def split_flags(arguments: Sequence[str]) -> dict[str, Words]:
-    """Each flag's name with the words that follow it. Of a repeated flag the last counts."""
+    """Each flag's name with the words that follow it. Of most flags the last use counts."""
     flags: dict[str, Words] = {}
     words = None
     for argument in arguments:
         if _is_flag(argument):
             name, attached = _name_and_value(argument)
-            words = flags[name] = Words([] if attached is None else [attached])
+            words = flags[name] = Words(flags.get(name, []) if name in REPEATABLE else [])
+            words += [] if attached is None else [attached]
         elif words is None:
-            raise UserError(f"{argument!r} is not a flag; flags start with --, see runner --help")
+            raise UserError(
+                f"{argument!r} is not a flag or command; flags start with --, see runner --help"
+            )
         else:
             words.append(argument)
     return flags

@@ -2,18 +2,20 @@
 
 import shutil
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from runner.components.registry import registered
 from runner.components.signature import REQUIRED, parameters_of, summary_of
 from runner.components.text import to_text
 from runner.components.values import BOOL
-from runner.config.config import Config
+from runner.config.config import Config, Layer
+from runner.config.files import with_config_files
 from runner.config.options import ALIASES, GROUPS
-from runner.config.slots import SLOTS
+from runner.config.stages import resolve_stages
 
 _INTRODUCTION = """\
 usage: runner [--flag [VALUE ...]] ...
+       runner inspect CHECKPOINT
 
 Train, validate and run PyTorch models. Each parameter of a chosen class is a flag:
 `runner --model NAME --help` shows those of NAME.
@@ -24,7 +26,8 @@ Train, validate and run PyTorch models. Each parameter of a chosen class is a fl
 _HELP_COLUMN = 32
 
 
-def format_help(config: Config) -> str:
+def show_help(layers: Sequence[Layer]) -> None:
+    config = resolve_stages(with_config_files(layers))[0].config
     width = max(60, min(shutil.get_terminal_size().columns - 1, 110))
     lines = [_INTRODUCTION]
     for title, entries in _sections(config):
@@ -32,7 +35,7 @@ def format_help(config: Config) -> str:
         for usage, description in entries:
             lines += _entry(usage, description, width)
         lines.append("")
-    return "\n".join(lines)
+    print("\n".join(lines), end="")
 
 
 def _sections(config: Config) -> Iterator[tuple[str, list[tuple[str, str]]]]:
@@ -41,13 +44,15 @@ def _sections(config: Config) -> Iterator[tuple[str, list[tuple[str, str]]]]:
         yield summary_of(group), _flags(config, parameters_of(group))
     task_flags = [flag for flag in parameters_of(config.task_class) if flag in config.settings]
     yield f"Task {config['task']}: {summary_of(config.task_class)}", _flags(config, task_flags)
-    for slot in SLOTS.values():
+    for slot in config.slots.values():
         factory = config.factories[slot.name]
         title = f"{slot.name.replace('_', ' ').capitalize()} {config[slot.name] or 'none'}"
         summary = summary_of(factory) if factory else ""
         names = ", ".join(sorted(registered(slot.kind)))
         default = config.settings[slot.name].parameter.default
-        choice = (f"--{slot.name} NAME", f"{slot.help} One of {names}. (default: {default})")
+        names += ", none" * slot.may_be_empty
+        more = f" --{slot.base}2, 3 and so on add more." * slot.repeatable
+        choice = (f"--{slot.name} NAME", f"{slot.help} One of {names}.{more} (default: {default})")
         own = [flag for flag in config.slot_settings(slot.name) if flag != slot.name]
         yield f"{title}: {summary}" if summary else title, [choice, *_flags(config, own)]
 
@@ -58,13 +63,17 @@ def _flags(config: Config, flags: Iterable[str]) -> list[tuple[str, str]]:
         parameter = config.settings[flag].parameter
         assert parameter.type
         usage = ", ".join([f"--{flag}", *(alias for alias in ALIASES if ALIASES[alias] == flag)])
-        default = config.task_class.defaults.get(flag, parameter.default)
+        default = parameter.default
         if parameter.type is BOOL and default is False:
             entries.append((usage, parameter.help))
             continue
         metavar = parameter.type.metavar
         usage += f" [{metavar}]" if parameter.type.is_switch else f" {metavar}"
-        ending = "(required)" if default is REQUIRED else f"(default: {to_text(default)})"
+        ending = (
+            "(required)"
+            if default is REQUIRED
+            else f"(default: {to_text(default)})" * (default != ())
+        )
         entries.append((usage, f"{parameter.help} {ending}".strip()))
     return entries
 

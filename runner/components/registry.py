@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-KINDS = ("task", "model", "loss", "dataset", "optimizer")
+KINDS = ("task", "model", "loss", "dataset", "optimizer", "scheduler", "metric", "callback")
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
@@ -27,7 +27,7 @@ def register(factory: Factory, *, kind: str, name: str | None = None) -> Factory
 
     Args:
         factory: Its parameters become flags.
-        kind: "model", "loss", "dataset", "optimizer" or "task".
+        kind: "model", "loss", "dataset", "optimizer", "scheduler", "metric", "callback" or "task".
         name: What users type; by default the factory's own name.
     """
     if kind not in KINDS:

@@ -7,9 +7,11 @@ import re
 import sys
 import textwrap
 import typing
+from collections import abc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import docstring_parser
@@ -19,6 +21,8 @@ from runner.components.annotations import type_of_annotation, type_of_default
 from runner.components.values import ValueType
 
 REQUIRED: Any = inspect.Parameter.empty
+# What a module may have imported only for type checkers.
+_USUAL_NAMES = {**vars(typing), **vars(abc), "Path": Path}
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -128,8 +132,8 @@ def _resolved(annotation: Any, function: Callable[..., Any]) -> Any:
     def holder() -> None: ...
 
     holder.__annotations__ = {"value": annotation}
-    names = vars(sys.modules.get(function.__module__, typing))
-    names = names | getattr(inspect.unwrap(function), "__globals__", {})
+    names = _USUAL_NAMES | vars(sys.modules.get(function.__module__, typing))
+    names |= getattr(inspect.unwrap(function), "__globals__", {})
     try:
         return typing.get_type_hints(holder, names, include_extras=True)["value"]
     except (NameError, AttributeError, TypeError, SyntaxError):

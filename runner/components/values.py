@@ -6,7 +6,7 @@ raises ValueError if it is not what `expected` describes.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any
@@ -94,9 +94,9 @@ def _read_int(raw: Any) -> int:
 
 
 def _read_text(raw: Any) -> str:
-    if not isinstance(raw, str):
+    if type(raw) not in (str, int, float):  # a JSON file's 2024 is as good a name as a flag's
         raise ValueError(raw)
-    return raw
+    return str(raw)
 
 
 def _read_path(raw: Any) -> Path:
@@ -132,7 +132,11 @@ def one_of(values: Sequence[Any]) -> ValueType:
             raise ValueError(raw)
         return spellings.get(word, any_case[word.lower()])
 
-    return _scalar("{" + ",".join(names) + "}", "one of " + ", ".join(names), read, rank=1)
+    if list(names) == ["True"]:  # `Literal[True] | Path`: the flag alone, or with a path
+        return replace(_scalar("", "nothing", read, rank=1), is_switch=True)
+    return _scalar(
+        "{" + ",".join(names) + "}", "one of " * (len(names) > 1) + ", ".join(names), read, rank=1
+    )
 
 
 def union(members: Sequence[ValueType]) -> ValueType:
@@ -151,7 +155,7 @@ def union(members: Sequence[ValueType]) -> ValueType:
         raise ValueError(raw)
 
     return ValueType(
-        metavar="|".join(member.metavar for member in members),
+        metavar="|".join(member.metavar for member in members if member.metavar),
         expected=" or ".join(member.expected for member in members),
         read=read,
         rank=ranked[-1].rank,
@@ -173,6 +177,8 @@ def fixed_tuple(elements: Sequence[ValueType]) -> ValueType:
 def sequence(element: ValueType, container: type) -> ValueType:
     def read(raw: Any) -> Any:
         nested = element.rank == _SEQUENCE_RANK and element is not ANYTHING
+        if raw is None:  # a key with nothing after it
+            return container()
         items = raw if nested and isinstance(raw, list | tuple) else _items(raw, [element])
         return container(element.read(item) for item in items)
 

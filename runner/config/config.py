@@ -1,18 +1,19 @@
 """A run's resolved settings."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from runner.components.discovery import plugin_path
 from runner.components.registry import Choice
 from runner.components.signature import REQUIRED, Parameter, parameters_of
 from runner.components.text import to_plain
-from runner.config.options import Options
-from runner.config.slots import DATASET_SLOTS, SLOTS
+from runner.config.options import UNSTORED, Options
+from runner.config.slots import Slot, slot_of
 from runner.task import Task
 
-# Sources that are not the user's doing.
+# The first two sources are not the user's doing.
 DEFAULT = "default"
 FALLBACK = "fallback"
 COMMAND_LINE = "command line"
@@ -20,10 +21,20 @@ COMMAND_LINE = "command line"
 
 @dataclass(frozen=True)
 class Layer:
-    """Values by flag name, from one source. Later layers win."""
+    """Values by flag name, from one source. Later layers win.
+
+    Args:
+        source: What errors and `--print_config` call it.
+        values: Words, text or typed values.
+        trusted: False for what a checkpoint stores, which must never cause an import.
+    """
 
     source: str
     values: Mapping[str, Any] = field(default_factory=dict)
+    trusted: bool = True
+
+    def without(self, unwanted: Callable[[str], bool]) -> "Layer":
+        return replace(self, values={k: v for k, v in self.values.items() if not unwanted(k)})
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,7 @@ class Setting:
 
     @property
     def changed(self) -> bool:
-        return self.source != DEFAULT and self.value != self.parameter.default
+        return self.value != self.parameter.default
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,7 @@ class Config:
     layers: tuple[Layer, ...]
     settings: Mapping[str, Setting]
     task_class: type[Task]
+    slots: Mapping[str, Slot]
     factories: Mapping[str, Callable[..., Any] | None]
 
     def __getitem__(self, flag: str) -> Any:
@@ -53,9 +65,12 @@ class Config:
     def options(self) -> Options:
         return Options(**{name: self[name] for name in parameters_of(Options)})
 
+    def slots_of_kind(self, kind: str) -> list[Slot]:
+        return [slot for slot in self.slots.values() if slot.kind == kind]
+
     def slot_settings(self, slot: str) -> dict[str, Setting]:
         """The slot's own flag and those of its component's parameters."""
-        return {flag: setting for flag, setting in self.settings.items() if SLOTS[slot].owns(flag)}
+        return {flag: s for flag, s in self.settings.items() if self.slots[slot].owns(flag)}
 
     def choice(self, slot: str) -> Choice:
         parameters = {
@@ -69,23 +84,29 @@ class Config:
         sources = {setting.source for setting in self.slot_settings(slot).values()}
         return sources <= {DEFAULT, FALLBACK}
 
-    def stored(self, phases: tuple[str, ...]) -> dict[str, Any]:
+    @property
+    def fallbacks(self) -> list[str]:
+        return [slot for slot in self.slots if self.settings[slot].source == FALLBACK]
+
+    def stored(self, used_data: Collection[str]) -> dict[str, Any]:
         """Plain values that repeat the run from any working directory, into any folder.
 
         A dataset slot that is neither named nor used is left out. Written down, its default
         root would read as the user's choice, which never falls back.
         """
         idle = [
-            SLOTS[slot]
-            for slot in DATASET_SLOTS
-            if self.settings[slot].source == DEFAULT
-            and self.left_alone(slot)
-            and slot.removesuffix("_dataset") not in phases
+            slot
+            for slot in self.slots_of_kind("dataset")
+            if self.settings[slot.name].source == DEFAULT
+            and self.left_alone(slot.name)
+            and slot.data_name not in used_data
         ]
-        return {
+        stored = {
             flag: to_plain(setting.value, absolute=True)
             for flag, setting in self.settings.items()
-            if flag != "save"
-            and setting.value is not REQUIRED
-            and not any(slot.owns(flag) for slot in idle)
+            if flag not in UNSTORED and setting.value is not REQUIRED and slot_of(flag) not in idle
         }
+        stored["plugin"] = [
+            str(path) if (path := plugin_path(name)) else name for name in self["plugin"]
+        ]
+        return stored

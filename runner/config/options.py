@@ -4,11 +4,12 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from runner.components.values import Rule, at_least, between
+from runner.components.values import Rule, at_least
 
 Count = Annotated[int, at_least(1)]
+CountOrNever = Annotated[int, at_least(0)]
 CountOrAll = Annotated[int, Rule("at least 1 or -1 for all", lambda n: n >= 1 or n == -1)]
 Positive = Annotated[float, Rule("above 0 and finite", lambda value: 0 < value < math.inf)]
 FileName = Annotated[
@@ -26,27 +27,58 @@ class RunOptions:
 
     Args:
         task: The kind of problem.
-        save: The run's folder.
+        config: YAML, JSON, TOML or Python files of settings, or recipes such as
+            flow/quickstart. Later ones win, and flags win over all. May be repeated.
+        plugin: Python files or modules to import, which register components. May be repeated.
+        save: The run's folder. With --config it is work/<the configs' names>.
         name: The start of the names of inference output folders.
         inference: Only run the model on the inference set: no training or validation.
         evaluate: Only score the validation set, once. Without --resume or --weights, it
             takes the best checkpoint in --save.
-        resume: A checkpoint, or a run's folder, to go on from. It brings its settings along;
-            flags win over them.
-        weights: A checkpoint, or a run's folder, to take only the model and its weights from.
-        seed: Seeds the weights, the order of the samples and their random crops.
+        print_config: Only show each setting and where it came from.
+        profile: Only time a few training steps, and write a trace.
+        seed: Seeds the weights, the order of the samples and their random crops. A random
+            one is recorded.
         log_frequency: Log every this many training steps.
     """
 
     task: str = "flow"
+    config: tuple[str, ...] = ()
+    plugin: tuple[str, ...] = ()
     save: Path = Path("work")
     name: FileName = "run"
     inference: bool = False
     evaluate: bool = False
-    resume: Path | None = None
-    weights: Path | None = None
-    seed: Annotated[int, between(0, 2**63 - 1)] = 1
+    print_config: bool = False
+    profile: bool = False
+    seed: Annotated[int, Rule("from 0 to 2**62", lambda n: 0 <= n <= 2**62)] | Literal["random"] = 1
     log_frequency: Count = 1
+
+
+@dataclass(frozen=True)
+class CheckpointOptions:
+    """Weights and checkpoints
+
+    Args:
+        resume: A checkpoint, or a run's folder, to go on from; alone, the latest in --save.
+            It brings its settings along; flags win over them.
+        weights: A checkpoint, or a run's folder, to take only the model and its weights from.
+        part_weights: Checkpoints for parts of the model: PART=FILE for the submodule PART, or
+            FILE for the tensors of the same names. May be repeated.
+        init: Start convolutions and linear layers from these weights and zero biases, rather
+            than from the model's own.
+        checkpoint_frequency: Also save every this many steps; 0 for only after each epoch.
+        keep_checkpoints: Keep a file for each of the last this many epochs.
+        no_checkpoints: Save no checkpoint at all.
+    """
+
+    resume: Literal[True] | Path | None = None
+    weights: Path | None = None
+    part_weights: tuple[str, ...] = ()
+    init: Literal["xavier_uniform", "xavier_normal"] | None = None
+    checkpoint_frequency: CountOrNever = 0
+    keep_checkpoints: CountOrNever | Literal["all"] = 0
+    no_checkpoints: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,23 +87,38 @@ class TrainingOptions:
 
     Args:
         start_epoch: The number of the first epoch.
-        total_epochs: The number of the last epoch.
+        total_epochs: The number of the last epoch. Its default does not cut --total_steps or
+            stages short.
+        total_steps: Stop after this many steps.
+        early_stop: Stop when this many validations in a row bring no new best; 0 for never.
         batch_size: Samples per device, in training and validation.
-        train_n_batches: End each epoch after this many batches; -1 for all.
+        accumulate: Add up the gradients of this many batches for each step.
+        train_n_batches: End each epoch after this many steps; -1 for all.
         gradient_clip: Scale the gradients down to at most this norm.
         schedule_lr_frequency: Divide the learning rate every this many steps, but not below
             1e-6; 0 for never.
         schedule_lr_fraction: What the learning rate is divided by.
+        schedule_unit: What --scheduler counts, if not its usual unit.
+        no_bias_decay: No weight decay on biases and on the weights of normalisation layers.
+        freeze: Submodules or parameters not to train, by name or with * and ?.
+        freeze_batch_norm: Keep BatchNorm's statistics as they are; its weights still learn.
         skip_training: Validate once, without training.
     """
 
     start_epoch: Annotated[int, at_least(0)] = 1
     total_epochs: Count = 10000
+    total_steps: Count | None = None
+    early_stop: CountOrNever = 0
     batch_size: Count = 8
+    accumulate: Count = 1
     train_n_batches: CountOrAll = -1
     gradient_clip: Annotated[float, at_least(0)] | None = None
-    schedule_lr_frequency: Annotated[int, at_least(0)] = 0
+    schedule_lr_frequency: CountOrNever = 0
     schedule_lr_fraction: Positive = 10.0
+    schedule_unit: Literal["step", "epoch"] | None = None
+    no_bias_decay: bool = False
+    freeze: tuple[str, ...] = ()
+    freeze_batch_norm: bool = False
     skip_training: bool = False
 
 
@@ -80,6 +127,7 @@ class ScoringOptions:
     """Validation and inference
 
     Args:
+        metrics: What to score. Each has its own best checkpoint; the first is the main one.
         validation_frequency: Validate every this many epochs, and after the last.
         validation_n_batches: Validate on only this many batches; -1 for all.
         render_validation: Write the inference set's predictions at each validation.
@@ -88,6 +136,7 @@ class ScoringOptions:
         inference_n_batches: Infer on only this many batches; -1 for all.
     """
 
+    metrics: tuple[str, ...] = ()
     validation_frequency: Count = 5
     validation_n_batches: CountOrAll = -1
     render_validation: bool = False
@@ -103,21 +152,29 @@ class HardwareOptions:
     Args:
         number_workers: Processes that load data, at most one per core; 0 loads it in the
             main process.
+        devices: The GPUs to use by number, such as 0,2; or the CPU; or Apple's GPU.
         number_gpus: How many GPUs to use; -1 for all, 0 for the CPU.
         no_cuda: Use the CPU even if there is a GPU.
         fp16: Keep the model in half precision, with an fp32 copy for the optimizer.
-        fp16_scale: The loss scale that --fp16 starts from. It adapts from there.
+        fp16_scale: The loss scale that --fp16 and --amp fp16 start from. It adapts from there.
+        amp: Keep the model in fp32, and run it under autocast in this type.
+        compile: Run the model through torch.compile.
+        deterministic: Turn cuDNN's autotuner off, and prefer repeatable GPU kernels.
     """
 
     number_workers: Annotated[int, at_least(0)] = 8
+    devices: Literal["cpu", "mps"] | tuple[Annotated[int, at_least(0)], ...] | None = None
     number_gpus: Annotated[int, at_least(-1)] = -1
     no_cuda: bool = False
     fp16: bool = False
     fp16_scale: Positive = 1024.0
+    amp: Literal["bf16", "fp16"] | None = None
+    compile: bool = False
+    deterministic: bool = False
 
 
 @dataclass(frozen=True)
-class Options(HardwareOptions, ScoringOptions, TrainingOptions, RunOptions):
+class Options(HardwareOptions, ScoringOptions, TrainingOptions, CheckpointOptions, RunOptions):
     """Every flag of the core."""
 
     @property
@@ -125,7 +182,7 @@ class Options(HardwareOptions, ScoringOptions, TrainingOptions, RunOptions):
         return not (self.inference or self.evaluate or self.skip_training)
 
 
-GROUPS = (RunOptions, TrainingOptions, ScoringOptions, HardwareOptions)
+GROUPS = (RunOptions, CheckpointOptions, TrainingOptions, ScoringOptions, HardwareOptions)
 ALIASES = {
     "-b": "batch_size",
     "-s": "save",
@@ -134,4 +191,25 @@ ALIASES = {
     "-ng": "number_gpus",
     "--summ_iter": "log_frequency",
 }
-EXCLUSIVE = (("inference", "evaluate"), ("resume", "weights"), ("evaluate", "skip_validation"))
+REPEATABLE = ("config", "plugin", "part_weights", "freeze")
+EXCLUSIVE = (
+    ("inference", "evaluate"),
+    ("resume", "weights"),
+    ("evaluate", "skip_validation"),
+    ("fp16", "amp"),
+    ("scheduler", "schedule_lr_frequency"),
+    ("devices", "number_gpus"),
+    ("devices", "no_cuda"),
+    ("no_checkpoints", "keep_checkpoints"),
+    ("no_checkpoints", "checkpoint_frequency"),
+    ("profile", "inference"),
+    ("profile", "evaluate"),
+    ("profile", "skip_training"),
+)
+
+#: Flags of one command, which are no part of the run and are not written down.
+UNSTORED = ("save", "config", "print_config", "profile")
+#: Flags that say where a run starts, and so differ each time that it is resumed.
+STARTING = ("resume", "weights", "part_weights", "start_epoch")
+MODE = ("inference", "evaluate", "skip_training")
+DEVICE_CHOICE = ("devices", "number_gpus", "no_cuda")

@@ -1,26 +1,46 @@
 """Slots: flags that choose a component, whose parameters then become flags in turn."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.components.registry import registered
 from runner.components.signature import Parameter, parameters_of
-from runner.errors import UserError, nearest
+from runner.errors import UnknownComponent, nearest
 
-#: Parameters that the engine fills in, by the kind of component. They get no flag.
-INJECTED = {"dataset": ("slot",), "optimizer": ("params",)}
+#: Parameters that get no flag, by the kind of component, since the engine answers for them.
+INJECTED = {
+    "dataset": ("slot",),
+    "optimizer": ("params",),
+    "scheduler": ("optimizer", "total_steps", "epochs", "steps_per_epoch", "last_epoch"),
+}
 
 
 @dataclass(frozen=True)
 class Slot:
+    """A slot. One that is `repeatable` has siblings: validation_dataset2, validation_dataset3."""
+
     name: str
     kind: str
     help: str
+    may_be_empty: bool = False
+    repeatable: bool = False
 
     @property
-    def may_be_empty(self) -> bool:
-        return self.kind == "dataset"
+    def base(self) -> str:
+        """The name without a sibling's number."""
+        return self.name.rstrip("0123456789")
+
+    @property
+    def data_name(self) -> str:
+        """What a dataset slot's records are called: "training", "validation2"."""
+        return self.name.replace("_dataset", "")
+
+    @property
+    def phase(self) -> str:
+        """What a dataset slot is for: "training", "validation" or "inference"."""
+        return self.base.removesuffix("_dataset")
 
     def owns(self, flag: str) -> bool:
         return flag == self.name or flag.startswith(f"{self.name}_")
@@ -42,12 +62,28 @@ SLOTS = {
         Slot("model", "model", "The network."),
         Slot("loss", "loss", "What training minimises."),
         Slot("optimizer", "optimizer", "How the weights are updated."),
-        Slot("training_dataset", "dataset", "The data to train on, or none."),
-        Slot("validation_dataset", "dataset", "The data to score, or none."),
-        Slot("inference_dataset", "dataset", "The data for --inference, or none."),
+        Slot("scheduler", "scheduler", "How the learning rate changes.", may_be_empty=True),
+        Slot("callback", "callback", "What else follows the run.", True, repeatable=True),
+        Slot("training_dataset", "dataset", "The data to train on.", may_be_empty=True),
+        Slot("validation_dataset", "dataset", "The data to score.", True, repeatable=True),
+        Slot("inference_dataset", "dataset", "The data for --inference.", may_be_empty=True),
     )
 }
-DATASET_SLOTS = tuple(name for name, slot in SLOTS.items() if slot.kind == "dataset")
+
+
+def slot_of(flag: str) -> Slot | None:
+    """The slot that a flag chooses the class of, or is a parameter of."""
+    for slot in SLOTS.values():
+        number = r"([2-9]|[1-9]\d)?" if slot.repeatable else ""
+        if match := re.match(rf"({slot.name}{number})(_|$)", flag):
+            return replace(slot, name=match[1])
+    return None
+
+
+def slots_with(flags: Iterable[str]) -> list[Slot]:
+    """The usual slots, each followed by those of its siblings that `flags` mention."""
+    slots = {*SLOTS.values(), *filter(None, map(slot_of, flags))}
+    return sorted(slots, key=lambda s: (list(SLOTS).index(s.base), len(s.name), s.name))
 
 
 def find_component(kind: str, name: str, context: str) -> Callable[..., Any]:
@@ -57,4 +93,4 @@ def find_component(kind: str, name: str, context: str) -> Callable[..., Any]:
         return known[name]
     match = nearest(name, known)
     advice = f"did you mean {match}?" if match else f"choose from {', '.join(sorted(known))}"
-    raise UserError(f"{context}: there is no {kind} named {name!r}; {advice}")
+    raise UnknownComponent(f"{context}: there is no {kind} named {name!r}; {advice}")

@@ -3,12 +3,12 @@
 from runner.components.registry import registered
 from runner.components.signature import parameters_of
 from runner.config.config import Config
-from runner.config.slots import SLOTS
+from runner.config.slots import slot_of
 from runner.errors import nearest
 
 
 def explain_unknown(flag: str, config: Config) -> str:
-    slot = next((slot for slot in SLOTS.values() if slot.owns(flag)), None)
+    slot = slot_of(flag)
     if slot:
         chosen = f"--{slot.name} {config[slot.name] or 'none'}"
         shared = config.task_class.shared_options
@@ -32,6 +32,10 @@ def explain_unknown(flag: str, config: Config) -> str:
         match = nearest(name, own)
         if match:
             return f"no such flag; did you mean --{slot.name}_{match}?"
+        if not factory:
+            return f"no such flag, since this run has {chosen}"
         return f"no such flag; `runner {chosen} --help` lists those of {config[slot.name]}"
-    match = nearest(flag, config.settings)
+    match = nearest(flag, [*config.settings, "extends", "stages"])
+    if match in ("extends", "stages"):
+        return f"no such flag; config files have a key `{match}`"
     return f"no such flag; did you mean --{match}?" if match else "no such flag; see --help"

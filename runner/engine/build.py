@@ -2,15 +2,11 @@
 
 from typing import Any
 
-import torch
-from torch import nn
-
+from runner.components.registry import registered
 from runner.components.signature import REQUIRED, parameters_of
 from runner.config.config import Config
-from runner.console import notice, warn
-from runner.engine.checkpoints import Checkpoint, load_weights
 from runner.errors import UserError
-from runner.task import Task
+from runner.task import Metric, Task
 
 
 def build_task(config: Config) -> Task:
@@ -44,6 +40,11 @@ def build(config: Config, slot: str, /, **injected: Any) -> Any:
         return factory(*positional, **arguments)
     except UserError as error:
         raise blamed(error, config, slot) from None
+    except (ValueError, RuntimeError, ZeroDivisionError) as error:
+        # This is how torch's optimizers and schedulers refuse a setting. Elsewhere it is a bug.
+        if not factory.__module__.startswith("torch.optim"):
+            raise
+        raise UserError(f"--{slot} {config[slot]}: {error}") from None
 
 
 def blamed(error: UserError, config: Config, slot: str) -> UserError:
@@ -55,46 +56,5 @@ def blamed(error: UserError, config: Config, slot: str) -> UserError:
     return type(error)(f"{flag}: {error}")
 
 
-def build_model(config: Config, checkpoint: Checkpoint | None, trains: bool) -> nn.Module:
-    model: nn.Module = build(config, "model")
-    count = sum(parameter.numel() for parameter in model.parameters())
-    notice(f"{config['model']}: {count:,} parameters")
-    if checkpoint:
-        try:
-            load_weights(model, checkpoint, config["model"])
-        except UserError as error:
-            held = config.task_class.recognise(checkpoint.weights)
-            held_name = checkpoint.config.get("model") or (held and held.name)
-            if held_name and held_name != config["model"]:
-                raise UserError(
-                    f"{checkpoint}: it holds {held_name} weights, which do not fit --model "
-                    f"{config['model']}; leave out --model, or name another file"
-                ) from error
-            raise
-        notice(f"Weights from {checkpoint.path} (epoch {checkpoint.epoch})")
-    elif count and not trains:
-        warn(
-            f"{config['model']} has RANDOM WEIGHTS, so its output means nothing. "
-            "Load trained ones with --resume or --weights."
-        )
-    return model
-
-
-def build_optimizer(
-    config: Config, model: nn.Module, parameters: list[nn.Parameter]
-) -> torch.optim.Optimizer:
-    chosen = f"--optimizer {config['optimizer']}"
-    if not parameters:
-        raise UserError(f"--model {config['model']}: it has no parameters to train")
-    try:
-        optimizer: torch.optim.Optimizer = build(config, "optimizer", params=parameters)
-    except (ValueError, RuntimeError) as error:
-        # This is how torch's optimizers refuse a setting. From any other, it may be a bug.
-        if not config.factories["optimizer"].__module__.startswith("torch.optim"):
-            raise
-        raise UserError(f"{chosen}: {error}") from None
-    if isinstance(optimizer, torch.optim.SparseAdam):
-        dense = [m for m in model.modules() if any(True for _ in m.parameters(recurse=False))]
-        if not all(getattr(module, "sparse", False) for module in dense):
-            raise UserError(f"{chosen}: it takes only sparse gradients, and the model's are dense")
-    return optimizer
+def build_metrics(config: Config) -> dict[str, Metric]:
+    return {name: registered("metric")[name]() for name in config.options.metrics}

@@ -4,33 +4,53 @@ import pickle
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from runner.errors import UserError
 from runner.files import write_whole
 
 FORMAT = 1
+# Each with its type, and that of its keys or items.
+_OWN_PARTS: dict[str, tuple[Any, type]] = {
+    "config": (dict, str),
+    "fallbacks": (list, str),
+    "history": (list, dict),
+    "scores": (dict, str),
+    "training": (dict, str),
+}
 _ZIP_MAGIC = b"PK\x03\x04"
 _PICKLE_MAGIC = b"\x80"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint in memory. Only runner's own have `config`, `fallbacks` and `training`."""
+    """A checkpoint in memory. Only runner's own have the parts after `best`.
+
+    Args:
+        flag: The flag that named it.
+        best: Its `best_<metric>` entries, by metric.
+        config: The settings that were in force; in a run with stages, those of its stage.
+        fallbacks: The dataset slots in `config` that the user did not fill.
+        history: The data that the weights were trained on, oldest first.
+        scores: What result.json held.
+        training: All else that it takes to go on.
+    """
 
     flag: str
     path: Path
-    weights: dict[str, torch.Tensor]
-    epoch: int
-    config: dict[str, Any]
-    fallbacks: list[str]
-    training: dict[str, Any]
+    weights: dict[str, Any]
+    epoch: int = 0
+    best: dict[str, float] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    fallbacks: list[str] = field(default_factory=list)
+    history: list[dict[str, Any]] = field(default_factory=list)
+    scores: dict[str, Any] = field(default_factory=dict)
+    training: dict[str, Any] = field(default_factory=dict)
 
     @property
     def is_resumed(self) -> bool:
@@ -38,46 +58,37 @@ class Checkpoint:
         return self.flag == "resume" and bool(self.training)
 
     def __str__(self) -> str:
-        return f"--{self.flag} {self.path}"
+        return _named(self.flag, self.path)
 
 
 def write_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
     with write_whole(path, durable=True) as file:
-        torch.save({"runner_format": FORMAT, **contents}, file)
+        torch.save(dict(contents), file)
 
 
 def read_checkpoint(path: Path, flag: str) -> Checkpoint:
     try:
-        contents = _load(path)
-        if not isinstance(contents, Mapping):
-            raise UserError(f"it holds a {type(contents).__name__}, not weights by name")
-        own = _own_parts(contents)
-        epoch = contents.get("epoch")
-        epoch = int(epoch) if isinstance(epoch, int | np.integer) else 0
-        return Checkpoint(flag, path, _weights_in(contents), epoch, *own)
+        return as_checkpoint(_load(path), path, flag)
     except UserError as error:
-        raise UserError(f"--{flag} {path}: {error}") from None
+        raise UserError(f"{_named(flag, path)}: {error}") from None
 
 
-def load_weights(model: nn.Module, checkpoint: Checkpoint, model_name: str) -> None:
-    """Load every tensor, or say how the checkpoint differs from the model."""
-    wanted, given = model.state_dict(), checkpoint.weights
-    # BatchNorm got this counter after the published checkpoints were made.
-    missing = [key for key in wanted if key not in given and "num_batches_tracked" not in key]
-    unknown = [key for key in given if key not in wanted]
-    misshapen = [
-        f"{key}: {tuple(given[key].shape)} for {tuple(wanted[key].shape)}"
-        for key in wanted
-        if isinstance(given.get(key), torch.Tensor) and given[key].shape != wanted[key].shape
-    ]
-    faults = {"missing": missing, "unknown": unknown, "of another shape": misshapen}
-    differences = [f"{len(keys)} {fault} ({keys[0]})" for fault, keys in faults.items() if keys]
-    if differences:
-        raise UserError(
-            f"{checkpoint}: these weights do not fit {model_name}; tensors: "
-            + ", ".join(differences)
-        )
-    model.load_state_dict(given)
+def as_checkpoint(contents: Any, path: Path, flag: str) -> Checkpoint:
+    if not isinstance(contents, Mapping):
+        raise UserError(f"it holds a {type(contents).__name__}, not weights by name")
+    own = _own_parts(contents)
+    epoch = contents.get("epoch")
+    best = {
+        str(key).removeprefix("best_"): float(value)
+        for key, value in contents.items()
+        if str(key).startswith("best_") and isinstance(value, int | float | np.floating)
+    }
+    epoch = int(epoch) if isinstance(epoch, int | np.integer) else 0
+    return Checkpoint(flag, path, _weights_in(contents), epoch, best, **own)
+
+
+def _named(flag: str, path: Path) -> str:
+    return f"--{flag} {path}" if flag else str(path)
 
 
 def _load(path: Path) -> Any:
@@ -129,17 +140,18 @@ def _numpy_scalars() -> list[Any]:
     return [*((rebuild, name) for name in names), np.dtype, *(type(np.dtype(d)) for d in dtypes)]
 
 
-def _own_parts(contents: Mapping[str, Any]) -> tuple[dict[str, Any], list[str], dict[str, Any]]:
+def _own_parts(contents: Mapping[str, Any]) -> dict[str, Any]:
     if "runner_format" not in contents:
-        return {}, [], {}
+        return {}
     version = contents["runner_format"]
     if not isinstance(version, int) or version > FORMAT:
         raise UserError(f"its format ({version}) is newer than this runner's ({FORMAT}); upgrade")
-    # People strip the training state from a checkpoint to share it.
-    parts = contents.get("config", {}), contents.get("fallbacks", []), contents.get("training", {})
-    well_formed = all(map(isinstance, parts, (dict, list, dict)))
-    if not well_formed or not all(isinstance(flag, str) for flag in parts[0]):
-        raise UserError("its stored settings are damaged")
+    # Any may be absent: people strip the training state from a checkpoint to share it.
+    parts = {name: contents[name] for name in _OWN_PARTS if name in contents}
+    for name, part in parts.items():
+        container, item = _OWN_PARTS[name]
+        if not isinstance(part, container) or not all(isinstance(each, item) for each in part):
+            raise UserError(f"its stored {name} is damaged")
     return parts
 
 

@@ -1,12 +1,12 @@
 """Which phases a run has, and the dataset of each."""
 
+from pathlib import Path
 from typing import Any
 
 from runner.components.text import to_text
-from runner.config.config import FALLBACK, Config, Layer
-from runner.config.options import Options
+from runner.config.config import COMMAND_LINE, FALLBACK, Config, Layer
 from runner.config.resolve import resolve
-from runner.config.slots import DATASET_SLOTS
+from runner.config.slots import Slot
 from runner.console import notice, warn
 from runner.engine.build import blamed, build
 from runner.engine.randomness import preserved_randomness
@@ -17,92 +17,102 @@ MOST_SAMPLES = 100_000_000
 
 
 def build_datasets(config: Config, task: Task) -> tuple[Config, dict[str, Any]]:
-    """Datasets by phase, and the config with the fallbacks that were taken."""
-    wanted = _wanted_phases(config.options)
+    """Datasets by names such as "training", and the config with the fallbacks that were taken."""
+    wanted = wanted_slots(config)
+    _check_unused_paths(config, wanted)
     datasets = {}
-    for phase in wanted:
-        slot = f"{phase}_dataset"
+    for slot in wanted:
         try:
-            dataset = _build_checked(config, task, phase)
+            dataset = _build_checked(config, task, slot)
         except MissingData:
-            if not config.left_alone(slot):
+            if not config.left_alone(slot.name):
                 raise
-            config, dataset = _fall_back(config, task, phase)
-        if dataset is not None and _describe(dataset, config, task, phase, wanted):
-            datasets[phase] = dataset
+            config, dataset = _fall_back(config, task, slot)
+        if dataset is not None and _describe(dataset, config, task, slot, slot is wanted[0]):
+            datasets[slot.data_name] = dataset
     if not datasets:
-        slot = f"{wanted[0]}_dataset"
-        raise UserError(f"--{slot}: there is no data for {wanted[0]}; name some with --{slot}")
+        name, phase = wanted[0].name, wanted[0].phase
+        meant_inference = phase != "inference" and not config.left_alone("inference_dataset")
+        advice = "add --inference to run on the inference set" * meant_inference
+        raise UserError(f"there is no data for {phase}; {advice or f'name some with --{name}'}")
     return config, datasets
 
 
-def _wanted_phases(options: Options) -> list[str]:
-    if options.inference:
-        return ["inference"]
+def wanted_slots(config: Config) -> list[Slot]:
+    options = config.options
     phases = {
         "training": options.trains,
-        "validation": not options.skip_validation,
-        "inference": options.render_validation,
+        "validation": not (options.skip_validation or options.inference),
+        "inference": options.inference or options.render_validation,
     }
     if not any(phases.values()):
         raise UserError("--skip_training and --skip_validation leave nothing to do")
-    return [phase for phase, wanted in phases.items() if wanted]
+    return [slot for slot in config.slots_of_kind("dataset") if phases[slot.phase]]
 
 
-def _build_checked(config: Config, task: Task, phase: str) -> Any:
-    slot = f"{phase}_dataset"
-    if config[slot] is None:
+def _check_unused_paths(config: Config, wanted: list[Slot]) -> None:
+    """Only those that were typed: a config may well name data that is on another machine."""
+    for slot in config.slots_of_kind("dataset"):
+        for flag, setting in config.slot_settings(slot.name).items() if slot not in wanted else ():
+            is_typed_root = setting.source == COMMAND_LINE and setting.parameter.name == "root"
+            if is_typed_root and isinstance(setting.value, Path) and not setting.value.exists():
+                raise UserError(f"--{flag}: {setting.value} does not exist")
+
+
+def _build_checked(config: Config, task: Task, slot: Slot) -> Any:
+    if config[slot.name] is None:
         return None
-    dataset = build(config, slot, slot=slot)
+    dataset = build(config, slot.name, slot=slot.base)
     try:
         size = dataset.__len__()  # len() would overflow at 2**63
         if not size:
             raise UserError("the dataset is empty")
         if size > MOST_SAMPLES:
             raise UserError(f"its {size:,} samples are over the limit of {MOST_SAMPLES:,}")
-        task.check_dataset(dataset, phase)
+        task.check_dataset(dataset, slot.phase)
     except UserError as error:
-        raise blamed(error, config, slot) from None
+        raise blamed(error, config, slot.name) from None
     return dataset
 
 
-def _fall_back(config: Config, task: Task, phase: str) -> tuple[Config, Any]:
-    slot = f"{phase}_dataset"
-    absent = f"No {phase} data was named, and the default folder of {config[slot]} is absent"
+def _fall_back(config: Config, task: Task, slot: Slot) -> tuple[Config, Any]:
+    absent = (
+        f"No {slot.phase} data was named, and the default folder of {config[slot.name]} is absent"
+    )
     named = {
-        other: config.choice(other)
-        for other in DATASET_SLOTS
-        if not config.left_alone(other) and config[other]
+        other.name: config.choice(other.name)
+        for other in config.slots_of_kind("dataset")
+        if not config.left_alone(other.name) and config[other.name]
     }
-    choice = task.fallback_dataset(slot, named)
+    choice = task.fallback_dataset(slot.name, named)
     if choice:
-        fallback = resolve([*config.layers, Layer(FALLBACK, choice.as_flags(slot))])
+        fallback = resolve([*config.layers, Layer(FALLBACK, choice.as_flags(slot.name))])
         try:
-            dataset = _build_checked(fallback, task, phase)
+            dataset = _build_checked(fallback, task, slot)
         except UserError as error:
             absent += f"; {choice.name} cannot stand in ({error})"
         else:
             details = ", ".join(f"{key} {to_text(v)}" for key, v in choice.parameters.items())
             notice(f"{absent}: using {choice.name}" + (f" ({details})" if details else ""))
             return fallback, dataset
-    notice(f"{absent}: {phase} is left out")
-    return resolve([*config.layers, Layer(FALLBACK, {slot: None})]), None
+    notice(f"{absent}: {slot.phase} is left out")
+    return resolve([*config.layers, Layer(FALLBACK, {slot.name: None})]), None
 
 
-def _describe(dataset: Any, config: Config, task: Task, phase: str, wanted: list[str]) -> bool:
+def _describe(dataset: Any, config: Config, task: Task, slot: Slot, is_essential: bool) -> bool:
     """Show the dataset's size and first sample. False if it is of no use to its phase."""
-    slot = f"{phase}_dataset"
+    chosen = config[slot.name]
     try:
         with preserved_randomness():
-            sample = task.prepare(dataset[0], phase)
-        if sample.target is None and phase != "inference":
-            if phase == wanted[0]:
-                raise UserError(f"{phase} needs ground truth, and this data has none")
-            warn(f"--{slot} {config[slot]} has no ground truth, so {phase} is left out")
+            sample = task.prepare(dataset[0], slot.phase)
+        if sample.target is None and slot.phase != "inference":
+            if is_essential:
+                raise UserError(f"{slot.phase} needs ground truth, and this data has none")
+            warn(f"--{slot.name} {chosen} has no ground truth, so {slot.data_name} is left out")
             return False
     except UserError as error:
-        raise blamed(error, config, slot) from None
+        raise blamed(error, config, slot.name) from None
     shapes = ", ".join(f"{name} {shape}" for name, shape in sample.shapes().items())
     samples = f"{len(dataset):,} sample{'s' * (len(dataset) != 1)}"
-    notice(f"{phase.capitalize()}: {config[slot]}, {samples}; {shapes}")
+    notice(f"{slot.data_name.capitalize()}: {chosen}, {samples}; {shapes}")
     return True

@@ -1,57 +1,49 @@
 """Batches from a dataset, the same ones whatever the number of workers."""
 
 import ctypes
-import math
 import multiprocessing
 import os
 import signal
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from runner.config.config import Config
+from runner.config.slots import Slot
+from runner.engine.batching import Batching, Picks
 from runner.engine.build import blamed
 from runner.engine.devices import Devices, usable_cores
 from runner.engine.randomness import preserved_randomness, seed_cpu
 from runner.errors import UserError
-from runner.samples import Batch, stack_by_shape
+from runner.samples import Batch, map_tensors, stack_by_shape
 from runner.task import Task
-
-#: The samples of one batch: each one's index, and the seed of its random choices.
-Picks = list[tuple[int, int]]
 
 
 class Feed:
-    """One phase's batches. Each comes as a list, with one entry per shape of sample in it."""
+    """One dataset's steps. Each is a list of batches: more than one if they are accumulated, or
+    if the samples differ in shape."""
 
     def __init__(
-        self, dataset: Any, phase: str, config: Config, task: Task, devices: Devices
+        self, dataset: Any, slot: Slot, config: Config, task: Task, devices: Devices
     ) -> None:
-        options = config.options
-        per_device, limit = {
-            "training": (options.batch_size, options.train_n_batches),
-            "validation": (options.batch_size, options.validation_n_batches),
-            "inference": (options.inference_batch_size, options.inference_n_batches),
-        }[phase]
+        options, phase = config.options, slot.phase
         self.dataset = dataset
-        self.phase = phase
-        self.batch_size = min(per_device * devices.count, len(dataset))
-        #: How many samples one pass holds.
-        self.samples = len(dataset) if limit == -1 else min(len(dataset), limit * self.batch_size)
-        if phase == "training":  # a short last batch would get a full step's weight
-            self.samples -= self.samples % self.batch_size
-        self._config = config
-        self._device = devices.main
+        self.name = slot.data_name
+        self.batching = Batching.of(len(dataset), phase, options, devices)
+        self._slot, self._config, self._device = slot, config, devices.main
+        self._fetcher = _Fetcher(dataset, task, phase, self.batching.per_call)
         self._plan = _Plan()
         self._closed = multiprocessing.RawValue(ctypes.c_bool, False)
-        workers = min(options.number_workers, usable_cores(), self.count_batches(self.samples))
+        cores = max(usable_cores() // devices.world.local_size, 1)
+        workers = min(options.number_workers, cores, self.batching.steps())
         self._loader: DataLoader[Any] | None = DataLoader(
-            _Fetcher(dataset, task, phase),
+            self._fetcher,
             sampler=self._plan,
             batch_size=None,
             collate_fn=_unchanged,
@@ -62,42 +54,67 @@ class Feed:
             generator=torch.Generator(),  # or starting the workers would draw from the global one
         )
 
-    def count_batches(self, samples: int) -> int:
-        return math.ceil(samples / self.batch_size)
+    def steps(self, epoch: int = 0, skip: int = 0) -> Iterator[list[Batch]]:
+        """One pass on the device, without its first `skip` samples."""
+        self._plan.picks = partial(self.batching.picks, int(self._config.options.seed), epoch, skip)
+        if self._device.type == "cuda":
+            return _prefetched(self._fetched(), self._device)
+        return ([batch.to(self._device) for batch in step] for step in self._fetched())
 
-    def batches(self, epoch: int = 0, skip: int = 0) -> Iterator[list[Batch]]:
-        """One pass, without its first `skip` samples. Only training shuffles."""
-        assert self._loader is not None
-        generator = np.random.default_rng([self._config.options.seed, epoch])
-        size = len(self.dataset)
-        order = generator.permutation(size) if self.phase == "training" else np.arange(size)
-        seeds = generator.integers(2**63, size=self.samples)
-        self._plan.set(order[skip : self.samples], seeds[skip:], self.batch_size)
-        for fetched in self._loader:
-            if isinstance(fetched, UserError):
-                raise blamed(fetched, self._config, f"{self.phase}_dataset")
-            yield [batch.to(self._device) for batch in fetched]
+    def checksum(self) -> int:
+        """Of the first sample, to tell a dataset that has moved from another one."""
+        fetched = self._fetcher[[(0, 0)]]
+        if isinstance(fetched, UserError):
+            raise blamed(fetched, self._config, self._slot.name)
+        tensors: list[torch.Tensor] = []
+        map_tensors(tensors.append, (fetched[0].inputs, fetched[0].target))
+        return zlib.crc32(b"".join(tensor.float().numpy().tobytes() for tensor in tensors))
 
     def close(self) -> None:
         self._closed.value = True
         self._loader = None  # which ends its workers
 
+    def _fetched(self) -> Iterator[list[Batch]]:
+        assert self._loader is not None
+        for fetched in self._loader:
+            if isinstance(fetched, UserError):
+                raise blamed(fetched, self._config, self._slot.name)
+            yield fetched
+
+
+def _prefetched(steps: Iterator[list[Batch]], device: torch.device) -> Iterator[list[Batch]]:
+    """Copy each step's batches on a side stream, while the step before is being computed."""
+    side = torch.cuda.Stream(device)
+
+    def start_copying() -> list[Batch] | None:
+        step = next(steps, None)
+        with torch.cuda.stream(side):
+            return step and [batch.to(device) for batch in step]
+
+    ahead = start_copying()
+    while ahead:
+        main, ready = torch.cuda.current_stream(device), ahead
+        main.wait_stream(side)
+        for batch in ready:  # or its memory could go to the next copy while it is still in use
+            map_tensors(
+                methodcaller("record_stream", main), (batch.inputs, batch.target, batch.extras)
+            )
+        ahead = start_copying()
+        yield ready
+
 
 class _Plan:
     """The sampler. It changes in place, since workers that persist keep their loader."""
 
-    def set(self, indices: np.ndarray, seeds: np.ndarray, batch_size: int) -> None:
-        self._indices, self._seeds, self._batch_size = indices, seeds, batch_size
+    picks: Callable[[], Iterator[Picks]]
 
     def __iter__(self) -> Iterator[Picks]:
-        for start in range(0, len(self._indices), self._batch_size):
-            part = slice(start, start + self._batch_size)
-            yield list(zip(self._indices[part].tolist(), self._seeds[part].tolist(), strict=True))
+        return self.picks()
 
 
 class _Fetcher(Dataset[Any]):
-    def __init__(self, dataset: Any, task: Task, phase: str) -> None:
-        self._dataset, self._task, self._phase = dataset, task, phase
+    def __init__(self, dataset: Any, task: Task, phase: str, per_call: int) -> None:
+        self._dataset, self._task, self._phase, self._per_call = dataset, task, phase, per_call
 
     def __getitem__(self, picks: Picks) -> list[Batch] | UserError:
         samples = []
@@ -108,7 +125,10 @@ class _Fetcher(Dataset[Any]):
                     samples.append((index, self._task.prepare(self._dataset[index], self._phase)))
         except UserError as error:
             return error  # raised, it would leave a worker with a traceback in its message
-        return stack_by_shape(samples)
+        starts = range(0, len(samples), self._per_call)
+        return [
+            b for start in starts for b in stack_by_shape(samples[start : start + self._per_call])
+        ]
 
 
 @contextmanager

@@ -1,8 +1,10 @@
 """A run's folder: which files are its own, one run at a time, and nothing overwritten."""
 
+import glob
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,15 +16,18 @@ from runner.files import writing_to
 _LATEST = "_checkpoint.pth.tar"
 _LATEST_ALIAS = "_train-checkpoint.pth.tar"
 _BEST = "_model_best.pth.tar"
+_CHECKPOINTS = (_LATEST, _LATEST_ALIAS, "_model_best*.pth.tar", "_epoch-*.pth.tar")
 _RECORDS = (
     "args.txt",
     "config.yaml",
     "log.txt",
     "metrics.jsonl",
     "result.json",
-    # Only the events: under `--save .` these two folders may well be the user's data.
+    "curves.png",
+    "trace.json",
+    # Only the events: under `--save .` these folders may well be the user's data.
     "train/events.out.tfevents.*",
-    "validation/events.out.tfevents.*",
+    "validation*/events.out.tfevents.*",
 )
 
 
@@ -32,18 +37,26 @@ class RunFolder:
     Args:
         root: The folder that `--save` names.
         model_name: The start of the checkpoints' names.
-        phases: What the run does. One that does not train keeps out of a training run's records.
+        role: "training", "evaluation", "inference" or "profile". The last three keep out of a
+            training run's records.
     """
 
-    def __init__(self, root: Path, model_name: str, phases: Sequence[str]) -> None:
+    def __init__(self, root: Path, model_name: str, role: str) -> None:
         self.root = root
-        self.latest = root / f"{model_name}{_LATEST}"
-        self.latest_alias = root / f"{model_name}{_LATEST_ALIAS}"
-        self.best = root / f"{model_name}{_BEST}"
-        self._trains = "training" in phases
-        self.records = root
-        if not self._trains and holds_training_run(root):
-            self.records = root / ("evaluation" if "validation" in phases else "inference")
+        self._model_name = model_name.rpartition(".")[2]
+        self.latest = root / f"{self._model_name}{_LATEST}"
+        self.latest_alias = root / f"{self._model_name}{_LATEST_ALIAS}"
+        self._trains = role == "training"
+        keeps_out = role == "profile" or (not self._trains and holds_training_run(root))
+        self.records = root / role if keeps_out else root
+
+    def best(self, score: str | None = None) -> Path:
+        """The best checkpoint by the main score, or by another one."""
+        suffix = "" if score is None else "-" + re.sub(r"[^\w.@]", "-", score)
+        return self.root / f"{self._model_name}_model_best{suffix}.pth.tar"
+
+    def of_epoch(self, epoch: int) -> Path:
+        return self.root / f"{self._model_name}_epoch-{epoch}.pth.tar"
 
     def output_stem(self, name: str, epoch: int) -> Path:
         return self.root / "inference" / f"{name}.epoch-{epoch}"
@@ -56,16 +69,18 @@ class RunFolder:
         """Move an earlier run's files aside, with any that `outputs` would overwrite."""
         earlier = [*_records_in(self.records), *outputs]
         if self._trains:
-            earlier += [self.latest, self.latest_alias, self.best]
-            if holds_training_run(self.root) and (model_name := _recorded_model(self.root)):
-                earlier += [
-                    self.root / f"{model_name}{end}" for end in (_LATEST, _LATEST_ALIAS, _BEST)
-                ]
+            names = [self._model_name]
+            if holds_training_run(self.root) and (recorded := _recorded_model(self.root)):
+                names.append(recorded)
+            for name, pattern in product(names, _CHECKPOINTS):
+                earlier += sorted(self.root.glob(glob.escape(name) + pattern))
             for side in (self.root / "evaluation", self.root / "inference"):
                 if (side / "args.txt").exists():
                     earlier += [*_records_in(side), side / "previous"]
             earlier += self.root.glob("inference/*.epoch-*")
-        return self.move_aside(earlier, "An earlier run's files")
+        had_run = (self.records / "args.txt").exists()
+        what = "An earlier run's files" if had_run else "Files that this run would overwrite"
+        return self.move_aside(earlier, what)
 
     def move_aside(self, paths: Sequence[Path], what: str) -> dict[Path, Path]:
         """Move those of `paths` that exist to a new `previous/<n>/`, and return where each went."""
@@ -112,7 +127,7 @@ def holds_training_run(root: Path) -> bool:
     )
 
 
-def checkpoint_in(root: Path, flag: str, best: bool) -> Path | None:
+def checkpoint_in(root: Path, best: bool) -> Path | None:
     """The folder's best or latest checkpoint; failing that the other one."""
     recorded = _recorded_model(root)
     for ending in (_BEST, _LATEST) if best else (_LATEST, _BEST):
@@ -120,10 +135,14 @@ def checkpoint_in(root: Path, flag: str, best: bool) -> Path | None:
         found = [path for path in found if path.name == f"{recorded}{ending}"] or found
         if len(found) > 1:
             names = ", ".join(path.name for path in found)
-            raise UserError(f"--{flag} {root}: it holds several checkpoints ({names}); name one")
+            raise UserError(f"{root} holds several checkpoints ({names}); name one")
         if found:
             return found[0]
     return None
+
+
+def no_checkpoint_in(root: Path, context: str = "") -> UserError:
+    return UserError(f"{context}{root} holds no <Model>{_LATEST}")
 
 
 def _records_in(folder: Path) -> list[Path]:
@@ -136,4 +155,4 @@ def _recorded_model(root: Path) -> str | None:
     except OSError:
         return None
     line = re.search(r"^model: ([^/\\\n]+)$", arguments, re.MULTILINE)
-    return line[1] if line else None
+    return line[1].rpartition(".")[2] if line else None

@@ -1,22 +1,31 @@
 """Model and loss as one module, so that each GPU computes the loss of its own samples."""
 
 from collections.abc import Mapping
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.func import functional_call
 
 from runner.samples import map_tensors
 from runner.task import Task
+
+#: "half" is a model in fp16; "bf16" and "fp16" are a model in fp32 under autocast.
+Precision = Literal["fp32", "half", "bf16", "fp16"]
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class ModelAndLoss(nn.Module):
     """Without a loss, or without a target, it only predicts."""
 
-    def __init__(self, model: nn.Module, loss: nn.Module | None, task: Task) -> None:
+    def __init__(
+        self, model: nn.Module, loss: nn.Module | None, task: Task, precision: Precision = "fp32"
+    ) -> None:
         super().__init__()
         self.model = model
         self.loss = loss
+        self.precision = precision
         self._task = task
 
     def forward(
@@ -24,16 +33,38 @@ class ModelAndLoss(nn.Module):
     ) -> tuple[dict[str, torch.Tensor], Any]:
         """Each loss repeated once per sample, and the prediction.
 
-        DataParallel may cut ten samples into 3, 3, 3 and 1. It cuts `rows`, one entry per sample,
-        alike, so the mean of the gathered losses weighs each replica by its share.
+        DataParallel may cut ten samples into 3, 3, 3 and 1. It cuts `rows`, one entry per sample
+        on the main device, alike, so the mean of the gathered losses weighs each replica rightly.
         """
-        output = map_tensors(_widened, self._task.forward(self.model, inputs))
+        output = map_tensors(_widened, self._run_model(inputs, rows.device.type))
         losses = {}
         if self.loss is not None and target is not None:
             losses = self._task.compute_loss(self.loss, output, target, extras)
         with torch.no_grad():
             prediction = map_tensors(torch.Tensor.detach, self._task.prediction(output))
         return {label: loss.mean().expand(len(rows)) for label, loss in losses.items()}, prediction
+
+    def _run_model(self, inputs: Any, device_type: str) -> Any:
+        if self.precision == "half" and device_type == "cpu":
+            # Most CPUs convolve halves some 60 times slower, so they are widened for each call.
+            call = _TaskCall(self.model, self._task)
+            widened = {name: _widened(weight) for name, weight in call.named_parameters()}
+            return functional_call(call, widened, (inputs,))
+        if self.precision == "half":
+            inputs = map_tensors(lambda t: t.half() if t.is_floating_point() else t, inputs)
+        # Entered here, since DataParallel's threads would forget the type.
+        dtype = _AUTOCAST.get(self.precision)
+        with torch.autocast(device_type, dtype) if dtype else nullcontext():
+            return self._task.forward(self.model, inputs)
+
+
+class _TaskCall(nn.Module):
+    def __init__(self, model: nn.Module, task: Task) -> None:
+        super().__init__()
+        self.model, self._task = model, task
+
+    def forward(self, inputs: Any) -> Any:
+        return self._task.forward(self.model, inputs)
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,119 +1,198 @@
-"""Where a run starts from: its checkpoint, and the settings that come with that."""
+"""Where a run starts from: its config files, its checkpoints, and the settings in them."""
 
+import secrets
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from runner.config.config import DEFAULT, FALLBACK, Config, Layer
+from runner.config.config import DEFAULT, Config, Layer
+from runner.config.files import default_folder, read_config, with_config_files
 from runner.config.options import Options
-from runner.config.resolve import find_task, resolve, resolve_options
-from runner.config.slots import DATASET_SLOTS, SLOTS
-from runner.console import notice
+from runner.config.resolve import STAGES, resolve_options
+from runner.config.stages import Stage, resolve_stages
+from runner.console import notice, warn
 from runner.engine.checkpoints import Checkpoint, read_checkpoint
-from runner.engine.folder import checkpoint_in, holds_training_run
-from runner.errors import UserError
-from runner.task import Task
-
-#: These belong to one command, or to one machine, and are never taken from a checkpoint.
-_NOT_RESUMED = (
-    *("save", "resume", "weights", "start_epoch", "inference", "evaluate", "skip_training"),
-    *("number_workers", "number_gpus", "no_cuda"),
-)
+from runner.engine.folder import checkpoint_in, holds_training_run, no_checkpoint_in
+from runner.engine.inheritance import inherited_layers, needing_imports
+from runner.engine.progress import Progress, run_is_over
+from runner.engine.world import World
+from runner.errors import UnknownComponent, UserError
 
 
-def configure(layers: Sequence[Layer]) -> tuple[Config, Checkpoint | None]:
-    """Resolve the user's layers on top of what the checkpoint that they name brings along."""
-    options = resolve_options(layers)
-    flag, path = _find_checkpoint(options)
+@dataclass(frozen=True)
+class Origin:
+    """A run's start.
+
+    Args:
+        part_weights: The name of a part of the model, with its checkpoint.
+        is_idle: True for a resumed run that has finished, and has nothing to validate on.
+    """
+
+    stages: Sequence[Stage]
+    progress: Progress
+    checkpoint: Checkpoint | None = None
+    part_weights: Sequence[tuple[str, Checkpoint]] = ()
+    is_idle: bool = False
+
+    @property
+    def config(self) -> Config:
+        return self.stages[self.progress.stage].config
+
+
+def configure(given: Sequence[Layer], world: World) -> Origin:
+    """Resolve the user's flags on top of config files, and those on top of a checkpoint."""
+    users = with_config_files(given)
+    layers = _without_first_weights(users)
+    names = resolve_options(layers).config
+    defaults = [Layer("the configs' names", {"save": default_folder(names)})] if names else []
+    options = resolve_options([*defaults, *layers])
+
+    flag, path = _find_checkpoint(options, layers)
     if path is None:
-        return _checked(resolve(layers)), None
+        if options.resume:
+            return _start_again([*defaults, *users], options, world)
+        return _origin([*defaults, *layers], None, world)
 
     checkpoint = read_checkpoint(path, flag)
-    task = find_task(resolve_options([Layer(str(path), _task_of(checkpoint)), *layers]).task)
-    below = _inherited(checkpoint, options, task)
-    if not any("model" in layer.values for layer in (*below, *layers)):
-        raise UserError(f"{checkpoint}: the architecture is not recognised; name it with --model")
-    if flag == "resume" and _is_saved_beside(checkpoint, options):
-        below.append(Layer(str(path), {"save": path.parent}))
-    config = resolve([*below, *layers])
-
-    if options.trains and flag == "resume" and _is_finished(checkpoint, config):
-        notice(
-            f"{path} is at epoch {checkpoint.epoch} of {config['total_epochs']}, so it is only "
-            "validated. Raise --total_epochs to go on, or start anew from it with --weights."
-        )
-        config = resolve([*config.layers, Layer(str(path), {"skip_training": True})])
-    return _checked(config), checkpoint
-
-
-def _checked(config: Config) -> Config:
-    first, last = config.options.start_epoch, config.options.total_epochs
-    if config.options.trains and first > last:
-        raise UserError(f"--start_epoch {first} is past --total_epochs {last}")
-    return config
+    if options.resume and _is_saved_beside(checkpoint, options):
+        defaults.append(Layer(str(path), {"save": path.parent}))
+    try:
+        layers = [*defaults, *inherited_layers(checkpoint, options, layers), *layers]
+        if not _sets(layers, "model"):
+            raise UserError(f"{checkpoint}: its architecture is unknown; name it with --model")
+        origin = _origin(layers, checkpoint, world)
+    except UnknownComponent as error:
+        raise needing_imports(str(checkpoint), checkpoint.config, given) or error from None
+    if not (options.trains and flag == "resume"):
+        return origin
+    if origin.progress.owes_validation or not run_is_over(origin.stages, origin.progress):
+        if not checkpoint.training:
+            warn(f"{path} holds no training state, so the optimizer and its schedule start anew")
+        return origin
+    return _finished(origin, layers, path)
 
 
-def epochs_done(checkpoint: Checkpoint | None, config: Config) -> int:
-    """The number of the epoch before the first one that this run trains."""
-    given = config.settings["start_epoch"].source != DEFAULT
-    if given or not checkpoint or checkpoint.flag != "resume" or config.options.inference:
-        return config.options.start_epoch - 1
-    # flownet2-pytorch resumes at the stored epoch, and we after it.
-    return checkpoint.epoch if checkpoint.config else max(checkpoint.epoch - 1, 0)
+def _sets(layers: Sequence[Layer], flag: str) -> bool:
+    return any(flag in layer.values for layer in layers)
 
 
-def _find_checkpoint(options: Options) -> tuple[str, Path | None]:
+def _without_first_weights(layers: Sequence[Layer]) -> list[Layer]:
+    """A command or config that starts from `--weights` can be given again with `--resume`."""
+    *lower, top = layers
+    resume = resolve_options([top.without(lambda flag: flag != "resume")]).resume
+    if not resume:
+        return list(layers)
+    lower = [layer.without(lambda flag: flag == "weights") for layer in lower]
+    return [*lower, top.without(lambda flag: flag == "weights" and resume is True)]
+
+
+def _find_checkpoint(options: Options, layers: Sequence[Layer]) -> tuple[str, Path | None]:
     flag = "weights" if options.weights else "resume"
     path = options.weights or options.resume
-    if path is None:
-        evaluates_folder = options.evaluate and options.save.is_dir()
-        return flag, checkpoint_in(options.save, "save", best=True) if evaluates_folder else None
+    best = flag == "weights" or not options.trains
+    if path is None or path is True:
+        found = checkpoint_in(options.save, best) if path or options.evaluate else None
+        if options.evaluate and not (found or _sets(layers, "model")):
+            raise no_checkpoint_in(options.save, "--evaluate: ")
+        return flag, found
     if not path.is_dir():
         return flag, path
-    found = checkpoint_in(path, flag, best=flag == "weights" or not options.trains)
-    if found is None:
-        raise UserError(f"--{flag} {path}: this folder holds no <Model>_checkpoint.pth.tar")
+    found = checkpoint_in(path, best)
+    if found is None and (best or not holds_training_run(path)):
+        raise no_checkpoint_in(path, f"--{flag}: ")
     return flag, found
 
 
-def _task_of(checkpoint: Checkpoint) -> dict[str, str]:
-    return {"task": checkpoint.config["task"]} if "task" in checkpoint.config else {}
-
-
-def _inherited(checkpoint: Checkpoint, options: Options, task: type[Task]) -> list[Layer]:
-    source = str(checkpoint.path)
-    if not checkpoint.config:
-        model = task.recognise(checkpoint.weights)
-        return [Layer(source, model.as_flags("model"))] if model else []
-
-    def of_slots(slots: Sequence[str]) -> dict[str, object]:
-        owned = [SLOTS[slot] for slot in SLOTS if slot in slots]
-        return {k: v for k, v in checkpoint.config.items() if any(s.owns(k) for s in owned)}
-
-    if checkpoint.flag == "resume" and options.trains:
-        fallbacks = of_slots(checkpoint.fallbacks)
-        skipped = (*_NOT_RESUMED, *fallbacks)
-        resumed = {flag: v for flag, v in checkpoint.config.items() if flag not in skipped}
-        return [Layer(source, resumed), Layer(FALLBACK, fallbacks)]
-
-    # Scoring and inference take the run's model and data, but none of its limits.
-    slots = ["model"]
-    if checkpoint.flag == "resume":
-        slots += [slot for slot in DATASET_SLOTS if slot not in checkpoint.fallbacks]
-        slots += [] if options.inference else ["loss"]
-    kept = {k: v for k, v in checkpoint.config.items() if k in ("task", *task.weight_options)}
-    return [Layer(source, kept | of_slots(slots))]
-
-
 def _is_saved_beside(checkpoint: Checkpoint, options: Options) -> bool:
-    """Whether `--save` defaults to the checkpoint's folder rather than to ./work."""
-    if options.resume and options.resume.is_dir():
+    """Whether `--save` defaults to the checkpoint's folder."""
+    if isinstance(options.resume, Path) and options.resume.is_dir():
         return True
-    continues = options.trains and bool(checkpoint.training)
-    return continues and holds_training_run(checkpoint.path.parent)
+    return options.trains and checkpoint.is_resumed and holds_training_run(checkpoint.path.parent)
 
 
-def _is_finished(checkpoint: Checkpoint, config: Config) -> bool:
-    if config.settings["start_epoch"].source != DEFAULT:
-        return False
-    owes_validation = checkpoint.training.get("progress", {}).get("owes_validation", False)
-    return epochs_done(checkpoint, config) >= config["total_epochs"] and not owes_validation
+def _start_again(layers: Sequence[Layer], options: Options, world: World) -> Origin:
+    """`--resume` found no checkpoint: the run was killed before its first, or has yet to start."""
+    folder = options.resume if isinstance(options.resume, Path) else options.save
+    recorded = folder / "config.yaml"
+    has_run = holds_training_run(folder) and recorded.exists()
+    stored = read_config(recorded, str(recorded)) if has_run else {}
+    if not options.trains or not (stored or _sets(layers, "model") or _sets(layers, STAGES)):
+        raise no_checkpoint_in(folder, "--resume: ")
+    notice(f"{folder} holds no checkpoint yet, so the run starts from its beginning")
+    below = Layer(str(recorded), stored | {"save": folder}, trusted=False)
+    above = [layer.without(lambda flag: flag in ("resume", "config")) for layer in layers]
+    if stored.get("resume"):  # it had itself started from another run's checkpoint
+        above.append(Layer(str(recorded), {"resume": stored["resume"]}))
+    try:
+        return configure([below.without(lambda flag: flag == "plugin"), *above], world)
+    except UnknownComponent as error:
+        raise needing_imports(f"--resume {folder}", stored, layers) or error from None
+
+
+def _finished(origin: Origin, layers: Sequence[Layer], path: Path) -> Origin:
+    config = origin.config
+    is_idle = config.options.skip_validation or config["validation_dataset"] is None
+    notice(
+        f"{path} has finished, at epoch {origin.progress.latest_epoch}"
+        f"{'' if is_idle else ', so it is only validated'}. "
+        "Raise --total_epochs or --total_steps to go on, or start anew with --weights."
+    )
+    scoring = {"skip_training": True, "profile": False, "seed": config["seed"]}
+    stages = resolve_stages([*layers, Layer(str(path), scoring)])
+    return replace(origin, stages=stages, is_idle=is_idle)
+
+
+def _origin(layers: Sequence[Layer], checkpoint: Checkpoint | None, world: World) -> Origin:
+    options = resolve_options(layers)
+    resumed = checkpoint if checkpoint and checkpoint.is_resumed and options.trains else None
+    if options.seed == "random":
+        seed = resumed.config.get("seed") if resumed else world.gather(secrets.randbelow(2**31))[0]
+        layers = [*layers, Layer("--seed random", {"seed": seed})]
+    stages = resolve_stages(layers)
+    if resumed:
+        if resumed.config.get("plugin") and not options.plugin:
+            raise UnknownComponent(f"{resumed}: its run used --plugin")
+        return Origin(stages, _stored_progress(resumed, stages), resumed)
+
+    first, last = options.start_epoch, options.total_epochs
+    if options.trains and first > last:
+        raise UserError(f"--start_epoch {first} is past --total_epochs {last}")
+    progress = Progress.after_epoch(_epochs_done(checkpoint, stages[0].config))
+    progress.stage = 0 if options.trains else len(stages) - 1
+    # A run that is resumed, if only to be scored, has its parts in its checkpoint.
+    has_parts = checkpoint and checkpoint.flag == "resume"
+    parts = [] if has_parts else [_read_part(text) for text in options.part_weights]
+    for part, source in [*([("", checkpoint)] if checkpoint else []), *parts]:
+        history = source.history if source.config else [{"weights": source.path.name}]
+        progress.history += [entry | ({"part": part} if part else {}) for entry in history]
+    return Origin(stages, progress, checkpoint, parts)
+
+
+def _read_part(specification: str) -> tuple[str, Checkpoint]:
+    part, equals, name = specification.partition("=")
+    if not equals or "/" in part:
+        part, name = "", specification
+    path = Path(name).expanduser()
+    found = checkpoint_in(path, best=True) if path.is_dir() else None
+    return part, read_checkpoint(found or path, "part_weights")
+
+
+def _stored_progress(checkpoint: Checkpoint, stages: Sequence[Stage]) -> Progress:
+    try:
+        progress = Progress(**checkpoint.training["progress"])
+    except (KeyError, TypeError):
+        raise UserError(f"{checkpoint}: its stored progress is damaged; try --weights") from None
+    progress.stage = min(progress.stage, len(stages) - 1)
+    start = stages[0].config.settings["start_epoch"]
+    if start.source != DEFAULT and start.value != checkpoint.config.get("start_epoch"):
+        progress.epoch, progress.position = start.value - 1, 0
+    return progress
+
+
+def _epochs_done(checkpoint: Checkpoint | None, config: Config) -> int:
+    """The number of the epoch before the first one that this run trains."""
+    given = config.settings["start_epoch"].source != DEFAULT or config.options.inference
+    if given or not checkpoint or checkpoint.flag != "resume":
+        return config.options.start_epoch - 1
+    # flownet2-pytorch resumes at the stored epoch, and we after it.
+    return checkpoint.epoch if checkpoint.config else max(checkpoint.epoch - 1, 0)

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from runner.engine.devices import Devices
+
 
 def seed_cpu(seed: int) -> None:
     """Cheap enough to call for every sample, which `torch.manual_seed` is not."""
@@ -33,20 +35,23 @@ def preserved_randomness() -> Iterator[None]:
         torch.set_rng_state(cpu)
 
 
-def random_state(gpus: list[int]) -> dict[str, Any]:
+def random_state(devices: Devices) -> dict[str, Any]:
     """Every generator's state, in the plain values that a weights-only load accepts."""
     numpy: Any = np.random.get_state()
     return {
         "python": random.getstate(),
         "numpy": (numpy[0], numpy[1].tolist(), *numpy[2:]),
         "torch": torch.get_rng_state(),
-        "cuda": [torch.cuda.get_rng_state(gpu) for gpu in gpus],
+        "mps": [torch.mps.get_rng_state()] if devices.mps else [],
+        "cuda": [torch.cuda.get_rng_state(gpu) for gpu in devices.gpus],
     }
 
 
-def restore_random_state(state: dict[str, Any], gpus: list[int]) -> None:
+def restore_random_state(state: dict[str, Any], devices: Devices) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"].clone())
-    for gpu, generator in zip(gpus, state["cuda"], strict=False):
+    for gpu, generator in zip(devices.gpus, state["cuda"], strict=False):
         torch.cuda.set_rng_state(generator.clone(), gpu)
+    if devices.mps and state["mps"]:
+        torch.mps.set_rng_state(state["mps"][0].clone())

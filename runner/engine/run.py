@@ -1,105 +1,168 @@
 """One run from start to end: read the inputs, build, make room in the folder, go."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
 
 import torch
 from setproctitle import setproctitle
 
-from runner.callbacks.base import Callbacks
-from runner.callbacks.records import Records
-from runner.callbacks.screen import Screen, format_scores
-from runner.callbacks.tensorboard import TensorBoard
+from runner.callbacks.base import Callback, broadcast_to
+from runner.callbacks.screen import format_scores, show_arguments
+from runner.components.text import to_text
 from runner.config.config import Layer
-from runner.config.slots import SLOTS
-from runner.console import console, notice
+from runner.console import console, notice, warn
 from runner.engine.assembly import Parts, assemble
-from runner.engine.checkpoints import Checkpoint
+from runner.engine.checkpoints import Checkpoint, as_checkpoint
+from runner.engine.devices import Devices, choose_devices, set_determinism
 from runner.engine.folder import locked
-from runner.engine.origin import configure, epochs_done
+from runner.engine.inheritance import as_command, importing_flags
+from runner.engine.origin import Origin, configure
+from runner.engine.plan import make_plan
+from runner.engine.profiling import profile
+from runner.engine.progress import Progress, run_is_over
+from runner.engine.randomness import random_state, restore_random_state
 from runner.engine.scoring import Scorer, output_folders
-from runner.engine.signals import deferred_signals
-from runner.engine.state import STARTING_FLAGS, Progress, changed_flags, link_aliases, restore_state
+from runner.engine.signals import StopRequest, deferred_signals
+from runner.engine.state import changed_flags, restore_state, snapshot
+from runner.engine.takeover import forget_other_bests, take_over
 from runner.engine.training import Trainer
+from runner.engine.world import World, joined_world
 from runner.errors import UserError
 
 
 def run(layers: Sequence[Layer]) -> None:
-    config, checkpoint = configure(layers)
-    setproctitle(str(config.options.save))
-    with locked(config.options.save), ExitStack() as cleanup:
-        parts = assemble(config, checkpoint)
-        for feed in parts.feeds.values():
-            cleanup.callback(feed.close)
+    with joined_world() as world:
+        _run(layers, world)
 
-        progress = Progress(epochs_done(checkpoint, config))
-        resumed = checkpoint if parts.updater and checkpoint and checkpoint.is_resumed else None
-        if resumed:
-            progress = restore_state(parts, resumed, progress.epoch)
-        if resumed and parts.folder.has_as_latest(resumed.path):
-            _go_on_in_place(parts, resumed, progress)
-            callbacks = _open_records(parts, progress, kept_until=progress.step)
+
+def _run(layers: Sequence[Layer], world: World) -> None:
+    with ExitStack() as cleanup:
+        origin = configure(layers, world)
+        if origin.is_idle:
+            return
+        progress, options = origin.progress, origin.config.options
+        setproctitle(str(options.save))
+        if world.leads:
+            cleanup.enter_context(locked(options.save))
+        parts = _set_up(origin, world)
+        cleanup.callback(lambda: parts.close())  # whichever stage's they are by then
+        recorders = take_over(parts, origin)
+        cleanup.callback(broadcast_to(recorders).close)
+        del origin  # its checkpoint can be gigabytes
+
+        if options.profile:
+            profile(parts)
         else:
-            _start_afresh(parts, checkpoint, progress)
-            callbacks = _open_records(parts, progress, kept_until=None)
-        cleanup.callback(callbacks.close)
-        del checkpoint, resumed  # it can be gigabytes
-
-        _execute(parts, progress, callbacks)
+            with deferred_signals() as stop:
+                _run_stage(parts, progress, recorders, stop)
+                while parts.updater and not run_is_over(parts.plan.stages, progress):
+                    parts = _next_stage(parts, progress)
+                    _run_stage(parts, progress, recorders, stop)
         _say_where(parts, progress)
 
 
-def _go_on_in_place(parts: Parts, checkpoint: Checkpoint, progress: Progress) -> None:
-    link_aliases(parts.folder, progress)  # in case the run was killed before it had made them
-    changed = changed_flags(parts, checkpoint)
-    if "validation_n_batches" in changed or any(map(SLOTS["validation_dataset"].owns, changed)):
-        parts.folder.move_aside([parts.folder.best], "The best checkpoint on the earlier data")
-        progress.best = {}
-    for flag in STARTING_FLAGS:  # config.yaml repeats the whole run, not its last stretch
-        parts.stored_config[flag] = checkpoint.config.get(flag, parts.stored_config[flag])
-
-
-def _start_afresh(parts: Parts, checkpoint: Checkpoint | None, progress: Progress) -> None:
-    source = checkpoint.path.resolve() if checkpoint else None
-    moves = parts.folder.make_room(output_folders(parts, progress.epoch))
-    if checkpoint:
-        moved = (new for old, new in moves.items() if old.resolve() == source)
-        parts.stored_config[checkpoint.flag] = str(next(moved, checkpoint.path).absolute())
-    progress.last, progress.best = {}, {}
-    progress.owes_validation = checkpoint is not None  # loaded weights get a baseline
-
-
-def _open_records(parts: Parts, progress: Progress, kept_until: int | None) -> Callbacks:
-    folder, config, stored = parts.folder.records, parts.config, parts.stored_config
-    console.log_to(folder / "log.txt")
-    callbacks = Callbacks()
-    callbacks.add(Screen(config.options.total_epochs))
-    callbacks.add(Records(folder, config, stored, kept_until, progress.owes_validation))
-    phases = tuple(phase for phase in parts.feeds if phase != "inference")
-    if phases:
-        callbacks.add(TensorBoard(folder, parts.task, config.options, stored, phases, kept_until))
+def _set_up(origin: Origin, world: World) -> Parts:
+    config, progress, checkpoint = origin.config, origin.progress, origin.checkpoint
+    devices = choose_devices(config.options, world)
+    plan = make_plan(origin.stages, progress.stage, devices, _resume_command(origin, world))
+    show_arguments(plan.stages[progress.stage].config, tuple(plan.datasets[progress.stage]))
+    parts = assemble(plan, progress, devices, checkpoint, origin.part_weights)
     if parts.updater:
-        callbacks.scored(progress.last, progress.best)
-    return callbacks
+        _rehearse_later_stages(parts, progress)
+        if checkpoint and checkpoint.is_resumed:
+            restore_state(parts, checkpoint, progress)
+            _report_changes(parts, checkpoint, progress)
+            was = checkpoint.training.get("samples_per_step")
+            if was != (now := parts.feeds["training"].batching.per_step):
+                warn(f"the effective batch size was {was} and is now {now}")
+            notice(f"Going on from step {progress.step}, at learning rate {parts.updater.rate:.3g}")
+    return parts
 
 
-def _execute(parts: Parts, progress: Progress, callbacks: Callbacks) -> None:
+def _resume_command(origin: Origin, world: World) -> str:
+    config = origin.config
+    flags = {"resume": [str(config.options.save)], **importing_flags(config.stored(()))}
+    if world.size == 1:
+        return as_command(flags)
+    machines = f"--nnodes {world.size // world.local_size} ... " * (world.size > world.local_size)
+    return f"torchrun {machines}--nproc_per_node {world.local_size} -m {as_command(flags)}"
+
+
+def _rehearse_later_stages(parts: Parts, progress: Progress) -> None:
+    """Build each on the CPU and drop it, so that a slip in the last shows before the first."""
+    plan, place = parts.plan, copy.copy(progress)
+    randomness = random_state(parts.devices)
+    for index in range(progress.stage + 1, len(plan.stages)):
+        place.begin_stage(plan.stages[index])
+        so_far = Checkpoint("", Path("the weights so far"), parts.network.weights())
+        try:
+            with console.muted():
+                assemble(plan, place, Devices(), so_far).close()
+        except UserError as error:
+            raise UserError(f"stage {index + 1}: {error}") from None
+    restore_random_state(randomness, parts.devices)
+
+
+def _next_stage(parts: Parts, progress: Progress) -> Parts:
+    """A new stage is a resume, from a checkpoint that never leaves memory."""
+    plan, devices = parts.plan, parts.devices
+    state = snapshot(parts, progress, devices.world.gather(random_state(devices)))
+    checkpoint = as_checkpoint(state, parts.folder.latest, "resume")
+    parts.close()
+    progress.begin_stage(plan.stages[progress.stage + 1])
+    with console.section(f"Stage {progress.stage + 1} of {len(plan.stages)}"):
+        with console.muted(but_warnings=True):
+            parts = assemble(plan, progress, devices, checkpoint)
+        restore_state(parts, checkpoint, progress, new_stage=True)
+        _report_changes(parts, checkpoint, progress)
+        forget_other_bests(parts, progress, changed_flags(parts, checkpoint, progress))
+    return parts
+
+
+def _report_changes(parts: Parts, checkpoint: Checkpoint, progress: Progress) -> None:
+    for flag in changed_flags(parts, checkpoint, progress):
+        was, now = checkpoint.config.get(flag), parts.plan.stored[progress.stage][flag]
+        notice(f"--{flag} was {to_text(was)} and is now {to_text(now)}")
+
+
+def _run_stage(
+    parts: Parts, progress: Progress, recorders: list[Callback], stop: StopRequest
+) -> None:
+    callbacks = broadcast_to([*recorders, *parts.callbacks.values()])
+    set_determinism(parts.config.options.deterministic)
     try:
-        with deferred_signals() as stop:
-            scorer = Scorer(parts, callbacks, stop)
-            if parts.updater:
-                Trainer(parts, progress, scorer, callbacks, stop).train()
-            else:
-                scorer.validate(progress)
+        if parts.updater:
+            _note_data(parts, progress)
+            Trainer(parts, progress, callbacks, stop).train()
+        else:
+            Scorer(parts, callbacks, stop).validate(progress)
     except torch.OutOfMemoryError:
         raise UserError(
-            "the GPU ran out of memory; lower --batch_size or --inference_batch_size, or try --fp16"
+            "the GPU ran out of memory; lower --batch_size (--accumulate makes up for it) or "
+            "--inference_batch_size, or try --fp16"
         ) from None
 
 
+def _note_data(parts: Parts, progress: Progress) -> None:
+    """Start a new entry in the weights' history, unless the last is of the same data."""
+    stored, prefix = parts.plan.stored[progress.stage], "training_dataset_"
+    entry: dict[str, Any] = {
+        "dataset": stored["training_dataset"],
+        "parameters": {
+            f.removeprefix(prefix): v for f, v in stored.items() if f.startswith(prefix)
+        },
+        "samples": len(parts.feeds["training"].dataset),
+    }
+    if not (progress.step and progress.history and entry.items() <= progress.history[-1].items()):
+        progress.history.append(entry | {"steps": 0})
+
+
 def _say_where(parts: Parts, progress: Progress) -> None:
-    if parts.updater and progress.best:
-        best = progress.best
+    best = progress.bests.get(parts.main_score(progress) or "")
+    if parts.updater and best:
         notice(f"Best at epoch {best['epoch']}: {format_scores(best['metrics'])}")
-    outputs = [] if parts.updater else output_folders(parts, progress.epoch)
+    outputs = [] if parts.updater else output_folders(parts, progress.latest_epoch)
     notice(f"Results are in {' and '.join(map(str, outputs or [parts.folder.records]))}")

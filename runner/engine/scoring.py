@@ -1,96 +1,134 @@
 """Validation and inference: one pass over a dataset, without gradients."""
 
 import math
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
-
-from runner.callbacks.base import Callbacks, Pass, Record
+from runner.callbacks.base import Callback, Pass, Record, during
 from runner.engine.assembly import Parts
+from runner.engine.build import build_metrics
 from runner.engine.feed import Feed
+from runner.engine.progress import Progress
 from runner.engine.randomness import random_state, restore_random_state
 from runner.engine.signals import StopRequest
-from runner.engine.state import Progress
-from runner.engine.window import Window
-from runner.errors import RunStopped
-from runner.task import Writer
+from runner.engine.window import Row, Window, merged, series_of, timed
+from runner.errors import Interrupted, UserError
+from runner.task import Metric, Writer
 
-Item = TypeVar("Item")
+
+@dataclass
+class _Share:
+    """What one process has made of its samples."""
+
+    metrics: dict[str, Metric]
+    rows: list[Row] = field(default_factory=list)
+    speed: float = 0.0
+    error: UserError | None = None
 
 
 @dataclass
 class Scorer:
     parts: Parts
-    callbacks: Callbacks
+    callbacks: Callback
     stop: StopRequest
 
-    def validate(self, progress: Progress) -> None:
-        """Score the validation set and run the inference set, as far as the run has them."""
+    def validate(self, progress: Progress) -> float | None:
+        """Score the validation sets and run the inference set, as far as the run has them.
+
+        Returns the main score, if there is one.
+        """
+        parts = self.parts
+        feeds = [feed for name, feed in parts.feeds.items() if name != "training"]
+        if not feeds:
+            return None
         # Training goes on alike however often it is validated.
-        randomness = random_state(self.parts.devices.gpus)
+        randomness = random_state(parts.devices)
         try:
-            scores = {
-                phase: self._run_pass(self.parts.feeds[phase], progress)
-                for phase in ("validation", "inference")
-                if phase in self.parts.feeds
-            }
+            with parts.network.scoring(parts.published_weights()):
+                records = [self._run_pass(feed, progress) for feed in feeds]
         finally:
-            restore_random_state(randomness, self.parts.devices.gpus)
-        if not scores:
-            return
-        progress.last = next(iter(scores.values()))
-        if "validation" in scores and self._beats(progress.last, progress.best):
-            progress.best = progress.last
-        self.callbacks.scored(progress.last, progress.best)
+            restore_random_state(randomness, parts.devices)
 
-    @torch.no_grad()
-    def _run_pass(self, feed: Feed, progress: Progress) -> dict[str, Any]:
-        self.parts.network.module.eval()
-        metrics, window = self.parts.task.metrics(), Window()
-        writer = _writer(self.parts, progress.epoch) if feed.phase == "inference" else None
-        current = Pass(feed.phase, progress.epoch, progress.step, feed.samples, feed.batch_size)
-        with self.callbacks.during(current), ExitStack() as closing:
-            if writer:
-                closing.callback(writer.close)
-            for load_time, batches in timed(feed.batches()):
-                if self.stop.signal_number:
-                    raise RunStopped(f"stopped during {feed.phase}", 128 + self.stop.signal_number)
-                predictions = []
-                for batch in batches:
-                    losses, prediction = self.parts.network(batch)
-                    window.add(losses | {"load": load_time}, [batch])
-                    for metric in metrics.values() if batch.target is not None else ():
-                        metric.update(prediction, batch)
-                    if writer:
-                        writer.write(prediction, batch)
-                    predictions.append(prediction)
-                self.callbacks.batch_finished(progress.step, batches, predictions)
+        validations = [record for record in records if record.phase != "inference"]
+        scores: dict[str, float] = {}
+        candidates: dict[str, bool] = {}  # the scores with a best checkpoint, and their directions
+        for record in validations or records:
+            prefix = "" if record is records[0] else f"{record.phase}/"
+            scores |= {prefix + label: v for label, v in record.values.items() if label != "load"}
+            # Without a metric, the loss decides.
+            directions = parts.directions or {next(iter(record.values)): False}
+            candidates |= {prefix + name: higher for name, higher in directions.items()}
+        place = {"epoch": progress.latest_epoch, "step": progress.step}
+        progress.last = {"metrics": scores, "samples": records[0].samples, **place}
+        for name, higher in candidates.items() if validations else ():
+            sign = -1 if higher else 1
+            best = (
+                sign * progress.bests[name]["metrics"][name] if name in progress.bests else math.inf
+            )
+            if sign * scores.get(name, math.nan) < best:
+                progress.bests[name] = progress.last
+        main = parts.main_score(progress)
+        self.callbacks.scored(progress.result(main))
+        return scores.get(main or "") if validations else None
 
-        means, series, speed = window.summary(window.series())
-        scores = {name: metric.compute() for name, metric in metrics.items()}
-        values = {name: score for name, score in scores.items() if score is not None}
-        values |= {label: mean for label, mean in means.items() if label not in scores}
-        self.callbacks.logged(
-            Record(feed.phase, progress.epoch, progress.step, values, series, speed)
+    def _run_pass(self, feed: Feed, progress: Progress) -> Record:
+        world, epoch = self.parts.devices.world, progress.latest_epoch
+        writer = _writer(self.parts, epoch) if feed.name == "inference" else None
+        own, window = _Share(build_metrics(self.parts.config)), Window()
+        batching = feed.batching
+        current = Pass(
+            feed.name, epoch, epoch, progress.step, batching.own_samples, batching.steps()
         )
-        return {
-            "metrics": {label: value for label, value in values.items() if label != "load"},
-            "samples": feed.samples,
-            "epoch": progress.epoch,
-            "step": progress.step,
-        }
+        try:
+            with during(self.callbacks, current):
+                self._go_through(feed, own.metrics, window, writer, progress.step)
+        except UserError as error:
+            own.error = error  # the other processes are waiting for this one's share
+        own.rows, own.speed = window.take()
 
-    def _beats(self, new: dict[str, Any], best: dict[str, Any]) -> bool:
-        metrics = self.parts.task.metrics()
-        name = next(iter(metrics or new["metrics"]), None)  # without a metric, the loss decides
-        sign = -1 if name in metrics and metrics[name].higher_is_better else 1
-        to_beat = sign * best.get("metrics", {}).get(name, sign * math.inf)
-        return bool(sign * new["metrics"].get(name, math.nan) < to_beat)
+        total, *others = shares = world.gather(own)
+        rows = [row for share in shares for row in share.rows]
+        means, indices = merged(rows)
+        if writer and world.leads and indices:
+            writer.finish(sorted(indices))
+        for share in shares:
+            if share.error:
+                raise share.error
+        values = {}
+        for name, metric in total.metrics.items():
+            for other in others:
+                metric.merge(other.metrics[name])
+            if (score := metric.compute()) is not None:
+                values[name] = float(score)
+        values |= {label: mean for label, mean in means.items() if label not in total.metrics}
+        record = Record(
+            feed.name, epoch, progress.step, len(indices), values, series_of(rows), own.speed
+        )
+        self.callbacks.logged(record)
+        return record
+
+    def _go_through(
+        self,
+        feed: Feed,
+        metrics: dict[str, Metric],
+        window: Window,
+        writer: Writer | None,
+        step: int,
+    ) -> None:
+        for load_time, batches in timed(feed.steps()):
+            if self.stop.signal_number:
+                raise Interrupted(f"stopped during {feed.name}", 128 + self.stop.signal_number)
+            predictions: list[Any] = []
+            for batch in batches:
+                losses, prediction = self.parts.network(batch)
+                for metric in metrics.values() if batch.target is not None else ():
+                    metric.update(prediction, batch)
+                if writer:
+                    writer.write(prediction, batch)
+                window.add(losses | {"load": load_time}, [batch])
+                predictions.append(prediction)
+            self.callbacks.batch_finished(step, batches, predictions)
 
 
 def output_folders(parts: Parts, epoch: int) -> list[Path]:
@@ -105,11 +143,3 @@ def _writer(parts: Parts, epoch: int) -> Writer | None:
     stem = parts.folder.output_stem(options.name, epoch)
     rendering = options.render_validation and not options.inference
     return parts.task.writer(stem, parts.feeds["inference"].dataset, rendering)
-
-
-def timed(items: Iterable[Item]) -> Iterator[tuple[float, Item]]:
-    """Each item with the seconds that were spent waiting for it."""
-    start = time.perf_counter()
-    for item in items:
-        yield time.perf_counter() - start, item
-        start = time.perf_counter()

@@ -1,123 +1,128 @@
-"""How far a run has come, and saving and restoring all that it needs to go on."""
+"""Saving and restoring all that a run needs to go on."""
 
+import copy
 import math
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import nn
 
-from runner.components.text import to_text
-from runner.config.config import FALLBACK
-from runner.config.slots import DATASET_SLOTS, SLOTS
-from runner.console import notice
+from runner.callbacks.base import Callback
+from runner.config.options import STARTING
+from runner.config.stages import is_schedule_flag
 from runner.engine.assembly import Parts
-from runner.engine.checkpoints import Checkpoint, write_checkpoint
-from runner.engine.folder import RunFolder
-from runner.engine.randomness import random_state, restore_random_state
+from runner.engine.checkpoints import FORMAT, Checkpoint, write_checkpoint
+from runner.engine.progress import Progress
+from runner.engine.randomness import restore_random_state
 from runner.errors import RunStopped, UserError
-from runner.files import link
-
-#: Flags that say where a run starts, and so differ each time that it is resumed.
-STARTING_FLAGS = ("resume", "weights", "start_epoch")
+from runner.files import link, writing_to
 
 
-@dataclass
-class Progress:
-    """A run's place, and its scores so far.
-
-    Args:
-        epoch: The last epoch that is complete.
-        position: How many samples of the next epoch have been trained on.
-        step: How many batches have been trained on in all.
-        owes_validation: Whether the present weights are due to be validated.
-        last: The latest validation: its metrics, samples, epoch and step.
-        best: The best one by the main metric, alike.
-    """
-
-    epoch: int = 0
-    position: int = 0
-    step: int = 0
-    owes_validation: bool = False
-    last: dict[str, Any] = field(default_factory=dict)
-    best: dict[str, Any] = field(default_factory=dict)
-
-
-def save_state(parts: Parts, progress: Progress) -> None:
+def snapshot(parts: Parts, progress: Progress, randomness: Sequence[Any]) -> dict[str, Any]:
+    """A checkpoint's contents. `randomness` is each process's random state."""
     assert parts.updater
-    weights = parts.network.weights()
-    tensors = [value for value in weights.values() if isinstance(value, torch.Tensor)]
-    trained = parts.network.trained_parameters()
-    if any(t.isnan().any() for t in tensors) or not all(t.isfinite().all() for t in trained):
+    weights, published = parts.network.weights(), parts.published_weights()
+    loss, main = parts.network.module.loss, parts.main_score(progress) or "score"
+    worst = -math.inf if parts.higher_is_better else math.inf
+    return {
+        "runner_format": FORMAT,
+        # flownet2-pytorch reads these four.
+        "arch": parts.config["model"],
+        "epoch": progress.epoch,
+        "state_dict": weights | published,
+        f"best_{main}": progress.bests[main]["metrics"][main] if main in progress.bests else worst,
+        "config": parts.plan.stored[progress.stage],
+        "fallbacks": parts.config.fallbacks,
+        "history": [entry for entry in progress.history if entry.get("steps") != 0],
+        "scores": progress.result(main),
+        "training": {
+            "config": parts.plan.stored_run(),
+            "fallbacks": parts.plan.stages[0].config.fallbacks,
+            "progress": asdict(progress),
+            "samples_per_step": parts.feeds["training"].batching.per_step,
+            "unpublished": {name: weights[name] for name in published},
+            "updater": parts.updater.state_dict(),
+            "loss": loss.state_dict() if isinstance(loss, nn.Module) else {},
+            "callbacks": {
+                slot: callback.state_dict()
+                for slot, callback in parts.callbacks.items()
+                if hasattr(callback, "state_dict")
+            },
+            "random": list(randomness),
+        },
+    }
+
+
+def save_state(
+    parts: Parts, progress: Progress, randomness: Sequence[Any], callbacks: Callback
+) -> None:
+    state = [value for value in parts.network.weights().values() if torch.is_tensor(value)]
+    trained = parts.network.trained_parameters().values()
+    if any(t.isnan().any() for t in state) or not all(t.isfinite().all() for t in trained):
         raise RunStopped(
             f"the weights are not finite after step {progress.step}, so they were not saved; "
             "try a lower --optimizer_lr, or --gradient_clip"
         )
-    loss, settings = parts.network.module.loss, parts.config.settings
-    main_metric = next(iter(parts.task.metrics()), "score")
-    contents = {
-        # flownet2-pytorch reads these four.
-        "arch": parts.config["model"],
-        "epoch": progress.epoch,
-        "state_dict": weights,
-        f"best_{main_metric}": progress.best.get("metrics", {}).get(main_metric, math.inf),
-        "config": parts.stored_config,
-        "fallbacks": [slot for slot in DATASET_SLOTS if settings[slot].source == FALLBACK],
-        "training": {
-            "progress": asdict(progress),
-            "updater": parts.updater.state_dict(),
-            "loss": loss.state_dict() if isinstance(loss, nn.Module) else {},
-            "random": random_state(parts.devices.gpus),
-        },
-    }
-    write_checkpoint(parts.folder.latest, contents)
-    link_aliases(parts.folder, progress)
+    callbacks.saving()
+    if parts.devices.world.leads and not parts.config.options.no_checkpoints:
+        write_checkpoint(parts.folder.latest, snapshot(parts, progress, randomness))
+        link_aliases(parts, progress)
 
 
-def link_aliases(folder: RunFolder, progress: Progress) -> None:
+def link_aliases(parts: Parts, progress: Progress) -> None:
+    """Give the latest checkpoint its other names."""
+    folder, keep = parts.folder, parts.config.options.keep_checkpoints
     link(folder.latest, folder.latest_alias)
-    if progress.best.get("step") == progress.step:
-        link(folder.latest, folder.best)
+    for name, best in progress.bests.items():
+        if best["step"] == progress.step:
+            link(folder.latest, parts.best_path(name, progress))
+    if keep and progress.step and not progress.position:
+        link(folder.latest, folder.of_epoch(progress.epoch))
+        if keep != "all":
+            with writing_to(folder.root):
+                folder.of_epoch(progress.epoch - keep).unlink(missing_ok=True)
 
 
-def changed_flags(parts: Parts, checkpoint: Checkpoint) -> list[str]:
+def changed_flags(parts: Parts, checkpoint: Checkpoint, progress: Progress) -> list[str]:
+    """Those whose values differ from the checkpoint's, with the class of each slot that is new."""
+    stored, earlier = parts.plan.stored[progress.stage], checkpoint.config
     return [
         flag
-        for flag, value in parts.stored_config.items()
-        if flag not in STARTING_FLAGS and checkpoint.config.get(flag, value) != value
+        for flag, value in stored.items()
+        if flag not in STARTING
+        and earlier.get(flag, None if flag in parts.config.slots else value) != value
     ]
 
 
-def restore_state(parts: Parts, checkpoint: Checkpoint, epochs_done: int) -> Progress:
-    """Put everything back as the checkpoint's run left it, except what flags now change."""
-    changed = changed_flags(parts, checkpoint)
-    for flag in changed:
-        was, now = to_text(checkpoint.config[flag]), to_text(parts.stored_config[flag])
-        notice(f"--{flag} was {was} and is now {now}")
-    training, loss = checkpoint.training, parts.network.module.loss
+def restore_state(
+    parts: Parts, checkpoint: Checkpoint, progress: Progress, new_stage: bool = False
+) -> None:
+    """Put everything back as the checkpoint's run left it, but for what flags now change."""
+    assert parts.updater
+    changed, training = changed_flags(parts, checkpoint, progress), checkpoint.training
+    stage, rank = parts.plan.stages[progress.stage], parts.devices.world.rank
+    loss = parts.network.module.loss
+    rate = parts.config.settings.get("optimizer_lr")
+    if any(map(is_schedule_flag, changed)) and rate and rate.source != str(checkpoint.path):
+        changed.append("optimizer_lr")  # given with a new schedule, it is meant from now on
     try:
-        progress = Progress(**training["progress"])
-        restore_random_state(training["random"], parts.devices.gpus)
+        if rank < len(training["random"]):  # there may be more processes than before
+            restore_random_state(training["random"][rank], parts.devices)
         if "loss" not in changed and isinstance(loss, nn.Module):
             loss.load_state_dict(training["loss"])
-        if "optimizer" not in changed:
-            _restore_updater(parts, training["updater"], changed)
+        for slot, state in training["callbacks"].items():
+            if slot in parts.callbacks and slot not in changed:
+                parts.callbacks[slot].load_state_dict(copy.deepcopy(state))
+        parts.updater.load_state_dict(
+            training["updater"],
+            changed,
+            new_optimizer="optimizer" in changed or (new_stage and stage.sets_optimizer),
+            new_schedule=new_stage and stage.sets_schedule,
+        )
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(
             f"{checkpoint}: its training state does not fit this run ({error!r}); "
             "--weights takes the weights alone"
         ) from None
-    if progress.epoch != epochs_done:  # --start_epoch says otherwise
-        progress.epoch, progress.position = epochs_done, 0
-    notice(f"Going on from step {progress.step}")
-    return progress
-
-
-def _restore_updater(parts: Parts, state: dict[str, Any], changed: list[str]) -> None:
-    assert parts.updater
-    parts.updater.load_state_dict(state)
-    # Loading has put the old hyperparameters back, over any that were given anew.
-    for flag in filter(SLOTS["optimizer"].owns, changed):
-        setting = parts.config.settings[flag]
-        for group in parts.updater.optimizer.param_groups:
-            group[setting.parameter.name] = setting.value

@@ -1,136 +1,150 @@
-"""The training loop."""
+"""The training loop, for one stage."""
 
-import shlex
+import math
 import time
-from collections.abc import Iterator
-from typing import Any
 
-import torch
-
-from runner.callbacks.base import Callbacks, Pass, Record
+from runner.callbacks.base import Callback, Pass, Record, during
+from runner.console import notice
 from runner.engine.assembly import Parts
-from runner.engine.scoring import Scorer, timed
+from runner.engine.progress import Progress, run_is_over, stage_is_over
+from runner.engine.randomness import random_state
+from runner.engine.scoring import Scorer
 from runner.engine.signals import StopRequest
-from runner.engine.state import Progress, save_state
-from runner.engine.window import Window
-from runner.errors import RunStopped
-from runner.samples import Batch
+from runner.engine.state import save_state
+from runner.engine.step import take_step
+from runner.engine.window import Window, merged, series_of, timed
+from runner.errors import Interrupted, RunStopped, UserError
 
 
 class Trainer:
     def __init__(
-        self,
-        parts: Parts,
-        progress: Progress,
-        scorer: Scorer,
-        callbacks: Callbacks,
-        stop: StopRequest,
+        self, parts: Parts, progress: Progress, callbacks: Callback, stop: StopRequest
     ) -> None:
         assert parts.updater
-        self._parts = parts
+        self._parts, self._progress, self._callbacks, self._stop = parts, progress, callbacks, stop
         self._options = parts.config.options
+        self._stages = parts.plan.stages
         self._feed = parts.feeds["training"]
         self._updater = parts.updater
-        self._progress = progress
-        self._scorer = scorer
-        self._callbacks = callbacks
-        self._stop = stop
+        self._world = parts.devices.world
 
     def train(self) -> None:
-        progress, options = self._progress, self._options
-        if progress.owes_validation:
+        progress = self._progress
+        if progress.owes_validation or progress.owes_baseline:
             self._validate_and_save()
-        while progress.epoch < options.total_epochs:
-            self._train_epoch(progress.epoch + 1)
-            progress.epoch += 1
-            progress.position = 0
-            is_last = progress.epoch == options.total_epochs
-            progress.owes_validation = is_last or progress.epoch % options.validation_frequency == 0
+        while not stage_is_over(self._stages, progress):
+            self._train_epoch()
+            is_due = (
+                not progress.position and not progress.epoch % self._options.validation_frequency
+            )
+            progress.owes_validation = is_due or stage_is_over(self._stages, progress)
             self._validate_and_save()
 
-    def _train_epoch(self, epoch: int) -> None:
-        progress, feed = self._progress, self._feed
-        self._parts.network.module.train()
-        done = feed.count_batches(progress.position)
-        current = Pass("training", epoch, progress.step, feed.samples, feed.batch_size, done)
-        window = Window()
-        start = time.perf_counter()
-        with self._callbacks.during(current):
-            for load_time, batches in timed(self._until_stopped(epoch)):
+    def _train_epoch(self) -> None:
+        """To the end of the epoch, unless the stage ends or a signal comes first."""
+        parts, progress, options = self._parts, self._progress, self._options
+        epoch, batching = progress.epoch + 1, self._feed.batching
+        steps, left = batching.steps(), batching.steps(progress.position)
+        last_epoch = parts.plan.foresee(progress).latest_epoch
+        current = Pass(
+            "training", epoch, last_epoch, progress.step, batching.own_samples, steps, steps - left
+        )
+        parts.network.train()
+        window, start = Window(), time.perf_counter()
+        with during(self._callbacks, current):
+            for load_time, batches in timed(self._feed.steps(epoch, skip=progress.position)):
+                if self._agreed_signal():
+                    break
                 rate = self._updater.rate
-                losses, predictions = self._step(batches)
+                losses, predictions = take_step(parts, batches)
                 progress.step += 1
-                progress.position += sum(map(len, batches))
+                progress.position += batching.per_step
+                progress.history[-1]["steps"] += 1
                 window.add(losses | {"lr": rate, "load": load_time}, batches)
                 self._callbacks.batch_finished(progress.step, batches, predictions)
-                if progress.step % self._options.log_frequency == 0:
+                if stage_is_over(self._stages, progress):
+                    break
+                if progress.step % options.log_frequency == 0:
                     self._log(window, epoch)
+                every = options.checkpoint_frequency
+                if every and progress.step % every == 0 and batching.steps(progress.position):
+                    self._log(window, epoch)  # which finds a loss that is not finite
+                    save_state(parts, progress, self._gather_randomness(), self._callbacks)
             self._log(window, epoch)
-        if self._stop.signal_number and progress.position < feed.samples:
-            save_state(self._parts, self._progress)
-            raise self._stopped()
-        self._callbacks.epoch_finished(epoch, progress.step, time.perf_counter() - start)
-
-    def _until_stopped(self, epoch: int) -> Iterator[list[Batch]]:
-        for batches in self._feed.batches(epoch, skip=self._progress.position):
-            yield batches
-            if self._stop.signal_number:
-                return
-
-    def _step(self, batches: list[Batch]) -> tuple[dict[str, Any], list[Any]]:
-        """One update, from every batch in the list by its share of the samples."""
-        updater, total = self._updater, sum(map(len, batches))
-        evaluations: list[tuple[dict[str, Any], list[Any]]] = []
-
-        def run_backward() -> torch.Tensor:
-            means: dict[str, Any] = {}
-            predictions = []
-            for batch in batches:
-                losses, prediction = self._parts.network(batch)
-                shares = {label: loss * (len(batch) / total) for label, loss in losses.items()}
-                updater.backward(next(iter(shares.values())))
-                means = {key: means.get(key, 0) + share.detach() for key, share in shares.items()}
-                predictions.append(prediction)
-            evaluations.append((means, predictions))
-            objective: torch.Tensor = next(iter(means.values()))
-            return objective
-
-        updater.update(run_backward)
-        return evaluations[0]  # LBFGS evaluates again after moving the weights
+        if not batching.steps(progress.position):
+            progress.epoch, progress.position = epoch, 0
+            self._updater.schedule.count("epoch")
+            self._callbacks.epoch_finished(epoch, time.perf_counter() - start)
 
     def _log(self, window: Window, epoch: int) -> None:
         if not window:
             return
+        own_rows, speed = window.take()
+        first_step = self._progress.step - len(own_rows) + 1
+        by_step = list(zip(*self._world.gather(own_rows), strict=True))
+        for step, shares in enumerate(by_step, start=first_step):
+            for values, indices in shares:
+                if not math.isfinite(next(iter(values.values()))):
+                    raise self._diverged(step, indices)
+        rows = [merged(shares) for shares in by_step]
+        means, indices = merged(rows)
         step = self._progress.step
-        series = window.series()  # the one place where training waits for the device
-        if (row := window.first_non_finite(series)) is not None:
-            samples = ", ".join(map(str, window.indices[row][:16]))
-            raise RunStopped(
-                f"the loss is not finite at step {step - len(window) + row + 1} (samples "
-                f"{samples} of --training_dataset), so nothing more was saved; try a lower "
-                "--optimizer_lr, or --gradient_clip"
-            )
-        self._callbacks.logged(Record("training", epoch, step, *window.summary(series)))
-        window.clear()
+        self._callbacks.logged(
+            Record("training", epoch, step, len(indices), means, series_of(rows), speed)
+        )
 
     def _validate_and_save(self) -> None:
+        progress, failure = self._progress, None
+        randomness = self._gather_randomness()
         try:
-            if self._progress.owes_validation:
-                self._scorer.validate(self._progress)
-                self._progress.owes_validation = False
-        except RunStopped:
-            if not self._stop.signal_number:
-                raise
-        finally:  # a bad validation file must not cost the epoch
-            save_state(self._parts, self._progress)
-        finished = self._progress.epoch >= self._options.total_epochs
-        if self._stop.signal_number and (self._progress.owes_validation or not finished):
-            raise self._stopped()
+            if progress.owes_validation or progress.owes_baseline:
+                self._validate()
+        except Interrupted as interruption:
+            self._stop.signal_number = interruption.exit_status - 128
+        except UserError as error:
+            failure = error
+        except Exception:
+            save_state(self._parts, progress, randomness, self._callbacks)
+            raise
+        # Also after a failure: a bad validation file must not cost the epoch.
+        save_state(self._parts, progress, randomness, self._callbacks)
+        signal_number = self._agreed_signal()  # no process ends before the checkpoint is whole
+        if failure:
+            raise failure
+        if signal_number and (progress.owes_validation or not run_is_over(self._stages, progress)):
+            outcome = (
+                f"and saved at step {progress.step}; to go on: {self._parts.plan.resume_command}"
+            )
+            if self._options.no_checkpoints:
+                outcome = f"at step {progress.step}; under --no_checkpoints nothing is saved"
+            raise Interrupted(f"stopped {outcome}", 128 + signal_number)
 
-    def _stopped(self) -> RunStopped:
-        assert self._stop.signal_number
-        command = shlex.join(["runner", "--resume", str(self._parts.folder.root)])
+    def _validate(self) -> None:
+        progress = self._progress
+        score = Scorer(self._parts, self._callbacks, self._stop).validate(progress)
+        if score is not None and progress.owes_validation:
+            self._updater.schedule.validated(score)
+            signed = -score if self._parts.higher_is_better else score
+            progress.stale = 0 if signed < progress.to_beat else progress.stale + 1
+            progress.to_beat = min(progress.to_beat, signed)
+            if 0 < self._options.early_stop <= progress.stale:
+                notice(f"Stopping early: no new best in {progress.stale} validations")
+        progress.owes_validation = progress.owes_baseline = False
+
+    def _agreed_signal(self) -> int:
+        """A signal that reaches any process stops all of them, at the same step."""
+        number = self._world.highest(self._stop.signal_number or 0)
+        if number:
+            self._stop.signal_number = number
+        return number
+
+    def _gather_randomness(self) -> list[dict[str, object]]:
+        return self._world.gather(random_state(self._parts.devices))
+
+    def _diverged(self, step: int, indices: list[int]) -> RunStopped:
+        names = [self._parts.task.describe_sample(self._feed.dataset, i) for i in indices[:16]]
         return RunStopped(
-            f"stopped and saved at step {self._progress.step}; to go on: {command}",
-            exit_status=128 + self._stop.signal_number,
+            f"the loss is not finite at step {step}, on samples {', '.join(names)}"
+            f"{', ...' * (len(indices) > 16)}. Nothing more was saved; if the data is sound, try "
+            "a lower --optimizer_lr, or --gradient_clip"
         )

@@ -1,54 +1,69 @@
 """The values of the batches since the last log, kept on their device until they are needed."""
 
-import math
 import time
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from runner.samples import Batch
 
-Series = dict[str, list[float]]
+Item = TypeVar("Item")
+
+
+class Row(NamedTuple):
+    """Means over some samples."""
+
+    values: dict[str, Any]
+    indices: list[int]
 
 
 class Window:
     def __init__(self) -> None:
-        self.clear()
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def clear(self) -> None:
-        self.indices: list[list[int]] = []
-        self._rows: list[dict[str, Any]] = []
+        self._rows: list[Row] = []
         self._start = time.perf_counter()
 
+    def __len__(self) -> int:
+        return len(self._rows)
+
     def add(self, values: dict[str, Any], batches: list[Batch]) -> None:
-        self._rows.append(values)
-        self.indices.append([index for batch in batches for index in batch.indices])
+        self._rows.append(Row(values, [index for batch in batches for index in batch.indices]))
 
-    def series(self) -> Series:
-        columns: dict[str, list[Any]] = {}
-        for row in self._rows:
-            for label, value in row.items():
-                columns.setdefault(label, []).append(value)
-        return {
-            label: torch.stack(column).tolist() if isinstance(column[0], torch.Tensor) else column
-            for label, column in columns.items()
-        }
+    def take(self) -> tuple[list[Row], float]:
+        """The rows in plain numbers, and how many came per second. It waits for the device."""
+        tensors = [v for row in self._rows for v in row.values.values() if torch.is_tensor(v)]
+        numbers = iter(torch.stack(tensors).tolist() if tensors else [])
+        rows = [
+            Row({k: next(numbers) if torch.is_tensor(v) else v for k, v in values.items()}, indices)
+            for values, indices in self._rows
+        ]
+        now = time.perf_counter()
+        speed = len(rows) / max(now - self._start, 1e-9)
+        self._rows, self._start = [], now
+        return rows, speed
 
-    @staticmethod
-    def first_non_finite(series: Series) -> int | None:
-        """The first row at which the first label, the one that is minimised, is NaN or infinite."""
-        objective = next(iter(series.values()))
-        return next((row for row, loss in enumerate(objective) if not math.isfinite(loss)), None)
 
-    def summary(self, series: Series) -> tuple[dict[str, float], Series, float]:
-        """Means over the samples, the series themselves, and batches per second."""
-        means = {}
-        for label, column in series.items():
-            counts = [
-                len(row) for row, has in zip(self.indices, self._rows, strict=True) if label in has
-            ]
-            means[label] = sum(v * n for v, n in zip(column, counts, strict=True)) / sum(counts)
-        return means, series, len(self) / (time.perf_counter() - self._start)
+def merged(rows: Sequence[Row]) -> Row:
+    """One row of means over all the rows' samples."""
+    means = {}
+    for label, column in series_of(rows).items():
+        counts = [len(row.indices) for row in rows if label in row.values]
+        mean = sum(value * count for value, count in zip(column, counts, strict=True)) / sum(counts)
+        means[label] = column[0] if len(set(column)) == 1 else mean  # a constant rate stays exact
+    return Row(means, [index for row in rows for index in row.indices])
+
+
+def series_of(rows: Sequence[Row]) -> dict[str, list[float]]:
+    series: dict[str, list[float]] = {}
+    for row in rows:
+        for label, value in row.values.items():
+            series.setdefault(label, []).append(value)
+    return series
+
+
+def timed(items: Iterable[Item]) -> Iterator[tuple[float, Item]]:
+    """Each item with the seconds that were spent waiting for it."""
+    start = time.perf_counter()
+    for item in items:
+        yield time.perf_counter() - start, item
+        start = time.perf_counter()

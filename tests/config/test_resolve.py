@@ -67,7 +67,7 @@ def test_another_class_drops_what_lower_layers_gave_the_old_one():
 
 
 def test_an_error_names_the_layer():
-    with pytest.raises(UserError, match=r"--seed \(from old.pth\): expected"):
+    with pytest.raises(UserError, match=r"old\.pth: seed: expected"):
         resolve([Layer("old.pth", {"seed": [1, 2]})])
 
 

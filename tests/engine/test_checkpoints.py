@@ -129,3 +129,5 @@ def test_a_checkpoint_cannot_choose_where_to_write(cli):
 
 def test_a_folder_without_a_checkpoint_is_refused(cli):
     assert "holds no <Model>_checkpoint.pth.tar" in cli.refusal("--resume .")
+    assert "--evaluate: typo holds no" in cli.refusal("--evaluate --save typo")
+    assert "--resume: work holds no" in cli.refusal("--resume")

@@ -71,7 +71,9 @@ def test_named_data_that_is_missing_is_an_error(cli, flags):
 def test_ground_truth_is_needed_to_train_or_evaluate(cli):
     test_split = make_sintel("sintel/test", flow=False)
     assert "needs ground truth" in cli.refusal(BRIEF, "--training_dataset_root", test_split)
-    assert "needs ground truth" in cli.refusal("--evaluate --validation_dataset_root", test_split)
+    assert "needs ground truth" in cli.refusal(
+        SMALL, "--evaluate --validation_dataset_root", test_split
+    )
     screen = cli(
         BRIEF, "--training_dataset_root", make_sintel(), "--validation_dataset_root", test_split
     )
@@ -126,3 +128,28 @@ def test_empty_and_enormous_datasets_are_refused(cli, register):
     flags = "--training_dataset SyntheticFlow --training_dataset_length"
     assert "over the limit" in cli.refusal(BRIEF, flags, "1e9")
     assert "over the limit" in cli.refusal(BRIEF, flags, "1e30")
+
+
+def test_a_typed_root_must_exist_even_if_it_is_not_used(cli):
+    assert "gone does not exist" in cli.refusal(BRIEF, "--inference_dataset_root gone")
+
+
+def test_the_likely_slips_with_a_folder_of_frames_get_advice(cli):
+    write_frame("frames/1.png")
+    write_frame("frames/2.png")
+    root, chosen = (
+        "--model TinyFlow --inference_dataset_root frames",
+        "--inference_dataset ImagesFromFolder",
+    )
+    assert "add --inference" in cli.refusal(root, chosen)
+    assert chosen in cli.refusal(root, "--inference")
+    assert "no flow is written without --save_flow" in cli(root, chosen, "--inference").err
+
+
+def test_new_training_data_on_resume_brings_its_own_validation(cli):
+    cli(BRIEF)
+    cli(
+        "--resume --total_epochs 2 --training_dataset MpiSintelFinal --training_dataset_root",
+        make_sintel(),
+    )
+    assert result()["best"]["metrics"]["zero_flow_EPE"] == 5

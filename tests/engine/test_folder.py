@@ -13,6 +13,7 @@ def test_a_run_s_folder(cli):
     cli(QUICK)
     names = {path.name for path in Path("work").glob("[!.]*")}
     records = {"args.txt", "config.yaml", "log.txt", "metrics.jsonl", "result.json"}
+    records.add("curves.png")
     assert names == {
         *records,
         "train",
@@ -93,6 +94,26 @@ def test_a_second_inference_neither_overwrites_nor_mixes(cli):
     cli(INFER, "--inference_n_batches 1")
     assert contents("work/inference/previous/1") == first
     assert len(list(Path("work/inference/run.epoch-0-flow-field").glob("*.flo"))) == 1
+
+
+def test_old_pictures_do_not_stay_beside_new_flow(cli):
+    cli(QUICK)
+    cli(INFER, "--inference_n_batches 1 --inference_visualize")
+    cli(INFER, "--inference_n_batches 1")
+    assert [path.parts[2] for path in Path("work").rglob("*-vis.png")] == ["previous"]
+
+
+def test_another_start_epoch_is_a_new_run(cli):
+    cli(QUICK, "--total_epochs 2")
+    earlier = contents("work")
+    cli("--resume work --start_epoch 2")
+    assert contents("work/previous/1") == earlier
+
+
+def test_a_user_s_file_in_the_way_is_kept(cli):
+    Path("config.yaml").write_text("mine")
+    assert "Files that this run would overwrite moved to" in cli(QUICK, "--save .").out
+    assert Path("previous/1/config.yaml").read_text() == "mine"
 
 
 def test_save_must_be_a_folder(cli):

@@ -102,3 +102,46 @@ def test_a_run_resumes_from_another_working_directory(cli, monkeypatch):
     monkeypatch.chdir("elsewhere")
     cli("--resume ../work --total_epochs 2")
     assert result("../work")["epoch"] == 2
+
+
+def test_a_dataset_that_has_only_moved_keeps_its_best(cli):
+    cli(SMALL, "--training_dataset_root", make_sintel("old"))
+    Path("old").rename("new")
+    cli("--resume --total_epochs 2 --training_dataset_root new --optimizer_lr 0")
+    assert result()["best"]["epoch"] == 1 and not Path("work/previous").exists()
+
+
+def test_a_score_on_fewer_samples_does_not_compete(cli):
+    cli(QUICK, "--validation_n_batches 1")
+    cli("--resume --total_epochs 2 -b 1")
+    assert result()["best"]["samples"] == 1 and Path("work/previous/1", BEST).exists()
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "change"),
+    [("Adam", "--optimizer_amsgrad"), ("RMSprop", "--optimizer_momentum 0.9")],
+)
+def test_a_flag_that_needs_more_optimizer_state(cli, optimizer, change):
+    cli(QUICK, "--optimizer", optimizer)
+    assert "starts anew" in cli("--resume --total_epochs 2", change).out
+    assert "starts anew" not in cli("--resume --total_epochs 3 --optimizer_eps 1e-7").out
+
+
+def test_a_rate_given_with_a_new_schedule_counts_from_now(cli):
+    cli(QUICK, "--schedule_lr_frequency 1")
+    cli("--resume --total_epochs 2 --optimizer_lr 1e-3 --schedule_lr_frequency 0")
+    assert logged(phase="training")[-1]["lr"] == 1e-3
+
+
+def test_a_finished_run_without_validation_has_nothing_to_do(cli):
+    cli(QUICK, "--skip_validation")
+    before = contents("work")
+    assert "has finished" in cli("--resume").out and contents("work") == before
+
+
+def test_the_choice_of_devices_is_resumed_unless_another_is_made(cli):
+    cli(QUICK, "--devices cpu")
+    assert "* devices: cpu" in cli("--resume --total_epochs 2").out
+    screen = cli("--resume --total_epochs 3 --no_cuda --accumulate 2")
+    assert "--devices was cpu and is now None" in screen.out
+    assert "the effective batch size was 2 and is now 4" in screen.err

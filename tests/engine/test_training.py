@@ -1,14 +1,15 @@
 import inspect
+import json
+import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from runner import Batch, Sample, Task
-from runner.engine.devices import Devices
+from runner import Task
 from runner.engine.model_and_loss import ModelAndLoss
-from runner.engine.network import Network
 from support import (
     BEST,
     LATEST,
@@ -16,25 +17,14 @@ from support import (
     SMALL,
     SYNTHETIC,
     Constant,
+    contents,
+    flow_in,
     logged,
     make_sintel,
     result,
     same_weights,
     weights,
 )
-
-
-@pytest.fixture
-def towards_3_4(register):
-    """Flags for a constant flow that SGD moves by 0.5·lr a step towards (3, 4)."""
-    register("model", Constant)
-    root = make_sintel(scenes=[("a", 5)])
-    data = f"--training_dataset_root {root} --crop_size 8 8 -b 2 -nw 0"
-    return f"--model Constant --optimizer SGD {data}"
-
-
-def flow_in(name="Constant_checkpoint.pth.tar"):
-    return weights(Path("work", name))["flow"].tolist()
 
 
 def test_tinyflow_learns(cli):
@@ -129,8 +119,18 @@ def test_every_optimizer_trains_or_is_refused(cli, towards_3_4, name):
         assert min(flow_in()) > 0
 
 
-def test_a_bad_optimizer_setting_gets_one_line(cli):
-    assert "--optimizer Adam: Invalid learning rate" in cli.refusal(QUICK, "--optimizer_lr -1e-4")
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--optimizer_lr -1e-4", "--optimizer Adam: Invalid learning rate"),
+        ("--optimizer_capturable --no_cuda", "--optimizer Adam: its step fails"),
+        ("--optimizer_differentiable", "--optimizer Adam: its step fails"),
+        ("--optimizer LBFGS --optimizer_line_search_fn wolfe", "strong_wolfe"),
+    ],
+)
+def test_a_bad_optimizer_setting_is_refused_before_training(cli, flags, cause):
+    assert cause in cli.refusal(QUICK, flags)
+    assert not Path("work/args.txt").exists()
 
 
 @pytest.mark.parametrize("frequency", [1, 100])
@@ -144,7 +144,7 @@ def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint(cli, register
 
     register("loss", Diverging)
     screen = cli.attempt(QUICK, f"--loss Diverging --total_epochs 3 --log_frequency {frequency}")
-    assert screen.status == 1 and "not finite at step 5 (samples" in screen.err
+    assert screen.status == 1 and "not finite at step 5, on samples" in screen.err
     checkpoint = torch.load(f"work/{LATEST}", weights_only=True)
     assert checkpoint["epoch"] == 1
     assert all(tensor.isfinite().all() for tensor in checkpoint["state_dict"].values())
@@ -184,37 +184,93 @@ def test_uneven_replicas_weigh_by_their_samples():
     torch.testing.assert_close(gathered.mean(), nn.L1Loss()(module.model(inputs), target))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("fp16", [False, True])
-def test_gpus_agree_with_the_cpu(fp16):
-    model, devices = nn.Linear(4, 1), Devices(list(range(torch.cuda.device_count())))
-    batch = Batch(torch.randn(7, 4), torch.randn(7, 1), {}, list(range(7)))
-    expected = nn.L1Loss()(model(batch.inputs), batch.target).item()
-    network = Network(ModelAndLoss(model, nn.L1Loss(), Task()), devices, fp16, trains=True)
-    losses, _ = network(batch.to(devices.main))
-    assert losses["L1Loss"].item() == pytest.approx(expected, rel=1e-2 if fp16 else 1e-5)
+def test_the_core_trains_another_task_with_lists_and_dicts(cli, register):
+    class Plain(Task): ...
 
+    class Sum(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(1, 1, bias=False)
 
-def test_the_core_trains_a_task_that_is_not_flow(cli, register):
-    class Line(Task):
-        def prepare(self, item, phase):
-            return Sample(item, 2 * item)
+        def forward(self, inputs):
+            return {"y": self.layer(sum(inputs["terms"]))}
+
+    class Squared(nn.Module):
+        def forward(self, output, target):
+            return (output["y"] - target["y"]).square().mean()
 
     def points():
-        return torch.linspace(-1, 1, 8)[:, None]
+        xs = np.linspace(-0.5, 0.5, 8, dtype=np.float32)[:, None]
+        return [({"terms": [x, x]}, {"y": 4 * x}) for x in xs]
 
-    def slope():
-        return nn.Linear(1, 1, bias=False)
-
-    for kind, factory in {
-        "task": Line,
-        "dataset": points,
-        "model": slope,
-        "loss": nn.MSELoss,
-    }.items():
+    for kind, factory in {"task": Plain, "dataset": points, "model": Sum, "loss": Squared}.items():
         register(kind, factory)
     cli(
-        "--task Line --model slope --loss MSELoss --optimizer SGD --optimizer_lr 1 -nw 0",
+        "--task Plain --model Sum --loss Squared --optimizer SGD --optimizer_lr 1 -nw 0",
         "--training_dataset points --validation_dataset points --total_epochs 10",
     )
-    assert weights("work/slope_model_best.pth.tar")["weight"].item() == pytest.approx(2, abs=1e-4)
+    assert weights("work/Sum_model_best.pth.tar")["layer.weight"].item() == pytest.approx(
+        2, abs=1e-4
+    )
+
+
+def test_total_steps_ends_in_mid_epoch_and_can_be_raised(cli, towards_3_4):
+    cli(towards_3_4, "--optimizer_lr 0.5 --total_steps 3")
+    assert (result()["epoch"], result()["step"], flow_in()) == (2, 3, [0.75, 0.75])
+    cli("--resume --total_steps 5")
+    assert [row["epoch"] for row in logged(phase="training")] == [1, 1, 2, 2, 3]
+
+
+def test_the_default_of_total_epochs_does_not_cut_total_steps_short(cli, towards_3_4):
+    cli(towards_3_4, "--start_epoch 10000 --total_steps 4")
+    assert result()["epoch"] == 10001
+
+
+def test_early_stop(cli, towards_3_4):
+    # The EPE goes 1, 2, 1, 2: the flow swings between (3, 3) and (3, 6).
+    flags = "--optimizer_lr 6 --train_n_batches 1 --validation_frequency 1 --early_stop 3"
+    assert "Stopping early" in cli(towards_3_4, flags).out
+    assert (result()["epoch"], result()["best"]["epoch"]) == (4, 1)
+    assert "has finished" in cli("--resume").out
+    assert "needs validation" in cli.refusal(towards_3_4, flags, "--skip_validation")
+
+
+def test_no_bias_decay_spares_vectors_also_after_a_resume(cli):
+    flags = f"{QUICK} --optimizer AdamW --optimizer_weight_decay 0.5 --no_bias_decay"
+    cli(flags)
+    cli("--resume --total_epochs 2 --optimizer_weight_decay 0.25")
+    updater = torch.load(f"work/{LATEST}", weights_only=True)["training"]["updater"]
+    decay_of = {
+        updater["names"][number]: group["weight_decay"]
+        for group in updater["optimizer"]["param_groups"]
+        for number in group["params"]
+    }
+    assert decay_of == {name: 0.25 * name.endswith("weight") for name in decay_of}
+    assert "has no effect" in cli(QUICK, "--no_bias_decay").err
+
+
+def test_a_random_seed_is_drawn_and_recorded(cli):
+    for folder in "ab":
+        cli(QUICK, "--seed random --save", folder)
+    cli("--config a/config.yaml --save again")
+    assert same_weights(f"a/{LATEST}", f"again/{LATEST}")
+    assert not same_weights(f"a/{LATEST}", f"b/{LATEST}")
+
+
+def test_a_non_finite_loss_names_the_files(cli, register, towards_3_4):
+    screen = cli.attempt(towards_3_4, "--model_u inf -b 4")
+    assert "3 (sintel/training/final/a/frame_0004.png)" in screen.err
+
+
+def test_profile_times_each_part_and_leaves_the_run_alone(cli):
+    cli(QUICK)
+    before = contents("work")
+    out = cli(QUICK, "--profile").out
+    times = dict(re.findall(r"(loading|forward|backward|update|total) +([\d.]+) ms", out))
+    *shares, total = map(float, times.values())
+    assert len(shares) == 4 and min(shares) > 0 and sum(shares) == pytest.approx(total, abs=0.3)
+    trace = json.loads(Path("work/profile/trace.json").read_text())
+    assert {"loading", "forward", "backward"} <= {
+        event.get("name") for event in trace["traceEvents"]
+    }
+    assert before.items() <= contents("work").items()

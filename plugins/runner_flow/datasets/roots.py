@@ -23,6 +23,7 @@ def find_root(
     sought: str,
     usual: tuple[str, ...] = (),
     inner: tuple[str, ...] = (),
+    advice: str = "",
 ) -> Path:
     """`root`, or else the one folder just above or below it that holds the data.
 
@@ -33,6 +34,7 @@ def find_root(
         usual: Paths below `root` that win over any other.
         inner: Names of folders inside the dataset. Only from those is the parent tried, so that
             an empty folder never stands for whatever lies beside it.
+        advice: Ends the error if nothing is found.
     """
     if not root.exists():
         raise MissingData(f"{root} does not exist", parameter="root")
@@ -45,7 +47,8 @@ def find_root(
     found = [folder for folder in likely if holds_data(folder)][:1]
     found = found or [root / name for name in names_in(root) if _holds(holds_data, root / name)]
     if not found:
-        raise UserError(f"found no {sought} in {root} or one level from it", parameter="root")
+        cause = f"found no {sought} in {root} or one level from it"
+        raise UserError(f"{cause}; {advice}" if advice else cause, parameter="root")
     if len(found) > 1:
         names = ", ".join(folder.name for folder in found[:5]) + ", ..." * (len(found) > 5)
         raise UserError(f"several folders in {root} would do ({names}); name one", parameter="root")

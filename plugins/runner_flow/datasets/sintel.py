@@ -34,6 +34,7 @@ class MpiSintel(PairFiles):
             sought,
             usual=("training", "flow/training"),
             inner=_FOLDERS,
+            advice=f"a plain folder of frames needs --{slot} ImagesFromFolder",
         )
         pairs = _list_pairs(root, dstype)
         if not pairs:
@@ -66,22 +67,24 @@ def _list_pairs(root: Path, dstype: str) -> list[Pair]:
     for scene in names_in(root / dstype):
         frames = _by_number(root / dstype / scene, "png")
         flows = _by_number(root / "flow" / scene, "flo")
-        starts = {number for number in frames if number + 1 in frames}
-        for number in sorted(starts | (flows.keys() if frames else set())):
-            if number not in starts:
-                absent = number if number not in frames else number + 1
-                missing.append(root / dstype / scene / f"frame_{absent:04d}.png")
-            elif labelled and number not in flows:
-                missing.append(root / "flow" / scene / f"frame_{number:04d}.flo")
+        starts = {(prefix, n) for prefix, n in frames if (prefix, n + 1) in frames}
+        for prefix, number in sorted(starts | (flows.keys() if frames else set())):
+            this, following = (prefix, number), (prefix, number + 1)
+            if this not in starts:
+                missing.append(
+                    root / dstype / scene / f"{prefix}{number + (this in frames):04d}.png"
+                )
+            elif labelled and this not in flows:
+                missing.append(root / "flow" / scene / f"{prefix}{number:04d}.flo")
             else:
-                pairs.append(Pair(frames[number], frames[number + 1], flows.get(number)))
+                pairs.append(Pair(frames[this], frames[following], flows.get(this)))
     if pairs:
         warn_of_incomplete(missing)
     return pairs
 
 
-def _by_number(folder: Path, extension: str) -> dict[int, Path]:
+def _by_number(folder: Path, extension: str) -> dict[tuple[str, int], Path]:
     # Any prefix, as in flownet2-pytorch: people lay their own data out like Sintel's.
-    pattern = re.compile(rf"\D*(\d+)\.{extension}", re.IGNORECASE)
+    pattern = re.compile(rf"(.*?)(\d+)\.{extension}", re.IGNORECASE)
     matches = filter(None, map(pattern.fullmatch, names_in(folder)))
-    return {int(match[1]): folder / match[0] for match in matches}
+    return {(match[1], int(match[2])): folder / match[0] for match in matches}

@@ -142,3 +142,9 @@ def test_iext():
     assert first_frames(ImagesFromFolder(".", iext=".JPG")) == ["1.jpg"]
     with pytest.raises(UserError, match=r"two \.bmp frames, and \. holds 2 \.jpg, 3 \.png"):
         ImagesFromFolder(".", iext="bmp")
+
+
+def test_any_prefix_makes_a_series_of_its_own():
+    for name in ("cam1_0001", "cam1_0002", "cam2_0002", "cam2_0003"):
+        write_frame(f"mine/clean/a/{name}.png")
+    assert first_frames(MpiSintelClean("mine")) == ["cam1_0001.png", "cam2_0002.png"]

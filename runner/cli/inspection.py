@@ -1,0 +1,93 @@
+"""`runner inspect`: what a checkpoint holds. It builds nothing and imports nothing from it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner.callbacks.screen import format_scores
+from runner.components.text import to_text
+from runner.config.resolve import find_task
+from runner.console import console, notice
+from runner.engine.checkpoints import Checkpoint, read_checkpoint
+from runner.engine.folder import checkpoint_in, no_checkpoint_in
+from runner.errors import UserError
+
+_USAGE = "usage: runner inspect FILE|FOLDER"
+
+
+def inspect_checkpoint(arguments: Sequence[str]) -> None:
+    if {"-h", "--help"} & {*arguments}:
+        print(f"{_USAGE}\n\nShow a checkpoint's architecture, scores, training data and config.")
+        return
+    if len(arguments) != 1:
+        raise UserError(_USAGE)
+    path = Path(arguments[0])
+    found = checkpoint_in(path, best=False) if path.is_dir() else path
+    if found is None:
+        raise no_checkpoint_in(path)
+    checkpoint = read_checkpoint(found, "")
+    try:
+        _show(checkpoint)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise UserError(f"{checkpoint}: its stored scores or history are damaged") from None
+
+
+def _show(checkpoint: Checkpoint) -> None:
+    tensors = [value for value in checkpoint.weights.values() if torch.is_tensor(value)]
+    notice(f"File: {checkpoint.path}")
+    notice(f"Architecture: {_architecture(checkpoint)}")
+    notice(f"Weights: {sum(map(torch.numel, tensors)):,} values in {len(tensors):,} tensors")
+    progress = checkpoint.training.get("progress")
+    step = f", step {progress['step']:,}" if progress else ""
+    resumable = "can be resumed exactly" if progress else "holds no training state"
+    notice(f"Epoch {checkpoint.epoch}{step}; it {resumable}")
+
+    with console.section("Scores", timed=False):
+        for line in _scores(checkpoint) or ["none"]:
+            notice(line)
+    with console.section("Trained on, oldest first", timed=False):
+        for line in [*map(_describe, checkpoint.history)] or ["not recorded"]:
+            notice(line)
+    if checkpoint.config:
+        with console.section("Config", timed=False):
+            for flag, value in checkpoint.config.items():
+                notice(f"{flag}: {to_text(value)}")
+
+
+def _architecture(checkpoint: Checkpoint) -> str:
+    flags = checkpoint.config
+    if not flags:
+        choice = find_task([]).recognise(checkpoint.weights)
+        flags = choice.as_flags("model") if choice else {"model": "not recognised"}
+    parameters = {f.removeprefix("model_"): v for f, v in flags.items() if f.startswith("model_")}
+    return f"{flags['model']}{_in_brackets(parameters)}"
+
+
+def _scores(checkpoint: Checkpoint) -> list[str]:
+    scores = checkpoint.scores
+    if not scores:
+        best = {name: value for name, value in checkpoint.best.items() if math.isfinite(value)}
+        return [f"best: {format_scores(best)}"] if best else []
+    others = {f"best by {name}": best for name, best in scores["other_bests"].items()}
+    return [
+        f"{title}, at epoch {entry['epoch']} on {entry['samples']:,} samples: "
+        + format_scores(entry["metrics"])
+        for title, entry in {"last": scores, "best": scores["best"], **others}.items()
+        if entry and entry["metrics"]
+    ]
+
+
+def _describe(entry: Mapping[str, Any]) -> str:
+    part = f"{entry['part']}: " if "part" in entry else ""
+    if "dataset" not in entry:
+        return f"{part}unknown data, behind the weights of {entry['weights']}"
+    data = f"{entry['dataset']}{_in_brackets(entry['parameters'])}"
+    return f"{part}{entry['steps']:,} steps on {entry['samples']:,} samples of {data}"
+
+
+def _in_brackets(parameters: Mapping[str, Any]) -> str:
+    given = [f"{name} {to_text(value)}" for name, value in parameters.items() if value is not None]
+    return f" ({', '.join(given)})" if given else ""

@@ -1,0 +1,31 @@
+"""`--print_config`: each setting, and where it came from."""
+
+from collections.abc import Sequence
+
+from colorama import Fore
+
+from runner.components.signature import REQUIRED
+from runner.components.text import to_text
+from runner.config.config import DEFAULT, Layer, Setting
+from runner.console import console
+from runner.engine.origin import configure
+from runner.engine.world import World
+
+
+def print_config(layers: Sequence[Layer]) -> None:
+    stages = configure(layers, World()).stages
+    for flag, setting in stages[0].config.settings.items():
+        if flag != "print_config":
+            _show(flag, setting)
+    for number, stage in enumerate(stages, start=1):
+        for unit, length in stage.length.items():
+            with console.section(f"stage {number}, {unit}: {length}", timed=False):
+                for flag in (*stage.own_flags, *stage.overridden):
+                    if flag in stage.config.settings:
+                        _show(flag, stage.config.settings[flag])
+
+
+def _show(flag: str, setting: Setting) -> None:
+    value = "(required)" if setting.value is REQUIRED else to_text(setting.value)
+    colour = "" if setting.source == DEFAULT else Fore.MAGENTA
+    console.say(f"{f'{flag}: {value}':<50}  # {setting.source}", colour)

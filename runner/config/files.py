@@ -1,0 +1,102 @@
+"""Config files and recipes as layers."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from runner.components.discovery import recipes
+from runner.config.config import Layer
+from runner.config.options import ALIASES
+from runner.config.resolve import STAGES, resolve_options
+from runner.config.slots import slot_of
+from runner.config.syntax import parse_file
+from runner.errors import UserError, nearest
+
+#: The version of config.yaml. A file without the key `format` is of the first.
+FORMAT = 1
+_MOST_FILES = 100
+
+
+def with_config_files(layers: Sequence[Layer]) -> list[Layer]:
+    """`layers`, on top of the files that their `--config` names."""
+    named = [layer.without(lambda flag: flag != "config") for layer in layers]
+    files: list[Layer] = []
+    for name in resolve_options(named).config:
+        _stack(name, Path(), "--config", (), files)
+    return [*files, *layers]
+
+
+def default_folder(config_names: Sequence[str]) -> Path:
+    return Path("work", "_".join(Path(name).stem for name in config_names))
+
+
+def read_config(path: Path, source: str) -> dict[str, Any]:
+    """A file's values by flag name. `extends` and `stages` are among them."""
+    try:
+        values = _flattened(parse_file(path))
+        version = str(values.pop("format", FORMAT))
+        if not version.isdecimal() or int(version[:9]) > FORMAT:
+            raise UserError(f"its format ({version}) is newer than this runner's ({FORMAT})")
+        if "config" in values:
+            raise UserError("a file builds on another with `extends`, not with `config`")
+        if isinstance(values.get(STAGES), list | tuple):
+            values[STAGES] = [_flattened(stage) for stage in values[STAGES]]
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from None
+    return values
+
+
+def _stack(name: str, base: Path, asker: str, chain: tuple[Path, ...], files: list[Layer]) -> None:
+    """Append the files that one extends, and then itself."""
+    path, source = _locate(name, base, asker)
+    if path.resolve() in chain:
+        raise UserError(f"{asker} {name}: these files extend each other in a circle")
+    if len(files) + len(chain) >= _MOST_FILES:
+        raise UserError(f"{asker} {name}: over the limit of {_MOST_FILES} config files")
+    values = read_config(path, source)
+    parents = values.pop("extends", None) or []
+    for parent in parents if isinstance(parents, list | tuple) else [parents]:
+        _stack(str(parent), path.parent, f"{source}: extends", (*chain, path.resolve()), files)
+    files.append(Layer(source, values))
+
+
+def _locate(name: str, base: Path, asker: str) -> tuple[Path, str]:
+    path = base / os.path.expanduser(name)  # noqa: PTH111 (Path's raises at an unknown user)
+    if os.path.isfile(path):  # noqa: PTH113 (Path's raises at a name that is too long)
+        return path, str(path)
+    known = recipes()
+    if name in known:
+        return known[name], name
+    match = nearest(name, known)
+    advice = f"did you mean {match}?" if match else f"the recipes are {', '.join(known)}"
+    raise UserError(f"{asker} {name}: there is no such file or recipe; {advice}")
+
+
+def _flattened(settings: Any) -> dict[str, Any]:
+    if not isinstance(settings, Mapping):
+        raise UserError(f"expected settings like `batch_size: 4`; got {str(settings)[:60]!r}")
+    flat: dict[str, Any] = {}
+    for flag, value in _flags_in(settings):
+        if flag in flat:
+            raise UserError(f"{flag} is given twice")
+        flat[flag] = value
+    return flat
+
+
+def _flags_in(settings: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        flag = _as_flag(key)
+        flag = ALIASES.get(f"--{flag}", flag)
+        slot = slot_of(flag)
+        if not (slot and slot.name == flag and isinstance(value, Mapping)):
+            yield flag, value
+            continue
+        # `name` is the class too, unless `class` is there: some classes have such a parameter.
+        class_key = "class" if "class" in value else "name"
+        for inner, item in value.items():
+            yield (flag if inner == class_key else f"{flag}_{_as_flag(inner)}"), item
+
+
+def _as_flag(key: Any) -> str:
+    return str(key).strip().removeprefix("--").replace("-", "_")

@@ -1,0 +1,118 @@
+"""Stages: stretches of one run, each with a length and with settings that change from then on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from runner.components import values
+from runner.components.text import to_text, to_words
+from runner.config.config import Config, Layer
+from runner.config.options import DEVICE_CHOICE, MODE, STARTING, UNSTORED
+from runner.config.resolve import STAGES, context_of, resolve
+from runner.config.slots import slot_of
+from runner.errors import UserError
+
+_MOST_STAGES = 1000
+_LENGTH = values.ruled(values.INT, values.at_least(1))
+_WHOLE_RUN = (
+    *(*UNSTORED, *STARTING, *MODE, *DEVICE_CHOICE, STAGES),
+    *("task", "plugin", "model", "init", "seed", "total_epochs", "total_steps", "no_checkpoints"),
+)
+_SCHEDULE_FLAGS = ("schedule_lr_frequency", "schedule_lr_fraction", "schedule_unit")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A run without `stages:` has one stage, with no length.
+
+    Args:
+        config: The settings in force.
+        epochs: Its length, if that is in epochs.
+        steps: Its length, if that is in steps.
+        own_flags: The flags that it sets itself.
+        overridden: Those that it would set, but for a higher layer.
+    """
+
+    config: Config
+    epochs: int | None = None
+    steps: int | None = None
+    own_flags: tuple[str, ...] = ()
+    overridden: tuple[str, ...] = ()
+
+    @property
+    def length(self) -> dict[str, int]:
+        return {unit: n for unit, n in (("epochs", self.epochs), ("steps", self.steps)) if n}
+
+    @property
+    def sets_optimizer(self) -> bool:
+        return any(self.config.slots["optimizer"].owns(flag) for flag in self.own_flags)
+
+    @property
+    def sets_schedule(self) -> bool:
+        return self.sets_optimizer or any(map(is_schedule_flag, self.own_flags))
+
+
+def is_schedule_flag(flag: str) -> bool:
+    return flag in _SCHEDULE_FLAGS or flag.split("_")[0] == "scheduler"
+
+
+def resolve_stages(layers: Sequence[Layer]) -> list[Stage]:
+    """Overlays add up, and sit just above the layer that lists them: later layers win."""
+    listing = [position for position, layer in enumerate(layers) if STAGES in layer.values]
+    entries = _entries(layers[listing[-1]]) if listing else []
+    if not entries:
+        return [Stage(resolve(layers))]
+    below, above = list(layers[: listing[-1] + 1]), layers[listing[-1] + 1 :]
+    owner, stages = below[-1], []
+    for number, entry in enumerate(entries, start=1):
+        source = f"{owner.source}, stage {number}"
+        overlay = replace(owner, source=source, values=entry)
+        overlay = overlay.without(lambda key: key in ("epochs", "steps"))
+        if fixed := [flag for flag in overlay.values if flag in _WHOLE_RUN]:
+            advice = "; a stage's length is `epochs` or `steps`" * fixed[0].startswith("total_")
+            raise UserError(f"{source}: {fixed[0]} holds for the whole run{advice}")
+        below.append(overlay)
+        config = resolve([*below, *above])
+        own = tuple(flag for flag, setting in config.settings.items() if setting.source == source)
+        lost = tuple(flag for flag in overlay.values if flag not in own)
+        stages.append(Stage(config, *_length(entry, source), own, lost))
+    return stages
+
+
+def stored_run(stages: Sequence[Stage], stored: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """One config for the whole run, from each stage's settings in plain values."""
+    if not stages[0].length:
+        return dict(stored[0])
+    entries: list[dict[str, Any]] = [stages[0].length]
+    for stage, now, before in zip(stages[1:], stored[1:], stored, strict=False):
+        differs = {flag for flag in now if flag not in before or before[flag] != now[flag]}
+        overlay = {
+            flag: value
+            for flag, value in now.items()
+            if flag in (*differs, *stage.own_flags) or ((s := slot_of(flag)) and s.name in differs)
+        }
+        entries.append(stage.length | overlay)
+    return {**stored[0], STAGES: entries}
+
+
+def _entries(layer: Layer) -> Sequence[Mapping[str, Any]]:
+    entries, context = layer.values[STAGES], context_of(STAGES, layer.source)
+    if [word.lower() for word in to_words(entries)] == ["none"]:
+        return []
+    if not isinstance(entries, list | tuple) or not all(isinstance(e, Mapping) for e in entries):
+        raise UserError(f"{context}: expected a list of settings in a config file, or none")
+    if len(entries) > _MOST_STAGES:
+        raise UserError(f"{context}: over the limit of {_MOST_STAGES:,} stages")
+    return entries
+
+
+def _length(entry: Mapping[str, Any], source: str) -> tuple[int | None, int | None]:
+    if ("epochs" in entry) == ("steps" in entry):
+        raise UserError(f"{source}: give its length as either `epochs` or `steps`")
+    unit = "epochs" if "epochs" in entry else "steps"
+    try:
+        length = _LENGTH.read(entry[unit])
+    except ValueError:
+        got = to_text(entry[unit])[:200]
+        raise UserError(f"{source}: {unit}: expected {_LENGTH.expected}; got {got}") from None
+    return (length, None) if unit == "epochs" else (None, length)

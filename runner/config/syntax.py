@@ -1,0 +1,138 @@
+"""A config file's text to nested dicts and lists, in whichever language it is written."""
+
+import ast
+import codecs
+import inspect
+import json
+import re
+import tomllib
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runner.errors import UserError
+
+LARGEST_FILE = 2**20
+_MOST_VALUES = 100_000
+_YAML_SPELLINGS = {"": None, "~": None, "null": None, ".inf": "inf", "-.inf": "-inf"}
+
+
+def parse_file(path: Path) -> Any:
+    """Raises UserError, whose message does not name the file."""
+    parse = PARSERS.get(path.suffix.lower())
+    if parse is None:
+        raise UserError(f"a config's name ends in {', '.join(PARSERS)}")
+    try:
+        with path.open("rb") as file:
+            raw = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise UserError(str(error.strerror).lower()) from None
+    if len(raw) > LARGEST_FILE:
+        raise UserError(f"it is over the limit of {LARGEST_FILE // 2**20} MiB")
+    try:
+        return parse(_decode(raw), path)
+    except RecursionError:
+        raise UserError("it is nested too deeply, or contains itself") from None
+
+
+def _decode(raw: bytes) -> str:
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UserError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+    # Text that is pasted from a web page is indented with no-break spaces.
+    text = re.sub(r"\r\n?", "\n", text)
+    return re.sub(r"(?m)^[ \xa0]+|(?<=[:=,-])\xa0", lambda blanks: " " * len(blanks[0]), text)
+
+
+def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise UserError(f"{key} is given twice")
+        mapping[key] = value
+    return mapping
+
+
+def _parse_yaml(text: str, path: Path) -> Any:
+    """Scalars stay text, for flags' types to read: PyYAML takes 1e-4 for text and 010 for 8."""
+    seen = 0
+
+    def convert(node: yaml.Node) -> Any:
+        nonlocal seen
+        seen += 1
+        if seen > _MOST_VALUES:  # aliases can multiply a small file
+            raise UserError(f"it is over the limit of {_MOST_VALUES:,} values")
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style else _YAML_SPELLINGS.get(node.value.lower(), node.value)
+        if isinstance(node, yaml.SequenceNode):
+            return [convert(item) for item in node.value]
+        mapping = _unique((str(convert(key)), convert(value)) for key, value in node.value)
+        merged = mapping.pop("<<", [])
+        for other in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(other, dict):
+                raise UserError(f"line {node.start_mark.line + 1}: << takes a mapping")
+            mapping = other | mapping
+        return mapping
+
+    try:
+        root = yaml.compose(re.sub(r"(?m)[ \t]+$", "", text), yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        problem = "YAML takes spaces, not tabs" if "'\\t'" in str(error.problem) else error.problem
+        raise UserError(f"line {mark.line + 1 if mark else 1}: {problem}") from None
+    except yaml.YAMLError:
+        raise UserError("it holds characters that are not text") from None
+    return convert(root) if root else {}
+
+
+def _parse_json(text: str, path: Path) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_unique)
+    except ValueError as error:
+        raise UserError(f"not valid JSON: {error}") from None
+
+
+def _parse_toml(text: str, path: Path) -> Any:
+    try:
+        return tomllib.loads(text)
+    except ValueError as error:
+        raise UserError(f"not valid TOML: {error}") from None
+
+
+def _parse_python(text: str, path: Path) -> Any:
+    """The file's variables, but for imports, functions and names that start with _."""
+    names: dict[str, Any] = {"__file__": str(path), "__name__": "config"}
+    try:
+        exec(compile(text, path, "exec"), names)
+    except SyntaxError as error:
+        raise UserError(f"line {error.lineno}: {error.msg}") from None
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)] or [1]
+        raise UserError(f"line {lines[-1]}: {error!r}") from None
+    imported = {
+        alias.asname or alias.name.split(".")[0]
+        for node in ast.walk(ast.parse(text))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
+    return {
+        name: value
+        for name, value in names.items()
+        if not (name.startswith("_") or name in imported or inspect.isfunction(value))
+    }
+
+
+PARSERS: dict[str, Callable[[str, Path], Any]] = {
+    ".yaml": _parse_yaml,
+    ".yml": _parse_yaml,
+    ".json": _parse_json,
+    ".toml": _parse_toml,
+    ".py": _parse_python,
+}

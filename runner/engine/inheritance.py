@@ -1,0 +1,93 @@
+"""Which of a checkpoint's settings a new command takes over."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from runner.components.text import to_words
+from runner.config.config import COMMAND_LINE, FALLBACK, Layer
+from runner.config.options import DEVICE_CHOICE, MODE, STARTING, UNSTORED, Options
+from runner.config.resolve import find_task
+from runner.config.slots import slot_of
+from runner.engine.checkpoints import Checkpoint
+from runner.errors import UserError
+
+_NEVER_INHERITED = (*UNSTORED, *STARTING, *MODE, "plugin")
+
+
+def inherited_layers(
+    checkpoint: Checkpoint, options: Options, layers: Sequence[Layer]
+) -> list[Layer]:
+    source = str(checkpoint.path)
+    stored = Layer(source, checkpoint.config, trusted=False)
+    task = find_task([stored.without(lambda flag: flag != "task"), *layers])
+    if not checkpoint.config:
+        model = task.recognise(checkpoint.weights)
+        return [Layer(source, model.as_flags("model"))] if model else []
+
+    if checkpoint.flag == "resume" and options.trains:
+        values = checkpoint.training.get("config", checkpoint.config)
+        fallbacks = checkpoint.training.get("fallbacks", checkpoint.fallbacks)
+        if any(_slot(flag) == "training_dataset" for layer in layers for flag in layer.values):
+            # What went with the old training data is chosen anew.
+            outdated = {*fallbacks} - {"training_dataset"}
+            values = {flag: v for flag, v in values.items() if _slot(flag) not in outdated}
+        if any(flag in DEVICE_CHOICE for layer in layers for flag in layer.values):
+            values = {flag: v for flag, v in values.items() if flag not in DEVICE_CHOICE}
+        whole = Layer(source, values, trusted=False).without(_NEVER_INHERITED.__contains__)
+        filled_in = {
+            flag: value for flag, value in whole.values.items() if _slot(flag) in fallbacks
+        }
+        return [Layer(FALLBACK, filled_in, trusted=False), whole.without(filled_in.__contains__)]
+
+    # Scoring and inference take the run's model and data, but none of its limits.
+    def is_wanted(flag: str) -> bool:
+        slot = slot_of(flag)
+        if flag in ("task", *task.weight_options) or (slot and slot.kind == "model"):
+            return True
+        if checkpoint.flag != "resume":
+            return False
+        if slot and slot.kind == "dataset":
+            return slot.name not in checkpoint.fallbacks
+        return not options.inference and (flag == "metrics" or _slot(flag) == "loss")
+
+    return [stored.without(lambda flag: not is_wanted(flag))]
+
+
+def _slot(flag: str) -> str | None:
+    slot = slot_of(flag)
+    return slot.name if slot else None
+
+
+def importing_flags(values: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The settings that import code, which every command has to give for itself."""
+    flags = {"plugin": to_words(values.get("plugin") or [])}
+    flags |= {
+        f: [v] for f, v in values.items() if f == _slot(f) and isinstance(v, str) and "." in v
+    }
+    return {flag: words for flag, words in flags.items() if words}
+
+
+def needing_imports(
+    what: str, stored: Mapping[str, Any], layers: Sequence[Layer]
+) -> UserError | None:
+    """An error with the whole command, if the one typed lacks imports that a stored run made."""
+    typed = {
+        flag: to_words(words)
+        for layer in layers
+        if layer.source == COMMAND_LINE
+        for flag, words in layer.values.items()
+    }
+    needed = importing_flags(stored)
+    flags = typed | {flag: words for flag, words in needed.items() if flag not in typed}
+    if flags == typed:
+        return None
+    return UserError(
+        f"{what}: its run imported code, which loading never does. If you trust that code, "
+        f"run: {as_command(flags)}"
+    )
+
+
+def as_command(flags: Mapping[str, Sequence[str]]) -> str:
+    words = [word for flag, values in flags.items() for word in (f"--{flag}", *values)]
+    return shlex.join(["runner", *words])

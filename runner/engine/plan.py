@@ -1,0 +1,83 @@
+"""A run's stages with their data, all read and checked before the first one starts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from runner.config.stages import Stage, stored_run
+from runner.console import console, notice
+from runner.engine.batching import Batching
+from runner.engine.build import build_task
+from runner.engine.datasets import build_datasets, wanted_slots
+from runner.engine.devices import Devices
+from runner.engine.progress import Progress, foresee
+from runner.engine.randomness import seed_everything
+from runner.errors import UserError
+from runner.task import Task
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything but `stages` and `stored` is by stage index, for the stages still to come.
+
+    Args:
+        stages: With the dataset fallbacks that were taken.
+        stored: Each stage's settings in plain values.
+        datasets: By names such as "training" and "validation2".
+        batchings: Those of the training sets.
+        resume_command: What goes on with this run.
+    """
+
+    stages: Sequence[Stage]
+    stored: Sequence[dict[str, Any]]
+    tasks: Mapping[int, Task]
+    datasets: Mapping[int, Mapping[str, Any]]
+    batchings: Mapping[int, Batching]
+    resume_command: str
+
+    def stored_run(self) -> dict[str, Any]:
+        """What config.yaml holds. A run that does not train has no use for stages."""
+        if self.batchings:
+            return stored_run(self.stages, self.stored)
+        return self.stored[min(self.datasets)]
+
+    def record_start(self, flag: str, value: Any) -> None:
+        for stored in self.stored:
+            stored[flag] = value
+
+    def foresee(self, progress: Progress) -> Progress:
+        return foresee(self.stages, self.batchings, progress, last=len(self.stages) - 1)
+
+    def schedule_length(self, progress: Progress) -> tuple[int, int]:
+        """The epochs and steps from the schedule's start to the next stage that sets its own."""
+        last = progress.stage
+        while last + 1 < len(self.stages) and not self.stages[last + 1].sets_schedule:
+            last += 1
+        end = foresee(self.stages, self.batchings, progress, last)
+        return end.latest_epoch - progress.schedule_start[0], end.step - progress.schedule_start[1]
+
+
+def make_plan(stages: Sequence[Stage], first: int, devices: Devices, resume_command: str) -> Plan:
+    stages, tasks, datasets, batchings = list(stages), {}, {}, {}
+    for index in range(first, len(stages) if stages[first].config.options.trains else first + 1):
+        stage, options = stages[index], stages[index].config.options
+        title = f" of stage {index + 1}" if len(stages) > 1 else ""
+        tasks[index] = build_task(stage.config)
+        seed_everything(int(options.seed))
+        with console.section(f"Reading the datasets{title}"):
+            config, datasets[index] = build_datasets(stage.config, tasks[index])
+            if stage.overridden:
+                notice(f"Later settings win over this stage's {', '.join(stage.overridden)}")
+        stages[index] = replace(stage, config=config)
+        if "training" in datasets[index]:
+            size = len(datasets[index]["training"])
+            batchings[index] = Batching.of(size, "training", options, devices)
+        elif options.trains and (stage.length or options.profile):
+            raise UserError(f"--training_dataset: there is no data for the training{title}")
+    stored = [
+        stage.config.stored(
+            datasets.get(index) or [s.data_name for s in wanted_slots(stage.config)]
+        )
+        for index, stage in enumerate(stages)
+    ]
+    return Plan(stages, stored, tasks, datasets, batchings, resume_command)

@@ -1,0 +1,120 @@
+"""How far a run has come, and how far it has to go."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from runner.config.stages import Stage
+from runner.engine.batching import Batching
+
+
+@dataclass
+class Progress:
+    """A run's place, and its scores so far. All plain values, since checkpoints hold them.
+
+    Args:
+        epoch: The last epoch that is complete.
+        position: How many samples of the next epoch have been trained on.
+        step: How many steps have been taken in all.
+        stage: The index of the present stage.
+        stage_start: The epoch and step at which that began.
+        schedule_start: Those at which the learning rate's schedule began.
+        owes_validation: Whether the present weights are due to be validated.
+        owes_baseline: The same for loaded weights, whose score steers nothing.
+        last: The latest validation: its metrics, samples, epoch and step.
+        bests: The best validation by each score, the main one first.
+        validation_data: The sample count and a checksum of each set that `bests` are scores on.
+        to_beat: The best main score in this stage, with its sign turned so that lower is better.
+        stale: How many validations in a row have not beaten it.
+        history: The data that the weights have been trained on.
+    """
+
+    epoch: int = 0
+    position: int = 0
+    step: int = 0
+    stage: int = 0
+    stage_start: tuple[int, int] = (0, 0)
+    schedule_start: tuple[int, int] = (0, 0)
+    owes_validation: bool = False
+    owes_baseline: bool = False
+    last: dict[str, Any] = field(default_factory=dict)
+    bests: dict[str, dict[str, Any]] = field(default_factory=dict)
+    validation_data: list[tuple[int, int]] = field(default_factory=list)
+    to_beat: float = math.inf
+    stale: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def after_epoch(cls, epoch: int) -> "Progress":
+        return cls(epoch, stage_start=(epoch, 0), schedule_start=(epoch, 0))
+
+    @property
+    def latest_epoch(self) -> int:
+        """The last epoch that has been trained, if only in part."""
+        return self.epoch + (self.position > 0)
+
+    def begin_stage(self, stage: Stage) -> None:
+        self.epoch, self.position = self.latest_epoch, 0
+        self.stage += 1
+        self.stage_start = (self.epoch, self.step)
+        if stage.sets_schedule:
+            self.schedule_start = self.stage_start
+        self.to_beat, self.stale = math.inf, 0
+
+    def result(self, main_score: str | None) -> dict[str, Any]:
+        """What result.json holds."""
+        others = {name: best for name, best in self.bests.items() if name != main_score}
+        best = self.bests.get(main_score or "")
+        return {"metrics": {}, "samples": 0, **self.last, "best": best, "other_bests": others}
+
+
+def stage_is_over(stages: Sequence[Stage], progress: Progress) -> bool:
+    stage = stages[progress.stage]
+    stops_early = 0 < stage.config.options.early_stop <= progress.stale
+    return stops_early or _has_reached(_stage_end(stage, progress), progress)
+
+
+def run_is_over(stages: Sequence[Stage], progress: Progress) -> bool:
+    if progress.stage == len(stages) - 1:
+        return stage_is_over(stages, progress)
+    return _has_reached(_run_end(stages[progress.stage]), progress)
+
+
+def foresee(
+    stages: Sequence[Stage], batchings: Mapping[int, Batching], progress: Progress, last: int
+) -> Progress:
+    """Where the run will stand when the stage `last` is over, unless it stops early."""
+    place = copy.copy(progress)
+    while True:
+        batching = batchings[place.stage]
+        end_epoch, end_step = _stage_end(stages[place.stage], place)
+        per_epoch = batching.steps()
+        done = per_epoch - batching.steps(place.position)
+        left = int(max(min((end_epoch - place.epoch) * per_epoch - done, end_step - place.step), 0))
+        epochs, steps = divmod(done + left, per_epoch)
+        place.epoch, place.position = place.epoch + epochs, steps * batching.per_step
+        place.step += left
+        if place.stage == last or _has_reached(_run_end(stages[place.stage]), place):
+            return place
+        place.begin_stage(stages[place.stage + 1])
+
+
+def _has_reached(end: tuple[float, float], progress: Progress) -> bool:
+    return progress.epoch >= end[0] or progress.step >= end[1]
+
+
+def _run_end(stage: Stage) -> tuple[float, float]:
+    options = stage.config.options
+    has_other_end = options.total_steps or stage.length
+    unlimited = has_other_end and not stage.config.settings["total_epochs"].changed
+    return math.inf if unlimited else options.total_epochs, options.total_steps or math.inf
+
+
+def _stage_end(stage: Stage, progress: Progress) -> tuple[float, float]:
+    (first_epoch, first_step), (last_epoch, last_step) = progress.stage_start, _run_end(stage)
+    return (
+        min(first_epoch + (stage.epochs or math.inf), last_epoch),
+        min(first_step + (stage.steps or math.inf), last_step),
+    )

@@ -1,0 +1,108 @@
+"""Getting the folder ready for a run, once its inputs have been read."""
+
+import glob
+from collections.abc import Sequence
+
+from runner.callbacks.base import Callback
+from runner.callbacks.plots import Plots
+from runner.callbacks.records import Records, Rewind
+from runner.callbacks.screen import Screen
+from runner.callbacks.tensorboard import TensorBoard
+from runner.config.options import STARTING
+from runner.config.slots import slot_of
+from runner.console import console
+from runner.engine.assembly import Parts
+from runner.engine.checkpoints import Checkpoint
+from runner.engine.origin import Origin
+from runner.engine.progress import Progress
+from runner.engine.scoring import output_folders
+from runner.engine.state import changed_flags, link_aliases
+
+
+def take_over(parts: Parts, origin: Origin) -> list[Callback]:
+    """Go on in place from the folder's latest checkpoint, or else move its files aside.
+
+    Returns what keeps the records.
+    """
+    world, progress, checkpoint = parts.devices.world, origin.progress, origin.checkpoint
+    resumed = checkpoint if checkpoint and checkpoint.is_resumed and parts.updater else None
+    is_latest = world.leads and resumed is not None and parts.folder.has_as_latest(resumed.path)
+    # Under another --start_epoch it would write the same epochs' files again.
+    is_latest = is_latest and resumed is not None and resumed.epoch == progress.epoch
+    rewind = None
+    # Every process has read its inputs by the time that it answers here.
+    if world.gather(is_latest and not parts.config.options.profile)[0] and resumed:
+        if world.leads:
+            link_aliases(parts, progress)  # in case the run was killed before it had made them
+        forget_other_bests(parts, progress, changed_flags(parts, resumed, progress))
+        for flag in STARTING:  # config.yaml repeats the whole run, not its last stretch
+            parts.plan.record_start(flag, resumed.config.get(flag))
+        rewind = Rewind(progress.step, progress.owes_validation or progress.owes_baseline)
+    else:
+        progress.last, progress.bests = {}, {}
+        progress.validation_data = _validation_data(parts)
+        progress.owes_baseline = bool(checkpoint or origin.part_weights)
+        if world.leads:
+            _make_room(parts, origin)
+    recorders = _open_records(parts, progress, rewind) if world.leads else []
+    world.wait_for_all()
+    return recorders
+
+
+def forget_other_bests(parts: Parts, progress: Progress, changed: Sequence[str]) -> None:
+    """Scores on other data or by other metrics do not compare; their checkpoints move aside."""
+    before, now = progress.validation_data, _validation_data(parts)
+    new_flags = any(
+        slot.base == "validation_dataset" for slot in filter(None, map(slot_of, changed))
+    )
+    # With the same flags only the counts are compared: another machine may round differently.
+    compared = slice(None) if new_flags else slice(1)
+    same = [entry[compared] for entry in before] == [entry[compared] for entry in now]
+    if not now or (same and "metrics" not in changed):
+        return
+    if parts.devices.world.leads:
+        paths = [parts.folder.best(), *(parts.folder.best(score) for score in progress.bests)]
+        parts.folder.move_aside(paths, "Validation has changed; the best checkpoints so far")
+    progress.validation_data = now
+    progress.bests, progress.to_beat, progress.stale = {}, float("inf"), 0
+
+
+def _validation_data(parts: Parts) -> list[tuple[int, int]]:
+    feeds = [feed for name, feed in parts.feeds.items() if name.startswith("validation")]
+    own = [(feed.batching.samples, feed.checksum()) for feed in feeds]
+    return parts.devices.world.gather(own)[0]
+
+
+def _make_room(parts: Parts, origin: Origin) -> None:
+    inputs = [origin.checkpoint, *(source for _, source in origin.part_weights)]
+    places = {id(source): source.path.resolve() for source in inputs if source}
+    outputs = output_folders(parts, origin.progress.latest_epoch)
+    if outputs:  # with its siblings, or old pictures would pass for those of the new flow
+        stem = parts.folder.output_stem(parts.config.options.name, origin.progress.latest_epoch)
+        outputs += sorted(stem.parent.glob(f"{glob.escape(stem.name)}-*"))
+    moves = parts.folder.make_room(outputs)
+    moved = {old.resolve(): new for old, new in moves.items()}
+
+    def location(source: Checkpoint) -> str:
+        return str(moved.get(places[id(source)], source.path).absolute())
+
+    # config.yaml names the very files that were read, wherever they are now.
+    if origin.checkpoint:
+        parts.plan.record_start(origin.checkpoint.flag, location(origin.checkpoint))
+    sources = [f"{part}=" * bool(part) + location(source) for part, source in origin.part_weights]
+    parts.plan.record_start("part_weights", sources)
+
+
+def _open_records(parts: Parts, progress: Progress, rewind: Rewind | None) -> list[Callback]:
+    folder, config, stored = parts.folder.records, parts.config, parts.plan.stored_run()
+    console.log_to(folder / "log.txt")
+    records = Records(folder, config, stored, rewind)
+    if config.options.profile:
+        return []
+    recorders = [Screen(), records]
+    if phases := tuple(name for name in parts.feeds if name != "inference"):
+        recorders.append(TensorBoard(folder, parts.task, config.options, stored, phases, rewind))
+    if parts.updater:
+        records.scored(progress.result(parts.main_score(progress)))
+        recorders.append(Plots(folder))
+    return recorders

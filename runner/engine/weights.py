@@ -1,0 +1,98 @@
+"""A model's first weights, and which of them are trained."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
+
+from runner.config.options import Options
+from runner.console import notice
+from runner.engine.checkpoints import Checkpoint
+from runner.errors import UserError, nearest
+
+
+def initialise(model: nn.Module, scheme: str) -> None:
+    fill = {"xavier_uniform": nn.init.xavier_uniform_, "xavier_normal": nn.init.xavier_normal_}
+    for module in model.modules():
+        if isinstance(module, _ConvNd | nn.Linear):
+            fill[scheme](module.weight)
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Any], whole: bool = True) -> None:
+    """Load every one of `weights`, which must also cover the model if `whole`."""
+    wanted = model.state_dict()
+    # BatchNorm got this counter after the published checkpoints were made.
+    missing = [key for key in wanted if key not in weights and "num_batches_tracked" not in key]
+    faults = {
+        "missing": missing if whole else [],
+        "unknown": [key for key in weights if key not in wanted],
+        "of another shape": [
+            f"{key}: {_shape(weights[key])} for {_shape(wanted[key])}"
+            for key in wanted
+            if key in weights and _shape(weights[key]) != _shape(wanted[key])
+        ],
+    }
+    differences = [f"{len(keys)} {fault} ({keys[0]})" for fault, keys in faults.items() if keys]
+    if differences:
+        raise UserError(f"tensors: {', '.join(differences)}")
+    model.load_state_dict(weights, strict=False)
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    return tuple(value.shape) if isinstance(value, torch.Tensor) else None
+
+
+def load_part(model: nn.Module, part: str, checkpoint: Checkpoint) -> None:
+    """Fill the submodule `part`, or with an empty name whichever tensors the checkpoint has."""
+    modules = dict(model.named_modules())
+    if part not in modules:
+        raise UserError(f"--part_weights: the model has no part {part}; {_advice(part, model)}")
+    weights, prefix = checkpoint.weights, f"{part}."
+    if part and any(key.startswith(prefix) for key in weights):  # a whole model: take that part
+        weights = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+    try:
+        load_weights(modules[part], weights, whole=bool(part))
+    except UserError as error:
+        hint = "" if part else f"; to load it into a part, write PART={checkpoint.path}"
+        raise UserError(
+            f"{checkpoint}: it does not fit {part or 'the model'}; {error}{hint}"
+        ) from None
+    notice(f"Weights of {part or f'{len(weights)} tensors'} from {checkpoint.path}")
+
+
+def freeze(model: nn.Module, options: Options) -> list[nn.Module]:
+    """Stop the chosen parameters from learning. Returns the BatchNorms to keep in eval mode."""
+    for pattern in options.freeze:
+        matched = [p for name, p in model.named_parameters() if _matches(name, [pattern])]
+        if not matched:
+            raise UserError(
+                f"--freeze {pattern}: it matches no parameter; {_advice(pattern, model)}"
+            )
+        for parameter in matched:
+            parameter.requires_grad_(False)
+    if options.freeze:
+        frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+        notice(f"{frozen:,} parameters are frozen")
+    # Statistics that went on moving would change a frozen net all the same.
+    return [
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, _BatchNorm)
+        and (options.freeze_batch_norm or _matches(f"{name}.running_mean", options.freeze))
+    ]
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
+
+
+def _advice(mistake: str, model: nn.Module) -> str:
+    match = nearest(mistake, dict(model.named_modules()))
+    parts = ", ".join(dict.fromkeys(name.split(".")[0] for name, _ in model.named_parameters()))
+    return f"did you mean {match}?" if match else f"the model's parts are {parts[:300]}"

@@ -1,0 +1,83 @@
+"""The processes of one run: one, or as many as torchrun has started."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from runner.console import console
+from runner.errors import UserError
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class World:
+    """They talk over gloo, on the CPU, so that agreeing on something never waits for a GPU."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the process that writes records and checkpoints."""
+        return self.rank == 0
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every process's value, by rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with _noticing_a_loss():
+            dist.all_gather_object(values, value)
+        return values
+
+    def highest(self, number: int) -> int:
+        if self.size == 1:
+            return number
+        tensor = torch.tensor(number)
+        with _noticing_a_loss():
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return int(tensor)
+
+    def wait_for_all(self) -> None:
+        self.highest(0)
+
+
+@contextmanager
+def joined_world() -> Iterator[World]:
+    # Cluster shells export WORLD_SIZE to anything; torchrun also sets LOCAL_RANK.
+    size = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+    if size == 1:
+        yield World()
+        return
+    # A group that outlives the run aborts the process, now and then, as Python exits. Imported
+    # later, as the first optimizer does, this module would hold it for good in default arguments.
+    import_module("torch.distributed.nn")
+    dist.init_process_group("gloo")
+    local_rank, local_size = os.environ["LOCAL_RANK"], os.environ.get("LOCAL_WORLD_SIZE", 1)
+    world = World(dist.get_rank(), size, int(local_rank), int(local_size))
+    console.rank = world.rank
+    try:
+        yield world
+    finally:
+        gc.collect()  # DDP holds the group too, from inside a reference cycle
+        dist.destroy_process_group()
+
+
+@contextmanager
+def _noticing_a_loss() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo" not in str(error):
+            raise
+        raise UserError("another process of this run has ended; its message says why") from error

@@ -1,0 +1,30 @@
+import json
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from runner.callbacks.plots import read_curves
+from support import QUICK
+
+
+def test_a_run_draws_training_and_validation(cli):
+    cli(QUICK, "--total_epochs 2 --validation_frequency 1")
+    curves = read_curves(Path("work/metrics.jsonl"))
+    assert list(curves) == ["L1", "EPE", "lr", "zero_flow_EPE"]
+    assert curves["EPE"]["validation"][:, 0].tolist() == [3, 6]
+    colours = {
+        tuple(pixel) for pixel in np.asarray(Image.open("work/curves.png"))[..., :3].reshape(-1, 3)
+    }
+    assert {(31, 119, 180), (255, 127, 14)} <= colours
+
+
+def test_a_long_curve_is_averaged_and_a_broken_line_skipped():
+    rows = [
+        {"phase": "training", "step": step, "L1": step % 2, "EPE": None} for step in range(1000)
+    ]
+    Path("metrics.jsonl").write_text(
+        "".join(json.dumps(row) + "\n" for row in rows) + '{"phase": "tr'
+    )
+    (curve,) = read_curves(Path("metrics.jsonl")).values()
+    assert curve["training"].tolist() == [[2 * n + 0.5, 0.5] for n in range(500)]

@@ -1,0 +1,31 @@
+import re
+
+import torch
+
+from runner_flow.models import TinyFlow
+from support import QUICK, SMALL, make_sintel, result
+
+
+def test_inspect_follows_the_weights_through_every_fine_tuning(cli):
+    torch.save({"state_dict": TinyFlow().state_dict(), "best_EPE": 2.5, "epoch": 9}, "theirs.pth")
+    theirs = cli("inspect theirs.pth").out
+    assert "Architecture: TinyFlow\n" in theirs and "best: EPE 2.5000" in theirs
+
+    cli(QUICK, "--weights theirs.pth --save first")
+    cli("--resume first --total_epochs 2")
+    cli(SMALL, "--weights first/TinyFlow_checkpoint.pth.tar --training_dataset_root", make_sintel())
+    out = cli("inspect work").out
+    assert "Architecture: TinyFlow (levels 2)\nWeights: 64,084 values" in out
+    assert f"last, at epoch 1 on 3 samples: EPE {result()['metrics']['EPE']:.4f}" in out
+    assert re.search(
+        r"unknown data, behind the weights of theirs.pth\n"
+        r"  6 steps on 6 samples of SyntheticFlow \(length 6.*\n"
+        r"  1 steps? on 3 samples of MpiSintelFinal \(root /.*sintel/training.*\nConfig\n",
+        out,
+    )
+    assert "\n  batch_size: 2\n" in out
+
+
+def test_refusals(cli):
+    assert "usage: runner inspect" in cli.refusal("inspect")
+    assert cli.refusal("inspect gone.pth") == "runner: gone.pth: no such file or directory"

@@ -1,0 +1,92 @@
+"""Which checkpoints a run keeps."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import flow_in, logged, make_sintel, result, write_flo
+
+
+def kept():
+    return sorted(
+        path.name[len("Constant_") : -len(".pth.tar")] for path in Path("work").glob("*.tar")
+    )
+
+
+@pytest.mark.parametrize(("keep", "epochs"), [("2", [3, 4]), ("all", [1, 2, 3, 4])])
+def test_keep_checkpoints(cli, towards_3_4, keep, epochs):
+    cli(
+        towards_3_4,
+        "--optimizer_lr 0.5 --total_epochs 4 --checkpoint_frequency 1 --keep_checkpoints",
+        keep,
+    )
+    assert [name for name in kept() if "epoch" in name] == [f"epoch-{epoch}" for epoch in epochs]
+    assert flow_in("Constant_epoch-3.pth.tar") == [1.5, 1.5]
+    cli(towards_3_4, "--total_epochs 1")
+    assert Path("work/previous/1/Constant_epoch-4.pth.tar").exists()
+
+
+def test_no_checkpoints(cli, towards_3_4, signal_at):
+    cli(towards_3_4, "--total_epochs 1 --no_checkpoints")
+    assert kept() == [] and result()["best"]
+    assert "nothing is saved" in cli.attempt(towards_3_4, "--no_checkpoints", signal_at(1)).err
+
+
+def test_checkpoint_frequency_saves_in_mid_epoch(cli, register, towards_3_4):
+    class Crash:
+        def logged(self, record):
+            assert record.step < 4, "crash"
+
+    register("callback", Crash)
+    with pytest.raises(AssertionError, match="crash"):
+        cli(towards_3_4, "-b 1 --optimizer_lr 1 --checkpoint_frequency 3 --callback Crash")
+    assert flow_in() == [1.5, 1.5]
+
+
+def test_each_metric_and_set_has_its_own_best(cli, register, towards_3_4):
+    class MeanV:
+        higher_is_better = True
+
+        def update(self, prediction, batch):
+            self.value = prediction[:, 1].mean().item()
+
+        def compute(self):
+            return self.value
+
+    register("metric", MeanV)
+    other = make_sintel("other", scenes=[("a", 2)])
+    write_flo(other / "flow/a/frame_0001.flo", vector=(3, 7))
+    cli(
+        towards_3_4,
+        "--optimizer_lr 6 --total_epochs 3 --train_n_batches 1 --validation_frequency 1",
+        f"--metrics EPE MeanV --validation_dataset2_root {other}",
+        "--validation_dataset2 MpiSintelClean",
+    )
+    # The flow goes (3, 3), (3, 6), (3, 3).
+    assert flow_in("Constant_model_best.pth.tar") == [3, 3]
+    assert flow_in("Constant_model_best-MeanV.pth.tar") == [3, 6]
+    assert flow_in("Constant_model_best-validation2-EPE.pth.tar") == [3, 6]
+    assert [row["EPE"] for row in logged(phase="validation2")] == [4, 1, 4]
+    assert (result()["metrics"]["EPE"], result()["metrics"]["validation2/EPE"]) == (1, 4)
+    assert result()["other_bests"]["validation2/EPE"]["epoch"] == 2
+    assert list(Path("work/validation2").glob("events.*"))
+    assert "did you mean MeanV?" in cli.refusal("--metrics MeanU")
+
+
+def test_the_average_is_validated_and_saved_while_training_goes_on_from_its_own(cli, towards_3_4):
+    cli(towards_3_4, "--optimizer_lr 1 --total_epochs 1 --callback EMA --callback_decay 0.1")
+    assert flow_in() == pytest.approx([0.1 * 0.5 + 0.9 * 1] * 2)
+    assert result()["metrics"]["L1"] == pytest.approx(3.5 - 0.95)
+    cli("--resume --total_epochs 3 --validation_frequency 1")
+    assert [row["L1"] for row in logged(phase="training")] == [3.5, 3, 2.5, 2, 1.5, 1]
+    assert flow_in() == pytest.approx([3 - 0.055555] * 2, abs=1e-5)
+
+
+def test_a_stripped_checkpoint_resumes_with_a_warning(cli, towards_3_4):
+    cli(towards_3_4, "--total_epochs 1 --save first")
+    checkpoint = torch.load("first/Constant_checkpoint.pth.tar", weights_only=True)
+    del checkpoint["training"]
+    torch.save(checkpoint, "small.pth")
+    assert "holds no training state" in cli("--resume small.pth --total_epochs 2").err
+    assert {row["epoch"] for row in logged(phase="training")} == {2}

@@ -1,0 +1,101 @@
+import math
+
+import pytest
+
+from runner.components.registry import registered
+from support import Constant, logged, make_sintel, same_weights
+
+NEEDS = {
+    "ConstantLR": "--scheduler_total_iters 3",
+    "StepLR": "--scheduler_step_size 1",
+    "MultiStepLR": "--scheduler_milestones 1 2",
+    "ExponentialLR": "--scheduler_gamma 0.5",
+    "CyclicLR": "--scheduler_base_lr 0.1 --scheduler_max_lr 1 --scheduler_step_size_up 3",
+    "CosineAnnealingWarmRestarts": "--scheduler_T_0 2",
+    "OneCycleLR": "--scheduler_max_lr 1",
+    "ReduceLROnPlateau": "--scheduler_patience 0 --scheduler_threshold 0.9",
+}
+NEED_CODE = ("LambdaLR", "MultiplicativeLR", "SequentialLR", "ChainedScheduler")
+USABLE = [*NEEDS, "LinearLR", "CosineAnnealingLR", "PolynomialLR", "WarmupCosine"]
+
+
+@pytest.fixture
+def flags(register):
+    """Four epochs of two steps."""
+    register("model", Constant)
+    root = make_sintel(scenes=[("a", 3)])
+    return (
+        f"--model Constant --optimizer_lr 1 --training_dataset_root {root} "
+        "--crop_size 8 8 -b 1 -nw 0 --total_epochs 4 --validation_frequency 1"
+    )
+
+
+def rates(folder="work"):
+    return [row["lr"] for row in logged(folder, "training")]
+
+
+def test_every_scheduler_is_tried_here():
+    assert set(registered("scheduler")) == {*USABLE, *NEED_CODE}
+
+
+@pytest.mark.parametrize("name", USABLE)
+def test_a_scheduler_moves_the_rate_and_resumes_exactly(cli, flags, signal_at, name):
+    flags += f" --scheduler {name} {NEEDS.get(name, '')}"
+    cli(flags, "--save whole")
+    assert cli.attempt(flags, signal_at(step=5)).status == 143
+    cli("--resume --callback none")
+    assert rates() == rates("whole") and len(set(rates())) > 1
+    assert same_weights(*(f"{folder}/Constant_checkpoint.pth.tar" for folder in ("whole", "work")))
+
+
+@pytest.mark.parametrize("name", NEED_CODE)
+def test_a_scheduler_that_takes_code_is_refused(cli, flags, name):
+    assert "no flag can give its parameter" in cli.refusal(flags, "--scheduler", name)
+
+
+def cosine(steps):
+    return [(1 + math.cos(math.pi * step / steps)) / 2 for step in range(steps)]
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ("ExponentialLR --scheduler_gamma 0.5", [2.0 ** -(step // 2) for step in range(8)]),
+        ("ExponentialLR --scheduler_gamma 0.5 --schedule_unit step", [2.0**-s for s in range(8)]),
+        ("CosineAnnealingLR", [rate for rate in cosine(4) for _ in range(2)]),
+        ("WarmupCosine --scheduler_warmup 2", [0.5, 1, *cosine(6)]),
+        ("WarmupCosine --scheduler_warmup 0.4 --total_steps 5", [0.5, 1, *cosine(3)]),
+        (f"ReduceLROnPlateau {NEEDS['ReduceLROnPlateau']}", [1, 1, 1, 1, 0.1, 0.1, 0.01, 0.01]),
+    ],
+)
+def test_rates(cli, flags, more, expected):
+    cli(flags, "--scheduler", more)
+    assert rates() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("scheduler", ["WarmupCosine", "OneCycleLR --scheduler_max_lr 1"])
+def test_a_longer_run_goes_on_where_its_longer_schedule_would_be(cli, flags, scheduler):
+    cli(flags, "--scheduler", scheduler, "--total_epochs 6 --save long")
+    cli(flags, "--scheduler", scheduler)
+    cli("--resume --total_epochs 6")
+    assert rates()[8:] == pytest.approx(rates("long")[8:])
+
+
+def test_a_new_rate_rescales_the_schedule(cli, flags):
+    cli(flags, "--scheduler ExponentialLR --scheduler_gamma 0.5 --total_epochs 2")
+    cli("--resume --total_epochs 3 --optimizer_lr 0.1")
+    assert rates()[4:] == pytest.approx([0.025] * 2)
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ("OneCycleLR", "--scheduler_max_lr is required"),
+        ("OneCycleLR --scheduler_max_lr 1 --optimizer Adagrad", "must support momentum"),
+        ("WarmupCosine --schedule_lr_frequency 5", "exclude each other"),
+        ("ReduceLROnPlateau --skip_validation", "needs validation"),
+        ("StepLR --scheduler_step_size 0", "--scheduler StepLR: "),
+    ],
+)
+def test_refusals(cli, flags, more, cause):
+    assert cause in cli.refusal(flags, "--scheduler", more)

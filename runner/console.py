@@ -1,6 +1,7 @@
 """What a run says: on the screen, above any progress bar, and in its log file."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -33,9 +34,8 @@ class Console:
 
         stream = stream or sys.stdout
         line = "  " * self._depth + _one_line(text)
-        shown = line.encode(stream.encoding or "utf-8", "replace").decode(
-            stream.encoding or "utf-8"
-        )
+        encoding = stream.encoding or "utf-8"
+        shown = line.encode(encoding, "backslashreplace").decode(encoding)
         if colour and shows_colour(stream):
             just_fix_windows_console()
             shown = f"{colour}{shown}{Style.RESET_ALL}"
@@ -108,7 +108,9 @@ def shows_colour(stream: TextIO) -> bool:
 
 def _one_line(text: str) -> str:
     """Spell out line breaks and escape codes, which a file name or a checkpoint may hold."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return re.sub(
+        r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda c: repr(c[0])[1:-1], text
+    )
 
 
 console = Console()

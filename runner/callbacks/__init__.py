@@ -1,1 +1,1 @@
-"""What watches a run: the screen, the records and TensorBoard."""
+"""What watches a run: the screen, the records, TensorBoard and the curves."""

@@ -35,6 +35,8 @@ def read_config(path: Path, source: str) -> dict[str, Any]:
     """A file's values by flag name. `extends` and `stages` are among them."""
     try:
         values = _flattened(parse_file(path))
+        if not values:
+            raise UserError("it holds no settings")
         version = str(values.pop("format", FORMAT))
         if not version.isdecimal() or int(version[:9]) > FORMAT:
             raise UserError(f"its format ({version}) is newer than this runner's ({FORMAT})")

@@ -45,9 +45,10 @@ def _decode(raw: bytes) -> str:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UserError(f"line {line} is not UTF-8; save the file as UTF-8") from None
-    # Text that is pasted from a web page is indented with no-break spaces.
     text = re.sub(r"\r\n?", "\n", text)
-    return re.sub(r"(?m)^[ \xa0]+|(?<=[:=,-])\xa0", lambda blanks: " " * len(blanks[0]), text)
+    # Text that is pasted from a web page has no-break spaces, up to where the value starts.
+    lead_in = r"(?m)^[ \xa0-]*(\w[\w-]*[ \xa0]*[:=]\xa0*)?"
+    return re.sub(lead_in, lambda start: start[0].replace("\xa0", " "), text)
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -193,6 +193,10 @@ def _precision(config: Config, devices: Devices) -> Precision:
 def _compile(model: nn.Module, devices: Devices) -> None:
     if len(devices.gpus) > 1:
         raise UserError("--compile: DataParallel cannot copy a compiled model; start with torchrun")
+    try:  # a missing compiler would otherwise show only at the first step
+        torch.compile(torch.neg)(torch.ones(2, device=devices.main))
+    except RuntimeError as error:
+        raise UserError(f"--compile: it does not work here: {str(error).splitlines()[0]}") from None
     model.compile()  # in place, so that the weights keep their names
 
 

@@ -37,6 +37,7 @@ AS_DATA = {
 SAME = {
     "a.yaml": YAML,
     "b.yml": YAML.replace("class:", "name:").replace("[64, 96]", "64 96"),
+    "pasted.yaml": YAML.replace("  ", "\xa0\xa0").replace(": ", ":\xa0").replace(", ", ",\xa0"),
     "c.json": json.dumps(AS_DATA | {"optimizer": "SGD", "optimizer_lr": 1e-4}),
     "d.toml": "".join(f"{key} = {json.dumps(value)}\n" for key, value in AS_DATA.items())
     + '[optimizer]\nclass = "SGD"\nlr = 1e-4\n',
@@ -106,6 +107,7 @@ BOMB = "".join(f"k{n}: &k{n} [{f'*k{n - 1}, ' * 9 if n else 1}]\n" for n in rang
         ("a.yaml", "batch_size:", "got nothing"),
         ("a.yaml", "seed: {a: 1}", "a.yaml: seed: expected"),
         ("a.yaml", "optimizer:\n\tlr: 1", "a.yaml: line 2: YAML takes spaces, not tabs"),
+        ("a.yaml", "# nothing", "a.yaml: it holds no settings"),
         ("a.yaml", "seed = 1", "expected settings like"),
         ("a.yaml", "extends: a.yaml", "in a circle"),
         ("a.yaml", "extends: gone.yaml", "a.yaml: extends gone.yaml: there is no such file"),

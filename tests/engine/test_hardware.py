@@ -1,6 +1,8 @@
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from runner.engine.devices import Devices, choose_devices
 from runner.engine.model_and_loss import ModelAndLoss
 from runner.engine.network import Network
 from runner.engine.world import World
-from support import LATEST, QUICK, SYNTHETIC, logged, result, same_weights, weights
+from support import LATEST, QUICK, SYNTHETIC, logged, result, same_weights, start, weights
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -106,6 +108,13 @@ def test_compile_runs_the_compiled_model_and_keeps_its_names(cli, register):
     cli(flags, "--compile")
     assert logged()[0]["L1"] != pytest.approx(logged("eager")[0]["L1"], abs=1e-3)
     assert list(weights("work/Pointwise_checkpoint.pth.tar")) == ["weight", "bias"]
+
+
+def test_compile_without_a_compiler_is_refused_before_training():
+    missing = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").absolute())}
+    process = start(f"{QUICK} --compile --devices cpu", env=os.environ | missing)
+    assert "--compile: it does not work here" in process.communicate()[1].splitlines()[-1]
+    assert process.returncode == 2 and not Path("work/args.txt").exists()
 
 
 @needs_gpu

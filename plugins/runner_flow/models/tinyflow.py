@@ -88,7 +88,7 @@ class TinyFlow(nn.Module):
         shifts = torch.cartesian_prod(steps, steps).flip(1)  # (dx, dy), with dy the slower
         shift = torch.einsum("bkhw,kc->bchw", belief, shifts)
         # Only the flow's local differences go in: its size would tie the refiner to a level.
-        relief = flow - F.avg_pool2d(F.pad(flow, (2, 2, 2, 2), mode="replicate"), 5, stride=1)
+        relief = flow - F.avg_pool2d(flow, 5, stride=1, padding=2, count_include_pad=False)
         confidence = belief.amax(dim=1, keepdim=True)
         evidence = torch.cat([similarity, first[:, _FEATURES:], shift, relief, confidence], dim=1)
         correction, trust = self.refiner(evidence).split([2, 1], dim=1)

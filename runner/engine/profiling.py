@@ -9,7 +9,7 @@ from itertools import count
 from torch import profiler
 
 from runner.console import console, notice
-from runner.engine.assembly import Parts
+from runner.engine.parts import Parts
 from runner.engine.step import take_step
 from runner.files import writing_to
 

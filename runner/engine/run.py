@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,13 @@ from runner.callbacks.screen import format_scores, show_arguments
 from runner.components.text import to_text
 from runner.config.config import Layer
 from runner.console import console, notice, warn
-from runner.engine.assembly import Parts, assemble
+from runner.engine.assembly import assemble
 from runner.engine.checkpoints import Checkpoint, as_checkpoint
-from runner.engine.devices import Devices, choose_devices, set_determinism
+from runner.engine.devices import choose_devices, set_determinism
 from runner.engine.folder import locked
 from runner.engine.inheritance import as_command, importing_flags
 from runner.engine.origin import Origin, configure
+from runner.engine.parts import Parts
 from runner.engine.plan import make_plan
 from runner.engine.profiling import profile
 from runner.engine.progress import Progress, run_is_over
@@ -92,15 +94,15 @@ def _resume_command(origin: Origin, world: World) -> str:
 
 
 def _rehearse_later_stages(parts: Parts, progress: Progress) -> None:
-    """Build each on the CPU and drop it, so that a slip in the last shows before the first."""
+    """Build each and drop it, so that a slip in the last shows before the first."""
     plan, place = parts.plan, copy.copy(progress)
-    randomness = random_state(parts.devices)
+    alone, randomness = replace(parts.devices, world=World()), random_state(parts.devices)
     for index in range(progress.stage + 1, len(plan.stages)):
         place.begin_stage(plan.stages[index])
         so_far = Checkpoint("", Path("the weights so far"), parts.network.weights())
         try:
             with console.muted():
-                assemble(plan, place, Devices(), so_far).close()
+                assemble(plan, place, alone, so_far).close()
         except UserError as error:
             raise UserError(f"stage {index + 1}: {error}") from None
     restore_random_state(randomness, parts.devices)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.callbacks.base import Callback, Pass, Record, during
-from runner.engine.assembly import Parts
 from runner.engine.build import build_metrics
 from runner.engine.feed import Feed
+from runner.engine.parts import Parts
 from runner.engine.progress import Progress
 from runner.engine.randomness import random_state, restore_random_state
 from runner.engine.signals import StopRequest

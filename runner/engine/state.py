@@ -12,8 +12,8 @@ from torch import nn
 from runner.callbacks.base import Callback
 from runner.config.options import STARTING
 from runner.config.stages import is_schedule_flag
-from runner.engine.assembly import Parts
 from runner.engine.checkpoints import FORMAT, Checkpoint, write_checkpoint
+from runner.engine.parts import Parts
 from runner.engine.progress import Progress
 from runner.engine.randomness import restore_random_state
 from runner.errors import RunStopped, UserError

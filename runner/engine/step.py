@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from runner.engine.assembly import Parts
+from runner.engine.parts import Parts
 from runner.samples import Batch
 
 Timer = Callable[[str], AbstractContextManager[Any]]

@@ -11,9 +11,9 @@ from runner.callbacks.tensorboard import TensorBoard
 from runner.config.options import STARTING
 from runner.config.slots import slot_of
 from runner.console import console
-from runner.engine.assembly import Parts
 from runner.engine.checkpoints import Checkpoint
 from runner.engine.origin import Origin
+from runner.engine.parts import Parts
 from runner.engine.progress import Progress
 from runner.engine.scoring import output_folders
 from runner.engine.state import changed_flags, link_aliases

@@ -5,7 +5,7 @@ import time
 
 from runner.callbacks.base import Callback, Pass, Record, during
 from runner.console import notice
-from runner.engine.assembly import Parts
+from runner.engine.parts import Parts
 from runner.engine.progress import Progress, run_is_over, stage_is_over
 from runner.engine.randomness import random_state
 from runner.engine.scoring import Scorer

@@ -9,10 +9,55 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 
+from runner.config.config import Config
 from runner.config.options import Options
-from runner.console import notice
+from runner.console import notice, warn
+from runner.engine.build import build
 from runner.engine.checkpoints import Checkpoint
 from runner.errors import UserError, nearest
+
+
+def build_model(
+    config: Config,
+    checkpoint: Checkpoint | None,
+    part_weights: Sequence[tuple[str, Checkpoint]],
+    trains: bool,
+) -> nn.Module:
+    model: nn.Module = build(config, "model")
+    count = sum(parameter.numel() for parameter in model.parameters())
+    notice(f"{config['model']}: {count:,} parameters")
+    if checkpoint:
+        _load_whole(model, config, checkpoint, trains)
+    elif config.options.init:
+        initialise(model, config.options.init)
+    for part, source in part_weights:
+        load_part(model, part, source)
+    if count and not (trains or checkpoint or part_weights):
+        warn(
+            f"{config['model']} has RANDOM WEIGHTS, so its output means nothing. "
+            "Load trained ones with --resume or --weights."
+        )
+    return model
+
+
+def _load_whole(model: nn.Module, config: Config, checkpoint: Checkpoint, trains: bool) -> None:
+    weights = checkpoint.weights
+    if trains and checkpoint.is_resumed:  # training goes on from its own, not from an average
+        weights = weights | checkpoint.training.get("unpublished", {})
+    try:
+        load_weights(model, weights)
+    except UserError as error:
+        recognised = config.task_class.recognise(weights)
+        held = checkpoint.config.get("model") or (recognised and recognised.name)
+        if held and held != config["model"]:
+            raise UserError(
+                f"{checkpoint}: it holds {held} weights, which do not fit --model "
+                f"{config['model']}; leave out --model, or load a part with --part_weights"
+            ) from None
+        raise UserError(
+            f"{checkpoint}: these weights do not fit {config['model']}; {error}"
+        ) from None
+    notice(f"Weights from {checkpoint.path} (epoch {checkpoint.epoch})")
 
 
 def initialise(model: nn.Module, scheme: str) -> None:

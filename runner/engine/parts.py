@@ -1,0 +1,63 @@
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner.config.config import Config
+from runner.engine.devices import Devices
+from runner.engine.feed import Feed
+from runner.engine.folder import RunFolder
+from runner.engine.network import Network
+from runner.engine.plan import Plan
+from runner.engine.progress import Progress
+from runner.engine.updater import Updater
+from runner.task import Task
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A stage's objects.
+
+    Args:
+        feeds: By names such as "training" and "validation2".
+        directions: For each metric that has a best checkpoint, whether higher is better.
+        callbacks: Those that the user chose, by slot.
+        updater: None unless the run trains.
+    """
+
+    plan: Plan
+    config: Config
+    task: Task
+    devices: Devices
+    folder: RunFolder
+    feeds: Mapping[str, Feed]
+    network: Network
+    directions: Mapping[str, bool]
+    callbacks: Mapping[str, Any]
+    updater: Updater | None
+
+    @property
+    def higher_is_better(self) -> bool:
+        return next(iter(self.directions.values()), False)
+
+    def main_score(self, progress: Progress) -> str | None:
+        """The first metric's name, or else the loss's label once that is known."""
+        return next(iter(self.directions or progress.bests), None)
+
+    def best_path(self, score: str, progress: Progress) -> Path:
+        return self.folder.best(None if score == self.main_score(progress) else score)
+
+    def published_weights(self) -> dict[str, torch.Tensor]:
+        weights: dict[str, torch.Tensor] = {}
+        for callback in self.callbacks.values():
+            weights |= getattr(callback, "published_weights", dict)()
+        return weights
+
+    def close(self) -> None:
+        for feed in self.feeds.values():
+            feed.close()
+        for callback in self.callbacks.values():
+            if hasattr(callback, "close"):
+                callback.close()

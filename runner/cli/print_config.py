@@ -20,7 +20,7 @@ def print_config(layers: Sequence[Layer]) -> None:
     for number, stage in enumerate(stages, start=1):
         for unit, length in stage.length.items():
             with console.section(f"stage {number}, {unit}: {length}", timed=False):
-                for flag in (*stage.own_flags, *stage.overridden):
+                for flag in stage.flags:
                     if flag in stage.config.settings:
                         _show(flag, stage.config.settings[flag])
 

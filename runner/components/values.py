@@ -72,6 +72,12 @@ def _read_bool(raw: Any) -> bool:
     return _TRUTH[str(raw).lower()]
 
 
+def _read_bare(raw: Any) -> bool | None:
+    if str(raw).isdecimal():  # a folder may well be called 1
+        raise ValueError(raw)
+    return _read_bool(raw) or None
+
+
 def _read_float(raw: Any) -> float:
     number = float(str(raw))
     if math.isnan(number):
@@ -133,7 +139,7 @@ def one_of(values: Sequence[Any]) -> ValueType:
         return spellings.get(word, any_case[word.lower()])
 
     if list(names) == ["True"]:  # `Literal[True] | Path`: the flag alone, or with a path
-        return replace(_scalar("", "nothing", read, rank=1), is_switch=True)
+        return replace(_scalar("", "nothing", _read_bare, rank=1), is_switch=True)
     return _scalar(
         "{" + ",".join(names) + "}", "one of " * (len(names) > 1) + ", ".join(names), read, rank=1
     )

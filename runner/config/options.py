@@ -117,7 +117,7 @@ class TrainingOptions:
     schedule_lr_fraction: Positive = 10.0
     schedule_unit: Literal["step", "epoch"] | None = None
     no_bias_decay: bool = False
-    freeze: tuple[str, ...] = ()
+    freeze: tuple[str, ...] | None = None
     freeze_batch_norm: bool = False
     skip_training: bool = False
 
@@ -167,7 +167,7 @@ class HardwareOptions:
     number_gpus: Annotated[int, at_least(-1)] = -1
     no_cuda: bool = False
     fp16: bool = False
-    fp16_scale: Positive = 1024.0
+    fp16_scale: Annotated[float, Rule("above 0, up to 2**32", lambda n: 0 < n <= 2**32)] = 1024.0
     amp: Literal["bf16", "fp16"] | None = None
     compile: bool = False
     deterministic: bool = False

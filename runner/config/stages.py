@@ -29,14 +29,14 @@ class Stage:
         config: The settings in force.
         epochs: Its length, if that is in epochs.
         steps: Its length, if that is in steps.
-        own_flags: The flags that it sets itself.
-        overridden: Those that it would set, but for a higher layer.
+        flags: The flags that it sets.
+        overridden: Those among them whose values a higher layer replaces.
     """
 
     config: Config
     epochs: int | None = None
     steps: int | None = None
-    own_flags: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
     overridden: tuple[str, ...] = ()
 
     @property
@@ -45,11 +45,11 @@ class Stage:
 
     @property
     def sets_optimizer(self) -> bool:
-        return any(self.config.slots["optimizer"].owns(flag) for flag in self.own_flags)
+        return any(self.config.slots["optimizer"].owns(flag) for flag in self.flags)
 
     @property
     def sets_schedule(self) -> bool:
-        return self.sets_optimizer or any(map(is_schedule_flag, self.own_flags))
+        return self.sets_optimizer or any(map(is_schedule_flag, self.flags))
 
 
 def is_schedule_flag(flag: str) -> bool:
@@ -75,7 +75,7 @@ def resolve_stages(layers: Sequence[Layer]) -> list[Stage]:
         config = resolve([*below, *above])
         own = tuple(flag for flag, setting in config.settings.items() if setting.source == source)
         lost = tuple(flag for flag in overlay.values if flag not in own)
-        stages.append(Stage(config, *_length(entry, source), own, lost))
+        stages.append(Stage(config, *_length(entry, source), tuple(overlay.values), lost))
     return stages
 
 
@@ -86,10 +86,12 @@ def stored_run(stages: Sequence[Stage], stored: Sequence[Mapping[str, Any]]) -> 
     entries: list[dict[str, Any]] = [stages[0].length]
     for stage, now, before in zip(stages[1:], stored[1:], stored, strict=False):
         differs = {flag for flag in now if flag not in before or before[flag] != now[flag]}
+        # A flag of a class that a higher layer has replaced still restarts its slot.
+        named = {f if f in now else getattr(slot_of(f), "name", f) for f in stage.flags}
         overlay = {
             flag: value
             for flag, value in now.items()
-            if flag in (*differs, *stage.own_flags) or ((s := slot_of(flag)) and s.name in differs)
+            if flag in differs | named or ((s := slot_of(flag)) and s.name in differs)
         }
         entries.append(stage.length | overlay)
     return {**stored[0], STAGES: entries}

@@ -58,6 +58,12 @@ class RunFolder:
     def of_epoch(self, epoch: int) -> Path:
         return self.root / f"{self._model_name}_epoch-{epoch}.pth.tar"
 
+    def epoch_files(self) -> list[Path]:
+        """Oldest first."""
+        pattern = re.compile(rf"{re.escape(self._model_name)}_epoch-(\d+)\.pth\.tar")
+        matches = filter(None, (pattern.fullmatch(path.name) for path in self.root.iterdir()))
+        return [self.root / match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
+
     def output_stem(self, name: str, epoch: int) -> Path:
         return self.root / "inference" / f"{name}.epoch-{epoch}"
 

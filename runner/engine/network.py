@@ -37,7 +37,7 @@ class Network:
         self._devices = devices
         self._always_in_eval = always_in_eval
         self._distributed = devices.world.size > 1
-        self._group = dist.new_group(backend="nccl") if self._distributed and devices.gpus else None
+        self._group = devices.world.gpu_group if self._distributed and devices.gpus else None
         self._take_from_leader([*module.parameters(), *module.buffers()])
 
         is_half = module.precision == "half"

@@ -14,7 +14,7 @@ from runner.console import notice, warn
 from runner.engine.checkpoints import Checkpoint, read_checkpoint
 from runner.engine.folder import checkpoint_in, holds_training_run, no_checkpoint_in
 from runner.engine.inheritance import inherited_layers, needing_imports
-from runner.engine.progress import Progress, run_is_over
+from runner.engine.progress import Progress, how_to_go_on, run_is_over
 from runner.engine.world import World
 from runner.errors import UnknownComponent, UserError
 
@@ -63,7 +63,7 @@ def configure(given: Sequence[Layer], world: World) -> Origin:
         origin = _origin(layers, checkpoint, world)
     except UnknownComponent as error:
         raise needing_imports(str(checkpoint), checkpoint.config, given) or error from None
-    if not (options.trains and flag == "resume"):
+    if options.profile or not (options.trains and flag == "resume"):
         return origin
     if origin.progress.owes_validation or not run_is_over(origin.stages, origin.progress):
         if not checkpoint.training:
@@ -78,12 +78,14 @@ def _sets(layers: Sequence[Layer], flag: str) -> bool:
 
 def _without_first_weights(layers: Sequence[Layer]) -> list[Layer]:
     """A command or config that starts from `--weights` can be given again with `--resume`."""
-    *lower, top = layers
-    resume = resolve_options([top.without(lambda flag: flag != "resume")]).resume
+    resume = resolve_options([layer.without(lambda f: f != "resume") for layer in layers]).resume
     if not resume:
         return list(layers)
-    lower = [layer.without(lambda flag: flag == "weights") for layer in lower]
-    return [*lower, top.without(lambda flag: flag == "weights" and resume is True)]
+    giver = max(index for index, layer in enumerate(layers) if "resume" in layer.values)
+    return [
+        layer.without(lambda flag: flag == "weights") if resume is True or index < giver else layer
+        for index, layer in enumerate(layers)
+    ]
 
 
 def _find_checkpoint(options: Options, layers: Sequence[Layer]) -> tuple[str, Path | None]:
@@ -135,9 +137,9 @@ def _finished(origin: Origin, layers: Sequence[Layer], path: Path) -> Origin:
     notice(
         f"{path} has finished, at epoch {origin.progress.latest_epoch}"
         f"{'' if is_idle else ', so it is only validated'}. "
-        "Raise --total_epochs or --total_steps to go on, or start anew with --weights."
+        f"To go on, {how_to_go_on(origin.stages, origin.progress)}; or start anew with --weights."
     )
-    scoring = {"skip_training": True, "profile": False, "seed": config["seed"]}
+    scoring = {"skip_training": True, "seed": config["seed"]}
     stages = resolve_stages([*layers, Layer(str(path), scoring)])
     return replace(origin, stages=stages, is_idle=is_idle)
 
@@ -173,8 +175,10 @@ def _read_part(specification: str) -> tuple[str, Checkpoint]:
     if not equals or "/" in part:
         part, name = "", specification
     path = Path(name).expanduser()
-    found = checkpoint_in(path, best=True) if path.is_dir() else None
-    return part, read_checkpoint(found or path, "part_weights")
+    found = checkpoint_in(path, best=True) if path.is_dir() else path
+    if found is None:
+        raise no_checkpoint_in(path, "--part_weights: ")
+    return part, read_checkpoint(found, "part_weights")
 
 
 def _stored_progress(checkpoint: Checkpoint, stages: Sequence[Stage]) -> Progress:

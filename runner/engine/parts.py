@@ -61,3 +61,14 @@ class Parts:
         for callback in self.callbacks.values():
             if hasattr(callback, "close"):
                 callback.close()
+
+    def free_memory(self) -> None:
+        """Make room on the device for the next stage. These parts are of no use afterwards."""
+        assert self.updater
+        self.updater.optimizer.state.clear()
+        for parameter in [
+            *self.network.module.parameters(),
+            *self.network.trained_parameters().values(),
+        ]:
+            parameter.grad = None
+            parameter.data = parameter.new_empty(0)

@@ -25,7 +25,7 @@ class Progress:
         owes_baseline: The same for loaded weights, whose score steers nothing.
         last: The latest validation: its metrics, samples, epoch and step.
         bests: The best validation by each score, the main one first.
-        validation_data: The sample count and a checksum of each set that `bests` are scores on.
+        validation_data: Each set's sample count and checksum, by the prefix of its scores.
         to_beat: The best main score in this stage, with its sign turned so that lower is better.
         stale: How many validations in a row have not beaten it.
         history: The data that the weights have been trained on.
@@ -41,7 +41,7 @@ class Progress:
     owes_baseline: bool = False
     last: dict[str, Any] = field(default_factory=dict)
     bests: dict[str, dict[str, Any]] = field(default_factory=dict)
-    validation_data: list[tuple[int, int]] = field(default_factory=list)
+    validation_data: dict[str, tuple[int, int]] = field(default_factory=dict)
     to_beat: float = math.inf
     stale: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)
@@ -80,6 +80,19 @@ def run_is_over(stages: Sequence[Stage], progress: Progress) -> bool:
     if progress.stage == len(stages) - 1:
         return stage_is_over(stages, progress)
     return _has_reached(_run_end(stages[progress.stage]), progress)
+
+
+def how_to_go_on(stages: Sequence[Stage], progress: Progress) -> str:
+    """What has ended a run, as the way to lift it."""
+    stage = stages[progress.stage]
+    last_epoch, last_step = _run_end(stage)
+    ends = {
+        "raise --total_epochs": progress.epoch >= last_epoch,
+        "raise --total_steps": progress.step >= last_step,
+        "raise --early_stop": 0 < stage.config.options.early_stop <= progress.stale,
+    }
+    ways = [way for way, reached in ends.items() if reached]
+    return " and ".join(ways) or "give a --config with longer or more stages"
 
 
 def foresee(

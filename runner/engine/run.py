@@ -33,11 +33,18 @@ from runner.engine.takeover import forget_other_bests, take_over
 from runner.engine.training import Trainer
 from runner.engine.world import World, joined_world
 from runner.errors import UserError
+from runner.samples import map_tensors
 
 
 def run(layers: Sequence[Layer]) -> None:
     with joined_world() as world:
-        _run(layers, world)
+        try:
+            _run(layers, world)
+        except torch.OutOfMemoryError:
+            raise UserError(
+                "the GPU ran out of memory; lower --batch_size (--accumulate makes up for it) or "
+                "--inference_batch_size, or try --fp16"
+            ) from None
 
 
 def _run(layers: Sequence[Layer], world: World) -> None:
@@ -56,6 +63,7 @@ def _run(layers: Sequence[Layer], world: World) -> None:
         del origin  # its checkpoint can be gigabytes
 
         if options.profile:
+            set_determinism(options.deterministic)
             profile(parts)
         else:
             with deferred_signals() as stop:
@@ -112,22 +120,24 @@ def _next_stage(parts: Parts, progress: Progress) -> Parts:
     """A new stage is a resume, from a checkpoint that never leaves memory."""
     plan, devices = parts.plan, parts.devices
     state = snapshot(parts, progress, devices.world.gather(random_state(devices)))
-    checkpoint = as_checkpoint(state, parts.folder.latest, "resume")
+    checkpoint = as_checkpoint(map_tensors(torch.Tensor.cpu, state), parts.folder.latest, "resume")
+    del state
     parts.close()
+    parts.free_memory()
     progress.begin_stage(plan.stages[progress.stage + 1])
     with console.section(f"Stage {progress.stage + 1} of {len(plan.stages)}"):
         with console.muted(but_warnings=True):
             parts = assemble(plan, progress, devices, checkpoint)
         restore_state(parts, checkpoint, progress, new_stage=True)
         _report_changes(parts, checkpoint, progress)
-        forget_other_bests(parts, progress, changed_flags(parts, checkpoint, progress))
+        forget_other_bests(parts, progress, checkpoint)
     return parts
 
 
 def _report_changes(parts: Parts, checkpoint: Checkpoint, progress: Progress) -> None:
     for flag in changed_flags(parts, checkpoint, progress):
         was, now = checkpoint.config.get(flag), parts.plan.stored[progress.stage][flag]
-        notice(f"--{flag} was {to_text(was)} and is now {to_text(now)}")
+        notice(f"--{flag} was {to_text(was) or 'empty'} and is now {to_text(now) or 'empty'}")
 
 
 def _run_stage(
@@ -135,17 +145,11 @@ def _run_stage(
 ) -> None:
     callbacks = broadcast_to([*recorders, *parts.callbacks.values()])
     set_determinism(parts.config.options.deterministic)
-    try:
-        if parts.updater:
-            _note_data(parts, progress)
-            Trainer(parts, progress, callbacks, stop).train()
-        else:
-            Scorer(parts, callbacks, stop).validate(progress)
-    except torch.OutOfMemoryError:
-        raise UserError(
-            "the GPU ran out of memory; lower --batch_size (--accumulate makes up for it) or "
-            "--inference_batch_size, or try --fp16"
-        ) from None
+    if parts.updater:
+        _note_data(parts, progress)
+        Trainer(parts, progress, callbacks, stop).train()
+    else:
+        Scorer(parts, callbacks, stop).validate(progress)
 
 
 def _note_data(parts: Parts, progress: Progress) -> None:

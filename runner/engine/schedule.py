@@ -2,12 +2,14 @@
 
 import copy
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
 from runner.components.signature import REQUIRED, parameters_of
 from runner.config.config import Config
+from runner.config.stages import is_schedule_flag
 from runner.engine.build import build
 from runner.errors import UserError
 
@@ -62,31 +64,36 @@ class Schedule:
 
     def state_dict(self) -> dict[str, Any]:
         scheduler = self._scheduler.state_dict() if self._scheduler else {}
-        return {"counts": dict(self._counts), "length": self._length, "scheduler": scheduler}
+        shape = {"length": self._length, "groups": len(self._optimizer.param_groups)}
+        return {"counts": dict(self._counts), "scheduler": scheduler, **shape}
 
-    def load_state_dict(self, state: dict[str, Any], as_it_was: bool, new_rate: bool) -> None:
+    def load_state_dict(self, state: dict[str, Any], changed: Collection[str]) -> None:
         """Go on from `state`, after the optimizer has loaded its own.
 
         Args:
             state: From `state_dict`.
-            as_it_was: Whether no flag of the schedule has changed.
-            new_rate: Whether the optimizer's rate has been given anew.
+            changed: The flags that have new values since.
         """
-        self._counts = dict(state["counts"])
-        if not self._scheduler:
-            return
-        fits_length = state["length"] == self._length or not self._injected().keys() & {
-            "total_steps",
-            "T_max",
-        }
-        if as_it_was and fits_length and (not new_rate or self.unit == "metric"):
-            self._scheduler.load_state_dict(copy.deepcopy(state["scheduler"]))
-        elif self.unit != "metric":
+        new_rate, new_optimizer = "optimizer_lr" in changed, "optimizer" in changed
+        spans_run = self._scheduler and self._injected().keys() & {"total_steps", "T_max"}
+        as_it_was = not (
+            new_optimizer
+            or state["groups"] != len(self._optimizer.param_groups)
+            or any(map(is_schedule_flag, changed))
+            or (spans_run and state["length"] != self._length)
+        )
+        can_replay = bool(self._scheduler) and self.unit != "metric"
+        if as_it_was and not (new_rate and can_replay):
+            if self._scheduler:
+                self._scheduler.load_state_dict(copy.deepcopy(state["scheduler"]))
+        elif can_replay or (new_optimizer and not new_rate):
             # Where the run would be now, had it had these settings from the start.
             self.start_over()
-            self._counts = dict(state["counts"])
-            for _ in range(self._counts[self.unit]):
-                self._advance()
+            for _ in range(state["counts"].get(self.unit, 0)):
+                self.count(self.unit)
+        elif "scheduler" in changed:  # the old one may have brought the rate down to zero
+            self.start_over()
+        self._counts = dict(state["counts"])
 
     def start_over(self) -> None:
         for group in self._optimizer.param_groups:

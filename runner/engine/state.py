@@ -14,7 +14,7 @@ from runner.config.options import STARTING
 from runner.config.stages import is_schedule_flag
 from runner.engine.checkpoints import FORMAT, Checkpoint, write_checkpoint
 from runner.engine.parts import Parts
-from runner.engine.progress import Progress
+from runner.engine.progress import Progress, stage_is_over
 from runner.engine.randomness import restore_random_state
 from runner.errors import RunStopped, UserError
 from runner.files import link, writing_to
@@ -78,11 +78,12 @@ def link_aliases(parts: Parts, progress: Progress) -> None:
     for name, best in progress.bests.items():
         if best["step"] == progress.step:
             link(folder.latest, parts.best_path(name, progress))
-    if keep and progress.step and not progress.position:
-        link(folder.latest, folder.of_epoch(progress.epoch))
-        if keep != "all":
-            with writing_to(folder.root):
-                folder.of_epoch(progress.epoch - keep).unlink(missing_ok=True)
+    ends_epoch = not progress.position or stage_is_over(parts.plan.stages, progress)
+    if keep and progress.step and ends_epoch:
+        link(folder.latest, folder.of_epoch(progress.latest_epoch))
+        with writing_to(folder.root):
+            for path in [] if keep == "all" else folder.epoch_files()[:-keep]:
+                path.unlink()
 
 
 def changed_flags(parts: Parts, checkpoint: Checkpoint, progress: Progress) -> list[str]:

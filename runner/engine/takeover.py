@@ -1,7 +1,8 @@
 """Getting the folder ready for a run, once its inputs have been read."""
 
 import glob
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
 
 from runner.callbacks.base import Callback
 from runner.callbacks.plots import Plots
@@ -34,13 +35,13 @@ def take_over(parts: Parts, origin: Origin) -> list[Callback]:
     if world.gather(is_latest and not parts.config.options.profile)[0] and resumed:
         if world.leads:
             link_aliases(parts, progress)  # in case the run was killed before it had made them
-        forget_other_bests(parts, progress, changed_flags(parts, resumed, progress))
+        forget_other_bests(parts, progress, resumed)
         for flag in STARTING:  # config.yaml repeats the whole run, not its last stretch
             parts.plan.record_start(flag, resumed.config.get(flag))
         rewind = Rewind(progress.step, progress.owes_validation or progress.owes_baseline)
     else:
         progress.last, progress.bests = {}, {}
-        progress.validation_data = _validation_data(parts)
+        forget_other_bests(parts, progress, resumed)
         progress.owes_baseline = bool(checkpoint or origin.part_weights)
         if world.leads:
             _make_room(parts, origin)
@@ -49,27 +50,41 @@ def take_over(parts: Parts, origin: Origin) -> list[Callback]:
     return recorders
 
 
-def forget_other_bests(parts: Parts, progress: Progress, changed: Sequence[str]) -> None:
-    """Scores on other data or by other metrics do not compare; their checkpoints move aside."""
-    before, now = progress.validation_data, _validation_data(parts)
-    new_flags = any(
-        slot.base == "validation_dataset" for slot in filter(None, map(slot_of, changed))
-    )
+def forget_other_bests(parts: Parts, progress: Progress, earlier: Checkpoint | None) -> None:
+    """Scores on other data do not compare with those of `earlier`; their checkpoints move aside."""
+    changed = changed_flags(parts, earlier, progress) if earlier else []
+    slots = filter(None, map(slot_of, changed))
     # With the same flags only the counts are compared: another machine may round differently.
-    compared = slice(None) if new_flags else slice(1)
-    same = [entry[compared] for entry in before] == [entry[compared] for entry in now]
-    if not now or (same and "metrics" not in changed):
-        return
+    compared = slice(None) if any(s.base == "validation_dataset" for s in slots) else slice(1)
+    before, now = progress.validation_data, _validation_data(parts)
+    other = {key for key in now if before.get(key, now[key])[compared] != now[key][compared]}
+    main_metric = list(parts.config.options.metrics[:1])
+    if earlier and earlier.config.get("metrics", [])[:1] != main_metric:
+        other = {*before, *now}  # the files' names depend on which is the main one
+    progress.validation_data = before | now
+
+    outdated = [score for score in progress.bests if _prefix_of(score, before) in other]
+    paths = [parts.folder.best(score) for score in outdated]
+    if "" in other:
+        paths += [parts.folder.best()] if outdated else []
+        progress.to_beat, progress.stale = math.inf, 0
     if parts.devices.world.leads:
-        paths = [parts.folder.best(), *(parts.folder.best(score) for score in progress.bests)]
         parts.folder.move_aside(paths, "Validation has changed; the best checkpoints so far")
-    progress.validation_data = now
-    progress.bests, progress.to_beat, progress.stale = {}, float("inf"), 0
+    progress.bests = {
+        score: best for score, best in progress.bests.items() if score not in outdated
+    }
 
 
-def _validation_data(parts: Parts) -> list[tuple[int, int]]:
+def _prefix_of(score: str, prefixes: Iterable[str]) -> str:
+    return max((prefix for prefix in prefixes if score.startswith(prefix)), key=len, default="")
+
+
+def _validation_data(parts: Parts) -> dict[str, tuple[int, int]]:
     feeds = [feed for name, feed in parts.feeds.items() if name.startswith("validation")]
-    own = [(feed.batching.samples, feed.checksum()) for feed in feeds]
+    own = {
+        "" if feed is feeds[0] else f"{feed.name}/": (feed.batching.samples, feed.checksum())
+        for feed in feeds
+    }
     return parts.devices.world.gather(own)[0]
 
 

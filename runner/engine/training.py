@@ -33,10 +33,9 @@ class Trainer:
         if progress.owes_validation or progress.owes_baseline:
             self._validate_and_save()
         while not stage_is_over(self._stages, progress):
+            epoch = progress.epoch + 1
             self._train_epoch()
-            is_due = (
-                not progress.position and not progress.epoch % self._options.validation_frequency
-            )
+            is_due = progress.epoch == epoch and epoch % self._options.validation_frequency == 0
             progress.owes_validation = is_due or stage_is_over(self._stages, progress)
             self._validate_and_save()
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from runner.config.config import Config
-from runner.config.stages import is_schedule_flag
 from runner.console import notice
 from runner.engine.devices import Devices
 from runner.engine.network import Network
@@ -74,6 +73,7 @@ class Updater:
             self._scaler.step(self.optimizer)
             self._scaler.update()
             if self._scaler.get_scale() < scale:
+                notice(f"The gradients overflowed: skipped a step, loss scale now {scale / 2:g}")
                 return False
         if self._network.fp32_copy:
             self._network.fp32_copy.update_model()
@@ -98,16 +98,12 @@ class Updater:
         """Go on from `state`, with the present values of the flags in `changed`."""
         if state["scaler"] and "fp16_scale" not in changed:
             self._scaler.load_state_dict(state["scaler"])
-        same_groups = len(state["optimizer"]["param_groups"]) == len(self.optimizer.param_groups)
         if not new_optimizer:
             self._load_optimizer(state["optimizer"], state["names"], changed)
         if new_schedule:
             self.schedule.start_over()
         else:
-            as_it_was = (
-                same_groups and not new_optimizer and not any(map(is_schedule_flag, changed))
-            )
-            self.schedule.load_state_dict(state["schedule"], as_it_was, "optimizer_lr" in changed)
+            self.schedule.load_state_dict(state["schedule"], changed)
 
     def _names(self) -> list[str]:
         """The parameters' names, in the order in which the optimizer's state numbers them."""

@@ -113,7 +113,8 @@ def load_part(model: nn.Module, part: str, checkpoint: Checkpoint) -> None:
 
 def freeze(model: nn.Module, options: Options) -> list[nn.Module]:
     """Stop the chosen parameters from learning. Returns the BatchNorms to keep in eval mode."""
-    for pattern in options.freeze:
+    patterns = options.freeze or ()
+    for pattern in patterns:
         matched = [p for name, p in model.named_parameters() if _matches(name, [pattern])]
         if not matched:
             raise UserError(
@@ -121,7 +122,7 @@ def freeze(model: nn.Module, options: Options) -> list[nn.Module]:
             )
         for parameter in matched:
             parameter.requires_grad_(False)
-    if options.freeze:
+    if patterns:
         frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
         notice(f"{frozen:,} parameters are frozen")
     # Statistics that went on moving would change a frozen net all the same.
@@ -129,7 +130,7 @@ def freeze(model: nn.Module, options: Options) -> list[nn.Module]:
         module
         for name, module in model.named_modules()
         if isinstance(module, _BatchNorm)
-        and (options.freeze_batch_norm or _matches(f"{name}.running_mean", options.freeze))
+        and (options.freeze_batch_norm or _matches(f"{name}.running_mean", patterns))
     ]
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -30,6 +31,11 @@ class World:
     def leads(self) -> bool:
         """Whether this is the process that writes records and checkpoints."""
         return self.rank == 0
+
+    @cached_property
+    def gpu_group(self) -> Any:
+        """For weights and gradients that are on GPUs."""
+        return dist.new_group(backend="nccl")
 
     def gather(self, value: Value) -> list[Value]:
         """Every process's value, by rank."""

@@ -113,7 +113,7 @@ def test_seven_pairs_are_each_scored_and_written_once(cli):
 
 def test_a_stopped_run_goes_on_exactly_through_a_stage_that_unfreezes(cli):
     Path("awkward_plugin.py").write_text(PLUGIN)
-    Path("stages.yaml").write_text("stages: [{steps: 200, freeze: head}, {steps: 5, freeze: []}]")
+    Path("stages.yaml").write_text("stages: [{steps: 200, freeze: head}, {steps: 5, freeze: none}]")
     flags = f"{QUICK} --plugin awkward_plugin.py --model Awkward --config stages.yaml"
     flags = (
         flags.replace("--model_levels 2", "")

@@ -32,7 +32,8 @@ def test_updates_too_small_for_fp16_add_up_in_the_copy(cli, from_1):
 
 def test_an_overflow_skips_the_step_and_the_schedule_and_lowers_the_scale(cli, from_1):
     # A gradient of 0.5 overflows half precision at a scale of 2**17, and not at 2**16.
-    cli(from_1, f"--optimizer_lr 1 --fp16_scale {2**17} --schedule_lr_frequency 1")
+    screen = cli(from_1, f"--optimizer_lr 1 --fp16_scale {2**17} --schedule_lr_frequency 1")
+    assert "skipped a step, loss scale now 65536" in screen.out
     assert [row["lr"] for row in logged(phase="training")] == [1, 1, 0.1]
     checkpoint = torch.load("work/Constant_checkpoint.pth.tar", weights_only=True)
     assert checkpoint["state_dict"]["flow"][0].item() == pytest.approx(1.55)

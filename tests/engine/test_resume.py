@@ -75,9 +75,9 @@ def test_a_full_disk_is_one_line_and_spares_the_last_checkpoint(cli):
 
 def test_a_new_rate_wins_over_the_stored_one(cli):
     cli(QUICK)
-    cli("--resume work --total_epochs 2 --optimizer_lr 0.25")
+    cli("--resume work --total_epochs 2 --optimizer_lr 0.002")
     cli("--resume work --total_epochs 3 --optimizer SGD --optimizer_lr 1e-5")
-    assert [row["lr"] for row in logged(phase="training")] == [1e-3] * 3 + [0.25] * 3 + [1e-5] * 3
+    assert [row["lr"] for row in logged(phase="training")] == [1e-3] * 3 + [0.002] * 3 + [1e-5] * 3
 
 
 def test_a_finished_run_is_only_validated(cli):
@@ -145,3 +145,59 @@ def test_the_choice_of_devices_is_resumed_unless_another_is_made(cli):
     screen = cli("--resume --total_epochs 3 --no_cuda --accumulate 2")
     assert "--devices was cpu and is now None" in screen.out
     assert "the effective batch size was 2 and is now 4" in screen.err
+
+
+def test_a_signal_before_an_epoch_s_first_step_repeats_no_validation(cli, register, towards_3_4):
+    class AtEpoch2:
+        def pass_started(self, current):
+            if (current.phase, current.epoch) == ("training", 2):
+                signal.raise_signal(signal.SIGTERM)
+
+    register("callback", AtEpoch2)
+    flags = "--validation_frequency 1 --early_stop 1 --total_epochs 3 --callback AtEpoch2"
+    assert cli.attempt(towards_3_4, flags).status == 143
+    cli("--resume --callback none")
+    assert [row["epoch"] for row in logged(phase="validation")] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("flags", "way", "raised"),
+    [
+        ("--total_epochs 1", "raise --total_epochs;", "--total_epochs 2"),
+        ("--total_steps 1", "raise --total_steps;", "--total_steps 2"),
+        (
+            "--early_stop 1 --validation_frequency 1 --optimizer_lr 0",
+            "--early_stop;",
+            "--early_stop 2",
+        ),
+        ("--config 1.yaml --save work", "longer or more stages", "--config 2.yaml"),
+    ],
+)
+def test_a_finished_run_names_the_limit_that_lets_it_go_on(cli, towards_3_4, flags, way, raised):
+    for epochs in (1, 2):
+        Path(f"{epochs}.yaml").write_text(f"stages: [epochs: {epochs}]")
+    cli(towards_3_4, flags)
+    step = result()["step"]
+    assert way in cli("--resume work").out
+    assert "samples a second" in cli("--resume work --profile").out
+    cli("--resume work", raised)
+    assert result()["step"] > step
+
+
+def test_a_further_validation_set_leaves_the_first_one_s_best(cli):
+    cli(QUICK)
+    more = "--validation_dataset2 SyntheticFlow --validation_dataset2_length"
+    cli("--resume --total_epochs 2 --optimizer_lr 0", more, 1)
+    cli("--resume --total_epochs 3", more, 2)
+    assert (
+        result()["best"]["epoch"] == 1 and result()["other_bests"]["validation2/EPE"]["epoch"] == 3
+    )
+    assert list(contents("work/previous")) == ["1/TinyFlow_model_best-validation2-EPE.pth.tar"]
+
+
+def test_a_config_may_hold_both_first_weights_and_resume(cli):
+    cli(QUICK, "--save first")
+    Path("job.yaml").write_text("weights: first\nresume: yes")
+    for epochs in (1, 2):
+        cli(QUICK, f"--config job.yaml --total_epochs {epochs}")
+    assert [row["epoch"] for row in logged("work/job", "validation")] == [0, 1, 2]

@@ -99,3 +99,16 @@ def test_a_new_rate_rescales_the_schedule(cli, flags):
 )
 def test_refusals(cli, flags, more, cause):
     assert cause in cli.refusal(flags, "--scheduler", more)
+
+
+@pytest.mark.parametrize("successor", ["none", "ReduceLROnPlateau"])
+def test_a_finished_cosine_does_not_leave_the_next_schedule_at_zero(cli, flags, successor):
+    cli(flags, "--scheduler WarmupCosine")
+    cli("--resume --total_epochs 5 --scheduler", successor)
+    assert rates()[8:] == [1, 1]
+
+
+def test_another_optimizer_keeps_the_divisions(cli, flags):
+    cli(flags, "--optimizer_lr 1e-3 --schedule_lr_frequency 4")
+    cli("--resume --total_epochs 5 --optimizer AdamW")
+    assert rates()[8:] == pytest.approx([1e-5] * 2)

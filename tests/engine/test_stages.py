@@ -122,3 +122,17 @@ def test_total_steps_caps_the_stages(cli):
 def test_a_slip_in_a_later_stage_is_found_before_the_first(cli, stage, cause):
     assert cause in cli.refusal(recipe(f"stages: [{{epochs: 1}}, {stage}]"))
     assert not Path("work/args.txt").exists()
+
+
+def test_keep_checkpoints_counts_the_epochs_that_a_stage_cuts_short(cli):
+    cli(recipe("stages: [steps: 3, steps: 3, steps: 1]"), "--keep_checkpoints 2")
+    kept = sorted(path.name for path in Path("work").glob("*_epoch-*"))
+    assert kept == [f"TinyFlow_epoch-{epoch}.pth.tar" for epoch in (4, 5)]
+
+
+def test_a_stage_whose_rate_is_overridden_still_restarts_the_schedule(cli):
+    stages = "stages: [epochs: 1, {epochs: 1, optimizer_lr: 1}]"
+    cli(recipe(f"scheduler: WarmupCosine\n{stages}"), "--optimizer_lr 0.002")
+    cli("--config work/config.yaml --save again")
+    for folder in ("work", "again"):
+        assert [row["lr"] for row in logged(folder, "training")] == [0.002, 0.001] * 2

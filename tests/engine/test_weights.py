@@ -106,6 +106,7 @@ def test_init(cli, scheme, is_bounded):
         ("--part_weights third=single.pth", "no part third"),
         ("--part_weights single.pth", "write PART=single.pth"),
         ("--part_weights first.0=single.pth", "it does not fit first.0; tensors: 2 missing"),
+        ("--part_weights first=.", ". holds no <Model>_checkpoint"),
         ("--part_weights first=gone.pth", "--part_weights gone.pth: no such file"),
     ],
 )

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import runner
+from runner.callbacks.plots import Plots
 from runner.cli import main
 from runner.components import registry
 from runner.components.discovery import discover
@@ -79,7 +80,9 @@ class Command:
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, request, monkeypatch):
+    if not request.node.get_closest_marker("draws"):  # it takes longer than most runs here
+        monkeypatch.setattr(Plots, "close", lambda self: None)
     return Command(capsys)
 
 

@@ -2,12 +2,14 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from runner.callbacks.plots import read_curves
 from support import QUICK
 
 
+@pytest.mark.draws
 def test_a_run_draws_training_and_validation(cli):
     cli(QUICK, "--total_epochs 2 --validation_frequency 1")
     curves = read_curves(Path("work/metrics.jsonl"))

@@ -1,6 +1,7 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import yaml
 
 from runner_flow.models import TinyFlow
@@ -9,6 +10,7 @@ from support import BEST, LATEST, QUICK, contents, result, write_frame
 INFER = "--inference --resume work --save_flow --inference_dataset SyntheticFlow -nw 0"
 
 
+@pytest.mark.draws
 def test_a_run_s_folder(cli):
     cli(QUICK)
     names = {path.name for path in Path("work").glob("[!.]*")}

@@ -63,11 +63,9 @@ class Feed:
 
     def checksum(self) -> int:
         """Of the first sample, to tell a dataset that has moved from another one."""
-        fetched = self._fetcher[[(0, 0)]]
-        if isinstance(fetched, UserError):
-            raise blamed(fetched, self._config, self._slot.name)
+        (batch,) = self._checked(self._fetcher[[(0, 0)]])
         tensors: list[torch.Tensor] = []
-        map_tensors(tensors.append, (fetched[0].inputs, fetched[0].target))
+        map_tensors(tensors.append, (batch.inputs, batch.target))
         return zlib.crc32(b"".join(tensor.float().numpy().tobytes() for tensor in tensors))
 
     def close(self) -> None:
@@ -77,9 +75,12 @@ class Feed:
     def _fetched(self) -> Iterator[list[Batch]]:
         assert self._loader is not None
         for fetched in self._loader:
-            if isinstance(fetched, UserError):
-                raise blamed(fetched, self._config, self._slot.name)
-            yield fetched
+            yield self._checked(fetched)
+
+    def _checked(self, fetched: list[Batch] | UserError) -> list[Batch]:
+        if isinstance(fetched, UserError):
+            raise blamed(fetched, self._config, self._slot.name)
+        return fetched
 
 
 def _prefetched(steps: Iterator[list[Batch]], device: torch.device) -> Iterator[list[Batch]]:

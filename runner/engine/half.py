@@ -24,9 +24,6 @@ class Fp32Copy:
             for weight in module.parameters()
         }
 
-    def parameters(self) -> list[nn.Parameter]:
-        return list(self.copy_of.values())
-
     def take_gradients(self) -> None:
         """Add the model's gradients into the copy's, where they accumulate in fp32."""
         for weight, copy in self.copy_of.items():

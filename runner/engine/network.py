@@ -97,7 +97,7 @@ class Network:
         try:
             for name, weight in weights.items():
                 state[name].copy_(weight)
-            self._take_from_leader(list(self.module.buffers()))  # BatchNorm's drift apart
+            self._take_from_leader(list(self.module.buffers()))  # statistics drift apart
             with torch.no_grad():
                 yield
         finally:

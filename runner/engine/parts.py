@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from runner.callbacks.base import broadcast_to
 from runner.config.config import Config
 from runner.engine.devices import Devices
 from runner.engine.feed import Feed
@@ -58,9 +59,7 @@ class Parts:
     def close(self) -> None:
         for feed in self.feeds.values():
             feed.close()
-        for callback in self.callbacks.values():
-            if hasattr(callback, "close"):
-                callback.close()
+        broadcast_to(self.callbacks.values()).close()
 
     def free_memory(self) -> None:
         """Make room on the device for the next stage. These parts are of no use afterwards."""

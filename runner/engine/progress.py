@@ -70,10 +70,13 @@ class Progress:
         return {"metrics": {}, "samples": 0, **self.last, "best": best, "other_bests": others}
 
 
+def stops_early(stage: Stage, progress: Progress) -> bool:
+    return 0 < stage.config.options.early_stop <= progress.stale
+
+
 def stage_is_over(stages: Sequence[Stage], progress: Progress) -> bool:
     stage = stages[progress.stage]
-    stops_early = 0 < stage.config.options.early_stop <= progress.stale
-    return stops_early or _has_reached(_stage_end(stage, progress), progress)
+    return stops_early(stage, progress) or _has_reached(_stage_end(stage, progress), progress)
 
 
 def run_is_over(stages: Sequence[Stage], progress: Progress) -> bool:
@@ -89,7 +92,7 @@ def how_to_go_on(stages: Sequence[Stage], progress: Progress) -> str:
     ends = {
         "raise --total_epochs": progress.epoch >= last_epoch,
         "raise --total_steps": progress.step >= last_step,
-        "raise --early_stop": 0 < stage.config.options.early_stop <= progress.stale,
+        "raise --early_stop": stops_early(stage, progress),
     }
     ways = [way for way, reached in ends.items() if reached]
     return " and ".join(ways) or "give a --config with longer or more stages"

@@ -41,7 +41,8 @@ def take_over(parts: Parts, origin: Origin) -> list[Callback]:
         rewind = Rewind(progress.step, progress.owes_validation or progress.owes_baseline)
     else:
         progress.last, progress.bests = {}, {}
-        forget_other_bests(parts, progress, resumed)
+        if parts.updater:  # only training has best checkpoints
+            forget_other_bests(parts, progress, resumed)
         progress.owes_baseline = bool(checkpoint or origin.part_weights)
         if world.leads:
             _make_room(parts, origin)

@@ -6,7 +6,7 @@ import time
 from runner.callbacks.base import Callback, Pass, Record, during
 from runner.console import notice
 from runner.engine.parts import Parts
-from runner.engine.progress import Progress, run_is_over, stage_is_over
+from runner.engine.progress import Progress, run_is_over, stage_is_over, stops_early
 from runner.engine.randomness import random_state
 from runner.engine.scoring import Scorer
 from runner.engine.signals import StopRequest
@@ -126,7 +126,7 @@ class Trainer:
             signed = -score if self._parts.higher_is_better else score
             progress.stale = 0 if signed < progress.to_beat else progress.stale + 1
             progress.to_beat = min(progress.to_beat, signed)
-            if 0 < self._options.early_stop <= progress.stale:
+            if stops_early(self._stages[progress.stage], progress):
                 notice(f"Stopping early: no new best in {progress.stale} validations")
         progress.owes_validation = progress.owes_baseline = False
 

@@ -8,6 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from runner.api import load_model as load_model
+    from runner.api import run as run
     from runner.callbacks.base import Callback as Callback
     from runner.callbacks.base import Pass as Pass
     from runner.callbacks.base import Record as Record
@@ -18,11 +20,14 @@ if TYPE_CHECKING:
     from runner.components.values import between as between
     from runner.console import notice as notice
     from runner.console import warn as warn
+    from runner.engine.result import Result as Result
     from runner.errors import MissingData as MissingData
     from runner.errors import UserError as UserError
     from runner.files import write_whole as write_whole
     from runner.samples import Batch as Batch
     from runner.samples import Sample as Sample
+    from runner.strategy import Step as Step
+    from runner.strategy import Strategy as Strategy
     from runner.task import Metric as Metric
     from runner.task import Task as Task
     from runner.task import Writer as Writer
@@ -35,15 +40,20 @@ _HOMES = {
     "MissingData": "runner.errors",
     "Pass": "runner.callbacks.base",
     "Record": "runner.callbacks.base",
+    "Result": "runner.engine.result",
     "Rule": "runner.components.values",
     "Sample": "runner.samples",
+    "Step": "runner.strategy",
+    "Strategy": "runner.strategy",
     "Task": "runner.task",
     "UserError": "runner.errors",
     "Writer": "runner.task",
     "at_least": "runner.components.values",
     "between": "runner.components.values",
+    "load_model": "runner.api",
     "notice": "runner.console",
     "register": "runner.components.registry",
+    "run": "runner.api",
     "warn": "runner.console",
     "write_whole": "runner.files",
 }

@@ -72,11 +72,12 @@ class Console:
 
     @contextmanager
     def muted(self, but_warnings: bool = False) -> Iterator[None]:
-        self._muted = [sys.stdout] if but_warnings else [sys.stdout, sys.stderr]
+        before = self._muted
+        self._muted = [*before, sys.stdout, *[sys.stderr] * (not but_warnings)]
         try:
             yield
         finally:
-            self._muted = []
+            self._muted = before
 
     def log_to(self, path: Path) -> None:
         """Append everything said so far, and from now on, to `path`."""

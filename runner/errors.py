@@ -1,7 +1,11 @@
 """Errors that are the user's to mend. Any other exception is a bug and keeps its traceback."""
 
 import difflib
+import os
+import sysconfig
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class UserError(Exception):
@@ -46,3 +50,21 @@ def nearest(word: str, candidates: Iterable[str]) -> str | None:
     if not matches:  # too short to be similar, yet an abbreviation: `lr` for `optimizer_lr`
         matches = [name for name in by_lower_case if name.endswith(f"_{word.lower()}")]
     return by_lower_case[matches[0]] if matches else None
+
+
+def describe_fault(error: BaseException) -> str:
+    """An exception in one line, with the last place in the user's code that it went through."""
+    frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    text = str(error)
+    if isinstance(error, SyntaxError) and error.filename:
+        frames.append((error.filename, error.lineno))
+        text = error.msg
+    ours = (str(Path(__file__).parent) + os.sep, "<")
+    others = [frame for frame in frames if not frame[0].startswith(ours)]
+    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    own = [frame for frame in others if not frame[0].startswith(libraries)]
+    summary = ": ".join([type(error).__name__, *[" ".join(text.split())[:400]] * bool(text)])
+    if not others:
+        return summary
+    file, line = (own or others)[-1]
+    return f"{summary} ({Path(file).name}, line {line})"

@@ -73,9 +73,7 @@ def stack_by_shape(samples: list[tuple[int, Sample]]) -> list[Batch]:
 
 
 def _layout(sample: Sample) -> tuple[bool, list[str], list[torch.Size]]:
-    shapes: list[torch.Size] = []
-    parts = (sample.inputs, sample.target, sample.extras)
-    map_tensors(lambda tensor: shapes.append(tensor.shape), parts)
+    shapes = [tensor.shape for tensor in tensors_in((sample.inputs, sample.target, sample.extras))]
     return sample.target is None, list(sample.extras), shapes
 
 
@@ -88,3 +86,12 @@ def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map_tensors(change, item) for item in value)
     return value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Every tensor inside nested lists, tuples and dicts, of whatever subclass."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    items = value.values() if isinstance(value, Mapping) else value
+    is_nested = isinstance(value, Mapping | list | tuple)
+    return [tensor for item in items for tensor in tensors_in(item)] if is_nested else []

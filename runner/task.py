@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import default_convert
 
 from runner.components.registry import Choice
+from runner.errors import UserError
 from runner.samples import Batch, Sample
 
 
@@ -21,7 +22,8 @@ class Metric(Protocol):
     #: None for a figure that is only for reference, and has no best checkpoint.
     higher_is_better: bool | None
 
-    def update(self, prediction: Any, batch: Batch) -> None: ...
+    def update(self, prediction: Any, batch: Batch) -> None:
+        """A second parameter that is called `target` gets the batch's target alone."""
 
     def merge(self, other: Self) -> None:
         """Take in what another process has gathered: sums and counts, never averages."""
@@ -50,6 +52,12 @@ class Task:
     shared_options: ClassVar[tuple[str, ...]] = ()
     #: The task's flags that weights depend on, and that are therefore loaded with them.
     weight_options: ClassVar[tuple[str, ...]] = ()
+    #: Settings with which `runner check` tries a loss: above all a small model.
+    trial_defaults: ClassVar[Mapping[str, Any]] = {}
+    #: What `runner check` advises when a model fails on the first of `trial_items`.
+    input_advice: ClassVar[str] = ""
+    #: What it advises when a model fails on the other sizes.
+    size_advice: ClassVar[str] = ""
 
     @classmethod
     def recognise(cls, weights: Mapping[str, torch.Tensor]) -> Choice | None:
@@ -68,6 +76,16 @@ class Task:
     def check_dataset(self, dataset: Any, phase: str) -> None:
         """Raise `UserError` now for what would otherwise stop the run much later."""
 
+    def trial_items(self) -> dict[str, list[Any]]:
+        """Generated dataset items for `runner check`: three of each size, the easiest first.
+
+        Without any, it needs a dataset to be named.
+        """
+        return {}
+
+    def review_samples(self, samples: list[Sample]) -> None:
+        """For `runner check`: raise `UserError` if a dataset's samples look like a mistake."""
+
     def prepare(self, item: Any, phase: str) -> Sample:
         """Turn a dataset's item into a sample, for "training", "validation" or "inference"."""
         return Sample(*default_convert(tuple(item)))
@@ -83,9 +101,9 @@ class Task:
         self, loss: nn.Module, output: Any, target: Any, extras: Mapping[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
         """Labelled batch means. The first is minimised; all are logged."""
-        wanted = _parameter_names(type(loss).forward)
+        wanted = _parameter_names(getattr(type(loss), "forward", type(loss).__call__))
         value = loss(output, target, **{name: extras[name] for name in extras if name in wanted})
-        return dict(value) if isinstance(value, Mapping) else {type(loss).__name__: value}
+        return _labelled(value, loss)
 
     def describe_sample(self, dataset: Any, index: int) -> str:
         """What a message calls a sample."""
@@ -113,3 +131,25 @@ class Task:
 @cache
 def _parameter_names(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(inspect.signature(function).parameters)
+
+
+def _labelled(value: Any, loss: Any) -> dict[str, torch.Tensor]:
+    """A list is labelled by the loss's `loss_labels`, as in flownet2-pytorch."""
+    name = getattr(loss, "__name__", type(loss).__name__)
+    if isinstance(value, Mapping):
+        labelled = dict(value)
+    elif isinstance(value, list | tuple):
+        labels = getattr(loss, "loss_labels", [name])
+        labels = [labels] if isinstance(labels, str) else list(labels)
+        if len(labels) == 1 and isinstance(labels[0], list | tuple):  # from a stray comma
+            labels = list(labels[0])
+        labelled = {}
+        for number, term in enumerate(value):
+            is_new = number < len(labels) and labels[number] not in labelled
+            labelled[labels[number] if is_new else f"{name}_{number + 1}"] = term
+    else:
+        labelled = {name: value}
+    first = next(iter(labelled.values()), None)
+    if not isinstance(first, torch.Tensor):
+        raise UserError(f"--loss {name}: it returned {type(first).__name__}, not a tensor")
+    return {label: torch.as_tensor(term).to(first) for label, term in labelled.items()}

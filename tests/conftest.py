@@ -1,4 +1,5 @@
 import signal
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,8 +9,7 @@ from hypothesis import HealthCheck, settings
 import runner
 from runner.callbacks.plots import Plots
 from runner.cli import main
-from runner.components import registry
-from runner.components.discovery import discover
+from runner.components import discovery, registry
 from runner.console import console
 from support import Constant, make_sintel
 
@@ -27,12 +27,17 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test has an empty working directory, and its own copy of the registry."""
+    """Each test has an empty working directory, and its own plugins."""
     monkeypatch.chdir(tmp_path)
-    discover()
-    for kind, components in registry._registered.items():
-        monkeypatch.setitem(registry._registered, kind, dict(components))
+    discovery.discover()
+    monkeypatch.setattr(registry, "_components", dict(registry._components))
+    monkeypatch.setattr(discovery, "_plugins", dict(discovery._plugins))
+    monkeypatch.setattr(sys, "path", list(sys.path))
     console.reset()
+    yield
+    for name, module in list(sys.modules.items()):
+        if name == "plugins" or str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.fixture(scope="session")

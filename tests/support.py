@@ -1,9 +1,12 @@
 """Small runs, generated data, and readers of a run's folder."""
 
 import json
+import os
+import socket
 import struct
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -116,3 +119,29 @@ def wait_for_steps(process, steps, folder="work"):
 
 def flow_in(name="Constant_checkpoint.pth.tar"):
     return weights(Path("work", name))["flow"].tolist()
+
+
+def write_plugin(text, path="plugins/mine.py"):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text), encoding="utf-8")
+    return path
+
+
+def launch(flags):
+    """The command in two processes, under torchrun."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = f"-m torch.distributed.run --master_addr 127.0.0.1 --master_port {port}"
+    command = [sys.executable, *f"{torchrun} --nproc_per_node 2 -m runner {flags}".split()]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=environment, text=True, **pipes)
+
+
+def on_two_ranks(flags):
+    process = launch(flags)
+    out, err = process.communicate(timeout=180)
+    assert process.returncode == 0, err
+    return out

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch.nn.functional as F
 from torch import Tensor
 
+from runner import UserError
 from runner_flow.padding import Padding
 
 FLOWNET_UNIT = 20.0
@@ -56,3 +57,36 @@ def final_flow(output: Any, like: Tensor) -> Tensor:
     if isinstance(output, Tensor):
         return output
     return Predictions.of(output).final(like.shape[-2], like.shape[-1])
+
+
+def check_output(output: Any, frames: Tensor, model: str) -> None:
+    """Refuse what is neither one full-size flow nor several predictions of any size."""
+    full = (len(frames), 2, *frames.shape[-2:])
+    if isinstance(output, Tensor):
+        if output.shape != full:
+            raise UserError(
+                f"--model {model}: it returned {tuple(output.shape)}, but full-size flow is "
+                f"{full}{_cure(tuple(output.shape), full)}"
+            )
+        return
+    flows = output if isinstance(output, tuple | list) and output else [None]
+    if not all(isinstance(f, Tensor) and f.ndim == 4 and f.shape[:2] == full[:2] for f in flows):
+        raise UserError(
+            f"--model {model}: it returned a {type(output).__name__} that is not flow; return "
+            f"one tensor of {full} or, in training, a tuple of B×2×h×w flows"
+        )
+
+
+def _cure(shape: tuple[int, ...], full: tuple[int, ...]) -> str:
+    if shape == (full[0], *full[2:], 2):
+        return "; put u and v second, with permute(0, 3, 1, 2)"
+    if len(shape) != 4 or shape[:2] != full[:2] or 0 in shape:
+        return ""
+    factor = full[3] / shape[3]
+    if factor.is_integer() and shape[2] * factor == full[2]:
+        return (
+            f". That is 1/{factor:.0f} of the size: upsample it with F.interpolate(flow, "
+            f'scale_factor={factor:.0f}, mode="bilinear"), and multiply it by {factor:.0f} if it '
+            "is in cells of the small grid"
+        )
+    return "; pad its convolutions, and make size_multiple the product of its strides"

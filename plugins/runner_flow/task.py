@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -10,17 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from runner import Batch, Choice, Rule, Sample, Task, UserError, Writer
+from runner_flow import old_convention, trials
 from runner_flow.colours import colour_error, colour_flow, longest_vector
 from runner_flow.cropping import crop_window
 from runner_flow.datasets import companion_dataset
 from runner_flow.datasets.pairs import PairFiles
 from runner_flow.models import recognise_model
 from runner_flow.padding import Padding
-from runner_flow.predictions import Predictions, final_flow
+from runner_flow.predictions import Predictions, check_output, final_flow
 from runner_flow.writer import FlowWriter
 
 Side = Annotated[int, Rule("at least 1 or -1 for the whole", lambda n: n >= 1 or n == -1)]
 _WIDEST_PREVIEW = 512
+_NOT_FLOW = "data that is not flow needs --task generic"
 
 
 class FlowTask(Task):
@@ -45,6 +48,15 @@ class FlowTask(Task):
     }
     shared_options = ("rgb_max", "crop_size")
     weight_options = ("rgb_max",)
+    trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "TinyFlow"}
+    input_advice = (
+        "forward gets one tensor of B×3×2×H×W frames (colour, then frame), and H and W are "
+        "multiples of the class's size_multiple (64 if it has none)."
+    )
+    size_advice = (
+        "Declare the sizes that it takes, and frames are padded to them: size_multiple = 32 for "
+        "five halvings, min_size = 128 for the smallest side."
+    )
 
     def __init__(
         self,
@@ -69,16 +81,26 @@ class FlowTask(Task):
         if isinstance(dataset, PairFiles):
             for path, size in dataset.check_headers():
                 crop_window(size, self._crops[phase], phase, str(path))
+        elif phase != "inference":
+            old_convention.warn_of_zeros(dataset, phase)
+
+    def trial_items(self) -> dict[str, list[Any]]:
+        return trials.generated_items()
+
+    def review_samples(self, samples: list[Sample]) -> None:
+        trials.review(samples)
 
     def prepare(self, item: Any, phase: str) -> Sample:
         """A dataset gives frames, (frames, flow) or (frames, flow, valid). Flow may be None."""
+        if old_convention.is_old_item(item):
+            item = old_convention.unwrapped(item, phase)
         parts = [*item, None, None] if isinstance(item, tuple | list) else [item, None, None]
-        frames, flow, valid = (
-            None if part is None else torch.as_tensor(part) for part in parts[:3]
-        )
+        frames, flow, valid = (_as_tensor(part) for part in parts[:3])
         if frames is None or frames.ndim != 4 or frames.shape[:2] != (3, 2):
             shape = None if frames is None else tuple(frames.shape)
-            raise UserError(f"a sample's frames must be 3×2×H×W (colour, then frame), not {shape}")
+            raise UserError(
+                f"a sample's frames must be 3×2×H×W (colour, then frame), not {shape}; {_NOT_FLOW}"
+            )
         size = (frames.shape[2], frames.shape[3])
         rows, columns = crop_window(size, self._crops[phase], phase, "the frame")
         frames = frames[..., rows, columns].float()
@@ -96,21 +118,15 @@ class FlowTask(Task):
 
     def forward(self, model: nn.Module, inputs: Tensor) -> tuple[Tensor, Predictions | None]:
         """The final flow at the frames' own size, and all predictions if there are several."""
-        height, width = inputs.shape[-2:]
-        padding = Padding.to_multiple(height, width, getattr(model, "size_multiple", 64))
+        padding = Padding.for_model(model, *inputs.shape[-2:])
         padded = padding.repeat_edges(inputs)
         output = model(padded)
-        if not isinstance(output, Tensor):
-            given = Predictions.of(output)
-            predictions = Predictions((flow.float() for flow in given), given.units, padding)
-            return final_flow(predictions, like=inputs), predictions
-        expected = (len(inputs), 2, *padded.shape[-2:])
-        if output.shape != expected:
-            raise UserError(
-                f"--model {type(model).__name__}: it returned {tuple(output.shape)}, "
-                f"but full-size flow is {expected}"
-            )
-        return padding.remove(output), None
+        check_output(output, padded, type(model).__name__)
+        if isinstance(output, Tensor):
+            return padding.remove(output), None
+        given = Predictions.of(output)
+        predictions = Predictions((flow.float() for flow in given), given.units, padding)
+        return final_flow(predictions, like=inputs), predictions
 
     def prediction(self, output: tuple[Tensor, Predictions | None]) -> Tensor:
         return output[0]
@@ -119,8 +135,12 @@ class FlowTask(Task):
         self, loss: nn.Module, output: Any, target: Any, extras: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         flow, predictions = output
+        call = partial(super().compute_loss, loss, extras=extras)
+        if predictions is not None and old_convention.is_old_loss(loss):
+            name = type(loss).__name__
+            return old_convention.call_old_loss(call, name, flow, predictions, target)
         wants_all = predictions is not None and getattr(loss, "reads_all_predictions", False)
-        return super().compute_loss(loss, predictions if wants_all else flow, target, extras)
+        return call(predictions if wants_all else flow, target)
 
     def describe_sample(self, dataset: Any, index: int) -> str:
         has_files = hasattr(dataset, "frame_paths")
@@ -163,3 +183,15 @@ class FlowTask(Task):
             for flag, is_given in given.items()
             if is_given and "inference" not in phases
         ]
+
+
+def _as_tensor(part: Any) -> Tensor | None:
+    if isinstance(part, np.ndarray):
+        part = np.ascontiguousarray(part)  # torch refuses a flipped view
+    try:
+        return None if part is None else torch.as_tensor(part)
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(
+            "a sample must be frames, (frames, flow) or (frames, flow, valid), each one tensor or "
+            f"array, but it has a {type(part).__name__}; {_NOT_FLOW}"
+        ) from None

@@ -1,13 +1,16 @@
-"""The components that belong to no task: torch's optimizers and schedulers, and two of ours."""
+"""The components that belong to no task: torch's own, the generic task, and a few of ours."""
 
 import inspect
 
-from torch import optim
+from torch import nn, optim
+from torch.nn.modules.loss import _Loss
 from torch.optim import lr_scheduler
 
 from runner.builtin.ema import EMA
+from runner.builtin.generic import GenericTask
+from runner.builtin.metrics import MAE, MSE, Accuracy
 from runner.builtin.warmup_cosine import WarmupCosine
-from runner.components.registry import register
+from runner.components.registry import Component, add, register
 
 for _kind, _module, _base in (
     ("optimizer", optim, optim.Optimizer),
@@ -15,6 +18,16 @@ for _kind, _module, _base in (
 ):
     for _name, _member in inspect.getmembers(_module, inspect.isclass):
         if issubclass(_member, _base) and _member is not _base and not _name.startswith("_"):
-            register(_member, kind=_kind)
-register(WarmupCosine, kind="scheduler")
-register(EMA, kind="callback")
+            add(Component(_kind, _name, _member, _module.__name__))
+register(WarmupCosine)
+register(EMA)
+register(GenericTask, name="generic")
+
+# These yield, since a plugin is likely to have its own under the same names.
+for _name, _member in inspect.getmembers(nn, inspect.isclass):
+    if issubclass(_member, _Loss) and not hasattr(_member, "__deprecated__"):
+        _needed = inspect.signature(_member.forward).parameters
+        if list(_needed) == ["self", "input", "target"]:
+            add(Component("loss", _name, _member, nn.__name__, yields=True))
+for _name, _member in (("accuracy", Accuracy), ("MAE", MAE), ("MSE", MSE)):
+    add(Component("metric", _name, _member, "runner", yields=True))

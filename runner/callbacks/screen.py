@@ -23,7 +23,7 @@ _BAR_FORMAT = "{desc} {n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}, {rate_f
 
 def show_arguments(config: Config, phases: tuple[str, ...]) -> None:
     used = {"model", *phases}
-    used |= {"optimizer", "scheduler", "callback"} if "training" in phases else set()
+    used |= {"optimizer", "scheduler", "strategy", "callback"} if "training" in phases else set()
     used |= set() if config.options.inference else {"loss"}
     idle = [slot for slot in config.slots.values() if slot.data_name not in used]
     with console.section("Arguments (* differs from the default)", timed=False):

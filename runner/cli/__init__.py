@@ -4,7 +4,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from runner.cli.arguments import split_flags
+from runner.cli.arguments import split_command
+from runner.cli.commands import run_command
+from runner.components.text import Words
 from runner.console import console
 from runner.errors import RunStopped, UserError
 
@@ -12,7 +14,7 @@ from runner.errors import RunStopped, UserError
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
     try:
-        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except UserError as error:
         if console.rank == 0 or not isinstance(error, RunStopped):  # which all processes share
             console.error(str(error))
@@ -22,17 +24,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     finally:
         console.reset()
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if split_command(arguments[:1])[0]:
+        return run_command(arguments[0], arguments[1:])
+    _run(split_command(arguments)[1])
     return 0
 
 
-def _dispatch(arguments: list[str]) -> None:
+def _run(flags: dict[str, Words]) -> None:
     """Each branch imports what it needs, since torch takes seconds."""
-    if arguments[:1] == ["inspect"]:
-        from runner.cli.inspection import inspect_checkpoint
-
-        inspect_checkpoint(arguments[1:])
-        return
-    flags = split_flags(arguments)
     if "version" in flags:
         from importlib.metadata import version
 

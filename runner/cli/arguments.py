@@ -5,7 +5,7 @@ checkpoint choose, and it takes `-1e-4` for a flag.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from runner.components.text import Words
 from runner.config.options import ALIASES, REPEATABLE
@@ -15,22 +15,26 @@ _SHORT = {alias: flag for alias, flag in ALIASES.items() if not alias.startswith
 _SHORT["-h"] = "help"
 
 
-def split_flags(arguments: Sequence[str]) -> dict[str, Words]:
-    """Each flag's name with the words that follow it. Of most flags the last use counts."""
+def split_command(arguments: Sequence[str]) -> tuple[list[str], dict[str, Words]]:
+    """The words before the first flag, and each flag's name with the words that follow it.
+
+    Of most flags the last use counts.
+    """
     flags: dict[str, Words] = {}
-    words = None
+    leading = words = Words()
     for argument in arguments:
         if _is_flag(argument):
             name, attached = _name_and_value(argument)
             words = flags[name] = Words(flags.get(name, []) if name in REPEATABLE else [])
             words += [] if attached is None else [attached]
-        elif words is None:
-            raise UserError(
-                f"{argument!r} is not a flag or command; flags start with --, see runner --help"
-            )
         else:
             words.append(argument)
-    return flags
+    return leading, flags
+
+
+def dataset_flags_in_full(flags: Mapping[str, Words]) -> dict[str, Words]:
+    """`runner check` takes --dataset for --training_dataset."""
+    return {re.sub(r"^(?=dataset(_|$))", "training_", flag): raw for flag, raw in flags.items()}
 
 
 def _is_flag(argument: str) -> bool:

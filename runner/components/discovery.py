@@ -1,93 +1,197 @@
-"""Finding components and recipes: the built-in ones, installed plugins, and what the user names."""
+"""Finding plugins and loading them: the installed ones, those in ./plugins, and those named."""
 
+import pkgutil
 import sys
-from collections.abc import Callable
-from functools import cache
-from importlib import import_module, invalidate_caches
-from importlib.metadata import entry_points
-from importlib.util import find_spec
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib import import_module
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any
 
-from runner.errors import UserError
+from runner.components import registry
+from runner.components.importing import (
+    is_about,
+    location_of,
+    module_name_for,
+    plugin_path,
+    search_in,
+)
+from runner.components.recognition import kind_of, offered_by
+from runner.components.registry import LOCAL_FOLDER, Component, plugin_of
+from runner.console import warn
+from runner.errors import UserError, describe_fault
 
 _GROUP = "runner.plugins"
+_DISTRIBUTION = "flownet-runner"
+_BAD_NAME = "its name has a dot or is another module's; rename it"
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A plugin that has been imported, or has failed to.
+
+    Args:
+        name: What qualifies its components' names.
+        path: Its file or folder.
+        is_local: Whether it is here only because it is in ./plugins.
+        fault: Why it could not be imported.
+    """
+
+    name: str
+    module: str
+    path: Path | None
+    is_installed: bool = False
+    is_local: bool = False
+    fault: str = ""
+
+    def __str__(self) -> str:
+        return self.name if self.is_installed or not self.path else shown(self.path)
+
+
+_plugins: dict[str, Plugin] = {}
+
+
+def discover(named: Sequence[str] = (), local: bool = True) -> None:
+    """Load what is not loaded yet, and forget the local plugins that no longer apply."""
+    import_module("runner.builtin")
+    for entry in _entry_points():
+        _load(entry.module, entry.load, is_installed=True)
+    paths = local_paths() if local else []
+    for plugin in plugins():
+        if plugin.is_local and plugin.path not in paths:
+            _forget(plugin)
+    for path in paths:
+        _load_local(path)
+    for name in named:
+        _load_named(name)
+    for plugin in plugins():
+        if plugin.fault:
+            warn(f"the plugin {plugin} is left out: {plugin.fault}")
+
+
+def plugins() -> list[Plugin]:
+    return list(_plugins.values())
+
+
+def source_of(component: Component) -> str:
+    """The plugin's file, or the name of the package."""
+    return str(next((p for p in plugins() if p.name == component.plugin), component.plugin))
+
+
+def local_paths() -> list[Path]:
+    entries = sorted(Path(LOCAL_FOLDER).glob("[!._]*"))
+    return [path for path in map(plugin_path, entries) if path]
+
+
+def shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def recipes(named: Sequence[str] = (), local: bool = False) -> dict[str, Path]:
+    """The files in each plugin package's recipes/, by names like "flow/quickstart"."""
+    folders = {entry.name: location_of(entry.module) for entry in _entry_points()}
+    installed = {entry.module for entry in _entry_points()}
+    own = [*(local_paths() if local else []), *(plugin_path(n) or location_of(n) for n in named)]
+    folders = {path.name: path for path in own if path and path.name not in installed} | folders
+    return {
+        f"{name}/{path.stem}": path
+        for name, folder in folders.items()
+        for path in sorted(folder.glob("recipes/[!._]*.*") if folder else [])
+    }
 
 
 @cache
-def discover() -> None:
-    import_module("runner.builtin")
-    for plugin in entry_points(group=_GROUP):
-        plugin.load()
+def _entry_points() -> list[EntryPoint]:
+    return sorted(entry_points(group=_GROUP), key=lambda entry: (not _is_ours(entry), entry.name))
 
 
-def recipes() -> dict[str, Path]:
-    """The files in each installed plugin's recipes/, by names like "flow/quickstart"."""
-    found = {}
-    for plugin in entry_points(group=_GROUP):
-        spec = find_spec(plugin.module)
-        for folder in (spec and spec.submodule_search_locations) or []:
-            for path in sorted(Path(folder).glob("recipes/[!._]*.*")):
-                found[f"{plugin.name}/{path.stem}"] = path
-    return found
+def _is_ours(entry: EntryPoint) -> bool:
+    return entry.dist is not None and entry.dist.name.replace("_", "-") == _DISTRIBUTION
 
 
-def plugin_path(name: str) -> Path | None:
-    """Where a plugin is, if `name` is that of a file or of a package's folder."""
-    path = Path(name).absolute()
-    is_file = path.suffix == ".py" and path.is_file()
-    return path if is_file or (path / "__init__.py").is_file() else None
+def _load_local(path: Path) -> None:
+    if any(entry.module == path.name and _is_ours(entry) for entry in _entry_points()):
+        return  # a checkout of runner shows the built-in plugins again
+    module = module_name_for(path)
+    if module is None:
+        warn(f"the plugin {shown(path)} is left out: {_BAD_NAME}")
+    elif plugin_of(module) in ("runner", *(p.name for p in plugins() if p.module != module)):
+        warn(f"the plugin {shown(path)} is left out: an installed one has its name")
+    else:
+        _load(module, partial(import_module, module), path, is_local=True)
 
 
-def import_plugin(name: str) -> None:
-    """Import a file, a package's folder or a module."""
-    if path := plugin_path(name):
-        # By name and from the search path, which is how a spawned worker finds it again.
-        _search_in(path.parent)
-        spec = find_spec(path.stem) if "." not in path.stem else None
-        source = path if path.is_file() else path / "__init__.py"
-        if not (spec and spec.origin and source.resolve() == Path(spec.origin).resolve()):
-            raise UserError(
-                f"--plugin {name}: its name has a dot or is another module's; rename it"
-            )
-        import_module(path.stem)
-        return
-    _search_in(Path.cwd())
-    if not all(map(str.isidentifier, name.split("."))) or not _imports(name):
+def _load_named(name: str) -> None:
+    path, module = plugin_path(name), None
+    if path:
+        module = module_name_for(path)
+        if module is None:
+            raise UserError(f"--plugin {name}: {_BAD_NAME}")
+    elif all(map(str.isidentifier, name.split("."))):
+        search_in(Path.cwd())
+        module = name
+    if module is None or not _load(module, partial(import_module, module), path):
         raise UserError(f"--plugin {name}: there is no such Python file, package or module")
 
 
-def import_dotted(name: str) -> Callable[..., Any]:
-    """The class or function at a path like some_package.Lion."""
-    parts = name.split(".")
-    if not all(map(str.isidentifier, parts)):
-        raise UserError(f"{name!r} is not a path like some_package.SomeClass")
-    _search_in(Path.cwd())
-    if not (_imports(".".join(parts[:-1])) or _imports(parts[0])):
-        raise UserError(f"there is no module {parts[0]} to import {name} from")
+def _load(
+    module: str,
+    import_it: Callable[[], Any],
+    path: Path | None = None,
+    is_installed: bool = False,
+    is_local: bool = False,
+) -> bool:
+    """False if there is no such module."""
+    if module in _plugins:
+        return True
+    name, fault, before = plugin_of(module), "", registry.components()
     try:
-        found = resolve_name(name)
-    except AttributeError as error:
-        raise UserError(str(error)) from None
-    if not callable(found):
-        raise UserError(f"{name} is not a class or function")
-    factory: Callable[..., Any] = found
-    return factory
-
-
-def _imports(module: str) -> bool:
-    """False if there is no such module. A fault inside one keeps its traceback."""
-    try:
-        import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise
-        return False
+        _recognise(import_it(), name)
+    except (Exception, SystemExit) as error:  # a script's argparse exits
+        if is_about(error, module) and not is_installed:
+            return False
+        registry.remove(lambda component: component.plugin == name and component not in before)
+        fault = describe_fault(error)
+    if path is None and not (fault and "." in module):  # its parent may be what is broken
+        path = location_of(module)
+    _plugins[module] = Plugin(name, module, path, is_installed, is_local, fault)
     return True
 
 
-def _search_in(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))  # last, so that its files hide no installed package
-    invalidate_caches()
+def _recognise(loaded: Any, plugin: str) -> None:
+    if isinstance(loaded, ModuleType):
+        found = [*offered_by(loaded)]
+        offers = found or any(component.plugin == plugin for component in registry.components())
+        if not (offers or hasattr(loaded, "__all__")):
+            found = [each for module in _modules_in(loaded) for each in offered_by(module)]
+    else:  # an entry point may name one class
+        found = [(kind, loaded.__name__, loaded)] if (kind := kind_of(loaded)) else []
+    known = registry.components()
+    for kind, name, member in found:  # what `register` has said of a class or a name stands
+        if not any(
+            other.factory is member
+            or (other.kind, other.name, other.plugin) == (kind, name, plugin)
+            for other in known
+            if other.plugin == plugin or other.name == name
+        ):
+            registry.add(Component(kind, name, member, plugin))
+
+
+def _modules_in(package: ModuleType) -> Iterator[ModuleType]:
+    for module in pkgutil.iter_modules(getattr(package, "__path__", [])):
+        if not module.name.startswith("_") and module.name != "setup":
+            yield import_module(f"{package.__name__}.{module.name}")
+
+
+def _forget(plugin: Plugin) -> None:
+    """For a program that runs in one folder and then in another, where names may repeat."""
+    del _plugins[plugin.module]
+    registry.remove(lambda component: component.plugin == plugin.name)
+    for module in [name for name in sys.modules if f"{name}.".startswith(f"{plugin.module}.")]:
+        del sys.modules[module]
+    assert plugin.path
+    if str(plugin.path.parent) in sys.path:
+        sys.path.remove(str(plugin.path.parent))

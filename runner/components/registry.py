@@ -1,14 +1,21 @@
-"""Components by kind and name."""
+"""Components by kind, plugin and name."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, overload
 
-KINDS = ("task", "model", "loss", "dataset", "optimizer", "scheduler", "metric", "callback")
+KINDS = (
+    *("task", "model", "loss", "dataset", "metric"),
+    *("optimizer", "scheduler", "strategy", "callback", "command"),
+)
+#: The kinds that can belong to a task.
+TASK_BOUND = ("model", "loss", "dataset", "metric")
+#: The folder that is searched for plugins, in the working directory.
+LOCAL_FOLDER = "plugins"
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
-
-_registered: dict[str, dict[str, Callable[..., Any]]] = {kind: {} for kind in KINDS}
 
 
 @dataclass(frozen=True)
@@ -22,22 +29,112 @@ class Choice:
         return {slot: self.name} | {f"{slot}_{key}": v for key, v in self.parameters.items()}
 
 
-def register(factory: Factory, *, kind: str, name: str | None = None) -> Factory:
-    """Make a class, or a function that builds an object, available to the slots of a kind.
+@dataclass(frozen=True)
+class Component:
+    """Something that a flag or a first word can choose.
+
+    Args:
+        plugin: The module or package that offers it.
+        declared_task: The task that it was registered for, if any.
+        yields: Whether a plugin's component of the same name replaces it, with no clash.
+    """
+
+    kind: str
+    name: str
+    factory: Callable[..., Any]
+    plugin: str
+    declared_task: str | None = None
+    yields: bool = False
+
+    @property
+    def qualified_name(self) -> str:
+        return f"{self.plugin}.{self.name}"
+
+
+_components: dict[tuple[str, str, str], Component] = {}
+
+
+@overload
+def register(
+    factory: Factory, *, kind: str | None = None, name: str | None = None, task: str | None = None
+) -> Factory: ...
+@overload
+def register(
+    *, kind: str | None = None, name: str | None = None, task: str | None = None
+) -> Callable[[Factory], Factory]: ...
+def register(
+    factory: Any = None,
+    *,
+    kind: str | None = None,
+    name: str | None = None,
+    task: str | None = None,
+) -> Any:
+    """Offer a class, or a function that builds an object. It also works as a decorator.
 
     Args:
         factory: Its parameters become flags.
-        kind: "model", "loss", "dataset", "optimizer", "scheduler", "metric", "callback" or "task".
+        kind: "model", "loss", "dataset", "metric", "optimizer", "scheduler", "strategy",
+            "callback", "task" or "command". Of a class, it is usually recognised.
         name: What users type; by default the factory's own name.
+        task: The task that choosing it implies.
     """
+    plugin = plugin_of(sys._getframe(1).f_globals.get("__name__", "__main__"))
+    offer = partial(_register, kind=kind, name=name, task=task, plugin=plugin)
+    return offer if factory is None else offer(factory)
+
+
+def _register(
+    factory: Factory, kind: str | None, name: str | None, task: str | None, plugin: str
+) -> Factory:
+    from runner.components.recognition import kind_of  # which imports torch
+
+    kind = kind or kind_of(factory)
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}")
-    name = name or factory.__name__
-    holder = _registered[kind].setdefault(name, factory)
-    if holder is not factory:
-        raise ValueError(f"the {kind} name {name!r} is taken by {holder.__module__}")
+    add(Component(kind, name or factory.__name__, factory, plugin, task))
     return factory
 
 
-def registered(kind: str) -> Mapping[str, Callable[..., Any]]:
-    return _registered[kind]
+def add(component: Component) -> None:
+    key = (component.kind, component.plugin, component.name)
+    holder = _components.get(key, component).factory
+    # A notebook's cell that runs again makes a new class of the same name.
+    if _own_name(holder) != _own_name(component.factory):
+        raise ValueError(
+            f"the {component.kind} name {component.name!r} is taken by {holder.__module__}"
+        )
+    _components[key] = component
+
+
+def _own_name(factory: Callable[..., Any]) -> str:
+    return getattr(factory, "__qualname__", "")
+
+
+def remove(unwanted: Callable[[Component], bool]) -> None:
+    for key in [key for key, component in _components.items() if unwanted(component)]:
+        del _components[key]
+
+
+def components(kind: str | None = None) -> list[Component]:
+    """Oldest first: the core's, those of installed plugins, then the user's own."""
+    return [component for component in _components.values() if kind in (None, component.kind)]
+
+
+def plugin_of(module: str) -> str:
+    return module.removeprefix(f"{LOCAL_FOLDER}.").partition(".")[0]
+
+
+def task_of(component: Component) -> str | None:
+    """The task that was declared, or the only one of its plugin, or that of a parent class."""
+    if component.kind not in TASK_BOUND or component.yields:
+        return None
+    tasks = components("task")
+    declared = component.declared_task or getattr(component.factory, "task", None)
+    if any(declared == task.name for task in tasks):
+        return declared
+    beside = [task.name for task in tasks if task.plugin == component.plugin]
+    if len(beside) == 1:
+        return beside[0]
+    ancestors = getattr(component.factory, "__mro__", ())[1:]
+    parents = (other for other in components(component.kind) if other.factory in ancestors)
+    return next(filter(None, map(task_of, parents)), None)

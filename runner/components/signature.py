@@ -60,6 +60,22 @@ def _read_parameters(factory: Callable[..., Any]) -> dict[str, Parameter]:
     return parameters
 
 
+def variadic_of(function: Callable[..., Any]) -> Parameter | None:
+    """A function's `*rest`, with the type of one of its values."""
+    for declared in inspect.signature(function).parameters.values():
+        if declared.kind is declared.VAR_POSITIONAL:
+            value_type = _type_of(declared.annotation, REQUIRED, function)
+            helps = {name.lstrip("*"): text for name, text in _parameter_help(function).items()}
+            return Parameter(declared.name, value_type, help=helps.get(declared.name, ""))
+    return None
+
+
+def takes_old_args(factory: Callable[..., Any]) -> bool:
+    """Whether its first parameter is flownet2-pytorch's `args`, and not a flag of that name."""
+    first = next(iter(parameters_of(factory).values()), None)
+    return first is not None and first.name == "args" and first.type in (None, values.ANYTHING)
+
+
 def summary_of(factory: Callable[..., Any]) -> str:
     """The first paragraph of the factory's own docstring."""
     return _as_plain_text(inspect.cleandoc(factory.__doc__ or "").split("\n\n")[0])

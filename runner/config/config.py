@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from runner.components.discovery import plugin_path
+from runner.components.importing import plugin_path
 from runner.components.registry import Choice
 from runner.components.signature import REQUIRED, Parameter, parameters_of
 from runner.components.text import to_plain
@@ -50,13 +50,17 @@ class Setting:
 
 @dataclass(frozen=True)
 class Config:
-    """Every flag's setting, and the components that the slots hold (None for an empty slot)."""
+    """Every flag's setting, and the components that the slots hold (None for an empty slot).
+
+    `metrics` are by the names under which their scores are recorded.
+    """
 
     layers: tuple[Layer, ...]
     settings: Mapping[str, Setting]
     task_class: type[Task]
     slots: Mapping[str, Slot]
     factories: Mapping[str, Callable[..., Any] | None]
+    metrics: Mapping[str, Callable[..., Any]]
 
     def __getitem__(self, flag: str) -> Any:
         return self.settings[flag].value

@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.components.discovery import recipes
 from runner.config.config import Layer
-from runner.config.options import ALIASES
+from runner.config.options import ALIASES, PLUGIN_FLAGS
 from runner.config.resolve import STAGES, resolve_options
 from runner.config.slots import slot_of
 from runner.config.syntax import parse_file
@@ -20,10 +20,12 @@ _MOST_FILES = 100
 
 def with_config_files(layers: Sequence[Layer]) -> list[Layer]:
     """`layers`, on top of the files that their `--config` names."""
-    named = [layer.without(lambda flag: flag != "config") for layer in layers]
+    wanted = ("config", *PLUGIN_FLAGS)
+    options = resolve_options([layer.without(lambda flag: flag not in wanted) for layer in layers])
+    known = recipes(options.plugin, local=not options.no_local_plugins) if options.config else {}
     files: list[Layer] = []
-    for name in resolve_options(named).config:
-        _stack(name, Path(), "--config", (), files)
+    for name in options.config:
+        _stack(name, Path(), "--config", (), files, known)
     return [*files, *layers]
 
 
@@ -34,7 +36,7 @@ def default_folder(config_names: Sequence[str]) -> Path:
 def read_config(path: Path, source: str) -> dict[str, Any]:
     """A file's values by flag name. `extends` and `stages` are among them."""
     try:
-        values = _flattened(parse_file(path))
+        values = flattened(parse_file(path))
         if not values:
             raise UserError("it holds no settings")
         version = str(values.pop("format", FORMAT))
@@ -43,15 +45,22 @@ def read_config(path: Path, source: str) -> dict[str, Any]:
         if "config" in values:
             raise UserError("a file builds on another with `extends`, not with `config`")
         if isinstance(values.get(STAGES), list | tuple):
-            values[STAGES] = [_flattened(stage) for stage in values[STAGES]]
+            values[STAGES] = [flattened(stage) for stage in values[STAGES]]
     except UserError as error:
         raise UserError(f"{source}: {error}") from None
     return values
 
 
-def _stack(name: str, base: Path, asker: str, chain: tuple[Path, ...], files: list[Layer]) -> None:
+def _stack(
+    name: str,
+    base: Path,
+    asker: str,
+    chain: tuple[Path, ...],
+    files: list[Layer],
+    known: Mapping[str, Path],
+) -> None:
     """Append the files that one extends, and then itself."""
-    path, source = _locate(name, base, asker)
+    path, source = _locate(name, base, asker, known)
     if path.resolve() in chain:
         raise UserError(f"{asker} {name}: these files extend each other in a circle")
     if len(files) + len(chain) >= _MOST_FILES:
@@ -59,15 +68,16 @@ def _stack(name: str, base: Path, asker: str, chain: tuple[Path, ...], files: li
     values = read_config(path, source)
     parents = values.pop("extends", None) or []
     for parent in parents if isinstance(parents, list | tuple) else [parents]:
-        _stack(str(parent), path.parent, f"{source}: extends", (*chain, path.resolve()), files)
+        _stack(
+            str(parent), path.parent, f"{source}: extends", (*chain, path.resolve()), files, known
+        )
     files.append(Layer(source, values))
 
 
-def _locate(name: str, base: Path, asker: str) -> tuple[Path, str]:
+def _locate(name: str, base: Path, asker: str, known: Mapping[str, Path]) -> tuple[Path, str]:
     path = base / os.path.expanduser(name)  # noqa: PTH111 (Path's raises at an unknown user)
     if os.path.isfile(path):  # noqa: PTH113 (Path's raises at a name that is too long)
         return path, str(path)
-    known = recipes()
     if name in known:
         return known[name], name
     match = nearest(name, known)
@@ -75,7 +85,8 @@ def _locate(name: str, base: Path, asker: str) -> tuple[Path, str]:
     raise UserError(f"{asker} {name}: there is no such file or recipe; {advice}")
 
 
-def _flattened(settings: Any) -> dict[str, Any]:
+def flattened(settings: Any) -> dict[str, Any]:
+    """Values by flag name, from settings in which a slot may be a mapping."""
     if not isinstance(settings, Mapping):
         raise UserError(f"expected settings like `batch_size: 4`; got {str(settings)[:60]!r}")
     flat: dict[str, Any] = {}

@@ -26,10 +26,11 @@ class RunOptions:
     """What to run, and where
 
     Args:
-        task: The kind of problem.
+        task: The kind of problem. It is usually told by the checkpoint or the components named.
         config: YAML, JSON, TOML or Python files of settings, or recipes such as
             flow/quickstart. Later ones win, and flags win over all. May be repeated.
-        plugin: Python files or modules to import, which register components. May be repeated.
+        plugin: Python files, packages or modules with more components. May be repeated.
+        no_local_plugins: Do not import what is in ./plugins.
         save: The run's folder. With --config it is work/<the configs' names>.
         name: The start of the names of inference output folders.
         inference: Only run the model on the inference set: no training or validation.
@@ -45,6 +46,7 @@ class RunOptions:
     task: str = "flow"
     config: tuple[str, ...] = ()
     plugin: tuple[str, ...] = ()
+    no_local_plugins: bool = False
     save: Path = Path("work")
     name: FileName = "run"
     inference: bool = False
@@ -208,8 +210,9 @@ EXCLUSIVE = (
 )
 
 #: Flags of one command, which are no part of the run and are not written down.
-UNSTORED = ("save", "config", "print_config", "profile")
+UNSTORED = ("save", "config", "print_config", "profile", "no_local_plugins")
 #: Flags that say where a run starts, and so differ each time that it is resumed.
 STARTING = ("resume", "weights", "part_weights", "start_epoch")
+PLUGIN_FLAGS = ("plugin", "no_local_plugins")
 MODE = ("inference", "evaluate", "skip_training")
 DEVICE_CHOICE = ("devices", "number_gpus", "no_cuda")

@@ -5,13 +5,16 @@ from dataclasses import replace
 from typing import Any, cast
 
 from runner.components import values
-from runner.components.discovery import discover, import_dotted, import_plugin
-from runner.components.registry import registered
+from runner.components.discovery import discover
+from runner.components.importing import import_dotted
+from runner.components.lookup import candidates, find, is_same_choice, name_for, refuse_broken
+from runner.components.registry import Component, plugin_of
 from runner.components.signature import Parameter, parameters_of
 from runner.components.text import Words, to_text, to_words
-from runner.config.config import COMMAND_LINE, DEFAULT, Config, Layer, Setting
-from runner.config.options import EXCLUSIVE, Options
-from runner.config.slots import Slot, find_component, slots_with
+from runner.config.config import COMMAND_LINE, DEFAULT, FALLBACK, Config, Layer, Setting
+from runner.config.options import EXCLUSIVE, PLUGIN_FLAGS, Options
+from runner.config.slots import Slot, slots_with
+from runner.config.tasks import implied_task
 from runner.config.unknown import explain_unknown
 from runner.errors import UnknownComponent, UserError
 from runner.task import Task
@@ -22,23 +25,27 @@ _CLASS_NAME = values.union([values.TEXT, values.NONE])
 
 
 def resolve(layers: Sequence[Layer]) -> Config:
-    task_class = find_task(layers)
-    stack = [Layer(DEFAULT, task_class.defaults), *layers]
+    task = _choose_task(layers)
+    task_class, task_name = cast(type[Task], task.factory), name_for(task, None)
+    stack = [_settled(layer, task) for layer in (_defaults(task), *layers)]
     task_flags = {name: p for name, p in parameters_of(task_class).items() if p.type}
     settings = _settings({**parameters_of(Options), **task_flags}, stack)
-    for name in settings["metrics"].value:
-        find_component("metric", name, context_of("metrics", settings["metrics"].source))
+    metrics = _find_metrics(settings["metrics"], stack, task_name)
 
-    slots = slots_with(flag for layer in stack for flag in layer.values)
+    slots = {s.name: s for s in slots_with(flag for layer in stack for flag in layer.values)}
     factories: dict[str, Callable[..., Any] | None] = {}
-    for slot in slots:
-        chosen, stack = _choose(slot, stack, task_class.defaults.get(slot.name))
+    for slot in slots.values():
+        chosen, stack = _choose(slot, stack)
         settings[slot.name] = chosen
-        factory = factories[slot.name] = _find_factory(slot, chosen, stack)
+        factory = factories[slot.name] = (
+            None
+            if chosen.value is None
+            else _find(slot.kind, slot.name, chosen.value, stack, task_name).factory
+        )
         if factory:
             settings |= _settings(slot.flags_of(factory, task_class.shared_options), stack)
 
-    config = Config(tuple(layers), settings, task_class, {s.name: s for s in slots}, factories)
+    config = Config(tuple(layers), settings, task_class, slots, factories, metrics)
     for layer in stack:
         for flag in layer.values:
             if flag not in settings and flag != STAGES:
@@ -55,15 +62,15 @@ def resolve_options(layers: Sequence[Layer]) -> Options:
     return Options(**{flag: setting.value for flag, setting in settings.items()})
 
 
+def load_plugins(layers: Sequence[Layer]) -> None:
+    flags = {flag: parameters_of(Options)[flag] for flag in PLUGIN_FLAGS}
+    settings = _settings(flags, [layer for layer in layers if layer.trusted])
+    discover(settings["plugin"].value, local=not settings["no_local_plugins"].value)
+
+
 def find_task(layers: Sequence[Layer]) -> type[Task]:
     """Import the plugins, and return the task that the layers choose."""
-    flags = parameters_of(Options)
-    discover()
-    trusted = [layer for layer in layers if layer.trusted]
-    for plugin in _settings({"plugin": flags["plugin"]}, trusted)["plugin"].value:
-        import_plugin(plugin)
-    task = _settings({"task": flags["task"]}, layers)["task"]
-    return cast(type[Task], find_component("task", task.value, context_of("task", task.source)))
+    return cast(type[Task], _choose_task(layers).factory)
 
 
 def context_of(flag: str, source: str) -> str:
@@ -71,34 +78,75 @@ def context_of(flag: str, source: str) -> str:
     return f"--{flag}" if source in (COMMAND_LINE, DEFAULT) else f"{source}: {flag}"
 
 
-def _choose(slot: Slot, stack: list[Layer], default: str | None) -> tuple[Setting, list[Layer]]:
+def _choose_task(layers: Sequence[Layer]) -> Component:
+    load_plugins(layers)
+    task = _settings({"task": parameters_of(Options)["task"]}, layers)["task"]
+    implied = implied_task(layers) if task.source == DEFAULT else None
+    return implied or find("task", task.value, context_of("task", task.source))
+
+
+def _defaults(task: Component) -> Layer:
+    usual = {slot.name: slot.default for slot in slots_with(()) if slot.default}
+    own = cast(type[Task], task.factory).defaults
+    return Layer(DEFAULT, {**usual, **own, "task": name_for(task, None)})
+
+
+def _settled(layer: Layer, task: Component) -> Layer:
+    """What a task chose is qualified where another plugin has the name too: it meant its own."""
+    if layer.source not in (DEFAULT, FALLBACK):
+        return layer
+    ancestors = cast(type[Task], task.factory).__mro__
+    own = [task.plugin, *(plugin_of(ancestor.__module__) for ancestor in ancestors)]
+
+    def settle(kind: str, name: str) -> str:
+        found = candidates(kind, name, task.name)
+        meant = [c for plugin in own for c in found if c.plugin == plugin] or found
+        return meant[0].qualified_name if len(found) > 1 else name
+
+    values = dict(layer.values)
+    for slot in slots_with(values):
+        if values.get(slot.name):
+            values[slot.name] = settle(slot.kind, values[slot.name])
+    if values.get("metrics"):
+        values["metrics"] = tuple(settle("metric", name) for name in to_words(values["metrics"]))
+    return replace(layer, values=values)
+
+
+def _choose(slot: Slot, stack: list[Layer]) -> tuple[Setting, list[Layer]]:
     """The slot's class, and the stack without what lower layers gave to another class."""
     value_type = _CLASS_NAME if slot.may_be_empty else values.TEXT
-    parameter = Parameter(slot.name, value_type, default, slot.help)
-    chosen, since = Setting(parameter, default, DEFAULT), 0
+    parameter = Parameter(slot.name, value_type, stack[0].values.get(slot.name), slot.help)
+    chosen, since = Setting(parameter, parameter.default, DEFAULT), 0
     for position, layer in enumerate(stack):
         if slot.name in layer.values:
             setting = _read(slot.name, parameter, layer)
-            since = since if setting.value == chosen.value else position
+            since = since if is_same_choice(slot.kind, setting.value, chosen.value) else position
             chosen = setting
-    if chosen.value is None and not slot.may_be_empty:
-        raise UserError(f"--{slot.name} is required, since the task has no default for it")
     return chosen, [layer.without(slot.owns) for layer in stack[:since]] + stack[since:]
 
 
-def _find_factory(slot: Slot, chosen: Setting, stack: list[Layer]) -> Callable[..., Any] | None:
-    name, context = chosen.value, context_of(slot.name, chosen.source)
-    if name is None:
-        return None
-    if "." not in name or name in registered(slot.kind):
-        return find_component(slot.kind, name, context)
-    naming = [layer for layer in stack if slot.name in layer.values]
-    if not naming[-1].trusted:
+def _find(kind: str, flag: str, name: str, stack: Sequence[Layer], task: str) -> Component:
+    naming = [layer for layer in stack if flag in layer.values][-1]
+    context = context_of(flag, naming.source)
+    if "." not in name or candidates(kind, name):
+        return find(kind, name, context, task)
+    refuse_broken(name, context)
+    if not naming.trusted:
         raise UnknownComponent(f"{context}: {name} is imported only if the command names it")
+    module, _, last = name.rpartition(".")
     try:
-        return import_dotted(name)
+        return Component(kind, last, import_dotted(name), module)
     except UserError as error:
         raise UserError(f"{context}: {error}") from None
+
+
+def _find_metrics(
+    chosen: Setting, stack: Sequence[Layer], task: str
+) -> dict[str, Callable[..., Any]]:
+    """By their plain names, unless two of them share one."""
+    found = [_find("metric", "metrics", name, stack, task) for name in dict.fromkeys(chosen.value)]
+    plain = [metric.name for metric in found]
+    return {m.name if plain.count(m.name) == 1 else m.qualified_name: m.factory for m in found}
 
 
 def _settings(flags: Mapping[str, Parameter], layers: Sequence[Layer]) -> dict[str, Setting]:

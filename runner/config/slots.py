@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from runner.components.registry import registered
-from runner.components.signature import Parameter, parameters_of
-from runner.errors import UnknownComponent, nearest
+from runner.components.signature import Parameter, parameters_of, takes_old_args
 
 #: Parameters that get no flag, by the kind of component, since the engine answers for them.
 INJECTED = {
@@ -26,6 +24,8 @@ class Slot:
     help: str
     may_be_empty: bool = False
     repeatable: bool = False
+    #: For a task that names none.
+    default: str | None = None
 
     @property
     def base(self) -> str:
@@ -49,6 +49,7 @@ class Slot:
         self, factory: Callable[..., Any], shared_options: tuple[str, ...]
     ) -> dict[str, Parameter]:
         injected = (*INJECTED.get(self.kind, ()), *shared_options)
+        injected += ("args", "is_cropped") * takes_old_args(factory)
         return {
             f"{self.name}_{name}": parameter
             for name, parameter in parameters_of(factory).items()
@@ -61,8 +62,9 @@ SLOTS = {
     for slot in (
         Slot("model", "model", "The network."),
         Slot("loss", "loss", "What training minimises."),
-        Slot("optimizer", "optimizer", "How the weights are updated."),
+        Slot("optimizer", "optimizer", "How the weights are updated.", default="Adam"),
         Slot("scheduler", "scheduler", "How the learning rate changes.", may_be_empty=True),
+        Slot("strategy", "strategy", "A training step other than the supervised one.", True),
         Slot("callback", "callback", "What else follows the run.", True, repeatable=True),
         Slot("training_dataset", "dataset", "The data to train on.", may_be_empty=True),
         Slot("validation_dataset", "dataset", "The data to score.", True, repeatable=True),
@@ -84,13 +86,3 @@ def slots_with(flags: Iterable[str]) -> list[Slot]:
     """The usual slots, each followed by those of its siblings that `flags` mention."""
     slots = {*SLOTS.values(), *filter(None, map(slot_of, flags))}
     return sorted(slots, key=lambda s: (list(SLOTS).index(s.base), len(s.name), s.name))
-
-
-def find_component(kind: str, name: str, context: str) -> Callable[..., Any]:
-    """The registered factory, or an error that starts with `context`."""
-    known = registered(kind)
-    if name in known:
-        return known[name]
-    match = nearest(name, known)
-    advice = f"did you mean {match}?" if match else f"choose from {', '.join(sorted(known))}"
-    raise UnknownComponent(f"{context}: there is no {kind} named {name!r}; {advice}")

@@ -1,6 +1,7 @@
 """Why a flag is not known, and what was probably meant."""
 
-from runner.components.registry import registered
+from runner.components.lookup import name_for
+from runner.components.registry import components
 from runner.components.signature import parameters_of
 from runner.config.config import Config
 from runner.config.slots import slot_of
@@ -14,9 +15,9 @@ def explain_unknown(flag: str, config: Config) -> str:
         shared = config.task_class.shared_options
         name = flag.removeprefix(f"{slot.name}_")
         owners = [
-            owner
-            for owner, factory in registered(slot.kind).items()
-            if flag in slot.flags_of(factory, shared)
+            name_for(owner, config["task"])
+            for owner in components(slot.kind)
+            if flag in slot.flags_of(owner.factory, shared)
         ]
         if owners:
             return f"it is a flag of {', '.join(sorted(owners))}, but this run has {chosen}"
@@ -35,6 +36,8 @@ def explain_unknown(flag: str, config: Config) -> str:
         if not factory:
             return f"no such flag, since this run has {chosen}"
         return f"no such flag; `runner {chosen} --help` lists those of {config[slot.name]}"
+    if tasks := [task.name for task in components("task") if flag in parameters_of(task.factory)]:
+        return f"it is a flag of --task {' and '.join(tasks)}, but this run's is {config['task']}"
     match = nearest(flag, [*config.settings, "extends", "stages"])
     if match in ("extends", "stages"):
         return f"no such flag; config files have a key `{match}`"

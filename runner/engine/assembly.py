@@ -8,11 +8,12 @@ from torch import nn
 
 from runner.config.config import Config
 from runner.console import console, notice, warn
-from runner.engine.build import build, build_metrics
+from runner.engine.build import build
 from runner.engine.checkpoints import Checkpoint
 from runner.engine.devices import Devices
 from runner.engine.feed import Feed
 from runner.engine.folder import RunFolder
+from runner.engine.metrics import build_metrics
 from runner.engine.model_and_loss import ModelAndLoss, Precision
 from runner.engine.network import Network
 from runner.engine.optimizers import build_optimizer
@@ -46,8 +47,8 @@ def assemble(
 
     with console.section("Building the model"):
         seed_everything(int(options.seed))  # so that the first weights do not depend on the data
-        model = build_model(config, checkpoint, part_weights, trains)
-        loss = None if options.inference else build(config, "loss")
+        model = build_model(config, devices, checkpoint, part_weights, trains)
+        loss = None if options.inference else build(config, "loss", devices)
         module = ModelAndLoss(model, loss, task, _precision(config, devices))
         network = Network(module, devices, trains, freeze(model, options) if trains else [])
         if options.compile:
@@ -60,14 +61,17 @@ def assemble(
 
     directions = {
         name: metric.higher_is_better
-        for name, metric in build_metrics(config).items()
+        for name, metric in build_metrics(config, devices).items()
         if metric.higher_is_better is not None
     }
     chosen = [slot.name for slot in config.slots_of_kind("callback") if config[slot.name]]
-    callbacks = {slot: build(config, slot) for slot in chosen}
+    callbacks = {slot: build(config, slot, devices) for slot in chosen}
     folder = RunFolder(options.save, config["model"], _role(config, list(datasets)))
-    parts = Parts(plan, config, task, devices, folder, feeds, network, directions, callbacks, None)
-    return replace(parts, updater=_build_updater(parts, progress)) if trains else parts
+    parts = Parts(plan, config, task, devices, folder, feeds, network, directions, callbacks)
+    if not trains:
+        return parts
+    strategy = build(config, "strategy", devices) if config["strategy"] else None
+    return replace(parts, updater=_build_updater(parts, progress), strategy=strategy)
 
 
 def _build_updater(parts: Parts, progress: Progress) -> Updater:

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from runner.components.registry import registered
-from runner.components.signature import REQUIRED, parameters_of
+from runner.components.signature import REQUIRED, parameters_of, takes_old_args
 from runner.config.config import Config
+from runner.engine.devices import Devices
+from runner.engine.old_args import old_args
 from runner.errors import UserError
-from runner.task import Metric, Task
+from runner.task import Task
 
 
 def build_task(config: Config) -> Task:
@@ -17,11 +18,19 @@ def build_task(config: Config) -> Task:
         raise UserError(f"--{error.parameter or 'task'}: {error}") from None
 
 
-def build(config: Config, slot: str, /, **injected: Any) -> Any:
+def build(config: Config, slot: str, devices: Devices | None = None, /, **injected: Any) -> Any:
     """The slot's component, from its flags and from what its signature asks the engine for."""
     factory = config.factories[slot]
-    assert factory
+    if factory is None:
+        raise UserError(
+            f"--{slot} is required, since --task {config['task']} has no default for it"
+        )
     offered = {name: config[name] for name in config.task_class.shared_options} | injected
+    if takes_old_args(factory):
+        offered.setdefault("args", old_args(config, devices or Devices()))
+        offered["is_cropped"] = config.slots[slot].phase == "training"
+    else:
+        offered.pop("args", None)
     arguments = dict(config.choice(slot).parameters)
     parameters = parameters_of(factory)
     for name, parameter in parameters.items():
@@ -54,7 +63,3 @@ def blamed(error: UserError, config: Config, slot: str) -> UserError:
         is_slot_flag = f"{slot}_{error.parameter}" in config.settings
         flag = f"--{slot}_{error.parameter}" if is_slot_flag else f"--{error.parameter}"
     return type(error)(f"{flag}: {error}")
-
-
-def build_metrics(config: Config) -> dict[str, Metric]:
-    return {name: registered("metric")[name]() for name in config.options.metrics}

@@ -3,12 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import Dataset
+
 from runner.components.text import to_text
 from runner.config.config import COMMAND_LINE, FALLBACK, Config, Layer
 from runner.config.resolve import resolve
 from runner.config.slots import Slot
 from runner.console import notice, warn
 from runner.engine.build import blamed, build
+from runner.engine.devices import Devices
 from runner.engine.randomness import preserved_randomness
 from runner.errors import MissingData, UserError
 from runner.task import Task
@@ -16,18 +19,18 @@ from runner.task import Task
 MOST_SAMPLES = 100_000_000
 
 
-def build_datasets(config: Config, task: Task) -> tuple[Config, dict[str, Any]]:
+def build_datasets(config: Config, task: Task, devices: Devices) -> tuple[Config, dict[str, Any]]:
     """Datasets by names such as "training", and the config with the fallbacks that were taken."""
     wanted = wanted_slots(config)
     _check_unused_paths(config, wanted)
     datasets = {}
     for slot in wanted:
         try:
-            dataset = _build_checked(config, task, slot)
+            dataset = build_dataset(config, task, slot, devices)
         except MissingData:
             if not config.left_alone(slot.name):
                 raise
-            config, dataset = _fall_back(config, task, slot)
+            config, dataset = _fall_back(config, task, slot, devices)
         if dataset is not None and _describe(dataset, config, task, slot, slot is wanted[0]):
             datasets[slot.data_name] = dataset
     if not datasets:
@@ -59,11 +62,14 @@ def _check_unused_paths(config: Config, wanted: list[Slot]) -> None:
                 raise UserError(f"--{flag}: {setting.value} does not exist")
 
 
-def _build_checked(config: Config, task: Task, slot: Slot) -> Any:
+def build_dataset(config: Config, task: Task, slot: Slot, devices: Devices) -> Any:
     if config[slot.name] is None:
         return None
-    dataset = build(config, slot.name, slot=slot.base)
+    dataset = build(config, slot.name, devices, slot=slot.base)
     try:
+        is_indexed = getattr(type(dataset), "__getitem__", None) not in (None, Dataset.__getitem__)
+        if not (is_indexed and hasattr(dataset, "__len__")):
+            raise UserError("a dataset needs __len__ and __getitem__, so that a run can resume")
         size = dataset.__len__()  # len() would overflow at 2**63
         if not size:
             raise UserError("the dataset is empty")
@@ -75,7 +81,7 @@ def _build_checked(config: Config, task: Task, slot: Slot) -> Any:
     return dataset
 
 
-def _fall_back(config: Config, task: Task, slot: Slot) -> tuple[Config, Any]:
+def _fall_back(config: Config, task: Task, slot: Slot, devices: Devices) -> tuple[Config, Any]:
     absent = (
         f"No {slot.phase} data was named, and the default folder of {config[slot.name]} is absent"
     )
@@ -88,7 +94,7 @@ def _fall_back(config: Config, task: Task, slot: Slot) -> tuple[Config, Any]:
     if choice:
         fallback = resolve([*config.layers, Layer(FALLBACK, choice.as_flags(slot.name))])
         try:
-            dataset = _build_checked(fallback, task, slot)
+            dataset = build_dataset(fallback, task, slot, devices)
         except UserError as error:
             absent += f"; {choice.name} cannot stand in ({error})"
         else:

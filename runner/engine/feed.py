@@ -21,7 +21,7 @@ from runner.engine.build import blamed
 from runner.engine.devices import Devices, usable_cores
 from runner.engine.randomness import preserved_randomness, seed_cpu
 from runner.errors import UserError
-from runner.samples import Batch, map_tensors, stack_by_shape
+from runner.samples import Batch, map_tensors, stack_by_shape, tensors_in
 from runner.task import Task
 
 
@@ -64,8 +64,7 @@ class Feed:
     def checksum(self) -> int:
         """Of the first sample, to tell a dataset that has moved from another one."""
         (batch,) = self._checked(self._fetcher[[(0, 0)]])
-        tensors: list[torch.Tensor] = []
-        map_tensors(tensors.append, (batch.inputs, batch.target))
+        tensors = tensors_in((batch.inputs, batch.target))
         return zlib.crc32(b"".join(tensor.float().numpy().tobytes() for tensor in tensors))
 
     def close(self) -> None:

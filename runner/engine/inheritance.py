@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from runner.components.lookup import candidates
 from runner.components.text import to_words
 from runner.config.config import COMMAND_LINE, FALLBACK, Layer
 from runner.config.options import DEVICE_CHOICE, MODE, STARTING, UNSTORED, Options
@@ -65,7 +66,16 @@ def importing_flags(values: Mapping[str, Any]) -> dict[str, list[str]]:
     flags |= {
         f: [v] for f, v in values.items() if f == _slot(f) and isinstance(v, str) and "." in v
     }
+    metrics = to_words(values.get("metrics") or [])
+    flags["metrics"] = metrics if any("." in name for name in metrics) else []
     return {flag: words for flag, words in flags.items() if words}
+
+
+def _is_known(flag: str, names: Sequence[str]) -> bool:
+    """Whether dotted names are only qualified ones, of plugins that are loaded anyway."""
+    slot = slot_of(flag)
+    kind = slot.kind if slot else "metric"
+    return flag != "plugin" and all(candidates(kind, name) for name in names)
 
 
 def needing_imports(
@@ -78,7 +88,7 @@ def needing_imports(
         if layer.source == COMMAND_LINE
         for flag, words in layer.values.items()
     }
-    needed = importing_flags(stored)
+    needed = {f: words for f, words in importing_flags(stored).items() if not _is_known(f, words)}
     flags = typed | {flag: words for flag, words in needed.items() if flag not in typed}
     if flags == typed:
         return None

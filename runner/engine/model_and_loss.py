@@ -29,9 +29,14 @@ class ModelAndLoss(nn.Module):
         self._task = task
 
     def forward(
-        self, inputs: Any, target: Any, extras: Mapping[str, torch.Tensor], rows: torch.Tensor
+        self,
+        inputs: Any,
+        target: Any,
+        extras: Mapping[str, torch.Tensor],
+        rows: torch.Tensor,
+        attached: bool = False,
     ) -> tuple[dict[str, torch.Tensor], Any]:
-        """Each loss repeated once per sample, and the prediction.
+        """Each loss repeated once per sample, and the prediction, with gradients if `attached`.
 
         DataParallel may cut ten samples into 3, 3, 3 and 1. It cuts `rows`, one entry per sample
         on the main device, alike, so the mean of the gathered losses weighs each replica rightly.
@@ -40,8 +45,9 @@ class ModelAndLoss(nn.Module):
         losses = {}
         if self.loss is not None and target is not None:
             losses = self._task.compute_loss(self.loss, output, target, extras)
-        with torch.no_grad():
-            prediction = map_tensors(torch.Tensor.detach, self._task.prediction(output))
+        with nullcontext() if attached else torch.no_grad():
+            prediction = self._task.prediction(output)
+        prediction = prediction if attached else map_tensors(torch.Tensor.detach, prediction)
         return {label: loss.mean().expand(len(rows)) for label, loss in losses.items()}, prediction
 
     def _run_model(self, inputs: Any, device_type: str) -> Any:

@@ -58,10 +58,10 @@ class Network:
                     find_unused_parameters=True,  # a head that the loss does not read
                 )
 
-    def __call__(self, batch: Batch) -> tuple[dict[str, torch.Tensor], Any]:
+    def __call__(self, batch: Batch, attached: bool = False) -> tuple[dict[str, torch.Tensor], Any]:
         wrapped = self._ddp if self._ddp and self.module.training else self._local
         rows = torch.empty(len(batch), device=self._devices.main)
-        losses, prediction = wrapped(batch.inputs, batch.target, batch.extras, rows)
+        losses, prediction = wrapped(batch.inputs, batch.target, batch.extras, rows, attached)
         return {label: loss.mean() for label, loss in losses.items()}, prediction
 
     def train(self) -> None:

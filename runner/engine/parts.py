@@ -14,6 +14,7 @@ from runner.engine.network import Network
 from runner.engine.plan import Plan
 from runner.engine.progress import Progress
 from runner.engine.updater import Updater
+from runner.strategy import Strategy
 from runner.task import Task
 
 
@@ -26,6 +27,7 @@ class Parts:
         directions: For each metric that has a best checkpoint, whether higher is better.
         callbacks: Those that the user chose, by slot.
         updater: None unless the run trains.
+        strategy: None for the supervised step.
     """
 
     plan: Plan
@@ -37,7 +39,8 @@ class Parts:
     network: Network
     directions: Mapping[str, bool]
     callbacks: Mapping[str, Any]
-    updater: Updater | None
+    updater: Updater | None = None
+    strategy: Strategy | None = None
 
     @property
     def higher_is_better(self) -> bool:
@@ -46,6 +49,11 @@ class Parts:
     def main_score(self, progress: Progress) -> str | None:
         """The first metric's name, or else the loss's label once that is known."""
         return next(iter(self.directions or progress.bests), None)
+
+    def stateful(self) -> dict[str, Any]:
+        """The callbacks and the strategy that have something to resume, by slot."""
+        chosen = {**self.callbacks, "strategy": self.strategy}
+        return {slot: each for slot, each in chosen.items() if hasattr(each, "state_dict")}
 
     def best_path(self, score: str, progress: Progress) -> Path:
         return self.folder.best(None if score == self.main_score(progress) else score)

@@ -65,7 +65,7 @@ def make_plan(stages: Sequence[Stage], first: int, devices: Devices, resume_comm
         tasks[index] = build_task(stage.config)
         seed_everything(int(options.seed))
         with console.section(f"Reading the datasets{title}"):
-            config, datasets[index] = build_datasets(stage.config, tasks[index])
+            config, datasets[index] = build_datasets(stage.config, tasks[index], devices)
             if stage.overridden:
                 notice(f"Later settings win over this stage's {', '.join(stage.overridden)}")
         stages[index] = replace(stage, config=config)

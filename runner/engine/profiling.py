@@ -21,6 +21,7 @@ _TRACED_STEPS = 2
 def profile(parts: Parts) -> None:
     feed = parts.feeds["training"]
     steps = (batches for epoch in count(1) for batches in feed.steps(epoch))
+    numbers = count(1)
     seconds: dict[str, float] = defaultdict(float)
 
     @contextmanager
@@ -36,7 +37,7 @@ def profile(parts: Parts) -> None:
             with timer("loading"):
                 batches = next(steps)
             with timer("step"):
-                take_step(parts, batches, timer)
+                take_step(parts, batches, next(numbers), timer)
 
     parts.network.train()
     take_steps(_WARM_UP_STEPS)

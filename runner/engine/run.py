@@ -12,13 +12,14 @@ from setproctitle import setproctitle
 
 from runner.callbacks.base import Callback, broadcast_to
 from runner.callbacks.screen import format_scores, show_arguments
+from runner.components.discovery import plugins
 from runner.components.text import to_text
 from runner.config.config import Layer
 from runner.console import console, notice, warn
 from runner.engine.assembly import assemble
 from runner.engine.checkpoints import Checkpoint, as_checkpoint
 from runner.engine.devices import choose_devices, set_determinism
-from runner.engine.folder import locked
+from runner.engine.folder import RunFolder, locked
 from runner.engine.inheritance import as_command, importing_flags
 from runner.engine.origin import Origin, configure
 from runner.engine.parts import Parts
@@ -26,6 +27,7 @@ from runner.engine.plan import make_plan
 from runner.engine.profiling import profile
 from runner.engine.progress import Progress, run_is_over
 from runner.engine.randomness import random_state, restore_random_state
+from runner.engine.result import Result, result_of
 from runner.engine.scoring import Scorer, output_folders
 from runner.engine.signals import StopRequest, deferred_signals
 from runner.engine.state import changed_flags, restore_state, snapshot
@@ -36,10 +38,10 @@ from runner.errors import UserError
 from runner.samples import map_tensors
 
 
-def run(layers: Sequence[Layer]) -> None:
+def run(layers: Sequence[Layer]) -> Result:
     with joined_world() as world:
         try:
-            _run(layers, world)
+            return _run(layers, world)
         except torch.OutOfMemoryError:
             raise UserError(
                 "the GPU ran out of memory; lower --batch_size (--accumulate makes up for it) or "
@@ -47,11 +49,13 @@ def run(layers: Sequence[Layer]) -> None:
             ) from None
 
 
-def _run(layers: Sequence[Layer], world: World) -> None:
+def _run(layers: Sequence[Layer], world: World) -> Result:
     with ExitStack() as cleanup:
         origin = configure(layers, world)
+        _say_plugins()
         if origin.is_idle:
-            return
+            folder = RunFolder(origin.config.options.save, origin.config["model"], "training")
+            return result_of(origin.progress, next(iter(origin.progress.bests), None), folder, [])
         progress, options = origin.progress, origin.config.options
         setproctitle(str(options.save))
         if world.leads:
@@ -71,7 +75,7 @@ def _run(layers: Sequence[Layer], world: World) -> None:
                 while parts.updater and not run_is_over(parts.plan.stages, progress):
                     parts = _next_stage(parts, progress)
                     _run_stage(parts, progress, recorders, stop)
-        _say_where(parts, progress)
+        return _conclude(parts, progress)
 
 
 def _set_up(origin: Origin, world: World) -> Parts:
@@ -95,6 +99,7 @@ def _set_up(origin: Origin, world: World) -> Parts:
 def _resume_command(origin: Origin, world: World) -> str:
     config = origin.config
     flags = {"resume": [str(config.options.save)], **importing_flags(config.stored(()))}
+    flags |= {"no_local_plugins": []} if config.options.no_local_plugins else {}
     if world.size == 1:
         return as_command(flags)
     machines = f"--nnodes {world.size // world.local_size} ... " * (world.size > world.local_size)
@@ -166,9 +171,17 @@ def _note_data(parts: Parts, progress: Progress) -> None:
         progress.history.append(entry | {"steps": 0})
 
 
-def _say_where(parts: Parts, progress: Progress) -> None:
-    best = progress.bests.get(parts.main_score(progress) or "")
+def _say_plugins() -> None:
+    if own := [str(plugin) for plugin in plugins() if not (plugin.is_installed or plugin.fault)]:
+        notice(f"Imported plugins: {', '.join(own)}")
+
+
+def _conclude(parts: Parts, progress: Progress) -> Result:
+    main = parts.main_score(progress)
+    best = progress.bests.get(main or "")
     if parts.updater and best:
         notice(f"Best at epoch {best['epoch']}: {format_scores(best['metrics'])}")
     outputs = [] if parts.updater else output_folders(parts, progress.latest_epoch)
     notice(f"Results are in {' and '.join(map(str, outputs or [parts.folder.records]))}")
+    parts.devices.world.wait_for_all()  # so that each process finds the same files
+    return result_of(progress, main, parts.folder, outputs)

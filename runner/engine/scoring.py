@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.callbacks.base import Callback, Pass, Record, during
-from runner.engine.build import build_metrics
 from runner.engine.feed import Feed
+from runner.engine.metrics import build_metrics
 from runner.engine.parts import Parts
 from runner.engine.progress import Progress
 from runner.engine.randomness import random_state, restore_random_state
@@ -75,7 +75,7 @@ class Scorer:
     def _run_pass(self, feed: Feed, progress: Progress) -> Record:
         world, epoch = self.parts.devices.world, progress.latest_epoch
         writer = _writer(self.parts, epoch) if feed.name == "inference" else None
-        own, window = _Share(build_metrics(self.parts.config)), Window()
+        own, window = _Share(build_metrics(self.parts.config, self.parts.devices)), Window()
         batching = feed.batching
         current = Pass(
             feed.name, epoch, epoch, progress.step, batching.own_samples, batching.steps()
@@ -100,7 +100,7 @@ class Scorer:
             for other in others:
                 metric.merge(other.metrics[name])
             if (score := metric.compute()) is not None:
-                values[name] = float(score)
+                values[name] = score
         values |= {label: mean for label, mean in means.items() if label not in total.metrics}
         record = Record(
             feed.name, epoch, progress.step, len(indices), values, series_of(rows), own.speed

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from runner.callbacks.base import Callback
+from runner.components.lookup import is_same_choice
 from runner.config.options import STARTING
 from runner.config.stages import is_schedule_flag
 from runner.engine.checkpoints import FORMAT, Checkpoint, write_checkpoint
@@ -45,11 +46,7 @@ def snapshot(parts: Parts, progress: Progress, randomness: Sequence[Any]) -> dic
             "unpublished": {name: weights[name] for name in published},
             "updater": parts.updater.state_dict(),
             "loss": loss.state_dict() if isinstance(loss, nn.Module) else {},
-            "callbacks": {
-                slot: callback.state_dict()
-                for slot, callback in parts.callbacks.items()
-                if hasattr(callback, "state_dict")
-            },
+            "callbacks": {slot: each.state_dict() for slot, each in parts.stateful().items()},
             "random": list(randomness),
         },
     }
@@ -89,12 +86,13 @@ def link_aliases(parts: Parts, progress: Progress) -> None:
 def changed_flags(parts: Parts, checkpoint: Checkpoint, progress: Progress) -> list[str]:
     """Those whose values differ from the checkpoint's, with the class of each slot that is new."""
     stored, earlier = parts.plan.stored[progress.stage], checkpoint.config
-    return [
-        flag
-        for flag, value in stored.items()
-        if flag not in STARTING
-        and earlier.get(flag, None if flag in parts.config.slots else value) != value
-    ]
+
+    def differs(flag: str, value: Any) -> bool:
+        if slot := parts.config.slots.get(flag):
+            return not is_same_choice(slot.kind, earlier.get(flag), value)
+        return bool(earlier.get(flag, value) != value)
+
+    return [flag for flag, value in stored.items() if flag not in STARTING and differs(flag, value)]
 
 
 def restore_state(
@@ -114,8 +112,8 @@ def restore_state(
         if "loss" not in changed and isinstance(loss, nn.Module):
             loss.load_state_dict(training["loss"])
         for slot, state in training["callbacks"].items():
-            if slot in parts.callbacks and slot not in changed:
-                parts.callbacks[slot].load_state_dict(copy.deepcopy(state))
+            if slot in parts.stateful() and slot not in changed:
+                parts.stateful()[slot].load_state_dict(copy.deepcopy(state))
         parts.updater.load_state_dict(
             training["updater"],
             changed,

@@ -9,6 +9,7 @@ from runner.callbacks.plots import Plots
 from runner.callbacks.records import Records, Rewind
 from runner.callbacks.screen import Screen
 from runner.callbacks.tensorboard import TensorBoard
+from runner.components.lookup import is_same_choice
 from runner.config.options import STARTING
 from runner.config.slots import slot_of
 from runner.console import console
@@ -59,8 +60,9 @@ def forget_other_bests(parts: Parts, progress: Progress, earlier: Checkpoint | N
     compared = slice(None) if any(s.base == "validation_dataset" for s in slots) else slice(1)
     before, now = progress.validation_data, _validation_data(parts)
     other = {key for key in now if before.get(key, now[key])[compared] != now[key][compared]}
-    main_metric = list(parts.config.options.metrics[:1])
-    if earlier and earlier.config.get("metrics", [])[:1] != main_metric:
+    main = next(iter(parts.config.options.metrics), None)
+    was = next(iter(earlier.config.get("metrics", [])), None) if earlier else main
+    if not is_same_choice("metric", was, main):
         other = {*before, *now}  # the files' names depend on which is the main one
     progress.validation_data = before | now
 

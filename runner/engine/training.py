@@ -55,7 +55,7 @@ class Trainer:
                 if self._agreed_signal():
                     break
                 rate = self._updater.rate
-                losses, predictions = take_step(parts, batches)
+                losses, predictions = take_step(parts, batches, progress.step + 1)
                 progress.step += 1
                 progress.position += batching.per_step
                 progress.history[-1]["steps"] += 1

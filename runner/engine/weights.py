@@ -14,16 +14,18 @@ from runner.config.options import Options
 from runner.console import notice, warn
 from runner.engine.build import build
 from runner.engine.checkpoints import Checkpoint
+from runner.engine.devices import Devices
 from runner.errors import UserError, nearest
 
 
 def build_model(
     config: Config,
+    devices: Devices,
     checkpoint: Checkpoint | None,
     part_weights: Sequence[tuple[str, Checkpoint]],
     trains: bool,
 ) -> nn.Module:
-    model: nn.Module = build(config, "model")
+    model = new_model(config, devices)
     count = sum(parameter.numel() for parameter in model.parameters())
     notice(f"{config['model']}: {count:,} parameters")
     if checkpoint:
@@ -37,6 +39,13 @@ def build_model(
             f"{config['model']} has RANDOM WEIGHTS, so its output means nothing. "
             "Load trained ones with --resume or --weights."
         )
+    return model
+
+
+def new_model(config: Config, devices: Devices, **injected: Any) -> nn.Module:
+    model = build(config, "model", devices, **injected)
+    if not isinstance(model, nn.Module):
+        raise UserError(f"--model {config['model']}: it is a {type(model).__name__}, not a module")
     return model
 
 

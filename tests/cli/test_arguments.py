@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner import UserError
-from runner.cli.arguments import split_flags
+from runner.cli.arguments import split_command
 
 
 @pytest.mark.parametrize(
@@ -18,15 +18,16 @@ from runner.cli.arguments import split_flags
     ],
 )
 def test_spellings(line, flags):
-    assert split_flags(line.split()) == flags
+    assert split_command(line.split()) == ([], flags)
 
 
 @given(st.lists(st.text("-=abs1_ ", max_size=6), max_size=6))
 def test_any_command_line_is_split_or_refused(arguments):
     try:
-        flags = split_flags(arguments)
+        leading, flags = split_command(arguments)
     except UserError:
         return
+    assert leading == arguments[: len(leading)]
     for word in (word for words in flags.values() for word in words):
         assert any(argument.endswith(word) for argument in arguments)
 
@@ -40,7 +41,7 @@ def test_any_command_line_is_split_or_refused(arguments):
         ("--model_rgb_max 1", "did you mean --rgb_max?"),
         ("--model_zzz 1", "`runner --model FlowNet2 --help` lists"),
         ("--model flownet2s", "no model named 'flownet2s'; did you mean FlowNet2S?"),
-        ("--loss Huber", "choose from L1Loss, L2Loss, MultiScale"),
+        ("--training_dataset Zzz", "choose from FlyingChairs, ImagesFromFolder, MpiSintel,"),
         ("--loss_norm L2", "it is a flag of MultiScale, but this run has --loss L1Loss"),
         (
             "--optimizer_momentum 1",

@@ -1,9 +1,7 @@
 from dataclasses import dataclass, field
 
-import pytest
 from torch import nn
 
-from runner import register
 from runner.components.signature import REQUIRED, parameters_of, summary_of
 from runner.components.text import Words
 
@@ -80,8 +78,3 @@ def test_a_dataclass_field_s_factory_gives_its_default():
         widths: list[int] = field(default_factory=lambda: [1, 2])
 
     assert parameters_of(Widths)["widths"].default == [1, 2]
-
-
-def test_a_name_is_registered_once():
-    with pytest.raises(ValueError, match=r"taken by runner_flow\.models"):
-        register(Parent, kind="model", name="TinyFlow")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from runner import UserError
 from runner.callbacks.records import format_config
-from runner.cli.arguments import split_flags
+from runner.cli.arguments import split_command
 from runner.components.discovery import recipes
 from runner.config.config import COMMAND_LINE, Layer
 from runner.config.files import read_config, with_config_files
@@ -47,7 +47,7 @@ SAME = {
 
 
 def config_of(line):
-    return resolve(with_config_files([Layer(COMMAND_LINE, split_flags(line.split()))]))
+    return resolve(with_config_files([Layer(COMMAND_LINE, split_command(line.split())[1])]))
 
 
 @pytest.mark.parametrize("name", SAME)

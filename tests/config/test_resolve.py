@@ -6,8 +6,8 @@ import torch
 import yaml
 
 from runner import UserError
-from runner.cli.arguments import split_flags
-from runner.components.registry import registered
+from runner.cli.arguments import split_command
+from runner.components.lookup import names
 from runner.config.config import COMMAND_LINE, Layer
 from runner.config.resolve import resolve
 from runner.config.slots import SLOTS
@@ -15,7 +15,7 @@ from support import SYNTHETIC, Constant
 
 
 def typed(line):
-    return Layer(COMMAND_LINE, split_flags(line.split()))
+    return Layer(COMMAND_LINE, split_command(line.split())[1])
 
 
 def test_the_defaults_are_flownet2_pytorch_s():
@@ -80,8 +80,8 @@ def test_no_flag_begins_with_a_slot_s_prefix():
 
 @pytest.mark.parametrize("slot", SLOTS.values(), ids=SLOTS)
 def test_every_component_s_settings_survive_being_stored(slot):
-    assert registered(slot.kind)
-    for name in registered(slot.kind):
+    assert names(slot.kind, "flow") or slot.kind == "strategy"
+    for name in names(slot.kind, "flow"):
         stored = resolve([typed(f"--{slot.name} {name}")]).stored(("training",))
         again = resolve([Layer("file", yaml.safe_load(yaml.safe_dump(stored)))])
         assert again.stored(("training",)) == stored

@@ -1,11 +1,7 @@
 """Two gloo ranks, started by torchrun."""
 
 import csv
-import os
 import signal
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -21,8 +17,10 @@ from support import (
     LATEST,
     QUICK,
     SMALL,
+    launch,
     logged,
     make_sintel,
+    on_two_ranks,
     result,
     same_weights,
     wait_for_steps,
@@ -49,24 +47,6 @@ class Awkward(nn.Module):
 
 runner.register(Awkward, kind="model")
 """
-
-
-def launch(flags):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torchrun = f"-m torch.distributed.run --master_addr 127.0.0.1 --master_port {port}"
-    command = [sys.executable, *f"{torchrun} --nproc_per_node 2 -m runner {flags}".split()]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, env=environment, text=True, **pipes)
-
-
-def on_two_ranks(flags):
-    process = launch(flags)
-    out, err = process.communicate(timeout=180)
-    assert process.returncode == 0, err
-    return out
 
 
 def assert_close_weights(first, second):

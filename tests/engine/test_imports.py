@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.components.registry import _registered
+from runner.components import discovery, registry
 from support import QUICK, SYNTHETIC, logged, result
 
 MODULE = """
@@ -23,18 +23,17 @@ runner.register(Mine, kind="model")
 
 
 @pytest.fixture
-def forget(monkeypatch):
+def forget():
     """Writes a module, and gives a function that undoes its import."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
     Path("my_parts.py").write_text(MODULE)
 
     def undo():
         sys.modules.pop("my_parts", None)
-        _registered["model"].pop("Mine", None)
+        discovery._plugins.pop("my_parts", None)
+        registry.remove(lambda component: component.plugin == "my_parts")
         Path("imported").unlink(missing_ok=True)
 
-    yield undo
-    undo()
+    return undo
 
 
 @pytest.mark.parametrize(

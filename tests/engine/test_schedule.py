@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from runner.components.registry import registered
+from runner.components.lookup import names
 from support import Constant, logged, make_sintel, same_weights
 
 NEEDS = {
@@ -35,7 +35,7 @@ def rates(folder="work"):
 
 
 def test_every_scheduler_is_tried_here():
-    assert set(registered("scheduler")) == {*USABLE, *NEED_CODE}
+    assert set(names("scheduler", None)) == {*USABLE, *NEED_CODE}
 
 
 @pytest.mark.parametrize("name", USABLE)

@@ -20,13 +20,13 @@ def companion_dataset(slot: str, named: Mapping[str, Choice]) -> Choice | None:
 
 
 def _goes_with(choice: Choice, is_trained_on: bool) -> Choice | None:
-    given = choice.parameters
-    if choice.name in _SINTEL:
+    given, name = choice.parameters, choice.name.removeprefix("runner_flow.")
+    if name in _SINTEL:
         return Choice("MpiSintelClean", {"root": given["root"]})
-    if choice.name == "FlyingChairs":
+    if name == "FlyingChairs":
         if is_trained_on and given["split"] not in (None, "train"):
             return None
         return Choice(choice.name, {"root": given["root"], "split": "validation"})
-    if choice.name == "SyntheticFlow":
+    if name == "SyntheticFlow":
         return Choice(choice.name, {key: given[key] for key in ("max_motion", "layers", "seed")})
     return None

@@ -1,6 +1,7 @@
 """The operators that flow networks share, in plain PyTorch."""
 
 from runner_flow.ops.correlation import correlate
+from runner_flow.ops.layers import ChannelNorm, Correlation, Resample2d
 from runner_flow.ops.warping import length, warp
 
-__all__ = ["correlate", "length", "warp"]
+__all__ = ["ChannelNorm", "Correlation", "Resample2d", "correlate", "length", "warp"]

@@ -1,0 +1,56 @@
+"""Datasets and losses that were written for flownet2-pytorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner import warn
+from runner_flow.predictions import FLOWNET_UNIT, Predictions
+
+
+def is_old_item(item: Any) -> bool:
+    """Whether it is `[images], [flow]`."""
+    is_pair = isinstance(item, tuple | list) and len(item) == 2
+    return is_pair and all(isinstance(part, list | tuple) and len(part) == 1 for part in item)
+
+
+def unwrapped(item: Any, phase: str) -> tuple[Tensor, Tensor | None]:
+    """Zeros stand for no ground truth, unless they have a flow's shape and truth is expected."""
+    frames, flow = (torch.as_tensor(part[0]) for part in item)
+    may_be_still = phase != "inference" and flow.shape == (2, *frames.shape[-2:])
+    return frames, flow if may_be_still or flow.any() else None
+
+
+def warn_of_zeros(dataset: Any, phase: str) -> None:
+    items = (dataset[index] for index in sorted({0, len(dataset) // 2, len(dataset) - 1}))
+    flows = (unwrapped(item, phase)[1] if is_old_item(item) else None for item in items)
+    if all(flow is not None and not flow.any() for flow in flows):
+        warn(
+            f"the flow of {type(dataset).__name__} is zero in its first, middle and last sample. "
+            f"If that stands for no ground truth, {phase} on it means nothing"
+        )
+
+
+def is_old_loss(loss: nn.Module) -> bool:
+    return hasattr(loss, "loss_labels") and not hasattr(loss, "reads_all_predictions")
+
+
+def call_old_loss(
+    call: Callable[[Any, Tensor], dict[str, Tensor]],
+    name: str,
+    flow: Tensor,
+    predictions: Predictions,
+    target: Tensor,
+) -> dict[str, Tensor]:
+    """With a plain tuple in pixels ÷ 20, as there. Nothing declares whether it can read one."""
+    scales = zip(predictions, predictions.units, strict=True)
+    as_before = tuple(scale * (unit / FLOWNET_UNIT) for scale, unit in scales)
+    try:
+        return call(as_before, predictions.padding.repeat_edges(target))
+    except (TypeError, AttributeError) as error:
+        if "tuple" not in str(error):
+            raise
+        warn(f"{name} cannot read several predictions, so it gets the final flow at full size")
+        return call(flow, target)

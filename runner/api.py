@@ -1,0 +1,112 @@
+"""What the command does, for Python programs. Bad input raises `UserError`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from setproctitle import getproctitle, setproctitle
+from torch import nn
+
+from runner.components import registry
+from runner.components.lookup import name_for
+from runner.components.registry import Component
+from runner.components.text import Words
+from runner.config.config import COMMAND_LINE, Layer
+from runner.config.files import flattened
+from runner.config.resolve import STAGES, load_plugins
+from runner.config.slots import slot_of
+from runner.console import console
+from runner.engine import run as engine
+from runner.engine.devices import Devices
+from runner.engine.origin import configure
+from runner.engine.randomness import preserved_randomness
+from runner.engine.result import Result
+from runner.engine.weights import build_model
+from runner.engine.world import World
+from runner.errors import UserError
+
+File = str | os.PathLike[str]
+
+
+def run(config: File | Sequence[File] | Mapping[str, Any] | None = None, **flags: Any) -> Result:
+    """Train, evaluate or infer, as in `run(model="TinyFlow", optimizer_lr=1e-3)`.
+
+    Args:
+        config: Config files or recipes, or the settings that one would hold.
+        flags: Any of the command's, which win over `config`. A slot also takes a class.
+    """
+    if isinstance(config, Mapping):
+        layers = _layers(config, flags)
+    else:
+        layers = _layers(flags if config is None else {"config": config, **flags})
+    if any("print_config" in layer.values for layer in layers):
+        raise UserError("--print_config is only for the command")
+    title = getproctitle()
+    try:
+        return engine.run(layers)
+    finally:
+        setproctitle(title)
+        console.reset()
+
+
+def load_model(checkpoint: File, **flags: Any) -> nn.Module:
+    """The model in a checkpoint, or the best in a run's folder: on the CPU, in eval mode.
+
+    Args:
+        checkpoint: Whatever `--weights` takes.
+        flags: Such as `model`, for bare weights, or `plugin`.
+    """
+    layers = _layers({**flags, "weights": checkpoint, "inference": True})
+    with console.muted(but_warnings=True), preserved_randomness():
+        origin = configure(layers, World())
+        model = build_model(origin.config, Devices(), origin.checkpoint, origin.part_weights, False)
+    return model.eval()
+
+
+def _layers(*settings: Mapping[str, Any]) -> list[Layer]:
+    layers = [Layer(COMMAND_LINE, _each(flattened(values), _as_text)) for values in settings]
+    if any(map(_holds_class, (v for layer in layers for v in layer.values.values()))):
+        load_plugins(layers)  # a class may be one of theirs
+    return [Layer(COMMAND_LINE, _each(layer.values, _as_name)) for layer in layers]
+
+
+def _each(values: Mapping[str, Any], change: Any) -> dict[str, Any]:
+    def changed(flag: str, value: Any) -> Any:
+        if isinstance(value, Words) or not isinstance(value, list | tuple):
+            return change(flag, value)
+        if flag == STAGES:
+            return [_each(flattened(stage), change) for stage in value]
+        return [change(flag, item) for item in value]
+
+    return {flag: changed(flag, value) for flag, value in values.items()}
+
+
+def _as_text(flag: str, value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _holds_class(value: Any) -> bool:
+    items = value.values() if isinstance(value, Mapping) else value
+    return any(map(_holds_class, items)) if isinstance(value, Mapping | list) else callable(value)
+
+
+def _as_name(flag: str, value: Any) -> Any:
+    """A class that no plugin offers goes by its dotted path, which a later command can give."""
+    slot = slot_of(flag)
+    kind = (
+        slot.kind if slot and slot.name == flag else {"task": "task", "metrics": "metric"}.get(flag)
+    )
+    if not kind or value is None or isinstance(value, str | Words):
+        return value
+    if not (callable(value) and hasattr(value, "__name__")):
+        raise UserError(
+            f"--{flag}: give the class or its name, not a {type(value).__name__} object, so that "
+            "a checkpoint can build it again"
+        )
+    for component in registry.components(kind):
+        if component.factory is value and not component.yields:
+            return name_for(component, None)
+    given = Component(kind, value.__name__, value, value.__module__, yields=True)
+    registry.remove(lambda c: (c.kind, c.qualified_name) == (kind, given.qualified_name))
+    registry.add(given)
+    return given.qualified_name

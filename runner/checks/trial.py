@@ -1,0 +1,88 @@
+"""What all trials share: how one ends, and how outputs are compared."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from runner.engine.randomness import seed_everything
+from runner.errors import UserError, describe_fault
+from runner.samples import Batch, Sample, stack_by_shape, tensors_in
+
+#: Of an output's largest value. Sums in another order differ by far less.
+_TOLERANCE = 1e-3
+
+
+class Skipped(Exception):
+    """The trial cannot be made here."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A trial fails by raising `UserError`, and may return a few words on what it saw.
+
+    Args:
+        advice: Follows any other exception, which says what went wrong but not how to mend it.
+        is_basic: Whether the later trials are pointless once it has failed.
+    """
+
+    title: str
+    attempt: Callable[[], str | None]
+    advice: str = ""
+    is_basic: bool = False
+
+
+@dataclass(frozen=True)
+class Verdict:
+    title: str
+    outcome: Literal["ok", "FAILED", "skipped"]
+    text: str
+
+
+def verdicts(trials: Sequence[Trial]) -> Iterator[Verdict]:
+    for trial in trials:
+        verdict = _judge(trial)
+        yield verdict
+        if trial.is_basic and verdict.outcome == "FAILED":
+            return
+
+
+def _judge(trial: Trial) -> Verdict:
+    seed_everything(0)
+    try:
+        return Verdict(trial.title, "ok", trial.attempt() or "")
+    except Skipped as reason:
+        return Verdict(trial.title, "skipped", str(reason))
+    except UserError as error:
+        return Verdict(trial.title, "FAILED", str(error))
+    except Exception as error:
+        return Verdict(trial.title, "FAILED", f"{describe_fault(error)}. {trial.advice}".strip())
+
+
+def stacked(*samples: Sample) -> Batch:
+    first, *others = stack_by_shape(list(enumerate(samples)))
+    if others:
+        raise Skipped("the samples differ in shape, so they never share a batch")
+    return first
+
+
+def floats_in(value: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors_in(value) if tensor.is_floating_point()]
+
+
+def is_finite(value: Any) -> bool:
+    return all(tensor.isfinite().all() for tensor in floats_in(value))
+
+
+def are_close(first: Any, second: Any) -> bool:
+    ones, others = tensors_in(first), tensors_in(second)
+    return [t.shape for t in ones] == [t.shape for t in others] and all(
+        (one.double() - other.double()).abs().max() <= _TOLERANCE * one.double().abs().max()
+        for one, other in zip(ones, others, strict=True)
+        if one.numel()
+    )
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)

@@ -1,0 +1,51 @@
+"""First words: the core's own, and the functions that plugins register as commands."""
+
+from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
+from typing import Any
+
+from runner.cli.arguments import split_command
+from runner.errors import UnknownComponent, UserError, nearest
+
+#: Where each of the core's commands is, to be imported when it is used, and what it does.
+BUILT_IN = {
+    "list": ("runner.cli.listing:list_components", "Show every component."),
+    "check": ("runner.cli.checking:check", "Try a model, a loss or a dataset in seconds."),
+    "inspect": ("runner.cli.inspection:inspect_checkpoint", "Show what a checkpoint holds."),
+    "completion": ("runner.cli.completion:completion", "Print a shell's completion script."),
+}
+
+
+def run_command(name: str, arguments: Sequence[str]) -> int:
+    """Returns the exit status."""
+    if name in BUILT_IN:
+        status = resolve_name(BUILT_IN[name][0])(arguments)
+    else:
+        status = _run_plugin_command(name, arguments)
+    return status if type(status) is int else 0
+
+
+def find_command(name: str) -> Callable[..., Any]:
+    from runner.components.lookup import find, names
+
+    try:
+        return find("command", name, "its first word").factory
+    except UnknownComponent:
+        match = nearest(name, [*BUILT_IN, *names("command", None)])
+        advice = f"did you mean {match}?" if match else "flags start with --, see runner --help"
+        raise UserError(f"{name!r} is not a flag or command; {advice}") from None
+
+
+def _run_plugin_command(name: str, arguments: Sequence[str]) -> Any:
+    from runner.cli.help import show_command_help
+    from runner.cli.signatures import CommandSignature
+    from runner.config.config import COMMAND_LINE, Layer
+    from runner.config.resolve import load_plugins
+
+    words, flags = split_command(arguments)
+    load_plugins([Layer(COMMAND_LINE, flags)])
+    function = find_command(name)
+    signature = CommandSignature(name, function)
+    if "help" in flags:
+        return show_command_help(signature)
+    return signature.call(words, flags)

@@ -1,0 +1,66 @@
+"""`runner list`: every component, with its task, its source and what it is."""
+
+import inspect
+import shutil
+import sys
+from collections.abc import Sequence
+
+from runner.cli.arguments import split_command
+from runner.cli.commands import BUILT_IN
+from runner.components.discovery import source_of
+from runner.components.lookup import name_for
+from runner.components.registry import KINDS, Component, components, task_of
+from runner.components.signature import summary_of
+from runner.config.config import COMMAND_LINE, Layer
+from runner.config.options import PLUGIN_FLAGS
+from runner.config.resolve import load_plugins
+from runner.console import console, notice
+from runner.errors import UserError
+
+_USAGE = "usage: runner list [KIND] [--plugin PATH|MODULE] [--no_local_plugins]"
+
+
+def list_components(arguments: Sequence[str]) -> None:
+    words, flags = split_command(arguments)
+    if "help" in flags:
+        print(f"{_USAGE}\n\nShow components with task and source. The kinds: {', '.join(KINDS)}.")
+        return
+    if flags.keys() - PLUGIN_FLAGS:
+        raise UserError(_USAGE)
+    kinds = [*map(_as_kind, words)] or KINDS
+    load_plugins([Layer(COMMAND_LINE, flags)])
+    tables = {kind: _rows(kind) for kind in kinds}
+    rows = [row for table in tables.values() for row in table]
+    widths = [max((len(row[column]) for row in rows), default=0) for column in range(3)]
+    room = max(shutil.get_terminal_size().columns - 3, 60) if sys.stdout.isatty() else None
+    for kind, table in tables.items():
+        with console.section(kind, timed=False):
+            for *cells, summary in table:
+                line = "  ".join([*map(str.ljust, cells, widths), summary]).rstrip()
+                notice(f"{line[: room - 3]}..." if room and len(line) > room else line)
+            if not table:
+                notice("none")
+
+
+def _as_kind(word: str) -> str:
+    for kind in KINDS:
+        if word.lower() in (kind, f"{kind}s", f"{kind}es", f"{kind[:-1]}ies"):
+            return kind
+    raise UserError(f"{word!r} is no kind of component; choose from {', '.join(KINDS)}")
+
+
+def _rows(kind: str) -> list[tuple[str, str, str, str]]:
+    rows = [(name, "any", "runner", text) for name, (_, text) in BUILT_IN.items()]
+    by_plugin = list(dict.fromkeys(component.plugin for component in components(kind)))
+    ordered = sorted(components(kind), key=lambda c: (by_plugin.index(c.plugin), c.name.lower()))
+    return rows * (kind == "command") + [*map(_row, ordered)]
+
+
+def _row(component: Component) -> tuple[str, str, str, str]:
+    task = component.name if component.kind == "task" else task_of(component)
+    name = name_for(component, task or ("generic" if component.yields else None))
+    factory = component.factory
+    summary = summary_of(factory)
+    if len(inspect.cleandoc(factory.__doc__ or "").split("\n\n")[0].splitlines()) > 1:
+        summary = summary.partition(". ")[0].removesuffix(".") + "."  # it ends inside a later line
+    return name, task or "any", source_of(component), summary

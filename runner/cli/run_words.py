@@ -1,0 +1,51 @@
+"""The flags of a half-typed run, and the values that one of them can take."""
+
+import re
+from collections.abc import Mapping
+
+from runner.cli.arguments import dataset_flags_in_full
+from runner.components.discovery import recipes
+from runner.components.lookup import names
+from runner.components.text import Words
+from runner.config.config import COMMAND_LINE, Config, Layer
+from runner.config.files import with_config_files
+from runner.config.options import PLUGIN_FLAGS
+from runner.config.slots import slot_of
+from runner.config.stages import resolve_stages
+from runner.errors import UserError
+
+_KINDS = {"task": "task", "metrics": "metric", "dataset": "dataset"}
+
+
+def run_words(given: Mapping[str, Words], open_flag: str | None, is_check: bool) -> list[str]:
+    """Values for `open_flag` or, without one, flags."""
+    config = _config(dataset_flags_in_full(given) if is_check else given)
+    if open_flag is None:
+        short = [f.removeprefix("training_") for f in config.slot_settings("training_dataset")]
+        return [f"--{flag}" for flag in (*config.settings, "help", *short * is_check)]
+    slot = slot_of(open_flag)
+    kind = slot.kind if slot and slot.name == open_flag else _KINDS.get(open_flag)
+    if kind:
+        return names(kind, config["task"] if "task" in given else None)
+    if open_flag == "config":
+        return [*recipes(config["plugin"], local=not config["no_local_plugins"])]
+    value_type = open_flag in config.settings and config.settings[open_flag].parameter.type
+    listed = re.findall(r"\{(.*?)\}", value_type.metavar) if value_type else []
+    return [value for values in listed for value in values.split(",")]
+
+
+def _config(given: Mapping[str, Words]) -> Config:
+    """Without the flags that do not hold yet, such as one of a model that is still to be named."""
+    held: dict[str, Words] = {}
+    first = (*PLUGIN_FLAGS, "task", "config")
+    for flag in sorted(given, key=lambda f: (f not in first, getattr(slot_of(f), "name", "") != f)):
+        try:
+            _resolved(held | {flag: given[flag]})
+            held[flag] = given[flag]
+        except UserError:
+            continue
+    return _resolved(held)
+
+
+def _resolved(flags: Mapping[str, Words]) -> Config:
+    return resolve_stages(with_config_files([Layer(COMMAND_LINE, flags)]))[0].config

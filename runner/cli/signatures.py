@@ -1,0 +1,72 @@
+"""A plugin's command: a function whose signature is its command line."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from runner.components.signature import REQUIRED, Parameter, parameters_of, variadic_of
+from runner.components.text import Words, to_text
+from runner.config.options import PLUGIN_FLAGS
+from runner.errors import UserError, nearest
+
+
+class CommandSignature:
+    """Parameters without a default are words, `*words` takes the rest, and the others are flags."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self.name, self.function = name, function
+        declared = inspect.signature(function).parameters
+        self._takes_any_flag = any(p.kind is p.VAR_KEYWORD for p in declared.values())
+        self.rest = variadic_of(function)
+        self.words: list[Parameter] = []
+        self.flags: dict[str, Parameter] = {}
+        for parameter in parameters_of(function).values():
+            own = declared.get(parameter.name)
+            by_place = own is not None and own.kind is not own.KEYWORD_ONLY
+            if by_place and (
+                parameter.default is REQUIRED or parameter.positional_only or self.rest
+            ):
+                self.words.append(parameter)
+            elif parameter.type:
+                self.flags[parameter.name] = parameter
+
+    @property
+    def usage(self) -> str:
+        words = [
+            p.name.upper() if p.default is REQUIRED else f"[{p.name.upper()}]" for p in self.words
+        ]
+        words += [f"[{self.rest.name.upper()} ...]"] if self.rest else []
+        words += ["[--flag [VALUE ...]] ..."] * bool(self.flags or self._takes_any_flag)
+        return " ".join(["usage: runner", self.name, *words])
+
+    def call(self, words: Sequence[str], flags: Mapping[str, Words]) -> Any:
+        keywords: dict[str, Any] = {}
+        for flag, raw in flags.items():
+            if flag in self.flags:
+                keywords[flag] = _read(f"--{flag}", self.flags[flag], raw)
+            elif self._takes_any_flag:  # as they were typed, which `runner.run` reads
+                keywords[flag] = raw
+            elif flag not in PLUGIN_FLAGS:
+                match = nearest(flag, self.flags)
+                advice = f"did you mean --{match}?" if match else f"see runner {self.name} --help"
+                raise UserError(f"--{flag}: no such flag; {advice}")
+        for flag, parameter in self.flags.items():
+            if parameter.default is REQUIRED and flag not in keywords:
+                raise UserError(f"--{flag} is required by runner {self.name}")
+        takers = self.words + ([self.rest] * len(words) if self.rest else [])
+        if not sum(p.default is REQUIRED for p in self.words) <= len(words) <= len(takers):
+            raise UserError(self.usage)
+        pairs = zip(takers, words, strict=False)
+        return self.function(*(_read(p.name.upper(), p, Words([w])) for p, w in pairs), **keywords)
+
+
+def _read(context: str, parameter: Parameter, raw: Words) -> Any:
+    if parameter.type is None:
+        raise UserError(f"{context}: no text can stand for this parameter")
+    if not raw and parameter.type.is_switch:
+        return True
+    try:
+        return parameter.type.read(raw)
+    except ValueError:
+        got = to_text(raw)[:200] or "nothing"
+        raise UserError(f"{context}: expected {parameter.type.expected}; got {got}") from None

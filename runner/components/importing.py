@@ -1,0 +1,91 @@
+"""Importing the user's code by name and from the search path, as a spawned worker will again."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module, invalidate_caches
+from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from runner.components.registry import LOCAL_FOLDER
+from runner.errors import UserError
+
+
+def plugin_path(name: str | Path) -> Path | None:
+    """Where a plugin is, if `name` is that of a file or of a package's folder."""
+    try:
+        path = Path(name).expanduser().absolute()
+        is_file = path.suffix == ".py" and path.is_file()
+        return path.parent.resolve() / path.name if is_file else _package_at(path)
+    except (OSError, RuntimeError):  # a name that is too long, or an unknown user's home
+        return None
+
+
+def _package_at(path: Path) -> Path | None:
+    return path.resolve() if (path / "__init__.py").is_file() else None
+
+
+def module_name_for(path: Path) -> str | None:
+    """The name that imports this file or package, and not another module."""
+    stem = path.stem if path.is_file() else path.name
+    if "." in stem:
+        return None
+    search_in(path.parent)
+    names = [stem]
+    if path.parent.name == LOCAL_FOLDER:  # where datasets.py is fine, whatever is installed
+        search_in(path.parent.parent)
+        names.append(f"{LOCAL_FOLDER}.{stem}")
+    return next((name for name in names if location_of(name) == path.resolve()), None)
+
+
+def location_of(module: str) -> Path | None:
+    """A module's file or a package's folder. Only the packages above it are imported."""
+    try:
+        spec = find_spec(module)
+    except (ImportError, ValueError):
+        return None
+    if not (spec and spec.origin and spec.has_location):
+        return None
+    origin = Path(spec.origin)
+    return (origin.parent if spec.submodule_search_locations else origin).resolve()
+
+
+def import_dotted(name: str) -> Callable[..., Any]:
+    """The class or function at a path like some_package.Lion."""
+    parts = name.split(".")
+    if not all(map(str.isidentifier, parts)):
+        raise UserError(f"{name!r} is not a path like some_package.SomeClass")
+    search_in(Path.cwd())
+    if not (imports(".".join(parts[:-1])) or imports(parts[0])):
+        raise UserError(f"there is no module {parts[0]} to import {name} from")
+    try:
+        found = resolve_name(name)
+    except AttributeError as error:
+        raise UserError(str(error)) from None
+    if not callable(found):
+        raise UserError(f"{name} is not a class or function")
+    factory: Callable[..., Any] = found
+    return factory
+
+
+def imports(module: str) -> bool:
+    """False if there is no such module. A fault inside one is raised."""
+    try:
+        import_module(module)
+    except ModuleNotFoundError as error:
+        if not is_about(error, module):
+            raise
+        return False
+    return True
+
+
+def is_about(error: BaseException, module: str) -> bool:
+    """Whether it says that `module` itself is absent, rather than something that it imports."""
+    return isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
+
+
+def search_in(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # last, so that its files hide no installed package
+    invalidate_caches()

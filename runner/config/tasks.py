@@ -1,0 +1,38 @@
+"""The task that a command implies by the components that it names."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from runner.components.lookup import candidates, find
+from runner.components.registry import TASK_BOUND, Component, task_of
+from runner.components.text import to_words
+from runner.config.config import FALLBACK, Layer
+from runner.config.slots import slots_with
+from runner.errors import UserError
+
+
+def implied_task(layers: Sequence[Layer]) -> Component | None:
+    """The task of the components that the layers name, if any of them has one."""
+    implied = {
+        f"--{flag} {name}": find("task", task, "--task") for flag, name, task in _bound(layers)
+    }
+    classes: list[Any] = [task.factory for task in implied.values()]
+    for task, task_class in zip(implied.values(), classes, strict=True):
+        if all(issubclass(task_class, other) for other in classes):  # it takes a parent's too
+            return task
+    if not implied:
+        return None
+    by_task = {task.name: choice for choice, task in reversed(implied.items())}
+    which = " and ".join(f"{choice} for {task}" for task, choice in reversed(by_task.items()))
+    raise UserError(f"these are for different tasks: {which}; choose one with --task")
+
+
+def _bound(layers: Sequence[Layer]) -> Iterator[tuple[str, str, str]]:
+    """Flag, name and task of each choice that belongs to a task."""
+    given = {f: v for layer in layers if layer.source != FALLBACK for f, v in layer.values.items()}
+    for slot in slots_with(given):
+        if slot.kind in TASK_BOUND and slot.name in given:
+            name = " ".join(to_words(given[slot.name]))
+            task, *others = {task_of(c) for c in candidates(slot.kind, name)} or {None}
+            if task and not others:
+                yield slot.name, name, task

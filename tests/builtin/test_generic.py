@@ -1,0 +1,152 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import runner
+from runner.builtin.metrics import MAE, MSE, Accuracy
+from support import result
+
+RUN = "--task generic --training_dataset Rows --validation_dataset Rows -nw 0 --optimizer_lr 0.1"
+X = np.random.default_rng(0).normal(size=(64, 2))  # float64, as tables are
+Y = X @ [[2.0], [-1.0]]
+
+
+class Line(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 1)
+
+
+class TwoInputs(Line):
+    def forward(self, left, right):
+        return super().forward(torch.stack([left, right], dim=1))
+
+
+class WholeDict(TwoInputs):
+    def forward(self, batch):
+        return super().forward(batch["left"], batch["right"])
+
+
+def rows(make):
+    class Rows:
+        def __len__(self):
+            return len(X)
+
+        def __getitem__(self, index):
+            return make(X[index], Y[index])
+
+    runner.register(Rows)
+
+
+@pytest.mark.parametrize(
+    ("model", "make", "flags"),
+    [
+        (Line, lambda x, y: (x, y), ""),
+        (Line, lambda x, y: [x.tolist(), y.tolist()], ""),
+        (Line, lambda x, y: {"features": x, "label": y}, ""),
+        (Line, lambda x, y: {"y": x, "price": y}, "--target_key price"),
+        (TwoInputs, lambda x, y: (x[0], float(x[1]), y), ""),
+        (TwoInputs, lambda x, y: ({"right": x[1], "left": x[0]}, y), ""),
+        (TwoInputs, lambda x, y: {"id": "a", "right": x[1], "left": x[0], "target": y}, ""),
+        (WholeDict, lambda x, y: {"right": x[1], "left": x[0], "target": y}, ""),
+    ],
+)
+def test_items_of_any_form_fit_a_line(cli, model, make, flags):
+    runner.register(model, name="Fit")
+    rows(make)
+    cli(RUN, flags, "--model Fit --loss MSELoss --metrics MAE --total_epochs 10 --optimizer SGD")
+    assert result()["metrics"]["MAE"] < 1e-3
+
+
+def test_inference_writes_an_array_for_each_sample(cli):
+    runner.register(Line)
+    rows(lambda x, y: (x, y))
+    cli(RUN, "--model Line --loss L1Loss --total_epochs 1")
+    rows(lambda x, y: x)
+    cli("--inference --weights work --inference_dataset Rows --inference_batch_size 5 -nw 0")
+    files = sorted(Path("work/inference/run.epoch-0-predictions").iterdir())
+    expected = runner.load_model("work")(torch.tensor(X).float()).detach()
+    np.testing.assert_allclose([np.load(file) for file in files], expected, atol=1e-6)
+
+
+def test_several_outputs_share_a_file(cli):
+    class Both(Line):
+        def forward(self, x):
+            return {"line": super().forward(x), "copy": x}
+
+    runner.register(Both)
+    rows(lambda x, y: x)
+    cli("--task generic --inference --model Both --inference_dataset Rows -nw 0")
+    with np.load("work/inference/run.epoch-0-predictions/000003.npz") as saved:
+        assert saved["line"].shape == (1,) and saved["copy"] == pytest.approx(X[3])
+
+
+@pytest.mark.parametrize(
+    ("make", "flags", "cause"),
+    [
+        (lambda x, y: (x, y), "--loss MSELoss", "--model is required, since --task generic has no"),
+        (lambda x, y: (x, y), "--model Line", "--loss is required"),
+        (lambda x, y: {"a": x, "b": y}, "", "--target_key: name the entry that is the target; a s"),
+        (lambda x, y: (x, y), "--task flow", "data that is not flow needs --task generic"),
+        (lambda x, y: {"a": x}, "--task flow", "data that is not flow needs --task generic"),
+        (lambda x, y: (x, y), "--crop_size 1 1", "it is a flag of --task flow"),
+        (
+            lambda x, y: (x, y),
+            "--model Line --loss MSELoss --metrics torch.nn.functional.l1_loss",
+            "a metric is built without arguments",
+        ),
+    ],
+)
+def test_refusals(cli, make, flags, cause):
+    runner.register(Line)
+    rows(make)
+    assert cause in cli.refusal(RUN, flags)
+
+
+def test_a_stream_is_refused(cli):
+    class Rows(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(X)
+
+    runner.register(Rows)
+    assert "needs __len__ and __getitem__" in cli.refusal(RUN)
+
+
+def test_help_needs_no_model(cli):
+    assert "--target_key" in cli("--task generic --help").out
+
+
+def test_a_plugin_s_metric_replaces_a_built_in_one_of_the_same_name(cli):
+    class MAE:
+        def update(self, prediction, batch):
+            self.last = batch.indices[-1]
+
+        def compute(self):
+            return self.last
+
+    runner.register(MAE)
+    runner.register(Line)
+    rows(lambda x, y: (x, y))
+    cli(RUN, "--model Line --loss MSELoss --metrics MAE --evaluate")
+    assert result()["metrics"]["MAE"] == 63
+
+
+@pytest.mark.parametrize(
+    ("metric", "prediction", "target", "score"),
+    [
+        (MAE, [[1.0], [2], [6]], [0.0, 4, 6], 1),
+        (MSE, [[1.0], [2], [7]], [0.0, 4, 6], 2),
+        (Accuracy, [[0.0, 1], [0, 1], [3, 1], [2, 1]], [1, 0, 0, 0], 75),
+        (Accuracy, [[-1.0], [2], [3], [-1]], [0.0, 1, 0, 0], 75),
+    ],
+)
+def test_scores_over_uneven_shares(metric, prediction, target, score):
+    first, second = metric(), metric()
+    first.update(torch.tensor(prediction[:1]), torch.tensor(target[:1]))
+    second.update(torch.tensor(prediction[1:]), torch.tensor(target[1:]))
+    first.merge(second)
+    assert first.compute() == score
+    with pytest.raises(runner.UserError, match="cannot compare"):
+        first.update(torch.zeros(4, 3), torch.zeros(4, 2))

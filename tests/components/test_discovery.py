@@ -1,0 +1,301 @@
+import subprocess
+import sys
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+import yaml
+
+from runner.components import discovery
+from runner.config.config import Layer
+from runner.config.resolve import resolve
+from support import (
+    QUICK,
+    SYNTHETIC,
+    logged,
+    on_two_ranks,
+    result,
+    same_weights,
+    write_plugin,
+)
+
+ROOT = Path(__file__).resolve().parents[2]
+RUN = f"{SYNTHETIC} --crop_size 8 8 -b 2 -nw 0 --total_epochs 1"
+NET = """
+from torch import nn
+
+class Net(nn.Module):
+    '''One layer.'''
+    size_multiple = 1
+
+    def __init__(self, kernel: int = 1):
+        super().__init__()
+        self.conv = nn.Conv2d(6, 2, kernel, padding="same")
+
+    def forward(self, frames):
+        return self.conv(frames.flatten(1, 2) / 255)
+"""
+EVERYTHING = f"""{NET}
+import pathlib, torch
+
+class Pairs:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return 255 * torch.rand(3, 2, 8, 8), torch.ones(2, 8, 8)
+
+class Squares(nn.Module):
+    def forward(self, flow, target):
+        return (flow - target).square().mean()
+
+class Descent(torch.optim.SGD): ...
+
+class Halving(torch.optim.lr_scheduler.ExponentialLR):
+    def __init__(self, optimizer):
+        super().__init__(optimizer, 0.5)
+
+class Count:
+    seen = 0
+
+    def update(self, prediction, target):
+        self.seen += len(target)
+
+    def merge(self, other):
+        self.seen += other.seen
+
+    def compute(self):
+        return self.seen
+
+class Note:
+    def epoch_finished(self, epoch, seconds):
+        pathlib.Path(f"epoch{{epoch}}").touch()
+"""
+ALL_OWN = (
+    "--model Net --loss Squares --training_dataset Pairs --validation_dataset Pairs --callback "
+    "Note --optimizer Descent --optimizer_lr 0.1 --scheduler Halving --metrics Count EPE "
+    "--crop_size 8 8 --total_epochs 2"
+)
+
+
+def install(monkeypatch, name, value):
+    entries = [*discovery._entry_points(), EntryPoint(name, value, "runner.plugins")]
+    monkeypatch.setattr(discovery, "_entry_points", lambda: entries)
+    monkeypatch.syspath_prepend("site")
+
+
+def assert_all_own_were_used():
+    assert result()["metrics"]["Count"] == 4 and Path("epoch2").exists()
+    assert [(row["lr"], "Squares" in row) for row in logged(phase="training")[::2]] == [
+        (0.1, True),
+        (0.05, True),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("path", "flags", "said"),
+    [
+        ("plugins/mine.py", "", "plugins/mine.py"),
+        ("plugins/mine/__init__.py", "", "plugins/mine"),
+        ("plugins/json.py", "", "plugins/json.py"),
+        ("plugins/my-model.py", "", "plugins/my-model.py"),
+        ("plugins/mine.py", "--plugin plugins/mine.py --plugin mine", "plugins/mine.py"),
+        ("other/mine.py", "--plugin other/mine.py", "other/mine.py"),
+        ("other/mine/__init__.py", "--plugin other/mine/", "other/mine"),
+        ("mine.py", "--plugin mine", "mine.py"),
+        ("site/mine.py", "", None),
+    ],
+)
+def test_every_kind_is_recognised_from_every_source(cli, monkeypatch, path, flags, said):
+    write_plugin(EVERYTHING, path)
+    if said is None:
+        install(monkeypatch, "any", "mine")
+    screen = cli(ALL_OWN, flags, "-b 2 -nw 0")
+    assert_all_own_were_used()
+    lines = [line for line in screen.out.splitlines() if "Imported" in line]
+    assert lines == [f"Imported plugins: {said}"] * bool(said) and not screen.err
+
+
+def test_under_torchrun():
+    write_plugin(EVERYTHING)
+    assert on_two_ranks(f"{ALL_OWN} -b 1 -nw 0").count("Imported plugins") == 1
+    assert_all_own_were_used()
+
+
+def test_in_spawned_workers(cli):
+    write_plugin(EVERYTHING, "plugins/json.py")  # which cannot go by its plain name
+    write_plugin(EVERYTHING.replace("Pairs", "Named") + "__all__ = ['Named']", "other/named.py")
+    flags = f"{ALL_OWN} --plugin other/named.py --validation_dataset Named -b 2"
+    script = "import multiprocessing as m, runner.cli as c; m.set_start_method('spawn'); "
+    command = [sys.executable, "-c", f"{script}exit(c.main())", *flags.split(), "-nw", "1"]
+    subprocess.run(command, check=True, capture_output=True)
+    cli(flags, "-nw 0 --save alone")
+    assert same_weights("work/Net_checkpoint.pth.tar", "alone/Net_checkpoint.pth.tar")
+
+
+@pytest.mark.parametrize("init", ["", "from .nets import Net", "from pack.nets import *"])
+def test_a_package_offers_what_it_imports_or_else_its_modules(cli, init):
+    write_plugin(init, "plugins/pack/__init__.py")
+    write_plugin(NET, "plugins/pack/nets.py")
+    write_plugin("model: Net\nmodel_kernel: 3", "plugins/pack/recipes/wide.yaml")
+    assert "110 parameters" in cli("--config pack/wide", RUN).out
+
+
+@pytest.mark.parametrize("line", ["from base import Net", "from plugins.base import Net"])
+def test_a_class_from_a_sibling_counts_once(cli, line):
+    write_plugin(f"{NET}\nimport runner\nrunner.register(Net, name='other')", "plugins/base.py")
+    write_plugin(f"{line}\nclass Wide(Net): ...", "plugins/a.py")
+    listed = [row.split()[0] for row in cli("list models").out.splitlines() if "plugins/" in row]
+    assert sorted(listed) == ["Wide", "other"]
+
+
+def test_strays_in_the_folder_are_not_imported(cli):
+    for name in ("._mine.py", "_helper.py", "mine.py.bak", "notes.txt", "data/script.py"):
+        write_plugin("raise SystemExit", f"plugins/{name}")
+    screen = cli(QUICK)
+    assert "Imported" not in screen.out and not screen.err
+
+
+def test_a_checkout_s_own_plugins_count_once(cli):
+    Path("plugins").symlink_to(ROOT / "plugins")
+    screen = cli(QUICK)
+    assert "Imported" not in screen.out and not screen.err
+
+
+def test_local_discovery_can_be_turned_off(cli):
+    write_plugin(f"{NET}\nopen('imported', 'w').close()")
+    line = cli.refusal("--model Net --no_local_plugins")
+    assert "was not loaded: add --plugin plugins/mine.py" in line
+    cli(QUICK, "--no_local_plugins")
+    cli("inspect work")
+    assert not Path("imported").exists()
+
+
+def test_one_process_in_two_folders_gets_each_one_s_plugins(cli, monkeypatch, tmp_path):
+    for folder, kernel in (("first", 3), ("second", 5)):
+        write_plugin(NET.replace("int = 1", f"int = {kernel}"), tmp_path / folder / "plugins/a.py")
+        monkeypatch.chdir(tmp_path / folder)
+        assert f"model_kernel: {kernel}" in cli("--model Net --print_config").out
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("import not_here", "ModuleNotFoundError: No module named 'not_here' (mine.py, line 15)"),
+        ("def (", "SyntaxError: invalid syntax (mine.py, line 15)"),
+        ("import sys; sys.exit(3)", "SystemExit: 3 (mine.py, line 15)"),
+        ("import runner; runner.register(Net); nn.Linear()", "'out_features' (mine.py, line 15)"),
+    ],
+)
+@pytest.mark.parametrize("source", ["local", "named", "installed"])
+def test_a_broken_plugin_is_an_error_only_when_chosen(cli, monkeypatch, fault, cause, source):
+    path = write_plugin(
+        f"{NET}\n{fault}", "plugins/mine.py" if source == "local" else "site/mine.py"
+    )
+    flags = f"--print_config {f'--plugin {path}' * (source == 'named')}"
+    if source == "installed":
+        install(monkeypatch, "any", "mine")
+    (warning,) = cli(flags).err.splitlines()
+    assert warning.startswith("warning: the plugin") and warning.endswith(cause)
+    for name in ("Net", "mine.Net"):
+        assert cli.refusal(flags, "--model", name).endswith(cause)
+    assert "did you mean TinyFlow?" in cli.refusal(flags, "--model TinyFlo")
+
+
+def test_a_clash_names_both_sources_and_a_qualified_name_picks_one(cli):
+    write_plugin(NET, "plugins/one.py")
+    write_plugin(NET.replace("int = 1", "int = 3"), "plugins/two.py")
+    line = cli.refusal("--model Net")
+    assert "in plugins/one.py and in plugins/two.py; choose one.Net or two.Net" in line
+    assert "110 parameters" in cli("--model two.Net", RUN).out
+    assert "110 parameters" in cli("--resume work --total_epochs 2").out
+    assert "one.Net" in cli("list model").out
+
+
+def test_a_task_s_defaults_mean_its_own_components(cli):
+    write_plugin(
+        EVERYTHING.replace("Squares", "L1Loss")
+        .replace("Count", "EPE")
+        .replace("Descent", "Adam")
+        .replace("Pairs", "SyntheticFlow")
+    )
+    assert "mine.L1Loss" in cli.refusal("--model Net --loss L1Loss")
+    cli("--model Net --crop_size 8 8 --total_steps 1 --validation_n_batches 1 -b 2 -nw 0")
+    assert list(result()["metrics"]) == ["EPE", "zero_flow_EPE", "L1"]
+    assert yaml.safe_load(Path("work/config.yaml").read_text())["optimizer"] == "torch.optim.Adam"
+    cli("--resume work --total_steps 2 --validation_n_batches 1")
+
+
+def test_a_run_resumes_exactly_after_a_clash_has_appeared(cli):
+    cli(QUICK, "--total_epochs 2 --save whole")
+    cli(QUICK)
+    write_plugin(EVERYTHING.replace("Net", "TinyFlow").replace("Descent", "Adam"))
+    assert "choose runner_flow.TinyFlow or mine.TinyFlow" in cli.refusal("--resume work")
+    cli("--resume work --total_epochs 2 --model runner_flow.TinyFlow --optimizer torch.optim.Adam")
+    assert same_weights(*(f"{run}/TinyFlow_checkpoint.pth.tar" for run in ("work", "whole")))
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "advice"),
+    [
+        (NET, "--loss Net", "is taken for a model; if that is wrong, call runner.register(Net, k"),
+        ("def small(): ...", "--model small", "call runner.register(small, kind='model')"),
+        ("", "--model Zzz", "put your own in ./plugins or name its file with --plugin"),
+    ],
+)
+def test_an_unknown_name_says_what_to_do(cli, text, flags, advice):
+    write_plugin(text)
+    assert advice in cli.refusal(flags)
+
+
+def test_a_checkpoint_in_another_folder_needs_only_its_plugin(cli, monkeypatch, tmp_path):
+    write_plugin(NET)
+    cli("--model Net --model_kernel 3", RUN)
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    flags = "--inference --inference_n_batches 1 -nw 0 --weights ../work"
+    assert "--plugin" in cli.refusal(flags)
+    assert "110 parameters" in cli(flags, "--plugin ../plugins/mine.py").out
+
+
+TASKS = f"""{NET}
+import runner
+from runner_flow.task import FlowTask
+
+class Wider(FlowTask): ...
+class Other(runner.Task): ...
+class Plain(Net): ...
+class Narrow(Net):
+    task = "Wider"
+
+runner.register(Net, task="Other")
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "task"),
+    [
+        ("", "flow"),
+        ("--loss MSELoss", "flow"),
+        ("--model Net", "Other"),
+        ("--model Plain", "Other"),
+        ("--model Narrow --loss MultiScale", "Wider"),
+        ("--model Net --task flow", "flow"),
+    ],
+)
+def test_the_components_that_are_named_choose_the_task(cli, flags, task):
+    write_plugin(TASKS)
+    assert cli("--print_config", flags).out.split()[:2] == ["task:", task]
+
+
+def test_components_of_two_tasks_need_a_choice(cli):
+    write_plugin(TASKS)
+    line = cli.refusal("--model Net --loss MultiScale")
+    assert "--model Net for Other and --loss MultiScale for flow; choose one with --task" in line
+
+
+@pytest.mark.parametrize(("task", "module"), [("Wider", "runner_flow"), ("Other", "torch")])
+def test_a_name_means_the_task_s_own_component_before_torch_s(task, module):
+    write_plugin(TASKS)
+    config = resolve([Layer("test", {"task": task, "loss": "L1Loss"})])
+    assert config.factories["loss"].__module__.startswith(module)

@@ -1,0 +1,76 @@
+from pathlib import Path
+
+import pytest
+import torch
+from setproctitle import getproctitle
+
+import runner
+from runner_flow.models import TinyFlow
+from support import BEST, LATEST, QUICK, Constant, result, same_weights, weights
+
+SETTINGS = {
+    "model": {"class": "TinyFlow", "levels": 2},
+    "batch_size": 2,
+    "number_workers": 0,
+    "crop_size": (16, 24),
+    "total_epochs": 1,
+    "training_dataset": {"class": "SyntheticFlow", "length": 6},
+    "validation_dataset": {"class": "SyntheticFlow", "length": 3, "size": [24, 32]},
+}
+
+
+def test_a_run_is_the_command_s(cli):
+    cli(QUICK, "--optimizer_lr 0.01 --save command")
+    title = getproctitle()
+    done = runner.run(SETTINGS | {"optimizer_lr": 5}, optimizer_lr=0.01, save=Path("python"))
+    assert same_weights(done.checkpoint, f"command/{LATEST}") and getproctitle() == title
+    assert done.metrics == done.best == result("command")["metrics"]
+    assert (done.samples, done.epoch, done.step) == (3, 1, 3)
+    assert (done.folder, done.best_checkpoint) == (Path("python"), Path("python", BEST))
+
+    again = runner.run(Path("python/config.yaml"), save="again")
+    assert same_weights(again.checkpoint, done.checkpoint)
+    assert runner.run(resume="again", skip_validation=True).metrics == done.metrics
+    flow = runner.run(weights="again", inference=True, save_flow=True, inference_n_batches=1)
+    assert (flow.outputs[0] / "000000.flo").exists() and flow.checkpoint is None
+
+
+def test_a_slot_takes_a_class():
+    settings = {flag: value for flag, value in SETTINGS.items() if flag != "model"}
+    stages = [{"epochs": 1}, {"epochs": 1, "optimizer": {"class": torch.optim.SGD, "lr": 1}}]
+    done = runner.run(settings, model=Constant, model_u=2, stages=stages, total_epochs=2)
+    stored = torch.load(done.checkpoint, weights_only=True)["config"]
+    assert (stored["model"], stored["model_u"], stored["optimizer"]) == (
+        "support.Constant",
+        2,
+        "SGD",
+    )
+    assert type(runner.load_model(done.checkpoint)) is Constant
+
+
+def test_load_model(cli, capsys):
+    cli(QUICK)
+    state = torch.get_rng_state()
+    model = runner.load_model("work")
+    assert type(model) is TinyFlow and model.levels == 2 and not model.training
+    torch.testing.assert_close(dict(model.state_dict()), weights(f"work/{BEST}"), rtol=0, atol=0)
+    assert torch.equal(state, torch.get_rng_state()) and capsys.readouterr() == ("", "")
+
+    torch.save({"flow": torch.tensor([3.0, 4.0])}, "bare.pth")
+    assert runner.load_model("bare.pth", model=Constant).flow.tolist() == [3, 4]
+    with pytest.raises(runner.UserError, match="architecture is unknown"):
+        runner.load_model("bare.pth")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"batchsize": 2}, "did you mean --batch_size"),
+        ({"batch_size": 0}, "at least 1"),
+        ({"model": Constant()}, "give the class"),
+        ({"print_config": True}, "only for the command"),
+    ],
+)
+def test_bad_input_raises(flags, cause):
+    with pytest.raises(runner.UserError, match=cause):
+        runner.run(**flags)

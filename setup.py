@@ -5,7 +5,11 @@ from setuptools import find_packages, setup
 # Built-in plugins install as top-level packages; `plugins` itself is never one.
 PLUGINS = {"flow": "runner_flow"}
 
-EXTRAS = {"tensorboard": ["tensorboard>=2.16"], "plots": ["matplotlib>=3.8"]}
+EXTRAS = {
+    "tensorboard": ["tensorboard>=2.16"],
+    "plots": ["matplotlib>=3.8"],
+    "spring": ["h5py>=3.10"],
+}
 EXTRAS["all"] = sorted({requirement for extra in EXTRAS.values() for requirement in extra})
 EXTRAS["dev"] = [
     *EXTRAS["all"],

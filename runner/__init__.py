@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from runner.errors import MissingData as MissingData
     from runner.errors import UserError as UserError
     from runner.files import write_whole as write_whole
+    from runner.pretrained import Pretrained as Pretrained
     from runner.samples import Batch as Batch
     from runner.samples import Sample as Sample
     from runner.strategy import Step as Step
@@ -39,6 +40,7 @@ _HOMES = {
     "Metric": "runner.task",
     "MissingData": "runner.errors",
     "Pass": "runner.callbacks.base",
+    "Pretrained": "runner.pretrained",
     "Record": "runner.callbacks.base",
     "Result": "runner.engine.result",
     "Rule": "runner.components.values",

@@ -1,4 +1,4 @@
-"""Optical flow: the FlowNet2 family, TinyFlow, their losses and datasets.
+"""Optical flow: the FlowNet2 family, RAFT, TinyFlow, their losses and datasets.
 
 Frames are B×3×2×H×W (colour, then frame), RGB, 0 to 255. Flow is B×2×H×W in pixels, u (right)
 then v (down), from frame 1 to frame 2.
@@ -6,7 +6,7 @@ then v (down), from frame 1 to frame 2.
 
 import runner
 from runner_flow.datasets import DATASETS
-from runner_flow.losses import L1Loss, L2Loss, MultiScale
+from runner_flow.losses import L1Loss, L2Loss, MultiScale, SequenceLoss
 from runner_flow.metrics import EPE, ZeroFlowEPE
 from runner_flow.models import MODELS
 from runner_flow.task import FlowTask
@@ -16,7 +16,7 @@ runner.register(EPE, kind="metric")
 runner.register(ZeroFlowEPE, kind="metric", name="zero_flow_EPE")
 for _model in MODELS:
     runner.register(_model, kind="model")
-for _loss in (L1Loss, L2Loss, MultiScale):
+for _loss in (L1Loss, L2Loss, MultiScale, SequenceLoss):
     runner.register(_loss, kind="loss")
 for _dataset in DATASETS:
     runner.register(_dataset, kind="dataset")

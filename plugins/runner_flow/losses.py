@@ -113,6 +113,38 @@ class MultiScale(nn.Module):
         return {label: total, "EPE": epe}
 
 
+class SequenceLoss(nn.Module):
+    """RAFT's: the absolute errors of all iterations, of which the later ones weigh more.
+
+    As in its paper, invalid pixels count as no error, so sparse truth gives a smaller loss.
+
+    Args:
+        gamma: What each iteration weighs, as a share of the next.
+        max_flow: Pixels whose true flow is this long or longer are left out.
+    """
+
+    reads_all_predictions = True
+
+    def __init__(
+        self,
+        gamma: Annotated[float, between(0, 1)] = 0.8,
+        max_flow: Annotated[float, at_least(0)] = 400.0,
+    ) -> None:
+        super().__init__()
+        self.gamma, self.max_flow = gamma, max_flow
+
+    def forward(
+        self, output: Output, target: Tensor, valid: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        given = Predictions([output]) if isinstance(output, Tensor) else Predictions.of(output)
+        flows = [given.at_full_size(n, *target.shape[-2:]) for n in range(len(given))]
+        weight = torch.ones_like(target[:, :1]) if valid is None else valid[:, None].float()
+        counted = weight * (length(target) < self.max_flow)
+        terms = [self.gamma**n * (counted * (f - target).abs()).mean() for n, f in enumerate(flows)]
+        epe = _mean_error("L2", flows[0].detach(), target, weight)
+        return {"Sequence": torch.stack(terms).sum(), "EPE": epe}
+
+
 def _resized(flow: Tensor, like: Tensor) -> Tensor:
     size = (like.shape[-2], like.shape[-1])
     if flow.shape[-1] >= size[1]:

@@ -44,9 +44,12 @@ class Predictions(tuple[Tensor, ...]):
 
     def final(self, height: int, width: int) -> Tensor:
         """The flow that eval mode would return for unpadded frames of this size."""
+        return self.at_full_size(0, height, width)
+
+    def at_full_size(self, number: int, height: int, width: int) -> Tensor:
         margins = self.padding
         size = (margins.top + height + margins.bottom, margins.left + width + margins.right)
-        flow = self[0] * self.units[0]
+        flow = self[number] * self.units[number]
         if flow.shape[-2:] != size:
             flow = F.interpolate(flow, size, mode="bilinear", align_corners=False)
         return margins.remove(flow)

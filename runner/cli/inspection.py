@@ -86,7 +86,8 @@ def _scores(checkpoint: Checkpoint) -> list[str]:
 def _describe(entry: Mapping[str, Any]) -> str:
     part = f"{entry['part']}: " if "part" in entry else ""
     if "dataset" not in entry:
-        return f"{part}unknown data, behind the weights of {entry['weights']}"
+        data = ", ".join(entry.get("covers", ["unknown data"]))
+        return f"{part}{data}, behind the weights of {entry['weights']}"
     data = f"{entry['dataset']}{_in_brackets(entry['parameters'])}"
     return f"{part}{entry['steps']:,} steps on {entry['samples']:,} samples of {data}"
 

@@ -65,6 +65,8 @@ class CheckpointOptions:
         resume: A checkpoint, or a run's folder, to go on from; alone, the latest in --save.
             It brings its settings along; flags win over them.
         weights: A checkpoint, or a run's folder, to take only the model and its weights from.
+        pretrained: Start from the model's published weights, which are downloaded once.
+        pretrained_name: Which of them, if it has several. This implies --pretrained.
         part_weights: Checkpoints for parts of the model: PART=FILE for the submodule PART, or
             FILE for the tensors of the same names. May be repeated.
         init: Start convolutions and linear layers from these weights and zero biases, rather
@@ -76,6 +78,8 @@ class CheckpointOptions:
 
     resume: Literal[True] | Path | None = None
     weights: Path | None = None
+    pretrained: bool = False
+    pretrained_name: str | None = None
     part_weights: tuple[str, ...] = ()
     init: Literal["xavier_uniform", "xavier_normal"] | None = None
     checkpoint_frequency: CountOrNever = 0
@@ -180,6 +184,10 @@ class Options(HardwareOptions, ScoringOptions, TrainingOptions, CheckpointOption
     """Every flag of the core."""
 
     @property
+    def is_pretrained(self) -> bool:
+        return self.pretrained or self.pretrained_name is not None
+
+    @property
     def trains(self) -> bool:
         return not (self.inference or self.evaluate or self.skip_training)
 
@@ -197,6 +205,8 @@ REPEATABLE = ("config", "plugin", "part_weights", "freeze")
 EXCLUSIVE = (
     ("inference", "evaluate"),
     ("resume", "weights"),
+    ("pretrained", "weights"),
+    ("pretrained_name", "weights"),
     ("evaluate", "skip_validation"),
     ("fp16", "amp"),
     ("scheduler", "schedule_lr_frequency"),
@@ -212,7 +222,7 @@ EXCLUSIVE = (
 #: Flags of one command, which are no part of the run and are not written down.
 UNSTORED = ("save", "config", "print_config", "profile", "no_local_plugins")
 #: Flags that say where a run starts, and so differ each time that it is resumed.
-STARTING = ("resume", "weights", "part_weights", "start_epoch")
+STARTING = ("resume", "weights", "pretrained", "pretrained_name", "part_weights", "start_epoch")
 PLUGIN_FLAGS = ("plugin", "no_local_plugins")
 MODE = ("inference", "evaluate", "skip_training")
 DEVICE_CHOICE = ("devices", "number_gpus", "no_cuda")

@@ -15,6 +15,7 @@ from runner.engine.checkpoints import Checkpoint, read_checkpoint
 from runner.engine.folder import checkpoint_in, holds_training_run, no_checkpoint_in
 from runner.engine.inheritance import inherited_layers, needing_imports
 from runner.engine.progress import Progress, how_to_go_on, run_is_over
+from runner.engine.published import history_of, published_checkpoint
 from runner.engine.world import World
 from runner.errors import UnknownComponent, UserError
 
@@ -92,6 +93,8 @@ def _find_checkpoint(options: Options, layers: Sequence[Layer]) -> tuple[str, Pa
     flag = "weights" if options.weights else "resume"
     path = options.weights or options.resume
     best = flag == "weights" or not options.trains
+    if path is None and options.is_pretrained:
+        return flag, None
     if path is None or path is True:
         found = checkpoint_in(options.save, best) if path or options.evaluate else None
         if options.evaluate and not (found or _sets(layers, "model")):
@@ -156,6 +159,8 @@ def _origin(layers: Sequence[Layer], checkpoint: Checkpoint | None, world: World
             raise UnknownComponent(f"{resumed}: its run used --plugin")
         return Origin(stages, _stored_progress(resumed, stages), resumed)
 
+    if options.is_pretrained and not (checkpoint or options.print_config):
+        checkpoint = published_checkpoint(stages[0].config)
     first, last = options.start_epoch, options.total_epochs
     if options.trains and first > last:
         raise UserError(f"--start_epoch {first} is past --total_epochs {last}")
@@ -165,7 +170,7 @@ def _origin(layers: Sequence[Layer], checkpoint: Checkpoint | None, world: World
     has_parts = checkpoint and checkpoint.flag == "resume"
     parts = [] if has_parts else [_read_part(text) for text in options.part_weights]
     for part, source in [*([("", checkpoint)] if checkpoint else []), *parts]:
-        history = source.history if source.config else [{"weights": source.path.name}]
+        history = history_of(source, stages[0].config)
         progress.history += [entry | ({"part": part} if part else {}) for entry in history]
     return Origin(stages, progress, checkpoint, parts)
 

@@ -38,7 +38,9 @@ def take_over(parts: Parts, origin: Origin) -> list[Callback]:
             link_aliases(parts, progress)  # in case the run was killed before it had made them
         forget_other_bests(parts, progress, resumed)
         for flag in STARTING:  # config.yaml repeats the whole run, not its last stretch
-            parts.plan.record_start(flag, resumed.config.get(flag))
+            parts.plan.record_start(
+                flag, resumed.config.get(flag, parts.config.settings[flag].parameter.default)
+            )
         rewind = Rewind(progress.step, progress.owes_validation or progress.owes_baseline)
     else:
         progress.last, progress.bests = {}, {}
@@ -105,7 +107,7 @@ def _make_room(parts: Parts, origin: Origin) -> None:
         return str(moved.get(places[id(source)], source.path).absolute())
 
     # config.yaml names the very files that were read, wherever they are now.
-    if origin.checkpoint:
+    if origin.checkpoint and origin.checkpoint.flag != "pretrained":
         parts.plan.record_start(origin.checkpoint.flag, location(origin.checkpoint))
     sources = [f"{part}=" * bool(part) + location(source) for part, source in origin.part_weights]
     parts.plan.record_start("part_weights", sources)

@@ -66,7 +66,9 @@ def _load_whole(model: nn.Module, config: Config, checkpoint: Checkpoint, trains
         raise UserError(
             f"{checkpoint}: these weights do not fit {config['model']}; {error}"
         ) from None
-    notice(f"Weights from {checkpoint.path} (epoch {checkpoint.epoch})")
+    notice(
+        f"Weights from {checkpoint.path}" + f" (epoch {checkpoint.epoch})" * bool(checkpoint.epoch)
+    )
 
 
 def initialise(model: nn.Module, scheme: str) -> None:
@@ -80,7 +82,8 @@ def initialise(model: nn.Module, scheme: str) -> None:
 
 def load_weights(model: nn.Module, weights: Mapping[str, Any], whole: bool = True) -> None:
     """Load every one of `weights`, which must also cover the model if `whole`."""
-    wanted = model.state_dict()
+    wanted, translate = model.state_dict(), getattr(model, "translate_weights", dict)
+    weights = translate(weights)  # from the names that another program gives them
     # BatchNorm got this counter after the published checkpoints were made.
     missing = [key for key in wanted if key not in weights and "num_batches_tracked" not in key]
     faults = {

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import runner
 from runner_flow import models
 from runner_flow.formats import read_frame
 from runner_flow.losses import L1Loss, L2Loss, MultiScale
@@ -18,9 +19,13 @@ def frames(shared):
     return torch.from_numpy(np.stack(pair, axis=1))[None]
 
 
+def seeded_weights(shared, manifest):
+    return runpy.run_path(shared / "parity/seeded_weights.py")["seeded_state_dict"](manifest)
+
+
 def seeded(shared, name, batch_norm=False):
     manifest = name + "-batchNorm" * batch_norm
-    weights = runpy.run_path(shared / "parity/seeded_weights.py")["seeded_state_dict"](manifest)
+    weights = seeded_weights(shared, manifest)
     with torch.device("meta"):
         model = getattr(models, name)(batchNorm=batch_norm)
     model.load_state_dict(weights, assign=True)
@@ -37,6 +42,27 @@ def test_flow(shared, frames, ending, batch_norm):
         for level, flow in zip(range(2, 7), model.train()(frames), strict=True):
             expected = reference[f"train_flow{level}"]
             np.testing.assert_allclose(20 * flow[0], 20 * expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("reference", "name", "iterations"),
+    [
+        ("raft-small", "RAFTSmall", 12),
+        ("RAFT", "RAFT", 3),
+        ("torchvision-raft_small", "RAFTSmall", 3),
+        ("torchvision-raft_large", "RAFT", 3),
+    ],
+)
+@torch.no_grad()
+def test_raft(shared, frames, reference, name, iterations):
+    path = shared / "data/weights/raft-small.pth"
+    if reference != "raft-small":
+        path = "seeded.pth"
+        torch.save(seeded_weights(shared, reference), path)
+    model = runner.load_model(path, model_iterations=iterations)
+    assert type(model).__name__ == name
+    expected = np.load(shared / f"parity/{reference}.npz")["flow"]
+    np.testing.assert_allclose(model(frames)[0], expected, rtol=0, atol=1e-2)
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """Flow files and frames. In memory flow is 2×H×W float32, with NaN where it is unknown."""
 
-from runner_flow.formats.flo import flow_size, read_flow, write_flow
+from runner_flow.formats.flow_files import flow_size, read_flow, write_flow
 from runner_flow.formats.frames import frame_size, read_frame, write_picture
 
 __all__ = ["flow_size", "frame_size", "read_flow", "read_frame", "write_flow", "write_picture"]

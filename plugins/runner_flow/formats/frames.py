@@ -9,6 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from runner import UserError, write_whole
+from runner_flow.formats.deep_png import decode_deep_png
 
 # Not all of Pillow's formats: it reads EPS by running Ghostscript.
 _FORMATS = ("PNG", "JPEG", "PPM", "BMP", "TIFF", "WEBP", "GIF")
@@ -32,7 +33,7 @@ def read_frame(path: str | Path) -> np.ndarray:
         if image.mode == "F":
             raise UserError(f"{path}: floating-point pixels have no fixed range; save 8 or 16 bits")
         if _is_deep_colour_png(image, path) and "exif" not in image.info:
-            pixels = _read_deep_png(path) / np.float32(257)
+            pixels = decode_deep_png(Path(path).read_bytes()) / np.float32(257)
         else:
             upright = ImageOps.exif_transpose(image)
             if upright.mode.startswith("I"):  # 16-bit grey, which convert() would clip
@@ -71,19 +72,3 @@ def _is_deep_colour_png(image: Image.Image, path: str | Path) -> bool:
         return False
     with Path(path).open("rb") as file:
         return file.read(_PNG_BIT_DEPTH_OFFSET + 1)[-1] == 16
-
-
-def _read_deep_png(path: str | Path) -> np.ndarray:
-    """H×W×3 uint16. Pillow would silently keep only the upper 8 bits."""
-    import av
-
-    decoder = av.CodecContext.create("png", "r")
-    try:
-        (frame,) = [*decoder.decode(av.Packet(Path(path).read_bytes())), *decoder.decode(None)]
-    except av.FFmpegError as error:
-        raise ValueError(error.strerror) from None
-    # Straight from the buffer: FFmpeg's conversions between pixel formats are not all exact.
-    channels, plane = len(frame.format.components), frame.planes[0]
-    rows = np.frombuffer(bytes(plane), ">u2").reshape(frame.height, -1)[:, : frame.width * channels]
-    pixels = rows.reshape(frame.height, frame.width, channels)
-    return pixels[..., :3] if channels >= 3 else pixels[..., [0, 0, 0]]

@@ -1,10 +1,11 @@
-"""Telling a FlowNet2 model from its weights' names, since published checkpoints do not say."""
+"""Telling a model from its weights' names, since published checkpoints do not say."""
 
 from collections.abc import Mapping
 
 from torch import Tensor
 
 from runner import Choice
+from runner_flow.models.raft_weights import under_our_names
 
 # Each model with a layer that none further down has.
 _TELLTALES = (
@@ -23,4 +24,7 @@ def recognise_model(weights: Mapping[str, Tensor]) -> Choice | None:
             return Choice(name, {"batchNorm": any("running_mean" in key for key in weights)})
     if "match_sharpness" in weights:
         return Choice("TinyFlow")
+    names = under_our_names(weights)
+    if "fnet.conv1.weight" in names and "update_block.flow_head.conv1.weight" in names:
+        return Choice("RAFT" if "update_block.mask.0.weight" in names else "RAFTSmall")
     return None

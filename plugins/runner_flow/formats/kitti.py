@@ -1,0 +1,43 @@
+"""KITTI's 16-bit PNG: red is 64·u + 32768, green the same of v, and blue is 1 where valid."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from runner import warn, write_whole
+from runner_flow.formats.deep_png import decode_deep_png, encode_deep_png
+from runner_flow.formats.headers import check_size
+
+MAGIC = b"\x89PNG"
+_HEADER = struct.Struct(">12x4sIIBB")
+_STEPS_PER_PIXEL, _ZERO, _HIGHEST = 64, 2**15, 2**16 - 1
+_RGB = 2
+
+
+def size(path: Path) -> tuple[int, int]:
+    with path.open("rb") as file:
+        header = file.read(_HEADER.size).ljust(_HEADER.size)
+    chunk, width, height, depth, colours = _HEADER.unpack(header)
+    if not header.startswith(MAGIC) or chunk != b"IHDR":
+        raise ValueError("not a PNG file")
+    if (depth, colours) != (16, _RGB):
+        raise ValueError("this PNG is a picture; KITTI's flow has three channels of 16 bits")
+    check_size(height, width)
+    return height, width
+
+
+def read(path: Path) -> np.ndarray:
+    size(path)
+    pixels = decode_deep_png(path.read_bytes())
+    field = (pixels[..., :2].astype(np.float32) - _ZERO) / _STEPS_PER_PIXEL
+    return np.where(pixels[..., 2:] > 0, field, np.nan)
+
+
+def write(path: Path, field: np.ndarray) -> None:
+    valid = np.isfinite(field[..., :1])
+    steps = np.where(valid, np.rint(field * _STEPS_PER_PIXEL) + _ZERO, 0)
+    if steps.min() < 0 or steps.max() > _HIGHEST:
+        warn(f"{path.parent}: KITTI's PNG holds flow only from -512 to 512; the rest is clamped")
+    with write_whole(path) as file:
+        file.write(encode_deep_png(np.concatenate([steps.clip(0, _HIGHEST), valid], axis=2)))

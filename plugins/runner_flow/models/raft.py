@@ -1,0 +1,70 @@
+"""RAFT (Teed and Deng, ECCV 2020)."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from runner import Pretrained, between
+from runner_flow.models import raft_weights
+from runner_flow.models.raft_parts import Encoder, UpdateBlock
+from runner_flow.ops import CorrelationPyramid
+from runner_flow.predictions import Predictions
+
+_LEVELS = 4
+
+
+class RAFT(nn.Module):
+    """Compares all pairs of cells, and refines one flow again and again (5.3 M parameters).
+
+    Args:
+        iterations: How often. The paper trains with 12, and scores with 32 on Sintel and 24 on
+            KITTI. The same weights fit any number.
+        rgb_max: What colours are divided by.
+    """
+
+    size_multiple = 8
+    min_size = 8 * 2 ** (_LEVELS - 1)
+    pretrained: ClassVar[Mapping[str, Pretrained]] = raft_weights.LARGE
+    _small = False
+
+    def __init__(
+        self, iterations: Annotated[int, between(1, 1000)] = 12, rgb_max: float = 255.0
+    ) -> None:
+        super().__init__()
+        self.iterations, self.rgb_max, small = iterations, rgb_max, self._small
+        depth, self.hidden, context, self.radius = (128, 96, 64, 3) if small else (256, 128, 128, 4)
+        self.fnet = Encoder(depth, nn.InstanceNorm2d, small)
+        self.cnet = Encoder(self.hidden + context, nn.Identity if small else nn.BatchNorm2d, small)
+        looked_up = _LEVELS * (2 * self.radius + 1) ** 2
+        self.update_block = UpdateBlock(self.hidden, context, looked_up, small)
+
+    def forward(self, frames: Tensor) -> Tensor | Predictions:
+        first, second = (2 * (frames / self.rgb_max) - 1).unbind(2)
+        pyramid = CorrelationPyramid(self.fnet(first), self.fnet(second), _LEVELS)
+        state, context = self.cnet(first).tensor_split([self.hidden], dim=1)
+        state, context = state.tanh(), context.relu()
+
+        # In fp32 whatever the weights are in: half precision would round small steps away.
+        flow = state.new_zeros(len(frames), 2, *state.shape[2:], dtype=torch.float32)
+        flows = []
+        for left in reversed(range(self.iterations)):
+            flow = flow.detach()
+            state, step = self.update_block(
+                state, context, pyramid.look_up(flow, self.radius), flow
+            )
+            flow = flow + step
+            if self.training or not left:
+                flows.append(self.update_block.upsample(flow, state))
+        return Predictions(reversed(flows)) if self.training else flows[-1]
+
+    def translate_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return raft_weights.under_our_names(weights)
+
+
+class RAFTSmall(RAFT):
+    """A narrower RAFT with bilinear upsampling (1.0 M parameters)."""
+
+    pretrained: ClassVar[Mapping[str, Pretrained]] = raft_weights.SMALL
+    _small = True

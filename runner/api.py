@@ -1,7 +1,8 @@
 """What the command does, for Python programs. Bad input raises `UserError`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from setproctitle import getproctitle, setproctitle
@@ -9,7 +10,7 @@ from torch import nn
 
 from runner.components import registry
 from runner.components.lookup import name_for
-from runner.components.registry import Component
+from runner.components.registry import LOCAL_FOLDER, Component
 from runner.components.text import Words
 from runner.config.config import COMMAND_LINE, Layer
 from runner.config.files import flattened
@@ -23,7 +24,7 @@ from runner.engine.randomness import preserved_randomness
 from runner.engine.result import Result
 from runner.engine.weights import build_model
 from runner.engine.world import World
-from runner.errors import UserError
+from runner.errors import NeedsImports, UserError
 
 File = str | os.PathLike[str]
 
@@ -43,7 +44,8 @@ def run(config: File | Sequence[File] | Mapping[str, Any] | None = None, **flags
         raise UserError("--print_config is only for the command")
     title = getproctitle()
     try:
-        return engine.run(layers)
+        with _advice_for_python():
+            return engine.run(layers)
     finally:
         setproctitle(title)
         console.reset()
@@ -57,10 +59,18 @@ def load_model(checkpoint: File, **flags: Any) -> nn.Module:
         flags: Such as `model`, for bare weights, or `plugin`.
     """
     layers = _layers({**flags, "weights": checkpoint, "inference": True})
-    with console.muted(but_warnings=True), preserved_randomness():
+    with console.muted(but_warnings=True), preserved_randomness(), _advice_for_python():
         origin = configure(layers, World())
         model = build_model(origin.config, Devices(), origin.checkpoint, origin.part_weights, False)
     return model.eval()
+
+
+@contextmanager
+def _advice_for_python() -> Iterator[None]:
+    try:
+        yield
+    except NeedsImports as error:
+        raise UserError(f"{error} (here, give the flags that you left out as keywords)") from None
 
 
 def _layers(*settings: Mapping[str, Any]) -> list[Layer]:
@@ -104,9 +114,15 @@ def _as_name(flag: str, value: Any) -> Any:
             "a checkpoint can build it again"
         )
     for component in registry.components(kind):
-        if component.factory is value and not component.yields:
+        if _is_same_code(component.factory, value) and not component.yields:
             return name_for(component, None)
     given = Component(kind, value.__name__, value, value.__module__, yields=True)
     registry.remove(lambda c: (c.kind, c.qualified_name) == (kind, given.qualified_name))
     registry.add(given)
     return given.qualified_name
+
+
+def _is_same_code(offered: Any, given: Any) -> bool:
+    """`from plugins.mine import Net` makes a second class out of the plugin's file."""
+    imported_twice = given.__module__ == f"{LOCAL_FOLDER}.{offered.__module__}"
+    return offered is given or (imported_twice and offered.__qualname__ == given.__qualname__)

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -29,6 +30,10 @@ class MissingData(UserError):
 
 class UnknownComponent(UserError):
     """A name that nothing has registered. A plugin that was not imported may define it."""
+
+
+class NeedsImports(UserError):
+    """A stored run imported code that this command does not name."""
 
 
 class RunStopped(UserError):
@@ -61,8 +66,8 @@ def describe_fault(error: BaseException) -> str:
         text = error.msg
     ours = (str(Path(__file__).parent) + os.sep, "<")
     others = [frame for frame in frames if not frame[0].startswith(ours)]
-    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    own = [frame for frame in others if not frame[0].startswith(libraries)]
+    is_library = re.compile(rf"^{re.escape(sysconfig.get_path('stdlib'))}|(site|dist)-packages")
+    own = [frame for frame in others if not is_library.search(frame[0])]
     summary = ": ".join([type(error).__name__, *[" ".join(text.split())[:400]] * bool(text)])
     if not others:
         return summary

@@ -23,7 +23,7 @@ class Metric(Protocol):
     higher_is_better: bool | None
 
     def update(self, prediction: Any, batch: Batch) -> None:
-        """A second parameter that is called `target` gets the batch's target alone."""
+        """Under another name and annotation, the second parameter gets the target alone."""
 
     def merge(self, other: Self) -> None:
         """Take in what another process has gathered: sums and counts, never averages."""
@@ -82,6 +82,9 @@ class Task:
         Without any, it needs a dataset to be named.
         """
         return {}
+
+    def review_output(self, in_eval: Any, in_training: Any) -> None:
+        """For `runner check`: raise `UserError` if `forward`'s outputs look like a mistake."""
 
     def review_samples(self, samples: list[Sample]) -> None:
         """For `runner check`: raise `UserError` if a dataset's samples look like a mistake."""

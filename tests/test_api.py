@@ -1,3 +1,4 @@
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -5,8 +6,9 @@ import torch
 from setproctitle import getproctitle
 
 import runner
+from runner.components import registry
 from runner_flow.models import TinyFlow
-from support import BEST, LATEST, QUICK, Constant, result, same_weights, weights
+from support import BEST, LATEST, QUICK, Constant, result, same_weights, weights, write_plugin
 
 SETTINGS = {
     "model": {"class": "TinyFlow", "levels": 2},
@@ -74,3 +76,18 @@ def test_load_model(cli, capsys):
 def test_bad_input_raises(flags, cause):
     with pytest.raises(runner.UserError, match=cause):
         runner.run(**flags)
+
+
+def test_a_local_plugin_s_class_goes_by_its_name(cli, monkeypatch):
+    write_plugin("from support import Constant\nclass Net(Constant): ...")
+    monkeypatch.syspath_prepend(".")
+    runner.run(SETTINGS, model=import_module("plugins.mine").Net)
+    assert "model: Net" in cli("--resume work --print_config").out
+
+
+def test_a_script_s_class_can_move_to_a_plugin(cli):
+    runner.run(SETTINGS, model=type("Net", (Constant,), {"__module__": "__main__"}), model_u=7)
+    registry.remove(lambda component: component.name == "Net")
+    assert "as model=Net, or move it" in cli.refusal("--resume work")
+    write_plugin("from support import Constant\nclass Net(Constant): ...")
+    assert cli("--resume work --total_epochs 2").out.count(" was ") == 1

@@ -9,6 +9,7 @@ from runner_flow.datasets import DATASETS
 from runner_flow.losses import L1Loss, L2Loss, MultiScale, SequenceLoss
 from runner_flow.metrics import EPE, ZeroFlowEPE
 from runner_flow.models import MODELS
+from runner_flow.predictions import Predictions as Predictions
 from runner_flow.task import FlowTask
 
 runner.register(FlowTask, kind="task", name="flow")

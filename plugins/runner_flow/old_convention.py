@@ -1,5 +1,6 @@
 """Datasets and losses that were written for flownet2-pytorch."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +35,9 @@ def warn_of_zeros(dataset: Any, phase: str) -> None:
 
 
 def is_old_loss(loss: nn.Module) -> bool:
-    return hasattr(loss, "loss_labels") and not hasattr(loss, "reads_all_predictions")
+    if not hasattr(loss, "loss_labels") or hasattr(loss, "reads_all_predictions"):
+        return False
+    return "args" in [*inspect.signature(type(loss)).parameters][:1]
 
 
 def call_old_loss(

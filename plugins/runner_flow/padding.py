@@ -27,13 +27,13 @@ class Padding:
 
     @classmethod
     def for_model(cls, model: nn.Module, height: int, width: int) -> "Padding":
-        """By its `size_multiple`, and its `min_size`: one side, or height and width."""
-        multiple, least = getattr(model, "size_multiple", 64), getattr(model, "min_size", 1)
+        """By its `size_multiple`, and its `smallest_size`: one side, or height and width."""
+        multiple, least = getattr(model, "size_multiple", 64), getattr(model, "smallest_size", 1)
         smallest = tuple(least) if isinstance(least, tuple | list) else (least, least)
         if len(smallest) != 2 or not all(type(n) is int and n > 0 for n in (multiple, *smallest)):
             raise UserError(
-                f"--model {type(model).__name__}: its size_multiple ({multiple}) and min_size "
-                f"({least}) must be whole numbers from 1; min_size may be a height and a width"
+                f"--model {type(model).__name__}: its size_multiple ({multiple}) and smallest_size "
+                f"({least}) must be whole numbers from 1; smallest_size may be a height and a width"
             )
         return cls.to_multiple(height, width, multiple, smallest)
 

@@ -6,10 +6,14 @@ from typing import Any, Self
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner import UserError
+from runner import UserError, warn
 from runner_flow.padding import Padding
 
 FLOWNET_UNIT = 20.0
+NOT_FINEST_FIRST = (
+    "a plain tuple or list, which is read as flownet2-pytorch's: finest first, in pixels ÷ 20. For "
+    "flows in pixels, return runner_flow.Predictions(flows), with the final one first"
+)
 
 
 class Predictions(tuple[Tensor, ...]):
@@ -72,12 +76,21 @@ def check_output(output: Any, frames: Tensor, model: str) -> None:
                 f"{full}{_cure(tuple(output.shape), full)}"
             )
         return
-    flows = output if isinstance(output, tuple | list) and output else [None]
-    if not all(isinstance(f, Tensor) and f.ndim == 4 and f.shape[:2] == full[:2] for f in flows):
+    flows: Any = output if isinstance(output, tuple | list) and output else [None]
+    are_fields = all(isinstance(flow, Tensor) for flow in flows)
+    if not (are_fields and flows[0].ndim == 4 and flows[0].shape[:2] == full[:2]):
         raise UserError(
             f"--model {model}: it returned a {type(output).__name__} that is not flow; return "
             f"one tensor of {full} or, in training, a tuple of B×2×h×w flows"
         )
+    if not isinstance(output, Predictions) and is_not_finest_first(flows):
+        warn(f"{model} returns {NOT_FINEST_FIRST}")
+
+
+def is_not_finest_first(flows: Sequence[Tensor]) -> bool:
+    return any(
+        flow.shape[1] == 2 and flow.shape[-1] >= flows[0].shape[-1] > 1 for flow in flows[1:]
+    )
 
 
 def _cure(shape: tuple[int, ...], full: tuple[int, ...]) -> str:

@@ -55,7 +55,7 @@ class FlowTask(Task):
     )
     size_advice = (
         "Declare the sizes that it takes, and frames are padded to them: size_multiple = 32 for "
-        "five halvings, min_size = 128 for the smallest side."
+        "five halvings, smallest_size = 128 for the smallest side."
     )
 
     def __init__(
@@ -86,6 +86,9 @@ class FlowTask(Task):
 
     def trial_items(self) -> dict[str, list[Any]]:
         return trials.generated_items()
+
+    def review_output(self, in_eval: Any, in_training: Any) -> None:
+        trials.review_output(*in_eval, *in_training)
 
     def review_samples(self, samples: list[Sample]) -> None:
         trials.review(samples)

@@ -4,9 +4,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from runner import Sample, UserError
 from runner_flow.datasets import SyntheticFlow
+from runner_flow.predictions import FLOWNET_UNIT, NOT_FINEST_FIRST, Predictions, is_not_finest_first
 
 _SIZES = ((64, 128), (101, 203), (67, 33), (9, 13))
 
@@ -28,3 +30,19 @@ def review(samples: list[Sample]) -> None:
     masks = [sample.extras["valid"] for sample in samples if sample.target is not None]
     if masks and not any(mask.any() for mask in masks):
         raise UserError("no pixel has valid flow; the mask is true where the flow is known")
+
+
+def review_output(
+    flow: Tensor, several: Predictions | None, trained: Tensor, trained_on: Predictions | None
+) -> None:
+    """The final flow and all predictions, in eval mode and then in training."""
+    if several is not None and several.units[0] == FLOWNET_UNIT:
+        raise UserError(
+            f"in eval mode it returns a tuple that starts with {tuple(several[0].shape)}, which is "
+            "resized and multiplied by 20, as flownet2-pytorch's training outputs are. Unless "
+            "self.training is set, return one tensor of full-size flow in pixels"
+        )
+    if trained_on is not None and trained_on.units[0] == FLOWNET_UNIT:
+        is_in_pixels = flow.any() and torch.allclose(trained, FLOWNET_UNIT * flow, 1e-3, 1e-5)
+        if is_in_pixels or is_not_finest_first(trained_on):
+            raise UserError(f"in training it returns {NOT_FINEST_FIRST}")

@@ -15,6 +15,7 @@ from runner.samples import Batch, Sample, map_tensors
 from runner.task import Task, Writer
 
 _TARGET_KEYS = ("target", "targets", "label", "labels", "y")
+_USUAL_TYPES = {torch.float64: torch.float32, torch.int32: torch.int64, torch.int16: torch.int64}
 
 
 class GenericTask(Task):
@@ -61,12 +62,28 @@ class GenericTask(Task):
             return model(*inputs)
         return model(inputs)
 
+    def compute_loss(
+        self, loss: nn.Module, output: Any, target: Any, extras: Mapping[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        if type(loss).__module__.startswith("torch.nn."):
+            if not (torch.is_tensor(output) and torch.is_tensor(target)):
+                raise UserError(
+                    f"--loss {type(loss).__name__} compares two tensors, and got a "
+                    f"{type(output).__name__} and a {type(target).__name__}; write a loss that "
+                    "picks from them"
+                )
+            if output.squeeze().shape == target.squeeze().shape and not isinstance(
+                loss, nn.MultiLabelMarginLoss
+            ):
+                target = target.reshape(output.shape).to(output)  # B against B×1 would broadcast
+        return super().compute_loss(loss, output, target, extras)
+
     def writer(self, stem: Path, dataset: Any, rendering: bool) -> Writer:
         return ArrayWriter(Path(f"{stem}-predictions"))
 
 
 def _as_tensors(value: Any) -> Any:
-    """Floats become 32 bits wide, as a model's weights are. Text stays as it is."""
+    """In the types that torch's layers and losses expect. Text stays as it is."""
     if isinstance(value, Mapping):
         return {key: _as_tensors(item) for key, item in value.items()}
     is_numbers = isinstance(value, list) and all(isinstance(v, int | float) for v in value)
@@ -76,7 +93,7 @@ def _as_tensors(value: Any) -> Any:
         value = torch.from_numpy(np.array(value, order="C"))  # a view may run backwards
     elif is_numbers or isinstance(value, int | float):
         value = torch.tensor(value)
-    return value.float() if torch.is_tensor(value) and value.dtype == torch.float64 else value
+    return value.to(_USUAL_TYPES.get(value.dtype, value.dtype)) if torch.is_tensor(value) else value
 
 
 class ArrayWriter:

@@ -18,7 +18,7 @@ class _Mean:
 
     def update(self, prediction: Tensor, target: Tensor) -> None:
         if not (isinstance(prediction, Tensor) and isinstance(target, Tensor)):
-            raise UserError(f"--metrics: {type(self).__name__} compares one tensor with another")
+            raise UserError("--metrics: accuracy, MAE and MSE compare one tensor with another")
         terms = self._terms(prediction, target)
         self._total += terms.cpu().double().sum().item()
         self._count += terms.numel()
@@ -34,7 +34,7 @@ class _Mean:
         """B×1 against B would broadcast to B×B, and give a wrong score in silence."""
         if prediction.squeeze().shape != target.squeeze().shape:
             raise UserError(
-                f"--metrics: {type(self).__name__} cannot compare a prediction of "
+                "--metrics: it cannot compare a prediction of "
                 f"{tuple(prediction.shape)} with a target of {tuple(target.shape)}"
             )
         return prediction.reshape(target.shape)
@@ -54,12 +54,38 @@ class MSE(_Mean):
         return (self._like(prediction, target) - target).square()
 
 
-class Accuracy(_Mean):
-    """The percentage of right classes, from B×classes scores or from a single logit each."""
+class _Right(_Mean):
+    def __init__(self, threshold: float) -> None:
+        super().__init__()
+        self._threshold = threshold
+
+    def _terms(self, prediction: Tensor, target: Tensor) -> Tensor:
+        is_binary = prediction.numel() == target.numel()
+        classes = prediction > self._threshold if is_binary else prediction.argmax(1)
+        return 100 * (self._like(classes, target) == target)
+
+
+class Accuracy:
+    """The percentage of right classes, from B×classes scores or from one value for two classes.
+
+    Single values are probabilities if all of a pass's lie from 0 to 1, and otherwise logits.
+    """
 
     higher_is_better = True
 
-    def _terms(self, prediction: Tensor, target: Tensor) -> Tensor:
-        is_logit = prediction.numel() == target.numel()
-        classes = prediction > 0 if is_logit else prediction.argmax(1)
-        return 100 * (self._like(classes, target) == target)
+    def __init__(self) -> None:
+        self._of_logits, self._of_probabilities = _Right(0), _Right(0.5)
+        self._has_logits = False
+
+    def update(self, prediction: Tensor, target: Tensor) -> None:
+        self._of_logits.update(prediction, target)
+        self._of_probabilities.update(prediction, target)
+        self._has_logits |= bool(((prediction < 0) | (prediction > 1)).any())
+
+    def merge(self, other: Self) -> None:
+        self._of_logits.merge(other._of_logits)
+        self._of_probabilities.merge(other._of_probabilities)
+        self._has_logits |= other._has_logits
+
+    def compute(self) -> float | None:
+        return (self._of_logits if self._has_logits else self._of_probabilities).compute()

@@ -79,7 +79,7 @@ class LossTrials:
             raise UserError(
                 f"it is {one[label].detach():.4g} for one sample, and {two[label].detach():.4g} "
                 "for two copies of it. Return a mean over the batch, not a sum: accumulation and "
-                "several devices rely on that"
+                "several devices rely on that. Do not loop over the output, which is one batch"
             )
 
     def _perfect(self) -> None:

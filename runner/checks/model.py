@@ -23,8 +23,7 @@ def awaken(model: nn.Module) -> nn.Module:
     """A last layer that starts at zero would hide whatever is wrong before it."""
     with torch.no_grad():
         for parameter in model.parameters():
-            is_lazy = isinstance(parameter, nn.UninitializedParameter)
-            if not is_lazy and parameter.is_floating_point() and not parameter.any():
+            if parameter.is_floating_point() and not parameter.any():
                 parameter.normal_(std=0.01)
     return model
 
@@ -73,8 +72,11 @@ class ModelTrials:
 
     def _output(self) -> str:
         pair = self._pair()
-        prediction = self._predict(self._model, *pair)
-        for mode, output in (("eval", prediction), ("training", self._training_output(*pair))):
+        with torch.no_grad():
+            in_eval = self._task.forward(self._model.eval(), stacked(*pair).inputs)
+        in_training = self._training_output(*pair)
+        prediction = self._task.prediction(in_eval)
+        for mode, output in (("eval", prediction), ("training", in_training)):
             if not tensors_in(output):
                 raise UserError(f"in {mode} mode forward returns no tensor")
             if not is_finite(output):
@@ -82,6 +84,7 @@ class ModelTrials:
                     f"in {mode} mode the output is not finite; look for a division by zero, "
                     "or a logarithm or root of what may be negative"
                 )
+        self._task.review_output(in_eval, in_training)
         shapes = (
             map_tensors(lambda t: tuple(t.shape), x) for x in (stacked(*pair).inputs, prediction)
         )
@@ -93,7 +96,7 @@ class ModelTrials:
             raise Skipped("the task has no samples of other sizes")
         for size in sizes:
             try:
-                outputs = self._predict(self._model, self._sizes[size][0])
+                outputs = self._predict(self._model, *self._sizes[size][:2])
                 if not is_finite(outputs):
                     raise UserError("the output is not finite")
             except Exception as error:
@@ -165,9 +168,8 @@ class ModelTrials:
                     f"{str(error).removeprefix(f'{path}: ')}; make every layer in __init__, and "
                     "keep only tensors and plain values in the state"
                 ) from None
-        if not are_close(
-            self._predict(self._model, self._first), self._predict(other, self._first)
-        ):
+        pair = self._pair()
+        if not are_close(self._predict(self._model, *pair), self._predict(other, *pair)):
             raise UserError(
                 "a new model with the saved weights gives other outputs; keep layers in an "
                 "nn.ModuleList, not a list, and other tensors in nn.Parameter or register_buffer"
@@ -180,7 +182,7 @@ class ModelTrials:
         inputs = map_tensors(lambda t: t.half() if t.is_floating_point() else t, self._first.inputs)
         try:
             with _WideConvolutions():
-                prediction = self._predict(model, Sample(inputs))
+                prediction = self._predict(model, Sample(inputs), Sample(inputs))
         except RuntimeError as error:
             if "not implemented for 'Half'" not in str(error):
                 raise

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from runner.cli.arguments import split_command
-from runner.cli.commands import run_command
+from runner.cli.commands import keeping_out_local_plugins, run_command
 from runner.components.text import Words
 from runner.console import console
 from runner.errors import RunStopped, UserError
@@ -27,9 +27,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    if split_command(arguments[:1])[0]:
+    if arguments[:2] == ["completion", "--line"]:  # whose value is a command line of its own
         return run_command(arguments[0], arguments[1:])
-    _run(split_command(arguments)[1])
+    words, flags = split_command(arguments)
+    with keeping_out_local_plugins(words, flags):
+        if words:
+            return run_command(arguments[0], arguments[1:])
+        _run(flags)
     return 0
 
 

@@ -1,10 +1,12 @@
 """First words: the core's own, and the functions that plugins register as commands."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pkgutil import resolve_name
 from typing import Any
 
 from runner.cli.arguments import split_command
+from runner.components.text import Words
 from runner.errors import UnknownComponent, UserError, nearest
 
 #: Where each of the core's commands is, to be imported when it is used, and what it does.
@@ -23,6 +25,20 @@ def run_command(name: str, arguments: Sequence[str]) -> int:
     else:
         status = _run_plugin_command(name, arguments)
     return status if type(status) is int else 0
+
+
+def keeping_out_local_plugins(
+    words: Sequence[str], flags: Mapping[str, Words]
+) -> AbstractContextManager[None]:
+    """If the command line asks for that, or only inspects a checkpoint."""
+    if "no_local_plugins" not in flags and [*words[:1]] != ["inspect"]:
+        return nullcontext()
+    from runner.components.discovery import local_plugins_off
+    from runner.config.config import COMMAND_LINE, Layer
+    from runner.config.resolve import resolve_options
+
+    switch = Layer(COMMAND_LINE, {"no_local_plugins": flags.get("no_local_plugins", True)})
+    return local_plugins_off(resolve_options([switch]).no_local_plugins)
 
 
 def find_command(name: str) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 from io import StringIO
 
 from runner.cli.arguments import split_command
-from runner.cli.commands import BUILT_IN, find_command
+from runner.cli.commands import BUILT_IN, find_command, keeping_out_local_plugins
 from runner.errors import UserError
 
 # Where there is no answer, each falls back to the names of files.
@@ -49,7 +49,8 @@ def complete(line: str) -> list[str]:
     with suppress(UserError, ValueError):  # half a command is often no command
         _, *before, begun = shlex.split(f"{line}\0")
         begun = begun.removesuffix("\0")
-        found = {word for word in _choices(before, begun) if word.startswith(begun)}
+        with keeping_out_local_plugins(*split_command(before)):
+            found = {word for word in _choices(before, begun) if word.startswith(begun)}
         # A shell would put these on the command line as they are.
         return sorted(word for word in found if shlex.quote(word) == word)
     return []

@@ -9,7 +9,6 @@ import torch
 
 from runner.callbacks.screen import format_scores
 from runner.components.text import to_text
-from runner.config.config import DEFAULT, Layer
 from runner.config.resolve import find_task
 from runner.console import console, notice
 from runner.engine.checkpoints import Checkpoint, read_checkpoint
@@ -61,9 +60,7 @@ def _show(checkpoint: Checkpoint) -> None:
 def _architecture(checkpoint: Checkpoint) -> str:
     flags = checkpoint.config
     if not flags:
-        choice = find_task([Layer(DEFAULT, {"no_local_plugins": True})]).recognise(
-            checkpoint.weights
-        )
+        choice = find_task([]).recognise(checkpoint.weights)
         flags = choice.as_flags("model") if choice else {"model": "not recognised"}
     parameters = {f.removeprefix("model_"): v for f, v in flags.items() if f.startswith("model_")}
     return f"{flags['model']}{_in_brackets(parameters)}"

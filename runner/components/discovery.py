@@ -3,6 +3,8 @@
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
@@ -26,7 +28,6 @@ from runner.errors import UserError, describe_fault
 
 _GROUP = "runner.plugins"
 _DISTRIBUTION = "flownet-runner"
-_BAD_NAME = "its name has a dot or is another module's; rename it"
 
 
 @dataclass(frozen=True)
@@ -52,21 +53,25 @@ class Plugin:
 
 
 _plugins: dict[str, Plugin] = {}
+_local_is_off: ContextVar[bool] = ContextVar("local_is_off", default=False)
 
 
 def discover(named: Sequence[str] = (), local: bool = True) -> None:
     """Load what is not loaded yet, and forget the local plugins that no longer apply."""
     import_module("runner.builtin")
     for entry in _entry_points():
-        _load(entry.module, entry.load, is_installed=True)
+        _load(entry.module, entry.load, key=entry.value, is_installed=True)
     paths = local_paths() if local else []
     for plugin in plugins():
         if plugin.is_local and plugin.path not in paths:
             _forget(plugin)
+    # Named ones first, so that ./plugins takes neither their names nor their neighbours'.
+    stems = [path.stem for path in paths]
+    for name in named:
+        if name not in stems:
+            _load_named(name)
     for path in paths:
         _load_local(path)
-    for name in named:
-        _load_named(name)
     for plugin in plugins():
         if plugin.fault:
             warn(f"the plugin {plugin} is left out: {plugin.fault}")
@@ -81,8 +86,18 @@ def source_of(component: Component) -> str:
     return str(next((p for p in plugins() if p.name == component.plugin), component.plugin))
 
 
+@contextmanager
+def local_plugins_off(off: bool = True) -> Iterator[None]:
+    """For a whole command, whatever runs or loads within it."""
+    earlier = _local_is_off.set(off or _local_is_off.get())
+    try:
+        yield
+    finally:
+        _local_is_off.reset(earlier)
+
+
 def local_paths() -> list[Path]:
-    entries = sorted(Path(LOCAL_FOLDER).glob("[!._]*"))
+    entries = [] if _local_is_off.get() else sorted(Path(LOCAL_FOLDER).glob("[!._]*"))
     return [path for path in map(plugin_path, entries) if path]
 
 
@@ -115,11 +130,13 @@ def _is_ours(entry: EntryPoint) -> bool:
 def _load_local(path: Path) -> None:
     if any(entry.module == path.name and _is_ours(entry) for entry in _entry_points()):
         return  # a checkout of runner shows the built-in plugins again
+    if any(plugin.path == path for plugin in plugins()):
+        return
     module = module_name_for(path)
     if module is None:
-        warn(f"the plugin {shown(path)} is left out: {_BAD_NAME}")
+        warn(f"the plugin {shown(path)} is left out: {_name_fault(path)}")
     elif plugin_of(module) in ("runner", *(p.name for p in plugins() if p.module != module)):
-        warn(f"the plugin {shown(path)} is left out: an installed one has its name")
+        warn(f"the plugin {shown(path)} is left out: another has its name; rename it")
     else:
         _load(module, partial(import_module, module), path, is_local=True)
 
@@ -129,7 +146,7 @@ def _load_named(name: str) -> None:
     if path:
         module = module_name_for(path)
         if module is None:
-            raise UserError(f"--plugin {name}: {_BAD_NAME}")
+            raise UserError(f"--plugin {name}: {_name_fault(path)}")
     elif all(map(str.isidentifier, name.split("."))):
         search_in(Path.cwd())
         module = name
@@ -137,15 +154,22 @@ def _load_named(name: str) -> None:
         raise UserError(f"--plugin {name}: there is no such Python file, package or module")
 
 
+def _name_fault(path: Path) -> str:
+    if "." in path.name.removesuffix(".py"):
+        return "Python cannot import a name with a dot in it; rename it"
+    return f"the name {path.stem} is another module's; rename it"
+
+
 def _load(
     module: str,
     import_it: Callable[[], Any],
     path: Path | None = None,
+    key: str | None = None,
     is_installed: bool = False,
     is_local: bool = False,
 ) -> bool:
-    """False if there is no such module."""
-    if module in _plugins:
+    """False if there is no such module. `key` tells entry points into one module apart."""
+    if (key or module) in _plugins:
         return True
     name, fault, before = plugin_of(module), "", registry.components()
     try:
@@ -157,7 +181,7 @@ def _load(
         fault = describe_fault(error)
     if path is None and not (fault and "." in module):  # its parent may be what is broken
         path = location_of(module)
-    _plugins[module] = Plugin(name, module, path, is_installed, is_local, fault)
+    _plugins[key or module] = Plugin(name, module, path, is_installed, is_local, fault)
     return True
 
 
@@ -177,7 +201,7 @@ def _recognise(loaded: Any, plugin: str) -> None:
             for other in known
             if other.plugin == plugin or other.name == name
         ):
-            registry.add(Component(kind, name, member, plugin))
+            registry.add(Component(kind, name, member, plugin, is_recognised=True))
 
 
 def _modules_in(package: ModuleType) -> Iterator[ModuleType]:

@@ -54,6 +54,8 @@ def location_of(module: str) -> Path | None:
 def import_dotted(name: str) -> Callable[..., Any]:
     """The class or function at a path like some_package.Lion."""
     parts = name.split(".")
+    if name.endswith(".py"):
+        raise UserError(f"this takes a class's name; its file goes after --plugin: --plugin {name}")
     if not all(map(str.isidentifier, parts)):
         raise UserError(f"{name!r} is not a path like some_package.SomeClass")
     search_in(Path.cwd())

@@ -9,6 +9,14 @@ from runner.components.registry import LOCAL_FOLDER, Component, components, task
 from runner.errors import UnknownComponent, UserError, nearest
 
 _LONGEST_SOURCE = 2**22
+_MARKS = {
+    "model": "nn.Module as a base, and a forward",
+    "loss": "nn.Module as a base, and a forward",
+    "dataset": "__len__ and __getitem__",
+    "metric": "update(prediction, target) and compute()",
+    "strategy": "take_step(step)",
+    "callback": "an event of runner.Callback",
+}
 
 
 def candidates(kind: str, name: str, task: str | None = None) -> list[Component]:
@@ -33,6 +41,8 @@ def is_same_choice(kind: str, first: object, second: object) -> bool:
     """Also true of a plain name and a qualified one that settles its clash."""
     if first == second or not (isinstance(first, str) and isinstance(second, str)):
         return first == second
+    if first.removeprefix("__main__.") == second.removeprefix("__main__."):
+        return True
     return any({first, second} == {c.name, c.qualified_name} for c in components(kind))
 
 
@@ -52,6 +62,8 @@ def find(kind: str, name: str, context: str, task: str | None = None) -> Compone
     """The one component of that name, or an error that starts with `context`."""
     found = candidates(kind, name, task)
     if len(found) == 1:
+        if found[0].yields and name == found[0].name:  # it must not stand in unnoticed
+            refuse_broken(name, context)
         return found[0]
     if found:
         sources = " and in ".join(map(source_of, found))
@@ -86,7 +98,9 @@ def _advice(kind: str, name: str, task: str | None) -> str:
         name, [f for path in (*loaded, Path(LOCAL_FOLDER)) for f in _python_files(path)]
     )
     if file and any(file.resolve().is_relative_to(path) for path in loaded):
-        return f"{shown(file)} has that name, but does not offer it: call {call} in the plugin"
+        ways = [f"a {kind} is a public class with {_MARKS[kind]}"] if kind in _MARKS else []
+        ways += [f"to offer something else that builds one, call {call}"] * (kind != "metric")
+        return f"{shown(file)} has that name, but does not offer it: {'; '.join(ways)}"
     if file:
         return f"{shown(file)} has that name, but was not loaded: add --plugin {shown(file)}"
     known = names(kind, task)

@@ -37,6 +37,7 @@ class Component:
         plugin: The module or package that offers it.
         declared_task: The task that it was registered for, if any.
         yields: Whether a plugin's component of the same name replaces it, with no clash.
+        is_recognised: Whether it was found in its plugin, rather than registered.
     """
 
     kind: str
@@ -45,6 +46,7 @@ class Component:
     plugin: str
     declared_task: str | None = None
     yields: bool = False
+    is_recognised: bool = False
 
     @property
     def qualified_name(self) -> str:

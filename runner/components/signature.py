@@ -73,7 +73,9 @@ def variadic_of(function: Callable[..., Any]) -> Parameter | None:
 def takes_old_args(factory: Callable[..., Any]) -> bool:
     """Whether its first parameter is flownet2-pytorch's `args`, and not a flag of that name."""
     first = next(iter(parameters_of(factory).values()), None)
-    return first is not None and first.name == "args" and first.type in (None, values.ANYTHING)
+    if first is None or first.name != "args":
+        return False
+    return first.type in (None, values.ANYTHING) and first.default in (REQUIRED, None)
 
 
 def summary_of(factory: Callable[..., Any]) -> str:

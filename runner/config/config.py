@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from runner.components.importing import plugin_path
+from runner.components.lookup import candidates
 from runner.components.registry import Choice
 from runner.components.signature import REQUIRED, Parameter, parameters_of
 from runner.components.text import to_plain
@@ -27,11 +28,15 @@ class Layer:
         source: What errors and `--print_config` call it.
         values: Words, text or typed values.
         trusted: False for what a checkpoint stores, which must never cause an import.
+        plugin: The one that the values come from, if they are a recipe's.
+        sources: The plugin that each name meant when it was stored, by "kind/name".
     """
 
     source: str
     values: Mapping[str, Any] = field(default_factory=dict)
     trusted: bool = True
+    plugin: str | None = None
+    sources: Mapping[str, str] = field(default_factory=dict)
 
     def without(self, unwanted: Callable[[str], bool]) -> "Layer":
         return replace(self, values={k: v for k, v in self.values.items() if not unwanted(k)})
@@ -91,6 +96,17 @@ class Config:
     @property
     def fallbacks(self) -> list[str]:
         return [slot for slot in self.slots if self.settings[slot].source == FALLBACK]
+
+    def sources(self) -> dict[str, str]:
+        """For `Layer.sources`."""
+        chosen = [(slot.kind, self[name]) for name, slot in self.slots.items() if self[name]]
+        chosen += [("metric", name) for name in self["metrics"]]
+        return {
+            f"{kind}/{name}": component.plugin
+            for kind, name in chosen
+            for component in candidates(kind, name, self["task"])
+            if component.name == name
+        }
 
     def stored(self, used_data: Collection[str]) -> dict[str, Any]:
         """Plain values that repeat the run from any working directory, into any folder.

@@ -71,7 +71,8 @@ def _stack(
         _stack(
             str(parent), path.parent, f"{source}: extends", (*chain, path.resolve()), files, known
         )
-    files.append(Layer(source, values))
+    is_recipe = path in known.values()
+    files.append(Layer(source, values, plugin=path.parents[1].name if is_recipe else None))
 
 
 def _locate(name: str, base: Path, asker: str, known: Mapping[str, Path]) -> tuple[Path, str]:

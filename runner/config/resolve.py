@@ -8,11 +8,12 @@ from runner.components import values
 from runner.components.discovery import discover
 from runner.components.importing import import_dotted
 from runner.components.lookup import candidates, find, is_same_choice, name_for, refuse_broken
-from runner.components.registry import Component, plugin_of
+from runner.components.registry import Component
 from runner.components.signature import Parameter, parameters_of
 from runner.components.text import Words, to_text, to_words
-from runner.config.config import COMMAND_LINE, DEFAULT, FALLBACK, Config, Layer, Setting
+from runner.config.config import COMMAND_LINE, DEFAULT, Config, Layer, Setting
 from runner.config.options import EXCLUSIVE, PLUGIN_FLAGS, Options
+from runner.config.settling import settled
 from runner.config.slots import Slot, slots_with
 from runner.config.tasks import implied_task
 from runner.config.unknown import explain_unknown
@@ -27,7 +28,7 @@ _CLASS_NAME = values.union([values.TEXT, values.NONE])
 def resolve(layers: Sequence[Layer]) -> Config:
     task = _choose_task(layers)
     task_class, task_name = cast(type[Task], task.factory), name_for(task, None)
-    stack = [_settled(layer, task) for layer in (_defaults(task), *layers)]
+    stack = [settled(layer, task) for layer in (_defaults(task), *layers)]
     task_flags = {name: p for name, p in parameters_of(task_class).items() if p.type}
     settings = _settings({**parameters_of(Options), **task_flags}, stack)
     metrics = _find_metrics(settings["metrics"], stack, task_name)
@@ -89,27 +90,6 @@ def _defaults(task: Component) -> Layer:
     usual = {slot.name: slot.default for slot in slots_with(()) if slot.default}
     own = cast(type[Task], task.factory).defaults
     return Layer(DEFAULT, {**usual, **own, "task": name_for(task, None)})
-
-
-def _settled(layer: Layer, task: Component) -> Layer:
-    """What a task chose is qualified where another plugin has the name too: it meant its own."""
-    if layer.source not in (DEFAULT, FALLBACK):
-        return layer
-    ancestors = cast(type[Task], task.factory).__mro__
-    own = [task.plugin, *(plugin_of(ancestor.__module__) for ancestor in ancestors)]
-
-    def settle(kind: str, name: str) -> str:
-        found = candidates(kind, name, task.name)
-        meant = [c for plugin in own for c in found if c.plugin == plugin] or found
-        return meant[0].qualified_name if len(found) > 1 else name
-
-    values = dict(layer.values)
-    for slot in slots_with(values):
-        if values.get(slot.name):
-            values[slot.name] = settle(slot.kind, values[slot.name])
-    if values.get("metrics"):
-        values["metrics"] = tuple(settle("metric", name) for name in to_words(values["metrics"]))
-    return replace(layer, values=values)
 
 
 def _choose(slot: Slot, stack: list[Layer]) -> tuple[Setting, list[Layer]]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from runner.components.signature import Parameter, parameters_of, takes_old_args
+from runner.components.signature import REQUIRED, Parameter, parameters_of, takes_old_args
 
 #: Parameters that get no flag, by the kind of component, since the engine answers for them.
 INJECTED = {
@@ -49,7 +49,9 @@ class Slot:
         self, factory: Callable[..., Any], shared_options: tuple[str, ...]
     ) -> dict[str, Parameter]:
         injected = (*INJECTED.get(self.kind, ()), *shared_options)
-        injected += ("args", "is_cropped") * takes_old_args(factory)
+        if takes_old_args(factory):  # `args=None` may also be meant as a flag, and stays one
+            is_required = parameters_of(factory)["args"].default is REQUIRED
+            injected += ("is_cropped", *["args"] * is_required)
         return {
             f"{self.name}_{name}": parameter
             for name, parameter in parameters_of(factory).items()

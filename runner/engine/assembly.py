@@ -1,11 +1,15 @@
 """Building one stage's objects. Bad input is found here, before the folder has been touched."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
 
+from runner.callbacks.base import Callback
+from runner.components.recognition import EVENTS
 from runner.config.config import Config
 from runner.console import console, notice, warn
 from runner.engine.build import build
@@ -64,8 +68,10 @@ def assemble(
         for name, metric in build_metrics(config, devices).items()
         if metric.higher_is_better is not None
     }
+    if trains and config.metrics and not directions:
+        notice("No metric has `higher_is_better`, so the loss picks the best checkpoint")
     chosen = [slot.name for slot in config.slots_of_kind("callback") if config[slot.name]]
-    callbacks = {slot: build(config, slot, devices) for slot in chosen}
+    callbacks = {slot: _build_callback(config, slot, devices) for slot in chosen}
     folder = RunFolder(options.save, config["model"], _role(config, list(datasets)))
     parts = Parts(plan, config, task, devices, folder, feeds, network, directions, callbacks)
     if not trains:
@@ -87,6 +93,13 @@ def _build_updater(parts: Parts, progress: Progress) -> Updater:
         scheduled = f", {config['scheduler']} by {schedule.unit}" if config["scheduler"] else ""
         notice(f"{config['optimizer']}{scheduled}; {steps:,} steps")
         return Updater(config, network, optimizer, schedule, parts.devices)
+
+
+def _build_callback(config: Config, slot: str, devices: Devices) -> Any:
+    callback, events = build(config, slot, devices), (*EVENTS, "close")
+    if all(inspect.getattr_static(callback, e, None) in (None, vars(Callback)[e]) for e in events):
+        warn(f"--{slot} {config[slot]} is never called; the events are {', '.join(events)}")
+    return callback
 
 
 def _role(config: Config, data_names: list[str]) -> str:

@@ -26,12 +26,12 @@ def build(config: Config, slot: str, devices: Devices | None = None, /, **inject
             f"--{slot} is required, since --task {config['task']} has no default for it"
         )
     offered = {name: config[name] for name in config.task_class.shared_options} | injected
-    if takes_old_args(factory):
-        offered.setdefault("args", old_args(config, devices or Devices()))
-        offered["is_cropped"] = config.slots[slot].phase == "training"
-    else:
-        offered.pop("args", None)
     arguments = dict(config.choice(slot).parameters)
+    args = offered.pop("args", None)
+    if takes_old_args(factory) and arguments.get("args") is None:
+        offered["args"] = args or old_args(config, devices or Devices())
+    if takes_old_args(factory):
+        offered["is_cropped"] = config.slots[slot].phase == "training"
     parameters = parameters_of(factory)
     for name, parameter in parameters.items():
         if name in offered:

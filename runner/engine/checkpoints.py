@@ -19,6 +19,7 @@ FORMAT = 1
 _OWN_PARTS: dict[str, tuple[Any, type]] = {
     "config": (dict, str),
     "fallbacks": (list, str),
+    "sources": (dict, str),
     "history": (list, dict),
     "scores": (dict, str),
     "training": (dict, str),
@@ -36,6 +37,7 @@ class Checkpoint:
         best: Its `best_<metric>` entries, by metric.
         config: The settings that were in force; in a run with stages, those of its stage.
         fallbacks: The dataset slots in `config` that the user did not fill.
+        sources: The plugin of each component that the run named, by "kind/name".
         history: The data that the weights were trained on, oldest first.
         scores: What result.json held.
         training: All else that it takes to go on.
@@ -48,6 +50,7 @@ class Checkpoint:
     best: dict[str, float] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     fallbacks: list[str] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)
     history: list[dict[str, Any]] = field(default_factory=list)
     scores: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)

@@ -14,6 +14,7 @@ from runner.engine.build import blamed, build
 from runner.engine.devices import Devices
 from runner.engine.randomness import preserved_randomness
 from runner.errors import MissingData, UserError
+from runner.samples import Sample
 from runner.task import Task
 
 MOST_SAMPLES = 100_000_000
@@ -111,6 +112,8 @@ def _describe(dataset: Any, config: Config, task: Task, slot: Slot, is_essential
     try:
         with preserved_randomness():
             sample = task.prepare(dataset[0], slot.phase)
+        if not isinstance(sample, Sample):
+            raise UserError("its prepare() must return a runner.Sample", parameter="task")
         if sample.target is None and slot.phase != "inference":
             if is_essential:
                 raise UserError(f"{slot.phase} needs ground truth, and this data has none")

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from runner.components.lookup import candidates
@@ -11,7 +12,7 @@ from runner.config.options import DEVICE_CHOICE, MODE, STARTING, UNSTORED, Optio
 from runner.config.resolve import find_task
 from runner.config.slots import slot_of
 from runner.engine.checkpoints import Checkpoint
-from runner.errors import UserError
+from runner.errors import NeedsImports, UserError
 
 _NEVER_INHERITED = (*UNSTORED, *STARTING, *MODE, "plugin")
 
@@ -20,7 +21,7 @@ def inherited_layers(
     checkpoint: Checkpoint, options: Options, layers: Sequence[Layer]
 ) -> list[Layer]:
     source = str(checkpoint.path)
-    stored = Layer(source, checkpoint.config, trusted=False)
+    stored = Layer(source, checkpoint.config, trusted=False, sources=checkpoint.sources)
     task = find_task([stored.without(lambda flag: flag != "task"), *layers])
     if not checkpoint.config:
         model = task.recognise(checkpoint.weights)
@@ -35,11 +36,14 @@ def inherited_layers(
             values = {flag: v for flag, v in values.items() if _slot(flag) not in outdated}
         if any(flag in DEVICE_CHOICE for layer in layers for flag in layer.values):
             values = {flag: v for flag, v in values.items() if flag not in DEVICE_CHOICE}
-        whole = Layer(source, values, trusted=False).without(_NEVER_INHERITED.__contains__)
+        whole = replace(stored, values=values).without(_NEVER_INHERITED.__contains__)
         filled_in = {
             flag: value for flag, value in whole.values.items() if _slot(flag) in fallbacks
         }
-        return [Layer(FALLBACK, filled_in, trusted=False), whole.without(filled_in.__contains__)]
+        return [
+            replace(stored, source=FALLBACK, values=filled_in),
+            whole.without(filled_in.__contains__),
+        ]
 
     # Scoring and inference take the run's model and data, but none of its limits.
     def is_wanted(flag: str) -> bool:
@@ -92,7 +96,13 @@ def needing_imports(
     flags = typed | {flag: words for flag, words in needed.items() if flag not in typed}
     if flags == typed:
         return None
-    return UserError(
+    for flag, (name, *_) in needed.items():
+        if name.startswith("__main__.") and flag not in typed:
+            return UserError(
+                f"{what}: its {flag} was defined in a script. Give runner.run the class again, as "
+                f"{flag}={name.removeprefix('__main__.')}, or move it to a file in ./plugins"
+            )
+    return NeedsImports(
         f"{what}: its run imported code, which loading never does. If you trust that code, "
         f"run: {as_command(flags)}"
     )

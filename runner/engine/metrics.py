@@ -25,6 +25,7 @@ class _Adapted:
                 f"--metrics {name}: a metric is built without arguments, and this takes "
                 f"{needed[0]}; write a class with update(prediction, target) and compute()"
             )
+        self._name = name
         metric = self._metric = factory()
         for method in ("update", "compute", *["merge"] * (devices.world.size > 1)):
             if not hasattr(metric, method):
@@ -33,15 +34,20 @@ class _Adapted:
         if isinstance(metric, nn.Module):
             metric.to(devices.main)
         self.higher_is_better: bool | None = getattr(metric, "higher_is_better", None)
-        second = list(inspect.signature(metric.update).parameters)[1:2]
-        self._takes_target = second in (["target"], ["targets"])
+        second = list(inspect.signature(metric.update).parameters.values())[1:2]
+        self._takes_batch = any("batch" in f"{p.name} {p.annotation}".lower() for p in second)
 
     def update(self, prediction: Any, batch: Batch) -> None:
-        self._metric.update(prediction, batch.target if self._takes_target else batch)
+        self._metric.update(prediction, batch if self._takes_batch else batch.target)
 
     def merge(self, other: Self) -> None:
         self._metric.merge(other._metric)
 
     def compute(self) -> float | None:
         score = self._metric.compute()
-        return None if score is None else float(score)
+        try:
+            return None if score is None else float(score)
+        except (TypeError, ValueError, RuntimeError):
+            raise UserError(
+                f"--metrics {self._name}: compute() must return one number, not {score!r:.80}"
+            ) from None

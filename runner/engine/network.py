@@ -61,7 +61,11 @@ class Network:
     def __call__(self, batch: Batch, attached: bool = False) -> tuple[dict[str, torch.Tensor], Any]:
         wrapped = self._ddp if self._ddp and self.module.training else self._local
         rows = torch.empty(len(batch), device=self._devices.main)
-        losses, prediction = wrapped(batch.inputs, batch.target, batch.extras, rows, attached)
+        try:
+            losses, prediction = wrapped(batch.inputs, batch.target, batch.extras, rows, attached)
+        except Exception as error:
+            error.add_note("`runner check` with the same model and loss may say how to mend this.")
+            raise
         return {label: loss.mean() for label, loss in losses.items()}, prediction
 
     def train(self) -> None:

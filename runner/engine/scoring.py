@@ -56,8 +56,9 @@ class Scorer:
         for record in validations or records:
             prefix = "" if record is records[0] else f"{record.phase}/"
             scores |= {prefix + label: v for label, v in record.values.items() if label != "load"}
-            # Without a metric, the loss decides.
-            directions = parts.directions or {next(iter(record.values)): False}
+            # Without a metric that has a direction, the loss decides.
+            losses = [label for label in record.values if label not in parts.config.metrics]
+            directions = parts.directions or dict.fromkeys({*losses[:1]} - {"load"}, False)
             candidates |= {prefix + name: higher for name, higher in directions.items()}
         place = {"epoch": progress.latest_epoch, "step": progress.step}
         progress.last = {"metrics": scores, "samples": records[0].samples, **place}

@@ -36,6 +36,7 @@ def snapshot(parts: Parts, progress: Progress, randomness: Sequence[Any]) -> dic
         f"best_{main}": progress.bests[main]["metrics"][main] if main in progress.bests else worst,
         "config": parts.plan.stored[progress.stage],
         "fallbacks": parts.config.fallbacks,
+        "sources": {k: v for s in parts.plan.stages for k, v in s.config.sources().items()},
         "history": [entry for entry in progress.history if entry.get("steps") != 0],
         "scores": progress.result(main),
         "training": {

@@ -46,6 +46,11 @@ def new_model(config: Config, devices: Devices, **injected: Any) -> nn.Module:
     model = build(config, "model", devices, **injected)
     if not isinstance(model, nn.Module):
         raise UserError(f"--model {config['model']}: it is a {type(model).__name__}, not a module")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise UserError(
+            f"--model {config['model']}: it has lazy layers, whose shapes are still unknown; give "
+            "them their sizes, or run one batch through them in __init__"
+        )
     return model
 
 

@@ -44,6 +44,7 @@ def rows(make):
     ("model", "make", "flags"),
     [
         (Line, lambda x, y: (x, y), ""),
+        (Line, lambda x, y: (x, y.item()), ""),
         (Line, lambda x, y: [x.tolist(), y.tolist()], ""),
         (Line, lambda x, y: {"features": x, "label": y}, ""),
         (Line, lambda x, y: {"y": x, "price": y}, "--target_key price"),
@@ -139,6 +140,8 @@ def test_a_plugin_s_metric_replaces_a_built_in_one_of_the_same_name(cli):
         (MAE, [[1.0], [2], [6]], [0.0, 4, 6], 1),
         (MSE, [[1.0], [2], [7]], [0.0, 4, 6], 2),
         (Accuracy, [[0.0, 1], [0, 1], [3, 1], [2, 1]], [1, 0, 0, 0], 75),
+        (Accuracy, [[0.1], [0.9], [0.6], [0.4]], [0.0, 1, 0, 0], 75),
+        (Accuracy, [[0.1], [0.9], [0.6], [-2]], [1.0, 1, 0, 0], 75),
         (Accuracy, [[-1.0], [2], [3], [-1]], [0.0, 1, 0, 0], 75),
     ],
 )
@@ -150,3 +153,47 @@ def test_scores_over_uneven_shares(metric, prediction, target, score):
     assert first.compute() == score
     with pytest.raises(runner.UserError, match="cannot compare"):
         first.update(torch.zeros(4, 3), torch.zeros(4, 2))
+
+
+def test_without_a_direction_the_loss_picks_the_best(cli):
+    class Right:
+        def __init__(self):
+            self.hits = []
+
+        def update(self, y_pred, y_true):
+            self.hits += (y_pred.argmax(1) == y_true).tolist()
+
+        def compute(self):
+            return np.mean(self.hits)
+
+    runner.register(Right)
+    rows(lambda x, y: (x, np.int32(y.item() > 0)))
+    model = "--model torch.nn.Linear --model_in_features 2 --model_out_features 2"
+    cli(
+        RUN,
+        model,
+        "--loss CrossEntropyLoss --metrics Right --validation_frequency 1 --total_epochs 4",
+    )
+    assert result()["best"]["epoch"] == 4 and result()["metrics"]["Right"] > 0.9
+
+
+def test_mistakes_in_a_plugin_s_own_parts(cli):
+    class Several(MAE):
+        def compute(self):
+            return {"a": 1}
+
+    class Pairs(runner.Task):
+        def prepare(self, item, phase):
+            return item
+
+    class Misspelt(runner.Callback):
+        def on_epoch_end(self): ...
+
+    for part in (Several, Pairs, Misspelt, Line):
+        runner.register(part)
+    rows(lambda x, y: (x, y))
+    flags = f"{RUN} --model Line --loss MSELoss --total_epochs 1"
+    assert "must return one number, not {'a': 1}" in cli.refusal(flags, "--metrics Several")
+    assert "--task: its prepare() must return a runner.Sample" in cli.refusal(flags, "--task Pairs")
+    assert "Misspelt is never called" in cli(flags, "--callback Misspelt").err
+    assert "--plugin mine.py" in cli.refusal("--model mine.py")

@@ -43,6 +43,10 @@ def down_and_up(self, flow):
     return flow + F.interpolate(F.avg_pool2d(flow, 2), scale_factor=2)
 
 
+def no_norm(self):
+    self.norm = nn.Identity()
+
+
 def zero_head(self):
     nn.init.zeros_(self.conv.weight)
 
@@ -57,6 +61,19 @@ def zero_head(self):
         ),
         ({"last": lambda self, flow: flow.permute(0, 2, 3, 1)}, "output shape", "permute(0, 3,"),
         ({"last": lambda self, flow: {"flow": flow}}, "output shape", "a dict that is not flow"),
+        ({"last": lambda self, flow: (F.avg_pool2d(flow, 4),)}, "output shape", "(2, 2, 16, 32)"),
+        ({"prepare": lambda self: setattr(self, "conv", nn.LazyConv2d(2, 1))}, "builds", "lazy"),
+        (
+            {"last": lambda s, flow: [flow / 2, flow] if s.training else flow},
+            "output shape",
+            "Predictions(",
+        ),
+        (
+            {"last": lambda s, flow: (flow,) if s.training else flow, "prepare": no_norm},
+            "output shape",
+            "Predictions(",
+        ),
+        ({"last": lambda self, flow: flow.squeeze()}, "batch independence", "it returned (2, 64"),
         ({"last": lambda self, flow: flow.log()}, "output shape", "not finite"),
         ({"forward": lambda self, one, two: one}, "output shape", "one tensor of B×3×2×H×W"),
         ({"size_multiple": 0}, "output shape", "must be whole numbers from 1"),
@@ -112,10 +129,11 @@ def test_a_model_s_mistakes(cli, mistake, trial, reason):
     "sound",
     [
         {},
+        {"last": lambda self, flow: (flow, flow[:, :1]) if self.training else flow},
         {"last": down_and_up, "size_multiple": 2},
         {
             "last": lambda self, flow: flow + F.avg_pool2d(flow, 16).mean(3, True)[:, :, :1],
-            "min_size": 16,
+            "smallest_size": 16,
         },
         {"last": lambda self, flow: (F.avg_pool2d(flow, 4),) if self.training else flow},
         {"last": lambda self, flow: flow.softmax(1), "prepare": zero_head},
@@ -130,6 +148,8 @@ def test_sound_models(cli, sound):
     "flags",
     [
         "--model TinyFlow",
+        "--model RAFT --model_iterations 2 --loss SequenceLoss",
+        "--model RAFTSmall --model_iterations 2",
         *(f"--model FlowNet2{net}" for net in ("S", "C", "SD")),  # the stacks are made of these
         *(f"--loss {name}" for name in ("L1Loss", "L2Loss", "MultiScale")),
         "--dataset SyntheticFlow --dataset_size 300 300",

@@ -4,12 +4,14 @@ from importlib.metadata import EntryPoint
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from runner.components import discovery
 from runner.config.config import Layer
 from runner.config.resolve import resolve
 from support import (
+    LATEST,
     QUICK,
     SYNTHETIC,
     logged,
@@ -58,8 +60,8 @@ class Halving(torch.optim.lr_scheduler.ExponentialLR):
 class Count:
     seen = 0
 
-    def update(self, prediction, target):
-        self.seen += len(target)
+    def update(self, output, labels):
+        self.seen += labels.shape[0]
 
     def merge(self, other):
         self.seen += other.seen
@@ -168,6 +170,10 @@ def test_local_discovery_can_be_turned_off(cli):
     assert "was not loaded: add --plugin plugins/mine.py" in line
     cli(QUICK, "--no_local_plugins")
     cli("inspect work")
+    for line in ("--no_local_plugins ", "--task generic --no_local_plugins --m", "inspect "):
+        cli("completion --line", Path(f"runner {line}"))
+    write_plugin("import runner\nrunner.register(runner.load_model, kind='command')", "own.py")
+    cli("load_model work --plugin own.py --no_local_plugins")
     assert not Path("imported").exists()
 
 
@@ -226,13 +232,49 @@ def test_a_task_s_defaults_mean_its_own_components(cli):
     cli("--resume work --total_steps 2 --validation_n_batches 1")
 
 
-def test_a_run_resumes_exactly_after_a_clash_has_appeared(cli):
+@pytest.mark.parametrize("has_sources", [True, False])
+def test_a_run_resumes_exactly_after_a_clash_has_appeared(cli, has_sources):
     cli(QUICK, "--total_epochs 2 --save whole")
     cli(QUICK)
+    if not has_sources:
+        stored = torch.load(f"work/{LATEST}", weights_only=True)
+        del stored["sources"]
+        torch.save(stored, f"work/{LATEST}")
     write_plugin(EVERYTHING.replace("Net", "TinyFlow").replace("Descent", "Adam"))
-    assert "choose runner_flow.TinyFlow or mine.TinyFlow" in cli.refusal("--resume work")
-    cli("--resume work --total_epochs 2 --model runner_flow.TinyFlow --optimizer torch.optim.Adam")
-    assert same_weights(*(f"{run}/TinyFlow_checkpoint.pth.tar" for run in ("work", "whole")))
+    assert cli("--resume work --total_epochs 2").out.count(" was ") == 1
+    assert same_weights(f"work/{LATEST}", f"whole/{LATEST}")
+    assert "model: runner_flow.TinyFlow" in cli("--config flow/quickstart --print_config").out
+
+
+def test_torch_s_loss_never_stands_in_for_a_plugin_s(cli):
+    text = EVERYTHING.replace("Squares", "MSELoss")
+    path = write_plugin(text)
+    cli(QUICK, "--loss MSELoss")
+    for change, cause in [(f"{text}import not_here", "which is broken"), ("", "mine.MSELoss")]:
+        discovery.discover(local=False)  # as a new process would start
+        path.write_text(change)
+        assert cause in cli.refusal("--resume work --total_epochs 2")
+        assert (cli.attempt("--loss MSELoss --print_config").status == 2) == bool(change)
+
+
+def test_a_named_plugin_keeps_its_name_and_its_neighbours(cli):
+    for folder, kernel in (("plugins", 5), ("src", 3)):
+        write_plugin(f"SIDE = {kernel}", f"{folder}/helpers.py")
+        write_plugin(
+            "import helpers" + NET.replace("int = 1", "int = helpers.SIDE"), f"{folder}/a.py"
+        )
+    screen = cli("--plugin src/a.py --model Net --print_config")
+    assert "model_kernel: 3" in screen.out and "plugins/a.py is left out" in screen.err
+
+
+def test_entry_points_may_name_single_classes(cli, monkeypatch):
+    write_plugin(EVERYTHING, "site/mine.py")
+    install(monkeypatch, "a", "mine:Net")
+    install(monkeypatch, "b", "mine:Pairs")
+    assert [row.split()[0] for row in cli("list").out.splitlines() if "mine" in row.split()] == [
+        "Net",
+        "Pairs",
+    ]
 
 
 @pytest.mark.parametrize(

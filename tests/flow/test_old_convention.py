@@ -151,3 +151,11 @@ def test_zeros_are_not_trained_on_in_silence(cli):
     assert "needs ground truth" in cli.refusal(RUN, "--training_dataset_truth none")
     assert "is zero in its first, middle" in cli(RUN, "--training_dataset_truth still").err
     assert not cli(RUN).err
+
+
+def test_args_with_a_default_is_filled_in_too(cli, seen):
+    write_plugin(
+        PLUGIN.replace("args, batchNorm=False", "args=None, batchNorm=False"), "plugins/old.py"
+    )
+    cli(RUN)
+    assert seen("model").rgb_max == 255

@@ -55,7 +55,7 @@ def test_a_sample_of_the_wrong_shape_is_explained(item):
 @pytest.mark.parametrize(("least", "seen"), [(1, (16, 16)), (20, (24, 24)), ((8, 33), (16, 40))])
 def test_frames_are_padded_to_a_model_s_smallest_size(least, seen):
     class Echo(nn.Module):
-        size_multiple, min_size = 8, least
+        size_multiple, smallest_size = 8, least
 
         def forward(self, frames):
             assert frames.shape[-2:] == seen

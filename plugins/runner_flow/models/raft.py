@@ -25,7 +25,7 @@ class RAFT(nn.Module):
     """
 
     size_multiple = 8
-    min_size = 8 * 2 ** (_LEVELS - 1)
+    smallest_size = 8 * 2 ** (_LEVELS - 1)
     pretrained: ClassVar[Mapping[str, Pretrained]] = raft_weights.LARGE
     _small = False
 

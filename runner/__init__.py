@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from runner.strategy import Step as Step
     from runner.strategy import Strategy as Strategy
     from runner.task import Metric as Metric
+    from runner.task import Report as Report
     from runner.task import Task as Task
     from runner.task import Writer as Writer
 
@@ -42,6 +43,7 @@ _HOMES = {
     "Pass": "runner.callbacks.base",
     "Pretrained": "runner.pretrained",
     "Record": "runner.callbacks.base",
+    "Report": "runner.task",
     "Result": "runner.engine.result",
     "Rule": "runner.components.values",
     "Sample": "runner.samples",

@@ -18,6 +18,8 @@ class UserError(Exception):
     """
 
     exit_status = 2
+    #: The slot at fault, where that is not the one that the engine was reading.
+    slot: str | None = None
 
     def __init__(self, message: str, parameter: str | None = None) -> None:
         super().__init__(message)

@@ -43,6 +43,20 @@ class Writer(Protocol):
         """Called in one process, with the samples that all of them have written."""
 
 
+class Report(Protocol):
+    """What `--evaluate` gathers of one validation set, beyond the chosen metrics."""
+
+    def update(self, prediction: Any, batch: Batch) -> None: ...
+
+    def merge(self, other: Self) -> None: ...
+
+    def scores(self) -> dict[str, float]:
+        """For the table and result.json."""
+
+    def finish(self, folder: Path, dataset: Any) -> None:
+        """Write its files. It is called in one process."""
+
+
 class Task:
     """A kind of problem. Its constructor's parameters are flags, with no prefix."""
 
@@ -115,6 +129,13 @@ class Task:
     def pictures(self, prediction: Any, batch: Batch, row: int) -> dict[str, np.ndarray]:
         """Named H×W×3 uint8 pictures of one row of a batch, for TensorBoard."""
         return {}
+
+    def report(self) -> Report | None:
+        return None
+
+    def saved_predictions(self, folder: Path, dataset: Any) -> Callable[[Batch], Any]:
+        """For `--predictions`: what reads a batch's prediction from the files in `folder`."""
+        raise UserError("this task cannot read predictions from files")
 
     def writer(self, stem: Path, dataset: Any, rendering: bool) -> Writer | None:
         """What saves the predictions on `dataset`, if the task's flags ask for that.

@@ -8,12 +8,15 @@ import subprocess
 import sys
 import textwrap
 import time
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import nn
+
+from runner_flow.formats import write_flow
 
 SMALL = "--model TinyFlow --model_levels 2 -b 2 -nw 0 --crop_size 16 24 --total_epochs 1"
 SYNTHETIC = (
@@ -77,6 +80,51 @@ def make_chairs(root="chairs", numbers=(1, 2, 3), marks="1\n2\n1\n"):
     if marks:
         (root / "FlyingChairs_train_val.txt").write_text(marks)
     return root / "data"
+
+
+def write_truth(path, size=(20, 30), vector=(3.0, 4.0)):
+    write_flow(path, np.broadcast_to(np.asarray(vector, "f4"), (*size, 2)).transpose(2, 0, 1))
+
+
+def make_things(root="FlyingThings3D", flows="optical_flow", ending=".pfm"):
+    """Three frames a scene. A flow's u is its frame's number, and its v the direction."""
+    for split, camera, number in product(("TRAIN", "TEST"), ("left", "right"), (6, 7, 8)):
+        for name in ("clean", "final"):
+            write_frame(f"{root}/frames_{name}pass/{split}/A/0000/{camera}/{number:04d}.png")
+        for towards, step in (("Future", 1), ("Past", -1)):
+            folder = f"{root}/{flows}/{split}/A/0000/into_{towards.lower()}/{camera}"
+            name = f"OpticalFlowInto{towards}_{number:04d}_{camera[0].upper()}{ending}"
+            write_truth(f"{folder}/{name}", vector=(number, step))
+    return Path(root)
+
+
+def make_kitti(root="KITTI2015/training", camera="image_2", pairs=2, flow=True):
+    """Truth in the lower half, of which the first ten columns are occluded."""
+    for number in range(pairs):
+        size = (20, 30 + number)
+        for frame in (10, 11):
+            write_frame(f"{root}/{camera}/{number:06d}_{frame}.png", size)
+        field = np.full((*size, 2), np.nan)
+        for name, left in (("flow_noc", 10), ("flow_occ", 0)) if flow else ():
+            field[10:, left:] = (3, 4)
+            write_truth(f"{root}/{name}/{number:06d}_10.png", size, field)
+    return Path(root)
+
+
+def make_hd1k(root="HD1K"):
+    for sequence, frame in product((0, 1), (10, 11, 12)):
+        write_frame(f"{root}/hd1k_input/image_2/{sequence:06d}_{frame:04d}.png")
+        write_truth(f"{root}/hd1k_flow_gt/flow_occ/{sequence:06d}_{frame:04d}.png")
+    return Path(root)
+
+
+def make_spring(root="spring/train", scenes=("0001", "0045"), truth=(3.0, 4.0)):
+    for scene, camera, number in product(scenes, ("left", "right"), (1, 2)):
+        write_frame(f"{root}/{scene}/frame_{camera}/frame_{camera}_{number:04d}.png")
+        name = f"flow_{'FW' if number == 1 else 'BW'}_{camera}"
+        if truth is not None:
+            write_truth(f"{root}/{scene}/{name}/{name}_{number:04d}.flo5", (40, 60), truth)
+    return Path(root)
 
 
 def result(folder="work"):

@@ -7,14 +7,14 @@ then v (down), from frame 1 to frame 2.
 import runner
 from runner_flow.datasets import DATASETS
 from runner_flow.losses import L1Loss, L2Loss, MultiScale, SequenceLoss
-from runner_flow.metrics import EPE, ZeroFlowEPE
+from runner_flow.metrics import METRICS
 from runner_flow.models import MODELS
 from runner_flow.predictions import Predictions as Predictions
 from runner_flow.task import FlowTask
 
 runner.register(FlowTask, kind="task", name="flow")
-runner.register(EPE, kind="metric")
-runner.register(ZeroFlowEPE, kind="metric", name="zero_flow_EPE")
+for _name, _metric in METRICS.items():
+    runner.register(_metric, kind="metric", name=_name)
 for _model in MODELS:
     runner.register(_model, kind="model")
 for _loss in (L1Loss, L2Loss, MultiScale, SequenceLoss):

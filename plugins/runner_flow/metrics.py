@@ -1,41 +1,205 @@
+"""Flow scores. Unless a class says otherwise, it pools the valid pixels of all pairs."""
+
+from dataclasses import dataclass
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from runner import Batch
-from runner_flow.ops import length
 
 
-class EPE:
-    """End-point error in pixels: each image's mean over its valid pixels, averaged over images."""
+@dataclass(frozen=True)
+class Pixels:
+    """One pair's valid pixels, in the last dimension of each tensor.
+
+    Args:
+        flow: 2×N, predicted.
+        truths: K×2×N. Spring has four samples for each pixel, and other sets one.
+        error: The distance to the nearest of them.
+        speeds: K×N, their lengths.
+        occluded: None if the dataset does not tell.
+    """
+
+    flow: Tensor
+    truths: Tensor
+    error: Tensor
+    speeds: Tensor
+    occluded: Tensor | None
+
+    @classmethod
+    def of(cls, prediction: Tensor, batch: Batch, row: int) -> Self:
+        extras = {name: tensor[row] for name, tensor in batch.extras.items()}
+        truths = extras.get("fine_flow", batch.target[row, None])
+        valid = extras["valid"] & truths.isfinite().flatten(0, 1).all(0)
+        flow, truths = prediction[row][:, valid], truths[..., valid]
+        occluded = extras["occluded"][valid] if "occluded" in extras else None
+        return cls(flow, truths, _lengths(flow - truths).amin(0), _lengths(truths), occluded)
+
+    def beyond(self, limit: Tensor | float) -> Tensor:
+        return ~(self.error <= limit)  # so that a prediction of NaN is an outlier
+
+
+def _lengths(vectors: Tensor) -> Tensor:
+    return torch.hypot(*vectors.unbind(-2))
+
+
+class FlowMetric:
+    """The mean of the values that `terms` gives for each pair."""
 
     higher_is_better: bool | None = False
 
     def __init__(self) -> None:
-        self._total = 0.0
-        self._images = 0
+        self._total, self._count = 0.0, 0
+
+    def terms(self, pixels: Pixels) -> Tensor:
+        raise NotImplementedError
+
+    def add(self, pixels: Pixels) -> None:
+        if len(pixels.error):
+            terms = self.terms(pixels)
+            self._total += terms.sum().item()
+            self._count += terms.numel()
 
     def update(self, prediction: Tensor, batch: Batch) -> None:
-        valid = batch.extras["valid"]
-        errors = length(prediction - batch.target)[:, 0].masked_fill(~valid, 0)
-        counts = valid.sum((1, 2))
-        means = (errors.sum((1, 2)) / counts)[counts > 0].tolist()
-        self._total += sum(means)
-        self._images += len(means)
+        for row in range(len(batch)):
+            self.add(Pixels.of(prediction, batch, row))
 
     def merge(self, other: Self) -> None:
         self._total += other._total
-        self._images += other._images
+        self._count += other._count
 
     def compute(self) -> float | None:
-        return self._total / self._images if self._images else None
+        return self._total / self._count if self._count else None
+
+
+class EPE(FlowMetric):
+    """End-point error in pixels: the mean of each pair's mean."""
+
+    def terms(self, pixels: Pixels) -> Tensor:
+        return pixels.error.mean()
 
 
 class ZeroFlowEPE(EPE):
-    """The EPE of predicting no motion at all: what a model has to beat."""
+    """The EPE of predicting no motion: what a model has to beat."""
 
     higher_is_better = None
 
-    def update(self, prediction: Tensor, batch: Batch) -> None:
-        super().update(torch.zeros_like(prediction), batch)
+    def terms(self, pixels: Pixels) -> Tensor:
+        return pixels.speeds.amin(0).mean()
+
+
+class Fl(FlowMetric):
+    """KITTI's outliers in percent: off by over 3 px and over 5 %."""
+
+    def terms(self, pixels: Pixels) -> Tensor:
+        return 100 * pixels.beyond((0.05 * pixels.speeds.amax(0)).clamp_min(3))
+
+
+class Within1px(FlowMetric):
+    """The share of pixels, from 0 to 1, that are off by under 1 px."""
+
+    higher_is_better = True
+    _limit = 1
+
+    def terms(self, pixels: Pixels) -> Tensor:
+        return pixels.error < self._limit
+
+
+class Within3px(Within1px):
+    """The share that are off by under 3 px."""
+
+    _limit = 3
+
+
+class Within5px(Within1px):
+    """The share that are off by under 5 px."""
+
+    _limit = 5
+
+
+class Spring1px(FlowMetric):
+    """Spring's outliers in percent: off by over 1 px."""
+
+    def terms(self, pixels: Pixels) -> Tensor:
+        return 100 * pixels.beyond(1)
+
+
+class WAUC(FlowMetric):
+    """The weighted area under the curve of inliers up to 5 px, in percent."""
+
+    higher_is_better = True
+
+    def terms(self, pixels: Pixels) -> Tensor:
+        # Of the thresholds i/20, a pixel meets the last n, whose weights add up to n(n + 1)/200.
+        met = (101 - (20 * pixels.error).ceil()).nan_to_num(0).clamp(0, 100)
+        return met * (met + 1) / 101
+
+
+class SlowEPE(FlowMetric):
+    """The EPE of pixels that move by under 10 px."""
+
+    _band = 0
+
+    def terms(self, pixels: Pixels) -> Tensor:
+        speed, is_spring = pixels.speeds.mean(0), len(pixels.speeds) > 1
+        band = (speed >= 10).int() + (speed >= 40 if is_spring else speed > 40)
+        return pixels.error[band == self._band]
+
+
+class MediumEPE(SlowEPE):
+    """The EPE of pixels that move by 10 to 40 px."""
+
+    _band = 1
+
+
+class FastEPE(SlowEPE):
+    """The EPE of pixels that move by over 40 px."""
+
+    _band = 2
+
+
+class MatchedEPE(FlowMetric):
+    """The EPE of pixels that both frames show."""
+
+    _occluded = False
+
+    def terms(self, pixels: Pixels) -> Tensor:
+        if pixels.occluded is None:
+            return pixels.error[:0]
+        return pixels.error[pixels.occluded == self._occluded]
+
+
+class UnmatchedEPE(MatchedEPE):
+    """The EPE of pixels that frame 2 hides or leaves out."""
+
+    _occluded = True
+
+
+class AngularError(FlowMetric):
+    """Middlebury's angle in degrees: the mean of each pair's mean."""
+
+    def terms(self, pixels: Pixels) -> Tensor:
+        ours, true = (F.pad(f, (0, 0, 0, 1), value=1) for f in (pixels.flow[None], pixels.truths))
+        across = torch.linalg.cross(ours, true, dim=1).square().sum(1).sqrt()
+        # Not arccos, which in fp32 cannot tell angles under 0.02 degrees from zero.
+        return torch.atan2(across, (ours * true).sum(1)).amin(0).mean().rad2deg()
+
+
+METRICS: dict[str, type[FlowMetric]] = {
+    "EPE": EPE,
+    "zero_flow_EPE": ZeroFlowEPE,
+    "Fl": Fl,
+    "within_1px": Within1px,
+    "within_3px": Within3px,
+    "within_5px": Within5px,
+    "Spring_1px": Spring1px,
+    "WAUC": WAUC,
+    "EPE_s0_10": SlowEPE,
+    "EPE_s10_40": MediumEPE,
+    "EPE_s40": FastEPE,
+    "EPE_matched": MatchedEPE,
+    "EPE_unmatched": UnmatchedEPE,
+    "angular_error": AngularError,
+}

@@ -1,7 +1,7 @@
 """How the engine trains, scores and runs flow models."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -10,15 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner import Batch, Choice, Rule, Sample, Task, UserError, Writer
+from runner import Batch, Choice, Report, Rule, Sample, Task, UserError, Writer, between, warn
 from runner_flow import old_convention, trials
-from runner_flow.colours import colour_error, colour_flow, longest_vector
 from runner_flow.cropping import crop_window
 from runner_flow.datasets import companion_dataset
 from runner_flow.datasets.pairs import PairFiles
 from runner_flow.models import recognise_model
 from runner_flow.padding import Padding
 from runner_flow.predictions import Predictions, check_output, final_flow
+from runner_flow.previews import previews
+from runner_flow.report import FlowReport
+from runner_flow.saved import SavedFlow
 from runner_flow.writer import FlowWriter
 
 Side = Annotated[int, Rule("at least 1 or -1 for the whole", lambda n: n >= 1 or n == -1)]
@@ -35,6 +37,8 @@ class FlowTask(Task):
         inference_size: Height and width of a centre crop for inference; -1 -1 is the full frame.
         save_flow: Write a .flo file for each pair of the inference set.
         inference_visualize: Write a picture for each pair of the inference set.
+        submission: Write the inference set's flow as the Sintel, KITTI or Spring server takes it.
+        worst_pairs: How many of the pairs with the highest EPE --evaluate pictures.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -65,7 +69,12 @@ class FlowTask(Task):
         inference_size: tuple[Side, Side] = (-1, -1),
         save_flow: bool = False,
         inference_visualize: bool = False,
+        submission: bool = False,
+        worst_pairs: Annotated[int, between(0, 100)] = 5,
     ) -> None:
+        if submission and tuple(inference_size) != (-1, -1):
+            raise UserError("a submission needs whole frames", parameter="inference_size")
+        self._submits, self._worst_pairs = submission, worst_pairs
         self._crops = {"training": crop_size, "validation": (-1, -1), "inference": inference_size}
         self._save_flow = save_flow
         self._visualize = inference_visualize
@@ -78,9 +87,12 @@ class FlowTask(Task):
         return companion_dataset(slot, named)
 
     def check_dataset(self, dataset: Any, phase: str) -> None:
+        if self._submits and phase == "inference":
+            _check_submission(dataset)
         if isinstance(dataset, PairFiles):
             for path, size in dataset.check_headers():
-                crop_window(size, self._crops[phase], phase, str(path))
+                if not dataset.resizes:
+                    crop_window(size, self._crops[phase], phase, str(path))
         elif phase != "inference":
             old_convention.warn_of_zeros(dataset, phase)
 
@@ -117,7 +129,8 @@ class FlowTask(Task):
         known = flow.isfinite().all(0)
         if valid is not None:
             known &= valid[rows, columns].bool()
-        return Sample(frames, flow.masked_fill(~known, 0), {"valid": known})
+        extras = {n: t[..., rows, columns] for n, t in getattr(item, "extras", {}).items()}
+        return Sample(frames, flow.masked_fill(~known, 0), {"valid": known, **extras})
 
     def forward(self, model: nn.Module, inputs: Tensor) -> tuple[Tensor, Predictions | None]:
         """The final flow at the frames' own size, and all predictions if there are several."""
@@ -150,35 +163,25 @@ class FlowTask(Task):
         return f"{index} ({dataset.frame_paths(index)[0]})" if has_files else str(index)
 
     def pictures(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
-        step = math.ceil(prediction.shape[-1] / _WIDEST_PREVIEW)
+        return previews(prediction, batch, row, _WIDEST_PREVIEW)
 
-        def thinned(tensor: Tensor) -> np.ndarray:
-            return tensor[row, ..., ::step, ::step].cpu().numpy()
+    def report(self) -> Report:
+        return FlowReport(self._worst_pairs)
 
-        frame = thinned(batch.inputs[:, :, 0]).transpose(1, 2, 0).clip(0, 255).astype(np.uint8)
-        flow = thinned(prediction)
-        if batch.target is None:
-            return {"frame": frame, "prediction": colour_flow(flow)}
-        truth = np.where(thinned(batch.extras["valid"]), thinned(batch.target), np.nan)
-        radius = longest_vector(truth) or 1  # one scale for all three, and for every epoch
-        return {
-            "frame": frame,
-            "prediction": colour_flow(flow, radius),
-            "truth": colour_flow(truth, radius),
-            "error": colour_error(np.hypot(*(flow - truth)), radius),
-        }
+    def saved_predictions(self, folder: Path, dataset: Any) -> Callable[[Batch], Tensor]:
+        return SavedFlow(folder, dataset)
 
     def writer(self, stem: Path, dataset: Any, rendering: bool) -> Writer | None:
-        fields = self._save_flow or rendering
-        wanted = fields or self._visualize
-        return FlowWriter(stem, dataset, fields, self._visualize) if wanted else None
+        outputs = (self._save_flow or rendering, self._visualize, self._submits)
+        return FlowWriter(stem, dataset, *outputs) if any(outputs) else None
 
     def unused_options(self, phases: tuple[str, ...]) -> list[str]:
-        if phases == ("inference",) and not (self._save_flow or self._visualize):
+        if phases == ("inference",) and not (self._save_flow or self._visualize or self._submits):
             return ["no flow is written without --save_flow or --inference_visualize"]
         given = {
             "save_flow": self._save_flow,
             "inference_visualize": self._visualize,
+            "submission": self._submits,
             "inference_size": self._crops["inference"] != (-1, -1),
         }
         return [
@@ -186,6 +189,13 @@ class FlowTask(Task):
             for flag, is_given in given.items()
             if is_given and "inference" not in phases
         ]
+
+
+def _check_submission(dataset: Any) -> None:
+    if not hasattr(dataset, "submission_name"):
+        raise UserError("only Sintel, KITTI and Spring have a server", parameter="submission")
+    if isinstance(dataset, PairFiles) and dataset.truth_path(0):
+        warn("--submission: this data has ground truth; a server wants flow for the test folder")
 
 
 def _as_tensor(part: Any) -> Tensor | None:

@@ -1,13 +1,15 @@
-"""Inference output: a .flo file and a picture for each pair, and an index of their frames."""
+"""Inference output: flow files, pictures and a benchmark's submission, and an index of frames."""
 
 import csv
 import io
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from runner import Batch, write_whole
+from runner import Batch, UserError, warn, write_whole
 from runner_flow.colours import colour_flow
 from runner_flow.formats import write_flow, write_picture
 
@@ -15,10 +17,13 @@ from runner_flow.formats import write_flow, write_picture
 class FlowWriter:
     """Files are numbered by pair. The index names frames if `dataset` has `frame_paths(index)`."""
 
-    def __init__(self, stem: Path, dataset: Any, fields: bool, pictures: bool) -> None:
+    def __init__(
+        self, stem: Path, dataset: Any, fields: bool, pictures: bool, submission: bool = False
+    ) -> None:
         self._fields = Path(f"{stem}-flow-field") if fields else None
         self._pictures = Path(f"{stem}-flow-vis") if pictures else None
-        self.folders = [folder for folder in (self._fields, self._pictures) if folder]
+        self._submission = Path(f"{stem}-submission") if submission else None
+        self.folders = [f for f in (self._fields, self._pictures, self._submission) if f]
         self._dataset = dataset
 
     def write(self, prediction: Tensor, batch: Batch) -> None:
@@ -27,18 +32,31 @@ class FlowWriter:
                 write_flow(self._fields / f"{index:06d}.flo", flow)
             if self._pictures:
                 write_picture(self._pictures / f"{index:06d}-vis.png", colour_flow(flow))
+            if self._submission:
+                name = self._dataset.submission_name(index)
+                if not np.isfinite(flow).all():
+                    raise UserError(f"--submission: the flow for {name} is not finite")
+                write_flow(self._submission / name, flow)
 
     def finish(self, indices: list[int]) -> None:
         for folder, ending in ((self._fields, ".flo"), (self._pictures, "-vis.png")):
             if folder:
-                table = io.StringIO()
-                rows = [(i, f"{i:06d}{ending}", *self._frames(i)) for i in indices]
-                csv.writer(table).writerows([("index", "file", "frame1", "frame2"), *rows])
-                with write_whole(folder / "index.csv") as file:
-                    file.write(table.getvalue().encode("utf-8", "surrogateescape"))
+                rows = [(i, f"{i:06d}{ending}", *frame_names(self._dataset, i)) for i in indices]
+                write_table(folder / "index.csv", [("index", "file", "frame1", "frame2"), *rows])
+        needed = getattr(self._dataset, "submission_length", None)
+        if self._submission and needed and len(indices) != needed:
+            warn(f"the submission has {len(indices):,} files, and its benchmark takes {needed:,}")
 
-    def _frames(self, index: int) -> list[str]:
-        if not hasattr(self._dataset, "frame_paths"):
-            return ["", ""]
-        # Absolute, so that a spreadsheet never takes a name like "=1+1.png" for a formula.
-        return [str(Path(path).absolute()) for path in self._dataset.frame_paths(index)]
+
+def frame_names(dataset: Any, index: int) -> list[str]:
+    if not hasattr(dataset, "frame_paths"):
+        return ["", ""]
+    # Absolute, so that a spreadsheet never takes a name like "=1+1.png" for a formula.
+    return [str(Path(path).absolute()) for path in dataset.frame_paths(index)]
+
+
+def write_table(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    table = io.StringIO()
+    csv.writer(table).writerows(rows)
+    with write_whole(path) as file:
+        file.write(table.getvalue().encode("utf-8", "surrogateescape"))

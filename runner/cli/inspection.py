@@ -85,8 +85,11 @@ def _describe(entry: Mapping[str, Any]) -> str:
     if "dataset" not in entry:
         data = ", ".join(entry.get("covers", ["unknown data"]))
         return f"{part}{data}, behind the weights of {entry['weights']}"
-    data = f"{entry['dataset']}{_in_brackets(entry['parameters'])}"
-    return f"{part}{entry['steps']:,} steps on {entry['samples']:,} samples of {data}"
+    sets = [
+        f"{each['samples']:,} samples of {each['dataset']}{_in_brackets(each['parameters'])}"
+        for each in (entry, *entry.get("mixed_with", ()))
+    ]
+    return f"{part}{entry['steps']:,} steps on {' and '.join(sets)}"
 
 
 def _in_brackets(parameters: Mapping[str, Any]) -> str:

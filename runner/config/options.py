@@ -96,6 +96,7 @@ class TrainingOptions:
         total_epochs: The number of the last epoch. Its default does not cut --total_steps or
             stages short.
         total_steps: Stop after this many steps.
+        stage_steps: Cut each of a config's stages to this many steps, to rehearse it.
         early_stop: Stop when this many validations in a row bring no new best; 0 for never.
         batch_size: Samples per device, in training and validation.
         accumulate: Add up the gradients of this many batches for each step.
@@ -114,6 +115,7 @@ class TrainingOptions:
     start_epoch: Annotated[int, at_least(0)] = 1
     total_epochs: Count = 10000
     total_steps: Count | None = None
+    stage_steps: Count | None = None
     early_stop: CountOrNever = 0
     batch_size: Count = 8
     accumulate: Count = 1
@@ -134,6 +136,7 @@ class ScoringOptions:
 
     Args:
         metrics: What to score. Each has its own best checkpoint; the first is the main one.
+        predictions: Score the files in this folder, from any tool, in place of a model's output.
         validation_frequency: Validate every this many epochs, and after the last.
         validation_n_batches: Validate on only this many batches; -1 for all.
         render_validation: Write the inference set's predictions at each validation.
@@ -143,6 +146,7 @@ class ScoringOptions:
     """
 
     metrics: tuple[str, ...] = ()
+    predictions: Path | None = None
     validation_frequency: Count = 5
     validation_n_batches: CountOrAll = -1
     render_validation: bool = False
@@ -189,7 +193,7 @@ class Options(HardwareOptions, ScoringOptions, TrainingOptions, CheckpointOption
 
     @property
     def trains(self) -> bool:
-        return not (self.inference or self.evaluate or self.skip_training)
+        return not (self.inference or self.evaluate or self.skip_training or self.predictions)
 
 
 GROUPS = (RunOptions, CheckpointOptions, TrainingOptions, ScoringOptions, HardwareOptions)
@@ -207,6 +211,8 @@ EXCLUSIVE = (
     ("resume", "weights"),
     ("pretrained", "weights"),
     ("pretrained_name", "weights"),
+    *(("predictions", flag) for flag in ("resume", "weights", "pretrained", "pretrained_name")),
+    *(("predictions", flag) for flag in ("inference", "render_validation", "profile")),
     ("evaluate", "skip_validation"),
     ("fp16", "amp"),
     ("scheduler", "schedule_lr_frequency"),
@@ -220,9 +226,9 @@ EXCLUSIVE = (
 )
 
 #: Flags of one command, which are no part of the run and are not written down.
-UNSTORED = ("save", "config", "print_config", "profile", "no_local_plugins")
+UNSTORED = ("save", "config", "print_config", "profile", "no_local_plugins", "stage_steps")
 #: Flags that say where a run starts, and so differ each time that it is resumed.
 STARTING = ("resume", "weights", "pretrained", "pretrained_name", "part_weights", "start_epoch")
 PLUGIN_FLAGS = ("plugin", "no_local_plugins")
-MODE = ("inference", "evaluate", "skip_training")
+MODE = ("inference", "evaluate", "skip_training", "predictions")
 DEVICE_CHOICE = ("devices", "number_gpus", "no_cuda")

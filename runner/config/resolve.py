@@ -31,6 +31,8 @@ def resolve(layers: Sequence[Layer]) -> Config:
     stack = [settled(layer, task) for layer in (_defaults(task), *layers)]
     task_flags = {name: p for name, p in parameters_of(task_class).items() if p.type}
     settings = _settings({**parameters_of(Options), **task_flags}, stack)
+    if settings["predictions"].value:  # which stand for the model, and leave nothing for a loss
+        stack[0] = stack[0].without(lambda flag: flag.partition("_")[0] in ("model", "loss"))
     metrics = _find_metrics(settings["metrics"], stack, task_name)
 
     slots = {s.name: s for s in slots_with(flag for layer in stack for flag in layer.values)}
@@ -53,6 +55,8 @@ def resolve(layers: Sequence[Layer]) -> Config:
                 cause = explain_unknown(flag, config)
                 raise UserError(f"{context_of(flag, layer.source)}: {cause}")
     _refuse_exclusive(settings)
+    if settings["predictions"].value and (config["model"] or config["loss"]):
+        raise UserError("--predictions are scored without a model or a loss; leave those out")
     return config
 
 

@@ -49,6 +49,8 @@ class Slot:
         self, factory: Callable[..., Any], shared_options: tuple[str, ...]
     ) -> dict[str, Parameter]:
         injected = (*INJECTED.get(self.kind, ()), *shared_options)
+        if self.kind == "dataset" and self.phase != "training":
+            injected += tuple(getattr(factory, "training_only", ()))
         if takes_old_args(factory):  # `args=None` may also be meant as a flag, and stays one
             is_required = parameters_of(factory)["args"].default is REQUIRED
             injected += ("is_cropped", *["args"] * is_required)
@@ -68,7 +70,7 @@ SLOTS = {
         Slot("scheduler", "scheduler", "How the learning rate changes.", may_be_empty=True),
         Slot("strategy", "strategy", "A training step other than the supervised one.", True),
         Slot("callback", "callback", "What else follows the run.", True, repeatable=True),
-        Slot("training_dataset", "dataset", "The data to train on.", may_be_empty=True),
+        Slot("training_dataset", "dataset", "The data to train on.", True, repeatable=True),
         Slot("validation_dataset", "dataset", "The data to score.", True, repeatable=True),
         Slot("inference_dataset", "dataset", "The data for --inference.", may_be_empty=True),
     )

@@ -75,7 +75,9 @@ def resolve_stages(layers: Sequence[Layer]) -> list[Stage]:
         config = resolve([*below, *above])
         own = tuple(flag for flag, setting in config.settings.items() if setting.source == source)
         lost = tuple(flag for flag in overlay.values if flag not in own)
-        stages.append(Stage(config, *_length(entry, source), tuple(overlay.values), lost))
+        length, cut = _length(entry, source), config.options.stage_steps
+        length = (None, min(cut, length[1] or cut)) if cut else length
+        stages.append(Stage(config, *length, tuple(overlay.values), lost))
     return stages
 
 

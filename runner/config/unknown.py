@@ -24,6 +24,8 @@ def explain_unknown(flag: str, config: Config) -> str:
         if name in shared:
             return f"no such flag; did you mean --{name}?"
         factory = config.factories[slot.name]
+        if name in getattr(factory, "training_only", ()):
+            return f"{config[slot.name]} has that flag only in training"
         if factory and name in parameters_of(factory):
             return f"the parameter {name} of {chosen} cannot be set with a flag"
         # Compared without the prefix, which would make every one of them look close.

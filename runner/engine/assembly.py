@@ -1,8 +1,9 @@
 """Building one stage's objects. Bad input is found here, before the folder has been touched."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ from runner.engine.schedule import Schedule
 from runner.engine.updater import Updater
 from runner.engine.weights import build_model, freeze
 from runner.errors import UserError
+from runner.samples import Batch
+from runner.task import Task
 
 
 def assemble(
@@ -49,17 +52,19 @@ def assemble(
         if slot.data_name in datasets
     }
 
-    with console.section("Building the model"):
-        seed_everything(int(options.seed))  # so that the first weights do not depend on the data
-        model = build_model(config, devices, checkpoint, part_weights, trains)
-        loss = None if options.inference else build(config, "loss", devices)
-        module = ModelAndLoss(model, loss, task, _precision(config, devices))
-        network = Network(module, devices, trains, freeze(model, options) if trains else [])
-        if options.compile:
-            _compile(model, devices)
-        batch_size = next(iter(feeds.values())).batching.per_step
-        precision = ", in fp16" * options.fp16 + f", autocast to {options.amp}" * bool(options.amp)
-        notice(f"Effective batch size {batch_size} on {devices}{precision}")
+    saved = {}
+    if options.predictions:
+        saved = {name: _saved(options.predictions, task, feed) for name, feed in feeds.items()}
+        network = Network(ModelAndLoss(nn.Identity(), None, task), devices, trains=False)
+    else:
+        with console.section("Building the model"):
+            seed_everything(int(options.seed))  # so that first weights do not depend on the data
+            model = build_model(config, devices, checkpoint, part_weights, trains)
+            network = _on_devices(model, config, task, devices, trains)
+            batch_size = next(iter(feeds.values())).batching.per_step
+            precision = ", in fp16" * options.fp16
+            precision += f", autocast to {options.amp}" * bool(options.amp)
+            notice(f"Effective batch size {batch_size} on {devices}{precision}")
     if devices.world.rank:  # or every process would drop out the same units
         seed_everything(int(options.seed) + devices.world.rank)
 
@@ -72,12 +77,31 @@ def assemble(
         notice("No metric has `higher_is_better`, so the loss picks the best checkpoint")
     chosen = [slot.name for slot in config.slots_of_kind("callback") if config[slot.name]]
     callbacks = {slot: _build_callback(config, slot, devices) for slot in chosen}
-    folder = RunFolder(options.save, config["model"], _role(config, list(datasets)))
+    folder = RunFolder(options.save, config["model"] or "", _role(config, list(datasets)))
     parts = Parts(plan, config, task, devices, folder, feeds, network, directions, callbacks)
     if not trains:
-        return parts
+        return replace(parts, saved_predictions=saved)
     strategy = build(config, "strategy", devices) if config["strategy"] else None
     return replace(parts, updater=_build_updater(parts, progress), strategy=strategy)
+
+
+def _on_devices(
+    model: nn.Module, config: Config, task: Task, devices: Devices, trains: bool
+) -> Network:
+    options = config.options
+    loss = None if options.inference else build(config, "loss", devices)
+    module = ModelAndLoss(model, loss, task, _precision(config, devices))
+    network = Network(module, devices, trains, freeze(model, options) if trains else [])
+    if options.compile:
+        _compile(model, devices)
+    return network
+
+
+def _saved(folder: Path, task: Task, feed: Feed) -> Callable[[Batch], Any]:
+    try:
+        return task.saved_predictions(folder, feed.dataset)
+    except UserError as error:
+        raise UserError(f"--predictions {folder}: {error}") from None
 
 
 def _build_updater(parts: Parts, progress: Progress) -> Updater:

@@ -58,6 +58,7 @@ def build(config: Config, slot: str, devices: Devices | None = None, /, **inject
 
 def blamed(error: UserError, config: Config, slot: str) -> UserError:
     """A component's error, starting with the flag that the user should look at."""
+    slot = error.slot or slot
     flag = f"--{slot} {config[slot]}"
     if error.parameter:
         is_slot_flag = f"{slot}_{error.parameter}" in config.settings

@@ -12,6 +12,7 @@ from runner.config.slots import Slot
 from runner.console import notice, warn
 from runner.engine.build import blamed, build
 from runner.engine.devices import Devices
+from runner.engine.mixture import Mixture
 from runner.engine.randomness import preserved_randomness
 from runner.errors import MissingData, UserError
 from runner.samples import Sample
@@ -32,14 +33,32 @@ def build_datasets(config: Config, task: Task, devices: Devices) -> tuple[Config
             if not config.left_alone(slot.name):
                 raise
             config, dataset = _fall_back(config, task, slot, devices)
-        if dataset is not None and _describe(dataset, config, task, slot, slot is wanted[0]):
+        is_essential = slot is wanted[0] or slot.phase == "training"
+        if dataset is not None and _describe(dataset, config, task, slot, is_essential):
             datasets[slot.data_name] = dataset
+    trained_on = [s for s in wanted if s.phase == "training" and s.data_name in datasets]
+    if trained_on and trained_on != wanted[:1]:
+        if "training" not in datasets:
+            raise UserError(f"--{trained_on[0].name} is mixed with --training_dataset; name both")
+        members = {slot.name: datasets.pop(slot.data_name) for slot in trained_on}
+        datasets = {"training": _mixed(members, config), **datasets}
     if not datasets:
         name, phase = wanted[0].name, wanted[0].phase
         meant_inference = phase != "inference" and not config.left_alone("inference_dataset")
         advice = "add --inference to run on the inference set" * meant_inference
         raise UserError(f"there is no data for {phase}; {advice or f'name some with --{name}'}")
     return config, datasets
+
+
+def _mixed(members: dict[str, Any], config: Config) -> Mixture:
+    mixture = Mixture(members)
+    if len(mixture) > MOST_SAMPLES:
+        raise UserError(
+            f"the training sets together are over the limit of {MOST_SAMPLES:,} samples"
+        )
+    shares = [f"{len(data) / len(mixture):.1%} {config[slot]}" for slot, data in members.items()]
+    notice(f"Mixture: {len(mixture):,} samples; {', '.join(shares)}")
+    return mixture
 
 
 def wanted_slots(config: Config) -> list[Slot]:

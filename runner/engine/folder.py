@@ -25,6 +25,7 @@ _RECORDS = (
     "result.json",
     "curves.png",
     "trace.json",
+    "validation*-report",
     # Only the events: under `--save .` these folders may well be the user's data.
     "train/events.out.tfevents.*",
     "validation*/events.out.tfevents.*",
@@ -63,6 +64,9 @@ class RunFolder:
         pattern = re.compile(rf"{re.escape(self._model_name)}_epoch-(\d+)\.pth\.tar")
         matches = filter(None, (pattern.fullmatch(path.name) for path in self.root.iterdir()))
         return [self.root / match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
+
+    def report(self, data_name: str) -> Path:
+        return self.records / f"{data_name}-report"
 
     def output_stem(self, name: str, epoch: int) -> Path:
         return self.root / "inference" / f"{name}.epoch-{epoch}"

@@ -93,7 +93,7 @@ def _find_checkpoint(options: Options, layers: Sequence[Layer]) -> tuple[str, Pa
     flag = "weights" if options.weights else "resume"
     path = options.weights or options.resume
     best = flag == "weights" or not options.trains
-    if path is None and options.is_pretrained:
+    if path is None and (options.is_pretrained or options.predictions):
         return flag, None
     if path is None or path is True:
         found = checkpoint_in(options.save, best) if path or options.evaluate else None

@@ -1,5 +1,5 @@
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from runner.engine.network import Network
 from runner.engine.plan import Plan
 from runner.engine.progress import Progress
 from runner.engine.updater import Updater
+from runner.samples import Batch
 from runner.strategy import Strategy
 from runner.task import Task
 
@@ -28,6 +29,7 @@ class Parts:
         callbacks: Those that the user chose, by slot.
         updater: None unless the run trains.
         strategy: None for the supervised step.
+        saved_predictions: By feed, what stands for the network under `--predictions`.
     """
 
     plan: Plan
@@ -41,6 +43,7 @@ class Parts:
     callbacks: Mapping[str, Any]
     updater: Updater | None = None
     strategy: Strategy | None = None
+    saved_predictions: Mapping[str, Callable[[Batch], Any]] = field(default_factory=dict)
 
     @property
     def higher_is_better(self) -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from setproctitle import setproctitle
@@ -21,6 +20,7 @@ from runner.engine.checkpoints import Checkpoint, as_checkpoint
 from runner.engine.devices import choose_devices, set_determinism
 from runner.engine.folder import RunFolder, locked
 from runner.engine.inheritance import as_command, importing_flags
+from runner.engine.mixture import members_of
 from runner.engine.origin import Origin, configure
 from runner.engine.parts import Parts
 from runner.engine.plan import make_plan
@@ -159,15 +159,25 @@ def _run_stage(
 
 def _note_data(parts: Parts, progress: Progress) -> None:
     """Start a new entry in the weights' history, unless the last is of the same data."""
-    stored, prefix = parts.plan.stored[progress.stage], "training_dataset_"
-    entry: dict[str, Any] = {
-        "dataset": stored["training_dataset"],
-        "parameters": {
-            f.removeprefix(prefix): v for f, v in stored.items() if f.startswith(prefix)
-        },
-        "samples": len(parts.feeds["training"].dataset),
-    }
-    if not (progress.step and progress.history and entry.items() <= progress.history[-1].items()):
+    stored, members = parts.plan.stored[progress.stage], members_of(parts.feeds["training"].dataset)
+    entry, *others = (
+        {
+            "dataset": stored[slot],
+            "parameters": {
+                f.removeprefix(f"{slot}_"): v for f, v in stored.items() if f.startswith(f"{slot}_")
+            },
+            "samples": len(dataset),
+        }
+        for slot, dataset in members.items()
+    )
+    entry |= {"mixed_with": others} if others else {}
+    if covers := [label for data in members.values() for label in getattr(data, "covers", ())]:
+        entry["covers"] = list(dict.fromkeys(map(str, covers)))
+    if not (
+        progress.step
+        and progress.history
+        and entry | {"steps": 0} == progress.history[-1] | {"steps": 0}
+    ):
         progress.history.append(entry | {"steps": 0})
 
 
@@ -182,6 +192,8 @@ def _conclude(parts: Parts, progress: Progress) -> Result:
     if parts.updater and best:
         notice(f"Best at epoch {best['epoch']}: {format_scores(best['metrics'])}")
     outputs = [] if parts.updater else output_folders(parts, progress.latest_epoch)
-    notice(f"Results are in {' and '.join(map(str, outputs or [parts.folder.records]))}")
+    reports = [f for f in map(parts.folder.report, parts.feeds) if f.exists() and not parts.updater]
+    places = [*(outputs or [parts.folder.records]), *reports]
+    notice(f"Results are in {' and '.join(map(str, places))}")
     parts.devices.world.wait_for_all()  # so that each process finds the same files
     return result_of(progress, main, parts.folder, outputs)

@@ -1,11 +1,12 @@
 """Validation and inference: one pass over a dataset, without gradients."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from runner.callbacks.base import Callback, Pass, Record, during
+from runner.engine.evaluation import Scored, show_table
 from runner.engine.feed import Feed
 from runner.engine.metrics import build_metrics
 from runner.engine.parts import Parts
@@ -14,7 +15,7 @@ from runner.engine.randomness import random_state, restore_random_state
 from runner.engine.signals import StopRequest
 from runner.engine.window import Row, Window, merged, series_of, timed
 from runner.errors import Interrupted, UserError
-from runner.task import Metric, Writer
+from runner.task import Metric, Report, Writer
 
 
 @dataclass
@@ -22,6 +23,7 @@ class _Share:
     """What one process has made of its samples."""
 
     metrics: dict[str, Metric]
+    report: Report | None = None
     rows: list[Row] = field(default_factory=list)
     speed: float = 0.0
     error: UserError | None = None
@@ -32,6 +34,8 @@ class Scorer:
     parts: Parts
     callbacks: Callback
     stop: StopRequest
+    #: By phase, the scores of the task's reports.
+    _reported: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def validate(self, progress: Progress) -> float | None:
         """Score the validation sets and run the inference set, as far as the run has them.
@@ -55,13 +59,15 @@ class Scorer:
         candidates: dict[str, bool] = {}  # the scores with a best checkpoint, and their directions
         for record in validations or records:
             prefix = "" if record is records[0] else f"{record.phase}/"
-            scores |= {prefix + label: v for label, v in record.values.items() if label != "load"}
+            scores |= {prefix + label: v for label, v in self._scores_of(record).items()}
             # Without a metric that has a direction, the loss decides.
             losses = [label for label in record.values if label not in parts.config.metrics]
             directions = parts.directions or dict.fromkeys({*losses[:1]} - {"load"}, False)
             candidates |= {prefix + name: higher for name, higher in directions.items()}
         place = {"epoch": progress.latest_epoch, "step": progress.step}
         progress.last = {"metrics": scores, "samples": records[0].samples, **place}
+        if validations and not parts.updater:
+            progress.last |= self._evaluated(validations, progress)
         for name, higher in candidates.items() if validations else ():
             sign = -1 if higher else 1
             best = (
@@ -73,17 +79,38 @@ class Scorer:
         self.callbacks.scored(progress.result(main))
         return scores.get(main or "") if validations else None
 
+    def _scores_of(self, record: Record) -> dict[str, float]:
+        own = {label: value for label, value in record.values.items() if label != "load"}
+        reported = self._reported.get(record.phase, {})
+        chosen = {label: own[label] for label in self.parts.config.metrics if label in own}
+        return {label: {**own, **reported, **chosen}[label] for label in (*chosen, *reported, *own)}
+
+    def _evaluated(self, records: list[Record], progress: Progress) -> dict[str, Any]:
+        """Show the table, and return what result.json says of the sets."""
+        config, sets = self.parts.config, {}
+        slots = {slot.data_name: slot.name for slot in config.slots_of_kind("dataset")}
+        for record in records:
+            name, dataset = config[slots[record.phase]], self.parts.feeds[record.phase].dataset
+            sets[record.phase] = Scored.of(name, dataset, record.samples, progress.history)
+        show_table(config, [(sets[record.phase], self._scores_of(record)) for record in records])
+        return {
+            "partial": any(scored.is_partial for scored in sets.values()),
+            "sets": {phase: asdict(scored) for phase, scored in sets.items()},
+        }
+
     def _run_pass(self, feed: Feed, progress: Progress) -> Record:
         world, epoch = self.parts.devices.world, progress.latest_epoch
         writer = _writer(self.parts, epoch) if feed.name == "inference" else None
         own, window = _Share(build_metrics(self.parts.config, self.parts.devices)), Window()
+        if feed.name != "inference" and not self.parts.updater:
+            own.report = self.parts.task.report()
         batching = feed.batching
         current = Pass(
             feed.name, epoch, epoch, progress.step, batching.own_samples, batching.steps()
         )
         try:
             with during(self.callbacks, current):
-                self._go_through(feed, own.metrics, window, writer, progress.step)
+                self._go_through(feed, own, window, writer, progress.step)
         except UserError as error:
             own.error = error  # the other processes are waiting for this one's share
         own.rows, own.speed = window.take()
@@ -96,6 +123,12 @@ class Scorer:
         for share in shares:
             if share.error:
                 raise share.error
+        if total.report:
+            for report in filter(None, (other.report for other in others)):
+                total.report.merge(report)
+            self._reported[feed.name] = total.report.scores()
+            if world.leads:
+                total.report.finish(self.parts.folder.report(feed.name), feed.dataset)
         values = {}
         for name, metric in total.metrics.items():
             for other in others:
@@ -112,19 +145,21 @@ class Scorer:
     def _go_through(
         self,
         feed: Feed,
-        metrics: dict[str, Metric],
+        own: _Share,
         window: Window,
         writer: Writer | None,
         step: int,
     ) -> None:
+        scorers: list[Metric | Report] = [*own.metrics.values(), *filter(None, [own.report])]
+        saved = self.parts.saved_predictions.get(feed.name)
         for load_time, batches in timed(feed.steps()):
             if self.stop.signal_number:
                 raise Interrupted(f"stopped during {feed.name}", 128 + self.stop.signal_number)
             predictions: list[Any] = []
             for batch in batches:
-                losses, prediction = self.parts.network(batch)
-                for metric in metrics.values() if batch.target is not None else ():
-                    metric.update(prediction, batch)
+                losses, prediction = ({}, saved(batch)) if saved else self.parts.network(batch)
+                for scorer in scorers if batch.target is not None else ():
+                    scorer.update(prediction, batch)
                 if writer:
                     writer.write(prediction, batch)
                 window.add(losses | {"load": load_time}, [batch])

@@ -5,6 +5,7 @@ import time
 
 from runner.callbacks.base import Callback, Pass, Record, during
 from runner.console import notice
+from runner.engine.mixture import locate
 from runner.engine.parts import Parts
 from runner.engine.progress import Progress, run_is_over, stage_is_over, stops_early
 from runner.engine.randomness import random_state
@@ -141,7 +142,8 @@ class Trainer:
         return self._world.gather(random_state(self._parts.devices))
 
     def _diverged(self, step: int, indices: list[int]) -> RunStopped:
-        names = [self._parts.task.describe_sample(self._feed.dataset, i) for i in indices[:16]]
+        places = [locate(self._feed.dataset, index) for index in indices[:16]]
+        names = [self._parts.task.describe_sample(*place) for place in places]
         return RunStopped(
             f"the loss is not finite at step {step}, on samples {', '.join(names)}"
             f"{', ...' * (len(indices) > 16)}. Nothing more was saved; if the data is sound, try "

@@ -41,7 +41,7 @@ def test_any_command_line_is_split_or_refused(arguments):
         ("--model_rgb_max 1", "did you mean --rgb_max?"),
         ("--model_zzz 1", "`runner --model FlowNet2 --help` lists"),
         ("--model flownet2s", "no model named 'flownet2s'; did you mean FlowNet2S?"),
-        ("--training_dataset Zzz", "choose from FlyingChairs, ImagesFromFolder, MpiSintel,"),
+        ("--training_dataset Zzz", "choose from ChairsSDHomTest, ChairsSDHomTrain,"),
         ("--loss_norm L2", "it is a flag of MultiScale, but this run has --loss L1Loss"),
         (
             "--optimizer_momentum 1",

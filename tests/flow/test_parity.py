@@ -86,16 +86,39 @@ def test_losses(shared, frames):
 
 
 @pytest.mark.parametrize(
-    ("dataset", "root", "samples", "epe"),
+    ("dataset", "root", "batch", "samples", "published"),
     [
-        ("MpiSintelClean", "MPI-Sintel/training", 3, 16.6989),
-        ("MpiSintelFinal", "MPI-Sintel", 4, 24.9484),
-        ("FlyingChairs --validation_dataset_split all", "FlyingChairs", 6, 4.3497),
+        ("MpiSintelClean", "MPI-Sintel/training", 3, 3, (16.6989, 1.9577, 12.07)),
+        ("MpiSintelFinal", "MPI-Sintel", 3, 4, (24.9484, 11.7837, 33.20)),
+        ("Middlebury", "Middlebury", 3, 4, (4.1353, 0.3965, 1.06)),
+        ("Kitti2015", "KITTI2015", 1, 2, (13.6705, 1.1962, 7.74)),
+        (
+            "FlyingChairs --validation_dataset_split all",
+            "FlyingChairs",
+            1,
+            6,
+            (4.3497, 1.3385, 7.30),
+        ),
     ],
 )
-def test_zero_flow_on_real_data(cli, register, shared, dataset, root, samples, epe):
+def test_raft_small_on_real_data(cli, shared, dataset, root, batch, samples, published):
+    flags = f"--evaluate -b {batch} --validation_dataset {dataset} --validation_dataset_root"
+    weights = shared / "data/weights/raft-small.pth"
+    assert not cli(flags, shared / "data/flow" / root, "--weights", weights).err
+    scores = result()["metrics"]
+    assert result()["samples"] == samples and result()["partial"]
+    assert (scores["zero_flow_EPE"], scores["EPE"]) == pytest.approx(
+        published[:2], abs=1e-4, rel=1e-4
+    )
+    assert scores["Fl"] == pytest.approx(published[2], abs=0.01)
+
+
+def test_zero_flow_on_kitti_2012(cli, register, shared):
     register("model", Constant)
-    flags = f"--evaluate --model Constant --validation_dataset {dataset} --validation_dataset_root"
-    assert "left out" not in cli(flags, shared / "data/flow" / root).err
-    assert result()["samples"] == samples
-    assert result()["metrics"]["EPE"] == pytest.approx(epe, abs=1e-4)
+    root = shared / "data/flow/KITTI2012"
+    flags = "--evaluate --model Constant --validation_dataset Kitti2012"
+    cli(flags, "--validation_dataset_root", root, "--save colour")
+    grey = "--validation_dataset_grey --validation_dataset_truth flow_noc"
+    cli(flags, "--validation_dataset_root", root, grey, "--save grey")
+    mean = sum(result(run)["metrics"]["EPE"] for run in ("colour", "grey")) / 2
+    assert mean == pytest.approx(31.2302, abs=1e-4)

@@ -3,7 +3,7 @@
 import codecs
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from runner import UserError, notice
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, warn_of_incomplete
@@ -14,6 +14,7 @@ _MARKS = {"train": "1", "validation": "2"}
 _SPLIT_BY_SLOT = {TRAINING: "train", "validation_dataset": "validation"}
 _FILE = re.compile(r"(\d+)_(?:img1\.ppm|img2\.ppm|flow\.flo)")
 _RELEASED_PAIRS = 22_872
+_LENGTHS = {"train": 22_232, "validation": 640, "all": _RELEASED_PAIRS}
 _LARGEST_SPLIT_FILE = 16 * 2**20
 
 
@@ -32,6 +33,7 @@ class FlyingChairs(PairFiles):
         split: Literal["train", "validation", "all"] | None = None,
         replicates: Replicates = 1,
         slot: str = TRAINING,
+        **augmentation: Any,
     ) -> None:
         root = find_root(
             Path(root),
@@ -49,7 +51,10 @@ class FlyingChairs(PairFiles):
             raise UserError(f"{split} needs {SPLIT_FILE} in or above {root}", parameter="split")
         elif wanted != "all":
             notice(f"There is no {SPLIT_FILE} in or above {root}, so every pair is used")
-        super().__init__(list(pairs.values()), replicates, slot)
+        super().__init__(list(pairs.values()), replicates, slot, **augmentation)
+        part = wanted if split_file else "all"
+        self.covers = ("FlyingChairs" if part == "all" else f"FlyingChairs/{part}",)
+        self.whole_length = _LENGTHS[part]
 
 
 def _list_pairs(root: Path) -> dict[int, Pair]:

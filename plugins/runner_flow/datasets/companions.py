@@ -1,6 +1,7 @@
 """Which data stands in for a slot that the user left alone."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from runner import Choice
 from runner_flow.datasets.pairs import TRAINING
@@ -22,7 +23,14 @@ def companion_dataset(slot: str, named: Mapping[str, Choice]) -> Choice | None:
 def _goes_with(choice: Choice, is_trained_on: bool) -> Choice | None:
     given, name = choice.parameters, choice.name.removeprefix("runner_flow.")
     if name in _SINTEL:
-        return Choice("MpiSintelClean", {"root": given["root"]})
+        return Choice("MpiSintelClean", {"root": given["root"]} | _split_of(given))
+    if is_trained_on and name in ("FlyingThingsClean", "FlyingThingsFinal"):
+        is_free = given["split"] != "test"
+        return Choice(choice.name, {"root": given["root"], "split": "test"}) if is_free else None
+    if is_trained_on and name == "ChairsSDHomTrain":
+        return Choice("ChairsSDHomTest", {key: given[key] for key in ("root", "upside_down")})
+    if name == "Spring" and _split_of(given):
+        return Choice(choice.name, {"root": given["root"]} | _split_of(given))
     if name == "FlyingChairs":
         if is_trained_on and given["split"] not in (None, "train"):
             return None
@@ -30,3 +38,7 @@ def _goes_with(choice: Choice, is_trained_on: bool) -> Choice | None:
     if name == "SyntheticFlow":
         return Choice(choice.name, {key: given[key] for key in ("max_motion", "layers", "seed")})
     return None
+
+
+def _split_of(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {} if given.get("split", "all") == "all" else {"split": given["split"]}

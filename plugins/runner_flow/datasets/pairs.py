@@ -1,19 +1,21 @@
 """The reader behind every dataset of files. A dataset itself only lists its pairs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from runner import UserError, at_least, warn
+from runner_flow.augmentation import TRAINING as TRAINING
+from runner_flow.augmentation import Augmented
 from runner_flow.formats import flow_size, frame_size, read_flow, read_frame
 
 Replicates = Annotated[int, at_least(1)]
-TRAINING = "training_dataset"
 # Enough for all of Sintel, in about half a second. Later pairs are checked as they are read.
 _PAIRS_CHECKED_AHEAD = 2000
 
@@ -24,16 +26,34 @@ class Pair(NamedTuple):
     flow: Path | None = None
 
 
-class PairFiles(Dataset[tuple[Tensor, Tensor | None]]):
+class Item(tuple[Tensor, Tensor | None]):
+    """Frames and flow, which is how it unpacks, with further tensors of their size by name."""
+
+    extras: Mapping[str, Tensor] = {}
+
+
+class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
     """Gives 3×2×H×W frames and 2×H×W flow, which is NaN where unknown and None if there is none.
 
     Args:
         pairs: The files.
-        replicates: How many times an epoch of training goes through the pairs.
-        slot: What the dataset is for. The engine fills this in.
+        replicates: How many times an epoch of training goes through the pairs, which is also the
+            set's weight in a mixture.
     """
 
-    def __init__(self, pairs: Sequence[Pair], replicates: int = 1, slot: str = TRAINING) -> None:
+    #: How many samples of truth a flow file may have along each side of a pixel.
+    truth_density: ClassVar[int] = 1
+    #: Labels for this data, from coarse to fine, which tell when weights have seen it.
+    covers: tuple[str, ...] = ()
+    #: How many pairs the published set has.
+    whole_length: int | None = None
+    #: How many files its benchmark's server takes.
+    submission_length: int | None = None
+
+    def __init__(
+        self, pairs: Sequence[Pair], replicates: int = 1, slot: str = TRAINING, **augmentation: Any
+    ) -> None:
+        super().__init__(slot, **augmentation)
         if replicates != 1 and slot != TRAINING:
             warn(f"--{slot}_replicates has no effect: outside training every pair counts once")
         self.pairs = pairs
@@ -44,35 +64,65 @@ class PairFiles(Dataset[tuple[Tensor, Tensor | None]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor | None]:
         pair = self._pair(index)
+        frames = self.read_frames(pair)
+        if pair.flow is None:
+            return frames, None
+        truth = torch.from_numpy(self.read_truth(pair.flow))
+        step = self._density(pair, frames.shape[2:], truth.shape[1:])
+        flow = truth[:, ::step, ::step]
+        if self.slot == TRAINING:
+            return self.augment(frames, flow)
+        item = Item((frames, flow))
+        item.extras = extras = self.read_extras(pair, flow)
+        if step > 1:
+            extras["fine_flow"] = F.pixel_unshuffle(truth[:, None], step).transpose(0, 1)
+        return item
+
+    def read_frames(self, pair: Pair) -> Tensor:
         first, second = read_frame(pair.first), read_frame(pair.second)
-        flow = read_flow(pair.flow) if pair.flow else None
-        _check_sizes(
-            pair, [array.shape[1:] for array in (first, second, flow) if array is not None]
-        )
-        frames = torch.from_numpy(np.stack([first, second], axis=1))
-        return frames, None if flow is None else torch.from_numpy(flow)
+        check_same_size(pair.first, first.shape[1:], pair.second, second.shape[1:])
+        return torch.from_numpy(np.stack([first, second], axis=1))
+
+    def read_truth(self, path: Path) -> np.ndarray:
+        return read_flow(path)
+
+    def read_extras(self, pair: Pair, flow: Tensor) -> dict[str, Tensor]:
+        """For scores only: `occluded`, an H×W mask of the pixels that frame 2 does not show."""
+        return {}
 
     def frame_paths(self, index: int) -> tuple[Path, Path]:
         return self._pair(index)[:2]
 
+    def truth_path(self, index: int) -> Path | None:
+        return self._pair(index).flow
+
     def check_headers(self) -> Iterator[tuple[Path, tuple[int, int]]]:
         """The first frame and the size of each leading pair, once its files' headers agree."""
         for pair in self.pairs[:_PAIRS_CHECKED_AHEAD]:
-            sizes = [frame_size(pair.first), frame_size(pair.second)]
-            _check_sizes(pair, [*sizes, flow_size(pair.flow)] if pair.flow else sizes)
-            yield pair.first, sizes[0]
+            size = frame_size(pair.first)
+            check_same_size(pair.first, size, pair.second, frame_size(pair.second))
+            if pair.flow:
+                self._density(pair, size, flow_size(pair.flow))
+            yield pair.first, size
+
+    def _density(self, pair: Pair, size: Sequence[int], truth_size: Sequence[int]) -> int:
+        if list(truth_size) == [self.truth_density * side for side in size]:
+            return self.truth_density
+        check_same_size(pair.first, size, pair.flow, truth_size)
+        return 1
 
     def _pair(self, index: int) -> Pair:
         return self.pairs[range(len(self))[index] % len(self.pairs)]
 
 
-def _check_sizes(pair: Pair, sizes: Sequence[tuple[int, ...]]) -> None:
-    for path, size in zip(pair[1:], sizes[1:], strict=False):
-        if size != sizes[0]:
-            raise UserError(
-                f"the sizes in a pair differ: {pair.first} is {sizes[0][0]}×{sizes[0][1]}, "
-                f"but {path} is {size[0]}×{size[1]} (height×width)"
-            )
+def check_same_size(
+    path: Path, size: Sequence[int], other: Path | None, other_size: Sequence[int]
+) -> None:
+    if tuple(size) != tuple(other_size):
+        raise UserError(
+            f"the sizes in a pair differ: {path} is {size[0]}×{size[1]}, "
+            f"but {other} is {other_size[0]}×{other_size[1]} (height×width)"
+        )
 
 
 def warn_of_incomplete(missing: Sequence[Path]) -> None:

@@ -2,11 +2,23 @@
 
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
 
 from runner import UserError
-from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, warn_of_incomplete
+from runner_flow.datasets import sintel_splits as splits
+from runner_flow.datasets.pairs import (
+    TRAINING,
+    Pair,
+    PairFiles,
+    Replicates,
+    check_same_size,
+    warn_of_incomplete,
+)
 from runner_flow.datasets.roots import find_root, names_in
+from runner_flow.formats import read_frame
 
 DEFAULT_ROOT = Path("MPI-Sintel/flow/training")
 _FOLDERS = ("clean", "final", "albedo", "flow", "flow_viz", "occlusions", "invalid")
@@ -17,48 +29,90 @@ class MpiSintel(PairFiles):
 
     Args:
         root: The `training` folder, or the unlabelled `test` one.
-        dstype: The rendering pass.
+        dstype: The rendering pass; both is clean and then final.
+        split: A published split. Training takes its training part, and all else the rest.
     """
+
+    submission_length = 2 * splits.TEST_PAIRS
 
     def __init__(
         self,
         root: Path = DEFAULT_ROOT,
-        dstype: Literal["clean", "final", "albedo"] = "clean",
+        dstype: Literal["clean", "final", "albedo", "both"] = "clean",
         replicates: Replicates = 1,
         slot: str = TRAINING,
+        split: splits.Split = "all",
+        **augmentation: Any,
     ) -> None:
-        sought = f"{dstype}/<scene>/frame_0001.png"
+        passes, trains = ("clean", "final") if dstype == "both" else (dstype,), slot == TRAINING
+        sought = " and ".join(f"{name}/<scene>/frame_0001.png" for name in passes)
         root = find_root(
             Path(root),
-            lambda folder: (folder / dstype).is_dir(),
+            lambda folder: all((folder / name).is_dir() for name in passes),
             sought,
             usual=("training", "flow/training"),
             inner=_FOLDERS,
             advice=f"a plain folder of frames needs --{slot} ImagesFromFolder",
         )
-        pairs = _list_pairs(root, dstype)
-        if not pairs:
+        listed = [pair for name in passes for pair in _list_pairs(root, name)]
+        if not listed:
             flow = " with flow/<scene>/frame_0001.flo" * (root / "flow").is_dir()
             raise UserError(f"found no pair of frames like {sought}{flow} in {root}", "root")
-        super().__init__(pairs, replicates, slot)
+        pairs = [pair for pair in listed if splits.is_in(split, trains, *_place(pair.first))]
+        if not pairs:
+            part = "training" if trains else "validation"
+            raise UserError(f"none of the {len(listed):,} pairs is in its {part} part", "split")
+        super().__init__(pairs, replicates, slot, **augmentation)
+        places = [_place(pair.first) for pair in pairs]
+        self.covers = tuple(dict.fromkeys(splits.label_of(*place) for place in places))
+        if any(scene in splits.PAIRS for scene, _ in places):  # and not one's own, laid out alike
+            self.whole_length = len(passes) * splits.length_of(split, trains)
+
+    def read_extras(self, pair: Pair, flow: Tensor) -> dict[str, Tensor]:
+        path = pair.first.parents[2] / "occlusions" / pair.first.parent.name / pair.first.name
+        if not path.is_file():
+            return {}
+        hidden = torch.from_numpy(read_frame(path)[0]) > 0
+        check_same_size(pair.first, flow.shape[1:], path, hidden.shape)
+        height, width = hidden.shape
+        x, y = flow[0] + torch.arange(width), flow[1] + torch.arange(height)[:, None]
+        return {"occluded": hidden | (x < 0) | (x > width - 1) | (y < 0) | (y > height - 1)}
+
+    def submission_name(self, index: int) -> Path:
+        first = self.frame_paths(index)[0]
+        scene, number = _place(first)
+        return Path(first.parents[1].name, scene, f"frame{number:04d}.flo")
 
 
 class MpiSintelClean(MpiSintel):
     """MPI-Sintel's clean pass."""
 
     def __init__(
-        self, root: Path = DEFAULT_ROOT, replicates: Replicates = 1, slot: str = TRAINING
+        self,
+        root: Path = DEFAULT_ROOT,
+        replicates: Replicates = 1,
+        slot: str = TRAINING,
+        **others: Any,
     ) -> None:
-        super().__init__(root, "clean", replicates, slot)
+        super().__init__(root, "clean", replicates, slot, **others)
 
 
 class MpiSintelFinal(MpiSintel):
     """MPI-Sintel's final pass, which adds blur and fog."""
 
     def __init__(
-        self, root: Path = DEFAULT_ROOT, replicates: Replicates = 1, slot: str = TRAINING
+        self,
+        root: Path = DEFAULT_ROOT,
+        replicates: Replicates = 1,
+        slot: str = TRAINING,
+        **others: Any,
     ) -> None:
-        super().__init__(root, "final", replicates, slot)
+        super().__init__(root, "final", replicates, slot, **others)
+
+
+def _place(frame: Path) -> tuple[str, int]:
+    """Its scene and number."""
+    return frame.parent.name, int(re.findall(r"\d+", frame.stem)[-1])
 
 
 def _list_pairs(root: Path, dstype: str) -> list[Pair]:

@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from runner import UserError, at_least, between
+from runner_flow.augmentation import Augmented
 from runner_flow.datasets.pairs import TRAINING, Replicates
 from runner_flow.datasets.scenes import render_scene
 
@@ -15,7 +16,7 @@ _USUAL_SIZE = (192, 256)
 _USUAL_LENGTH = {TRAINING: 1000, "validation_dataset": 64}
 
 
-class SyntheticFlow(Dataset[tuple[Tensor, Tensor]]):
+class SyntheticFlow(Augmented, Dataset[tuple[Tensor, Tensor]]):
     """Textured layers in random motion, with exact flow, made on the fly from no files.
 
     Training gets new scenes in every epoch. Validation and inference get a fixed series, which
@@ -28,8 +29,6 @@ class SyntheticFlow(Dataset[tuple[Tensor, Tensor]]):
         layers: The most objects in front of the background.
         seed: Picks the series of scenes.
         replicates: Multiplies the length of an epoch of training.
-        crop_size: The size of the crops in training. The engine fills this in.
-        slot: What the dataset is for. The engine fills this in.
     """
 
     def __init__(
@@ -42,7 +41,9 @@ class SyntheticFlow(Dataset[tuple[Tensor, Tensor]]):
         replicates: Replicates = 1,
         crop_size: tuple[int, int] = _USUAL_SIZE,
         slot: str = TRAINING,
+        **augmentation: Any,
     ) -> None:
+        super().__init__(slot, crop_size, **augmentation)
         self._trains = slot == TRAINING
         self._length = (length or _USUAL_LENGTH.get(slot, 8)) * (replicates if self._trains else 1)
         height, width = size or (crop_size if self._trains else _USUAL_SIZE)
@@ -61,4 +62,4 @@ class SyntheticFlow(Dataset[tuple[Tensor, Tensor]]):
         # The engine seeds torch for each sample, from the run's seed and the epoch.
         series = int(torch.randint(1, 2**62, ())) if self._trains else 0
         generator = np.random.default_rng([self._seed, range(len(self))[index], series])
-        return render_scene(generator, self._size, self._max_motion, self._layers)
+        return self.augment(*render_scene(generator, self._size, self._max_motion, self._layers))

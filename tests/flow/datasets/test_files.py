@@ -113,7 +113,7 @@ def test_a_split_that_cannot_be_made(marks, cause):
 
 
 @given(
-    marks=st.lists(st.sampled_from("12"), smallest_size=1),
+    marks=st.lists(st.sampled_from("12"), min_size=1),
     ending=st.sampled_from(["\n", "\r\n", "\r", " \n"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     trailing=st.integers(0, 3),

@@ -41,7 +41,10 @@ def test_an_odd_size_trains_under_each_loss_and_infers_alike(model_class):
     model, task = model_class(), FlowTask()
     frames, target = 255 * torch.rand(2, 3, 2, 37, 51), torch.randn(2, 2, 37, 51)
     frames[1] = 0  # no brightness error at all, whose norm must still have a gradient
-    output = task.forward(model.train(), frames)
+    for layer in model.train().modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):  # whose statistics would differ between modes
+            layer.eval()
+    output = task.forward(model, frames)
     values = [task.compute_loss(loss, output, target, {}) for loss in (L1Loss(), MultiScale())]
     sum(next(iter(value.values())) for value in values).backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())

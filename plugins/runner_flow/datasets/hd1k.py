@@ -1,0 +1,37 @@
+"""HD1K (Kondermann et al., CVPR Workshops 2016)."""
+
+from pathlib import Path
+from typing import Any
+
+from runner_flow.datasets.listing import found, neighbours, numbered
+from runner_flow.datasets.pairs import TRAINING, PairFiles, Replicates
+from runner_flow.datasets.roots import find_root, names_in
+
+
+class HD1K(PairFiles):
+    """Grey driving sequences at 1080×2560, with sparse ground truth.
+
+    Args:
+        root: The folder with hd1k_input and hd1k_flow_gt.
+    """
+
+    is_sparse = True
+    covers, whole_length = ("HD1K",), 1_047
+
+    def __init__(
+        self,
+        root: Path = Path("HD1K"),
+        replicates: Replicates = 1,
+        slot: str = TRAINING,
+        **augmentation: Any,
+    ) -> None:
+        sought = "hd1k_input/image_2/000000_0010.png with hd1k_flow_gt/flow_occ/"
+        inner = ("hd1k_input", "hd1k_flow_gt")
+        root = find_root(Path(root), lambda folder: (folder / inner[0]).is_dir(), sought, (), inner)
+        frames, flows = root / "hd1k_input/image_2", root / "hd1k_flow_gt/flow_occ"
+        sequences = dict.fromkeys(name.partition("_")[0] for name in names_in(flows))
+        patterns = [rf"{sequence}_(\d+)\.png" for sequence in sequences if sequence.isdecimal()]
+        pairs = (
+            pair for p in patterns for pair in neighbours(numbered(frames, p), numbered(flows, p))
+        )
+        super().__init__(found(pairs, sought, root), replicates, slot, **augmentation)

@@ -1,0 +1,90 @@
+"""KITTI 2012 (Geiger, Lenz and Urtasun, CVPR 2012) and 2015 (Menze and Geiger, CVPR 2015)."""
+
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from runner_flow.augmentation.photometry import grey as as_grey
+from runner_flow.datasets.listing import complete, numbered
+from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, check_same_size
+from runner_flow.datasets.roots import find_root
+from runner_flow.formats import read_flow
+
+_FIRST = r"(\d+)_10\.png"
+
+
+class Kitti2015(PairFiles):
+    """Street scenes with moving cars, and sparse ground truth.
+
+    Args:
+        root: The `training` folder, or the unlabelled `testing` one.
+        grey: Use grey frames: those of the grey camera in 2012, converted ones in 2015.
+        truth: All measured pixels, as published scores use, or those that stay visible.
+    """
+
+    is_sparse = True
+    _year: ClassVar[int] = 2015
+    _cameras: ClassVar[tuple[str, str]] = ("image_2", "image_2")  # in colour, in grey
+    _pairs: ClassVar[tuple[int, int]] = (200, 200)  # with ground truth, without
+    _submitted_in: ClassVar[str] = "flow"
+
+    def __init__(
+        self,
+        root: Path = Path("KITTI2015/training"),
+        grey: bool = False,
+        truth: Literal["flow_occ", "flow_noc"] = "flow_occ",
+        replicates: Replicates = 1,
+        slot: str = TRAINING,
+        **augmentation: Any,
+    ) -> None:
+        camera = self._cameras[grey]
+        sought = f"{camera}/000000_10.png and 000000_11.png"
+        root = find_root(
+            Path(root),
+            lambda folder: (folder / camera).is_dir(),
+            sought,
+            usual=("training",),
+            inner=(*self._cameras, "flow_occ", "flow_noc"),
+        )
+        labelled = any((root / name).is_dir() for name in ("flow_occ", "flow_noc"))
+        firsts = numbered(root / truth, _FIRST) | numbered(root / camera, _FIRST)
+        pairs = (
+            Pair(
+                root / camera / name,
+                root / camera / name.replace("_10.", "_11."),
+                root / truth / name if labelled else None,
+            )
+            for name in sorted(path.name for path in firsts.values())
+        )
+        listed = complete(pairs, sought + f" with {truth}/" * labelled, root)
+        super().__init__(listed, replicates, slot, **augmentation)
+        self.covers, self.whole_length = (f"KITTI {self._year}",), self._pairs[not labelled]
+        self.submission_length = self._pairs[1]
+        self._converts = grey and camera == self._cameras[0]
+
+    def read_frames(self, pair: Pair) -> Tensor:
+        frames = super().read_frames(pair)
+        return as_grey(frames).repeat(3, 1, 1, 1) if self._converts else frames
+
+    def read_extras(self, pair: Pair, flow: Tensor) -> dict[str, Tensor]:
+        assert pair.flow
+        path = pair.flow.parents[1] / "flow_noc" / pair.flow.name
+        if not path.is_file():
+            return {}
+        visible = torch.from_numpy(read_flow(path))
+        check_same_size(pair.flow, flow.shape[1:], path, visible.shape[1:])
+        return {"occluded": visible[0].isnan()}
+
+    def submission_name(self, index: int) -> Path:
+        return Path(self._submitted_in, self.frame_paths(index)[0].name)
+
+
+class Kitti2012(Kitti2015):
+    """Street scenes in which only the camera moves, with sparse ground truth."""
+
+    _year, _cameras, _pairs, _submitted_in = 2012, ("colored_0", "image_0"), (194, 195), ""
+
+    def __init__(self, root: Path = Path("KITTI2012/training"), **others: Any) -> None:
+        super().__init__(root, **others)

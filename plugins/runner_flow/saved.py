@@ -1,0 +1,109 @@
+"""`--predictions`: another tool's flow files, matched to a dataset's pairs by their names."""
+
+import csv
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner import Batch, UserError, notice
+from runner_flow.formats import read_flow
+from runner_flow.formats.flow_files import FORMATS
+from runner_flow.writer import frame_names
+
+_MOST_FILES = 2_000_000
+#: The deepest that a name has to go: FlyingThings3D's, from its pass down.
+_MOST_FOLDERS = 7
+
+
+class SavedFlow:
+    """Calling it gives a batch's prediction."""
+
+    def __init__(self, folder: Path, dataset: Any) -> None:
+        files = _flow_files(folder)
+        namings = [names for names in _namings(dataset) if len({*names}) == len(names)]
+        names = max(namings, key=lambda names: sum(name in files for name in names))
+        missing = [name for name in names if name not in files]
+        if len(missing) == len(names):
+            shortest = min(namings, key=lambda names: len(names[0].parts))
+            raise UserError(
+                f"none of its {len(files):,} flow files is named after a pair of this dataset, as "
+                f"{shortest[0]}.flo would be"
+            )
+        if missing:
+            raise UserError(
+                f"{len(missing):,} of {len(names):,} pairs have no file, such as {missing[0]}"
+            )
+        if names is namings[-1]:
+            _check_numbering(folder, files, dataset)
+        self._paths = [files[name] for name in names]
+        notice(f"Scoring files like {self._paths[0]}")
+
+    def __call__(self, batch: Batch) -> Tensor:
+        flows = []
+        for index, valid in zip(batch.indices, batch.extras["valid"], strict=True):
+            path = self._paths[index]
+            flow = torch.from_numpy(read_flow(path)).to(valid.device)
+            if flow.shape[1:] != valid.shape:
+                sizes = ["×".join(map(str, shape)) for shape in (flow.shape[1:], valid.shape)]
+                raise UserError(f"{path} is {sizes[0]}, but its pair is {sizes[1]} (height×width)")
+            if holes := int(flow[0, valid].isnan().sum()):
+                raise UserError(f"{path} has no flow at {holes:,} pixels that have ground truth")
+            flows.append(flow)
+        return torch.stack(flows)
+
+
+def _flow_files(folder: Path) -> dict[Path, Path]:
+    """By their path in the folder, without the extension."""
+    if not folder.is_dir():
+        raise UserError("there is no such folder")
+    files: dict[Path, Path] = {}
+    for count, path in enumerate(folder.rglob("[!.]*")):
+        if count > _MOST_FILES:
+            raise UserError(f"it is over the limit of {_MOST_FILES:,} files")
+        if path.suffix.lower() in FORMATS:
+            name = path.relative_to(folder).with_suffix("")
+            # A .png comes last: beside another format it is most likely a picture.
+            rivals = (path, files.get(name, path))
+            files[name] = min(rivals, key=lambda file: [*FORMATS].index(file.suffix.lower()))
+    return files
+
+
+def _namings(dataset: Any) -> Iterator[list[Path]]:
+    """Each way to name all pairs, the most telling first. The last is by number."""
+    indices = range(len(dataset))
+    for method in ("submission_name", "truth_path", "frame_paths"):
+        if hasattr(dataset, method):
+            answers = map(getattr(dataset, method), indices)
+            paths = [Path(a[0] if isinstance(a, tuple | list) else a) for a in answers]
+            parts = [path.with_suffix("").parts for path in paths]
+            for depth in range(_MOST_FOLDERS, 0, -1):
+                if depth <= len(parts[0]):
+                    yield [Path(*each[-depth:]) for each in parts]
+    yield [Path(f"{index:06d}") for index in indices]
+
+
+def _check_numbering(folder: Path, files: dict[Path, Path], dataset: Any) -> None:
+    """Numbers say nothing of the pairs: those of another split would be scored in silence."""
+    count = sum(str(name).isdecimal() for name in files)
+    if count != len(dataset):
+        raise UserError(f"its {count:,} numbered files are not those of {len(dataset):,} pairs")
+    if not (folder / "index.csv").is_file():
+        return
+    with (folder / "index.csv").open(encoding="utf-8-sig", errors="replace", newline="") as table:
+        try:
+            listed = {row.get("index"): row.get("frame1") for row in csv.DictReader(table)}
+        except csv.Error:
+            return  # another tool's
+    for index in range(len(dataset)):
+        theirs, ours = listed.get(str(index)), frame_names(dataset, index)[0]
+        # As far up as Sintel's pass, but no further: the data may have moved.
+        if theirs and ours and _ending(theirs) != _ending(ours):
+            raise UserError(f"by its index.csv, pair {index} is {theirs}, and here it is {ours}")
+
+
+def _ending(path: str) -> tuple[str, ...]:
+    parts = Path(path.replace("\\", "/")).parts
+    return parts[-3:] if {"clean", "final"} & {*parts[-3:-2]} else parts[-1:]

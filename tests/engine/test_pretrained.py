@@ -1,0 +1,134 @@
+"""Downloads, from a server on loopback."""
+
+import hashlib
+import io
+import shutil
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+
+import runner
+from runner_flow.models import RAFTSmall
+from support import Constant, flow_in, make_kitti, result
+
+SCORE = "--evaluate --model Published --validation_dataset Kitti2015 -nw 0"
+
+
+def saved(*flow):
+    contents = io.BytesIO()
+    torch.save({"module.flow": torch.tensor(flow)}, contents)
+    return contents.getvalue()
+
+
+FILES = {"/right.pth": saved(3.0, 4.0), "/still.pth": saved(0.0, 0.0)}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        contents, fault = FILES[self.path], self.server.fault
+        self.send_response(404 if fault == "absent" else 200)
+        self.send_header("Content-Length", str(len(contents)))
+        self.end_headers()
+        self.wfile.write({"cut": contents[:99], "other": contents[::-1]}.get(fault, contents))
+
+    def log_message(self, *arguments): ...
+
+
+@pytest.fixture(autouse=True)
+def server(isolated, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.fault = [], None
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        pretrained = {
+            name[1:-4]: runner.Pretrained(
+                f"http://127.0.0.1:{server.server_port}{name}",
+                hashlib.sha256(contents).hexdigest()[:8],
+                "CC0",
+                ("KITTI 2015",) * (name == "/right.pth"),
+            )
+            for name, contents in FILES.items()
+        }
+        runner.register(type("Published", (Constant,), {"pretrained": pretrained}))
+        make_kitti()
+        yield server
+        server.shutdown()
+
+
+def test_weights_are_downloaded_once(cli, server, monkeypatch):
+    cli(SCORE, "--pretrained --print_config")
+    assert not server.requests
+    for has_bar in (True, False):
+        monkeypatch.setattr(sys.stderr, "isatty", lambda: True, raising=False)
+        screen = cli(SCORE, "--pretrained")
+        assert "Licence: CC0" in screen.out and ("B/s" in screen.err) == has_bar
+        assert result()["metrics"]["EPE"] == 0 and "were trained on data in" in screen.err
+    assert "trained on" not in cli(SCORE, "--pretrained_name still").err
+    assert result()["metrics"]["EPE"] == 5 and server.requests == ["/right.pth", "/still.pth"]
+
+
+def test_fine_tuning_resumes_without_them(cli, server):
+    flags = "--model Published --pretrained --training_dataset Kitti2015 --crop_size 20 20 -nw 0"
+    cli(flags, "--total_epochs 1 --optimizer_lr 0 --resume")
+    assert flow_in("Published_checkpoint.pth.tar") == [3, 4]
+    shutil.rmtree("cache")
+    cli(flags, "--total_epochs 2 --resume")
+    assert len(server.requests) == 1 and "KITTI 2015, behind the weights" in cli("inspect work").out
+    cli("--config work/config.yaml --save again")
+    assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("absent", "Not Found"),
+        ("cut", "broke off after 99"),
+        ("other", "checksum is wrong"),
+        ("off", "refused"),
+    ],
+)
+def test_a_failed_download_says_which_file_to_put_where(cli, server, fault, cause):
+    server.fault = fault
+    if fault == "off":
+        server.shutdown()
+        server.server_close()
+    line = cli.refusal(SCORE, "--pretrained")
+    assert cause in line and "/right.pth some other way" in line
+    assert not [*Path("cache").rglob("*right.pth"), *Path("cache").rglob("*.partial")]
+    place = Path(line.partition("save it as ")[2])
+    place.write_bytes(FILES["/still.pth"])
+    assert "wrong checksum" in cli.refusal(SCORE, "--pretrained")
+    place.write_bytes(FILES["/right.pth"])
+    cli(SCORE, "--pretrained")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (
+            "--pretrained",
+            "no published weights for --model FlowNet2; there are for RAFT, RAFTSmall",
+        ),
+        ("--model Published --pretrained_name best", "has right, still, and not 'best'"),
+        ("--model Published --pretrained --weights a.pth", "exclude each other"),
+    ],
+)
+def test_refusals(cli, flags, cause):
+    assert cause in cli.refusal(flags)
+
+
+def test_a_published_file_is_known_by_its_name(cli):
+    name = RAFTSmall.pretrained["things"].path.name
+    torch.save(RAFTSmall().state_dict(), name)
+    cli(
+        "--weights",
+        name,
+        "--model_iterations 1 --total_steps 1 --crop_size 8 8 -b 1 -nw 0 --skip_validation",
+    )
+    assert "FlyingThings3D/train, behind" in cli("inspect work").out

@@ -1,0 +1,202 @@
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from runner_flow.formats import read_flow
+from support import (
+    SMALL,
+    Constant,
+    make_chairs,
+    make_kitti,
+    make_sintel,
+    make_spring,
+    result,
+    write_frame,
+    write_truth,
+)
+
+SCENES = [("alley_1", 3), ("cave_2", 2)]
+SINTEL = "--validation_dataset MpiSintelClean --validation_dataset_root sintel -nw 0"
+
+
+@pytest.fixture(autouse=True)
+def constant(isolated, register):
+    register("model", Constant)
+
+
+def table(screen):
+    return [" ".join(line.split()) for line in screen.out.splitlines()]
+
+
+def test_a_table_a_row_for_each_pair_and_the_worst_as_pictures(cli):
+    write_truth(make_sintel(scenes=SCENES) / "flow/alley_1/frame_0002.flo", vector=(0, 20))
+    second = f"--validation_dataset2 Kitti2015 --validation_dataset2_root {make_kitti()}"
+    rows = table(cli("--evaluate --model Constant --worst_pairs 2", SINTEL, second))
+    assert "samples 3 of 1,041 2 of 200" in rows
+    assert any(row.startswith("EPE_matched - 5.0000 ") for row in rows)
+    assert result()["metrics"]["validation2/Fl"] == 100 and result()["partial"]
+    with Path("work/validation-report/pairs.csv").open() as file:
+        pairs = list(csv.DictReader(file))
+    assert [(Path(row["frame1"]).stem[-1], float(row["EPE"])) for row in pairs] == [
+        ("1", 5),
+        ("2", 20),
+        ("1", 5),
+    ]
+    assert pairs[0]["EPE_s40"] == "" and pairs[0]["valid_pixels"] == "600"
+    pictures = sorted(Path("work/validation-report").glob("*.png"))
+    assert [p.name for p in pictures] == ["worst-1-pair-000001.png", "worst-2-pair-000000.png"]
+    assert Image.open(pictures[0]).getpixel((325, 70)) == (255, 255, 255)  # the error
+
+    cli("--evaluate --model Constant --worst_pairs 0", SINTEL)
+    assert [path.name for path in Path("work").glob("*-report/*")] == ["pairs.csv"]
+    assert Path("work/previous/1/validation2-report/pairs.csv").exists()
+
+
+def test_a_set_is_partial_only_if_some_of_it_is_left_out(cli):
+    make_sintel()  # one's own scenes
+    assert "partial" not in cli("--evaluate --model Constant", SINTEL).out.replace("_partial", "")
+    assert not result()["partial"]
+    screen = cli("--evaluate --model Constant -b 1 --validation_n_batches 2", SINTEL)
+    assert "samples 2 of 3" in table(screen) and "MpiSintelClean is partial" in screen.out
+
+
+@pytest.mark.parametrize(
+    ("trained", "scored", "warns"),
+    [
+        ("MpiSintelFinal", "MpiSintelClean", True),
+        ("MpiSintelFinal --training_dataset_split ptlflow", "MpiSintelClean", True),
+        (
+            "MpiSintelFinal --training_dataset_split ptlflow",
+            "MpiSintel --validation_dataset_split ptlflow",
+            False,
+        ),
+        ("FlyingChairs", "FlyingChairs", False),
+        ("FlyingChairs", "FlyingChairs --validation_dataset_split all", True),
+        ("FlyingChairs --training_dataset2 Kitti2015", "Kitti2015", True),
+        ("FlyingChairs", "Kitti2015", False),
+    ],
+)
+def test_scoring_on_data_that_was_trained_on_warns(cli, trained, scored, warns):
+    (
+        make_sintel("MPI-Sintel/flow/training", SCENES),
+        make_chairs("FlyingChairs_release"),
+        make_kitti(),
+    )
+    tiny = "--model Constant --crop_size 8 8 -nw 0 --total_epochs 1 --skip_validation"
+    cli(tiny, "--training_dataset", trained, "--save first")
+    cli(tiny, "--weights first --training_dataset SyntheticFlow --total_steps 1")
+    screen = cli("--evaluate -nw 0 --validation_dataset", scored)
+    assert ("were trained on data in" in screen.err) == warns
+    assert result("work/evaluation")["sets"]["validation"]["seen"] == warns
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{scene}/frame_000{n}.flo",
+        "flow/{scene}/frame_000{n}.PNG",
+        "clean/{scene}/frame000{n}.npy",
+        "{i:06d}.pfm",
+    ],
+)
+def test_saved_predictions_are_matched_by_name(cli, pattern):
+    root = make_sintel(scenes=SCENES)
+    for i, (scene, n) in enumerate([("alley_1", 1), ("alley_1", 2), ("cave_2", 1)]):
+        write_truth(root / f"flow/{scene}/frame_000{n}.flo", vector=(10 * i, 0))
+        name = Path("theirs", pattern.format(scene=scene, n=n, i=i))
+        write_truth(name, vector=(10 * i, 2))
+        if name.suffix != ".PNG":
+            write_frame(name.with_suffix(".png"))
+    screen = cli("--predictions theirs", SINTEL)
+    assert result()["metrics"]["EPE"] == 2 and "FlowNet2" not in screen.out and not screen.err
+    cli("--config work/config.yaml --save again")
+    assert result("again") == result()
+
+
+def test_our_own_output_scores_as_its_model_does(cli):
+    make_sintel(scenes=SCENES)
+    cli("--evaluate --model TinyFlow -b 1 --save direct", SINTEL)
+    cli("--inference --model TinyFlow --save_flow", SINTEL.replace("validation", "inference"))
+    flags = f"--evaluate --predictions work/inference/run.epoch-0-flow-field {SINTEL} --save saved"
+    cli(flags)
+    assert result("saved")["metrics"] | {"L1": 0} == result("direct")["metrics"] | {"L1": 0}
+    other_pass = flags.replace("Clean", "Final")
+    assert "by its index.csv, pair 0 is" in cli.refusal(other_pass)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "flags", "cause"),
+    [
+        (lambda: shutil.rmtree("theirs"), "", "--predictions theirs: there is no such folder"),
+        (Path("theirs/000001.flo").unlink, "", "1 of 3 pairs have no file, such as 000001"),
+        (lambda: write_truth("theirs/000003.flo"), "", "4 numbered files are not those of 3"),
+        (lambda: write_truth("theirs/000001.flo", (5, 5)), "", "is 5×5, but its pair is 20×30"),
+        (lambda: write_truth("theirs/000001.flo", vector=(np.nan, 0)), "", "no flow at 600 pixels"),
+        (lambda: None, "--predictions sintel/training/clean/cave_2", "is named after a pair"),
+        (lambda: None, "--model TinyFlow", "without a model"),
+        (lambda: None, "--weights a.pth", "exclude each other"),
+    ],
+)
+def test_saved_predictions_that_do_not_fit(cli, spoil, flags, cause):
+    make_sintel(scenes=SCENES)
+    for index in range(3):
+        write_truth(f"theirs/{index:06d}.flo")
+    spoil()
+    assert cause in cli.refusal("--predictions theirs", SINTEL, flags)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "make", "files", "needed"),
+    [
+        (
+            "MpiSintel --inference_dataset_dstype both",
+            lambda: make_sintel("s/test", [("wall", 2)], flow=False),
+            ["clean/wall/frame0001.flo", "final/wall/frame0001.flo"],
+            "1,104",
+        ),
+        (
+            "Kitti2015",
+            lambda: make_kitti(flow=False),
+            ["flow/000000_10.png", "flow/000001_10.png"],
+            "200",
+        ),
+        (
+            "Kitti2012",
+            lambda: make_kitti("k", "colored_0", 1, flow=False),
+            ["000000_10.png"],
+            "195",
+        ),
+        (
+            "Spring",
+            lambda: make_spring("spring/test", ["0003"], truth=None),
+            [
+                f"0003/flow_{way}_{camera}/flow_{way}_{camera}_000{number}.flo5"
+                for way, number in (("BW", 2), ("FW", 1))
+                for camera in ("left", "right")
+            ],
+            "3,960",
+        ),
+    ],
+)
+def test_submissions(cli, dataset, make, files, needed):
+    flags = "--inference --submission --model Constant --model_u 1.5 --model_v -2 -nw 0"
+    screen = cli(flags, "--inference_dataset", dataset, "--inference_dataset_root", make())
+    folder = Path("work/inference/run.epoch-0-submission")
+    assert sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.*")) == files
+    flow = read_flow(folder / files[0])
+    assert flow.shape == (2, 20, 30) and (flow.T == (1.5, -2)).all()
+    assert f"its benchmark takes {needed}" in screen.err and "ground truth" not in screen.err
+
+
+def test_submissions_that_a_server_would_refuse(cli):
+    flags = f"--inference --submission --model Constant --inference_dataset_root {make_sintel()}"
+    assert "has ground truth" in cli(flags).err
+    assert "whole frames" in cli.refusal(flags, "--inference_size 8 8")
+    assert "is not finite" in cli.refusal(flags, "--model_u inf")
+    assert "have a server" in cli.refusal(
+        SMALL, "--inference --submission --inference_dataset SyntheticFlow"
+    )

@@ -1,0 +1,44 @@
+"""The long recipes, for two steps a stage on generated files."""
+
+import pytest
+import torch
+
+from support import logged, make_chairs, make_hd1k, make_kitti, make_sintel, make_things
+
+REHEARSAL = "--stage_steps 2 --crop_size 24 32 -b 2 -nw 0 --log_frequency 1 --save work"
+
+
+@pytest.fixture(autouse=True)
+def data(isolated):
+    make_chairs("FlyingChairs_release"), make_things(), make_kitti(), make_hd1k()
+    make_sintel("MPI-Sintel/flow/training")
+
+
+def history(model):
+    entries = torch.load(f"work/{model}_checkpoint.pth.tar", weights_only=True)["history"]
+    return [
+        (entry["steps"], *(each["dataset"] for each in (entry, *entry.get("mixed_with", ()))))
+        for entry in entries
+    ]
+
+
+def test_raft(cli, signal_at):
+    flags = f"--config flow/raft {REHEARSAL} --model_iterations 2"
+    assert cli.attempt(flags, signal_at(5)).status == 143
+    cli("--resume work --callback none")
+    assert history("RAFT") == [
+        (2, "FlyingChairs"),
+        (2, "FlyingThingsClean", "FlyingThingsFinal"),
+        (2, "FlyingThingsClean", "MpiSintel", "Kitti2015", "HD1K"),
+        (2, "Kitti2015"),
+    ]
+    rates = [row["lr"] for row in logged(phase="training")[::2]]  # each starts a cycle of its own
+    assert [rate / rates[0] for rate in rates] == pytest.approx([1, 1.25 / 4, 1.25 / 4, 1 / 4])
+    norm = torch.load("work/RAFT_checkpoint.pth.tar", weights_only=True)["state_dict"]
+    assert norm["cnet.norm1.num_batches_tracked"] == 2  # frozen after the first stage
+
+
+def test_flownet2(cli):
+    cli("--config flow/flownet2 --no_checkpoints --checkpoint_frequency 0", REHEARSAL)
+    rows = logged(phase="training")
+    assert [row["lr"] for row in rows] == [1e-4, 1e-4, 1e-5, 1e-5] and "MultiScale-L2" in rows[0]

@@ -17,7 +17,7 @@ demo: install
 	@echo "For curves and pictures: $(BIN)/tensorboard --logdir work/demo"
 
 test: install
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -18,6 +18,7 @@ EXTRAS["dev"] = [
     "mypy~=2.5.0",
     "opencv-python-headless",
     "pytest",
+    "pytest-xdist",
     "ruff~=0.17.8",
     "setuptools>=77",
     "types-colorama",

@@ -36,7 +36,9 @@ def isolated(tmp_path, monkeypatch):
     console.reset()
     yield
     for name, module in list(sys.modules.items()):
-        if name == "plugins" or str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+        if name == "plugins" or str(getattr(module, "__dict__", {}).get("__file__")).startswith(
+            str(tmp_path)
+        ):
             del sys.modules[name]
 
 

@@ -14,7 +14,9 @@ _CAPTION_HEIGHT = 22
 _NARROWEST_CELL = 320
 
 
-def previews(prediction: Tensor, batch: Batch, row: int, widest: int, worst_error: float | None = None) -> dict[str, np.ndarray]:
+def previews(
+    prediction: Tensor, batch: Batch, row: int, widest: int, worst_error: float | None = None
+) -> dict[str, np.ndarray]:
     step = math.ceil(prediction.shape[-1] / widest)
 
     def thinned(tensor: Tensor) -> np.ndarray:

@@ -60,9 +60,7 @@ def show_table(config: Config, columns: Sequence[tuple[Scored, Mapping[str, floa
         if scored.is_partial:
             notice(f"{scored.dataset} is partial: its scores are not those of the whole set")
         if scored.seen:
-            warn(
-                f"these weights were trained on data in {scored.dataset}, which flatters them"
-            )
+            warn(f"these weights were trained on data in {scored.dataset}, which flatters them")
 
 
 def _count(scored: Scored) -> str:

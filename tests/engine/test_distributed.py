@@ -84,6 +84,9 @@ def test_seven_pairs_are_each_scored_and_written_once(cli):
     on_two_ranks(f"{flags} --save ranks")
     assert result("ranks")["samples"] == 7
     assert result("ranks")["metrics"] == pytest.approx(result("one")["metrics"], rel=1e-6)
+    one, ranks = (sorted(Path(run, "validation-report").iterdir()) for run in ("one", "ranks"))
+    assert [path.name for path in ranks] == [path.name for path in one] and len(ranks) == 6
+    assert len(ranks[0].read_text().splitlines()) == 1 + 7
     fields = Path("ranks/inference/run.epoch-0-flow-field")
     names = [f"{index:06d}.flo" for index in range(7)]
     assert sorted(path.name for path in fields.glob("*.flo")) == names
@@ -111,7 +114,8 @@ def test_a_stopped_run_goes_on_exactly_through_a_stage_that_unfreezes(cli):
     assert same_weights(f"whole/{name}", f"work/{name}")
     # BatchNorm's statistics differ by rank; the score must be that of the saved ones.
     on_two_ranks("--evaluate --plugin awkward_plugin.py -nw 0 -b 1 --resume work/" + name)
-    assert result("work/evaluation")["metrics"] == pytest.approx(result()["metrics"], rel=1e-6)
+    trained, evaluated = result()["metrics"], result("work/evaluation")["metrics"]
+    assert {name: evaluated[name] for name in trained} == pytest.approx(trained, rel=1e-6)
 
 
 def test_a_bad_file_on_one_rank_ends_both_with_its_cause():

@@ -85,7 +85,7 @@ def test_a_finished_run_is_only_validated(cli):
     before = contents("work")
     assert "so it is only validated" in cli("--resume work").out
     assert before.items() <= contents("work").items()
-    assert result("work/evaluation")["metrics"] == result()["metrics"]
+    assert result("work/evaluation")["metrics"].items() >= result()["metrics"].items()
 
 
 def test_other_validation_data_starts_a_new_best(cli):

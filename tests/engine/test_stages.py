@@ -95,7 +95,7 @@ def test_a_checkpoint_is_scored_with_the_settings_of_its_stage(cli):
     cli(recipe(THREE))
     for flags in (f"--evaluate --resume work/{LATEST} -b 1", "--resume"):
         cli(flags)
-        assert result("work/evaluation")["metrics"] == result()["metrics"]
+        assert result("work/evaluation")["metrics"].items() >= result()["metrics"].items()
 
 
 def test_total_steps_caps_the_stages(cli):

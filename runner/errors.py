@@ -66,6 +66,8 @@ def describe_fault(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.filename:
         frames.append((error.filename, error.lineno))
         text = error.msg
+    if text.startswith("source code") and "null bytes" in text:
+        return "Python cannot read a file of it; save that as UTF-8, not UTF-16"
     ours = (str(Path(__file__).parent) + os.sep, "<")
     others = [frame for frame in frames if not frame[0].startswith(ours)]
     is_library = re.compile(rf"^{re.escape(sysconfig.get_path('stdlib'))}|(site|dist)-packages")

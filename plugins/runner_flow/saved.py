@@ -1,6 +1,6 @@
 """`--predictions`: another tool's flow files, matched to a dataset's pairs by their names."""
 
-import csv
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from runner_flow.formats.flow_files import FORMATS
 from runner_flow.writer import frame_names
 
 _MOST_FILES = 2_000_000
+_LARGEST_INDEX = 2**30
 #: The deepest that a name has to go: FlyingThings3D's, from its pass down.
 _MOST_FOLDERS = 7
 
@@ -90,20 +91,29 @@ def _check_numbering(folder: Path, files: dict[Path, Path], dataset: Any) -> Non
     count = sum(str(name).isdecimal() for name in files)
     if count != len(dataset):
         raise UserError(f"its {count:,} numbered files are not those of {len(dataset):,} pairs")
-    if not (folder / "index.csv").is_file():
-        return
-    with (folder / "index.csv").open(encoding="utf-8-sig", errors="replace", newline="") as table:
-        try:
-            listed = {row.get("index"): row.get("frame1") for row in csv.DictReader(table)}
-        except csv.Error:
-            return  # another tool's
-    for index in range(len(dataset)):
-        theirs, ours = listed.get(str(index)), frame_names(dataset, index)[0]
-        # As far up as Sintel's pass, but no further: the data may have moved.
-        if theirs and ours and _ending(theirs) != _ending(ours):
-            raise UserError(f"by its index.csv, pair {index} is {theirs}, and here it is {ours}")
+    rows = _index_rows(folder / "index.csv")
+    if not rows:
+        notice("Nothing but their numbers says which pairs these files are for")
+    for index in range(len(dataset)) if rows else ():
+        frames = frame_names(dataset, index)
+        if not all(_ending(frame) in rows.get(index, "") for frame in frames):
+            raise UserError(f"by its index.csv, {index:06d}.flo is not for the pair {frames[0]}")
 
 
-def _ending(path: str) -> tuple[str, ...]:
-    parts = Path(path.replace("\\", "/")).parts
-    return parts[-3:] if {"clean", "final"} & {*parts[-3:-2]} else parts[-1:]
+def _index_rows(path: Path) -> dict[int, str]:
+    """Each file's row as text, so that it does not matter how a spreadsheet has saved it."""
+    try:
+        with path.open("rb") as file:
+            text = file.read(_LARGEST_INDEX).replace(b"\0", b"").decode("utf-8", "surrogateescape")
+    except OSError:
+        return {}
+    lines = text.replace("\\", "/").replace('""', '"').splitlines()
+    return {
+        int(name[1]): line for line in lines if (name := re.search(r"\b(\d{6,9})\.flo\b", line))
+    }
+
+
+def _ending(path: str) -> str:
+    """As far up as Sintel's pass, but no further: the data may have moved."""
+    parts = Path(path).parts
+    return "/".join(parts[-3:] if {"clean", "final"} & {*parts[-3:-2]} else parts[-1:])

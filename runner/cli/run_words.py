@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 
 from runner.cli.arguments import dataset_flags_in_full
-from runner.components.discovery import recipes
 from runner.components.lookup import names
+from runner.components.recipes import recipes
 from runner.components.text import Words
 from runner.config.config import COMMAND_LINE, Config, Layer
 from runner.config.files import with_config_files

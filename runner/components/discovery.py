@@ -59,7 +59,7 @@ _local_is_off: ContextVar[bool] = ContextVar("local_is_off", default=False)
 def discover(named: Sequence[str] = (), local: bool = True) -> None:
     """Load what is not loaded yet, and forget the local plugins that no longer apply."""
     import_module("runner.builtin")
-    for entry in _entry_points():
+    for entry in installed_plugins():
         _load(entry.module, entry.load, key=entry.value, is_installed=True)
     paths = local_paths() if local else []
     for plugin in plugins():
@@ -105,21 +105,8 @@ def shown(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def recipes(named: Sequence[str] = (), local: bool = False) -> dict[str, Path]:
-    """The files in each plugin package's recipes/, by names like "flow/quickstart"."""
-    folders = {entry.name: location_of(entry.module) for entry in _entry_points()}
-    installed = {entry.module for entry in _entry_points()}
-    own = [*(local_paths() if local else []), *(plugin_path(n) or location_of(n) for n in named)]
-    folders = {path.name: path for path in own if path and path.name not in installed} | folders
-    return {
-        f"{name}/{path.stem}": path
-        for name, folder in folders.items()
-        for path in sorted(folder.glob("recipes/[!._]*.*") if folder else [])
-    }
-
-
 @cache
-def _entry_points() -> list[EntryPoint]:
+def installed_plugins() -> list[EntryPoint]:
     return sorted(entry_points(group=_GROUP), key=lambda entry: (not _is_ours(entry), entry.name))
 
 
@@ -128,7 +115,7 @@ def _is_ours(entry: EntryPoint) -> bool:
 
 
 def _load_local(path: Path) -> None:
-    if any(entry.module == path.name and _is_ours(entry) for entry in _entry_points()):
+    if any(entry.module == path.name and _is_ours(entry) for entry in installed_plugins()):
         return  # a checkout of runner shows the built-in plugins again
     if any(plugin.path == path for plugin in plugins()):
         return

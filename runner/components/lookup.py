@@ -122,7 +122,7 @@ def _definer(name: str, files: Iterable[Path]) -> Path | None:
     for file in files:
         try:
             with file.open(encoding="utf-8", errors="replace") as source:
-                if pattern.search(source.read(_LONGEST_SOURCE)):
+                if pattern.search(source.read(_LONGEST_SOURCE).replace("\0", "")):
                     return file
         except OSError:
             continue

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.components.discovery import recipes
+from runner.components.recipes import recipes
 from runner.config.config import Layer
 from runner.config.options import ALIASES, PLUGIN_FLAGS
 from runner.config.resolve import STAGES, resolve_options

@@ -61,7 +61,10 @@ def resolve_stages(layers: Sequence[Layer]) -> list[Stage]:
     listing = [position for position, layer in enumerate(layers) if STAGES in layer.values]
     entries = _entries(layers[listing[-1]]) if listing else []
     if not entries:
-        return [Stage(resolve(layers))]
+        config = resolve(layers)
+        if config.options.stage_steps:
+            raise UserError("--stage_steps: this run has no stages; --total_steps limits it")
+        return [Stage(config)]
     below, above = list(layers[: listing[-1] + 1]), layers[listing[-1] + 1 :]
     owner, stages = below[-1], []
     for number, entry in enumerate(entries, start=1):

@@ -19,8 +19,8 @@ from runner.engine.assembly import assemble
 from runner.engine.checkpoints import Checkpoint, as_checkpoint
 from runner.engine.devices import choose_devices, set_determinism
 from runner.engine.folder import RunFolder, locked
+from runner.engine.history import note_data
 from runner.engine.inheritance import as_command, importing_flags
-from runner.engine.mixture import members_of
 from runner.engine.origin import Origin, configure
 from runner.engine.parts import Parts
 from runner.engine.plan import make_plan
@@ -151,34 +151,10 @@ def _run_stage(
     callbacks = broadcast_to([*recorders, *parts.callbacks.values()])
     set_determinism(parts.config.options.deterministic)
     if parts.updater:
-        _note_data(parts, progress)
+        note_data(parts, progress)
         Trainer(parts, progress, callbacks, stop).train()
     else:
         Scorer(parts, callbacks, stop).validate(progress)
-
-
-def _note_data(parts: Parts, progress: Progress) -> None:
-    """Start a new entry in the weights' history, unless the last is of the same data."""
-    stored, members = parts.plan.stored[progress.stage], members_of(parts.feeds["training"].dataset)
-    entry, *others = (
-        {
-            "dataset": stored[slot],
-            "parameters": {
-                f.removeprefix(f"{slot}_"): v for f, v in stored.items() if f.startswith(f"{slot}_")
-            },
-            "samples": len(dataset),
-        }
-        for slot, dataset in members.items()
-    )
-    entry |= {"mixed_with": others} if others else {}
-    if covers := [label for data in members.values() for label in getattr(data, "covers", ())]:
-        entry["covers"] = list(dict.fromkeys(map(str, covers)))
-    if not (
-        progress.step
-        and progress.history
-        and entry | {"steps": 0} == progress.history[-1] | {"steps": 0}
-    ):
-        progress.history.append(entry | {"steps": 0})
 
 
 def _say_plugins() -> None:

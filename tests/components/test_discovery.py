@@ -81,8 +81,8 @@ ALL_OWN = (
 
 
 def install(monkeypatch, name, value):
-    entries = [*discovery._entry_points(), EntryPoint(name, value, "runner.plugins")]
-    monkeypatch.setattr(discovery, "_entry_points", lambda: entries)
+    entries = [*discovery.installed_plugins(), EntryPoint(name, value, "runner.plugins")]
+    monkeypatch.setattr(discovery, "installed_plugins", lambda: entries)
     monkeypatch.syspath_prepend("site")
 
 
@@ -206,6 +206,13 @@ def test_a_broken_plugin_is_an_error_only_when_chosen(cli, monkeypatch, fault, c
     for name in ("Net", "mine.Net"):
         assert cli.refusal(flags, "--model", name).endswith(cause)
     assert "did you mean TinyFlow?" in cli.refusal(flags, "--model TinyFlo")
+
+
+def test_files_as_windows_saves_them(cli):
+    write_plugin("").write_bytes(NET.replace("\n", "\r\n").encode("utf-8-sig"))
+    Path("plugins/wide.py").write_text(NET.replace("Net", "Wide"), "utf-16")
+    assert "model_kernel: 1" in cli("--model Net --print_config").out
+    assert "save that as UTF-8" in cli.refusal("--model Wide")
 
 
 def test_a_clash_names_both_sources_and_a_qualified_name_picks_one(cli):

@@ -23,10 +23,11 @@ def test_an_epoch_takes_each_set_by_its_weight(cli, register, mixed):
             seen.extend(bool(mask.all()) for batch in batches for mask in batch.extras["valid"])
 
     register("callback", Watch)
-    screen = cli(mixed, "-b 3 --callback Watch")
+    screen = cli(mixed, "-b 3 --callback Watch --training_dataset2_colour 0.1")
     assert "Mixture: 9 samples; 33.3% MpiSintelFinal, 66.7% Kitti2015" in screen.out
     assert Counter(seen) == {True: 3, False: 6} and seen != sorted(seen, reverse=True)
-    assert " and 6 samples of Kitti2015 (" in cli("inspect work").out
+    shown = cli("inspect work").out
+    assert " and 6 samples of Kitti2015 (" in shown and "replicates 3, colour 0.1)" in shown
 
 
 def test_it_resumes_exactly(cli, mixed, signal_at):

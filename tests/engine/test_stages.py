@@ -98,6 +98,12 @@ def test_a_checkpoint_is_scored_with_the_settings_of_its_stage(cli):
         assert result("work/evaluation")["metrics"].items() >= result()["metrics"].items()
 
 
+def test_stage_steps_cuts_each_stage(cli):
+    cli(recipe(THREE), "--stage_steps 1")
+    assert result()["step"] == 3
+    assert "has no stages" in cli.refusal("--stage_steps 1")
+
+
 def test_total_steps_caps_the_stages(cli):
     cli(recipe(THREE), "--total_steps 4")
     assert result()["step"] == 4

@@ -125,7 +125,12 @@ def test_our_own_output_scores_as_its_model_does(cli):
     cli(flags)
     assert result("saved")["metrics"] | {"L1": 0} == result("direct")["metrics"] | {"L1": 0}
     other_pass = flags.replace("Clean", "Final")
-    assert "by its index.csv, pair 0 is" in cli.refusal(other_pass)
+    index = Path("work/inference/run.epoch-0-flow-field/index.csv")
+    resaved = "Title\n" + index.read_text().replace(",", ";").replace("/", "\\")
+    for contents in (index.read_bytes(), resaved.encode("utf-16")):
+        index.write_bytes(contents)
+        assert "Nothing but their numbers" not in cli(flags).out
+        assert "by its index.csv, 000000.flo is not for" in cli.refusal(other_pass)
 
 
 @pytest.mark.parametrize(

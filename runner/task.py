@@ -87,6 +87,10 @@ class Task:
         """
         return None
 
+    def matching_settings(self, validation: Choice, training: Choice) -> Mapping[str, Any]:
+        """What a validation set takes over from a training set, unless the user has set it."""
+        return {}
+
     def check_dataset(self, dataset: Any, phase: str) -> None:
         """Raise `UserError` now for what would otherwise stop the run much later."""
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from runner import Batch
+from runner import Batch, warn
 from runner_flow.formats import write_picture
 from runner_flow.metrics import METRICS, Pixels
 from runner_flow.previews import previews, sheet
@@ -21,11 +21,12 @@ class FlowReport:
         self._totals = {name: metric() for name, metric in METRICS.items()}
         self._rows: dict[int, dict[str, float | None]] = {}
         self._pictures: dict[int, dict[str, np.ndarray]] = {}
-        self._worst_pairs = worst_pairs
+        self._worst_pairs, self._with_occlusions = worst_pairs, 0
 
     def update(self, prediction: Tensor, batch: Batch) -> None:
         for row, index in enumerate(batch.indices):
             pixels = Pixels.of(prediction, batch, row)
+            self._with_occlusions += pixels.occluded is not None
             scores = self._rows[index] = {"valid_pixels": len(pixels.error)}
             for name, metric in METRICS.items():
                 own = metric()
@@ -42,10 +43,16 @@ class FlowReport:
         for name, total in self._totals.items():
             total.merge(other._totals[name])
         self._rows |= other._rows
+        self._with_occlusions += other._with_occlusions
         self._keep_worst(self._pictures | other._pictures)
 
     def finish(self, folder: Path, dataset: Any) -> None:
         rows = [(i, *frame_names(dataset, i), *self._rows[i].values()) for i in sorted(self._rows)]
+        if 0 < self._with_occlusions < len(rows):
+            warn(
+                f"only {self._with_occlusions:,} of {len(rows):,} pairs tell what is occluded, and "
+                "EPE_matched and EPE_unmatched are of those"
+            )
         header = ("index", "frame1", "frame2", "valid_pixels", *METRICS)
         write_table(folder / "pairs.csv", [header, *rows])
         for rank, (index, pictures) in enumerate(self._pictures.items(), start=1):

@@ -1,5 +1,6 @@
 """`--predictions`: another tool's flow files, matched to a dataset's pairs by their names."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,9 @@ _MOST_FILES = 2_000_000
 _LARGEST_INDEX = 2**30
 #: The deepest that a name has to go: FlyingThings3D's, from its pass down.
 _MOST_FOLDERS = 7
+_TELLING = re.compile(
+    r"(train|test)(ing)?|val|clean|final|frames_\w+|image_\w+|colored_0|other-data"
+)
 
 
 class SavedFlow:
@@ -25,13 +29,18 @@ class SavedFlow:
     def __init__(self, folder: Path, dataset: Any) -> None:
         files = _flow_files(folder)
         namings = [names for names in _namings(dataset) if len({*names}) == len(names)]
-        names = max(namings, key=lambda names: sum(name in files for name in names))
+
+        def fit(names: list[Path]) -> tuple[int, int]:
+            found = [files[name] for name in names if name in files]
+            return len(found), sum(file.suffix.lower() != ".png" for file in found)
+
+        names = max(namings, key=fit)
         missing = [name for name in names if name not in files]
         if len(missing) == len(names):
-            shortest = min(namings, key=lambda names: len(names[0].parts))
+            shortest = min(namings[:-1] or namings, key=lambda names: len(names[0].parts))
             raise UserError(
-                f"none of its {len(files):,} flow files is named after a pair of this dataset, as "
-                f"{shortest[0]}.flo would be"
+                f"no file is named after a pair: it has {min(files.values()).relative_to(folder)}, "
+                f"where {shortest[0]}.flo or {namings[-1][0]}.flo would do"
             )
         if missing:
             raise UserError(
@@ -39,6 +48,9 @@ class SavedFlow:
             )
         if names is namings[-1]:
             _check_numbering(folder, files, dataset)
+        passes = {folder.resolve().name, *Path(frame_names(dataset, 0)[0]).parts[-3:-2]}
+        if passes == {"clean", "final"}:
+            raise UserError("it is named after Sintel's other pass; name the folder above it")
         self._paths = [files[name] for name in names]
         notice(f"Scoring files like {self._paths[0]}")
 
@@ -61,14 +73,18 @@ def _flow_files(folder: Path) -> dict[Path, Path]:
     if not folder.is_dir():
         raise UserError("there is no such folder")
     files: dict[Path, Path] = {}
-    for count, path in enumerate(folder.rglob("[!.]*")):
+    walk = os.walk(folder, followlinks=True)
+    paths = (Path(place, name) for place, folders, names in walk for name in (*folders, *names))
+    for count, path in enumerate(paths):
         if count > _MOST_FILES:
             raise UserError(f"it is over the limit of {_MOST_FILES:,} files")
-        if path.suffix.lower() in FORMATS:
+        if path.suffix.lower() in FORMATS and not path.name.startswith("."):
             name = path.relative_to(folder).with_suffix("")
             # A .png comes last: beside another format it is most likely a picture.
             rivals = (path, files.get(name, path))
             files[name] = min(rivals, key=lambda file: [*FORMATS].index(file.suffix.lower()))
+    if not files:
+        raise UserError(f"it holds no flow file ({', '.join(FORMATS)})")
     return files
 
 
@@ -114,6 +130,7 @@ def _index_rows(path: Path) -> dict[int, str]:
 
 
 def _ending(path: str) -> str:
-    """As far up as Sintel's pass, but no further: the data may have moved."""
-    parts = Path(path).parts
-    return "/".join(parts[-3:] if {"clean", "final"} & {*parts[-3:-2]} else parts[-1:])
+    """From the folder that tells its split, pass or camera: the data as a whole may have moved."""
+    parts = Path(path).parts[-_MOST_FOLDERS + 1 :]
+    start = next((place for place, part in enumerate(parts) if _TELLING.fullmatch(part)), -1)
+    return "/".join(parts[start:])

@@ -14,6 +14,7 @@ from runner import Batch, Choice, Report, Rule, Sample, Task, UserError, Writer,
 from runner_flow import old_convention, trials
 from runner_flow.cropping import crop_window
 from runner_flow.datasets import companion_dataset
+from runner_flow.datasets.companions import matching_split
 from runner_flow.datasets.pairs import PairFiles
 from runner_flow.models import recognise_model
 from runner_flow.padding import Padding
@@ -85,6 +86,9 @@ class FlowTask(Task):
 
     def fallback_dataset(self, slot: str, named: Mapping[str, Choice]) -> Choice | None:
         return companion_dataset(slot, named)
+
+    def matching_settings(self, validation: Choice, training: Choice) -> Mapping[str, Any]:
+        return matching_split(validation, training)
 
     def check_dataset(self, dataset: Any, phase: str) -> None:
         if self._submits and phase == "inference":

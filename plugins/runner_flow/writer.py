@@ -45,7 +45,7 @@ class FlowWriter:
                 write_table(folder / "index.csv", [("index", "file", "frame1", "frame2"), *rows])
         needed = getattr(self._dataset, "submission_length", None)
         if self._submission and needed and len(indices) != needed:
-            warn(f"the submission has {len(indices):,} files, and its benchmark takes {needed:,}")
+            warn(f"this benchmark takes {needed:,} files, and the submission has {len(indices):,}")
 
 
 def frame_names(dataset: Any, index: int) -> list[str]:

@@ -115,7 +115,7 @@ def _build_updater(parts: Parts, progress: Progress) -> Updater:
             flag = "early_stop" if config.options.early_stop else "scheduler"
             raise UserError(f"--{flag} {config[flag]} needs validation, and this run has none")
         scheduled = f", {config['scheduler']} by {schedule.unit}" if config["scheduler"] else ""
-        notice(f"{config['optimizer']}{scheduled}; {steps:,} steps")
+        notice(f"{config['optimizer']}{scheduled}; {steps:,} step{'s' * (steps != 1)}")
         return Updater(config, network, optimizer, schedule, parts.devices)
 
 

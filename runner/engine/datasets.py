@@ -1,18 +1,21 @@
 """Which phases a run has, and the dataset of each."""
 
+from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import Dataset
 
 from runner.components.text import to_text
-from runner.config.config import COMMAND_LINE, FALLBACK, Config, Layer
+from runner.config.config import COMMAND_LINE, DEFAULT, FALLBACK, Config, Layer
 from runner.config.resolve import resolve
 from runner.config.slots import Slot
 from runner.console import notice, warn
 from runner.engine.build import blamed, build
+from runner.engine.coverage import labels_of, overlap
 from runner.engine.devices import Devices
-from runner.engine.mixture import Mixture
+from runner.engine.mixture import Mixture, members_of
 from runner.engine.randomness import preserved_randomness
 from runner.errors import MissingData, UserError
 from runner.samples import Sample
@@ -23,6 +26,7 @@ MOST_SAMPLES = 100_000_000
 
 def build_datasets(config: Config, task: Task, devices: Devices) -> tuple[Config, dict[str, Any]]:
     """Datasets by names such as "training", and the config with the fallbacks that were taken."""
+    config = _matched(config, task) if config.options.trains else config
     wanted = wanted_slots(config)
     _check_unused_paths(config, wanted)
     datasets = {}
@@ -47,7 +51,29 @@ def build_datasets(config: Config, task: Task, devices: Devices) -> tuple[Config
         meant_inference = phase != "inference" and not config.left_alone("inference_dataset")
         advice = "add --inference to run on the inference set" * meant_inference
         raise UserError(f"there is no data for {phase}; {advice or f'name some with --{name}'}")
+    _note_overlaps(datasets)
     return config, datasets
+
+
+def _matched(config: Config, task: Task) -> Config:
+    filled = [slot for slot in config.slots_of_kind("dataset") if config[slot.name]]
+    values = {
+        f"{scored.name}_{name}": value
+        for scored, trained in product(filled, filled)
+        if (scored.phase, trained.phase) == ("validation", "training")
+        for name, value in task.matching_settings(
+            config.choice(scored.name), config.choice(trained.name)
+        ).items()
+        if config.settings[f"{scored.name}_{name}"].source == DEFAULT
+    }
+    return resolve([*config.layers, Layer(FALLBACK, values)]) if values else config
+
+
+def _note_overlaps(datasets: Mapping[str, Any]) -> None:
+    trained_on = labels_of(members_of(datasets.get("training")).values())
+    for name, dataset in datasets.items():
+        if name.startswith("validation") and overlap(trained_on, labels_of([dataset])):
+            notice(f"{name.capitalize()} has scenes that are trained on, which flatters its scores")
 
 
 def _mixed(members: dict[str, Any], config: Config) -> Mixture:

@@ -8,6 +8,7 @@ from runner.components.lookup import candidates
 from runner.components.signature import summary_of
 from runner.config.config import Config
 from runner.console import console, notice, warn
+from runner.engine.coverage import labels_of, overlap
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,8 @@ class Scored:
         cls, name: str, dataset: Any, samples: int, history: Sequence[Mapping[str, Any]]
     ) -> "Scored":
         whole = max(len(dataset), getattr(dataset, "whole_length", None) or 0)
-        trained_on = [f"{label}/" for entry in history for label in entry.get("covers", ())]
-        own = [f"{label}/" for label in getattr(dataset, "covers", ())]
-        seen = any(a.startswith(b) or b.startswith(a) for a in trained_on for b in own)
-        return cls(name, samples, whole, seen)
+        trained_on = [label for entry in history for label in entry.get("covers", ())]
+        return cls(name, samples, whole, overlap(trained_on, labels_of([dataset])))
 
     @property
     def is_partial(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner.config.config import Config
+from runner.engine.coverage import labels_of
 from runner.engine.mixture import members_of
 from runner.engine.parts import Parts
 from runner.engine.progress import Progress
@@ -14,8 +15,8 @@ def note_data(parts: Parts, progress: Progress) -> None:
     stored, members = parts.plan.stored[progress.stage], members_of(parts.feeds["training"].dataset)
     entry, *others = (_entry(slot, data, stored, parts.config) for slot, data in members.items())
     entry |= {"mixed_with": others} if others else {}
-    if covers := [label for data in members.values() for label in getattr(data, "covers", ())]:
-        entry["covers"] = list(dict.fromkeys(map(str, covers)))
+    if covers := labels_of(members.values()):
+        entry["covers"] = covers
     entry["steps"] = 0
     if not (progress.step and progress.history and progress.history[-1] | {"steps": 0} == entry):
         progress.history.append(entry)

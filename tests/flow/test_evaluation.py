@@ -14,6 +14,7 @@ from support import (
     make_kitti,
     make_sintel,
     make_spring,
+    make_things,
     result,
     write_frame,
     write_truth,
@@ -141,7 +142,13 @@ def test_our_own_output_scores_as_its_model_does(cli):
         (lambda: write_truth("theirs/000003.flo"), "", "4 numbered files are not those of 3"),
         (lambda: write_truth("theirs/000001.flo", (5, 5)), "", "is 5×5, but its pair is 20×30"),
         (lambda: write_truth("theirs/000001.flo", vector=(np.nan, 0)), "", "no flow at 600 pixels"),
-        (lambda: None, "--predictions sintel/training/clean/cave_2", "is named after a pair"),
+        (
+            lambda: None,
+            "--predictions sintel/training/clean/cave_2",
+            "it has frame_0001.png, where alley_1/frame0001.flo or 000000.flo would do",
+        ),
+        (lambda: Path("theirs").rename("final"), "--predictions final", "Sintel's other pass"),
+        (Path("empty").mkdir, "--predictions empty", "no flow file (.flo, .flo5"),
         (lambda: None, "--model TinyFlow", "without a model"),
         (lambda: None, "--weights a.pth", "exclude each other"),
     ],
@@ -194,7 +201,7 @@ def test_submissions(cli, dataset, make, files, needed):
     assert sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.*")) == files
     flow = read_flow(folder / files[0])
     assert flow.shape == (2, 20, 30) and (flow.T == (1.5, -2)).all()
-    assert f"its benchmark takes {needed}" in screen.err and "ground truth" not in screen.err
+    assert f"this benchmark takes {needed} files" in screen.err and "ground truth" not in screen.err
 
 
 def test_submissions_that_a_server_would_refuse(cli):
@@ -205,3 +212,58 @@ def test_submissions_that_a_server_would_refuse(cli):
     assert "have a server" in cli.refusal(
         SMALL, "--inference --submission --inference_dataset SyntheticFlow"
     )
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        "FlyingThingsFinal",
+        "FlyingThingsClean --validation_dataset_cameras right",
+        "FlyingThingsClean --validation_dataset_split train",
+    ],
+)
+def test_numbered_files_are_not_scored_on_pairs_that_look_alike(cli, other):
+    make_things()
+    cli("--inference --model Constant --save_flow -nw 0 --inference_dataset FlyingThingsClean")
+    flags = (
+        "--predictions work/inference/run.epoch-0-flow-field -nw 0 --save s --validation_dataset"
+    )
+    assert "by its index.csv" in cli.refusal(flags, other)
+    Path("FlyingThings3D").rename("moved")
+    cli(flags, "FlyingThingsClean --validation_dataset_root moved")
+
+
+def test_linked_folders_count_and_pictures_do_not(cli):
+    make_kitti()
+    for name in ("000000_10", "000001_10"):
+        write_truth(f"elsewhere/{name}.flo", (20, 30 + int(name[5])))
+        write_frame(f"theirs/flow/{name}.png")
+    Path("theirs/image_2").symlink_to("../elsewhere")
+    Path("KITTI2015/training/flow_noc/000000_10.png").unlink()
+    assert (
+        "only 1 of 2 pairs tell"
+        in cli("--predictions theirs --validation_dataset Kitti2015 -nw 0").err
+    )
+    assert result()["metrics"]["EPE"] == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "samples"),
+    [
+        ("", 1),
+        ("--validation_dataset MpiSintelFinal", 1),
+        ("--validation_dataset_split all", 3),
+        (
+            "--training_dataset Spring --training_dataset_split sea_raft "
+            "--validation_dataset Spring",
+            4,
+        ),
+    ],
+)
+def test_a_training_split_reaches_validation(cli, flags, samples):
+    make_sintel("MPI-Sintel/flow/training", SCENES), make_spring()
+    tiny = "--model Constant --crop_size 8 8 -nw 0 --total_epochs 1"
+    screen = cli(tiny, "--training_dataset_split ptlflow", flags)
+    assert result()["samples"] == samples and ("are trained on" in screen.out) == (samples == 3)
+    cli("--resume work --total_epochs 2")
+    assert result()["samples"] == samples

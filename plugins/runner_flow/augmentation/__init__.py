@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from torch import Tensor
 
-from runner import Rule, between
+from runner import Rule, UserError, between
 from runner_flow.augmentation import geometry, photometry
 
 TRAINING = "training_dataset"
@@ -57,6 +57,10 @@ class Augmented:
     #: Whether ground truth is scattered points, which must never be interpolated.
     is_sparse: ClassVar[bool] = False
     training_only: ClassVar[tuple[str, ...]]
+
+    def __post_init__(self) -> None:
+        if self.colour_apart and not (self.colour or self.hue):
+            raise UserError("it has no effect without colour or hue", parameter="colour_apart")
 
     @property
     def resizes(self) -> bool:

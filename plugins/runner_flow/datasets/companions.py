@@ -20,6 +20,11 @@ def companion_dataset(slot: str, named: Mapping[str, Choice]) -> Choice | None:
     return None
 
 
+def matching_split(validation: Choice, training: Choice) -> dict[str, Any]:
+    names = {choice.name.removeprefix("runner_flow.") for choice in (validation, training)}
+    return _split_of(training.parameters) if names <= {*_SINTEL} or names == {"Spring"} else {}
+
+
 def _goes_with(choice: Choice, is_trained_on: bool) -> Choice | None:
     given, name = choice.parameters, choice.name.removeprefix("runner_flow.")
     if name in _SINTEL:

@@ -3,7 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from runner_flow.datasets.listing import found, neighbours, numbered
+from runner_flow.datasets.listing import (
+    Numbered,
+    neighbours,
+    whole_pairs,
+)
 from runner_flow.datasets.pairs import TRAINING, PairFiles, Replicates
 from runner_flow.datasets.roots import find_root, names_in
 
@@ -29,9 +33,11 @@ class HD1K(PairFiles):
         inner = ("hd1k_input", "hd1k_flow_gt")
         root = find_root(Path(root), lambda folder: (folder / inner[0]).is_dir(), sought, (), inner)
         frames, flows = root / "hd1k_input/image_2", root / "hd1k_flow_gt/flow_occ"
-        sequences = dict.fromkeys(name.partition("_")[0] for name in names_in(flows))
+        sequences = dict.fromkeys(name.partition("_")[0] for name in names_in(frames))
         patterns = [rf"{sequence}_(\d+)\.png" for sequence in sequences if sequence.isdecimal()]
         pairs = (
-            pair for p in patterns for pair in neighbours(numbered(frames, p), numbered(flows, p))
+            pair
+            for p in patterns
+            for pair in neighbours(Numbered(frames, p), Numbered(flows, p), has_spare_flow=True)
         )
-        super().__init__(found(pairs, sought, root), replicates, slot, **augmentation)
+        super().__init__(whole_pairs(pairs, sought, root), replicates, slot, **augmentation)

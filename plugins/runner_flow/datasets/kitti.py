@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from runner_flow.augmentation.photometry import grey as as_grey
-from runner_flow.datasets.listing import complete, numbered
+from runner_flow.datasets.listing import (
+    Numbered,
+    existing,
+    whole_pairs,
+)
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, check_same_size
 from runner_flow.datasets.roots import find_root
 from runner_flow.formats import read_flow
@@ -49,7 +53,7 @@ class Kitti2015(PairFiles):
             inner=(*self._cameras, "flow_occ", "flow_noc"),
         )
         labelled = any((root / name).is_dir() for name in ("flow_occ", "flow_noc"))
-        firsts = numbered(root / truth, _FIRST) | numbered(root / camera, _FIRST)
+        firsts = Numbered(root / truth, _FIRST) | Numbered(root / camera, _FIRST)
         pairs = (
             Pair(
                 root / camera / name,
@@ -58,7 +62,7 @@ class Kitti2015(PairFiles):
             )
             for name in sorted(path.name for path in firsts.values())
         )
-        listed = complete(pairs, sought + f" with {truth}/" * labelled, root)
+        listed = whole_pairs(existing(pairs), sought + f" with {truth}/" * labelled, root)
         super().__init__(listed, replicates, slot, **augmentation)
         self.covers, self.whole_length = (f"KITTI {self._year}",), self._pairs[not labelled]
         self.submission_length = self._pairs[1]

@@ -1,7 +1,7 @@
 """What the datasets' listings share: numbered files, and pairs of neighbours among them."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +11,8 @@ from runner_flow.datasets.roots import names_in
 
 Cameras = Literal["left", "right", "both"]
 Directions = Literal["forward", "backward", "both"]
+#: Each pair, or else a file that it lacks.
+Listing = Iterator[Pair | Path]
 STEPS = {"forward": (1,), "backward": (-1,), "both": (1, -1)}
 
 
@@ -18,32 +20,55 @@ def each_camera(cameras: Cameras) -> tuple[str, ...]:
     return ("left", "right") if cameras == "both" else (cameras,)
 
 
-def numbered(folder: Path, pattern: str) -> dict[int, Path]:
-    """The files whose whole name matches, by the number in the pattern's group."""
-    matches = (re.fullmatch(pattern, name, re.IGNORECASE) for name in names_in(folder))
-    return {int(match[1]): folder / match[0] for match in matches if match}
+class Numbered(dict[int, Path]):
+    """A folder's files whose whole name matches a pattern, by the number in its group."""
+
+    def __init__(self, folder: Path, pattern: str) -> None:
+        matches = (re.fullmatch(pattern, name, re.IGNORECASE) for name in names_in(folder))
+        self._folder, self._matches = folder, [match for match in matches if match]
+        super().__init__({int(match[1]): folder / match[0] for match in self._matches})
+
+    def __missing__(self, number: int) -> Path:
+        """Where it would be, going by another file's name."""
+        for other in self._matches[:1]:
+            digits = str(number).zfill(len(other[1]))
+            return self._folder / (other[0][: other.start(1)] + digits + other[0][other.end(1) :])
+        return self._folder
 
 
 def neighbours(
-    frames: Mapping[int, Path], flows: Mapping[int, Path] | None, step: int = 1
-) -> Iterator[Pair]:
-    """Frame n with frame n + step: for each flow or, where there is no truth, for each frame."""
-    for number in sorted(frames if flows is None else flows):
-        if number in frames and number + step in frames:  # a scene's last flow leads nowhere
-            yield Pair(
-                frames[number], frames[number + step], None if flows is None else flows[number]
-            )
+    frames: Numbered,
+    flows: Numbered | None,
+    step: int = 1,
+    has_spare_flow: bool = False,
+    spans_scenes: bool = False,
+) -> Listing:
+    """Frame n with frame n + step.
+
+    Args:
+        flows: None where there is no ground truth.
+        has_spare_flow: Whether the frame at the end has a flow file too, which leads nowhere.
+        spans_scenes: Whether only a flow file tells that two frames belong together.
+    """
+    starts = set() if spans_scenes else {number for number in frames if number + step in frames}
+    labelled = sorted(flows or ())[::step]
+    for number in sorted(starts | {*(labelled[:-1] if has_spare_flow else labelled)}):
+        needed = [(frames, number), (frames, number + step)]
+        needed += [] if flows is None else [(flows, number)]
+        lacking = [files[n] for files, n in needed if n not in files]
+        yield lacking[0] if lacking else Pair(*(files[n] for files, n in needed))
 
 
-def found(pairs: Iterable[Pair], sought: str, root: Path) -> list[Pair]:
-    if listed := list(pairs):
-        return listed
-    raise UserError(f"found no pair like {sought} in {root}", parameter="root")
+def existing(pairs: Iterable[Pair]) -> Listing:
+    """For a listing that works the files' names out."""
+    for pair in pairs:
+        yield next((path for path in pair if path and not path.is_file()), pair)
 
 
-def complete(pairs: Iterable[Pair], sought: str, root: Path) -> list[Pair]:
-    """Those whose files all exist, for a listing that works the names out."""
-    lacks = {pair: [path for path in pair if path and not path.is_file()] for pair in pairs}
-    whole = found((pair for pair, paths in lacks.items() if not paths), sought, root)
-    warn_of_incomplete([paths[0] for paths in lacks.values() if paths])
-    return whole
+def whole_pairs(listing: Listing, sought: str, root: Path) -> list[Pair]:
+    entries = list(listing)
+    pairs = [entry for entry in entries if isinstance(entry, Pair)]
+    if not pairs:
+        raise UserError(f"found no pair like {sought} in {root}", parameter="root")
+    warn_of_incomplete([entry for entry in entries if isinstance(entry, Path)])
+    return pairs

@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from runner_flow.datasets.listing import complete
+from runner_flow.datasets.listing import (
+    existing,
+    whole_pairs,
+)
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates
 from runner_flow.datasets.roots import find_root, names_in
 
@@ -33,4 +36,6 @@ class Middlebury(PairFiles):
             for s in names_in(flows)
             if (flows / s).is_dir()
         )
-        super().__init__(complete(pairs, sought, root), replicates, slot, **augmentation)
+        super().__init__(
+            whole_pairs(existing(pairs), sought, root), replicates, slot, **augmentation
+        )

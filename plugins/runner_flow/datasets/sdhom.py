@@ -7,7 +7,11 @@ import numpy as np
 import torch
 
 from runner import notice
-from runner_flow.datasets.listing import complete, numbered
+from runner_flow.datasets.listing import (
+    Numbered,
+    existing,
+    whole_pairs,
+)
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates
 from runner_flow.datasets.roots import find_root
 from runner_flow.formats import read_flow, read_frame
@@ -44,20 +48,25 @@ class ChairsSDHomTrain(PairFiles):
             inner=("train", "test"),
         )
         part = root / self._part
-        flows = numbered(part / "flow", r"(\d+)\.flo") | numbered(part / "flow", r"(\d+)\.pfm")
-        names = [(f"{flow.stem}.png", flow) for _, flow in sorted(flows.items())]
-        pairs = complete(
-            (Pair(part / "t0" / n, part / "t1" / n, f) for n, f in names), sought, root
+        frames, released, converted = (
+            Numbered(part / folder, rf"(\d+)\.{extension}")
+            for folder, extension in (("t0", "png"), ("flow", "pfm"), ("flow", "flo"))
         )
+        flows = released if len(released) >= len(converted) else converted
+        listed = (
+            Pair(frames[number], part / "t1" / frames[number].name, flows[number])
+            for number in sorted({*frames, *flows})
+        )
+        pairs = whole_pairs(existing(listed), sought, root)
         super().__init__(pairs, replicates, slot, **augmentation)
         self.covers = (f"ChairsSDHom/{self._part}",)
-        self._are_all_flipped = upside_down
-        self._is_flo_flipped = upside_down is None and _fits_better_flipped(pairs)
+        if upside_down is None:
+            upside_down = flows is converted and _fits_better_flipped(pairs)
+        self._upside_down = upside_down
 
     def read_truth(self, path: Path) -> np.ndarray:
         flow = super().read_truth(path)
-        is_flipped = self._are_all_flipped or (self._is_flo_flipped and path.suffix == ".flo")
-        return flow[:, ::-1].copy() if is_flipped else flow
+        return flow[:, ::-1].copy() if self._upside_down else flow
 
 
 class ChairsSDHomTest(ChairsSDHomTrain):
@@ -68,8 +77,7 @@ class ChairsSDHomTest(ChairsSDHomTrain):
 
 def _fits_better_flipped(pairs: list[Pair]) -> bool:
     errors = torch.zeros(2)
-    converted = [pair for pair in pairs if pair.flow and pair.flow.suffix == ".flo"]
-    for first, second, truth in converted[:_PAIRS_TRIED]:
+    for first, second, truth in pairs[:_PAIRS_TRIED]:
         assert truth
         one, two = (torch.from_numpy(read_frame(path))[None] for path in (first, second))
         flow = torch.from_numpy(read_flow(truth)).nan_to_num()[None]

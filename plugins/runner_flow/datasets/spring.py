@@ -1,6 +1,5 @@
 """Spring (Mehl et al., CVPR 2023)."""
 
-from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal
@@ -9,12 +8,13 @@ from runner_flow.datasets.listing import (
     STEPS,
     Cameras,
     Directions,
+    Listing,
+    Numbered,
     each_camera,
-    found,
     neighbours,
-    numbered,
+    whole_pairs,
 )
-from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates
+from runner_flow.datasets.pairs import TRAINING, PairFiles, Replicates
 from runner_flow.datasets.roots import find_root, names_in
 
 _TOWARDS = {1: "FW", -1: "BW"}
@@ -55,7 +55,7 @@ class Spring(PairFiles):
         views = list(product(each_camera(cameras), STEPS[directions]))
         pairs = (pair for s in scenes for view in views for pair in _list(s, *view, labelled))
         sought += f", for the split {split}," * (split != "all")
-        super().__init__(found(pairs, sought, root), replicates, slot, **augmentation)
+        super().__init__(whole_pairs(pairs, sought, root), replicates, slot, **augmentation)
         self.covers = tuple(f"Spring/{scene.name}" for scene in scenes if scene.is_dir())
         if split == "all":
             self.whole_length = len(views) * (_TRAINING_PAIRS if labelled else _TEST_PAIRS)
@@ -67,9 +67,9 @@ class Spring(PairFiles):
         return Path(first.parents[1].name, name, f"{name}_{number}.flo5")
 
 
-def _list(scene: Path, camera: str, step: int, labelled: bool) -> Iterator[Pair]:
+def _list(scene: Path, camera: str, step: int, labelled: bool) -> Listing:
     name = f"flow_{_TOWARDS[step]}_{camera}"
-    flows = numbered(scene / name, rf"{name}_(\d+)\.flo5") if labelled else None
+    flows = Numbered(scene / name, rf"{name}_(\d+)\.flo5") if labelled else None
     return neighbours(
-        numbered(scene / f"frame_{camera}", rf"frame_{camera}_(\d+)\.png"), flows, step
+        Numbered(scene / f"frame_{camera}", rf"frame_{camera}_(\d+)\.png"), flows, step
     )

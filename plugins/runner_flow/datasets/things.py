@@ -1,22 +1,24 @@
 """FlyingThings3D (Mayer et al., CVPR 2016), in any of its three layouts."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from runner import UserError, notice
 from runner_flow.datasets.listing import (
     STEPS,
     Cameras,
     Directions,
+    Listing,
+    Numbered,
     each_camera,
-    found,
     neighbours,
-    numbered,
+    whole_pairs,
 )
-from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates
+from runner_flow.datasets.pairs import TRAINING, PairFiles, Replicates
 from runner_flow.datasets.roots import find_root, names_in
 
 _FRAME, _FLOW = r"(\d+)\.(?:png|webp)", r"\D*(\d+)(?:_[LR])?\.(?:pfm|flo)"
@@ -62,10 +64,13 @@ class FlyingThingsClean(PairFiles):
             inner=(*_FLOW_FOLDERS, "frames_cleanpass", "frames_finalpass", "train", "val"),
         )
         frames = next(filter(Path.is_dir, self._frame_folders(root, split)))
-        views = list(product(each_camera(cameras), STEPS[directions]))
         is_subset = frames.name.startswith("image_")
-        pairs = (_subset if is_subset else _full)(frames, views)
-        super().__init__(found(pairs, sought, root), replicates, slot, **augmentation)
+        trees = [root / name / frames.name for name in _FLOW_FOLDERS]
+        flows = frames.parent / "flow" if is_subset else next(filter(Path.is_dir, trees), trees[0])
+        steps = _steps_in(flows, "*" if is_subset else "*/*", directions)
+        views = list(product(each_camera(cameras), steps))
+        pairs = (_subset if is_subset else _full)(frames, flows, views)
+        super().__init__(whole_pairs(pairs, sought, root), replicates, slot, **augmentation)
         self.covers = (f"FlyingThings3D/{split}",)
         self.whole_length = None if is_subset else _PAIRS[split] * len(views)
 
@@ -84,19 +89,27 @@ class FlyingThingsFinal(FlyingThingsClean):
     _pass = "final"
 
 
-def _full(frames: Path, views: list[tuple[str, int]]) -> Iterator[Pair]:
-    trees = [frames.parents[1] / name / frames.name for name in _FLOW_FOLDERS]
-    flows = next(filter(Path.is_dir, trees), trees[0])
-    for scene in (
-        Path(group, name) for group in names_in(flows) for name in names_in(flows / group)
-    ):
-        for camera, step in views:
-            truth = numbered(flows / scene / _TOWARDS[step] / camera, _FLOW)
-            yield from neighbours(numbered(frames / scene / camera, _FRAME), truth, step)
+def _steps_in(flows: Path, depth: str, directions: Directions) -> Sequence[int]:
+    wanted = STEPS[directions]
+    present = [step for step in _TOWARDS if any(flows.glob(f"{depth}/{_TOWARDS[step]}"))]
+    if not present or {*wanted} <= {*present}:
+        return wanted
+    cause = f"{flows} has only {_TOWARDS[present[0]]}"
+    if directions != "both":
+        raise UserError(cause, parameter="directions")
+    notice(f"{cause}, so that is the only direction")
+    return present
 
 
-def _subset(frames: Path, views: list[tuple[str, int]]) -> Iterator[Pair]:
-    """Frames are numbered through all scenes: only a flow file tells that two belong together."""
+def _full(frames: Path, flows: Path, views: list[tuple[str, int]]) -> Listing:
+    for group in names_in(frames):
+        for scene, (camera, step) in product(names_in(frames / group), views):
+            truth = Numbered(flows / group / scene / _TOWARDS[step] / camera, _FLOW)
+            shots = Numbered(frames / group / scene / camera, _FRAME)
+            yield from neighbours(shots, truth, step, has_spare_flow=True)
+
+
+def _subset(frames: Path, flows: Path, views: list[tuple[str, int]]) -> Listing:
     for camera, step in views:
-        truth = numbered(frames.parent / "flow" / camera / _TOWARDS[step], _FLOW)
-        yield from neighbours(numbered(frames / camera, _FRAME), truth, step)
+        truth = Numbered(flows / camera / _TOWARDS[step], _FLOW)
+        yield from neighbours(Numbered(frames / camera, _FRAME), truth, step, spans_scenes=True)

@@ -20,7 +20,9 @@ def size(path: Path) -> tuple[int, int]:
         raise ValueError(f"{len(header)} bytes are too short for a .flo file")
     magic, width, height = _HEADER.unpack(header)
     if magic != MAGIC:
-        raise ValueError("not a .flo file, which starts with PIEH")
+        raise ValueError(
+            "not a .flo file, which starts with PIEH, nor .flo5, .pfm, .npy or KITTI's .png"
+        )
     check_length(path, height, width, _HEADER.size, per_pixel=8)
     return height, width
 

@@ -30,6 +30,10 @@ def size(path: Path) -> tuple[int, int]:
 def read(path: Path) -> np.ndarray:
     size(path)
     pixels = decode_deep_png(path.read_bytes())
+    if pixels[..., 0].max() == 1 < pixels[..., 2].max():
+        raise ValueError(
+            "red and blue are swapped, as OpenCV's order leaves them; u belongs in red"
+        )
     field = (pixels[..., :2].astype(np.float32) - _ZERO) / _STEPS_PER_PIXEL
     return np.where(pixels[..., 2:] > 0, field, np.nan)
 

@@ -159,3 +159,36 @@ def test_a_wrong_folder_says_what_was_sought(cli, dataset):
     write_frame("data/other/deeper/a.png")
     line = cli.refusal("--training_dataset", dataset.__name__, "--training_dataset_root data")
     assert line.startswith("runner: --training_dataset_root: found no ")
+
+
+@pytest.mark.parametrize(
+    ("dataset", "make", "lost", "left"),
+    [
+        ("FlyingThingsClean", make_things, "frames_cleanpass/TRAIN/A/0000/left/0008.png", 2),
+        (
+            "FlyingThingsClean",
+            make_things,
+            "optical_flow/TRAIN/A/0000/into_past/left/OpticalFlowIntoPast_0007_L.pfm",
+            3,
+        ),
+        ("HD1K", make_hd1k, "hd1k_input/image_2/000001_0011.png", 2),
+        ("HD1K", make_hd1k, "hd1k_flow_gt/flow_occ/000001_0010.png", 3),
+        ("Spring", make_spring, "0045/frame_right/frame_right_0002.png", 6),
+    ],
+)
+def test_a_missing_file_is_named(capsys, dataset, make, lost, left):
+    root = make()
+    getattr(datasets, dataset)(root)
+    assert not capsys.readouterr().err
+    (root / lost).unlink()
+    assert len(getattr(datasets, dataset)(root)) == left and lost in capsys.readouterr().err
+
+
+def test_things_with_forward_flow_only(capsys):
+    root = make_things()
+    shutil.rmtree(root / "optical_flow/TRAIN/A/0000/into_past")
+    assert len(datasets.FlyingThingsClean(root)) == 2
+    said = capsys.readouterr()
+    assert "has only into_future" in said.out and not said.err
+    with pytest.raises(UserError, match="has only into_future"):
+        datasets.FlyingThingsClean(root, directions="backward")

@@ -125,6 +125,7 @@ def written(name, contents):
     ("make", "cause"),
     [
         (lambda: write_frame("a.png") is None or "a.png", "this PNG is a picture"),
+        (lambda: cv2.imwrite("a.png", np.uint16([[[32768, 32768, 1]]])) and "a.png", "swapped"),
         (lambda: written("a.pfm", b"Pf\n1 1\n-1\n1234"), "one channel"),
         (lambda: written("a.pfm", b"PF\n90000 90000\n-1\n"), "the limit is 80,000,000 pixels"),
         (lambda: saved(np.array([print], object)), "not an .npy file of numbers"),

@@ -4,6 +4,7 @@ import torch
 from runner import Choice
 from runner_flow import Predictions, models
 from runner_flow.losses import SequenceLoss
+from runner_flow.models.raft_weights import under_our_names
 from runner_flow.ops import CorrelationPyramid
 from runner_flow.task import FlowTask
 from support import SYNTHETIC, logged
@@ -17,6 +18,26 @@ def test_size_and_recognition(name, count, keys):
     assert (sum(map(torch.numel, model.parameters())), len(model.state_dict())) == (count, keys)
     assert models.recognise_model(model.state_dict()) == Choice(name)
     assert model.translate_weights(model.state_dict()).keys() == model.state_dict().keys()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("feature_encoder.convnormrelu.0", ["fnet.conv1"]),
+        ("feature_encoder.conv", ["fnet.conv2"]),
+        ("context_encoder.layer2.0.convnormrelu2.1", ["cnet.layer2.0.norm2"]),
+        (
+            "context_encoder.layer2.0.downsample.1",
+            ["cnet.layer2.0.downsample.1", "cnet.layer2.0.norm3"],
+        ),
+        ("update_block.motion_encoder.convflow2.0", ["update_block.encoder.convf2"]),
+        ("update_block.recurrent_block.convgru1.convz", ["update_block.gru.convz"]),
+        ("update_block.recurrent_block.convgru2.convq", ["update_block.gru.convq2"]),
+        ("mask_predictor.conv", ["update_block.mask.2"]),
+    ],
+)
+def test_torchvision_s_names(theirs, ours):
+    assert under_our_names({f"{theirs}.bias": 1}) == {f"{name}.bias": 1 for name in ours}
 
 
 def test_the_look_up_has_x_as_its_slower_index():

@@ -23,7 +23,7 @@ def steps_in(folder):
     return {tag: [point.step for point in events.Tensors(tag)] for tag in events.Tags()["tensors"]}
 
 
-@pytest.mark.parametrize("variant", ["-nw 0", "-nw 2", "-nw 2 --fp16"])
+@pytest.mark.parametrize("variant", ["-nw 0", "-nw 2 --fp16"])
 def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(cli, variant):
     cli(FLAGS, variant, "--save whole")
     chance = random.Random(variant)

@@ -15,7 +15,7 @@ from runner.components.text import Words
 from runner.config.config import COMMAND_LINE, Layer
 from runner.config.files import flattened
 from runner.config.resolve import STAGES, load_plugins
-from runner.config.slots import slot_of
+from runner.config.slots import kind_chosen_by
 from runner.console import console
 from runner.engine import run as engine
 from runner.engine.devices import Devices
@@ -102,10 +102,7 @@ def _holds_class(value: Any) -> bool:
 
 def _as_name(flag: str, value: Any) -> Any:
     """A class that no plugin offers goes by its dotted path, which a later command can give."""
-    slot = slot_of(flag)
-    kind = (
-        slot.kind if slot and slot.name == flag else {"task": "task", "metrics": "metric"}.get(flag)
-    )
+    kind = kind_chosen_by(flag)
     if not kind or value is None or isinstance(value, str | Words):
         return value
     if not (callable(value) and hasattr(value, "__name__")):

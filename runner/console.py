@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -105,6 +106,11 @@ class Console:
 
 def shows_colour(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def room_in_section() -> int | None:
+    """How wide an indented line may be. None in a pipe, where any length will do."""
+    return max(shutil.get_terminal_size().columns - 3, 60) if sys.stdout.isatty() else None
 
 
 def _one_line(text: str) -> str:

@@ -98,7 +98,7 @@ class MultiScale(nn.Module):
         predictions = Predictions.of(output)
         if len(predictions) < self.scales:
             warn(f"--loss_numScales {self.scales}: the model makes only {len(predictions)} scales")
-        weight = torch.ones_like(target[:, :1]) if valid is None else valid[:, None].float()
+        weight = _weight_of(valid, target)
         with torch.no_grad():
             epe = _mean_error("L2", final_flow(predictions, like=target), target, weight)
 
@@ -138,11 +138,15 @@ class SequenceLoss(nn.Module):
     ) -> dict[str, Tensor]:
         given = Predictions([output]) if isinstance(output, Tensor) else Predictions.of(output)
         flows = [given.at_full_size(n, *target.shape[-2:]) for n in range(len(given))]
-        weight = torch.ones_like(target[:, :1]) if valid is None else valid[:, None].float()
+        weight = _weight_of(valid, target)
         counted = weight * (length(target) < self.max_flow)
         terms = [self.gamma**n * (counted * (f - target).abs()).mean() for n, f in enumerate(flows)]
         epe = _mean_error("L2", flows[0].detach(), target, weight)
         return {"Sequence": torch.stack(terms).sum(), "EPE": epe}
+
+
+def _weight_of(valid: Tensor | None, target: Tensor) -> Tensor:
+    return torch.ones_like(target[:, :1]) if valid is None else valid[:, None].float()
 
 
 def _resized(flow: Tensor, like: Tensor) -> Tensor:

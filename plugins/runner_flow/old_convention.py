@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -37,7 +38,13 @@ def warn_of_zeros(dataset: Any, phase: str) -> None:
 def is_old_loss(loss: nn.Module) -> bool:
     if not hasattr(loss, "loss_labels") or hasattr(loss, "reads_all_predictions"):
         return False
-    return "args" in [*inspect.signature(type(loss)).parameters][:1]
+    loss_class: type = type(loss)
+    return _takes_args(loss_class)
+
+
+@cache
+def _takes_args(loss_class: type) -> bool:
+    return "args" in [*inspect.signature(loss_class).parameters][:1]
 
 
 def call_old_loss(

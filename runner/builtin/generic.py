@@ -49,6 +49,8 @@ class GenericTask(Task):
 
     def forward(self, model: nn.Module, inputs: Any) -> Any:
         """Several inputs are spread over the parameters of `forward`, if it has them."""
+        if not isinstance(inputs, Mapping | list | tuple):
+            return model(inputs)
         declared = inspect.signature(model.forward).parameters
         named = {
             n: p for n, p in declared.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)

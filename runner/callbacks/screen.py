@@ -25,8 +25,11 @@ def show_arguments(config: Config, phases: tuple[str, ...]) -> None:
     used = {"model", *phases}
     used |= {"optimizer", "scheduler", "strategy", "callback"} if "training" in phases else set()
     used |= set() if config.options.inference else {"loss"}
-    mixed = [slot for slot in config.slots.values() if slot.phase == "training" in used]
-    idle = [s for s in config.slots.values() if s.data_name not in used and s not in mixed]
+    idle = [
+        slot
+        for slot in config.slots.values()
+        if ("training" if slot.phase == "training" else slot.data_name) not in used  # a mixture
+    ]
     with console.section("Arguments (* differs from the default)", timed=False):
         for flag, setting in config.settings.items():
             if setting.value is REQUIRED or (flag == "metrics" and phases == ("inference",)):

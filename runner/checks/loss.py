@@ -8,7 +8,15 @@ import torch
 from torch import nn
 
 from runner.checks.model import awaken
-from runner.checks.trial import Skipped, Trial, are_close, floats_in, is_finite, stacked
+from runner.checks.trial import (
+    Skipped,
+    Trial,
+    are_close,
+    floats_in,
+    is_finite,
+    other_sizes,
+    stacked,
+)
 from runner.errors import UserError
 from runner.samples import Batch, Sample
 from runner.task import Task
@@ -52,9 +60,7 @@ class LossTrials:
         return ", ".join(f"{label} {loss.detach():.4g}" for label, loss in losses.items())
 
     def _odd_sizes(self) -> str:
-        sizes = list(self._sizes)[1:]
-        if not sizes:
-            raise Skipped("the task has no samples of other sizes")
+        sizes = other_sizes(self._sizes)
         for size in sizes:
             if not is_finite(self._losses(stacked(*self._sizes[size]), training=True)):
                 raise UserError(f"at {size} it is not finite; {_AT_ZERO}")

@@ -9,9 +9,18 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from runner.checks.trial import Skipped, Trial, are_close, floats_in, is_finite, some_of, stacked
+from runner.checks.trial import (
+    Skipped,
+    Trial,
+    are_close,
+    floats_in,
+    is_finite,
+    other_sizes,
+    some_of,
+    stacked,
+)
 from runner.engine.checkpoints import read_checkpoint
-from runner.engine.half import halve
+from runner.engine.half import halve, in_half
 from runner.engine.randomness import seed_everything
 from runner.engine.weights import load_weights
 from runner.errors import UserError, describe_fault
@@ -91,9 +100,7 @@ class ModelTrials:
         return " to ".join(map(str, shapes))[:200]
 
     def _odd_sizes(self) -> str:
-        sizes = list(self._sizes)[1:]
-        if not sizes:
-            raise Skipped("the task has no samples of other sizes")
+        sizes = other_sizes(self._sizes)
         for size in sizes:
             try:
                 outputs = self._predict(self._model, *self._sizes[size][:2])
@@ -179,7 +186,7 @@ class ModelTrials:
         model = self._build(True)
         model.load_state_dict(self._model.state_dict(), strict=False)
         halve(model, buffers=True)
-        inputs = map_tensors(lambda t: t.half() if t.is_floating_point() else t, self._first.inputs)
+        inputs = in_half(self._first.inputs)
         try:
             with _WideConvolutions():
                 prediction = self._predict(model, Sample(inputs), Sample(inputs))

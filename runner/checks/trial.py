@@ -1,6 +1,6 @@
 """What all trials share: how one ends, and how outputs are compared."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -65,6 +65,13 @@ def stacked(*samples: Sample) -> Batch:
     if others:
         raise Skipped("the samples differ in shape, so they never share a batch")
     return first
+
+
+def other_sizes(samples: Mapping[str, Sequence[Sample]]) -> list[str]:
+    """All but the first, on which the other trials are made."""
+    if len(samples) < 2:
+        raise Skipped("the task has no samples of other sizes")
+    return list(samples)[1:]
 
 
 def floats_in(value: Any) -> list[torch.Tensor]:

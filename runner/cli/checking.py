@@ -1,7 +1,5 @@
 """`runner check`: try the model, loss and datasets that are named, and say what to mend."""
 
-import shutil
-import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -18,7 +16,7 @@ from runner.config.config import COMMAND_LINE, FALLBACK, Config, Layer
 from runner.config.files import with_config_files
 from runner.config.resolve import find_task
 from runner.config.stages import resolve_stages
-from runner.console import console
+from runner.console import console, room_in_section
 from runner.engine.build import build, build_task
 from runner.engine.datasets import build_dataset
 from runner.engine.devices import Devices
@@ -26,6 +24,7 @@ from runner.engine.old_args import old_args
 from runner.engine.weights import new_model
 from runner.errors import RunStopped, UserError
 from runner.samples import Sample
+from runner.task import Task
 
 _USAGE = "usage: runner check [--model NAME] [--loss NAME] [--dataset NAME] [their flags ...]"
 _HELP = """\
@@ -73,14 +72,14 @@ def _check(config: Config, named: list[str]) -> list[str]:
         if trials.samples and not samples:
             samples = {config[slot.name]: list(trials.samples.values())[:3]}
     if samples:
-        failures += _check_network(config, named, samples)
+        failures += _check_network(config, task, named, samples)
     return failures
 
 
 def _check_network(
-    config: Config, named: list[str], samples: Mapping[str, Sequence[Sample]]
+    config: Config, task: Task, named: list[str], samples: Mapping[str, Sequence[Sample]]
 ) -> list[str]:
-    task, failures = build_task(config), []
+    failures: list[str] = []
 
     def build_model(half: bool = False) -> nn.Module:
         args = old_args(config, Devices())
@@ -107,8 +106,7 @@ def _report(config: Config, slot: str, trials: Sequence[Trial]) -> list[str]:
 def _show(verdict: Verdict) -> None:
     line = f"{verdict.outcome:<8} {verdict.title}" + f": {verdict.text}" * bool(verdict.text)
     lines = [line]
-    if sys.stdout.isatty():
-        width = max(shutil.get_terminal_size().columns - 3, 60)
+    if width := room_in_section():
         lines = textwrap.wrap(line, width, subsequent_indent=" " * 9, break_on_hyphens=False)
     for text in lines:
         console.say(text, _COLOURS[verdict.outcome])

@@ -1,8 +1,6 @@
 """`runner list`: every component, with its task, its source and what it is."""
 
 import inspect
-import shutil
-import sys
 from collections.abc import Sequence
 
 from runner.cli.arguments import split_command
@@ -14,7 +12,7 @@ from runner.components.signature import summary_of
 from runner.config.config import COMMAND_LINE, Layer
 from runner.config.options import PLUGIN_FLAGS
 from runner.config.resolve import load_plugins
-from runner.console import console, notice
+from runner.console import console, notice, room_in_section
 from runner.errors import UserError
 
 _USAGE = "usage: runner list [KIND] [--plugin PATH|MODULE] [--no_local_plugins]"
@@ -32,7 +30,7 @@ def list_components(arguments: Sequence[str]) -> None:
     tables = {kind: _rows(kind) for kind in kinds}
     rows = [row for table in tables.values() for row in table]
     widths = [max((len(row[column]) for row in rows), default=0) for column in range(3)]
-    room = max(shutil.get_terminal_size().columns - 3, 60) if sys.stdout.isatty() else None
+    room = room_in_section()
     for kind, table in tables.items():
         with console.section(kind, timed=False):
             for *cells, summary in table:

@@ -10,11 +10,9 @@ from runner.components.text import Words
 from runner.config.config import COMMAND_LINE, Config, Layer
 from runner.config.files import with_config_files
 from runner.config.options import PLUGIN_FLAGS
-from runner.config.slots import slot_of
+from runner.config.slots import kind_chosen_by, slot_of
 from runner.config.stages import resolve_stages
 from runner.errors import UserError
-
-_KINDS = {"task": "task", "metrics": "metric", "dataset": "dataset"}
 
 
 def run_words(given: Mapping[str, Words], open_flag: str | None, is_check: bool) -> list[str]:
@@ -23,8 +21,7 @@ def run_words(given: Mapping[str, Words], open_flag: str | None, is_check: bool)
     if open_flag is None:
         short = [f.removeprefix("training_") for f in config.slot_settings("training_dataset")]
         return [f"--{flag}" for flag in (*config.settings, "help", *short * is_check)]
-    slot = slot_of(open_flag)
-    kind = slot.kind if slot and slot.name == open_flag else _KINDS.get(open_flag)
+    kind = "dataset" if open_flag == "dataset" else kind_chosen_by(open_flag)
     if kind:
         return names(kind, config["task"] if "task" in given else None)
     if open_flag == "config":

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from runner.components.signature import REQUIRED, Parameter, parameters_of, variadic_of
-from runner.components.text import Words, to_text
+from runner.components.text import Words
 from runner.config.options import PLUGIN_FLAGS
 from runner.errors import UserError, nearest
 
@@ -63,10 +63,4 @@ class CommandSignature:
 def _read(context: str, parameter: Parameter, raw: Words) -> Any:
     if parameter.type is None:
         raise UserError(f"{context}: no text can stand for this parameter")
-    if not raw and parameter.type.is_switch:
-        return True
-    try:
-        return parameter.type.read(raw)
-    except ValueError:
-        got = to_text(raw)[:200] or "nothing"
-        raise UserError(f"{context}: expected {parameter.type.expected}; got {got}") from None
+    return parameter.type.read_given(raw, context)

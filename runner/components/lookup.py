@@ -78,7 +78,7 @@ def find(kind: str, name: str, context: str, task: str | None = None) -> Compone
 def refuse_broken(name: str, context: str) -> None:
     """If `name` is something of a plugin that could not be imported, say why it could not."""
     for plugin in plugins():
-        files = _python_files(plugin.path) if plugin.fault else []
+        files = _python_files(plugin.path)  # which are listed only if they are read
         if plugin.fault and (name.startswith(f"{plugin.name}.") or _definer(name, files)):
             raise UserError(
                 f"{context}: {name} is in the plugin {plugin}, which is broken: {plugin.fault}"

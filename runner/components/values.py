@@ -11,7 +11,8 @@ from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any
 
-from runner.components.text import Words, to_plain
+from runner.components.text import Words, to_plain, to_text
+from runner.errors import UserError
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
@@ -50,6 +51,17 @@ class ValueType:
     read: Callable[[Any], Any]
     rank: int
     is_switch: bool = False
+
+    def read_given(self, raw: Any, context: str) -> Any:
+        """What someone gave a flag, or an error that starts with `context`."""
+        bare = isinstance(raw, Words) and not raw
+        if bare and self.is_switch:
+            return True
+        try:
+            return self.read(raw)
+        except ValueError:
+            got = "nothing" if bare or raw is None else to_text(raw)[:200]
+            raise UserError(f"{context}: expected {self.expected}; got {got}") from None
 
 
 def _scalar(metavar: str, expected: str, read: Callable[[Any], Any], rank: int) -> ValueType:

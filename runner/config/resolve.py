@@ -147,18 +147,11 @@ def _settings(flags: Mapping[str, Parameter], layers: Sequence[Layer]) -> dict[s
 def _read(flag: str, parameter: Parameter, layer: Layer) -> Setting:
     assert parameter.type
     raw = layer.values[flag]
-    bare = isinstance(raw, Words) and not raw
-    if bare and parameter.type.is_switch:
-        return Setting(parameter, True, layer.source)
     # A stored default comes back as the very default, even one that its annotation forbids.
     if not isinstance(raw, Words) and to_words(raw) == to_words(parameter.default):
         return Setting(parameter, parameter.default, layer.source)
-    try:
-        return Setting(parameter, parameter.type.read(raw), layer.source)
-    except ValueError:
-        got = "nothing" if bare or raw is None else to_text(raw)[:200]
-        context = context_of(flag, layer.source)
-        raise UserError(f"{context}: expected {parameter.type.expected}; got {got}") from None
+    value = parameter.type.read_given(raw, context_of(flag, layer.source))
+    return Setting(parameter, value, layer.source)
 
 
 def _refuse_exclusive(settings: Mapping[str, Setting]) -> None:

@@ -90,3 +90,11 @@ def slots_with(flags: Iterable[str]) -> list[Slot]:
     """The usual slots, each followed by those of its siblings that `flags` mention."""
     slots = {*SLOTS.values(), *filter(None, map(slot_of, flags))}
     return sorted(slots, key=lambda s: (list(SLOTS).index(s.base), len(s.name), s.name))
+
+
+def kind_chosen_by(flag: str) -> str | None:
+    """The kind of component that a flag's value names, if it names any."""
+    slot = slot_of(flag)
+    if slot and slot.name == flag:
+        return slot.kind
+    return {"task": "task", "metrics": "metric"}.get(flag)

@@ -28,10 +28,10 @@ def build(config: Config, slot: str, devices: Devices | None = None, /, **inject
     offered = {name: config[name] for name in config.task_class.shared_options} | injected
     arguments = dict(config.choice(slot).parameters)
     args = offered.pop("args", None)
-    if takes_old_args(factory) and arguments.get("args") is None:
-        offered["args"] = args or old_args(config, devices or Devices())
     if takes_old_args(factory):
         offered["is_cropped"] = config.slots[slot].phase == "training"
+        if arguments.get("args") is None:
+            offered["args"] = args or old_args(config, devices or Devices())
     parameters = parameters_of(factory)
     for name, parameter in parameters.items():
         if name in offered:

@@ -1,8 +1,12 @@
 """Half-precision weights, and the fp32 copy in which small updates are not rounded away."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
+from runner.samples import map_tensors
 
 
 def halve(model: nn.Module, buffers: bool) -> None:
@@ -15,6 +19,10 @@ def halve(model: nn.Module, buffers: bool) -> None:
         for tensor in own:
             if tensor.is_floating_point():
                 tensor.data = tensor.data.half()
+
+
+def in_half(inputs: Any) -> Any:
+    return map_tensors(lambda t: t.half() if t.is_floating_point() else t, inputs)
 
 
 class Fp32Copy:

@@ -10,7 +10,7 @@ from runner.components.text import to_words
 from runner.config.config import COMMAND_LINE, FALLBACK, Layer
 from runner.config.options import DEVICE_CHOICE, MODE, STARTING, UNSTORED, Options
 from runner.config.resolve import find_task
-from runner.config.slots import slot_of
+from runner.config.slots import kind_chosen_by, slot_of
 from runner.engine.checkpoints import Checkpoint
 from runner.errors import NeedsImports, UserError
 
@@ -77,9 +77,8 @@ def importing_flags(values: Mapping[str, Any]) -> dict[str, list[str]]:
 
 def _is_known(flag: str, names: Sequence[str]) -> bool:
     """Whether dotted names are only qualified ones, of plugins that are loaded anyway."""
-    slot = slot_of(flag)
-    kind = slot.kind if slot else "metric"
-    return flag != "plugin" and all(candidates(kind, name) for name in names)
+    kind = kind_chosen_by(flag)
+    return kind is not None and all(candidates(kind, name) for name in names)
 
 
 def needing_imports(

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.func import functional_call
 
+from runner.engine.half import in_half
 from runner.samples import map_tensors
 from runner.task import Task
 
@@ -57,7 +58,7 @@ class ModelAndLoss(nn.Module):
             widened = {name: _widened(weight) for name, weight in call.named_parameters()}
             return functional_call(call, widened, (inputs,))
         if self.precision == "half":
-            inputs = map_tensors(lambda t: t.half() if t.is_floating_point() else t, inputs)
+            inputs = in_half(inputs)
         # Entered here, since DataParallel's threads would forget the type.
         dtype = _AUTOCAST.get(self.precision)
         with torch.autocast(device_type, dtype) if dtype else nullcontext():

@@ -61,8 +61,10 @@ class Scorer:
             prefix = "" if record is records[0] else f"{record.phase}/"
             scores |= {prefix + label: v for label, v in self._scores_of(record).items()}
             # Without a metric that has a direction, the loss decides.
-            losses = [label for label in record.values if label not in parts.config.metrics]
-            directions = parts.directions or dict.fromkeys({*losses[:1]} - {"load"}, False)
+            losses = [
+                label for label in record.values if label not in (*parts.config.metrics, "load")
+            ]
+            directions = parts.directions or dict.fromkeys(losses[:1], False)
             candidates |= {prefix + name: higher for name, higher in directions.items()}
         place = {"epoch": progress.latest_epoch, "step": progress.step}
         progress.last = {"metrics": scores, "samples": records[0].samples, **place}
@@ -83,7 +85,8 @@ class Scorer:
         own = {label: value for label, value in record.values.items() if label != "load"}
         reported = self._reported.get(record.phase, {})
         chosen = {label: own[label] for label in self.parts.config.metrics if label in own}
-        return {label: {**own, **reported, **chosen}[label] for label in (*chosen, *reported, *own)}
+        values = own | reported | chosen
+        return {label: values[label] for label in (*chosen, *reported, *own)}
 
     def _evaluated(self, records: list[Record], progress: Progress) -> dict[str, Any]:
         """Show the table, and return what result.json says of the sets."""

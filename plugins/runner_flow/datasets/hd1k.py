@@ -3,11 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from runner_flow.datasets.listing import (
-    Numbered,
-    neighbours,
-    whole_pairs,
-)
+from runner_flow.datasets.listing import Numbered, neighbours, whole_pairs
 from runner_flow.datasets.pairs import TRAINING, PairFiles, Replicates
 from runner_flow.datasets.roots import find_root, names_in
 
@@ -33,11 +29,16 @@ class HD1K(PairFiles):
         inner = ("hd1k_input", "hd1k_flow_gt")
         root = find_root(Path(root), lambda folder: (folder / inner[0]).is_dir(), sought, (), inner)
         frames, flows = root / "hd1k_input/image_2", root / "hd1k_flow_gt/flow_occ"
-        sequences = dict.fromkeys(name.partition("_")[0] for name in names_in(frames))
+        frame_names, flow_names = names_in(frames), names_in(flows)
+        sequences = dict.fromkeys(name.partition("_")[0] for name in frame_names)
         patterns = [rf"{sequence}_(\d+)\.png" for sequence in sequences if sequence.isdecimal()]
         pairs = (
             pair
             for p in patterns
-            for pair in neighbours(Numbered(frames, p), Numbered(flows, p), has_spare_flow=True)
+            for pair in neighbours(
+                Numbered(frames, p, frame_names),
+                Numbered(flows, p, flow_names),
+                has_spare_flow=True,
+            )
         )
         super().__init__(whole_pairs(pairs, sought, root), replicates, slot, **augmentation)

@@ -7,11 +7,7 @@ import torch
 from torch import Tensor
 
 from runner_flow.augmentation.photometry import grey as as_grey
-from runner_flow.datasets.listing import (
-    Numbered,
-    existing,
-    whole_pairs,
-)
+from runner_flow.datasets.listing import Numbered, existing, whole_pairs
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, check_same_size
 from runner_flow.datasets.roots import find_root
 from runner_flow.formats import read_flow

@@ -21,10 +21,15 @@ def each_camera(cameras: Cameras) -> tuple[str, ...]:
 
 
 class Numbered(dict[int, Path]):
-    """A folder's files whose whole name matches a pattern, by the number in its group."""
+    """A folder's files whose whole name matches a pattern, by the number in its group.
 
-    def __init__(self, folder: Path, pattern: str) -> None:
-        matches = (re.fullmatch(pattern, name, re.IGNORECASE) for name in names_in(folder))
+    Args:
+        names: The folder's, if they have been listed already.
+    """
+
+    def __init__(self, folder: Path, pattern: str, names: list[str] | None = None) -> None:
+        names = names_in(folder) if names is None else names
+        matches = (re.fullmatch(pattern, name, re.IGNORECASE) for name in names)
         self._folder, self._matches = folder, [match for match in matches if match]
         super().__init__({int(match[1]): folder / match[0] for match in self._matches})
 

@@ -3,10 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from runner_flow.datasets.listing import (
-    existing,
-    whole_pairs,
-)
+from runner_flow.datasets.listing import existing, whole_pairs
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates
 from runner_flow.datasets.roots import find_root, names_in
 

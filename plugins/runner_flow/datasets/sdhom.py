@@ -7,11 +7,7 @@ import numpy as np
 import torch
 
 from runner import notice
-from runner_flow.datasets.listing import (
-    Numbered,
-    existing,
-    whole_pairs,
-)
+from runner_flow.datasets.listing import Numbered, existing, whole_pairs
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates
 from runner_flow.datasets.roots import find_root
 from runner_flow.formats import read_flow, read_frame

@@ -9,6 +9,7 @@ EXTRAS = {
     "tensorboard": ["tensorboard>=2.16"],
     "plots": ["matplotlib>=3.8"],
     "spring": ["h5py>=3.10"],
+    "export": ["onnx>=1.17", "onnxscript>=0.3", "onnxruntime>=1.20", "safetensors>=0.4.3"],
 }
 EXTRAS["all"] = sorted({requirement for extra in EXTRAS.values() for requirement in extra})
 EXTRAS["dev"] = [

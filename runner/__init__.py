@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from runner.api import load_model as load_model
+    from runner.api import load_predictor as load_predictor
     from runner.api import run as run
     from runner.callbacks.base import Callback as Callback
     from runner.callbacks.base import Pass as Pass
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from runner.components.values import between as between
     from runner.console import notice as notice
     from runner.console import warn as warn
+    from runner.engine.predictor import Predictor as Predictor
     from runner.engine.result import Result as Result
     from runner.errors import MissingData as MissingData
     from runner.errors import UserError as UserError
@@ -41,6 +43,7 @@ _HOMES = {
     "Metric": "runner.task",
     "MissingData": "runner.errors",
     "Pass": "runner.callbacks.base",
+    "Predictor": "runner.engine.predictor",
     "Pretrained": "runner.pretrained",
     "Record": "runner.callbacks.base",
     "Report": "runner.task",
@@ -55,6 +58,7 @@ _HOMES = {
     "at_least": "runner.components.values",
     "between": "runner.components.values",
     "load_model": "runner.api",
+    "load_predictor": "runner.api",
     "notice": "runner.console",
     "register": "runner.components.registry",
     "run": "runner.api",

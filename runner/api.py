@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from setproctitle import getproctitle, setproctitle
@@ -20,6 +20,7 @@ from runner.console import console
 from runner.engine import run as engine
 from runner.engine.devices import Devices
 from runner.engine.origin import configure
+from runner.engine.predictor import Predictor
 from runner.engine.randomness import preserved_randomness
 from runner.engine.result import Result
 from runner.engine.weights import build_model
@@ -63,6 +64,18 @@ def load_model(checkpoint: File, **flags: Any) -> nn.Module:
         origin = configure(layers, World())
         model = build_model(origin.config, Devices(), origin.checkpoint, origin.part_weights, False)
     return model.eval()
+
+
+def load_predictor(*, quiet: bool = True, **flags: Any) -> Predictor:
+    """A model with its task's handling of inputs, on its device and in its precision.
+
+    Args:
+        quiet: Whether to keep from saying what is loaded. Warnings are always shown.
+        flags: Those for the model, its weights and the hardware. If they name no weights, the
+            model's published ones are taken.
+    """
+    with console.muted(but_warnings=True) if quiet else nullcontext(), _advice_for_python():
+        return Predictor(_layers({**flags, "inference": True}))
 
 
 @contextmanager

@@ -1,12 +1,14 @@
 """Errors that are the user's to mend. Any other exception is a bug and keeps its traceback."""
 
 import difflib
+import importlib
 import os
 import re
 import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 
 
 class UserError(Exception):
@@ -34,6 +36,13 @@ class UnknownComponent(UserError):
     """A name that nothing has registered. A plugin that was not imported may define it."""
 
 
+class UnknownFlag(UserError):
+    """A flag that is none of those that are `known` to a run."""
+
+    flag = ""
+    known: tuple[str, ...] = ()
+
+
 class NeedsImports(UserError):
     """A stored run imported code that this command does not name."""
 
@@ -48,6 +57,17 @@ class RunStopped(UserError):
 
 class Interrupted(RunStopped):
     """A signal stopped the run. The exit status is 128 plus its number."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """A library that is not always installed."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        package = module.partition(".")[0]
+        raise UserError(
+            f"this needs {package}; run `pip install {package}`, or install the extra `{extra}`"
+        ) from None
 
 
 def nearest(word: str, candidates: Iterable[str]) -> str | None:

@@ -66,6 +66,10 @@ class Task:
     shared_options: ClassVar[tuple[str, ...]] = ()
     #: The task's flags that weights depend on, and that are therefore loaded with them.
     weight_options: ClassVar[tuple[str, ...]] = ()
+    #: The task's flags that `forward` depends on, which `runner.load_predictor` takes too.
+    prediction_options: ClassVar[tuple[str, ...]] = ()
+    #: How far an exported model's output may be from PyTorch's; None for 0.1 % of its largest.
+    export_tolerance: ClassVar[float | None] = None
     #: Settings with which `runner check` tries a loss: above all a small model.
     trial_defaults: ClassVar[Mapping[str, Any]] = {}
     #: What `runner check` advises when a model fails on the first of `trial_items`.
@@ -101,11 +105,28 @@ class Task:
         """
         return {}
 
+    def example_samples(self, size: tuple[int, ...] | None) -> list[Sample]:
+        """Three samples of one shape for `runner export`, of its `--size` if that is given.
+
+        Without any, it needs a dataset to be named.
+        """
+        if size:
+            return [Sample(torch.randn(size)) for _ in range(3)]
+        items = next(iter(self.trial_items().values()), [])
+        return [self.prepare(item, "validation") for item in items]
+
     def review_output(self, in_eval: Any, in_training: Any) -> None:
         """For `runner check`: raise `UserError` if `forward`'s outputs look like a mistake."""
 
     def review_samples(self, samples: list[Sample]) -> None:
         """For `runner check`: raise `UserError` if a dataset's samples look like a mistake."""
+
+    def dataset_trials(self) -> Mapping[str, Callable[[Any], str | None]]:
+        """Further trials of a dataset for `runner check`, by title.
+
+        Each raises `UserError`, or returns a few words on what it saw, or None if it cannot judge.
+        """
+        return {}
 
     def prepare(self, item: Any, phase: str) -> Sample:
         """Turn a dataset's item into a sample, for "training", "validation" or "inference"."""

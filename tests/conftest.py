@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import runner
+from footage import Ruler
 from runner.callbacks.plots import Plots
 from runner.cli import main
 from runner.components import discovery, registry
@@ -115,3 +116,11 @@ def towards_3_4(register):
     register("model", Constant)
     data = f"--training_dataset_root {make_sintel(scenes=[('a', 5)])} --crop_size 8 8 -b 2 -nw 0"
     return f"--model Constant --optimizer SGD {data}"
+
+
+@pytest.fixture
+def ruler(register):
+    """The size and first guess of each call of --model Ruler."""
+    register("model", Ruler)
+    Ruler.calls.clear()
+    return Ruler.calls

@@ -41,7 +41,8 @@ def test_a_plugin_imports_only_public_names(plugin):
         ("components", ("config", "engine", "callbacks", "cli")),
         ("config", ("engine", "callbacks", "cli")),
         ("callbacks", ("engine", "cli")),
-        ("engine", ("cli",)),
+        ("engine", ("export", "cli")),
+        ("export", ("cli",)),
     ],
 )
 def test_imports_run_one_way(package, forbidden):

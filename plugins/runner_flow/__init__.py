@@ -5,10 +5,15 @@ then v (down), from frame 1 to frame 2.
 """
 
 import runner
+from runner_flow.clips import flow
+from runner_flow.conversion import convert
 from runner_flow.datasets import DATASETS
+from runner_flow.estimator import FlowEstimator as FlowEstimator
+from runner_flow.estimator import estimate_flow as estimate_flow
 from runner_flow.losses import L1Loss, L2Loss, MultiScale, SequenceLoss
 from runner_flow.metrics import METRICS
 from runner_flow.models import MODELS
+from runner_flow.photometric import PhotometricLoss
 from runner_flow.predictions import Predictions as Predictions
 from runner_flow.task import FlowTask
 
@@ -17,7 +22,9 @@ for _name, _metric in METRICS.items():
     runner.register(_metric, kind="metric", name=_name)
 for _model in MODELS:
     runner.register(_model, kind="model")
-for _loss in (L1Loss, L2Loss, MultiScale, SequenceLoss):
+for _loss in (L1Loss, L2Loss, MultiScale, SequenceLoss, PhotometricLoss):
     runner.register(_loss, kind="loss")
 for _dataset in DATASETS:
     runner.register(_dataset, kind="dataset")
+for _command in (flow, convert):
+    runner.register(_command, kind="command")

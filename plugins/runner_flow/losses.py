@@ -30,13 +30,20 @@ def _mean_error(norm: str, flow: Tensor, target: Tensor, weight: Tensor | None) 
     return ((errors * weight).sum((1, 2, 3)) / totals).mean()
 
 
+def end_point_error(flow: Tensor, target: Tensor, valid: Tensor | None) -> Tensor:
+    """For the log only: it has no gradient."""
+    return _mean_error(
+        "L2", flow.detach(), target, None if valid is None else valid[:, None].float()
+    )
+
+
 def _on_final_flow(
     label: str, norm: str, output: Output, target: Tensor, valid: Tensor | None
 ) -> dict[str, Tensor]:
     flow = final_flow(output, like=target)
     weight = None if valid is None else valid[:, None].float()
     loss = _mean_error(norm, flow, target, weight)
-    return {label: loss, "EPE": _mean_error("L2", flow.detach(), target, weight)}
+    return {label: loss, "EPE": end_point_error(flow, target, valid)}
 
 
 class L1Loss(nn.Module):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner import UserError, warn
 from runner_flow.padding import Padding
@@ -66,9 +66,26 @@ def final_flow(output: Any, like: Tensor) -> Tensor:
     return Predictions.of(output).final(like.shape[-2], like.shape[-1])
 
 
+def run_padded(
+    model: nn.Module, frames: Tensor, start: Tensor | None = None, **keywords: Any
+) -> tuple[Tensor, Predictions | None]:
+    """The final flow at the frames' own size, and all predictions if there are several."""
+    padding = Padding.for_model(model, *frames.shape[-2:])
+    padded = padding.repeat_edges(frames)
+    if start is not None:
+        keywords["start"] = padding.repeat_edges(start)
+    output = model(padded, **keywords)
+    check_output(output, padded, type(model).__name__)
+    if isinstance(output, Tensor):
+        return padding.remove(output), None
+    given = Predictions.of(output)
+    predictions = Predictions((flow.float() for flow in given), given.units, padding)
+    return final_flow(predictions, like=frames), predictions
+
+
 def check_output(output: Any, frames: Tensor, model: str) -> None:
     """Refuse what is neither one full-size flow nor several predictions of any size."""
-    full = (len(frames), 2, *frames.shape[-2:])
+    full = (frames.shape[0], 2, *frames.shape[-2:])
     if isinstance(output, Tensor):
         if output.shape != full:
             raise UserError(

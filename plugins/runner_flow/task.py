@@ -16,9 +16,10 @@ from runner_flow.cropping import crop_window
 from runner_flow.datasets import companion_dataset
 from runner_flow.datasets.companions import matching_split
 from runner_flow.datasets.pairs import PairFiles
+from runner_flow.fitting import Budget, Fitting, Scale
+from runner_flow.label_check import judge_labels
 from runner_flow.models import recognise_model
-from runner_flow.padding import Padding
-from runner_flow.predictions import Predictions, check_output, final_flow
+from runner_flow.predictions import Predictions, run_padded
 from runner_flow.previews import previews
 from runner_flow.report import FlowReport
 from runner_flow.saved import SavedFlow
@@ -26,6 +27,7 @@ from runner_flow.writer import FlowWriter
 
 Side = Annotated[int, Rule("at least 1 or -1 for the whole", lambda n: n >= 1 or n == -1)]
 _WIDEST_PREVIEW = 512
+_USUAL_EXPORT_SIZE = (384, 512)
 _NOT_FLOW = "data that is not flow needs --task generic"
 
 
@@ -40,6 +42,10 @@ class FlowTask(Task):
         inference_visualize: Write a picture for each pair of the inference set.
         submission: Write the inference set's flow as the Sintel, KITTI or Spring server takes it.
         worst_pairs: How many of the pairs with the highest EPE --evaluate pictures.
+        inference_scale: Outside training, resize frames by this factor for the model. The flow
+            still has the frames' size, and is in their pixels.
+        memory_budget: Outside training, keep within this many GB: RAFT by computing correlation
+            on demand, other models by tiles. auto is 4 on a CPU, and most of a GPU's memory.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -53,6 +59,8 @@ class FlowTask(Task):
     }
     shared_options = ("rgb_max", "crop_size")
     weight_options = ("rgb_max",)
+    prediction_options = ("inference_scale", "memory_budget")
+    export_tolerance = 1e-2
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "TinyFlow"}
     input_advice = (
         "forward gets one tensor of B×3×2×H×W frames (colour, then frame), and H and W are "
@@ -72,7 +80,10 @@ class FlowTask(Task):
         inference_visualize: bool = False,
         submission: bool = False,
         worst_pairs: Annotated[int, between(0, 100)] = 5,
+        inference_scale: Scale = 1.0,
+        memory_budget: Budget | None = None,
     ) -> None:
+        self.fitting = Fitting(inference_scale, memory_budget)
         if submission and tuple(inference_size) != (-1, -1):
             raise UserError("a submission needs whole frames", parameter="inference_size")
         self._submits, self._worst_pairs = submission, worst_pairs
@@ -103,11 +114,17 @@ class FlowTask(Task):
     def trial_items(self) -> dict[str, list[Any]]:
         return trials.generated_items()
 
+    def example_samples(self, size: tuple[int, ...] | None) -> list[Sample]:
+        return [Sample(frames) for frames in trials.generated_frames(size or _USUAL_EXPORT_SIZE)]
+
     def review_output(self, in_eval: Any, in_training: Any) -> None:
         trials.review_output(*in_eval, *in_training)
 
     def review_samples(self, samples: list[Sample]) -> None:
         trials.review(samples)
+
+    def dataset_trials(self) -> Mapping[str, Callable[[Any], str | None]]:
+        return {"labels": partial(judge_labels, task=self)}
 
     def prepare(self, item: Any, phase: str) -> Sample:
         """A dataset gives frames, (frames, flow) or (frames, flow, valid). Flow may be None."""
@@ -136,17 +153,17 @@ class FlowTask(Task):
         extras = {n: t[..., rows, columns] for n, t in getattr(item, "extras", {}).items()}
         return Sample(frames, flow.masked_fill(~known, 0), {"valid": known, **extras})
 
-    def forward(self, model: nn.Module, inputs: Tensor) -> tuple[Tensor, Predictions | None]:
-        """The final flow at the frames' own size, and all predictions if there are several."""
-        padding = Padding.for_model(model, *inputs.shape[-2:])
-        padded = padding.repeat_edges(inputs)
-        output = model(padded)
-        check_output(output, padded, type(model).__name__)
-        if isinstance(output, Tensor):
-            return padding.remove(output), None
-        given = Predictions.of(output)
-        predictions = Predictions((flow.float() for flow in given), given.units, padding)
-        return final_flow(predictions, like=inputs), predictions
+    def forward(
+        self, model: nn.Module, inputs: Tensor | tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Predictions | None]:
+        """The final flow at the frames' own size, and all predictions if there are several.
+
+        The inputs are frames, or frames with a first guess for a model that takes `start`.
+        """
+        frames, start = (inputs, None) if isinstance(inputs, Tensor) else inputs
+        if model.training:
+            return run_padded(model, frames, start)
+        return self.fitting.run(model, frames, start)
 
     def prediction(self, output: tuple[Tensor, Predictions | None]) -> Tensor:
         return output[0]

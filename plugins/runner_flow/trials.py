@@ -1,4 +1,4 @@
-"""What `runner check` needs to know about flow."""
+"""What `runner check` and `runner export` need to know about flow."""
 
 from functools import partial
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from runner import Sample, UserError
 from runner_flow.datasets import SyntheticFlow
+from runner_flow.datasets.synthetic import LONGEST_SIDE
 from runner_flow.predictions import FLOWNET_UNIT, NOT_FINEST_FIRST, Predictions, is_not_finest_first
 
 _SIZES = ((64, 128), (101, 203), (67, 33), (9, 13))
@@ -17,6 +18,13 @@ def generated_items() -> dict[str, list[Any]]:
     scenes = partial(SyntheticFlow, max_motion=4, slot="validation_dataset")
     sets = {f"{height}×{width}": scenes(size=(height, width)) for height, width in _SIZES}
     return {size: [data[index] for index in range(3)] for size, data in sets.items()}
+
+
+def generated_frames(size: tuple[int, ...]) -> list[Tensor]:
+    if len(size) != 2 or max(size) > LONGEST_SIDE:
+        raise UserError(f"--size: flow takes a height and a width, each up to {LONGEST_SIDE}")
+    scenes = SyntheticFlow(size=(size[0], size[1]), max_motion=8, slot="validation_dataset")
+    return [scenes[index][0].float() for index in range(3)]
 
 
 def review(samples: list[Sample]) -> None:

@@ -2,11 +2,12 @@
 
 import pickle
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from runner.checks.trial import Trial, is_finite
+from runner.checks.trial import Skipped, Trial, is_finite
 from runner.engine.randomness import seed_cpu
 from runner.errors import UserError, describe_fault
 from runner.samples import Sample, stack_by_shape, tensors_in
@@ -18,7 +19,10 @@ _SAMPLES = 6
 class DatasetTrials:
     """`samples` holds those that were read, once the trials have been made."""
 
-    def __init__(self, build: Callable[[], Any], task: Task, phase: str) -> None:
+    def __init__(
+        self, build: Callable[[], Any], task: Task, phase: str, needs_labels: bool
+    ) -> None:
+        self._needs_labels = needs_labels
         self._build, self._task, self._phase = build, task, phase
         self._dataset: Any = None
         self.samples: dict[int, Sample] = {}
@@ -28,6 +32,10 @@ class DatasetTrials:
             Trial("builds", self._builds, is_basic=True),
             Trial("samples", self._read_some, is_basic=True),
             Trial("values", self._values),
+            *(
+                Trial(title, partial(self._try, attempt))
+                for title, attempt in self._task.dataset_trials().items()
+            ),
             Trial("batches", self._batches, "A sample may hold tensors, arrays, numbers and text."),
             Trial("repeatable", self._repeatable),
             Trial(
@@ -51,12 +59,19 @@ class DatasetTrials:
         for index, sample in self.samples.items():
             if not is_finite((sample.inputs, sample.target)):
                 raise UserError(f"sample {index} holds NaN or infinity; fill it in or leave it out")
-            if sample.target is None and self._phase != "inference":
+            if sample.target is None and self._needs_labels:
                 raise UserError(
                     f"sample {index} has no ground truth, which {self._phase} needs. If the data "
-                    "is only for inference, check it as --inference_dataset"
+                    "is only for inference, check it as --inference_dataset; if it is for a "
+                    "loss that needs no labels, name that with --loss"
                 )
         self._task.review_samples(list(self.samples.values()))
+
+    def _try(self, attempt: Callable[[Any], str | None]) -> str | None:
+        said = attempt(self._dataset)
+        if said is None:
+            raise Skipped("there is nothing to judge by")
+        return said
 
     def _batches(self) -> str:
         mixed = len(stack_by_shape(list(self.samples.items()))) > 1

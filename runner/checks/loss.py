@@ -17,6 +17,7 @@ from runner.checks.trial import (
     other_sizes,
     stacked,
 )
+from runner.engine.model_and_loss import extras_for, needs_target
 from runner.errors import UserError
 from runner.samples import Batch, Sample
 from runner.task import Task
@@ -51,7 +52,7 @@ class LossTrials:
         self._loss, self._model = self._build(), awaken(self._build_model())
 
     def _value(self) -> str:
-        if self._first.target is None:
+        if self._first.target is None and needs_target(self._loss):
             raise UserError("the data has no ground truth to try it on")
         for training in (False, True):
             losses = self._losses(stacked(self._first, self._first), training)
@@ -107,7 +108,8 @@ class LossTrials:
         if isinstance(self._loss, nn.Module):
             self._loss.train(training)
         output = self._output(batch, training)
-        losses = self._task.compute_loss(self._loss, output, batch.target, batch.extras)
+        extras = extras_for(self._loss, batch.inputs, batch.extras)
+        losses = self._task.compute_loss(self._loss, output, batch.target, extras)
         return {label: loss.mean() for label, loss in losses.items()}
 
     def _backward(self, batch: Batch, training: bool = True) -> list[torch.Tensor]:

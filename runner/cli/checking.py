@@ -18,7 +18,7 @@ from runner.config.resolve import find_task
 from runner.config.stages import resolve_stages
 from runner.console import console, room_in_section
 from runner.engine.build import build, build_task
-from runner.engine.datasets import build_dataset
+from runner.engine.datasets import build_dataset, needs_labels
 from runner.engine.devices import Devices
 from runner.engine.old_args import old_args
 from runner.engine.weights import new_model
@@ -65,9 +65,8 @@ def _check(config: Config, named: list[str]) -> list[str]:
     if not (samples or datasets):
         raise UserError(f"--task {config['task']} has no data of its own; name some with --dataset")
     for slot in datasets:
-        trials = DatasetTrials(
-            partial(build_dataset, config, task, slot, Devices()), task, slot.phase
-        )
+        make = partial(build_dataset, config, task, slot, Devices())
+        trials = DatasetTrials(make, task, slot.phase, needs_labels(config, slot))
         failures += _report(config, slot.name, trials.all())
         if trials.samples and not samples:
             samples = {config[slot.name]: list(trials.samples.values())[:3]}

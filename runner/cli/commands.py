@@ -14,6 +14,7 @@ BUILT_IN = {
     "list": ("runner.cli.listing:list_components", "Show every component."),
     "check": ("runner.cli.checking:check", "Try a model, a loss or a dataset in seconds."),
     "inspect": ("runner.cli.inspection:inspect_checkpoint", "Show what a checkpoint holds."),
+    "export": ("runner.cli.exporting:export", "Write a model as ONNX or safetensors."),
     "completion": ("runner.cli.completion:completion", "Print a shell's completion script."),
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 from runner.components.signature import REQUIRED, Parameter, parameters_of, variadic_of
 from runner.components.text import Words
 from runner.config.options import PLUGIN_FLAGS
-from runner.errors import UserError, nearest
+from runner.errors import UnknownFlag, UserError, nearest
 
 
 class CommandSignature:
@@ -57,7 +57,14 @@ class CommandSignature:
         if not sum(p.default is REQUIRED for p in self.words) <= len(words) <= len(takers):
             raise UserError(self.usage)
         pairs = zip(takers, words, strict=False)
-        return self.function(*(_read(p.name.upper(), p, Words([w])) for p, w in pairs), **keywords)
+        values = [_read(p.name.upper(), p, Words([word])) for p, word in pairs]
+        try:
+            return self.function(*values, **keywords)
+        except UnknownFlag as error:  # which was passed on, but may be a slip for one of these
+            match = nearest(error.flag, [*self.flags, *error.known])
+            if match in self.flags and error.flag in flags:
+                raise UserError(f"--{error.flag}: no such flag; did you mean --{match}?") from None
+            raise
 
 
 def _read(context: str, parameter: Parameter, raw: Words) -> Any:

@@ -227,8 +227,9 @@ EXCLUSIVE = (
 
 #: Flags of one command, which are no part of the run and are not written down.
 UNSTORED = ("save", "config", "print_config", "profile", "no_local_plugins", "stage_steps")
+WEIGHT_SOURCES = ("resume", "weights", "pretrained", "pretrained_name", "part_weights")
 #: Flags that say where a run starts, and so differ each time that it is resumed.
-STARTING = ("resume", "weights", "pretrained", "pretrained_name", "part_weights", "start_epoch")
+STARTING = (*WEIGHT_SOURCES, "start_epoch")
 PLUGIN_FLAGS = ("plugin", "no_local_plugins")
 MODE = ("inference", "evaluate", "skip_training", "predictions")
 DEVICE_CHOICE = ("devices", "number_gpus", "no_cuda")

@@ -17,7 +17,7 @@ from runner.config.settling import settled
 from runner.config.slots import Slot, slots_with
 from runner.config.tasks import implied_task
 from runner.config.unknown import explain_unknown
-from runner.errors import UnknownComponent, UserError
+from runner.errors import UnknownComponent, UnknownFlag, UserError
 from runner.task import Task
 
 #: The one key of a layer that is not a flag. `stages.py` reads it.
@@ -53,7 +53,9 @@ def resolve(layers: Sequence[Layer]) -> Config:
         for flag in layer.values:
             if flag not in settings and flag != STAGES:
                 cause = explain_unknown(flag, config)
-                raise UserError(f"{context_of(flag, layer.source)}: {cause}")
+                error = UnknownFlag(f"{context_of(flag, layer.source)}: {cause}")
+                error.flag, error.known = flag, tuple(settings)
+                raise error
     _refuse_exclusive(settings)
     if settings["predictions"].value and (config["model"] or config["loss"]):
         raise UserError("--predictions are scored without a model or a loss; leave those out")

@@ -19,7 +19,7 @@ from runner.engine.devices import Devices
 from runner.engine.feed import Feed
 from runner.engine.folder import RunFolder
 from runner.engine.metrics import build_metrics
-from runner.engine.model_and_loss import ModelAndLoss, Precision
+from runner.engine.model_and_loss import ModelAndLoss, Precision, needs_target
 from runner.engine.network import Network
 from runner.engine.optimizers import build_optimizer
 from runner.engine.parts import Parts
@@ -60,7 +60,7 @@ def assemble(
         with console.section("Building the model"):
             seed_everything(int(options.seed))  # so that first weights do not depend on the data
             model = build_model(config, devices, checkpoint, part_weights, trains)
-            network = _on_devices(model, config, task, devices, trains)
+            network = on_devices(model, config, task, devices, trains)
             batch_size = next(iter(feeds.values())).batching.per_step
             precision = ", in fp16" * options.fp16
             precision += f", autocast to {options.amp}" * bool(options.amp)
@@ -73,7 +73,10 @@ def assemble(
         for name, metric in build_metrics(config, devices).items()
         if metric.higher_is_better is not None
     }
-    if trains and config.metrics and not directions:
+    scored = [feed for name, feed in feeds.items() if name.startswith("validation")][:1]
+    if scored and not needs_target(config.factories["loss"]) and not scored[0].is_labelled():
+        directions = {}  # no metric can score it, so the loss picks the best checkpoint
+    elif trains and config.metrics and not directions:
         notice("No metric has `higher_is_better`, so the loss picks the best checkpoint")
     chosen = [slot.name for slot in config.slots_of_kind("callback") if config[slot.name]]
     callbacks = {slot: _build_callback(config, slot, devices) for slot in chosen}
@@ -85,7 +88,7 @@ def assemble(
     return replace(parts, updater=_build_updater(parts, progress), strategy=strategy)
 
 
-def _on_devices(
+def on_devices(
     model: nn.Module, config: Config, task: Task, devices: Devices, trains: bool
 ) -> Network:
     options = config.options

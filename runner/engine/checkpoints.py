@@ -1,4 +1,4 @@
-"""Checkpoint files: ours, flownet2-pytorch's, and bare state dicts."""
+"""Checkpoint files: ours, flownet2-pytorch's, bare state dicts, and safetensors."""
 
 import pickle
 import re
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from runner.engine.safetensors_files import is_safetensors, read_safetensors
 from runner.errors import UserError
 from runner.files import write_whole
 
@@ -102,6 +103,8 @@ def _load(path: Path) -> Any:
             start = file.read(512)
     except OSError as error:
         raise UserError(str(error.strerror).lower()) from None
+    if is_safetensors(start):
+        return read_safetensors(path)
     if not start.startswith((_ZIP_MAGIC, _PICKLE_MAGIC)):
         raise UserError(_what_it_is_instead(start))
     try:

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from runner.components.lookup import name_for
+from runner.components.registry import components, task_of
 from runner.components.text import to_text
 from runner.config.config import COMMAND_LINE, DEFAULT, FALLBACK, Config, Layer
 from runner.config.resolve import resolve
@@ -16,6 +18,7 @@ from runner.engine.build import blamed, build
 from runner.engine.coverage import labels_of, overlap
 from runner.engine.devices import Devices
 from runner.engine.mixture import Mixture, members_of
+from runner.engine.model_and_loss import needs_target
 from runner.engine.randomness import preserved_randomness
 from runner.errors import MissingData, UserError
 from runner.samples import Sample
@@ -99,6 +102,19 @@ def wanted_slots(config: Config) -> list[Slot]:
     return [slot for slot in config.slots_of_kind("dataset") if phases[slot.phase]]
 
 
+def needs_labels(config: Config, slot: Slot) -> bool:
+    return slot.phase != "inference" and needs_target(config.factories["loss"])
+
+
+def label_free_advice(config: Config) -> str:
+    names = [
+        name_for(loss, config["task"])
+        for loss in components("loss")
+        if not needs_target(loss.factory) and task_of(loss) in (None, config["task"])
+    ]
+    return f"; --loss {' or '.join(names)} does without" * bool(names and config["loss"])
+
+
 def _check_unused_paths(config: Config, wanted: list[Slot]) -> None:
     """Only those that were typed: a config may well name data that is on another machine."""
     for slot in config.slots_of_kind("dataset"):
@@ -159,9 +175,10 @@ def _describe(dataset: Any, config: Config, task: Task, slot: Slot, is_essential
             sample = task.prepare(dataset[0], slot.phase)
         if not isinstance(sample, Sample):
             raise UserError("its prepare() must return a runner.Sample", parameter="task")
-        if sample.target is None and slot.phase != "inference":
+        if sample.target is None and needs_labels(config, slot):
             if is_essential:
-                raise UserError(f"{slot.phase} needs ground truth, and this data has none")
+                cause = f"{slot.phase} needs ground truth, and this data has none"
+                raise UserError(cause + label_free_advice(config))
             warn(f"--{slot.name} {chosen} has no ground truth, so {slot.data_name} is left out")
             return False
     except UserError as error:

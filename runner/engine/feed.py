@@ -67,6 +67,10 @@ class Feed:
         tensors = tensors_in((batch.inputs, batch.target))
         return zlib.crc32(b"".join(tensor.float().numpy().tobytes() for tensor in tensors))
 
+    def is_labelled(self) -> bool:
+        (batch,) = self._checked(self._fetcher[[(0, 0)]])
+        return batch.target is not None
+
     def close(self) -> None:
         self._closed.value = True
         self._loader = None  # which ends its workers

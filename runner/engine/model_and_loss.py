@@ -17,8 +17,20 @@ Precision = Literal["fp32", "half", "bf16", "fp16"]
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def needs_target(loss: Any) -> bool:
+    """Of a loss or its class."""
+    return bool(getattr(loss, "needs_target", True))
+
+
+def extras_for(
+    loss: Any, inputs: Any, extras: Mapping[str, torch.Tensor]
+) -> Mapping[str, torch.Tensor]:
+    """Other losses never get the inputs: many of them call the model's output `inputs`."""
+    return extras if needs_target(loss) else {**extras, "inputs": inputs}
+
+
 class ModelAndLoss(nn.Module):
-    """Without a loss, or without a target, it only predicts."""
+    """Without a loss, or without a target that the loss needs, it only predicts."""
 
     def __init__(
         self, model: nn.Module, loss: nn.Module | None, task: Task, precision: Precision = "fp32"
@@ -44,8 +56,9 @@ class ModelAndLoss(nn.Module):
         """
         output = map_tensors(_widened, self._run_model(inputs, rows.device.type))
         losses = {}
-        if self.loss is not None and target is not None:
-            losses = self._task.compute_loss(self.loss, output, target, extras)
+        if self.loss is not None and (target is not None or not needs_target(self.loss)):
+            given = extras_for(self.loss, inputs, extras)
+            losses = self._task.compute_loss(self.loss, output, target, given)
         with nullcontext() if attached else torch.no_grad():
             prediction = self._task.prediction(output)
         prediction = prediction if attached else map_tensors(torch.Tensor.detach, prediction)
@@ -54,7 +67,7 @@ class ModelAndLoss(nn.Module):
     def _run_model(self, inputs: Any, device_type: str) -> Any:
         if self.precision == "half" and device_type == "cpu":
             # Most CPUs convolve halves some 60 times slower, so they are widened for each call.
-            call = _TaskCall(self.model, self._task)
+            call = TaskCall(self.model, self._task)
             widened = {name: _widened(weight) for name, weight in call.named_parameters()}
             return functional_call(call, widened, (inputs,))
         if self.precision == "half":
@@ -65,7 +78,7 @@ class ModelAndLoss(nn.Module):
             return self._task.forward(self.model, inputs)
 
 
-class _TaskCall(nn.Module):
+class TaskCall(nn.Module):
     def __init__(self, model: nn.Module, task: Task) -> None:
         super().__init__()
         self.model, self._task = model, task

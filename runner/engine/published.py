@@ -14,9 +14,9 @@ from runner.pretrained import Pretrained, fetch
 
 
 def published_checkpoint(config: Config) -> Checkpoint:
-    offered, model = _offered_by(config.factories["model"]), config["model"]
+    offered, model = offered_by(config.factories["model"]), config["model"]
     if not offered:
-        others = [name_for(c, None) for c in components("model") if _offered_by(c.factory)]
+        others = [name_for(c, None) for c in components("model") if offered_by(c.factory)]
         raise UserError(
             f"--pretrained: there are no published weights for --model {model}"
             + f"; there are for {', '.join(others)}" * bool(others)
@@ -37,13 +37,13 @@ def history_of(checkpoint: Checkpoint, config: Config) -> list[dict[str, Any]]:
     if checkpoint.config:
         return checkpoint.history
     entry: dict[str, Any] = {"weights": checkpoint.path.name}
-    for weights in _offered_by(config.factories["model"]).values():
+    for weights in offered_by(config.factories["model"]).values():
         if weights.path.name == checkpoint.path.name and weights.trained_on:
             entry["covers"] = list(weights.trained_on)
     return [entry]
 
 
-def _offered_by(factory: Any) -> Mapping[str, Pretrained]:
+def offered_by(factory: Any) -> Mapping[str, Pretrained]:
     offered = getattr(factory, "pretrained", None)
     entries = offered.items() if isinstance(offered, Mapping) else ()
     return {name: weights for name, weights in entries if isinstance(weights, Pretrained)}

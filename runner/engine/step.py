@@ -35,6 +35,13 @@ class _Step:
 
     def forward(self, batch: Batch) -> tuple[dict[str, torch.Tensor], Any]:
         losses, prediction = self._parts.network(batch, attached=bool(self._parts.strategy))
+        if not (losses or self._parts.strategy):  # a strategy may have losses of its own
+            parts = self._parts
+            sample = parts.task.describe_sample(parts.feeds["training"].dataset, batch.indices[0])
+            raise UserError(
+                f"--loss {parts.config['loss']} needs ground truth, and training sample {sample} "
+                "has none"
+            )
         self._predictions.append(map_tensors(torch.Tensor.detach, prediction))
         return losses, prediction
 

@@ -22,6 +22,8 @@ def correlate_by_definition(first, second, radius, stride):
         ((4, 7), 10, 2),
         ((6, 5), 1, 3),
         ((3, 3), 0, 1),
+        ((2, 129), 3, 1),
+        ((2, 531), 2, 2),
     ],
 )
 def test_correlation_and_its_gradients(size, radius, stride):

@@ -68,6 +68,16 @@ class Augmented:
         resamples = self.scale or self.stretch or self.rotation or self.shake
         return self.slot == TRAINING and bool(resamples)
 
+    def holds_points(self, flow: Tensor) -> bool:
+        """`is_sparse`, for a set whose pairs may differ in that."""
+        return self.is_sparse
+
+    def augment_frames(self, frames: Tensor) -> Tensor:
+        """For a pair without ground truth."""
+        if self.slot != TRAINING:
+            return frames
+        return self.augment(frames, frames.new_zeros(2, *frames.shape[2:]))[0]
+
     def augment(self, frames: Tensor, flow: Tensor) -> tuple[Tensor, Tensor]:
         """3×2×H×W frames and 2×H×W flow, which is NaN where unknown. It draws from torch."""
         if self.slot != TRAINING:
@@ -87,7 +97,9 @@ class Augmented:
                 size, crop, self.scale, self.stretch, self.rotation, self.flips, self.crop_overshoot
             )
             second = geometry.shaken(first, crop, self.shake) if self.shake else first
-            frames, flow = geometry.seen_through(first, second, crop, frames, flow, self.is_sparse)
+            frames, flow = geometry.seen_through(
+                first, second, crop, frames, flow, self.holds_points(flow)
+            )
         return photometry.add_noise(frames, self.noise) if self.noise else frames, flow
 
 

@@ -4,16 +4,18 @@ from runner_flow.datasets.folder import ImagesFromFolder
 from runner_flow.datasets.hd1k import HD1K
 from runner_flow.datasets.kitti import Kitti2012, Kitti2015
 from runner_flow.datasets.middlebury import Middlebury
+from runner_flow.datasets.own import FlowPairs
 from runner_flow.datasets.sdhom import ChairsSDHomTest, ChairsSDHomTrain
 from runner_flow.datasets.sintel import MpiSintel, MpiSintelClean, MpiSintelFinal
 from runner_flow.datasets.spring import Spring
 from runner_flow.datasets.synthetic import SyntheticFlow
 from runner_flow.datasets.things import FlyingThingsClean, FlyingThingsFinal
+from runner_flow.datasets.video import Video
 
 DATASETS = (
     *(MpiSintel, MpiSintelClean, MpiSintelFinal, Kitti2012, Kitti2015, HD1K, Middlebury, Spring),
     *(FlyingChairs, ChairsSDHomTrain, ChairsSDHomTest, FlyingThingsClean, FlyingThingsFinal),
-    *(ImagesFromFolder, SyntheticFlow),
+    *(FlowPairs, ImagesFromFolder, Video, SyntheticFlow),
 )
 
 __all__ = [
@@ -21,6 +23,7 @@ __all__ = [
     "HD1K",
     "ChairsSDHomTest",
     "ChairsSDHomTrain",
+    "FlowPairs",
     "FlyingChairs",
     "FlyingThingsClean",
     "FlyingThingsFinal",
@@ -33,5 +36,6 @@ __all__ = [
     "MpiSintelFinal",
     "Spring",
     "SyntheticFlow",
+    "Video",
     "companion_dataset",
 ]

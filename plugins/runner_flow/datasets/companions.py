@@ -7,6 +7,7 @@ from runner import Choice
 from runner_flow.datasets.pairs import TRAINING
 
 _SINTEL = ("MpiSintel", "MpiSintelClean", "MpiSintelFinal")
+_OWN_FILES = ("root", "frames1", "frames2", "flows", "masks")
 
 
 def companion_dataset(slot: str, named: Mapping[str, Choice]) -> Choice | None:
@@ -22,6 +23,9 @@ def companion_dataset(slot: str, named: Mapping[str, Choice]) -> Choice | None:
 
 def matching_split(validation: Choice, training: Choice) -> dict[str, Any]:
     names = {choice.name.removeprefix("runner_flow.") for choice in (validation, training)}
+    if names == {"FlowPairs"}:
+        is_same = all(validation.parameters[k] == training.parameters[k] for k in _OWN_FILES)
+        return {"validation_share": training.parameters["validation_share"]} if is_same else {}
     return _split_of(training.parameters) if names <= {*_SINTEL} or names == {"Spring"} else {}
 
 
@@ -40,6 +44,8 @@ def _goes_with(choice: Choice, is_trained_on: bool) -> Choice | None:
         if is_trained_on and given["split"] not in (None, "train"):
             return None
         return Choice(choice.name, {"root": given["root"], "split": "validation"})
+    if name == "FlowPairs" and given["validation_share"]:
+        return Choice(choice.name, {key: given[key] for key in (*_OWN_FILES, "validation_share")})
     if name == "SyntheticFlow":
         return Choice(choice.name, {key: given[key] for key in ("max_motion", "layers", "seed")})
     return None

@@ -1,6 +1,7 @@
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from runner import UserError, notice
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates
@@ -17,7 +18,12 @@ class ImagesFromFolder(PairFiles):
     """
 
     def __init__(
-        self, root: Path, iext: str | None = None, replicates: Replicates = 1, slot: str = TRAINING
+        self,
+        root: Path,
+        iext: str | None = None,
+        replicates: Replicates = 1,
+        slot: str = TRAINING,
+        **augmentation: Any,
     ) -> None:
         wanted = iext.lstrip("*.").lower() if iext else None
         extensions = (*EXTENSIONS, wanted) if wanted else EXTENSIONS
@@ -43,7 +49,9 @@ class ImagesFromFolder(PairFiles):
             )
         if not wanted and len(counts) > 1:
             notice(f"{root} holds {holding}: using .{chosen}; --{slot}_iext picks another")
-        super().__init__([Pair(*pair) for pair in pairwise(frames)], replicates, slot)
+        super().__init__(
+            [Pair(*pair) for pair in pairwise(frames)], replicates, slot, **augmentation
+        )
 
 
 def _extension(path: Path) -> str:

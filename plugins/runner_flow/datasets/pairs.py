@@ -66,8 +66,8 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
         pair = self._pair(index)
         frames = self.read_frames(pair)
         if pair.flow is None:
-            return frames, None
-        truth = torch.from_numpy(self.read_truth(pair.flow))
+            return self.augment_frames(frames), None
+        truth = torch.from_numpy(self.read_labels(pair))
         step = self._density(pair, frames.shape[2:], truth.shape[1:])
         flow = truth[:, ::step, ::step]
         if self.slot == TRAINING:
@@ -82,6 +82,10 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
         first, second = read_frame(pair.first), read_frame(pair.second)
         check_same_size(pair.first, first.shape[1:], pair.second, second.shape[1:])
         return torch.from_numpy(np.stack([first, second], axis=1))
+
+    def read_labels(self, pair: Pair) -> np.ndarray:
+        assert pair.flow
+        return self.read_truth(pair.flow)
 
     def read_truth(self, path: Path) -> np.ndarray:
         return read_flow(path)

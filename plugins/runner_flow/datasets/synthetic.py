@@ -10,8 +10,8 @@ from runner_flow.augmentation import Augmented
 from runner_flow.datasets.pairs import TRAINING, Replicates
 from runner_flow.datasets.scenes import render_scene
 
-_LONGEST_SIDE = 4096
-Side = Annotated[int, between(1, _LONGEST_SIDE)]
+LONGEST_SIDE = 4096
+Side = Annotated[int, between(1, LONGEST_SIDE)]
 _USUAL_SIZE = (192, 256)
 _USUAL_LENGTH = {TRAINING: 1000, "validation_dataset": 64}
 
@@ -35,7 +35,7 @@ class SyntheticFlow(Augmented, Dataset[tuple[Tensor, Tensor]]):
         self,
         length: Annotated[int, at_least(1)] | None = None,
         size: tuple[Side, Side] | None = None,
-        max_motion: Annotated[float, between(0, _LONGEST_SIDE)] = 24.0,
+        max_motion: Annotated[float, between(0, LONGEST_SIDE)] = 24.0,
         layers: Annotated[int, between(0, 100)] = 4,
         seed: Annotated[int, at_least(0)] = 0,
         replicates: Replicates = 1,
@@ -47,8 +47,8 @@ class SyntheticFlow(Augmented, Dataset[tuple[Tensor, Tensor]]):
         self._trains = slot == TRAINING
         self._length = (length or _USUAL_LENGTH.get(slot, 8)) * (replicates if self._trains else 1)
         height, width = size or (crop_size if self._trains else _USUAL_SIZE)
-        if max(height, width) > _LONGEST_SIDE:
-            raise UserError(f"SyntheticFlow's limit is {_LONGEST_SIDE} pixels a side", "crop_size")
+        if max(height, width) > LONGEST_SIDE:
+            raise UserError(f"SyntheticFlow's limit is {LONGEST_SIDE} pixels a side", "crop_size")
         self._size = (
             height if height > 0 else _USUAL_SIZE[0],
             width if width > 0 else _USUAL_SIZE[1],

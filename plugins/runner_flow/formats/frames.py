@@ -44,9 +44,12 @@ def read_frame(path: str | Path) -> np.ndarray:
 
 
 def write_picture(path: str | Path, picture: np.ndarray) -> None:
-    """Save an H×W×3 uint8 array as a PNG."""
+    """Save an H×W×3 or H×W uint8 array as a PNG, or as a JPEG if the path's extension says so."""
     with write_whole(Path(path)) as file:
-        Image.fromarray(picture).save(file, "PNG", compress_level=3)
+        if Path(path).suffix.lower() in (".jpg", ".jpeg"):
+            Image.fromarray(picture).save(file, "JPEG", quality=95)
+        else:
+            Image.fromarray(picture).save(file, "PNG", compress_level=3)
 
 
 @contextmanager

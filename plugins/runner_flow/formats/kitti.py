@@ -1,6 +1,7 @@
 """KITTI's 16-bit PNG: red is 64·u + 32768, green the same of v, and blue is 1 where valid."""
 
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,14 @@ def size(path: Path) -> tuple[int, int]:
         raise ValueError("this PNG is a picture; KITTI's flow has three channels of 16 bits")
     check_size(height, width)
     return height, width
+
+
+def is_picture(path: Path) -> bool:
+    """Whether it is a sound PNG of another kind, as a frame or a mask is."""
+    with suppress(OSError), path.open("rb") as file:
+        chunk, _, _, *kind = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
+        return chunk == b"IHDR" and kind != [16, _RGB]
+    return False
 
 
 def read(path: Path) -> np.ndarray:

@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from typing import Annotated, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner import Pretrained, between
 from runner_flow.models import raft_weights
 from runner_flow.models.raft_parts import Encoder, UpdateBlock
-from runner_flow.ops import CorrelationPyramid
+from runner_flow.ops import CorrelationPyramid, OnDemandPyramid
 from runner_flow.predictions import Predictions
 
 _LEVELS = 4
+_CELL = 8
 
 
 class RAFT(nn.Module):
@@ -24,8 +26,8 @@ class RAFT(nn.Module):
         rgb_max: What colours are divided by.
     """
 
-    size_multiple = 8
-    smallest_size = 8 * 2 ** (_LEVELS - 1)
+    size_multiple = _CELL
+    smallest_size = _CELL * 2 ** (_LEVELS - 1)
     pretrained: ClassVar[Mapping[str, Pretrained]] = raft_weights.LARGE
     _small = False
 
@@ -40,14 +42,20 @@ class RAFT(nn.Module):
         looked_up = _LEVELS * (2 * self.radius + 1) ** 2
         self.update_block = UpdateBlock(self.hidden, context, looked_up, small)
 
-    def forward(self, frames: Tensor) -> Tensor | Predictions:
+    def forward(
+        self, frames: Tensor, start: Tensor | None = None, on_demand: bool = False
+    ) -> Tensor | Predictions:
+        """`start` is a first guess at the flow. `on_demand` saves memory, for the same result."""
         first, second = (2 * (frames / self.rgb_max) - 1).unbind(2)
-        pyramid = CorrelationPyramid(self.fnet(first), self.fnet(second), _LEVELS)
+        correlation = OnDemandPyramid if on_demand else CorrelationPyramid
+        pyramid = correlation(self.fnet(first), self.fnet(second), _LEVELS)
         state, context = self.cnet(first).tensor_split([self.hidden], dim=1)
         state, context = state.tanh(), context.relu()
 
         # In fp32 whatever the weights are in: half precision would round small steps away.
-        flow = state.new_zeros(len(frames), 2, *state.shape[2:], dtype=torch.float32)
+        flow = state.new_zeros(state.shape[0], 2, *state.shape[2:], dtype=torch.float32)
+        if start is not None:
+            flow = F.avg_pool2d(start.float(), _CELL) / _CELL
         flows = []
         for left in reversed(range(self.iterations)):
             flow = flow.detach()
@@ -58,6 +66,11 @@ class RAFT(nn.Module):
             if self.training or not left:
                 flows.append(self.update_block.upsample(flow, state))
         return Predictions(reversed(flows)) if self.training else flows[-1]
+
+    def all_pairs_bytes(self, height: int, width: int) -> int:
+        """What the stored correlations of one pair take, and `on_demand` saves."""
+        cells = (height // _CELL) * (width // _CELL)
+        return 4 * cells**2 * 4 // 3
 
     def translate_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return raft_weights.under_our_names(weights)

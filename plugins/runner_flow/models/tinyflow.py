@@ -64,14 +64,15 @@ class TinyFlow(nn.Module):
         while len(pyramid) < self.levels:
             pyramid.append(F.avg_pool2d(pyramid[-1], 2))
 
+        pairs = frames.shape[0]  # len() would fix the batch size of an exported model
         flows: list[Tensor] = []  # each in cells of its own level
         for images in reversed(pyramid):
             features = self.encoder(images.contiguous(memory_format=torch.channels_last))
             if flows:
                 flow = 2 * F.interpolate(flows[-1], scale_factor=2, mode="bilinear")
             else:
-                flow = features.new_zeros(len(frames), 2, *features.shape[-2:])
-            flows.append(self._refine(flow, *features.chunk(2)))
+                flow = features.new_zeros(pairs, 2, *features.shape[-2:])
+            flows.append(self._refine(flow, features[:pairs], features[pairs:]))
 
         in_pixels = [flow * (_FINEST_STRIDE * 2**level) for level, flow in enumerate(flows[::-1])]
         predictions = Predictions(in_pixels)

@@ -2,6 +2,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+#: Columns in one matrix product, whose memory grows with their square.
+_STRIP = 128
+
 
 def correlate(first: Tensor, second: Tensor, radius: int, stride: int = 1) -> Tensor:
     """The mean over channels of first(y, x) · second(y + dy, x + dx), zero outside the image.
@@ -22,17 +25,24 @@ def correlate(first: Tensor, second: Tensor, radius: int, stride: int = 1) -> Te
         _rows_by_phase(second.float(), stride),
         (0, 0, radius, radius, 0, 0, 0, 0, radius * stride, radius * stride),
     )
-    bands = []
-    for top in range(0, window * stride, stride):
-        # Every column against every column of the shifted row: far more products than are
-        # needed, yet as one matrix product much faster than a multiplication for each shift.
-        products = rows @ padded[top : top + height].transpose(-1, -2)
-        # Column x needs entries x to x + window - 1, a band along the diagonal.
-        band = products.flatten(-2).unfold(-1, window, products.shape[-1] + 1)
-        bands.append(band.contiguous())  # which frees the rest of the products
-    stacked = torch.stack(bands)  # dy, y, batch, phase, column, dx
+    shifted = [padded[top : top + height] for top in range(0, window * stride, stride)]
+    stacked = torch.stack([_band(rows, others, window) for others in shifted])
+    # From dy, y, batch, phase, column, dx.
     volume = stacked.permute(2, 0, 5, 1, 4, 3).reshape(batch, window**2, height, -1)
     return volume[..., :width].to(first.dtype)
+
+
+def _band(rows: Tensor, others: Tensor, window: int) -> Tensor:
+    """The products of column x with the other row's columns x to x + window - 1."""
+    strips = []
+    for left in range(0, rows.shape[-2], _STRIP):
+        # Every column against every column: far more products than are needed, yet as one
+        # matrix product much faster than a multiplication for each shift.
+        partners = others[..., left : left + _STRIP + window - 1, :]
+        products = rows[..., left : left + _STRIP, :] @ partners.transpose(-1, -2)
+        diagonal = products.flatten(-2).unfold(-1, window, products.shape[-1] + 1)
+        strips.append(diagonal.contiguous())  # which frees the rest of the products
+    return torch.cat(strips, -2) if len(strips) > 1 else strips[0]
 
 
 def _rows_by_phase(features: Tensor, stride: int) -> Tensor:

@@ -1,0 +1,68 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from runner import MissingData, UserError, at_least
+from runner_flow.augmentation import Augmented
+from runner_flow.datasets.pairs import TRAINING, Replicates
+from runner_flow.formats.video import VideoFile
+
+Start = Annotated[int, at_least(0)]
+Stop = Annotated[int, at_least(2)]
+Stride = Annotated[int, at_least(1)]
+
+
+class Video(Augmented, Dataset[tuple[Tensor, None]]):
+    """Each frame of a video with the next one, without ground truth.
+
+    Args:
+        root: The video's file.
+        start: The first frame, counted from 0.
+        stop: The frame to stop before.
+        stride: Take every this many frames, which makes the motion longer.
+        replicates: How many times an epoch of training goes through the pairs.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        start: Start = 0,
+        stop: Stop | None = None,
+        stride: Stride = 1,
+        replicates: Replicates = 1,
+        slot: str = TRAINING,
+        **augmentation: Any,
+    ) -> None:
+        super().__init__(slot, **augmentation)
+        if not Path(root).exists():
+            raise MissingData(f"{root} does not exist", parameter="root")
+        if not Path(root).is_file():
+            raise UserError(f"{root} is not a file; ImagesFromFolder reads a folder", "root")
+        self._video = VideoFile(Path(root))
+        self._numbers = frame_numbers(self._video.length, start, stop, stride)
+        self._replicates = replicates if slot == TRAINING else 1
+
+    def __len__(self) -> int:
+        return (len(self._numbers) - 1) * self._replicates
+
+    def __getitem__(self, index: int) -> tuple[Tensor, None]:
+        place = range(len(self))[index] % (len(self._numbers) - 1)
+        pair = np.stack(self._video.at(self._numbers[place : place + 2]))
+        frames = torch.from_numpy(pair).permute(3, 0, 1, 2).float().contiguous()
+        return self.augment_frames(frames), None
+
+
+def frame_numbers(length: int, start: int, stop: int | None, stride: int) -> range:
+    numbers = range(start, min(stop or length, length), stride)
+    if len(numbers) < 2:
+        given = {"start": start, "stop": stop, "stride": stride != 1 and stride}
+        limits = ", ".join(f"{name} {value}" for name, value in given.items() if value)
+        raise UserError(
+            f"flow needs at least two frames; there are {length:,}"
+            + f", and with {limits} only {len(numbers)}" * bool(limits)
+        )
+    return numbers

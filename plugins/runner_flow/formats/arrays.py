@@ -1,0 +1,67 @@
+"""A frame as a Python program has it: a path, an array, a tensor or a Pillow image."""
+
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from runner import UserError
+from runner_flow.formats.frames import read_frame
+
+_CHANNELS = (1, 3, 4)
+_WHITE_OF_TYPE = {"uint8": 255, "uint16": 65535, "bool": 1}
+#: Resampling and sharpening leave values a little outside of their range.
+_OVERSHOOT = 0.25
+
+
+def as_frame(given: Any, white: float | None = None) -> np.ndarray:
+    """3×H×W float32, RGB from 0 to 255. `white` is the value of full brightness in an array."""
+    if isinstance(given, str | os.PathLike):
+        return read_frame(os.fspath(given))
+    if isinstance(given, Image.Image):
+        upright = ImageOps.exif_transpose(given)
+        is_deep = upright.mode.startswith(("I", "F"))
+        given, white = (
+            np.asarray(upright if is_deep else upright.convert("RGB")),
+            (white if is_deep else None),
+        )
+    if isinstance(given, torch.Tensor):
+        given = (given.float() if given.is_floating_point() else given).numpy(force=True)
+    if not isinstance(given, np.ndarray) or given.dtype.kind not in "buif":
+        raise UserError(f"a frame is a path, an array or a tensor, not {type(given).__name__}")
+    planes = _colour_planes(given)
+    white = _white_of(planes) if white is None else white
+    frame = planes.astype(np.float32, order="C") / np.float32(white / 255)
+    if not -255 * _OVERSHOOT <= frame.min() <= frame.max() <= 255 * (1 + _OVERSHOOT):
+        raise UserError(
+            f"a frame runs from {planes.min():.4g} to {planes.max():.4g}, not from 0 to {white:g}; "
+            "undo any normalisation, or give the value of full brightness as `white`"
+        )
+    return frame
+
+
+def _colour_planes(array: np.ndarray) -> np.ndarray:
+    shape = array.shape
+    array = array[0] if array.ndim == 4 and len(array) == 1 else array
+    if array.ndim == 2 and array.size:
+        return np.stack([array] * 3)
+    fits = [side in _CHANNELS for side in array.shape[::2]]
+    if array.ndim != 3 or not array.size or not any(fits):
+        raise UserError(f"a frame is H×W×3, 3×H×W or H×W, not {shape}")
+    if all(fits):
+        raise UserError(f"a frame of {shape} may have its colours first or last; it is too small")
+    planes = array if fits[0] else array.transpose(2, 0, 1)
+    return planes[[0, 0, 0]] if len(planes) == 1 else planes[:3]
+
+
+def _white_of(planes: np.ndarray) -> float:
+    if planes.dtype.name in _WHITE_OF_TYPE:
+        return _WHITE_OF_TYPE[planes.dtype.name]
+    if planes.dtype.kind == "f" and planes.any() and np.abs(planes).max() <= 4:
+        raise UserError(
+            f"a frame of floats reaches only {planes.max():.3g}; say white=1 if its colours run "
+            "from 0 to 1, or white=255 if it is that dark"
+        )
+    return 255

@@ -1,0 +1,42 @@
+"""Pictures as an MP4 that ordinary players open: H.264, 4:2:0, with sides of even length."""
+
+from collections.abc import Iterable
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from runner import UserError, write_whole
+
+_TICKS = 90_000
+#: Level 5.1's, beyond which many hardware decoders refuse.
+MOST_PIXELS, LONGEST_SIDE = 4096 * 2304, 4096
+_BT709, _LIMITED_RANGE = 1, 1
+
+
+def write_mp4(path: Path, pictures: Iterable[tuple[float, np.ndarray]], rate: float) -> None:
+    """Each H×W×3 uint8 picture comes with its time in seconds. All are of one size."""
+    import av
+
+    if "libx264" not in av.codecs_available:
+        raise UserError(f"{path}: this build of PyAV has no H.264 encoder; install it with pip")
+    with write_whole(path) as file, av.open(file, "w", format="mp4") as container:
+        # A short look-ahead, since each frame in it is held in memory.
+        options = {"crf": "18", "preset": "veryfast", "threads": "2"}
+        stream = container.add_stream("libx264", Fraction(rate).limit_denominator(1001), options)
+        codec, tick = stream.codec_context, -1
+        codec.time_base, codec.pix_fmt = Fraction(1, _TICKS), "yuv420p"
+        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+        codec.color_range = _LIMITED_RANGE
+        for time, picture in pictures:
+            even = np.pad(picture, [(0, side % 2) for side in picture.shape[:2]] + [(0, 0)], "edge")
+            if tick < 0:
+                codec.height, codec.width = even.shape[:2]
+            frame = av.VideoFrame.from_ndarray(even, format="rgb24").reformat(
+                format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
+            )
+            asked = round(time * _TICKS)
+            tick = asked if asked > tick else tick + max(round(_TICKS / rate), 1)
+            frame.pts, frame.time_base = tick, codec.time_base
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))

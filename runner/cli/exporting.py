@@ -1,0 +1,56 @@
+"""`runner export`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from runner.cli.arguments import split_command
+from runner.cli.help import show_command_help
+from runner.cli.signatures import CommandSignature
+from runner.components.values import at_least
+from runner.config.config import COMMAND_LINE, Layer
+from runner.errors import UserError
+from runner.export import export_model
+
+
+def export(arguments: Sequence[str]) -> None:
+    words, flags = split_command(arguments)
+    signature = CommandSignature("export", _export)
+    if "help" in flags:
+        show_command_help(signature)
+    else:
+        signature.call(words, flags)
+
+
+def _export(
+    file: Path,
+    *,
+    weights: Path | None = None,
+    size: tuple[Annotated[int, at_least(1)], ...] | None = None,
+    overwrite: bool = False,
+    **flags: Any,
+) -> None:
+    """Write a model as ONNX, checked with onnxruntime, or as safetensors.
+
+    Args:
+        file: What to write: NAME.onnx or NAME.safetensors.
+        weights: A checkpoint, or a run's folder. A run's other flags for the model and its weights
+            work too: --model, --model_iterations, --pretrained and so on.
+        size: Of the inputs that the ONNX file takes. For flow a height and a width, by default
+            384 512. For other tasks one input's shape, by default that of the run's data.
+        overwrite: Replace the file if it is there.
+    """
+    extension = file.suffix.lower()
+    if extension not in (".onnx", ".safetensors"):
+        raise UserError(
+            f"{file}: name a file to write, ending in .onnx or .safetensors, and the checkpoint "
+            "with --weights"
+        )
+    if file.exists() and not overwrite:
+        raise UserError(f"{file} is there already; add --overwrite to replace it")
+    if size and extension != ".onnx":
+        raise UserError("--size is for ONNX; safetensors holds weights, which fit any size")
+    if not (weights or {"model", "resume", "config"} & {*flags}):
+        raise UserError("say which model to export, with --weights or --model")
+    flags |= {"weights": str(weights)} if weights else {}
+    export_model(file, [Layer(COMMAND_LINE, flags | {"inference": True})], size)

@@ -1,0 +1,80 @@
+"""A model as a file for other programs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from runner.config.config import Config, Layer
+from runner.console import notice
+from runner.engine import checkpoints
+from runner.engine.build import build_task
+from runner.engine.datasets import build_dataset
+from runner.engine.devices import Devices
+from runner.engine.origin import Origin, configure
+from runner.engine.predictor import MODEL_FLAGS, refuse_other_flags
+from runner.engine.randomness import seed_everything
+from runner.engine.safetensors_files import write_safetensors
+from runner.engine.weights import build_model
+from runner.engine.world import World
+from runner.errors import UserError
+from runner.export.onnx_graph import write_onnx
+from runner.samples import Sample
+from runner.task import Task
+
+
+def export_model(path: Path, layers: Sequence[Layer], size: tuple[int, ...] | None) -> None:
+    """As ONNX or safetensors, by the path's extension."""
+    origin = configure(layers, World())
+    config = origin.config
+    data_flags = [
+        f for slot in config.slots_of_kind("dataset") for f in config.slot_settings(slot.name)
+    ]
+    refuse_other_flags(config, layers, (*MODEL_FLAGS, *data_flags))
+    if origin.checkpoint and origin.checkpoint.path.resolve() == path.resolve():
+        raise UserError(f"{path} is the checkpoint itself; name another file")
+    task = build_task(config)
+    seed_everything(int(config.options.seed))
+    model = build_model(config, Devices(), origin.checkpoint, origin.part_weights, False).eval()
+    if path.suffix.lower() == ".onnx":
+        write_onnx(path, model, task, task.example_samples(size) or _from_data(config, task))
+    else:
+        _write_weights(path, model, origin)
+    notice(f"Wrote {path}, {path.stat().st_size / 1e6:,.1f} MB")
+
+
+def _write_weights(path: Path, model: nn.Module, origin: Origin) -> None:
+    """With what it takes to build the model again, and nothing of this machine's paths."""
+    config = origin.config
+    stored, wanted = (
+        config.stored(()),
+        ("task", *config.slot_settings("model"), *config.task_class.weight_options),
+    )
+    others = {
+        "runner_format": checkpoints.FORMAT,
+        "config": {flag: stored[flag] for flag in wanted if flag in stored},
+        "sources": config.sources(),
+        "history": [_without_paths(entry) for entry in origin.progress.history],
+    }
+    write_safetensors(path, model.state_dict(), others)
+
+
+def _without_paths(entry: dict[str, Any]) -> dict[str, Any]:
+    bare: dict[str, Any] = entry | ({"parameters": {}} if "parameters" in entry else {})
+    others = [_without_paths(other) for other in entry.get("mixed_with", ())]
+    return bare | ({"mixed_with": others} if others else {})
+
+
+def _from_data(config: Config, task: Task) -> list[Sample]:
+    """The first sample, and those of the next two that have its shape."""
+    advice = "give one input's shape with --size, or name data with --inference_dataset"
+    for slot in reversed(config.slots_of_kind("dataset")):
+        if config[slot.name]:
+            try:
+                dataset = build_dataset(config, task, slot, Devices())
+            except UserError as error:
+                raise UserError(f"ONNX needs an example input ({error}); {advice}") from None
+            samples = [task.prepare(dataset[n], slot.phase) for n in range(min(len(dataset), 3))]
+            return [sample for sample in samples if sample.shapes() == samples[0].shapes()]
+    raise UserError(f"ONNX needs an example input; {advice}")

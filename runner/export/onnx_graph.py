@@ -1,0 +1,185 @@
+"""A model with its task's padding as ONNX, which is written only if onnxruntime agrees."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from runner.console import notice
+from runner.errors import UserError, describe_fault, import_extra
+from runner.files import write_whole
+from runner.samples import Sample, map_tensors, tensors_in
+from runner.task import Task
+
+_OPSET = 20
+_RELATIVE_TOLERANCE = 1e-3
+_LARGEST_FILE = 2**31 - 2**26
+
+
+class _Whole(nn.Module):
+    """From the inputs' tensors to the prediction's, whatever lists and dicts they stand in."""
+
+    def __init__(self, model: nn.Module, task: Task, layout: Any) -> None:
+        super().__init__()
+        self.model, self._task = model, task
+        self._layout = map_tensors(lambda tensor: torch.empty(0), layout)
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        remaining = iter(tensors)
+        inputs = map_tensors(lambda _: next(remaining), self._layout)
+        return tuple(tensors_in(self._task.prediction(self._task.forward(self.model, inputs))))
+
+
+def write_onnx(path: Path, model: nn.Module, task: Task, samples: Sequence[Sample]) -> None:
+    for library in ("onnx", "onnxscript", "onnxruntime"):
+        import_extra(library, "export")
+    if sum(tensor.nbytes for tensor in tensors_in(model.state_dict())) > _LARGEST_FILE:
+        raise UserError("the weights are over the limit of 2 GB for one ONNX file")
+    # Traced on two, or the batch's size would count as fixed; checked on another sample too.
+    first, second, third = (samples[number % len(samples)].inputs for number in range(3))
+    alone, together = default_collate([third]), default_collate([first, second])
+    whole = _Whole(model, task, alone).eval()
+    trials = [tensors_in(alone), tensors_in(together)]
+    try:
+        with torch.no_grad():
+            expected = [whole(*inputs) for inputs in trials]
+    except RuntimeError as error:
+        shapes = [tuple(tensor.shape) for tensor in trials[0]]
+        raise UserError(f"the model fails on inputs of {shapes}: {describe_fault(error)}") from None
+
+    notice("Tracing the model, which can take minutes")
+    try:
+        graph, session, difference = _checked(whole, trials[1], trials, expected, task)
+    except UserError:  # such as from len(batch), which the tracer takes for a constant
+        traced_on = tensors_in(default_collate([first]))
+        graph, session, difference = _checked(whole, traced_on, trials[:1], expected[:1], task)
+        notice("The model's code fixes the size of a batch, so the file takes one sample at a time")
+    with write_whole(path) as file:
+        file.write(graph)
+    for each in (*session.get_inputs(), *session.get_outputs()):
+        notice(f"{each.name}: {'×'.join(map(str, each.shape))}, {each.type[len('tensor(') : -1]}")
+    notice(f"onnxruntime agrees with PyTorch to {difference:.2g}")
+
+
+def _checked(
+    whole: nn.Module,
+    example: Sequence[Tensor],
+    trials: Sequence[Sequence[Tensor]],
+    expected: Sequence[Sequence[Tensor]],
+    task: Task,
+) -> tuple[bytes, Any, float]:
+    """The graph, onnxruntime's session for it, and their largest difference from PyTorch."""
+    graph = _traced(whole, example, len(expected[0]))
+    session, pairs = _session(graph), zip(trials, expected, strict=True)
+    return graph, session, max(_compare(session, inputs, wanted, task) for inputs, wanted in pairs)
+
+
+def _traced(whole: nn.Module, inputs: Sequence[Tensor], outputs: int) -> bytes:
+    try:
+        with _silenced(), torch.no_grad():
+            batch = tuple({0: torch.export.Dim.AUTO} if len(each) > 1 else None for each in inputs)
+            program = torch.onnx.export(
+                whole,
+                tuple(inputs),
+                input_names=_numbered("input", len(inputs)),
+                output_names=_numbered("output", outputs),
+                dynamic_shapes=(batch,),
+                opset_version=_OPSET,
+                dynamo=True,
+                verbose=False,
+                optimize=False,
+            )
+            assert program
+            proto = program.model_proto
+            with suppress(Exception):  # it fails on some sound graphs, which then stay as they are
+                program.optimize()
+                proto = program.model_proto
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise UserError(
+            f"the model cannot be traced for ONNX: {describe_fault(cause)}. Look for Python that "
+            "branches on a tensor's values, or export .safetensors"
+        ) from None
+    return _tidied(proto)
+
+
+def _tidied(proto: Any) -> bytes:
+    """Without the tracebacks that hold this machine's paths, and with a name for the batch."""
+    for node in proto.graph.node:
+        del node.metadata_props[:]
+    batch = proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param
+    for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
+        for dimension in value.type.tensor_type.shape.dim:
+            if batch and dimension.dim_param == batch:
+                dimension.dim_param = "batch"
+    return bytes(proto.SerializeToString())
+
+
+def _numbered(word: str, count: int) -> list[str]:
+    return [word] if count == 1 else [f"{word}{number + 1}" for number in range(count)]
+
+
+def _session(graph: bytes) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    with _as_refusal():
+        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+
+def _compare(
+    session: Any, inputs: Sequence[Tensor], expected: Sequence[Tensor], task: Task
+) -> float:
+    """The largest difference, if that is within the tolerance."""
+    given = dict(zip(_numbered("input", len(inputs)), inputs, strict=True))
+    with _as_refusal():
+        found = session.run(None, {i.name: given[i.name].numpy() for i in session.get_inputs()})
+    largest = 0.0
+    for theirs, ours in zip(map(torch.as_tensor, found), expected, strict=True):
+        if theirs.shape != ours.shape:
+            raise UserError(
+                f"onnxruntime gives {tuple(theirs.shape)} where PyTorch gives {tuple(ours.shape)}, "
+                "so nothing was written"
+            )
+        if ours.numel():
+            difference = float((theirs.double() - ours.double()).abs().max())
+            allowed = task.export_tolerance or _RELATIVE_TOLERANCE * float(
+                ours.double().abs().max()
+            )
+            if not difference <= allowed:
+                raise UserError(
+                    f"onnxruntime differs from PyTorch by {difference:.3g}, and {allowed:.3g} is "
+                    "allowed, so nothing was written"
+                )
+            largest = max(largest, difference)
+    return largest
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # its errors have no common base
+        raise UserError(f"onnxruntime cannot run the model: {error!s:.400}") from None
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """The exporter talks of its own insides, and prints the whole graph when it fails."""
+    before, sink = logging.root.manager.disable, io.StringIO()
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(sink), redirect_stderr(sink):
+            yield
+    finally:
+        logging.disable(before)

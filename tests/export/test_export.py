@@ -1,0 +1,117 @@
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import runner
+from footage import texture
+from runner_flow import estimate_flow
+from runner_flow.models import RAFT
+from support import QUICK
+
+
+class Mixer(nn.Module):
+    def __init__(self, fault: str = ""):
+        super().__init__()
+        self.fault, self.layer = fault, nn.Linear(3, 2)
+
+    def forward(self, values, offset=0):
+        result = self.layer(values) + offset
+        if self.fault == "differs":
+            return result + torch.compiler.is_exporting()
+        if self.fault == "branches":
+            return result if result.sum() > 0 else -result
+        if self.fault == "fixed":
+            return result.view(len(values), 2)
+        return {"mixed": result, "doubled": 2 * result}
+
+
+class Rows:
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return {"values": torch.full((3,), index / 2), "offset": torch.ones(2)}
+
+
+@pytest.fixture
+def mixer(register):
+    register("model", Mixer)
+    register("dataset", Rows)
+    return "export a.onnx --task generic --model Mixer"
+
+
+def run_onnx(**inputs):
+    return onnxruntime.InferenceSession("a.onnx").run(None, inputs)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{"model": "TinyFlow", "model_levels": 1}, {"weights": "raft.pth", "model_iterations": 1}],
+)
+def test_a_flow_model_with_its_padding(cli, flags):
+    torch.manual_seed(0)
+    torch.save(RAFT().state_dict(), "raft.pth")
+    screen = cli("export a.onnx --size 37 70", *(f"--{flag} {v}" for flag, v in flags.items()))
+    assert "input: batch×3×2×37×70" in screen.out
+    frames = [texture((37, 70), seed) for seed in (0, 1)]
+    (flow,) = run_onnx(input=torch.stack(frames, 2).repeat(3, 1, 1, 1, 1).numpy())
+    assert np.abs(flow[2] - estimate_flow(*frames, **flags)).max() < 1e-2 < flow.std()
+    assert sys.prefix.encode() not in Path("a.onnx").read_bytes()
+
+
+def test_several_inputs_and_outputs_from_a_dataset(cli, mixer):
+    assert "needs an example input" in cli.refusal(mixer)
+    cli(mixer, "--inference_dataset Rows")
+    mixed, doubled = run_onnx(input1=np.zeros((5, 3), "f4"), input2=np.full((5, 2), 9, "f4"))
+    assert mixed.shape == (5, 2) and (mixed > 8).all() and (doubled == 2 * mixed).all()
+
+
+def test_code_that_fixes_the_batch_size_takes_one_sample(cli, mixer):
+    assert "one sample at a time" in cli(mixer, "--size 3 --model_fault fixed").out
+    assert run_onnx(input=np.zeros((1, 3), "f4"))[0].shape == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--size 3 --model_fault differs", "differs from PyTorch by 1,"),
+        ("--size 3 --model_fault branches", "cannot be traced"),
+        ("--size 4", "fails on inputs of [(1, 4)]"),
+        ("--size 3 --fp16", "--fp16: it is a flag of runs"),
+    ],
+)
+def test_a_failure_leaves_no_file(cli, mixer, flags, cause):
+    assert cause in cli.refusal(mixer, flags)
+    assert not list(Path().iterdir())
+
+
+def test_a_missing_library_is_named(cli, mixer, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "pip install onnxruntime" in cli.refusal(mixer, "--size 3")
+
+
+def test_safetensors_bring_their_model_along(cli):
+    cli(QUICK, "--rgb_max 100")
+    cli("export a.safetensors --weights work")
+    model, original = runner.load_model("a.safetensors"), runner.load_model("work")
+    assert (model.levels, model.rgb_max) == (2, 100)
+    stored = safetensors.torch.load_file("a.safetensors")
+    assert all(torch.equal(stored[name], w) for name, w in original.state_dict().items())
+    assert torch.equal(model.match_sharpness, original.match_sharpness)
+    assert "SyntheticFlow" in cli("inspect a.safetensors").out
+    assert "add --overwrite" in cli.refusal("export a.safetensors --weights work")
+    assert "itself" in cli.refusal("export a.safetensors --weights a.safetensors --overwrite")
+    Path("b.safetensors").write_bytes(Path("a.safetensors").read_bytes()[:-9])
+    assert "truncated or damaged" in cli.refusal("inspect b.safetensors")
+
+
+def test_tensors_with_two_names_and_other_programs_files(cli):
+    cli("export a.safetensors --model RAFT")
+    safetensors.torch.save_file(safetensors.torch.load_file("a.safetensors"), "bare.safetensors")
+    assert type(runner.load_model("bare.safetensors")) is RAFT

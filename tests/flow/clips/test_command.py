@@ -1,0 +1,259 @@
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import torch
+from filelock import FileLock
+from PIL import Image
+
+from footage import Ruler, motions, picture, write_frames, write_video
+from runner_flow.clips.folder import Folder
+from runner_flow.colours import colour_flow
+from runner_flow.formats import read_flow, read_frame
+from support import Constant, contents, write_frame
+
+FLOW = "--model Ruler --output out"
+PLACES = [(0, 0), (1, 0), (3, 1), (6, 1), (10, -2)]
+STEPS = [(1, 0), (2, 1), (3, 0), (4, -3)]
+pytestmark = pytest.mark.usefixtures("ruler")
+
+
+def index():
+    return json.loads(Path("out/index.json").read_text())
+
+
+def clip(**options):
+    return write_video("clip.mp4", [picture(*place) for place in PLACES], **options)
+
+
+def test_two_pictures(cli):
+    write_frames([(0, 0), (3, -4)], ".", ["a.png", "b.png"])
+    cli("flow a.png b.png --model Ruler")
+    assert motions("work/a-flow/flow") == {"a.flo": (3, -4)}
+    assert {*contents("work/a-flow")} == {
+        "flow/a.flo",
+        "pictures/a.png",
+        "legend.png",
+        "index.json",
+    }
+
+
+def test_a_video_gives_flow_an_index_and_an_ordinary_mp4(cli):
+    screen = cli("flow", clip(ticks=[0, 10, 15, 40, 50]), FLOW)
+    assert motions() == {f"{number:06d}.flo": step for number, step in enumerate(STEPS)}
+    assert screen.out.index("Disk: about") < screen.out.index("Time: about")
+    pair = {"name": "000002", "frame1": 2, "frame2": 3, "time1": 0.15, "time2": 0.4}
+    assert index()["pairs"][2] == pair | {"scene_cut": False}
+    assert index()["complete"] and "pixels" in index()["units"]
+    with av.open("out/flow.mp4") as video:
+        codec = video.streams.video[0].codec_context
+        assert (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
+        frames = list(video.decode(video=0))
+    assert [frame.time for frame in frames] == [0, 0.1, 0.15, 0.4]
+    for frame, name in zip(frames, motions(), strict=True):
+        drawn = colour_flow(read_flow(f"out/flow/{name}"), index()["max_flow"])
+        assert frame.to_ndarray(format="rgb24")[8, 8] == pytest.approx(drawn[8, 8], abs=6)
+
+
+def test_a_range_and_a_stride(cli):
+    cli("flow", clip(), FLOW, "--start 1 --stop 4 --stride 2")
+    assert motions() == {"000001.flo": (5, 1)}
+    assert "there are 5, and with start 4 only 1" in cli.refusal("flow clip.mp4 --start 4")
+
+
+@pytest.mark.parametrize("extension", ["flo5", "pfm", "npy", "png"])
+def test_each_format(cli, extension):
+    cli("flow", write_frames(PLACES[:2]), FLOW, f"--format {extension} --backward")
+    assert motions() == {f"0.{extension}": (1, 0)}
+    assert motions("out/backward") == {f"0.{extension}": (-1, 0)}
+
+
+def test_without_flow_files_the_pictures_are_the_same(cli, ruler):
+    cli("flow", clip(), FLOW, "--format none")
+    cli("flow clip.mp4 --model Ruler --output kept")
+    kept = {name: data for name, data in contents("kept").items() if not name.endswith(".flo")}
+    assert contents("out") | {"index.json": b""} == kept | {"index.json": b""}
+    ruler.clear()
+    assert "finished earlier" in cli("flow clip.mp4", FLOW, "--format none").out and not ruler
+
+
+def test_a_folder_as_people_keep_it(cli):
+    folder = write_frames(PLACES, names=["f1.png", "f2.BMP", "F3.PNG", "f10.tiff", "f11.png"])
+    for name in ("._f1.png", "notes.txt", "Thumbs.db", "empty.png"):
+        (folder / name).write_bytes(b"")
+    write_frame(folder / "cover.jpg", (9, 9))
+    write_frame(folder / "f1.jpg")
+    (folder / "inner.png").mkdir()
+    screen = cli("flow frames", FLOW, "--fps 2")
+    assert motions() == dict(zip(["f1.flo", "f2.flo", "F3.flo", "f10.flo"], STEPS, strict=True))
+    assert all(name in screen.err for name in ("empty.png", "cover.jpg", "f1.jpg"))
+    assert index()["pairs"][3]["time2"] == 2
+
+
+def test_frames_of_one_name_do_not_overwrite_each_other(cli):
+    for folder, place in zip("abc", PLACES, strict=False):
+        write_frames([place], folder)
+    cli("flow a/0.png b/0.png c/0.png", FLOW)
+    assert motions() == {"000000-0.flo": (1, 0), "000001-0.flo": (2, 1)}
+
+
+def test_exif_orientation(cli):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for name, place in (("a.png", (0, 0)), ("b.png", (3, 1))):
+        Image.fromarray(np.rot90(picture(*place))).save(name, exif=exif)
+    cli("flow a.png b.png", FLOW)
+    assert read_flow("out/flow/a.flo").shape == (2, 20, 30) and motions() == {"a.flo": (3, 1)}
+
+
+def test_one_colour_scale_with_a_floor(cli):
+    cli("flow", write_frames([(0, 0), (2, 0), (10, 0)]), FLOW)
+    slow, fast = (read_frame(f"out/pictures/{number}.png")[:, 0, 0] for number in (0, 1))
+    assert (index()["max_flow"], slow.tolist(), fast.tolist()) == (8, [255, 191, 191], [255, 0, 0])
+    cli("flow frames", FLOW, "--max_flow 4")
+    assert read_frame("out/pictures/0.png")[1, 0, 0] == 127
+    cli("flow frames", FLOW)
+    assert index()["max_flow"] == 8
+
+
+def test_a_still_scene_stays_pale(cli, register):
+    register("model", Constant)
+    cli("flow", write_frames(PLACES[:2]), "--model Constant --model_u 0.1 --output out")
+    assert read_frame("out/pictures/0.png").min() > 240
+
+
+def test_the_occlusion_mask_and_the_warped_frame(cli):
+    cli("flow", write_frames([(0, 0), (3, 0)]), FLOW, "--occlusion --warped")
+    hidden, warped = read_frame("out/occlusion/0.png")[0], read_frame("out/warped/0.png")
+    assert (hidden[:, 27:] == 255).all() and not hidden[:, :27].any()
+    assert (warped == read_frame("frames/0.png"))[..., :27].all()
+    assert not Path("out/backward").exists()
+
+
+@pytest.mark.parametrize("flags", ["--warm_start --backward", "--format none --warm_start"])
+@pytest.mark.parametrize("writes", [2, 5, 7, 11])
+def test_a_job_that_is_cut_off_ends_with_the_same_files(cli, register, monkeypatch, flags, writes):
+    class Drifting(Ruler):
+        def forward(self, frames, start=None):
+            return super().forward(frames) + (0 if start is None else start / 3)
+
+    def failing(partial, path):
+        if len(done) == writes:
+            raise KeyboardInterrupt
+        done.append(path)
+        return replace(partial, path)
+
+    register("model", Drifting)
+    command, done, replace = f"flow {clip()} --model Drifting {flags} --output", [], Path.replace
+    cli(command, "whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", failing)
+        assert cli.attempt(command, "out").status == 130
+    assert not index()["complete"]
+    finished = {path: path.stat().st_ino for path in done if path.parent.name == "flow"}
+    cli(command, "out")
+    assert contents("out") == contents("whole")
+    assert {path: path.stat().st_ino for path in finished} == finished
+
+
+def test_a_job_may_go_further_and_add_outputs(cli, ruler):
+    cli("flow", write_frames(PLACES), FLOW, "--stop 3")
+    assert "2 finished earlier" in cli("flow frames", FLOW).out
+    cli("flow frames", FLOW, "--warped")
+    cli("flow frames --model Ruler --warped --output whole")
+    assert contents("out") == contents("whole")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--inference_scale 0.5", "--inference_scale 1.0, not 0.5"),
+        ("--stride 2", "--stride 1, not 2"),
+        ("--format npy", "--format flo, not npy"),
+        ("--stop 3", "5 frames, not 3"),
+        ("--warm_start", "--warm_start False, not True"),
+    ],
+)
+def test_other_settings_do_not_mix(cli, flags, cause):
+    cli("flow", clip(), FLOW)
+    before = contents("out")
+    assert cause in cli.refusal("flow clip.mp4", FLOW, flags)
+    assert contents("out") == before
+    Path("out/mine.txt").touch()
+    cli("flow clip.mp4", FLOW, flags, "--overwrite")
+    cli("flow clip.mp4 --model Ruler --output whole", flags)
+    assert contents("out") == contents("whole") | {"mine.txt": b""}
+
+
+def test_other_frames_or_weights_do_not_mix(cli, register):
+    register("model", Constant)
+    command = "flow frames --model Constant --weights w.pth --output out"
+    torch.save({"flow": torch.ones(2)}, "w.pth")
+    write_frames(PLACES)
+    cli(command)
+    assert (
+        index()["weights"]["file_sha256"] == hashlib.sha256(Path("w.pth").read_bytes()).hexdigest()
+    )
+    write_frames([(9, 9)])
+    assert "other frames" in cli.refusal(command)
+    torch.save({"flow": torch.zeros(2)}, "w.pth")
+    assert "other weights" in cli.refusal(command)
+
+
+def test_a_warm_start_is_reset_at_a_cut(cli, ruler):
+    frames = [picture(*place) for place in PLACES[:3]]
+    frames += [255 - picture(x, 0) for x in (0, 1, 2)]
+    screen = cli("flow", write_video("clip.mp4", frames), FLOW, "--warm_start")
+    starts = [None if start is None else start[0, :, 5, 5].tolist() for _, start in ruler[-5:]]
+    assert starts == [None, pytest.approx([1, 0]), None, None, pytest.approx([-1, 0])]
+    assert [pair["scene_cut"] for pair in index()["pairs"]] == [False, False, True, False, False]
+    assert "scene cut" in screen.err and index()["max_flow"] < 3
+
+
+def test_what_cannot_fit_is_refused_before_any_work(cli, ruler, monkeypatch):
+    monkeypatch.setattr(Folder, "free_bytes", lambda self: 20_000)
+    assert "has 20 kB free" in cli.refusal("flow", clip(), FLOW)
+    assert not ruler and not contents("out")
+
+
+def test_other_people_s_files_are_never_touched(cli):
+    write_frames(PLACES)
+    write_frame("out/flow/truth.png")
+    assert "it holds flow, but no index.json" in cli.refusal("flow frames", FLOW, "--overwrite")
+    shutil.rmtree("out")
+    cli("flow frames", FLOW, "--warped")
+    assert "would mix with out/warped" in cli.refusal("flow out/warped", FLOW, "--overwrite")
+    with FileLock("out/.lock"):
+        assert "another job" in cli.refusal("flow frames", FLOW)
+    Path("out/index.json").write_text(json.dumps(index() | {"format": 2}))
+    assert "upgrade" in cli.refusal("flow frames", FLOW)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("absent.mp4", "absent.mp4 does not exist"),
+        ("frames/0.png", "is one picture"),
+        ("frames/0.png small.png", "sizes in a pair differ"),
+        ("frames out", "frames is not a picture"),
+        ("notes.mp4", "not a video"),
+        ("out", "holds 0 pictures"),
+        ("frames --output frames", "would mix"),
+        ("frames --model Ruler --output notes.mp4", "it is a file"),
+        ("frames --model Ruler --outptu x", "did you mean --output?"),
+        ("frames --model Ruler --batch_size 2", "--batch_size: it is a flag of runs"),
+        ("frames --model TinyFlow --warm_start", "TinyFlow takes no first guess"),
+        ("frames --format none --backward", "--format none writes none"),
+        ("frames --model Ruler --task generic", "not a model of optical flow"),
+    ],
+)
+def test_refusals(cli, words, cause):
+    write_frames(PLACES[:2])
+    write_frame("small.png", (9, 9))
+    Path("notes.mp4").write_text("no video")
+    Path("out").mkdir()
+    assert cause in cli.refusal("flow", words)

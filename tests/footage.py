@@ -1,0 +1,71 @@
+"""Generated footage, and a model that reads its true motion off the frames."""
+
+from fractions import Fraction
+from pathlib import Path
+from typing import ClassVar
+
+import av
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from runner_flow.formats import read_flow
+
+
+class Ruler(nn.Module):
+    """Exact for frames whose red and green say where a point is in the scene."""
+
+    size_multiple = 1
+    calls: ClassVar = []
+
+    def forward(self, frames, start=None):
+        Ruler.calls.append((tuple(frames.shape[-2:]), start))
+        return frames[:, :2, 0] - frames[:, :2, 1]
+
+
+def picture(x=0, y=0, size=(20, 30)):
+    """H×W×3: the scene, moved to the right by x and down by y."""
+    rows, columns = np.indices(size)
+    return np.stack([100 + columns - x, 100 + rows - y, 0 * rows], -1).astype(np.uint8)
+
+
+def write_frames(places, folder="frames", names=None, size=(20, 30)):
+    Path(folder).mkdir(exist_ok=True)
+    for number, place in enumerate(places):
+        name = names[number] if names else f"{number}.png"
+        Image.fromarray(picture(*place, size)).save(Path(folder, name))
+    return Path(folder)
+
+
+def write_video(path, pictures, lossless=True, ticks=None, turn=None, options=None):
+    """Ten frames a second, unless `ticks` gives each one's time in hundredths."""
+    with av.open(f"file:{path}", "w") as container:
+        codec, pixels = ("libx264rgb", "rgb24") if lossless else ("libx264", "yuv420p")
+        stream = container.add_stream(codec, 10, options or {"qp": "0"})
+        stream.height, stream.width, stream.pix_fmt = *pictures[0].shape[:2], pixels
+        stream.codec_context.time_base = Fraction(1, 100)
+        if turn:
+            stream.set_display_rotation(*turn)
+        for number, each in enumerate(pictures):
+            frame = av.VideoFrame.from_ndarray(each, format="rgb24")
+            frame.pts = ticks[number] if ticks else 10 * number
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return Path(path)
+
+
+def motions(folder="out/flow"):
+    """Each file's one vector, by its name."""
+    flows = {path.name: read_flow(path) for path in sorted(Path(folder).iterdir())}
+    assert all((flow == flow[:, :1, :1]).all() for flow in flows.values())
+    return {name: tuple(flow[:, 0, 0].tolist()) for name, flow in flows.items()}
+
+
+def texture(size, seed=0):
+    """1×3×H×W, with detail at several scales."""
+    generator = torch.Generator().manual_seed(seed)
+    layers = [
+        torch.rand(1, 3, size[0] // n + 2, size[1] // n + 2, generator=generator) for n in (3, 9)
+    ]
+    return 127 * sum(nn.functional.interpolate(layer, size, mode="bilinear") for layer in layers)

@@ -124,7 +124,7 @@ def _as_name(flag: str, value: Any) -> Any:
             "a checkpoint can build it again"
         )
     for component in registry.components(kind):
-        if _is_same_code(component.factory, value) and not component.yields:
+        if _is_same_code(component.factory, value) and not component.is_stand_in:
             return name_for(component, None)
     given = Component(kind, value.__name__, value, value.__module__, yields=True)
     registry.remove(lambda c: (c.kind, c.qualified_name) == (kind, given.qualified_name))

@@ -91,6 +91,10 @@ class Task:
         """
         return None
 
+    def held_out(self, training: Choice) -> Choice | None:
+        """Data that a training set keeps aside. It is validated on, unless the user names other."""
+        return None
+
     def matching_settings(self, validation: Choice, training: Choice) -> Mapping[str, Any]:
         """What a validation set takes over from a training set, unless the user has set it."""
         return {}

@@ -20,7 +20,8 @@ class Ruler(nn.Module):
     calls: ClassVar = []
 
     def forward(self, frames, start=None):
-        Ruler.calls.append((tuple(frames.shape[-2:]), start))
+        if frames.any():  # not the blank ones on which its memory is measured
+            Ruler.calls.append((tuple(frames.shape[-2:]), start))
         return frames[:, :2, 0] - frames[:, :2, 1]
 
 

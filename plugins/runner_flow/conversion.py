@@ -47,6 +47,8 @@ def convert(
     by_name = None if target.is_dir() else _BY_EXTENSION.get(target.suffix.lower())
     kind = _kind(source, target, by_name, format)
     files = _flow_files(source, target) if source.is_dir() else [source]
+    if kind == "video" and (other := _of_another_series(files)):
+        raise UserError(f"a video is of one folder and format, unlike {files[0]} and {other}")
     sizes = [flow_size(file) for file in files]
     targets = [target] if by_name else [_inside(target, source, file, kind) for file in files]
     legends = [target / "legend.png"] * (kind == "picture" and not by_name)
@@ -78,7 +80,8 @@ def convert(
 
 def _kind(source: Path, target: Path, by_name: str | None, asked: str | None) -> str:
     if by_name is None:
-        if target.is_file() or (target.suffix and source.is_file() and not target.is_dir()):
+        is_like_a_file = target.suffix and (source.is_file() or not asked)
+        if target.is_file() or (is_like_a_file and not target.is_dir()):
             raise UserError(f"{target}: name a folder, or a file in {', '.join(_BY_EXTENSION)}")
         if not asked:
             raise UserError(f"say what {target} is to hold, as with --format picture or npy")
@@ -108,6 +111,11 @@ def _is_flow(path: Path) -> bool:
     if path.name.startswith(".") or path.suffix.lower() not in FORMATS or not path.is_file():
         return False
     return path.suffix.lower() != ".png" or not kitti.is_picture(path)
+
+
+def _of_another_series(files: Sequence[Path]) -> Path | None:
+    series = (files[0].parent, files[0].suffix.lower())
+    return next((file for file in files if (file.parent, file.suffix.lower()) != series), None)
 
 
 def _inside(target: Path, source: Path, file: Path, kind: str) -> Path:

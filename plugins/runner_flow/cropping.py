@@ -17,7 +17,7 @@ def crop_window(
     if crop[0] > size[0] or crop[1] > size[1]:
         raise UserError(
             f"{crop[0]}×{crop[1]} is larger than {source}, which is {size[0]}×{size[1]} "
-            "(height×width)",
+            "(height×width); lower it",
             parameter="crop_size" if phase == "training" else "inference_size",
         )
 

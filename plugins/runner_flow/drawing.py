@@ -41,7 +41,7 @@ def legend(scale: float, height: int = 96, width: int | None = None) -> np.ndarr
     vectors = np.stack(np.meshgrid(steps, steps))
     disc = Image.fromarray(np.hypot(*vectors) <= 1)
     strip.paste(Image.fromarray(colour_flow(vectors, 1)), (margin, margin), disc)
-    lines = f"rim: {scale:g} px a pair; darker is more\nhue: direction; white: at rest"
+    lines = f"full colour: {scale:g} px; darker: more\nhue: direction; white: at rest"
     font = ImageFont.load_default(max(height // 4, 6))
     ImageDraw.Draw(strip).text((height + margin, height // 2), lines, "white", font, "lm")
     return np.asarray(strip)

@@ -30,7 +30,8 @@ class FlowEstimator:
         task = self.predictor.task
         if not isinstance(task, FlowTask):
             raise UserError(f"{self.predictor.settings['model']} is not a model of optical flow")
-        task.fitting.budget = task.fitting.budget or "auto"
+        self._fitting = task.fitting
+        self._fitting.budget = self._fitting.budget or "auto"
         self.can_start_warm = "start" in inspect.signature(self.predictor.model.forward).parameters
 
     def __call__(self, first: Any, second: Any, white: float | None = None) -> np.ndarray:
@@ -48,6 +49,10 @@ class FlowEstimator:
             sizes = " and ".join(f"{frame.shape[1]}×{frame.shape[2]}" for frame in frames)
             raise UserError(f"the frames' sizes differ: {sizes} (height×width)")
         return self.between(*frames)
+
+    def tile_for(self, size: tuple[int, int]) -> tuple[int, int] | None:
+        """None if frames of this size fit whole. If they cannot fit at all, they are refused."""
+        return self._fitting.plan(self.predictor.model, 1, size, self.predictor.device).tile
 
     def between(
         self, first: np.ndarray, second: np.ndarray, start: np.ndarray | None = None

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from runner import Sample, Task, UserError
 from runner_flow.augmentation import Augmented
+from runner_flow.datasets.pairs import PairFiles
 from runner_flow.ops import lands_inside, warp
+from runner_flow.progress import how_many
 
 _PAIRS = 16
 _MOST_PIXELS = 120_000
@@ -54,7 +56,7 @@ def judge_labels(dataset: Any, task: Task) -> str | None:
     if isinstance(dataset, Augmented):  # a crop or a flip would disguise the mistake
         dataset = copy.copy(dataset)
         dataset.slot = "validation_dataset"
-    distinct = len(getattr(dataset, "pairs", dataset))
+    distinct = len(dataset.pairs if isinstance(dataset, PairFiles) else dataset)
     fits: dict[int, dict[str, float]] = {}
     for index in dict.fromkeys(np.linspace(0, distinct - 1, _PAIRS).round().astype(int).tolist()):
         sample = task.prepare(dataset[index], "validation")
@@ -62,13 +64,14 @@ def judge_labels(dataset: Any, task: Task) -> str | None:
             fits[index] = fit
     if not fits:
         return None
+    tried = how_many(len(fits), "pair")
     suspects = {index: best for index, fit in fits.items() if (best := _better_than_labels(fit))}
     if suspects:
         remedy, count = Counter(suspects.values()).most_common(1)[0]
         index = next(index for index in suspects if suspects[index] == remedy)
         others = len(suspects) - count
         raise UserError(
-            f"in {count} of {len(fits)} pairs tried they fit better {remedy}. In sample "
+            f"in {count} of {tried} tried they fit better {remedy}. In sample "
             f"{task.describe_sample(dataset, index)}, warping by that leaves "
             f"{fits[index][remedy]:.0%} of the frames' difference, and by the labels "
             f"{fits[index]['']:.0%}"
@@ -76,7 +79,7 @@ def judge_labels(dataset: Any, task: Task) -> str | None:
             * bool(others)
         )
     left = float(np.median([fit[""] for fit in fits.values()]))
-    said = f"warping by them leaves {left:.0%} of the frames' difference, in {len(fits)} pairs"
+    said = f"warping by them leaves {left:.0%} of the frames' difference, in {tried}"
     if left >= 1:
         raise UserError(f"{said}, so they explain nothing; are they those of these frames?")
     return said

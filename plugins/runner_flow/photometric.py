@@ -1,10 +1,13 @@
 """A loss that needs no labels: frame 2, pulled back by the flow, should look like frame 1."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from runner import Rule, at_least, between
 from runner_flow.losses import Output, end_point_error
@@ -67,7 +70,9 @@ class PhotometricLoss(nn.Module):
 
     def _terms(self, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
         grey, other = first.mean(1, keepdim=True), second.mean(1, keepdim=True)
-        mismatch = census_distance(grey, warp(other, flow), self.patch)
+        compare = partial(census_distance, grey, patch=self.patch)
+        # Computed again for the gradient: kept, RAFT's twelve would take 0.8 GB for each crop.
+        mismatch = checkpoint(compare, warp(other, flow), use_reentrant=False)
         seen = ~loses_its_place(flow, mismatch) if self.occlusion else torch.ones_like(mismatch)
         # A root, so that pixels that cannot match do not drown the others.
         penalty = (mismatch + 0.01) ** 0.4
@@ -80,14 +85,21 @@ class PhotometricLoss(nn.Module):
 def census_distance(first: Tensor, second: Tensor, patch: int) -> Tensor:
     """Of two grey B×1×H×W pictures: about how many of each pixel's neighbours are brighter than
     it in one and not in the other. So a change of lighting hardly counts."""
-    squared = (_census(first, patch) - _census(second, patch)).square()
-    return (squared / (0.1 + squared)).sum(1, keepdim=True)
+    total = torch.zeros_like(first)
+    for ours, theirs in zip(_census(first, patch), _census(second, patch), strict=True):
+        squared = (ours - theirs).square()
+        total = total + (squared / (0.1 + squared)).sum(1, keepdim=True)
+    return total
 
 
-def _census(grey: Tensor, patch: int) -> Tensor:
-    around = F.unfold(F.pad(grey, [patch // 2] * 4, mode="replicate"), patch)
-    contrast = around.unflatten(2, grey.shape[2:]) - grey
-    return contrast * (0.81 + contrast.square()).rsqrt()  # a soft sign
+def _census(grey: Tensor, patch: int) -> Iterator[Tensor]:
+    """A soft sign of each neighbour's contrast, for one row of the patch at a time."""
+    height, width = grey.shape[2:]
+    padded = F.pad(grey, [patch // 2] * 4, mode="replicate")
+    across = torch.cat([padded[..., left : left + width] for left in range(patch)], 1)
+    for top in range(patch):
+        contrast = across[:, :, top : top + height] - grey
+        yield contrast * (0.81 + contrast.square()).rsqrt()
 
 
 def roughness(flow: Tensor, frame: Tensor, order: int, edges: float) -> Tensor:

@@ -14,7 +14,7 @@ from runner import Batch, Choice, Report, Rule, Sample, Task, UserError, Writer,
 from runner_flow import old_convention, trials
 from runner_flow.cropping import crop_window
 from runner_flow.datasets import companion_dataset
-from runner_flow.datasets.companions import matching_split
+from runner_flow.datasets.companions import held_out_share, matching_split
 from runner_flow.datasets.pairs import PairFiles
 from runner_flow.fitting import Budget, Fitting, Scale
 from runner_flow.label_check import judge_labels
@@ -97,6 +97,9 @@ class FlowTask(Task):
 
     def fallback_dataset(self, slot: str, named: Mapping[str, Choice]) -> Choice | None:
         return companion_dataset(slot, named)
+
+    def held_out(self, training: Choice) -> Choice | None:
+        return held_out_share(training)
 
     def matching_settings(self, validation: Choice, training: Choice) -> Mapping[str, Any]:
         return matching_split(validation, training)

@@ -1,5 +1,6 @@
 """The `runner` command."""
 
+import errno
 import signal
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if console.rank == 0 or not isinstance(error, RunStopped):  # which all processes share
             console.error(str(error))
         return error.exit_status
+    except OSError as error:
+        if error.errno not in (errno.ENAMETOOLONG, errno.EACCES) or not error.filename:
+            raise
+        console.error(f"{error.filename}: {str(error.strerror).lower()}")  # even exists() raises it
+        return UserError.exit_status
     except KeyboardInterrupt:
         console.error("interrupted")
         return 128 + signal.SIGINT

@@ -17,11 +17,13 @@ BUILT_IN = {
     "export": ("runner.cli.exporting:export", "Write a model as ONNX or safetensors."),
     "completion": ("runner.cli.completion:completion", "Print a shell's completion script."),
 }
+#: Plugins may have had commands of these names before the core did.
+_YIELDING = ("export",)
 
 
 def run_command(name: str, arguments: Sequence[str]) -> int:
     """Returns the exit status."""
-    if name in BUILT_IN:
+    if name in BUILT_IN and not (name in _YIELDING and _is_taken(name, arguments)):
         status = resolve_name(BUILT_IN[name][0])(arguments)
     else:
         status = _run_plugin_command(name, arguments)
@@ -51,6 +53,15 @@ def find_command(name: str) -> Callable[..., Any]:
         match = nearest(name, [*BUILT_IN, *names("command", None)])
         advice = f"did you mean {match}?" if match else "flags start with --, see runner --help"
         raise UserError(f"{name!r} is not a flag or command; {advice}") from None
+
+
+def _is_taken(name: str, arguments: Sequence[str]) -> bool:
+    from runner.components.lookup import candidates
+    from runner.config.config import COMMAND_LINE, Layer
+    from runner.config.resolve import load_plugins
+
+    load_plugins([Layer(COMMAND_LINE, split_command(arguments)[1])])
+    return bool(candidates("command", name))
 
 
 def _run_plugin_command(name: str, arguments: Sequence[str]) -> Any:

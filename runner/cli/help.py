@@ -65,8 +65,10 @@ def _sections(config: Config) -> Iterator[tuple[str, list[tuple[str, str]]]]:
         title = f"{slot.name.replace('_', ' ').capitalize()} {config[slot.name] or 'none'}"
         summary = summary_of(factory) if factory else ""
         names = lookup.names(slot.kind, config["task"])
-        losses_of_torch = {c.name for c in components("loss") if c.yields} - {config[slot.name]}
-        own_names = {c.name for c in components(slot.kind) if not c.yields}
+        losses_of_torch = {c.name for c in components("loss") if c.is_stand_in} - {
+            config[slot.name]
+        }
+        own_names = {c.name for c in components(slot.kind) if not c.is_stand_in}
         shown = [name for name in names if name in own_names or name not in losses_of_torch]
         shown += ["those of torch.nn"] * (shown != names) + ["none"] * slot.may_be_empty
         default = config.settings[slot.name].parameter.default

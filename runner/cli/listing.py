@@ -56,7 +56,7 @@ def _rows(kind: str) -> list[tuple[str, str, str, str]]:
 
 def _row(component: Component) -> tuple[str, str, str, str]:
     task = component.name if component.kind == "task" else task_of(component)
-    name = name_for(component, task or ("generic" if component.yields else None))
+    name = name_for(component, task or ("generic" if component.is_stand_in else None))
     factory = component.factory
     summary = summary_of(factory)
     if len(inspect.cleandoc(factory.__doc__ or "").split("\n\n")[0].splitlines()) > 1:

@@ -40,6 +40,9 @@ class CommandSignature:
         return " ".join(["usage: runner", self.name, *words])
 
     def call(self, words: Sequence[str], flags: Mapping[str, Words]) -> Any:
+        is_short = len(words) < sum(p.default is REQUIRED for p in self.words)
+        if is_short and any(flags.values()):  # which have taken the words for their values
+            raise UserError(f"{self.usage}; flags come last")
         keywords: dict[str, Any] = {}
         for flag, raw in flags.items():
             if flag in self.flags:
@@ -54,7 +57,7 @@ class CommandSignature:
             if parameter.default is REQUIRED and flag not in keywords:
                 raise UserError(f"--{flag} is required by runner {self.name}")
         takers = self.words + ([self.rest] * len(words) if self.rest else [])
-        if not sum(p.default is REQUIRED for p in self.words) <= len(words) <= len(takers):
+        if is_short or len(words) > len(takers):
             raise UserError(self.usage)
         pairs = zip(takers, words, strict=False)
         values = [_read(p.name.upper(), p, Words([word])) for p, word in pairs]

@@ -49,6 +49,11 @@ class Component:
     is_recognised: bool = False
 
     @property
+    def is_stand_in(self) -> bool:
+        """Whether it is there for any task that has none of its name, as torch's losses are."""
+        return self.yields and not self.declared_task
+
+    @property
     def qualified_name(self) -> str:
         return f"{self.plugin}.{self.name}"
 
@@ -58,11 +63,20 @@ _components: dict[tuple[str, str, str], Component] = {}
 
 @overload
 def register(
-    factory: Factory, *, kind: str | None = None, name: str | None = None, task: str | None = None
+    factory: Factory,
+    *,
+    kind: str | None = None,
+    name: str | None = None,
+    task: str | None = None,
+    yields: bool = False,
 ) -> Factory: ...
 @overload
 def register(
-    *, kind: str | None = None, name: str | None = None, task: str | None = None
+    *,
+    kind: str | None = None,
+    name: str | None = None,
+    task: str | None = None,
+    yields: bool = False,
 ) -> Callable[[Factory], Factory]: ...
 def register(
     factory: Any = None,
@@ -70,6 +84,7 @@ def register(
     kind: str | None = None,
     name: str | None = None,
     task: str | None = None,
+    yields: bool = False,
 ) -> Any:
     """Offer a class, or a function that builds an object. It also works as a decorator.
 
@@ -79,21 +94,27 @@ def register(
             "callback", "task" or "command". Of a class, it is usually recognised.
         name: What users type; by default the factory's own name.
         task: The task that choosing it implies.
+        yields: Give way to any other of the same name, so that adding it breaks nobody's plugin.
     """
     plugin = plugin_of(sys._getframe(1).f_globals.get("__name__", "__main__"))
-    offer = partial(_register, kind=kind, name=name, task=task, plugin=plugin)
+    offer = partial(_register, kind=kind, name=name, task=task, plugin=plugin, yields=yields)
     return offer if factory is None else offer(factory)
 
 
 def _register(
-    factory: Factory, kind: str | None, name: str | None, task: str | None, plugin: str
+    factory: Factory,
+    kind: str | None,
+    name: str | None,
+    task: str | None,
+    plugin: str,
+    yields: bool,
 ) -> Factory:
     from runner.components.recognition import kind_of  # which imports torch
 
     kind = kind or kind_of(factory)
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}")
-    add(Component(kind, name or factory.__name__, factory, plugin, task))
+    add(Component(kind, name or factory.__name__, factory, plugin, task, yields))
     return factory
 
 
@@ -128,7 +149,7 @@ def plugin_of(module: str) -> str:
 
 def task_of(component: Component) -> str | None:
     """The task that was declared, or the only one of its plugin, or that of a parent class."""
-    if component.kind not in TASK_BOUND or component.yields:
+    if component.kind not in TASK_BOUND or component.is_stand_in:
         return None
     tasks = components("task")
     declared = component.declared_task or getattr(component.factory, "task", None)

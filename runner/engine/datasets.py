@@ -29,6 +29,7 @@ MOST_SAMPLES = 100_000_000
 
 def build_datasets(config: Config, task: Task, devices: Devices) -> tuple[Config, dict[str, Any]]:
     """Datasets by names such as "training", and the config with the fallbacks that were taken."""
+    config = _with_held_out(config, task)
     config = _matched(config, task) if config.options.trains else config
     wanted = wanted_slots(config)
     _check_unused_paths(config, wanted)
@@ -56,6 +57,14 @@ def build_datasets(config: Config, task: Task, devices: Devices) -> tuple[Config
         raise UserError(f"there is no data for {phase}; {advice or f'name some with --{name}'}")
     _note_overlaps(datasets)
     return config, datasets
+
+
+def _with_held_out(config: Config, task: Task) -> Config:
+    if config["training_dataset"] and config.left_alone("validation_dataset"):
+        choice = task.held_out(config.choice("training_dataset"))
+        if choice:
+            return resolve([*config.layers, Layer(FALLBACK, choice.as_flags("validation_dataset"))])
+    return config
 
 
 def _matched(config: Config, task: Task) -> Config:

@@ -67,7 +67,7 @@ class ModelAndLoss(nn.Module):
     def _run_model(self, inputs: Any, device_type: str) -> Any:
         if self.precision == "half" and device_type == "cpu":
             # Most CPUs convolve halves some 60 times slower, so they are widened for each call.
-            call = TaskCall(self.model, self._task)
+            call = _TaskCall(self.model, self._task)
             widened = {name: _widened(weight) for name, weight in call.named_parameters()}
             return functional_call(call, widened, (inputs,))
         if self.precision == "half":
@@ -78,7 +78,7 @@ class ModelAndLoss(nn.Module):
             return self._task.forward(self.model, inputs)
 
 
-class TaskCall(nn.Module):
+class _TaskCall(nn.Module):
     def __init__(self, model: nn.Module, task: Task) -> None:
         super().__init__()
         self.model, self._task = model, task

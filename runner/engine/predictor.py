@@ -31,7 +31,7 @@ class Predictor:
     """Calling it with a batch of inputs gives the task's prediction, on the CPU.
 
     Attributes:
-        model: The bare module, on its device.
+        model: The bare module, on `device`.
         task: What pads the inputs and reads the output.
         settings: The flags that predictions depend on, as plain values.
         weights_file: None for a model that has only its first weights.
@@ -55,13 +55,13 @@ class Predictor:
         self.settings: dict[str, Any] = {flag: to_plain(config[flag]) for flag in flags}
         self.weights_file: Path | None = origin.checkpoint.path if origin.checkpoint else None
         self.weights_sha256 = _digest(self.model)
-        self._device = devices.main
+        self.device = devices.main
         self._network = on_devices(self.model, config, self.task, devices, trains=False)
         self._network.module.eval()
         notice(f"Running on {devices}")
 
     def __call__(self, inputs: Any) -> Any:
-        batch = Batch(inputs, None, {}, [*range(len(tensors_in(inputs)[0]))]).to(self._device)
+        batch = Batch(inputs, None, {}, [*range(len(tensors_in(inputs)[0]))]).to(self.device)
         try:
             with torch.no_grad():
                 return map_tensors(torch.Tensor.cpu, self._network(batch)[1])

@@ -21,6 +21,8 @@ from runner.task import Task
 _OPSET = 20
 _RELATIVE_TOLERANCE = 1e-3
 _LARGEST_FILE = 2**31 - 2**26
+#: A batch's tensors, and what PyTorch makes of them.
+_Trial = tuple[Sequence[Tensor], Sequence[Tensor]]
 
 
 class _Whole(nn.Module):
@@ -43,23 +45,14 @@ def write_onnx(path: Path, model: nn.Module, task: Task, samples: Sequence[Sampl
     if sum(tensor.nbytes for tensor in tensors_in(model.state_dict())) > _LARGEST_FILE:
         raise UserError("the weights are over the limit of 2 GB for one ONNX file")
     # Traced on two, or the batch's size would count as fixed; checked on another sample too.
-    first, second, third = (samples[number % len(samples)].inputs for number in range(3))
-    alone, together = default_collate([third]), default_collate([first, second])
-    whole = _Whole(model, task, alone).eval()
-    trials = [tensors_in(alone), tensors_in(together)]
-    try:
-        with torch.no_grad():
-            expected = [whole(*inputs) for inputs in trials]
-    except RuntimeError as error:
-        shapes = [tuple(tensor.shape) for tensor in trials[0]]
-        raise UserError(f"the model fails on inputs of {shapes}: {describe_fault(error)}") from None
-
+    three = [samples[number % len(samples)].inputs for number in range(3)]
+    whole = _Whole(model, task, default_collate(three[:1])).eval()
+    mixed = [_trial(whole, three[:2]), _trial(whole, three[2:])]
     notice("Tracing the model, which can take minutes")
     try:
-        graph, session, difference = _checked(whole, trials[1], trials, expected, task)
+        graph, session, difference = _checked(whole, mixed, task)
     except UserError:  # such as from len(batch), which the tracer takes for a constant
-        traced_on = tensors_in(default_collate([first]))
-        graph, session, difference = _checked(whole, traced_on, trials[:1], expected[:1], task)
+        graph, session, difference = _checked(whole, [_trial(whole, [one]) for one in three], task)
         notice("The model's code fixes the size of a batch, so the file takes one sample at a time")
     with write_whole(path) as file:
         file.write(graph)
@@ -68,17 +61,23 @@ def write_onnx(path: Path, model: nn.Module, task: Task, samples: Sequence[Sampl
     notice(f"onnxruntime agrees with PyTorch to {difference:.2g}")
 
 
-def _checked(
-    whole: nn.Module,
-    example: Sequence[Tensor],
-    trials: Sequence[Sequence[Tensor]],
-    expected: Sequence[Sequence[Tensor]],
-    task: Task,
-) -> tuple[bytes, Any, float]:
-    """The graph, onnxruntime's session for it, and their largest difference from PyTorch."""
-    graph = _traced(whole, example, len(expected[0]))
-    session, pairs = _session(graph), zip(trials, expected, strict=True)
-    return graph, session, max(_compare(session, inputs, wanted, task) for inputs, wanted in pairs)
+def _trial(whole: nn.Module, samples: Sequence[Any]) -> _Trial:
+    inputs = tensors_in(default_collate(list(samples)))
+    try:
+        with torch.no_grad():
+            return inputs, whole(*inputs)
+    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
+        shapes = " and ".join(str(tuple(tensor.shape)) for tensor in inputs)
+        raise UserError(
+            f"the model fails on a batch of {shapes}: {describe_fault(error)}"
+        ) from None
+
+
+def _checked(whole: nn.Module, trials: Sequence[_Trial], task: Task) -> tuple[bytes, Any, float]:
+    """The graph of the first trial, its session, and their largest difference from PyTorch."""
+    graph = _traced(whole, trials[0][0], len(trials[0][1]))
+    session = _session(graph)
+    return graph, session, max(_compare(session, *trial, task) for trial in trials)
 
 
 def _traced(whole: nn.Module, inputs: Sequence[Tensor], outputs: int) -> bytes:

@@ -23,7 +23,7 @@ class Mixer(nn.Module):
     def forward(self, values, offset=0):
         result = self.layer(values) + offset
         if self.fault == "differs":
-            return result + torch.compiler.is_exporting()
+            return result + (values[:, :1] == 0.5) * torch.compiler.is_exporting()
         if self.fault == "branches":
             return result if result.sum() > 0 else -result
         if self.fault == "fixed":
@@ -80,9 +80,9 @@ def test_code_that_fixes_the_batch_size_takes_one_sample(cli, mixer):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--size 3 --model_fault differs", "differs from PyTorch by 1,"),
+        ("--inference_dataset Rows --model_fault differs", "differs from PyTorch by 1,"),
         ("--size 3 --model_fault branches", "cannot be traced"),
-        ("--size 4", "fails on inputs of [(1, 4)]"),
+        ("--size 4", "fails on a batch of (2, 4)"),
         ("--size 3 --fp16", "--fp16: it is a flag of runs"),
     ],
 )

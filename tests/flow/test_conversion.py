@@ -44,6 +44,8 @@ def test_pictures_share_one_scale(cli):
 
 
 def test_a_video(cli):
+    assert "a video is of one folder" in cli.refusal("convert in flow.mp4")
+    Path("in/deep/10.FLO").rename("in/10.FLO")
     cli("convert in flow.mp4 --fps 5")
     shown = list(VideoFile(Path("flow.mp4")).frames(range(9)))
     assert [each.time for each in shown] == [0, 0.2]

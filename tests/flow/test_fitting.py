@@ -7,7 +7,6 @@ from torch import nn
 from footage import Ruler, texture
 from runner import UserError
 from runner_flow.fitting import Fitting
-from runner_flow.fitting.memory import make_plan
 from runner_flow.fitting.tiling import even_tile, in_tiles
 from runner_flow.models import RAFTSmall
 from runner_flow.ops import CorrelationPyramid, OnDemandPyramid
@@ -55,8 +54,12 @@ def test_raft_on_demand_and_from_a_first_guess():
 @torch.no_grad()
 def test_the_plainest_plan_that_fits_is_taken_and_said(capsys):
     def plan(height, width, budget):
-        frames = torch.zeros(()).expand(1, 3, 2, height, width)
-        return make_plan(model, frames, frames, budget), capsys.readouterr().out
+        made = Fitting(budget=budget).plan(model, 1, (height, width), torch.device("cpu"))
+        return made, capsys.readouterr().out
+
+    class Derived(RAFTSmall):
+        def forward(self, frames):
+            return super().forward(frames)
 
     model = RAFTSmall(1).eval()
     whole, said = plan(436, 1024, "auto")
@@ -67,6 +70,9 @@ def test_the_plainest_plan_that_fits_is_taken_and_said(capsys):
     assert tight.on_demand and f"tiles of {tight.tile[0]}×{tight.tile[1]}" in said
     with pytest.raises(UserError, match=r"needs at least 1\.1 GB"):
         plan(2160, 3840, 1)
+    model = Derived(1).eval()
+    older, _ = plan(1080, 1920, "auto")
+    assert not older.on_demand and model.all_pairs_bytes(*older.tile) < 3.4e9
 
 
 @given(st.integers(1, 5000), st.integers(1, 5000), st.integers(256**2, 10**7))

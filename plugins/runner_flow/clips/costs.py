@@ -6,7 +6,7 @@ from collections.abc import Iterable
 #: By format or kind of picture. Those that are compressed are on the high side of real footage.
 _BYTES_PER_PIXEL = {
     **{"flo": 8, "npy": 8, "pfm": 12, "flo5": 7.5, "png": 2.0, "none": 2.0},
-    **{"pictures": 0.6, "occlusion": 0.1, "warped": 2.0, "video": 0.02},
+    **{"pictures": 0.6, "occlusion": 0.1, "warped": 2.0, "video": 0.02, "legend": 0},
 }
 _BLOCK = 4096
 

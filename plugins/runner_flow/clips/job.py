@@ -12,7 +12,7 @@ import torch
 from runner import UserError, notice, warn
 from runner_flow.clips.continuity import carried_forward, is_scene_cut
 from runner_flow.clips.costs import as_duration
-from runner_flow.clips.folder import Folder
+from runner_flow.clips.folder import Folder, is_written
 from runner_flow.clips.sources import Frame, Source
 from runner_flow.colours import colour_flow
 from runner_flow.drawing import Captioner, common_scale, legend, reach
@@ -21,7 +21,7 @@ from runner_flow.formats import read_frame, write_flow, write_picture
 from runner_flow.formats.mp4 import write_mp4
 from runner_flow.occlusion import fails_round_trip
 from runner_flow.ops import warp
-from runner_flow.progress import Progress, how_many
+from runner_flow.progress import Progress
 
 #: A first pair that is quicker than this is timed again, since much of that was warming up.
 _SECONDS_WORTH_REPEATING = 2
@@ -43,7 +43,7 @@ class Job:
     def lacking(self, kinds: Sequence[str]) -> list[str]:
         """The names of the pairs that lack a file of these kinds."""
         names = map(self.source.name, self.numbers[:-1])
-        return [n for n in names if not all(self.folder.path(k, n).exists() for k in kinds)]
+        return [n for n in names if not all(is_written(self.folder.path(k, n)) for k in kinds)]
 
     def estimate(self) -> list[dict[str, Any]]:
         """Write what is missing, and return the index's entry for every pair."""
@@ -76,7 +76,7 @@ class Job:
 
     def draw(self, entries: list[dict[str, Any]], scale: float, keep: bool, video: bool) -> None:
         """Pictures that are there already must be of this scale."""
-        write_picture(self.folder.legend, legend(scale))
+        write_picture(self.folder.place("legend"), legend(scale))
         captioned, rate = Captioner(self.source.size, scale), self.source.rate / self.numbers.step
         first_time = entries[0]["time1"] or 0
         frames = (
@@ -84,7 +84,9 @@ class Job:
             for number, (entry, picture) in enumerate(self._pictures(entries, scale, keep))
         )
         if video:
-            write_mp4(self.folder.video, ((at, captioned(each)) for at, each in frames), rate)
+            write_mp4(
+                self.folder.place("video"), ((at, captioned(each)) for at, each in frames), rate
+            )
         for _ in frames:
             pass
 
@@ -94,7 +96,7 @@ class Job:
         with Progress("Pictures", len(entries)) as progress:
             for entry in entries:
                 path = self.folder.path("pictures", entry["name"])
-                if path.exists():
+                if keep and is_written(path):
                     picture = read_frame(path).transpose(1, 2, 0).astype(np.uint8)
                 else:
                     picture = colour_flow(self.folder.read_flow(entry["name"]), scale)
@@ -133,9 +135,8 @@ class Job:
         colour_flow(self.folder.read_flow(first.name))
         drawing = _DRAWING_PER_COLOURING * (time.perf_counter() - written) * len(self.numbers)
         notice(
-            f"Time: about {as_duration((written - started) * left + drawing)} for the other "
-            f"{how_many(left, 'pair')}, going by the first. If it is stopped, the same command "
-            "goes on"
+            f"Time: about {as_duration((written - started) * left + drawing)} for the rest, going "
+            "by the first pair. If it is stopped, the same command goes on"
         )
 
 

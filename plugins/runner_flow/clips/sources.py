@@ -1,13 +1,16 @@
 """Where `runner flow` takes its frames from: a video, a folder, or pictures named one by one."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 import numpy as np
+from natsort import natsort_keygen, ns
 
 from runner import UserError, warn
 from runner_flow.datasets.pairs import check_same_size
@@ -47,8 +50,8 @@ class Source(Protocol):
 
     def frames(self, numbers: range) -> Iterator[Frame]: ...
 
-    def fingerprint(self, numbers: range) -> str:
-        """Changes if these frames do, but not if they are only moved."""
+    def fingerprint(self, number: int) -> str:
+        """Changes if the frame does, but not if its file is only moved."""
 
 
 def open_source(inputs: Sequence[Path], rate: float | None) -> Source:
@@ -63,7 +66,7 @@ def open_source(inputs: Sequence[Path], rate: float | None) -> Source:
     if path.is_dir():
         return _folder(path, rate)
     if _is_picture(path) and path.suffix.lower() != ".gif":
-        raise UserError(f"{path} is one picture; name two, a folder of frames, or a video")
+        raise UserError(f"{path} counts as one picture; name two, a folder, a video or a GIF")
     if rate:
         raise UserError("--fps is for pictures; a video has times of its own")
     return _Video(VideoFile(path))
@@ -71,7 +74,7 @@ def open_source(inputs: Sequence[Path], rate: float | None) -> Source:
 
 class _Video:
     def __init__(self, video: VideoFile) -> None:
-        self._video = video
+        self._video, self._digest = video, file_digest(video.path)
         self.length, self.size, self.rate = video.length, video.size, video.rate
 
     def name(self, number: int) -> str:
@@ -81,8 +84,8 @@ class _Video:
         for number, time, pixels in self._video.frames(numbers):
             yield Frame(self.name(number), number, time, pixels.transpose(2, 0, 1))
 
-    def fingerprint(self, numbers: range) -> str:
-        return file_digest(self._video.path)
+    def fingerprint(self, number: int) -> str:
+        return f"{self._digest} {number}"
 
 
 class _Pictures:
@@ -99,13 +102,17 @@ class _Pictures:
     def frames(self, numbers: range) -> Iterator[Frame]:
         for number in numbers:
             path, time = self._paths[number], self._given_rate and number / self._given_rate
-            pixels = read_frame(path)
+            try:
+                pixels = read_frame(path)
+            except UserError as error:
+                raise UserError(
+                    f"{error}; mend or remove it, and the same command goes on"
+                ) from None
             check_same_size(self._paths[0], self.size, path, pixels.shape[1:])
             yield Frame(self._names[number], str(path.absolute()), time, pixels)
 
-    def fingerprint(self, numbers: range) -> str:
-        digests = (f"{self._names[n]} {file_digest(self._paths[n])}" for n in numbers)
-        return hashlib.sha256(ascii([*digests]).encode()).hexdigest()
+    def fingerprint(self, number: int) -> str:
+        return file_digest(self._paths[number])
 
 
 def file_digest(path: Path) -> str:
@@ -122,6 +129,8 @@ def _named_pictures(paths: Sequence[Path], rate: float | None) -> _Pictures:
             f"{others[0]} is not a picture; name several pictures, or one folder or video, and "
             "where to write with --output"
         )
+    if len(paths) > 2 and (swapped := _out_of_order(paths, ns.INT)):
+        warn(f"{swapped[0]} comes before {swapped[1].name}, as named; a folder is sorted by number")
     size = frame_size(paths[0])
     for path in paths[1:]:
         check_same_size(paths[0], size, path, frame_size(path))
@@ -150,7 +159,21 @@ def _folder(folder: Path, rate: float | None) -> _Pictures:
             f"left out {how_many(len(strays), 'picture')} of another size than {size[0]}×{size[1]}"
             f", such as {strays[0]}"
         )
-    return _Pictures(_without_copies([path for path in sizes if sizes[path] == size]), size, rate)
+    frames = _without_copies([path for path in sizes if sizes[path] == size])
+    if swapped := _out_of_order(frames, ns.FLOAT | ns.NOEXP):
+        raise UserError(
+            f"{swapped[0]} comes before {swapped[1].name} if their dots part two numbers, and "
+            "after it if they are decimal points; give all names as many digits"
+        )
+    return _Pictures(frames, size, rate)
+
+
+def _out_of_order(paths: Sequence[Path], numbers: int) -> tuple[Path, Path] | None:
+    """The first neighbours whose names' numbers fall."""
+    key = natsort_keygen(lambda path: path.stem, numbers | ns.IGNORECASE)
+    digits = re.compile(r"\d+")
+    alike = ((a, b) for a, b in pairwise(paths) if digits.split(str(a)) == digits.split(str(b)))
+    return next(((a, b) for a, b in alike if a.parent == b.parent and key(a) > key(b)), None)
 
 
 def _without_copies(paths: Sequence[Path]) -> list[Path]:

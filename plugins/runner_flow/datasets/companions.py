@@ -21,9 +21,16 @@ def companion_dataset(slot: str, named: Mapping[str, Choice]) -> Choice | None:
     return None
 
 
+def held_out_share(training: Choice) -> Choice | None:
+    given = training.parameters
+    if _is_own_pairs(training) and given["validation_share"]:
+        return Choice(training.name, {key: given[key] for key in (*_OWN_FILES, "validation_share")})
+    return None
+
+
 def matching_split(validation: Choice, training: Choice) -> dict[str, Any]:
     names = {choice.name.removeprefix("runner_flow.") for choice in (validation, training)}
-    if names == {"FlowPairs"}:
+    if _is_own_pairs(validation) and _is_own_pairs(training):
         is_same = all(validation.parameters[k] == training.parameters[k] for k in _OWN_FILES)
         return {"validation_share": training.parameters["validation_share"]} if is_same else {}
     return _split_of(training.parameters) if names <= {*_SINTEL} or names == {"Spring"} else {}
@@ -44,11 +51,15 @@ def _goes_with(choice: Choice, is_trained_on: bool) -> Choice | None:
         if is_trained_on and given["split"] not in (None, "train"):
             return None
         return Choice(choice.name, {"root": given["root"], "split": "validation"})
-    if name == "FlowPairs" and given["validation_share"]:
-        return Choice(choice.name, {key: given[key] for key in (*_OWN_FILES, "validation_share")})
     if name == "SyntheticFlow":
         return Choice(choice.name, {key: given[key] for key in ("max_motion", "layers", "seed")})
     return None
+
+
+def _is_own_pairs(choice: Choice) -> bool:
+    """A plugin's dataset may go by the same name."""
+    has_flags = {*_OWN_FILES, "validation_share"} <= choice.parameters.keys()
+    return has_flags and choice.name.removeprefix("runner_flow.") == "FlowPairs"
 
 
 def _split_of(given: Mapping[str, Any]) -> dict[str, Any]:

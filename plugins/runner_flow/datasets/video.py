@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from runner import MissingData, UserError, at_least
+from runner import MissingData, UserError, at_least, warn
 from runner_flow.augmentation import Augmented
 from runner_flow.datasets.pairs import TRAINING, Replicates
 from runner_flow.formats.video import VideoFile
@@ -14,6 +14,7 @@ from runner_flow.formats.video import VideoFile
 Start = Annotated[int, at_least(0)]
 Stop = Annotated[int, at_least(2)]
 Stride = Annotated[int, at_least(1)]
+_FRAMES_QUICKLY_DECODED = 500
 
 
 class Video(Augmented, Dataset[tuple[Tensor, None]]):
@@ -44,6 +45,8 @@ class Video(Augmented, Dataset[tuple[Tensor, None]]):
             raise UserError(f"{root} is not a file; ImagesFromFolder reads a folder", "root")
         self._video = VideoFile(Path(root))
         self._numbers = frame_numbers(self._video.length, start, stop, stride)
+        if not self._video.can_seek and self._numbers[-1] > _FRAMES_QUICKLY_DECODED:
+            warn(f"each pair of {root} is decoded from its start, which is slow; save it as MP4")
         self._replicates = replicates if slot == TRAINING else 1
 
     def __len__(self) -> int:
@@ -62,7 +65,7 @@ def frame_numbers(length: int, start: int, stop: int | None, stride: int) -> ran
         given = {"start": start, "stop": stop, "stride": stride != 1 and stride}
         limits = ", ".join(f"{name} {value}" for name, value in given.items() if value)
         raise UserError(
-            f"flow needs at least two frames; there are {length:,}"
-            + f", and with {limits} only {len(numbers)}" * bool(limits)
+            f"flow needs at least two frames, and has {len(numbers)}"
+            + f" of {length:,} with {limits}" * bool(limits)
         )
     return numbers

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
+import torch
 from torch import Tensor, nn
 
 from runner import Rule, between
 from runner_flow.fitting.memory import Plan, make_plan
 from runner_flow.fitting.resizing import resized_flow, resized_frames, scaled
-from runner_flow.fitting.tiling import in_tiles
+from runner_flow.fitting.tiling import Size, in_tiles
 from runner_flow.predictions import Predictions, run_padded
 
 Scale = Annotated[float, between(0.01, 4)]
@@ -23,24 +24,29 @@ class Fitting:
     budget: float | Literal["auto"] | None = None
     _plans: dict[tuple[int, ...], Plan] = field(default_factory=dict)
 
+    def plan(self, model: nn.Module, pairs: int, size: Size, device: torch.device) -> Plan:
+        if self.budget is None:
+            return Plan()
+        if (pairs, *size) not in self._plans:
+            run_at = scaled(size, self.scale)
+            self._plans[pairs, *size] = make_plan(model, pairs, run_at, size, self.budget, device)
+        return self._plans[pairs, *size]
+
     def run(
         self, model: nn.Module, frames: Tensor, start: Tensor | None = None
     ) -> tuple[Tensor, Predictions | None]:
+        size = (frames.shape[-2], frames.shape[-1])
+        plan = self.plan(model, frames.shape[0], size, frames.device)
         if self.scale == 1:
-            return self._within_budget(model, frames, start, frames)
-        size = scaled(frames.shape[-2:], self.scale)
-        start = None if start is None else resized_flow(start, size)
-        flow, _ = self._within_budget(model, resized_frames(frames, size), start, frames)
-        return resized_flow(flow, frames.shape[-2:]), None
+            return self._by_plan(plan, model, frames, start)
+        run_at = scaled(size, self.scale)
+        start = None if start is None else resized_flow(start, run_at)
+        flow, _ = self._by_plan(plan, model, resized_frames(frames, run_at), start)
+        return resized_flow(flow, size), None
 
-    def _within_budget(
-        self, model: nn.Module, frames: Tensor, start: Tensor | None, unscaled: Tensor
+    def _by_plan(
+        self, plan: Plan, model: nn.Module, frames: Tensor, start: Tensor | None
     ) -> tuple[Tensor, Predictions | None]:
-        if self.budget is None:
-            return run_padded(model, frames, start)
-        if unscaled.shape not in self._plans:
-            self._plans[unscaled.shape] = make_plan(model, frames, unscaled, self.budget)
-        plan = self._plans[unscaled.shape]
         keywords = {"on_demand": True} if plan.on_demand else {}
         if plan.tile is None:
             return run_padded(model, frames, start, **keywords)

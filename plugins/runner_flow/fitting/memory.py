@@ -1,7 +1,10 @@
 """How much memory a model needs for a frame, and how to run it if that is too much."""
 
+import copy
+import inspect
 import math
 import weakref
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -31,52 +34,70 @@ class Plan:
 
 
 def make_plan(
-    model: nn.Module, frames: Tensor, unscaled: Tensor, budget: float | Literal["auto"]
+    model: nn.Module,
+    pairs: int,
+    size: Size,
+    unscaled: Size,
+    budget: float | Literal["auto"],
+    device: torch.device,
 ) -> Plan:
-    """The plainest way to run `frames` in `budget` GB. It is announced, unless it is as usual."""
-    size, name = frames.shape[-2:], type(model).__name__
-    pixels = math.prod(size)
-    limit = _usual_budget(frames.device) if budget == "auto" else budget * _GB
+    """The plainest way to run a batch in `budget` GB. It is announced, unless it is as usual."""
+    name, pixels = type(model).__name__, math.prod(size)
+    limit = _usual_budget(device) if budget == "auto" else budget * _GB
     weights = sum(parameter.nbytes for parameter in model.parameters())
     # Weights count twice: their file stays mapped while they are copied.
-    fixed = _BYTES_AT_REST + 2 * weights + _BYTES_PER_PIXEL_AROUND * unscaled[:, 0, 0].numel()
-    per_pixel = _UNSEEN * _bytes_per_pixel(model, frames)
-    all_pairs = getattr(model, "all_pairs_bytes", None)
-    stored = all_pairs(*size) if all_pairs else 0
-    if fixed + len(frames) * (per_pixel * pixels + stored) <= limit:
+    fixed = _BYTES_AT_REST + 2 * weights + _BYTES_PER_PIXEL_AROUND * pairs * math.prod(unscaled)
+    per_pixel = _UNSEEN * _bytes_per_pixel(model, device)
+    stored = getattr(model, "all_pairs_bytes", lambda height, width: 0)
+    if fixed + pairs * (per_pixel * pixels + stored(*size)) <= limit:
         return Plan()
 
     within = f"To keep {size[0]}×{size[1]} frames within {limit / _GB:.3g} GB, {name}"
-    if fixed + len(frames) * per_pixel * pixels <= limit:
+    on_demand = "on_demand" in inspect.signature(model.forward).parameters
+    if on_demand and fixed + pairs * per_pixel * pixels <= limit:
         notice(f"{within} computes correlation on demand, which gives the same flow")
         return Plan(on_demand=True)
-    least = fixed + per_pixel * min(pixels, _SMALLEST_TILE)
-    if limit < least:
+
+    def needed(area: float) -> float:
+        side = math.isqrt(int(area))
+        return fixed + per_pixel * area + (0 if on_demand else stored(side, side))
+
+    smallest = min(pixels, _SMALLEST_TILE)
+    if needed(smallest) > limit:
         raise UserError(
-            f"--memory_budget: {name} needs at least {math.ceil(10 * least / _GB) / 10} GB for "
-            f"frames of {unscaled.shape[-2]}×{unscaled.shape[-1]}, and has {limit / _GB:.3g}"
+            f"--memory_budget: {name} needs at least {math.ceil(10 * needed(smallest) / _GB) / 10} "
+            f"GB for frames of {unscaled[0]}×{unscaled[1]}, and has {limit / _GB:.3g}"
         )
-    tile = even_tile(size, (limit - fixed) / per_pixel)
+    tile = even_tile(size, bisect_right(range(pixels + 1), limit, key=needed) - 1)
     notice(
         f"{within} runs on {count_tiles(size, tile)} overlapping tiles of {tile[0]}×{tile[1]}"
-        + ", with correlation on demand" * bool(all_pairs)
+        + ", with correlation on demand" * on_demand
     )
-    return Plan(bool(all_pairs), tile)
+    return Plan(on_demand, tile)
 
 
 def _usual_budget(device: torch.device) -> float:
-    if device.type == "cuda":
-        return _USUAL_SHARE_OF_A_GPU * torch.cuda.get_device_properties(device).total_memory
-    return _USUAL_BUDGET
+    if device.type != "cuda":
+        return _USUAL_BUDGET
+    free, _ = torch.cuda.mem_get_info(device)
+    return _USUAL_SHARE_OF_A_GPU * (free + torch.cuda.memory_reserved(device))
 
 
-def _bytes_per_pixel(model: nn.Module, frames: Tensor) -> float:
-    """Measured on a small corner, so that a model need not know it."""
-    corner = frames[:1, ..., : _PROBE[0], : _PROBE[1]]
-    corner = Padding.for_model(model, *corner.shape[-2:]).repeat_edges(corner).clone()
+def _bytes_per_pixel(model: nn.Module, device: torch.device) -> float:
+    """Measured on small frames, so that a model need not know it."""
+    # By modules, since DataParallel's copies list no parameters.
+    held = [getattr(module, "weight", None) for module in model.modules()]
+    is_half = any(
+        getattr(each, "dtype", None) == torch.float16 for each in (*held, *model.parameters())
+    )
+    dtype = torch.float16 if is_half else torch.float32
+    if is_half and device.type == "cpu":  # where it is run in fp32
+        model, dtype = copy.deepcopy(model).float(), torch.float32
+    frames = torch.zeros(1, 3, 2, *_PROBE, dtype=dtype, device=device)
+    frames = Padding.for_model(model, *_PROBE).repeat_edges(frames)
     with torch.no_grad(), _Tally([*model.parameters(), *model.buffers()]) as tally:
-        model.forward(corner)  # not through __call__, which may be compiled
-    return max(tally.peak, corner.nbytes) / math.prod(corner.shape[-2:])
+        model.forward(frames)  # not through __call__, which may be compiled
+    return max(tally.peak, frames.nbytes) / math.prod(frames.shape[-2:])
 
 
 class _Tally(TorchFunctionMode):

@@ -51,6 +51,7 @@ def write(path: Path, field: np.ndarray) -> None:
     valid = np.isfinite(field[..., :1])
     steps = np.where(valid, np.rint(field * _STEPS_PER_PIXEL) + _ZERO, 0)
     if steps.min() < 0 or steps.max() > _HIGHEST:
-        warn(f"{path.parent}: KITTI's PNG holds flow only from -512 to 512; the rest is clamped")
+        folder = path.absolute().parent  # not the file, or each would have a line of its own
+        warn(f"{folder}: KITTI's PNG holds flow only from -512 to 512; the rest is clamped")
     with write_whole(path) as file:
         file.write(encode_deep_png(np.concatenate([steps.clip(0, _HIGHEST), valid], axis=2)))

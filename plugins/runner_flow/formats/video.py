@@ -1,6 +1,7 @@
 """A video's frames, one at a time and turned as a player shows them."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
@@ -12,7 +13,7 @@ import numpy as np
 from runner import UserError, warn
 from runner_flow.formats.frames import MOST_PIXELS
 
-MOST_FRAMES = 10_000_000
+MOST_FRAMES = 2_000_000
 #: Not all of FFmpeg's: a playlist would have it open other files and addresses.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,mxf,dv,ivf,gif,apng,h264,hevc,yuv4mpegpipe"
 _USUAL_RATE = 25.0
@@ -36,13 +37,16 @@ class VideoFile:
         with self._opened() as (container, stream):
             self.rate = float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
             packets = (p for p in container.demux(stream) if p.size and not p.is_discard)
-            stamps = [packet.pts for packet in islice(packets, MOST_FRAMES + 1)]
+            stamps, end = [], 0
+            for packet in islice(packets, MOST_FRAMES + 1):
+                stamps.append(packet.pts)
+                end = max(end, (packet.pts or packet.dts or 0) + (packet.duration or 0))
             self.length = len(stamps)
             if self.length > MOST_FRAMES:
                 raise UserError(f"{path}: it is over the limit of {MOST_FRAMES:,} frames")
-            promised = float((stream.duration or 0) * (stream.time_base or 0))
-            if stream.frames > self.length and self.length / self.rate < promised - 1:
-                warn(f"{path} breaks off after {self.length:,} of {stream.frames:,} frames")
+            reached, promised = float(end * (stream.time_base or 0)), _promised_seconds(stream)
+            if reached and reached * (1 + 3 / self.length) < promised:  # by over three frames
+                warn(f"{path} breaks off after {reached:.1f} of {promised:.1f} seconds")
             can_seek = container.format.name not in _UNSEEKABLE and None not in stamps
             self._stamps = np.sort(stamps) if can_seek else None
         with self._opened() as (container, stream):
@@ -56,6 +60,10 @@ class VideoFile:
         self._stored_size = first.height, first.width
         self._turn = _turn_of(first)
         self.size: tuple[int, int] = self._upright(first).shape[:2]
+
+    @property
+    def can_seek(self) -> bool:
+        return self._stamps is not None
 
     def frames(self, numbers: range) -> Iterator[Shown]:
         """Decoded from the start, so that numbers are exact in any kind of file."""
@@ -99,10 +107,13 @@ class VideoFile:
                 warn(f"{self.path} is damaged; frames that cannot be decoded are left out")
 
     def _upright(self, frame: Any) -> np.ndarray:
+        from av.video.reformatter import VideoReformatter
+
         height, width = self._stored_size
         if (frame.height, frame.width) != (height, width):
             warn(f"{self.path} changes its size; all frames are resized to that of the first")
-        pixels = frame.to_ndarray(format="rgb24", height=height, width=width)
+        # A converter of its own: a forked worker would wait for ever on the shared one's threads.
+        pixels = VideoReformatter().reformat(frame, width, height, "rgb24").to_ndarray()
         is_mirrored, quarters = self._turn
         return np.ascontiguousarray(np.rot90(pixels[::-1] if is_mirrored else pixels, quarters))
 
@@ -120,6 +131,7 @@ class VideoFile:
                     raise UserError(f"{self.path}: it has no video that can be decoded")
                 if streams[0].width * streams[0].height > MOST_PIXELS:
                     raise UserError(f"{self.path}: it is over the limit of {MOST_PIXELS:,} pixels")
+                streams[0].codec_context.thread_count = 1  # threads would not outlive a fork
                 yield container, streams[0]
         except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
             raise UserError(f"{self.path}: {str(error.strerror).lower()}") from None
@@ -127,6 +139,14 @@ class VideoFile:
             raise UserError(
                 f"{self.path}: not a video (MP4, MOV, MKV, WebM, AVI and the like), or damaged"
             ) from None
+
+
+def _promised_seconds(stream: Any) -> float:
+    """By the file's header; 0 if it does not say."""
+    if tag := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+        return 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])  # Matroska's way
+    ticks = stream.frames if stream.container.format.name == "avi" else stream.duration
+    return float((ticks or 0) * (stream.time_base or 0))
 
 
 def _turn_of(frame: Any) -> tuple[bool, int]:

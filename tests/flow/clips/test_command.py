@@ -1,6 +1,7 @@
 import hashlib
 import json
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import av
@@ -14,7 +15,7 @@ from footage import Ruler, motions, picture, write_frames, write_video
 from runner_flow.clips.folder import Folder
 from runner_flow.colours import colour_flow
 from runner_flow.formats import read_flow, read_frame
-from support import Constant, contents, write_frame
+from support import Constant, contents, write_frame, write_plugin
 
 FLOW = "--model Ruler --output out"
 PLACES = [(0, 0), (1, 0), (3, 1), (6, 1), (10, -2)]
@@ -47,8 +48,8 @@ def test_a_video_gives_flow_an_index_and_an_ordinary_mp4(cli):
     assert motions() == {f"{number:06d}.flo": step for number, step in enumerate(STEPS)}
     assert screen.out.index("Disk: about") < screen.out.index("Time: about")
     pair = {"name": "000002", "frame1": 2, "frame2": 3, "time1": 0.15, "time2": 0.4}
-    assert index()["pairs"][2] == pair | {"scene_cut": False}
-    assert index()["complete"] and "pixels" in index()["units"]
+    assert index()["pairs"][2].items() >= (pair | {"scene_cut": False}).items()
+    assert index()["complete"] and "pixels" in index()["units"]["flow"]
     with av.open("out/flow.mp4") as video:
         codec = video.streams.video[0].codec_context
         assert (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
@@ -62,7 +63,7 @@ def test_a_video_gives_flow_an_index_and_an_ordinary_mp4(cli):
 def test_a_range_and_a_stride(cli):
     cli("flow", clip(), FLOW, "--start 1 --stop 4 --stride 2")
     assert motions() == {"000001.flo": (5, 1)}
-    assert "there are 5, and with start 4 only 1" in cli.refusal("flow clip.mp4 --start 4")
+    assert "has 1 of 5 with start 4" in cli.refusal("flow clip.mp4 --start 4")
 
 
 @pytest.mark.parametrize("extension", ["flo5", "pfm", "npy", "png"])
@@ -101,6 +102,23 @@ def test_frames_of_one_name_do_not_overwrite_each_other(cli):
     assert motions() == {"000000-0.flo": (1, 0), "000001-0.flo": (2, 1)}
 
 
+def test_an_order_that_is_in_doubt(cli):
+    write_frames(PLACES[:3], "times", ["t0.05.png", "t0.1.png", "t0.15.png"])
+    assert "if they are decimal points" in cli.refusal("flow times", FLOW)
+    write_frames(PLACES[:3], ".", ["1.png", "10.png", "2.png"])
+    assert "10.png comes before 2.png" in cli("flow 1.png 10.png 2.png", FLOW).err
+    assert motions() == {"1.flo": (1, 0), "10.flo": (2, 1)}
+
+
+def test_files_that_a_power_cut_left_empty_are_made_again(cli):
+    cli("flow", clip(), FLOW)
+    whole = contents("out")
+    for name in ("flow/000001.flo", "pictures/000002.png"):
+        Path("out", name).write_bytes(b"")
+    cli("flow clip.mp4", FLOW)
+    assert contents("out") == whole
+
+
 def test_exif_orientation(cli):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -134,7 +152,9 @@ def test_the_occlusion_mask_and_the_warped_frame(cli):
     assert not Path("out/backward").exists()
 
 
-@pytest.mark.parametrize("flags", ["--warm_start --backward", "--format none --warm_start"])
+@pytest.mark.parametrize(
+    "flags", ["--warm_start --backward --overwrite", "--format none --warm_start"]
+)
 @pytest.mark.parametrize("writes", [2, 5, 7, 11])
 def test_a_job_that_is_cut_off_ends_with_the_same_files(cli, register, monkeypatch, flags, writes):
     class Drifting(Ruler):
@@ -154,10 +174,10 @@ def test_a_job_that_is_cut_off_ends_with_the_same_files(cli, register, monkeypat
         patch.setattr(Path, "replace", failing)
         assert cli.attempt(command, "out").status == 130
     assert not index()["complete"]
-    finished = {path: path.stat().st_ino for path in done if path.parent.name == "flow"}
+    finished = {path: path.stat().st_mtime_ns for path in done if path.parent.name == "flow"}
     cli(command, "out")
     assert contents("out") == contents("whole")
-    assert {path: path.stat().st_ino for path in finished} == finished
+    assert {path: path.stat().st_mtime_ns for path in finished} == finished
 
 
 def test_a_job_may_go_further_and_add_outputs(cli, ruler):
@@ -174,7 +194,7 @@ def test_a_job_may_go_further_and_add_outputs(cli, ruler):
         ("--inference_scale 0.5", "--inference_scale 1.0, not 0.5"),
         ("--stride 2", "--stride 1, not 2"),
         ("--format npy", "--format flo, not npy"),
-        ("--stop 3", "5 frames, not 3"),
+        ("--stop 3", "other frames, such as those of the pair 000002"),
         ("--warm_start", "--warm_start False, not True"),
     ],
 )
@@ -183,10 +203,71 @@ def test_other_settings_do_not_mix(cli, flags, cause):
     before = contents("out")
     assert cause in cli.refusal("flow clip.mp4", FLOW, flags)
     assert contents("out") == before
-    Path("out/mine.txt").touch()
+    mine = dict.fromkeys(["mine.txt", "pictures/holiday.png", "warped/000000.png"], b"")
+    for path in (Path("out", name) for name in mine):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
     cli("flow clip.mp4", FLOW, flags, "--overwrite")
     cli("flow clip.mp4 --model Ruler --output whole", flags)
-    assert contents("out") == contents("whole") | {"mine.txt": b""}
+    assert contents("out") == contents("whole") | mine
+
+
+def test_a_refusal_deletes_nothing_and_a_budget_counts_by_its_tiles(cli):
+    cli("flow", clip(), FLOW)
+    before = contents("out")
+    assert "needs at least" in cli.refusal("flow clip.mp4", FLOW, "--overwrite --memory_budget 0.1")
+    assert "finished earlier" in cli("flow clip.mp4", FLOW, "--memory_budget 9").out
+    assert contents("out") == before
+    write_frames(PLACES[:2], size=(600, 1000))
+    cli("flow frames", FLOW, "--overwrite --no_pictures --memory_budget 0.454")
+    assert "not whole frames)" in cli.refusal("flow frames", FLOW)
+
+
+def test_a_damaged_frame_costs_no_finished_pair(cli, ruler):
+    broken = write_frames(PLACES) / "3.png"
+    broken.write_bytes(broken.read_bytes()[:60])
+    assert "3.png: the picture is damaged" in cli.refusal("flow frames", FLOW)
+    broken.unlink()
+    assert "2 finished earlier" in cli("flow frames", FLOW).out
+    assert motions() == {"0.flo": (1, 0), "1.flo": (2, 1), "2.flo": (7, -3)}
+
+
+def test_another_rate_changes_the_times_and_the_video(cli):
+    cli("flow", write_frames(PLACES), FLOW, "--fps 10")
+    cli("flow frames", FLOW, "--fps 20")
+    with av.open("out/flow.mp4") as video:
+        assert [frame.time for frame in video.decode(video=0)][1] == 0.05
+    assert index()["pairs"][1]["time1"] == 0.05
+    assert "removed the earlier video" in cli("flow frames", FLOW, "--no_video").err
+
+
+def test_frames_are_let_go_as_the_clip_goes_on(cli):
+    def peak(stop):
+        tracemalloc.start()
+        cli(f"flow clip.mp4 --model Ruler --output {stop} --stop {stop}")
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    write_video("clip.mp4", [picture(x, size=(120, 160)) for x in range(40)])
+    peak(3)
+    assert peak(40) - peak(5) < 5 * 120 * 160 * 3
+
+
+def test_a_plugin_keeps_the_names_that_it_had_first(cli):
+    write_plugin("""
+        import runner
+
+        class Video:
+            def __init__(self, mine: int = 1): ...
+            def __len__(self): ...
+            def __getitem__(self, index): ...
+
+        for name in ("flow", "export"):
+            runner.register(lambda: 7, kind="command", name=name)
+    """)
+    assert [cli.attempt(name).status for name in ("flow", "export")] == [7, 7]
+    assert "--training_dataset_mine" in cli("--training_dataset Video --help").out
 
 
 def test_other_frames_or_weights_do_not_mix(cli, register):
@@ -223,10 +304,16 @@ def test_what_cannot_fit_is_refused_before_any_work(cli, ruler, monkeypatch):
 def test_other_people_s_files_are_never_touched(cli):
     write_frames(PLACES)
     write_frame("out/flow/truth.png")
-    assert "it holds flow, but no index.json" in cli.refusal("flow frames", FLOW, "--overwrite")
+    assert "it holds flow, which is not from" in cli.refusal("flow frames", FLOW, "--overwrite")
     shutil.rmtree("out")
     cli("flow frames", FLOW, "--warped")
-    assert "would mix with out/warped" in cli.refusal("flow out/warped", FLOW, "--overwrite")
+    assert "would mix with" in cli.refusal("flow out/warped", FLOW, "--overwrite")
+    write_frame("out/occlusion/0.png")
+    assert "it holds occlusion" in cli.refusal("flow frames", FLOW, "--occlusion")
+    sound = Path("out/index.json").read_text()
+    Path("out/index.json").write_text(sound.replace('"name": "0"', '"name": "../../frames/0"'))
+    assert "is damaged" in cli.refusal("flow frames", FLOW, "--overwrite")
+    Path("out/index.json").write_text(sound)
     with FileLock("out/.lock"):
         assert "another job" in cli.refusal("flow frames", FLOW)
     Path("out/index.json").write_text(json.dumps(index() | {"format": 2}))
@@ -237,13 +324,16 @@ def test_other_people_s_files_are_never_touched(cli):
     ("words", "cause"),
     [
         ("absent.mp4", "absent.mp4 does not exist"),
-        ("frames/0.png", "is one picture"),
+        pytest.param("x" * 300, "name too long", id="long"),
+        ("frames/0.png", "counts as one picture"),
         ("frames/0.png small.png", "sizes in a pair differ"),
+        ("--stride 2 frames", "flags come last"),
+        ("frames --output a.mp4", "name a folder"),
         ("frames out", "frames is not a picture"),
         ("notes.mp4", "not a video"),
         ("out", "holds 0 pictures"),
-        ("frames --output frames", "would mix"),
-        ("frames --model Ruler --output notes.mp4", "it is a file"),
+        ("frames --model Ruler --output frames", "would mix"),
+        ("frames --model Ruler --output frames/0.png/x", "not a directory"),
         ("frames --model Ruler --outptu x", "did you mean --output?"),
         ("frames --model Ruler --batch_size 2", "--batch_size: it is a flag of runs"),
         ("frames --model TinyFlow --warm_start", "TinyFlow takes no first guess"),

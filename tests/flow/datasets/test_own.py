@@ -15,7 +15,7 @@ from runner_flow.datasets import FlowPairs, Video
 from runner_flow.datasets.own.entry import Entry
 from runner_flow.datasets.own.sequences import split_by_sequence
 from runner_flow.datasets.pairs import Pair
-from support import SMALL, result, write_frame, write_truth
+from support import SMALL, make_sintel, result, write_frame, write_truth
 
 ROWS = [["é 1/a.png", "é 1/b.png", "é 1/a.flo"], ["two/a.JPG", "two/b.bmp", "two/a.pfm"]]
 PAIRS = [Pair(*(Path("data", cell) for cell in row)) for row in ROWS]
@@ -71,8 +71,9 @@ def test_any_text_is_read_or_refused_in_a_line(noise):
         assert "pairs.csv: line" in str(error)
 
 
-def test_columns_in_any_order(capsys):
-    rows = [["gt", "notes", "image2", "image1"], *([c, "x", b, a] for a, b, c in ROWS)]
+@pytest.mark.parametrize("names", [("image2", "image1"), ("next", "prev"), ("im1", "im0")])
+def test_columns_in_any_order(capsys, names):
+    rows = [["gt", "notes", *names], *([c, "x", b, a] for a, b, c in ROWS)]
     assert table(lines(rows)).pairs == PAIRS
     assert "ignoring notes" in capsys.readouterr().err
 
@@ -82,6 +83,8 @@ def test_columns_in_any_order(capsys):
     [
         ([["frame1", "frame2", "flow"], [], ROWS[0][:2]], "line 3 has no flow"),
         ([["frame1", "frame2", "flow", "gt"], ROWS[0]], "both flow and gt may be the flow"),
+        ([["a", "b", "flow"], ROWS[0]], "line 1 may be a title or a header"),
+        ([ROWS[0][:2], ROWS[1]], "line 1 has no flow"),
         ([["frame1", "frame2"]], "it lists no pairs"),
         ([["a", "b"], ["1", "2"]], "found no row that names the columns"),
         ([["C:\\a.png", "b.png"]], "line 1: there is no C:.a.png; paths start from"),
@@ -152,6 +155,11 @@ def test_no_sequence_is_on_both_sides(lengths, share, told_by):
     assert abs(len(held) - share * len(entries)) <= max(lengths)
 
 
+def test_folders_whose_frames_are_named_alike_are_still_shuffled():
+    _, held = split_by_sequence([e for n in range(20) for e in chain(f"{n:02d}/", 1)], 0.2)
+    assert len(held) == 4 and held[-1].pair.first.parent.name != "03"
+
+
 def test_of_one_sequence_the_end_is_held_out_past_a_gap():
     entries = chain("a", 10)
     assert split_by_sequence(entries, 0.2) == (entries[:7], entries[8:])
@@ -162,6 +170,7 @@ def test_of_one_sequence_the_end_is_held_out_past_a_gap():
 )
 def test_a_csv_trains_and_validates_on_its_share(cli, more):
     table(lines(ROWS))
+    make_sintel("MPI-Sintel/flow/training")  # the default, which the share outranks
     data = "--training_dataset FlowPairs --training_dataset_root data/pairs.csv"
     screen = cli(SMALL, data, "--training_dataset_validation_share 0.5", more)
     assert "Training: FlowPairs, 1 sample;" in screen.out and result()["samples"] == 1
@@ -179,3 +188,10 @@ def test_a_video_as_a_dataset():
     assert len(data) == 4 and flow is None
     assert torch.equal(frames[0, :, 0, 0], torch.tensor([97.0, 95.0]))
     assert torch.allclose(Video(path, flips=(1, 0))[0][0][0, 0, 0], torch.arange(129.0, 99, -1))
+
+
+def test_a_worker_reads_a_video_that_its_parent_has_read():
+    data = Video(write_video("a.mp4", [picture(size=(128, 128))] * 3, lossless=False))
+    in_parent = data[1][0]
+    loader = torch.utils.data.DataLoader(data, None, num_workers=1, timeout=20)
+    assert torch.equal([*loader][1][0], in_parent)

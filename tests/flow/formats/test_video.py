@@ -36,6 +36,15 @@ def test_any_frame_is_found_between_key_frames(name):
     assert next(video.frames(range(5, 6))).time == pytest.approx(0.5)
 
 
+@pytest.mark.parametrize("name", ["a.mkv", "a.avi"])
+def test_a_file_that_breaks_off_says_so(name, capsys):
+    noise = np.random.default_rng(0).integers(256, size=(20, 32, 48, 3), dtype=np.uint8)
+    whole = write_video(name, list(noise), lossless=False).read_bytes()
+    assert VideoFile(Path(name)).length == 20 and not capsys.readouterr().err
+    Path(name).write_bytes(whole[: len(whole) // 2])
+    assert 2 < VideoFile(Path(name)).length < 12 and "breaks off" in capsys.readouterr().err
+
+
 def test_a_playlist_is_not_followed():
     write_video("a.mp4", numbered(3))
     Path("list.mp4").write_text("ffconcat version 1.0\nfile a.mp4\n")

@@ -6,13 +6,14 @@ from typing import Annotated, Any
 import numpy as np
 from torch import Tensor
 
-from runner import MissingData, Rule, UserError
+from runner import MissingData, Rule, UserError, notice
 from runner_flow.datasets.own.entry import Entry
 from runner_flow.datasets.own.patterns import match_patterns
 from runner_flow.datasets.own.sequences import split_by_sequence
 from runner_flow.datasets.own.table import read_table
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, check_same_size
 from runner_flow.formats import read_frame
+from runner_flow.progress import how_many
 
 #: Dense truth has a few holes, as Middlebury's; a laser scanner's is mostly holes.
 _MOST_HOLES_IN_DENSE_TRUTH = 0.2
@@ -50,6 +51,9 @@ class FlowPairs(PairFiles):
         if validation_share:
             kept, held_out = split_by_sequence(entries, validation_share)
             entries = kept if slot == TRAINING else held_out
+            if slot != TRAINING:
+                first = held_out[0].sequence or held_out[0].pair.first
+                notice(f"Held out of training: {how_many(len(held_out), 'pair')}, from {first} on")
         self._masks = {entry.pair: entry.mask for entry in entries if entry.mask}
         super().__init__([entry.pair for entry in entries], replicates, slot, **augmentation)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner import UserError, notice
+from runner import UserError, warn
 from runner_flow.datasets.own.entry import Entry
 
 _Split = tuple[list[Entry], list[Entry]]
@@ -54,7 +54,7 @@ def _sequences(entries: Sequence[Entry]) -> list[list[int]]:
 
 
 def _shuffling_key(entry: Entry) -> bytes:
-    return hashlib.sha256(ascii(entry.sequence or entry.pair.first.name).encode()).digest()
+    return hashlib.sha256(ascii(entry.sequence or entry.pair.first.parts[-2:]).encode()).digest()
 
 
 def _split_end_off(entries: Sequence[Entry], count: int) -> _Split:
@@ -63,5 +63,5 @@ def _split_end_off(entries: Sequence[Entry], count: int) -> _Split:
     kept = [entry for entry in entries[:-count] if seen.isdisjoint(entry.pair[:2])]
     if not kept:
         raise UserError("it leaves no pair to train on", parameter="validation_share")
-    notice("The pairs are all of one sequence, so its end is held out, which flatters the scores")
+    warn("the pairs are all of one sequence, so its end is held out, which flatters the scores")
     return kept, held

@@ -17,13 +17,14 @@ from runner_flow.formats.frames import EXTENSIONS
 
 _LARGEST_FILE = 256 * 2**20
 _ROWS_OF_TITLE = 100
+_FRAME = "(?:frame|image|img|im)s?"
 #: In the order of a file without a header. Case, blanks and punctuation do not count.
 _HEADINGS = {
-    "frame1": r"(frame|image|img|im)s?(1|a)|first(frame|image)?",
-    "frame2": r"(frame|image|img|im)s?(2|b)|second(frame|image)?",
+    "frame1": f"{_FRAME}(1|a)|(first|prev|previous)(frame|image)?",
+    "frame2": f"{_FRAME}(2|b)|(second|next)(frame|image)?",
     "flow": r"(gt|optical|forward)?flows?(gt)?|flo|gt|groundtruth|truth|labels?",
     "mask": r"(valid(ity)?)?masks?|valid",
-    "sequence": r"sequence|seq|scene|clip|video",
+    "sequence": r"(sequence|seq|scene|clip|video)(id|name)?",
 }
 _Row = tuple[int, list[str]]
 
@@ -71,7 +72,7 @@ def _entries(text: str, path: Path) -> list[Entry]:
     delimiter, first_line, columns = _layout(text)
     entries, faults = [], []
     for line, cells in _rows(text, delimiter):
-        is_remark = cells[0].startswith("#") and not _is_picture(cells[0])
+        is_remark = cells[0].startswith(("#", "```")) and not _is_picture(cells[0])
         if line < first_line or is_remark or _columns_of(cells):  # files joined end to end
             continue
         named = {name: cells[at] for name, at in columns.items() if at < len(cells) and cells[at]}
@@ -107,17 +108,31 @@ def _layout(text: str) -> tuple[str, int, dict[str, int]]:
     if not found:
         raise UserError("found no row that names the columns frame1, frame2 and flow")
     _, line, delimiter, cells = min(found)
+    headings = _headings(cells)
     if not (columns := _columns_of(cells)):
-        present = [cell for cell in cells[:3] if cell]
-        names = ["frame1", "frame2", *["flow", "mask"] * (len(present) == 3)]
-        return delimiter, line, {name: place for place, name in enumerate(names)}
+        return delimiter, line, _columns_by_place(text, delimiter, line, cells)
     for name in columns:
-        if len(rivals := [cell for cell in cells if _heading_of(cell) == name]) > 1:
+        rivals = [cell for cell, heading in zip(cells, headings, strict=True) if heading == name]
+        if len(rivals) > 1:
             raise UserError(f"line {line}: both {rivals[0]} and {rivals[1]} may be the {name}")
-    unknown = [cell for cell in cells if cell and not _heading_of(cell)]
+    unknown = [cell for cell, heading in zip(cells, headings, strict=True) if cell and not heading]
     if unknown:
-        warn(f"the CSV's columns are {', '.join(_HEADINGS)}; ignoring {', '.join(unknown):.200}")
+        warn(f"ignoring {', '.join(unknown):.200}: the columns read are {', '.join(_HEADINGS)}")
     return delimiter, line, columns
+
+
+def _columns_by_place(text: str, delimiter: str, line: int, cells: list[str]) -> dict[str, int]:
+    """For a file without a header, whose first pair is `cells`."""
+    rows = list(_leading_rows(text, delimiter))
+    for number, above in [row for row in rows if row[0] < line][-1:]:
+        is_as_wide = sum(map(bool, above)) >= sum(map(bool, cells))
+        if is_as_wide and delimiter != " " and not above[0].startswith("#"):
+            raise UserError(
+                f"line {number} may be a title or a header; call the columns frame1, frame2, flow "
+                "and mask"
+            )
+    has_flow = any(any(row[2:3]) for number, row in rows if number >= line)
+    return {name: place for place, name in enumerate([*_HEADINGS][: 4 if has_flow else 2])}
 
 
 def _leading_rows(text: str, delimiter: str) -> Iterator[_Row]:
@@ -131,13 +146,18 @@ def _columns_of(cells: list[str]) -> dict[str, int]:
     """Empty unless the row is a header."""
     if any(map(_is_picture, cells[:2])):
         return {}
-    columns = {name: place for place, cell in enumerate(cells) if (name := _heading_of(cell))}
+    columns = {name: place for place, name in enumerate(_headings(cells)) if name}
     return columns if {"frame1", "frame2"} <= columns.keys() else {}
 
 
-def _heading_of(cell: str) -> str | None:
-    plain = re.sub(r"[\W_]|path|file(name)?|optional", "", cell[:100].lower())
-    return next((name for name, forms in _HEADINGS.items() if re.fullmatch(forms, plain)), None)
+def _headings(cells: list[str]) -> list[str | None]:
+    plain = [re.sub(r"[\W_]|path|file(name)?|optional", "", cell[:100].lower()) for cell in cells]
+    if any(re.fullmatch(f"{_FRAME}0", cell) for cell in plain):  # it counts from 0
+        plain = [re.sub(f"^{_FRAME}(\\d)$", lambda m: f"frame{int(m[1]) + 1}", c) for c in plain]
+    return [
+        next((name for name, forms in _HEADINGS.items() if re.fullmatch(forms, cell)), None)
+        for cell in plain
+    ]
 
 
 def _starts_with_two_pictures(cells: list[str]) -> bool:

@@ -26,11 +26,15 @@ if TYPE_CHECKING:
     from runner.errors import MissingData as MissingData
     from runner.errors import UserError as UserError
     from runner.files import write_whole as write_whole
+    from runner.listing import names_in as names_in
+    from runner.pictures import open_picture as open_picture
+    from runner.pictures import write_picture as write_picture
     from runner.pretrained import Pretrained as Pretrained
     from runner.samples import Batch as Batch
     from runner.samples import Sample as Sample
     from runner.strategy import Step as Step
     from runner.strategy import Strategy as Strategy
+    from runner.tables import write_table as write_table
     from runner.task import Metric as Metric
     from runner.task import Report as Report
     from runner.task import Task as Task
@@ -59,10 +63,14 @@ _HOMES = {
     "between": "runner.components.values",
     "load_model": "runner.api",
     "load_predictor": "runner.api",
+    "names_in": "runner.listing",
     "notice": "runner.console",
+    "open_picture": "runner.pictures",
     "register": "runner.components.registry",
     "run": "runner.api",
     "warn": "runner.console",
+    "write_picture": "runner.pictures",
+    "write_table": "runner.tables",
     "write_whole": "runner.files",
 }
 __all__ = list(_HOMES)

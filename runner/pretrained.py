@@ -4,9 +4,10 @@ import hashlib
 import http.client
 import sys
 import urllib.request
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
 import torch
@@ -14,9 +15,10 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from runner.console import notice
-from runner.errors import UserError
+from runner.errors import UserError, import_extra
 from runner.files import write_whole, writing_to
 
+_HUB = "hf://"
 _SECONDS_OF_SILENCE = 30
 _LARGEST_FILE = 16 * 2**30
 
@@ -26,20 +28,29 @@ class Pretrained:
     """One entry of a model's class attribute `pretrained`, a dict whose first is the default.
 
     Args:
-        url: Where the file is.
-        sha256: Its checksum, or at least the first eight hex digits of that.
+        url: Where the file is; on Hugging Face, hf://OWNER/MODEL/FILE.
+        sha256: Its checksum, or at least the first eight hex digits of that. It may be empty for
+            a file on Hugging Face.
         licence: A line that is shown whenever the weights are used.
         trained_on: The data behind them, in the labels that datasets give as `covers`.
+        settings: Values for flags that the weights were trained with, such as a normalisation.
+        facts: The task's, such as their classes.
     """
 
     url: str
     sha256: str
     licence: str
     trained_on: tuple[str, ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    facts: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        if len(self.sha256) < 8:
+        if len(self.sha256) < 8 and (self.sha256 or not self.is_on_hub):
             raise ValueError("sha256 needs at least eight hex digits")
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self.url.startswith(_HUB)
 
     @property
     def path(self) -> Path:
@@ -48,7 +59,7 @@ class Pretrained:
 
 
 def fetch(weights: Pretrained) -> Path:
-    path = weights.path
+    path = _from_hub(weights.url) if weights.is_on_hub else weights.path
     if not path.exists():
         with writing_to(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,6 +71,20 @@ def fetch(weights: Pretrained) -> Path:
     if not checksum.startswith(weights.sha256.lower()):
         raise UserError(f"{path} has the wrong checksum; delete it, and it is downloaded again")
     return path
+
+
+def _from_hub(url: str) -> Path:
+    """Through the hub's own client, for its cache, mirrors and tokens."""
+    hub = import_extra("huggingface_hub", "hub")
+    owner, model, file = url.removeprefix(_HUB).split("/", 2)
+    try:
+        return Path(hub.hf_hub_download(f"{owner}/{model}", file))
+    except Exception as error:  # its own, and those of whichever HTTP library it has
+        cause = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
+        raise UserError(
+            f"the download failed ({cause:.200}). Get {file} of {owner}/{model} from Hugging Face "
+            "some other way, and name it with --weights"
+        ) from None
 
 
 def _download(weights: Pretrained) -> None:

@@ -31,6 +31,9 @@ class Metric(Protocol):
     def compute(self) -> float | None:
         """The score so far, or None if nothing could be scored."""
 
+    def pictures(self) -> dict[str, np.ndarray]:
+        """Named H×W×3 uint8 pictures of the whole pass, for TensorBoard. It may be left out."""
+
 
 class Writer(Protocol):
     """Saves predictions. It touches the disk only from its first `write` on."""
@@ -64,6 +67,9 @@ class Task:
     defaults: ClassVar[Mapping[str, Any]] = {}
     #: The task's flags that a component receives when its constructor names them.
     shared_options: ClassVar[tuple[str, ...]] = ()
+    #: What `learn_facts` tells, with values for when there is no data. A model, a loss or a
+    #: metric receives those that its constructor names.
+    facts: ClassVar[Mapping[str, Any]] = {}
     #: The task's flags that weights depend on, and that are therefore loaded with them.
     weight_options: ClassVar[tuple[str, ...]] = ()
     #: The task's flags that `forward` depends on, which `runner.load_predictor` takes too.
@@ -81,6 +87,25 @@ class Task:
     def recognise(cls, weights: Mapping[str, torch.Tensor]) -> Choice | None:
         """The model that bare weights belong to, if their names and shapes tell."""
         return None
+
+    @classmethod
+    def facts_of(cls, weights: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """Those that the shapes of bare weights tell."""
+        return {}
+
+    def learn_facts(
+        self, datasets: Mapping[str, Any], known: Mapping[str, Any], are_fixed: bool
+    ) -> dict[str, Any]:
+        """Plain values that the data decides, which checkpoints then store.
+
+        If they differ from a checkpoint's, the tensors whose shapes follow them start anew.
+
+        Args:
+            datasets: By slot.
+            known: Those of the weights that the run starts from.
+            are_fixed: Whether the data has to fit those, as it has unless a new training starts.
+        """
+        return dict(known)
 
     def fallback_dataset(self, slot: str, named: Mapping[str, Choice]) -> Choice | None:
         """Data for a slot that the user left alone, and whose default folder is absent.

@@ -193,3 +193,9 @@ def on_two_ranks(flags):
     out, err = process.communicate(timeout=180)
     assert process.returncode == 0, err
     return out
+
+
+def make_classes(root, names, each=2):
+    for name, number in product(names, range(each)):
+        write_frame(Path(root, name, f"{number}.png"), seed=[number, *name.encode()])
+    return Path(root)

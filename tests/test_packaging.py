@@ -16,5 +16,6 @@ def test_the_wheel_holds_every_module_and_no_package_called_plugins():
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
     sources = [*ROOT.glob("runner/**/*.py"), *ROOT.glob("plugins/runner_*/**/*.py")]
     sources += ROOT.glob("plugins/runner_*/recipes/*")
+    sources += [*ROOT.glob("plugins/runner_*/*.txt"), *ROOT.glob("plugins/runner_*/py.typed")]
     expected = {path.relative_to(ROOT).as_posix().removeprefix("plugins/") for path in sources}
-    assert packed == {*expected, "runner/py.typed", "runner_flow/py.typed"}
+    assert packed == {*expected, "runner/py.typed"}

@@ -1,15 +1,13 @@
 """Inference output: flow files, pictures and a benchmark's submission, and an index of frames."""
 
-import csv
-import io
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from runner import Batch, UserError, warn, write_whole
+from runner import Batch, UserError, warn
+from runner import write_table as write_table
 from runner_flow.colours import colour_flow
 from runner_flow.formats import write_flow, write_picture
 
@@ -51,12 +49,4 @@ class FlowWriter:
 def frame_names(dataset: Any, index: int) -> list[str]:
     if not hasattr(dataset, "frame_paths"):
         return ["", ""]
-    # Absolute, so that a spreadsheet never takes a name like "=1+1.png" for a formula.
     return [str(Path(path).absolute()) for path in dataset.frame_paths(index)]
-
-
-def write_table(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    table = io.StringIO()
-    csv.writer(table).writerows(rows)
-    with write_whole(path) as file:
-        file.write(table.getvalue().encode("utf-8", "surrogateescape"))

@@ -6,6 +6,7 @@ from torch import nn, optim
 from torch.nn.modules.loss import _Loss
 from torch.optim import lr_scheduler
 
+from runner.builtin.cyclical import Cyclical
 from runner.builtin.ema import EMA
 from runner.builtin.generic import GenericTask
 from runner.builtin.metrics import MAE, MSE, Accuracy
@@ -20,6 +21,7 @@ for _kind, _module, _base in (
         if issubclass(_member, _base) and _member is not _base and not _name.startswith("_"):
             add(Component(_kind, _name, _member, _module.__name__))
 register(WarmupCosine)
+register(Cyclical, yields=True)
 register(EMA)
 register(GenericTask, name="generic")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
@@ -42,6 +42,7 @@ class Record:
         values: Losses, metrics, "lr" and "load" (seconds of waiting for a batch), averaged.
         series: The same for each batch.
         speed: Batches per second.
+        pictures: What the metrics have drawn, as H×W×3 arrays.
     """
 
     phase: str
@@ -51,6 +52,7 @@ class Record:
     values: dict[str, float]
     series: dict[str, list[float]]
     speed: float
+    pictures: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Callback:

@@ -98,6 +98,8 @@ class TensorBoard(Callback):
         for label, column in record.series.items():
             if all(map(math.isfinite, column)):
                 log.add(_histogram(label, column), record.step)
+        for name, picture in record.pictures.items():
+            log.add(summary.image(name, picture, dataformats="HWC"), record.step)
         if record.phase == self._hparams_phase:
             self._hparams_phase = None
             for part in summary.hparams(self._hparams, tags):

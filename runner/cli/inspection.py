@@ -1,6 +1,7 @@
 """`runner inspect`: what a checkpoint holds. It builds nothing and imports nothing from it."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,10 @@ def _show(checkpoint: Checkpoint) -> None:
     with console.section("Trained on, oldest first", timed=False):
         for line in [*map(_describe, checkpoint.history)] or ["not recorded"]:
             notice(line)
+    if checkpoint.facts:
+        with console.section("From the data", timed=False):
+            for name, value in checkpoint.facts.items():
+                notice(f"{name}: {textwrap.shorten(to_text(value), 300, placeholder=' ...')}")
     if checkpoint.config:
         with console.section("Config", timed=False):
             for flag, value in checkpoint.config.items():

@@ -57,7 +57,8 @@ class Setting:
 class Config:
     """Every flag's setting, and the components that the slots hold (None for an empty slot).
 
-    `metrics` are by the names under which their scores are recorded.
+    `metrics` are by the names under which their scores are recorded. `facts` are the task's, once
+    the data or a checkpoint has told them.
     """
 
     layers: tuple[Layer, ...]
@@ -66,6 +67,7 @@ class Config:
     slots: Mapping[str, Slot]
     factories: Mapping[str, Callable[..., Any] | None]
     metrics: Mapping[str, Callable[..., Any]]
+    facts: Mapping[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, flag: str) -> Any:
         return self.settings[flag].value
@@ -73,6 +75,10 @@ class Config:
     @cached_property
     def options(self) -> Options:
         return Options(**{name: self[name] for name in parameters_of(Options)})
+
+    @property
+    def all_facts(self) -> dict[str, Any]:
+        return {**self.task_class.facts, **self.facts}
 
     def slots_of_kind(self, kind: str) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.kind == kind]

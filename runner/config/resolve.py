@@ -46,7 +46,10 @@ def resolve(layers: Sequence[Layer]) -> Config:
             else _find(slot.kind, slot.name, chosen.value, stack, task_name).factory
         )
         if factory:
-            settings |= _settings(slot.flags_of(factory, task_class.shared_options), stack)
+            settings |= _settings(slot.flags_of(factory, task_class), stack)
+    if suited := _suited(factories, task_flags):
+        stack[0] = replace(stack[0], values={**stack[0].values, **suited})
+        settings |= _settings(task_flags, stack)
 
     config = Config(tuple(layers), settings, task_class, slots, factories, metrics)
     for layer in stack:
@@ -96,6 +99,14 @@ def _defaults(task: Component) -> Layer:
     usual = {slot.name: slot.default for slot in slots_with(()) if slot.default}
     own = cast(type[Task], task.factory).defaults
     return Layer(DEFAULT, {**usual, **own, "task": name_for(task, None)})
+
+
+def _suited(factories: Mapping[str, Any], task_flags: Mapping[str, Parameter]) -> dict[str, Any]:
+    """The defaults that the training data and then the model want for the task's flags."""
+    wanted = (
+        getattr(factories[slot], "task_defaults", {}) for slot in ("training_dataset", "model")
+    )
+    return {flag: value for each in wanted for flag, value in each.items() if flag in task_flags}
 
 
 def _choose(slot: Slot, stack: list[Layer]) -> tuple[Setting, list[Layer]]:

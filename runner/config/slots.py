@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.components.signature import REQUIRED, Parameter, parameters_of, takes_old_args
+from runner.task import Task
 
 #: Parameters that get no flag, by the kind of component, since the engine answers for them.
 INJECTED = {
@@ -45,10 +46,10 @@ class Slot:
     def owns(self, flag: str) -> bool:
         return flag == self.name or flag.startswith(f"{self.name}_")
 
-    def flags_of(
-        self, factory: Callable[..., Any], shared_options: tuple[str, ...]
-    ) -> dict[str, Parameter]:
-        injected = (*INJECTED.get(self.kind, ()), *shared_options)
+    def flags_of(self, factory: Callable[..., Any], task: type[Task]) -> dict[str, Parameter]:
+        injected = (*INJECTED.get(self.kind, ()), *task.shared_options)
+        if self.kind != "dataset":  # which facts come from
+            injected += tuple(task.facts)
         if self.kind == "dataset" and self.phase != "training":
             injected += tuple(getattr(factory, "training_only", ()))
         if takes_old_args(factory):  # `args=None` may also be meant as a flag, and stays one

@@ -17,10 +17,12 @@ def explain_unknown(flag: str, config: Config) -> str:
         owners = [
             name_for(owner, config["task"])
             for owner in components(slot.kind)
-            if flag in slot.flags_of(owner.factory, shared)
+            if flag in slot.flags_of(owner.factory, config.task_class)
         ]
         if owners:
             return f"it is a flag of {', '.join(sorted(owners))}, but this run has {chosen}"
+        if name in config.task_class.facts:
+            return f"no such flag; {name} comes from the data or the checkpoint"
         if name in shared:
             return f"no such flag; did you mean --{name}?"
         factory = config.factories[slot.name]

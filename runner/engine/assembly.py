@@ -112,7 +112,8 @@ def _build_updater(parts: Parts, progress: Progress) -> Updater:
     with console.section("Building the optimizer"):
         optimizer = build_optimizer(config, network.module.model, network.trained_parameters())
         epochs, steps = parts.plan.schedule_length(progress)
-        schedule = Schedule(config, optimizer, epochs, steps, parts.higher_is_better)
+        per_epoch = parts.feeds["training"].batching.steps()
+        schedule = Schedule(config, optimizer, epochs, steps, per_epoch, parts.higher_is_better)
         follows_score = config.options.early_stop or schedule.unit == "metric"
         if follows_score and not any(name.startswith("validation") for name in parts.feeds):
             flag = "early_stop" if config.options.early_stop else "scheduler"

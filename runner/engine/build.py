@@ -26,6 +26,8 @@ def build(config: Config, slot: str, devices: Devices | None = None, /, **inject
             f"--{slot} is required, since --task {config['task']} has no default for it"
         )
     offered = {name: config[name] for name in config.task_class.shared_options} | injected
+    if config.slots[slot].kind != "dataset":
+        offered = config.all_facts | offered
     arguments = dict(config.choice(slot).parameters)
     args = offered.pop("args", None)
     if takes_old_args(factory):

@@ -21,6 +21,7 @@ _OWN_PARTS: dict[str, tuple[Any, type]] = {
     "config": (dict, str),
     "fallbacks": (list, str),
     "sources": (dict, str),
+    "facts": (dict, str),
     "history": (list, dict),
     "scores": (dict, str),
     "training": (dict, str),
@@ -39,6 +40,7 @@ class Checkpoint:
         config: The settings that were in force; in a run with stages, those of its stage.
         fallbacks: The dataset slots in `config` that the user did not fill.
         sources: The plugin of each component that the run named, by "kind/name".
+        facts: What the data told the task, such as its classes.
         history: The data that the weights were trained on, oldest first.
         scores: What result.json held.
         training: All else that it takes to go on.
@@ -55,6 +57,7 @@ class Checkpoint:
     history: list[dict[str, Any]] = field(default_factory=list)
     scores: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
 
     @property
     def is_resumed(self) -> bool:

@@ -1,6 +1,7 @@
 """Which phases a run has, and the dataset of each."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -27,8 +28,13 @@ from runner.task import Task
 MOST_SAMPLES = 100_000_000
 
 
-def build_datasets(config: Config, task: Task, devices: Devices) -> tuple[Config, dict[str, Any]]:
-    """Datasets by names such as "training", and the config with the fallbacks that were taken."""
+def build_datasets(
+    config: Config, task: Task, devices: Devices, known: Mapping[str, Any], are_fixed: bool
+) -> tuple[Config, dict[str, Any]]:
+    """Datasets by names such as "training", and the config with its fallbacks and facts.
+
+    `known` and `are_fixed` are for `Task.learn_facts`.
+    """
     config = _with_held_out(config, task)
     config = _matched(config, task) if config.options.trains else config
     wanted = wanted_slots(config)
@@ -44,6 +50,7 @@ def build_datasets(config: Config, task: Task, devices: Devices) -> tuple[Config
         is_essential = slot is wanted[0] or slot.phase == "training"
         if dataset is not None and _describe(dataset, config, task, slot, is_essential):
             datasets[slot.data_name] = dataset
+    by_slot = {slot.name: datasets[slot.data_name] for slot in wanted if slot.data_name in datasets}
     trained_on = [s for s in wanted if s.phase == "training" and s.data_name in datasets]
     if trained_on and trained_on != wanted[:1]:
         if "training" not in datasets:
@@ -56,7 +63,7 @@ def build_datasets(config: Config, task: Task, devices: Devices) -> tuple[Config
         advice = "add --inference to run on the inference set" * meant_inference
         raise UserError(f"there is no data for {phase}; {advice or f'name some with --{name}'}")
     _note_overlaps(datasets)
-    return config, datasets
+    return replace(config, facts=task.learn_facts(by_slot, known, are_fixed)), datasets
 
 
 def _with_held_out(config: Config, task: Task) -> Config:

@@ -1,9 +1,9 @@
 """The chosen metrics, each behind the methods of `Metric` however few of them it has."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 from torch import nn
 
 from runner.components.signature import REQUIRED, parameters_of
@@ -15,18 +15,21 @@ from runner.task import Metric
 
 
 def build_metrics(config: Config, devices: Devices) -> dict[str, Metric]:
-    return {name: _Adapted(name, factory, devices) for name, factory in config.metrics.items()}
+    return {name: _Adapted(name, config, devices) for name in config.metrics}
 
 
 class _Adapted:
-    def __init__(self, name: str, factory: Callable[..., Any], devices: Devices) -> None:
-        if needed := [p.name for p in parameters_of(factory).values() if p.default is REQUIRED]:
+    def __init__(self, name: str, config: Config, devices: Devices) -> None:
+        factory = config.metrics[name]
+        parameters = parameters_of(factory)
+        facts = {fact: value for fact, value in config.all_facts.items() if fact in parameters}
+        if needed := [n for n, p in parameters.items() if p.default is REQUIRED and n not in facts]:
             raise UserError(
                 f"--metrics {name}: a metric is built without arguments, and this takes "
                 f"{needed[0]}; write a class with update(prediction, target) and compute()"
             )
         self._name = name
-        metric = self._metric = factory()
+        metric = self._metric = factory(**facts)
         for method in ("update", "compute", *["merge"] * (devices.world.size > 1)):
             if not hasattr(metric, method):
                 why = ", which several processes need" * (method == "merge")
@@ -42,6 +45,9 @@ class _Adapted:
 
     def merge(self, other: Self) -> None:
         self._metric.merge(other._metric)
+
+    def pictures(self) -> dict[str, np.ndarray]:
+        return dict(getattr(self._metric, "pictures", dict)())
 
     def compute(self) -> float | None:
         score = self._metric.compute()

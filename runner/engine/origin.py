@@ -15,7 +15,7 @@ from runner.engine.checkpoints import Checkpoint, read_checkpoint
 from runner.engine.folder import checkpoint_in, holds_training_run, no_checkpoint_in
 from runner.engine.inheritance import inherited_layers, needing_imports
 from runner.engine.progress import Progress, how_to_go_on, run_is_over
-from runner.engine.published import history_of, published_checkpoint
+from runner.engine.published import chosen_weights, history_of, published_checkpoint
 from runner.engine.world import World
 from runner.errors import UnknownComponent, UserError
 
@@ -159,8 +159,10 @@ def _origin(layers: Sequence[Layer], checkpoint: Checkpoint | None, world: World
             raise UnknownComponent(f"{resumed}: its run used --plugin")
         return Origin(stages, _stored_progress(resumed, stages), resumed)
 
-    if options.is_pretrained and not (checkpoint or options.print_config):
-        checkpoint = published_checkpoint(stages[0].config)
+    if options.is_pretrained and not checkpoint:
+        name, weights = chosen_weights(stages[0].config)
+        stages = resolve_stages([Layer(f"the weights {name}", weights.settings), *layers])
+        checkpoint = None if options.print_config else published_checkpoint(stages[0].config)
     first, last = options.start_epoch, options.total_epochs
     if options.trains and first > last:
         raise UserError(f"--start_epoch {first} is past --total_epochs {last}")

@@ -8,8 +8,10 @@ from runner.config.stages import Stage, stored_run
 from runner.console import console, notice
 from runner.engine.batching import Batching
 from runner.engine.build import build_task
+from runner.engine.checkpoints import Checkpoint
 from runner.engine.datasets import build_datasets, wanted_slots
 from runner.engine.devices import Devices
+from runner.engine.facts import facts_in
 from runner.engine.progress import Progress, foresee
 from runner.engine.randomness import seed_everything
 from runner.errors import UserError
@@ -57,7 +59,17 @@ class Plan:
         return end.latest_epoch - progress.schedule_start[0], end.step - progress.schedule_start[1]
 
 
-def make_plan(stages: Sequence[Stage], first: int, devices: Devices, resume_command: str) -> Plan:
+def make_plan(
+    stages: Sequence[Stage],
+    first: int,
+    devices: Devices,
+    checkpoint: Checkpoint | None,
+    resume_command: str,
+) -> Plan:
+    facts: Mapping[str, Any] = facts_in(checkpoint, stages[first].config)
+    are_fixed = (
+        bool(checkpoint and checkpoint.is_resumed) or not stages[first].config.options.trains
+    )
     stages, tasks, datasets, batchings = list(stages), {}, {}, {}
     for index in range(first, len(stages) if stages[first].config.options.trains else first + 1):
         stage, options = stages[index], stages[index].config.options
@@ -65,7 +77,10 @@ def make_plan(stages: Sequence[Stage], first: int, devices: Devices, resume_comm
         tasks[index] = build_task(stage.config)
         seed_everything(int(options.seed))
         with console.section(f"Reading the datasets{title}"):
-            config, datasets[index] = build_datasets(stage.config, tasks[index], devices)
+            config, datasets[index] = build_datasets(
+                stage.config, tasks[index], devices, facts, are_fixed
+            )
+            facts, are_fixed = config.facts, True
             if stage.overridden:
                 notice(f"Later settings win over this stage's {', '.join(stage.overridden)}")
         stages[index] = replace(stage, config=config)

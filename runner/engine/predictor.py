@@ -15,7 +15,7 @@ from runner.engine.assembly import on_devices
 from runner.engine.build import build_task
 from runner.engine.devices import choose_devices, set_determinism
 from runner.engine.origin import Origin, configure
-from runner.engine.published import offered_by
+from runner.engine.published import offered_for
 from runner.engine.randomness import preserved_randomness, seed_everything
 from runner.engine.weights import build_model
 from runner.engine.world import World
@@ -85,7 +85,7 @@ def refuse_other_flags(config: Config, layers: Sequence[Layer], wanted: Sequence
 
 
 def _published(origin: Origin, layers: Sequence[Layer]) -> Origin:
-    if not offered_by(origin.config.factories["model"]):
+    if not offered_for(origin.config):
         return origin
     return configure([Layer("no weights being named", {"pretrained": True}), *layers], World())
 

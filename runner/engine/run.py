@@ -81,7 +81,9 @@ def _run(layers: Sequence[Layer], world: World) -> Result:
 def _set_up(origin: Origin, world: World) -> Parts:
     config, progress, checkpoint = origin.config, origin.progress, origin.checkpoint
     devices = choose_devices(config.options, world)
-    plan = make_plan(origin.stages, progress.stage, devices, _resume_command(origin, world))
+    plan = make_plan(
+        origin.stages, progress.stage, devices, checkpoint, _resume_command(origin, world)
+    )
     show_arguments(plan.stages[progress.stage].config, tuple(plan.datasets[progress.stage]))
     parts = assemble(plan, progress, devices, checkpoint, origin.part_weights)
     if parts.updater:
@@ -112,7 +114,9 @@ def _rehearse_later_stages(parts: Parts, progress: Progress) -> None:
     alone, randomness = replace(parts.devices, world=World()), random_state(parts.devices)
     for index in range(progress.stage + 1, len(plan.stages)):
         place.begin_stage(plan.stages[index])
-        so_far = Checkpoint("", Path("the weights so far"), parts.network.weights())
+        so_far = Checkpoint(
+            "", Path("the weights so far"), parts.network.weights(), facts=dict(parts.config.facts)
+        )
         try:
             with console.muted():
                 assemble(plan, place, alone, so_far).close()

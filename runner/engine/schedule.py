@@ -26,12 +26,20 @@ class Schedule:
         optimizer: At its starting rate.
         epochs: How many the schedule has to span.
         steps: The same in steps.
+        steps_per_epoch: In the present stage.
         higher_is_better: The direction of the main score.
     """
 
     def __init__(
-        self, config: Config, optimizer: Optimizer, epochs: int, steps: int, higher_is_better: bool
+        self,
+        config: Config,
+        optimizer: Optimizer,
+        epochs: int,
+        steps: int,
+        steps_per_epoch: int,
+        higher_is_better: bool,
     ) -> None:
+        self._steps_per_epoch = steps_per_epoch
         self._config, self._optimizer = config, optimizer
         self._higher_is_better = higher_is_better
         self.unit = _unit_of(config)
@@ -116,6 +124,7 @@ class Schedule:
         factory = self._config.factories["scheduler"]
         assert factory
         offered: dict[str, Any] = {"optimizer": self._optimizer, "total_steps": self._length}
+        offered["steps_per_epoch"] = self._steps_per_epoch
         length, mode = (
             self._config.settings.get(f"scheduler_{name}") for name in ("T_max", "mode")
         )

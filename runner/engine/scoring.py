@@ -139,9 +139,9 @@ class Scorer:
             if (score := metric.compute()) is not None:
                 values[name] = score
         values |= {label: mean for label, mean in means.items() if label not in total.metrics}
-        record = Record(
-            feed.name, epoch, progress.step, len(indices), values, series_of(rows), own.speed
-        )
+        pictures = {k: v for metric in total.metrics.values() for k, v in metric.pictures().items()}
+        series, step = series_of(rows), progress.step
+        record = Record(feed.name, epoch, step, len(indices), values, series, own.speed, pictures)
         self.callbacks.logged(record)
         return record
 

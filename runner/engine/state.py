@@ -37,6 +37,7 @@ def snapshot(parts: Parts, progress: Progress, randomness: Sequence[Any]) -> dic
         "config": parts.plan.stored[progress.stage],
         "fallbacks": parts.config.fallbacks,
         "sources": {k: v for s in parts.plan.stages for k, v in s.config.sources().items()},
+        "facts": dict(parts.config.facts),
         "history": [entry for entry in progress.history if entry.get("steps") != 0],
         "scores": progress.result(main),
         "training": {

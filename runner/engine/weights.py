@@ -1,7 +1,9 @@
 """A model's first weights, and which of them are trained."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from runner.console import notice, warn
 from runner.engine.build import build
 from runner.engine.checkpoints import Checkpoint
 from runner.engine.devices import Devices
+from runner.engine.facts import differ, facts_in, sized_by_facts
 from runner.errors import UserError, nearest
 
 
@@ -25,10 +28,14 @@ def build_model(
     part_weights: Sequence[tuple[str, Checkpoint]],
     trains: bool,
 ) -> nn.Module:
+    stored_facts = facts_in(checkpoint, config)
+    config = replace(config, facts=config.facts or stored_facts)
     model = new_model(config, devices)
     count = sum(parameter.numel() for parameter in model.parameters())
     notice(f"{config['model']}: {count:,} parameters")
     if checkpoint:
+        if differ(config.facts, stored_facts):
+            checkpoint = _with_new_head(checkpoint, model, config, devices)
         _load_whole(model, config, checkpoint, trains)
     elif config.options.init:
         initialise(model, config.options.init)
@@ -52,6 +59,18 @@ def new_model(config: Config, devices: Devices, **injected: Any) -> nn.Module:
             "them their sizes, or run one batch through them in __init__"
         )
     return model
+
+
+def _with_new_head(
+    checkpoint: Checkpoint, model: nn.Module, config: Config, devices: Devices
+) -> Checkpoint:
+    names, own = (
+        sized_by_facts(model, config, partial(new_model, devices=devices)),
+        model.state_dict(),
+    )
+    if names:
+        notice(f"The weights were made for other data, so these start anew: {', '.join(names)}")
+    return replace(checkpoint, weights=checkpoint.weights | {name: own[name] for name in names})
 
 
 def _load_whole(model: nn.Module, config: Config, checkpoint: Checkpoint, trains: bool) -> None:

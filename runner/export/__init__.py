@@ -12,6 +12,7 @@ from runner.engine import checkpoints
 from runner.engine.build import build_task
 from runner.engine.datasets import build_dataset
 from runner.engine.devices import Devices
+from runner.engine.facts import facts_in
 from runner.engine.origin import Origin, configure
 from runner.engine.predictor import MODEL_FLAGS, refuse_other_flags
 from runner.engine.randomness import seed_everything
@@ -38,7 +39,8 @@ def export_model(path: Path, layers: Sequence[Layer], size: tuple[int, ...] | No
     seed_everything(int(config.options.seed))
     model = build_model(config, Devices(), origin.checkpoint, origin.part_weights, False).eval()
     if path.suffix.lower() == ".onnx":
-        write_onnx(path, model, task, task.example_samples(size) or _from_data(config, task))
+        samples = task.example_samples(size) or _from_data(config, task)
+        write_onnx(path, model, task, samples, facts_in(origin.checkpoint, config))
     else:
         _write_weights(path, model, origin)
     notice(f"Wrote {path}, {path.stat().st_size / 1e6:,.1f} MB")
@@ -55,6 +57,7 @@ def _write_weights(path: Path, model: nn.Module, origin: Origin) -> None:
         "runner_format": checkpoints.FORMAT,
         "config": {flag: stored[flag] for flag in wanted if flag in stored},
         "sources": config.sources(),
+        "facts": facts_in(origin.checkpoint, config),
         "history": [_without_paths(entry) for entry in origin.progress.history],
     }
     write_safetensors(path, model.state_dict(), others)

@@ -1,9 +1,10 @@
 """A model with its task's padding as ONNX, which is written only if onnxruntime agrees."""
 
 import io
+import json
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,10 @@ class _Whole(nn.Module):
         return tuple(tensors_in(self._task.prediction(self._task.forward(self.model, inputs))))
 
 
-def write_onnx(path: Path, model: nn.Module, task: Task, samples: Sequence[Sample]) -> None:
+def write_onnx(
+    path: Path, model: nn.Module, task: Task, samples: Sequence[Sample], facts: Mapping[str, Any]
+) -> None:
+    """Each of `facts` becomes an entry of the file's metadata, in JSON."""
     for library in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(library, "export")
     if sum(tensor.nbytes for tensor in tensors_in(model.state_dict())) > _LARGEST_FILE:
@@ -55,7 +59,7 @@ def write_onnx(path: Path, model: nn.Module, task: Task, samples: Sequence[Sampl
         graph, session, difference = _checked(whole, [_trial(whole, [one]) for one in three], task)
         notice("The model's code fixes the size of a batch, so the file takes one sample at a time")
     with write_whole(path) as file:
-        file.write(graph)
+        file.write(graph + _metadata(facts))  # protobuf merges messages that follow each other
     for each in (*session.get_inputs(), *session.get_outputs()):
         notice(f"{each.name}: {'×'.join(map(str, each.shape))}, {each.type[len('tensor(') : -1]}")
     notice(f"onnxruntime agrees with PyTorch to {difference:.2g}")
@@ -120,6 +124,15 @@ def _tidied(proto: Any) -> bytes:
         for dimension in value.type.tensor_type.shape.dim:
             if batch and dimension.dim_param == batch:
                 dimension.dim_param = "batch"
+    return bytes(proto.SerializeToString())
+
+
+def _metadata(facts: Mapping[str, Any]) -> bytes:
+    import onnx
+
+    proto = onnx.ModelProto()
+    for name, value in facts.items():
+        proto.metadata_props.add(key=name, value=json.dumps(value))
     return bytes(proto.SerializeToString())
 
 

@@ -3,18 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from natsort import natsorted, ns
-
 from runner import MissingData, UserError, notice
-
-
-def names_in(folder: Path) -> list[str]:
-    """In natural order (2 before 10), without hidden files. Empty unless `folder` is one."""
-    try:
-        names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
-    except OSError as error:
-        raise UserError(f"{folder}: {str(error.strerror).lower()}", parameter="root") from None
-    return natsorted(sorted(name for name in names if not name.startswith(".")), alg=ns.IGNORECASE)
+from runner import names_in as names_in
 
 
 def find_root(

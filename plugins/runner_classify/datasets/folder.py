@@ -1,0 +1,135 @@
+"""A folder for each class."""
+
+import hashlib
+import os
+import unicodedata
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from PIL import Image
+
+from runner import MissingData, Rule, UserError, names_in, notice, warn
+from runner_classify.datasets.labelled import INFERENCE, TRAINING, Labelled
+from runner_classify.pictures import EXTENSIONS, read_picture
+
+_TRAINING_PARTS = ("train", "training")
+_VALIDATION_PARTS = ("val", "valid", "validation", "test")
+_DEEPEST = 16
+#: What macOS and Synology leave among the folders.
+_LITTER = ("__MACOSX", "@eaDir")
+
+
+class ImageFolder(Labelled):
+    """A folder for each class, with its pictures at any depth. For inference, any pictures.
+
+    Args:
+        root: The folder of the classes' folders, or the one that holds train/ and val/.
+        validation_share: This share of each class is kept out of training, and is all that
+            validation takes.
+    """
+
+    def __init__(
+        self,
+        root: Path = Path("images"),
+        validation_share: Annotated[float, Rule("from 0 to below 1", lambda s: 0 <= s < 1)] = 0.0,
+        slot: str = TRAINING,
+    ) -> None:
+        root = Path(root)
+        if not root.exists():
+            raise MissingData(f"{root} does not exist", parameter="root")
+        if slot == INFERENCE:
+            self._root = root if root.is_dir() else root.parent
+            by_class = {"": _pictures_in(root) if root.is_dir() else [root.name]}
+            if not by_class[""]:
+                raise UserError(f"{root} holds no pictures", parameter="root")
+        else:
+            self._root = _part(root, slot == TRAINING or bool(validation_share))
+            by_class = _by_class(self._root)
+            if validation_share:
+                by_class = _split(by_class, validation_share, slot == TRAINING)
+        # One array, since each worker would end up with its own copy of a million strings.
+        self._files = np.array([os.fsencode(file) for each in by_class.values() for file in each])
+        labels = np.repeat(np.arange(len(by_class)), [*map(len, by_class.values())])
+        super().__init__([] if slot == INFERENCE else [*by_class], labels)
+
+    def picture(self, index: int) -> Image.Image:
+        return read_picture(self._root / self.file_name(index))
+
+    def file_name(self, index: int) -> str:
+        """From the root."""
+        return os.fsdecode(self._files[index])
+
+
+def validation_folder(root: Path) -> Path | None:
+    """The one that goes with a training root: inside it, or beside a root called train."""
+    is_part = root.name.lower() in _TRAINING_PARTS
+    return _child(root.parent if is_part else root, _VALIDATION_PARTS, needs_training=True)
+
+
+def _child(folder: Path, wanted: tuple[str, ...], needs_training: bool = False) -> Path | None:
+    present = {name.lower(): folder / name for name in names_in(folder) if (folder / name).is_dir()}
+    if needs_training and present.keys().isdisjoint(_TRAINING_PARTS):
+        return None
+    # "train" is also a class, beside "car" and "boat". Then it holds pictures, and no folders.
+    found = (present[name] for name in wanted if name in present)
+    return next((f for f in found if any((f / name).is_dir() for name in names_in(f)[:100])), None)
+
+
+def _part(root: Path, trains: bool) -> Path:
+    if not root.is_dir():
+        raise UserError(f"{root} is a file, not a folder", parameter="root")
+    training, validation = _child(root, _TRAINING_PARTS), _child(root, _VALIDATION_PARTS)
+    if part := training if trains else validation:
+        notice(f"Found the data in {part}")
+        return part
+    if training or validation:
+        wanted = "train" if trains else "val"
+        raise UserError(f"{root} has no {wanted}/ with classes; name the folder itself", "root")
+    return root
+
+
+def _by_class(root: Path) -> dict[str, list[str]]:
+    """In the order of their names' letters, as torchvision numbers them."""
+    names = [name for name in sorted(names_in(root)) if name not in _LITTER]
+    by_class: dict[str, list[str]] = {}
+    for name in (name for name in names if (root / name).is_dir()):
+        if files := [f"{name}/{file}" for file in _pictures_in(root / name)]:
+            # macOS stores accents apart from their letters.
+            by_class.setdefault(unicodedata.normalize("NFC", name), []).extend(files)
+        else:
+            warn(f"{root / name} holds no pictures, so it is no class")
+    loose = [name for name in names if _is_picture(name) and (root / name).is_file()]
+    if not by_class:
+        advice = "; for pictures without classes, use --inference" * bool(loose)
+        raise UserError(f"{root} has no folder of pictures for each class{advice}", "root")
+    if loose:
+        warn(f"pictures outside of a class's folder are left out, such as {root / loose[0]}")
+    return by_class
+
+
+def _pictures_in(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
+    """Links are followed, but not in a circle."""
+    files: list[str] = []
+    if (place := folder.resolve()) in above or len(above) > _DEEPEST:
+        return files
+    for name in names_in(folder):
+        if _is_picture(name) and not (folder / name).is_dir():
+            files.append(name)
+        elif name not in _LITTER and (folder / name).is_dir():
+            files += [f"{name}/{file}" for file in _pictures_in(folder / name, (*above, place))]
+    return files
+
+
+def _is_picture(name: str) -> bool:
+    return name.lower().endswith(EXTENSIONS)
+
+
+def _split(by_class: dict[str, list[str]], share: float, trains: bool) -> dict[str, list[str]]:
+    """By a hash of their names, so that it is the same in every run."""
+    sides = {}
+    for name, files in by_class.items():
+        shuffled = sorted(files, key=lambda file: hashlib.sha256(os.fsencode(file)).digest())
+        held = {*shuffled[: min(max(round(share * len(files)), 1), len(files) - 1)]}
+        sides[name] = [file for file in files if (file in held) != trains]
+    return sides

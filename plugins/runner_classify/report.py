@@ -1,0 +1,40 @@
+"""What `--evaluate` adds for classification: a row for each class, and the confusion matrix."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from runner import Batch, write_picture, write_table
+from runner_classify.drawing import name_of
+from runner_classify.metrics import Confusion
+
+
+class ClassReport:
+    def __init__(self, classes: Sequence[str] | None) -> None:
+        self._confusion = Confusion(classes)
+
+    def update(self, prediction: Tensor, batch: Batch) -> None:
+        self._confusion.update(prediction, batch.target)
+
+    def merge(self, other: Self) -> None:
+        self._confusion.merge(other._confusion)
+
+    def scores(self) -> dict[str, float]:
+        return {}
+
+    def finish(self, folder: Path, dataset: Any) -> None:
+        taken_for: dict[int, Counter[int]] = defaultdict(Counter)
+        for (true, predicted), count in sorted(self._confusion.counts.items()):
+            taken_for[true][predicted] = count
+        rows: list[Sequence[Any]] = [("index", "class", "pictures", "top1", "most_taken_for")]
+        classes = self._confusion.classes
+        for true, counts in taken_for.items():
+            other = next((name_of(n, classes) for n, _ in counts.most_common() if n != true), "")
+            share = round(100 * counts[true] / counts.total(), 2)
+            rows.append((true, name_of(true, classes), counts.total(), share, other))
+        write_table(folder / "classes.csv", rows)
+        for name, picture in self._confusion.pictures().items():
+            write_picture(folder / f"{name}.png", picture)

@@ -1,0 +1,65 @@
+from typing import Annotated, Any
+
+import numpy as np
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from runner.components.values import Rule, at_least, between
+from runner.errors import UserError
+
+Momentum = Annotated[float, Rule("from 0 to below 1", lambda value: 0 <= value < 1)]
+#: Sums of fractions of an epoch must not fall just short of a cycle's end.
+_ROUNDING = 1e-9
+
+
+class Cyclical(LRScheduler):
+    """The rate rises and falls while the momentum does the opposite (Smith, 2018).
+
+    Args:
+        divisor: A cycle starts at the optimizer's rate divided by this, rises to that rate and
+            returns.
+        final_share: The share of a cycle that is left after that, in which the rate is divided
+            once more.
+        highest_momentum: At the low rates. For Adam it is the first beta.
+        lowest_momentum: At the highest rate.
+        cycle_epochs: A cycle's length, which may be a fraction. By default there is one cycle.
+    """
+
+    unit = "step"
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        total_steps: int,
+        steps_per_epoch: int,
+        divisor: Annotated[float, between(1, 1e9)] = 10.0,
+        final_share: Annotated[float, between(0, 0.99)] = 0.1,
+        highest_momentum: Momentum = 0.95,
+        lowest_momentum: Momentum = 0.85,
+        cycle_epochs: Annotated[float, at_least(0.001)] | None = None,
+    ) -> None:
+        if lowest_momentum > highest_momentum:
+            raise UserError("it is above the highest momentum", parameter="lowest_momentum")
+        self._steps_per_cycle = cycle_epochs * steps_per_epoch if cycle_epochs else total_steps
+        self._repeats = cycle_epochs is not None
+        self._corners = [0, (1 - final_share) / 2, 1 - final_share, 1]
+        self._shares = [1 / divisor, 1, 1 / divisor, 1 / divisor**2]
+        self._momenta = [highest_momentum, lowest_momentum, highest_momentum, highest_momentum]
+        # Counted up step by step, since a later stage's epochs may have another number of steps.
+        self.cycles = 0.0
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        self.cycles += 1 / self._steps_per_cycle if self.last_epoch else 0
+        place = max((self.cycles + _ROUNDING) % 1 - _ROUNDING, 0) if self._repeats else self.cycles
+        momentum = float(np.interp(place, self._corners, self._momenta))
+        for group in self.optimizer.param_groups:
+            if "betas" in group:
+                group["betas"] = (momentum, *group["betas"][1:])
+            elif "momentum" in group:
+                group["momentum"] = momentum
+        share = float(np.interp(place, self._corners, self._shares))
+        return [rate * share for rate in self.base_lrs]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: vars(self)[key] for key in ("last_epoch", "base_lrs", "cycles", "_last_lr")}

@@ -1,0 +1,167 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from runner import UserError
+from runner_classify import imagenet
+from runner_classify.classes import settle_classes
+from runner_classify.datasets import CIFAR10, CIFAR100, ImageFolder, Shapes
+from runner_classify.datasets.folder import validation_folder
+from runner_classify.pictures import read_picture
+from support import make_classes, write_frame
+
+TRAINING, VALIDATION, INFERENCE = (f"{p}_dataset" for p in ("training", "validation", "inference"))
+
+
+def listed(data):
+    return {data.file_name(n): data.classes[data[n][1]] for n in range(len(data))}
+
+
+def test_a_folder_as_people_keep_it(capsys):
+    for name in (
+        "b/1.JPEG",
+        "b/deep/2.png",
+        "a/1.bmp",
+        "loose.png",
+        "__MACOSX/a/1.png",
+        ".git/1.png",
+    ):
+        write_frame(f"images/{name}")
+    for name in ("a/._1.bmp", "a/Thumbs.db", "empty/notes.txt"):
+        Path("images", name).parent.mkdir(exist_ok=True)
+        Path("images", name).touch()
+    Path("images/b/deep/again").symlink_to("..")
+    assert listed(ImageFolder()) == {"a/1.bmp": "a", "b/1.JPEG": "b", "b/deep/2.png": "b"}
+    warnings = capsys.readouterr().err
+    assert "empty holds no pictures" in warnings and "loose.png" in warnings
+    unlabelled = ImageFolder(slot=INFERENCE)
+    assert len(unlabelled) == 4 and unlabelled[0][1] is None
+
+
+def test_train_and_val_are_found_unless_train_is_a_class():
+    make_classes("data/train", "ab"), make_classes("data/valid", "b")
+    assert ImageFolder(Path("data")).classes == ["a", "b"]
+    assert ImageFolder(Path("data"), slot=VALIDATION).classes == ["b"]
+    assert (
+        validation_folder(Path("data"))
+        == validation_folder(Path("data/train"))
+        == Path("data/valid")
+    )
+    make_classes("vehicles", ["car", "test", "train"])
+    assert ImageFolder(Path("vehicles")).classes == ["car", "test", "train"]
+    assert validation_folder(Path("vehicles")) is None
+
+
+def test_a_share_of_each_class_is_held_out():
+    make_classes("images", "ab", 10)
+    kept, held = (listed(ImageFolder(validation_share=0.2, slot=s)) for s in (TRAINING, VALIDATION))
+    assert sorted(held.values()) == list("aabb") and kept | held == listed(ImageFolder())
+    assert len(kept) == 16
+
+
+@pytest.mark.parametrize(
+    ("mode", "name", "expected"),
+    [
+        ("L", "a.jpg", (76, 76, 76)),
+        ("CMYK", "a.jpg", (255, 0, 0)),
+        ("CMYK", "a.tif", (255, 0, 0)),
+        ("P", "a.gif", (255, 0, 0)),
+        ("RGBA", "a.png", (255, 0, 0)),
+        ("LA", "a.png", (76, 76, 76)),
+    ],
+)
+def test_each_kind_of_colour(mode, name, expected):
+    Image.new("RGB", (8, 8), "red").convert(mode).save(name)
+    assert read_picture(Path(name)).getpixel((4, 4)) == pytest.approx(expected, abs=2)
+
+
+def test_deep_grey_and_exif():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.full((4, 8), 257 * 90, np.uint16)).save("a.png", exif=exif)
+    picture = read_picture(Path("a.png"))
+    assert (picture.size, picture.getpixel((0, 0))) == ((4, 8), (90, 90, 90))
+
+
+def test_validation_counts_as_training_does():
+    data = {
+        TRAINING: ImageFolder(make_classes("one", "ac")),
+        f"{TRAINING}2": ImageFolder(make_classes("two", "bc")),
+        VALIDATION: ImageFolder(make_classes("three", "b")),
+    }
+    assert settle_classes(data, {}, False) == ["a", "c", "b"]
+    assert data[VALIDATION][0][1] == 2 and data[f"{TRAINING}2"].labels.tolist() == [2, 2, 1, 1]
+
+
+def test_imagenet_s_ids_keep_their_indices():
+    data = ImageFolder(make_classes("images", ["n01443537", "n15075141"], 1))
+    assert len(settle_classes({TRAINING: data}, {}, False)) == 1000
+    assert data.labels.tolist() == [1, 999] and imagenet.readable("n01443537") == "goldfish"
+
+
+def test_the_list_of_classes_is_imagenet_s(shared):
+    table = (shared / "data/classification/imagenet_samples/classes_1000.tsv").read_text()
+    assert tuple(line.split("\t")[1] for line in table.splitlines()) == imagenet.IDS
+
+
+@pytest.mark.parametrize(
+    ("slots", "known", "cause"),
+    [
+        ({TRAINING: "ab", VALIDATION: "bc"}, None, "the class c, but the training data only a, b"),
+        ({TRAINING: "a"}, None, "only one class"),
+        ({TRAINING: "ab"}, {"classes": ["a", "c"]}, "--weights starts a training on new classes"),
+        ({VALIDATION: "ab"}, {"num_classes": 1000}, "1,000 classes without names, and the data 2"),
+    ],
+)
+def test_classes_that_do_not_fit(slots, known, cause):
+    data = {slot: ImageFolder(make_classes(slot, names, 1)) for slot, names in slots.items()}
+    with pytest.raises(UserError, match=cause):
+        settle_classes(data, known or {}, bool(known))
+
+
+def write_records(path, labels):
+    """Red is 10, green 20 and blue the column, as the format lays them out."""
+    planes = bytes([10] * 1024 + [20] * 1024 + [*range(32)] * 32)
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_bytes(b"".join(bytes(label) + planes for label in labels))
+
+
+def test_cifar10():
+    for number in range(1, 6):
+        write_records(f"cifar-10-batches-bin/data_batch_{number}.bin", [[number], [9]])
+    write_records("cifar-10-batches-bin/test_batch.bin", [[3]])
+    assert CIFAR10(Path()).labels.tolist() == [1, 9, 2, 9, 3, 9, 4, 9, 5, 9]
+    test = CIFAR10(slot=VALIDATION)
+    assert test.classes[test[0][1]] == "cat" and test[0][0][2, 7].tolist() == [10, 20, 7]
+    write_records("cifar-10-batches-bin/test_batch.bin", [[10]])
+    with pytest.raises(UserError, match="has the label 10"):
+        CIFAR10(split="test")
+    Path("cifar-10-batches-py").mkdir()
+    with pytest.raises(UserError, match="unpack the binary version"):
+        CIFAR10(Path("cifar-10-batches-py"))
+
+
+def test_cifar100():
+    write_records("cifar-100-binary/train.bin", [[19, 99]])
+    for kind, count in (("coarse", 20), ("fine", 100)):
+        names = "\ufeff" + "".join(f"{kind}{number}\r\n" for number in range(count)) + "\r\n"
+        Path(f"cifar-100-binary/{kind}_label_names.txt").write_text(names, encoding="utf-8")
+    for data, name in ((CIFAR100(), "fine99"), (CIFAR100(coarse=True), "coarse19")):
+        assert data.classes[data[0][1]] == name and data[0][0][0, 31].tolist() == [10, 20, 31]
+
+
+@given(st.integers(0, 3 * 3073))
+def test_only_whole_records_are_read(length):
+    Path("test_batch.bin").write_bytes(bytes(length))
+    try:
+        assert len(CIFAR10(Path(), "test")) * 3073 == length > 0
+    except UserError as error:
+        assert "test_batch.bin is truncated" in str(error) and (length % 3073 or not length)
+
+
+def test_generated_validation_is_not_training():
+    assert Shapes()[0][0] == Shapes()[0][0] != Shapes(slot=VALIDATION)[0][0]

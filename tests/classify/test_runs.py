@@ -1,0 +1,168 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import runner
+from runner_classify.datasets import Shapes
+from support import (
+    logged,
+    make_classes,
+    on_two_ranks,
+    result,
+    same_weights,
+    weights,
+    write_frame,
+    write_plugin,
+)
+
+TINY = "--model CifarResNet --model_depth 8 --model_width 4 -nw 0"
+ONCE = f"{TINY} --image_size 8 --total_epochs 1"
+LATEST = "CifarResNet_checkpoint.pth.tar"
+
+
+def table(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.reader(file))
+
+
+def test_it_learns_and_shows_what_it_confuses(cli):
+    data = "--training_dataset Shapes --training_dataset_kinds 2 --training_dataset_length 128"
+    cli(
+        TINY,
+        data,
+        "--model_width 8 --total_epochs 8 --optimizer_lr 0.01 -b 16 --scheduler Cyclical",
+    )
+    assert result()["metrics"]["top1"] > 90 and result()["metrics"]["top5"] == 100
+    pictures = EventAccumulator("work/validation").Reload().Tags()["images"]
+    assert {"confusion", "validation_sample_0/prediction"} <= {*pictures}
+    cli("--evaluate --resume work -nw 0 --tta flip")
+    _, disc, cross = table("work/evaluation/validation-report/classes.csv")
+    assert (disc[:3], cross[:3]) == (["0", "disc", "60"], ["1", "cross", "60"])
+    mean = (float(disc[3]) + float(cross[3])) / 2
+    assert mean == pytest.approx(result("work/evaluation")["metrics"]["top1"], abs=0.01)
+
+
+def test_the_checkpoint_names_the_classes_and_formulas_stay_text(cli):
+    make_classes("data/train", ["=1+1", 'né, "x"', "z"]), make_classes("data/val", "z")
+    cli(ONCE, "--training_dataset_root data")
+    assert result()["samples"] == 2
+    write_frame("new/@a.png"), write_frame("new/deep/b.jpg", seed=1)
+    cli("--inference --resume work --inference_dataset_root new -nw 0 --inference_batch_size 1")
+    (folder,) = Path("work/inference").glob("*-classes")
+    assert [path.name for path in folder.iterdir()] == ["predictions.csv"]
+    header, first, second = table(folder / "predictions.csv")
+    assert header[:3] == ["file", "class1", "probability1"]
+    assert (first[0], second[0]) == ("'@a.png", "deep/b.jpg")
+    assert sorted(first[1::2]) == ["'=1+1", 'né, "x"', "z"]
+    chances = [float(cell) for cell in first[2::2]]
+    assert chances == sorted(chances, reverse=True) and sum(chances) == pytest.approx(1, abs=1e-5)
+    assert "num_classes: 3" in cli("inspect work").out
+    assert "comes from the data" in cli.refusal(ONCE, "--model_num_classes 5")
+
+
+@pytest.mark.parametrize(("names", "keeps_head"), [("ab", True), ("cd", False), ("abc", False)])
+def test_the_head_starts_anew_for_other_classes(cli, names, keeps_head):
+    cli(ONCE, "--optimizer_lr 0.1 --save first --training_dataset_root", make_classes("one", "ab"))
+    more = f"-nw 0 --total_epochs 1 --training_dataset_root {make_classes('two', names)}"
+    cli("--weights first --optimizer_lr 0", more)
+    before, after = weights(f"first/{LATEST}"), weights(f"work/{LATEST}")
+    assert torch.equal(before["conv1.weight"], after["conv1.weight"])
+    assert torch.equal(before["fc.weight"], after["fc.weight"]) == keeps_head
+    assert runner.load_model("work").fc.out_features == len(names)
+
+
+def test_a_damaged_picture_is_named(cli):
+    broken = make_classes("images", "ab") / "b/1.png"
+    broken.write_bytes(broken.read_bytes()[:200])
+    assert "images/b/1.png: the picture is damaged" in cli.refusal(ONCE)
+
+
+def test_a_model_and_a_dataset_of_one_s_own(cli):
+    write_plugin("""
+        import numpy as np
+        from torch import nn
+
+        class Flat(nn.Module):
+            task = "classify"
+            task_defaults = {"image_size": 8}
+
+            def __init__(self, num_classes, image_size, extra: int = 0):
+                super().__init__()
+                self.layer = nn.Linear(3 * image_size**2, num_classes + extra)
+
+            def forward(self, pictures):
+                return self.layer(pictures.flatten(1))
+
+        class Shapes:
+            classes = ["dark", "bright"]
+            def __len__(self): return 8
+            def __getitem__(self, index): return np.full((9, 9), 200 * (index % 2), "u1"), index % 2
+    """)
+    flags = (
+        "--model Flat --training_dataset Shapes --validation_dataset Shapes -nw 0 --total_epochs 9"
+    )
+    cli(flags)
+    assert result()["metrics"]["top1"] == 100
+    assert "not logits of (8, 2)" in cli.refusal(flags, "--model_extra 1")
+
+
+@pytest.mark.parametrize("step", [3, 6, 7])
+def test_growing_pictures_resume_exactly_in_half_precision(cli, signal_at, step):
+    make_classes("small", "abc", 4), make_classes("large", "ac", 6)
+    Path("grow.yaml").write_text("""
+        scheduler: {class: Cyclical, cycle_epochs: 1.5}
+        optimizer: {class: SGD, lr: 0.1, momentum: 0.9}
+        training_dataset_validation_share: 0.01
+        stages:
+          - {epochs: 2, image_size: 8, batch_size: 3, training_dataset_root: small}
+          - {epochs: 2, image_size: 16, batch_size: 5, training_dataset_root: large}
+    """)
+    flags = f"--config grow.yaml {TINY} --fp16 --lighting 0.1 --crop resized --save"
+    cli(flags, "whole")
+    assert cli.attempt(flags, "work", signal_at(step)).status == 143
+    cli("--resume work --callback none")
+    assert same_weights(f"whole/{LATEST}", f"work/{LATEST}")
+    rates = [[row["lr"] for row in logged(folder, "training")] for folder in ("whole", "work")]
+    # Three steps an epoch and then two: the third cycle starts with the fourth epoch.
+    assert rates[0] == rates[1] and len(rates[0]) == 10 and rates[0][8] == pytest.approx(0.01)
+
+
+def test_two_processes_train_score_and_infer(cli):
+    make_classes("images", "abc", 3)
+    data = "--validation_dataset_root images --inference_dataset_root images --render_validation"
+    on_two_ranks(f"{ONCE} -b 2 {data}")
+    together = table("work/inference/run.epoch-1-classes/predictions.csv")
+    cli("--evaluate --weights work --save alone -nw 0", data)
+    alone = table(next(Path("alone/inference").glob("*/predictions.csv")))
+    assert [row[:2] for row in together] == [row[:2] for row in alone] and len(alone) == 10
+    assert result()["metrics"] == pytest.approx(result("alone")["metrics"])
+
+
+@pytest.mark.draws
+def test_plots_profile_and_export(cli):
+    flags = f"{ONCE} --training_dataset Shapes --training_dataset_length 4 --validation_n_batches 1"
+    cli(flags)
+    cli(flags, "--profile")
+    assert Path("work/curves.png").exists() and Path("work/profile/trace.json").exists()
+    cli("export a.safetensors --weights work")
+    cli("export a.onnx --weights a.safetensors")
+    session, pictures = onnxruntime.InferenceSession("a.onnx"), 255 * torch.rand(3, 3, 8, 8)
+    (logits,) = session.run(None, {"input": pictures.numpy()})
+    assert np.allclose(logits, runner.load_predictor(weights="work")(pictures), atol=1e-4)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == Shapes().classes
+
+
+@pytest.mark.parametrize("recipe", ["cifar10", "finetune", "imagenet"])
+def test_each_stage_of_a_recipe_takes_a_step(cli, recipe):
+    make_classes("data/train", "ab", 1), make_classes("data/val", "a", 1)
+    small = "--model CifarResNet --model_depth 8 --model_width 2 --pretrained false --image_size 8"
+    length = "--total_steps 1" if recipe == "cifar10" else "--stage_steps 1"
+    data = "--training_dataset ImageFolder --training_dataset_root data -nw 0 --save work"
+    cli(f"--config classify/{recipe}", small, length, data)
+    assert result()["step"] == {"cifar10": 1, "finetune": 2, "imagenet": 3}[recipe]

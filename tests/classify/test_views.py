@@ -1,0 +1,108 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torch import nn
+
+from runner import UserError
+from runner_classify.drawing import confusion_picture
+from runner_classify.metrics import Confusion, Top1, Top5
+from runner_classify.task import ClassifyTask
+from runner_classify.views import Views
+
+PLAIN = Views(16, 1.0, "nearest", "centre", 0.08, flip=False, lighting=0.0)
+
+
+def graded(width, height):
+    """Red is the column and green the row."""
+    rows, columns = np.indices((height, width))
+    return Image.fromarray(np.stack([columns, rows, 0 * rows + 128], -1).astype(np.uint8))
+
+
+def draws(views, picture, count=200):
+    torch.manual_seed(0)
+    return torch.stack([views.random(picture) for _ in range(count)])
+
+
+def test_the_centre_crop():
+    view = replace(PLAIN, centre_share=0.5).plain(graded(64, 32))
+    assert view[:2, 0, 0].tolist() == [24, 8] and view[:2, -1, -1].tolist() == [39, 23]
+
+
+@given(st.integers(1, 3000), st.integers(1, 40), st.sampled_from(["resized", "padded"]))
+def test_any_shape_becomes_the_square(width, height, crop):
+    assert replace(PLAIN, crop=crop).random(Image.new("RGB", (width, height))).shape == (3, 16, 16)
+
+
+def test_padded_crops_shift_by_up_to_an_eighth_and_half_are_mirrored():
+    shifted = draws(replace(PLAIN, crop="padded"), graded(16, 16))
+    assert {*shifted[:, 0, 8, 8].tolist()} == {6, 7, 8, 9, 10}
+    mirrored = draws(replace(PLAIN, flip=True), graded(16, 16))[:, 0, 0, 0] == 15
+    assert 0.4 < mirrored.float().mean() < 0.6
+
+
+def test_resized_crops_cover_from_the_least_area_up():
+    views = draws(replace(PLAIN, size=100, crop="resized", least_area=0.25), graded(200, 200))
+    wide, high = (
+        (views[:, axis].amax((1, 2)) - views[:, axis].amin((1, 2)) + 2) / 200 for axis in (0, 1)
+    )
+    assert 0.24 < (wide * high).min() < 0.3 and (wide * high).max() > 0.85
+    assert 0.73 < (wide / high).min() < 0.8 and 1.25 < (wide / high).max() < 1.37
+
+
+def test_lighting_tints_the_whole_picture_along_the_main_axis_of_colour():
+    views = draws(replace(PLAIN, lighting=0.1), Image.new("RGB", (16, 16), (128, 128, 128)))
+    assert (views == views[..., :1, :1]).all()
+    assert views[:, 1, 0, 0].std() == pytest.approx(255 * 0.1 * 0.2175 * 0.58, rel=0.15)
+
+
+@pytest.mark.parametrize(("tta", "count"), [("flip", 2), ("shifts", 10)])
+def test_views_are_averaged_as_probabilities(tta, count):
+    class Corner(nn.Module):
+        def forward(self, pictures):
+            seen.append(pictures)
+            return pictures[:, :2, 0, 0] * 50
+
+    seen, task = [], ClassifyTask(16, centre_share=1, mean=(0, 0, 0), std=(1, 1, 1), tta=tta)
+    inputs = task.prepare(graded(16, 16), "inference").inputs[None]
+    found = task.forward(Corner().eval(), inputs).exp()
+    assert len(torch.cat(seen).unique(dim=0)) == count
+    assert torch.allclose(found, (torch.cat(seen)[:, :2, 0, 0] * 50).softmax(1).mean(0))
+    task.forward(Corner(), inputs)
+    assert len(seen) == count + 1
+
+
+def test_items_of_a_dataset_of_one_s_own():
+    task, pixels = ClassifyTask(16), np.asarray(graded(20, 30))
+    expected = task.prepare((graded(20, 30), 1), "validation")
+    for picture in (pixels, torch.tensor(pixels).permute(2, 0, 1)):
+        assert torch.equal(
+            task.prepare((picture, np.int32(1)), "validation").inputs, expected.inputs
+        )
+    for item, cause in (((pixels / 255, 1), "not this float64"), ((pixels, "cat"), "not 'cat'")):
+        with pytest.raises(UserError, match=cause):
+            task.prepare(item, "validation")
+
+
+def test_the_metrics_over_two_processes():
+    logits = torch.arange(6.0).repeat(4, 1)
+    logits[3] = torch.nan
+    target = torch.tensor([5, 1, 0, 0])
+    halves = [[kind() for kind in (Top1, Top5, Confusion)] for _ in range(2)]
+    for metrics, rows in zip(halves, (slice(1), slice(1, 4)), strict=True):
+        for metric in metrics:
+            metric.update(logits[rows], target[rows])
+    for metric, other in zip(*halves, strict=True):
+        metric.merge(other)
+    assert [metric.compute() for metric in halves[0]] == [25, 50, None]
+    assert halves[0][2].counts.total() == 4 and halves[0][2].counts[1, 5] == 1
+
+
+def test_the_confusion_matrix_has_true_classes_in_rows():
+    picture = confusion_picture({(0, 1): 3, (1, 1): 1, (1, 0): 1}, ["a", "b"])
+    assert picture[-57::30, -57::30, 0].tolist() == [[255, 8], [131, 131]]
+    assert max(confusion_picture({(n, n): 1 for n in range(1000)}, None).shape) < 1100

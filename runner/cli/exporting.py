@@ -37,7 +37,8 @@ def _export(
         weights: A checkpoint, or a run's folder. A run's other flags for the model and its weights
             work too: --model, --model_iterations, --pretrained and so on.
         size: Of the inputs that the ONNX file takes. For flow a height and a width, by default
-            384 512. For other tasks one input's shape, by default that of the run's data.
+            384 512. For a classifier by default its --image_size. For other tasks one
+            input's shape, by default that of the run's data.
         overwrite: Replace the file if it is there.
     """
     extension = file.suffix.lower()

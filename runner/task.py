@@ -31,9 +31,6 @@ class Metric(Protocol):
     def compute(self) -> float | None:
         """The score so far, or None if nothing could be scored."""
 
-    def pictures(self) -> dict[str, np.ndarray]:
-        """Named H×W×3 uint8 pictures of the whole pass, for TensorBoard. It may be left out."""
-
 
 class Writer(Protocol):
     """Saves predictions. It touches the disk only from its first `write` on."""

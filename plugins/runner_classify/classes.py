@@ -5,6 +5,7 @@ from typing import Any
 
 from runner import UserError, notice
 from runner_classify import imagenet
+from runner_classify.datasets import ImageFolder
 
 
 def settle_classes(
@@ -27,6 +28,9 @@ def settle_classes(
     for slot, names in labelled.items():
         _renumber(datasets[slot], slot, names, classes, whose)
     notice(f"{len(classes):,} classes: {_some([*map(imagenet.readable, classes)])}")
+    is_validated = any(slot.startswith("validation") for slot in datasets)
+    if isinstance(datasets.get("training_dataset"), ImageFolder) and not is_validated:
+        notice("To validate, hold some pictures out with --training_dataset_validation_share 0.2")
     return classes
 
 
@@ -53,7 +57,7 @@ def _joined(listings: Sequence[Sequence[str]]) -> list[str]:
     if {*classes} <= {*imagenet.IDS}:
         return list(imagenet.IDS)
     if len(classes) < 2:
-        raise UserError(f"there is only one class, {classes[0]}; it takes two to tell apart")
+        raise UserError(f"there is only one class, {classes[0]}; name the folder that holds all")
     return classes
 
 
@@ -75,9 +79,11 @@ def _classes_of_bare_weights(listings: Sequence[Sequence[str]], count: Any) -> l
 def _renumber(dataset: Any, slot: str, names: list[str], classes: list[str], whose: str) -> None:
     if unknown := [name for name in names if name not in classes]:
         known = _some([*map(imagenet.readable, classes)])
+        advice = "; --weights starts a training on new classes" * slot.startswith("training")
+        advice = advice or f"; name other data with --{slot}_root"
         raise UserError(
-            f"--{slot}: it has the class {_some(unknown)}, but {whose} only {known}"
-            + "; --weights starts a training on new classes" * slot.startswith("training")
+            f"--{slot} {type(dataset).__name__}: its classes include {_some(unknown)}, but those "
+            f"of {whose} are {known}{advice}"
         )
     if hasattr(dataset, "renumber"):
         dataset.renumber(classes)
@@ -89,4 +95,8 @@ def _renumber(dataset: Any, slot: str, names: list[str], classes: list[str], who
 
 
 def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + f" and {len(names) - 5:,} more" * (len(names) > 5)
+    return (
+        ", ".join(names)
+        if len(names) <= 10
+        else f"{', '.join(names[:5])} and {len(names) - 5:,} more"
+    )

@@ -1,5 +1,6 @@
 """The confusion matrix, and a picture with its likeliest classes."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -80,5 +81,9 @@ def preview(
 
 
 def _short(number: int, classes: Sequence[str] | None) -> str:
-    name = " ".join(name_of(number, classes).encode("utf-8", "replace").decode().split())
+    """Pillow's own font has little but ASCII, so accents go and other scripts become numbers."""
+    letters = unicodedata.normalize("NFKD", " ".join(name_of(number, classes).split()))
+    name = "".join(letter for letter in letters if not unicodedata.combining(letter))
+    if not name.isascii():
+        name = f"#{number} {name.encode('ascii', 'replace').decode()}"
     return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."

@@ -22,6 +22,7 @@ EXTENSIONS = (
     ".webp",
     ".gif",
 )
+_MOST_CHECKED = 20_000
 _CHANNELS = (1, 3, 4)
 
 
@@ -30,6 +31,23 @@ def read_picture(path: Path) -> Image.Image:
         if image.mode == "F":
             raise UserError(f"{path}: floating-point pixels have no fixed range; save 8 or 16 bits")
         return as_rgb(ImageOps.exif_transpose(image))
+
+
+def read_all(dataset: Any) -> str:
+    """For `runner check`: all damaged pictures at once, where a run would stop at the first."""
+    count, faults = min(len(dataset), _MOST_CHECKED), []
+    for index in range(count):
+        try:
+            dataset[index]
+        except UserError as error:
+            faults.append(str(error))
+    if faults:
+        raise UserError(f"{len(faults):,} of {count:,} cannot be read. {'. '.join(faults[:20])}")
+    return (
+        f"all {count:,} can be read"
+        if count == len(dataset)
+        else f"the first {count:,} can be read"
+    )
 
 
 def as_rgb(given: Any) -> Image.Image:

@@ -36,5 +36,5 @@ class ClassReport:
             share = round(100 * counts[true] / counts.total(), 2)
             rows.append((true, name_of(true, classes), counts.total(), share, other))
         write_table(folder / "classes.csv", rows)
-        for name, picture in self._confusion.pictures().items():
+        for name, picture in self._confusion.draw_pictures().items():
             write_picture(folder / f"{name}.png", picture)

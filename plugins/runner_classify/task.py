@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -16,7 +16,7 @@ from runner_classify import imagenet
 from runner_classify.classes import settle_classes
 from runner_classify.datasets import Shapes, companion_dataset
 from runner_classify.drawing import preview
-from runner_classify.pictures import as_rgb
+from runner_classify.pictures import as_rgb, read_all
 from runner_classify.report import ClassReport
 from runner_classify.views import Crop, Interpolation, Views, variations
 from runner_classify.writer import ClassWriter
@@ -84,10 +84,11 @@ class ClassifyTask(Task):
 
     @classmethod
     def facts_of(cls, weights: Mapping[str, Tensor]) -> dict[str, Any]:
-        """By the layer that has one of the usual names of a head, or else by the last."""
+        """By the layer that has a usual name of a head, or else by the only linear one."""
         matrices = {n: w for n, w in weights.items() if n.endswith(".weight") and w.ndim == 2}
         usual = (f"{head}.weight" for head in ("fc", "head", "head.fc", "classifier"))
-        name = next((name for name in (*usual, *reversed(matrices)) if name in matrices), None)
+        only = [*matrices] if len(matrices) == 1 else []
+        name = next((name for name in (*usual, *only) if name in matrices), None)
         return {"num_classes": len(matrices[name])} if name else {}
 
     def learn_facts(
@@ -98,6 +99,16 @@ class ClassifyTask(Task):
 
     def held_out(self, training: Choice) -> Choice | None:
         return companion_dataset(training)
+
+    def matching_settings(self, validation: Choice, training: Choice) -> Mapping[str, Any]:
+        ours, theirs = validation.parameters, training.parameters
+        is_same = "validation_share" in ours.keys() & theirs and ours.get("root") == theirs.get(
+            "root"
+        )
+        return {"validation_share": theirs["validation_share"]} if is_same else {}
+
+    def dataset_trials(self) -> Mapping[str, Callable[[Any], str | None]]:
+        return {"pictures": read_all}
 
     def fallback_dataset(self, slot: str, named: Mapping[str, Choice]) -> Choice | None:
         return None if named else Choice("runner_classify.Shapes")
@@ -129,6 +140,9 @@ class ClassifyTask(Task):
 
     def forward(self, model: nn.Module, inputs: Tensor) -> Tensor:
         """Logits. Over several views they are the logarithms of the mean probabilities."""
+        if inputs.ndim != 4 or inputs.shape[1] != 3:
+            raise UserError(f"a batch of pictures is B×3×H×W, not {tuple(inputs.shape)}")
+        inputs = inputs if inputs.is_floating_point() else inputs.float()
         mean, std = (255 * inputs.new_tensor(v).view(3, 1, 1) for v in (self._mean, self._std))
         pictures = (inputs - mean) / std
         if model.training or not self._tta:

@@ -40,7 +40,8 @@ class ClassWriter:
         places = range(1, len(found[indices[0]][0]) + 1)
         header = ["file", *(f"{word}{n}" for n in places for word in ("class", "probability"))]
         rows = ([self._file(index), *self._cells(*found[index])] for index in indices)
-        write_table(self.folders[0] / "predictions.csv", [header, *rows])
+        name = "predictions" if len(indices) == len(self._dataset) else "predictions-partial"
+        write_table(self.folders[0] / f"{name}.csv", [header, *rows])
         for path in notes:
             path.unlink()
 

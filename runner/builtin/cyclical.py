@@ -40,18 +40,30 @@ class Cyclical(LRScheduler):
     ) -> None:
         if lowest_momentum > highest_momentum:
             raise UserError("it is above the highest momentum", parameter="lowest_momentum")
-        self._steps_per_cycle = cycle_epochs * steps_per_epoch if cycle_epochs else total_steps
-        self._repeats = cycle_epochs is not None
+        self._total_steps, self._steps_per_epoch = total_steps, steps_per_epoch
+        self._cycle_epochs = cycle_epochs
         self._corners = [0, (1 - final_share) / 2, 1 - final_share, 1]
         self._shares = [1 / divisor, 1, 1 / divisor, 1 / divisor**2]
         self._momenta = [highest_momentum, lowest_momentum, highest_momentum, highest_momentum]
         # Counted up step by step, since a later stage's epochs may have another number of steps.
-        self.cycles = 0.0
+        self.epochs = 0.0
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
-        self.cycles += 1 / self._steps_per_cycle if self.last_epoch else 0
-        place = max((self.cycles + _ROUNDING) % 1 - _ROUNDING, 0) if self._repeats else self.cycles
+        self.epochs += 1 / self._steps_per_epoch if self.last_epoch else 0
+        return self._settle()
+
+    def keep_place(self, earlier: dict[str, Any]) -> None:
+        """After a resume has replayed its steps, which took all for those of the present stage."""
+        self.epochs = earlier["epochs"]
+        for group, rate in zip(self.optimizer.param_groups, self._settle(), strict=True):
+            group["lr"] = rate
+
+    def _settle(self) -> list[Any]:
+        """Set the momentum for this place in the cycle, and return the rates."""
+        place = self.last_epoch / self._total_steps
+        if self._cycle_epochs:
+            place = max((self.epochs / self._cycle_epochs + _ROUNDING) % 1 - _ROUNDING, 0)
         momentum = float(np.interp(place, self._corners, self._momenta))
         for group in self.optimizer.param_groups:
             if "betas" in group:
@@ -62,4 +74,4 @@ class Cyclical(LRScheduler):
         return [rate * share for rate in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: vars(self)[key] for key in ("last_epoch", "base_lrs", "cycles", "_last_lr")}
+        return {key: vars(self)[key] for key in ("last_epoch", "base_lrs", "epochs", "_last_lr")}

@@ -11,7 +11,7 @@ from runner.components.lookup import candidates, find, is_same_choice, name_for,
 from runner.components.registry import Component
 from runner.components.signature import Parameter, parameters_of
 from runner.components.text import Words, to_text, to_words
-from runner.config.config import COMMAND_LINE, DEFAULT, Config, Layer, Setting
+from runner.config.config import COMMAND_LINE, DEFAULT, FALLBACK, Config, Layer, Setting
 from runner.config.options import EXCLUSIVE, PLUGIN_FLAGS, Options
 from runner.config.settling import settled
 from runner.config.slots import Slot, slots_with
@@ -47,7 +47,7 @@ def resolve(layers: Sequence[Layer]) -> Config:
         )
         if factory:
             settings |= _settings(slot.flags_of(factory, task_class), stack)
-    if suited := _suited(factories, task_flags):
+    if suited := _suited(factories, settings, task_flags):
         stack[0] = replace(stack[0], values={**stack[0].values, **suited})
         settings |= _settings(task_flags, stack)
 
@@ -101,11 +101,15 @@ def _defaults(task: Component) -> Layer:
     return Layer(DEFAULT, {**usual, **own, "task": name_for(task, None)})
 
 
-def _suited(factories: Mapping[str, Any], task_flags: Mapping[str, Parameter]) -> dict[str, Any]:
-    """The defaults that the training data and then the model want for the task's flags."""
-    wanted = (
-        getattr(factories[slot], "task_defaults", {}) for slot in ("training_dataset", "model")
-    )
+def _suited(
+    factories: Mapping[str, Any], settings: Mapping[str, Setting], task_flags: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The defaults that the training data and then the model want for the task's flags.
+
+    A fallback has no say: the task is built before it is known.
+    """
+    slots = [slot for slot in ("training_dataset", "model") if settings[slot].source != FALLBACK]
+    wanted = (getattr(factories[slot], "task_defaults", {}) for slot in slots)
     return {flag: value for each in wanted for flag, value in each.items() if flag in task_flags}
 
 

@@ -29,8 +29,14 @@ def sized_by_facts(
     model: nn.Module, config: Config, build: Callable[[Config], nn.Module]
 ) -> list[str]:
     """The tensors whose shapes follow a count. A second model shows which: no name tells."""
-    larger = {name: v + 1 if type(v) is int else v for name, v in config.facts.items()}
+    larger = {name: _one_more(value) for name, value in config.facts.items()}
     with preserved_randomness():
         other = build(replace(config, facts=larger)).state_dict()
     shapes = {name: getattr(value, "shape", None) for name, value in model.state_dict().items()}
     return [name for name in shapes if getattr(other.get(name), "shape", None) != shapes[name]]
+
+
+def _one_more(value: Any) -> Any:
+    if isinstance(value, list):
+        return value + value[-1:]
+    return value + 1 if type(value) is int else value

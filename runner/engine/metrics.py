@@ -11,14 +11,13 @@ from runner.config.config import Config
 from runner.engine.devices import Devices
 from runner.errors import UserError
 from runner.samples import Batch
-from runner.task import Metric
 
 
-def build_metrics(config: Config, devices: Devices) -> dict[str, Metric]:
-    return {name: _Adapted(name, config, devices) for name in config.metrics}
+def build_metrics(config: Config, devices: Devices) -> dict[str, "Adapted"]:
+    return {name: Adapted(name, config, devices) for name in config.metrics}
 
 
-class _Adapted:
+class Adapted:
     def __init__(self, name: str, config: Config, devices: Devices) -> None:
         factory = config.metrics[name]
         parameters = parameters_of(factory)
@@ -47,7 +46,8 @@ class _Adapted:
         self._metric.merge(other._metric)
 
     def pictures(self) -> dict[str, np.ndarray]:
-        return dict(getattr(self._metric, "pictures", dict)())
+        draw = getattr(self._metric, "draw_pictures", None)
+        return draw() if draw else {}
 
     def compute(self) -> float | None:
         score = self._metric.compute()

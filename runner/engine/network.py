@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from runner.engine.devices import Devices
 from runner.engine.half import Fp32Copy, halve
 from runner.engine.model_and_loss import ModelAndLoss
+from runner.errors import UserError
 from runner.samples import Batch, map_tensors
 
 
@@ -64,6 +65,11 @@ class Network:
         try:
             losses, prediction = wrapped(batch.inputs, batch.target, batch.extras, rows, attached)
         except Exception as error:
+            if "more than 1 value per channel when training" in str(error):
+                raise UserError(
+                    "--batch_size: BatchNorm cannot train on a single value, so each device needs "
+                    "at least two samples of this size"
+                ) from None
             error.add_note("`runner check` with the same model and loss may say how to mend this.")
             raise
         return {label: loss.mean() for label, loss in losses.items()}, prediction

@@ -14,6 +14,7 @@ from runner.console import notice
 from runner.engine.assembly import on_devices
 from runner.engine.build import build_task
 from runner.engine.devices import choose_devices, set_determinism
+from runner.engine.facts import facts_in
 from runner.engine.origin import Origin, configure
 from runner.engine.published import offered_for
 from runner.engine.randomness import preserved_randomness, seed_everything
@@ -34,6 +35,7 @@ class Predictor:
         model: The bare module, on `device`.
         task: What pads the inputs and reads the output.
         settings: The flags that predictions depend on, as plain values.
+        facts: What the weights know of their data, such as `classes`.
         weights_file: None for a model that has only its first weights.
         weights_sha256: Of the tensors, whichever files they came from.
     """
@@ -53,6 +55,7 @@ class Predictor:
             self.model = build_model(config, devices, origin.checkpoint, origin.part_weights, False)
         flags = (*_deciding_flags(config), "fp16", "amp")
         self.settings: dict[str, Any] = {flag: to_plain(config[flag]) for flag in flags}
+        self.facts = facts_in(origin.checkpoint, config)
         self.weights_file: Path | None = origin.checkpoint.path if origin.checkpoint else None
         self.weights_sha256 = _digest(self.model)
         self.device = devices.main
@@ -61,12 +64,14 @@ class Predictor:
         notice(f"Running on {devices}")
 
     def __call__(self, inputs: Any) -> Any:
-        batch = Batch(inputs, None, {}, [*range(len(tensors_in(inputs)[0]))]).to(self.device)
+        if not (tensors := tensors_in(inputs)):
+            raise UserError(f"a predictor takes a batch of tensors, not {type(inputs).__name__}")
+        batch = Batch(inputs, None, {}, [*range(len(tensors[0]))]).to(self.device)
         try:
             with torch.no_grad():
                 return map_tensors(torch.Tensor.cpu, self._network(batch)[1])
         except torch.OutOfMemoryError:
-            raise UserError("the GPU ran out of memory; try --fp16, or a smaller input") from None
+            raise UserError("the GPU ran out of memory; try --fp16, or smaller inputs") from None
 
 
 def _deciding_flags(config: Config) -> list[str]:

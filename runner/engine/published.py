@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner.components.lookup import name_for
-from runner.components.registry import components
+from runner.components.registry import components, task_of
 from runner.config.config import Config
 from runner.console import notice
 from runner.engine.build import blamed
@@ -17,7 +17,11 @@ from runner.pretrained import Pretrained, fetch
 def chosen_weights(config: Config) -> tuple[str, Pretrained]:
     offered, model = offered_for(config), config["model"]
     if not offered:
-        others = [name_for(c, None) for c in components("model") if _offered_by(c.factory)]
+        others = [
+            name_for(c, None)
+            for c in components("model")
+            if _offered_by(c.factory) and task_of(c) in (None, config["task"])
+        ]
         raise UserError(
             f"--pretrained: there are no published weights for --model {model}"
             + f"; there are for {', '.join(others)}" * bool(others)

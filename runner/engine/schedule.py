@@ -99,6 +99,8 @@ class Schedule:
             self.start_over()
             for _ in range(state["counts"].get(self.unit, 0)):
                 self.count(self.unit)
+            if "scheduler" not in changed and hasattr(self._scheduler, "keep_place"):
+                self._scheduler.keep_place(state["scheduler"])
         elif "scheduler" in changed:  # the old one may have brought the rate down to zero
             self.start_over()
         self._counts = dict(state["counts"])
@@ -124,7 +126,7 @@ class Schedule:
         factory = self._config.factories["scheduler"]
         assert factory
         offered: dict[str, Any] = {"optimizer": self._optimizer, "total_steps": self._length}
-        offered["steps_per_epoch"] = self._steps_per_epoch
+        offered["steps_per_epoch"] = 1 if self.unit == "epoch" else self._steps_per_epoch
         length, mode = (
             self._config.settings.get(f"scheduler_{name}") for name in ("T_max", "mode")
         )

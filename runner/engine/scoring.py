@@ -8,7 +8,7 @@ from typing import Any
 from runner.callbacks.base import Callback, Pass, Record, during
 from runner.engine.evaluation import Scored, show_table
 from runner.engine.feed import Feed
-from runner.engine.metrics import build_metrics
+from runner.engine.metrics import Adapted, build_metrics
 from runner.engine.parts import Parts
 from runner.engine.progress import Progress
 from runner.engine.randomness import random_state, restore_random_state
@@ -22,7 +22,7 @@ from runner.task import Metric, Report, Writer
 class _Share:
     """What one process has made of its samples."""
 
-    metrics: dict[str, Metric]
+    metrics: dict[str, Adapted]
     report: Report | None = None
     rows: list[Row] = field(default_factory=list)
     speed: float = 0.0

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 
 from runner.callbacks.base import Callback, Pass, Record, during
 from runner.console import notice
@@ -15,6 +16,7 @@ from runner.engine.state import save_state
 from runner.engine.step import take_step
 from runner.engine.window import Window, merged, series_of, timed
 from runner.errors import Interrupted, RunStopped, UserError
+from runner.samples import Batch
 
 
 class Trainer:
@@ -52,7 +54,7 @@ class Trainer:
         parts.network.train()
         window, start = Window(), time.perf_counter()
         with during(self._callbacks, current):
-            for load_time, batches in timed(self._feed.steps(epoch, skip=progress.position)):
+            for load_time, batches in timed(self._steps(epoch, window)):
                 if self._agreed_signal():
                     break
                 rate = self._updater.rate
@@ -75,6 +77,21 @@ class Trainer:
             progress.epoch, progress.position = epoch, 0
             self._updater.schedule.count("epoch")
             self._callbacks.epoch_finished(epoch, time.perf_counter() - start)
+
+    def _steps(self, epoch: int, window: Window) -> Iterator[list[Batch]]:
+        """A bad file costs no finished step. Several processes could not agree to save here."""
+        progress = self._progress
+        try:
+            yield from self._feed.steps(epoch, skip=progress.position)
+        except UserError as error:
+            if self._world.size > 1 or not progress.position or self._options.no_checkpoints:
+                raise
+            self._log(window, epoch)
+            save_state(self._parts, progress, self._gather_randomness(), self._callbacks)
+            resume = self._parts.plan.resume_command
+            raise UserError(
+                f"{error}. Saved at step {progress.step}; once mended: {resume}"
+            ) from None
 
     def _log(self, window: Window, epoch: int) -> None:
         if not window:

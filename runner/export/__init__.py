@@ -43,7 +43,7 @@ def export_model(path: Path, layers: Sequence[Layer], size: tuple[int, ...] | No
         write_onnx(path, model, task, samples, facts_in(origin.checkpoint, config))
     else:
         _write_weights(path, model, origin)
-    notice(f"Wrote {path}, {path.stat().st_size / 1e6:,.1f} MB")
+    notice(f"Wrote {path}, {path.stat().st_size / 1e6:,.2f} MB")
 
 
 def _write_weights(path: Path, model: nn.Module, origin: Origin) -> None:

@@ -15,6 +15,7 @@ from runner_classify.pictures import read_picture
 from support import make_classes, write_frame
 
 TRAINING, VALIDATION, INFERENCE = (f"{p}_dataset" for p in ("training", "validation", "inference"))
+IMAGES = Path("images")
 
 
 def listed(data):
@@ -31,14 +32,14 @@ def test_a_folder_as_people_keep_it(capsys):
         ".git/1.png",
     ):
         write_frame(f"images/{name}")
-    for name in ("a/._1.bmp", "a/Thumbs.db", "empty/notes.txt"):
+    for name in ("a/._1.bmp", "a/2.HEIC", "a/Thumbs.db", "empty/notes.txt"):
         Path("images", name).parent.mkdir(exist_ok=True)
         Path("images", name).touch()
     Path("images/b/deep/again").symlink_to("..")
-    assert listed(ImageFolder()) == {"a/1.bmp": "a", "b/1.JPEG": "b", "b/deep/2.png": "b"}
+    assert listed(ImageFolder(IMAGES)) == {"a/1.bmp": "a", "b/1.JPEG": "b", "b/deep/2.png": "b"}
     warnings = capsys.readouterr().err
-    assert "empty holds no pictures" in warnings and "loose.png" in warnings
-    unlabelled = ImageFolder(slot=INFERENCE)
+    assert "empty holds no pictures" in warnings and "loose.png" in warnings and ".heic" in warnings
+    unlabelled = ImageFolder(IMAGES, slot=INFERENCE)
     assert len(unlabelled) == 4 and unlabelled[0][1] is None
 
 
@@ -51,15 +52,27 @@ def test_train_and_val_are_found_unless_train_is_a_class():
         == validation_folder(Path("data/train"))
         == Path("data/valid")
     )
+    (
+        make_classes("seg/seg_train", "ab"),
+        make_classes("seg/seg_test", "a"),
+        write_frame("seg/x/1.png"),
+    )
+    assert ImageFolder(Path("seg")).classes == ["a", "b"]
+    assert validation_folder(Path("seg")) == Path("seg/seg_test")
     make_classes("vehicles", ["car", "test", "train"])
     assert ImageFolder(Path("vehicles")).classes == ["car", "test", "train"]
     assert validation_folder(Path("vehicles")) is None
+    write_frame("vehicles/train/steam/1.png")
+    with pytest.raises(UserError, match="train may be a class beside car"):
+        ImageFolder(Path("vehicles"))
 
 
 def test_a_share_of_each_class_is_held_out():
     make_classes("images", "ab", 10)
-    kept, held = (listed(ImageFolder(validation_share=0.2, slot=s)) for s in (TRAINING, VALIDATION))
-    assert sorted(held.values()) == list("aabb") and kept | held == listed(ImageFolder())
+    kept, held = (
+        listed(ImageFolder(IMAGES, validation_share=0.2, slot=s)) for s in (TRAINING, VALIDATION)
+    )
+    assert sorted(held.values()) == list("aabb") and kept | held == listed(ImageFolder(IMAGES))
     assert len(kept) == 16
 
 
@@ -111,7 +124,11 @@ def test_the_list_of_classes_is_imagenet_s(shared):
 @pytest.mark.parametrize(
     ("slots", "known", "cause"),
     [
-        ({TRAINING: "ab", VALIDATION: "bc"}, None, "the class c, but the training data only a, b"),
+        (
+            {TRAINING: "ab", VALIDATION: "bc"},
+            None,
+            "include c, but those of the training data are a, b",
+        ),
         ({TRAINING: "a"}, None, "only one class"),
         ({TRAINING: "ab"}, {"classes": ["a", "c"]}, "--weights starts a training on new classes"),
         ({VALIDATION: "ab"}, {"num_classes": 1000}, "1,000 classes without names, and the data 2"),

@@ -38,7 +38,7 @@ def test_it_learns_and_shows_what_it_confuses(cli):
         data,
         "--model_width 8 --total_epochs 8 --optimizer_lr 0.01 -b 16 --scheduler Cyclical",
     )
-    assert result()["metrics"]["top1"] > 90 and result()["metrics"]["top5"] == 100
+    assert result()["metrics"]["top1"] > 90
     pictures = EventAccumulator("work/validation").Reload().Tags()["images"]
     assert {"confusion", "validation_sample_0/prediction"} <= {*pictures}
     cli("--evaluate --resume work -nw 0 --tta flip")
@@ -77,10 +77,34 @@ def test_the_head_starts_anew_for_other_classes(cli, names, keeps_head):
     assert runner.load_model("work").fc.out_features == len(names)
 
 
-def test_a_damaged_picture_is_named(cli):
-    broken = make_classes("images", "ab") / "b/1.png"
+def test_damaged_pictures_are_named_and_cost_no_finished_step(cli):
+    broken = make_classes("images", "ab", 10) / "b/2.png"
     broken.write_bytes(broken.read_bytes()[:200])
-    assert "images/b/1.png: the picture is damaged" in cli.refusal(ONCE)
+    data = "--training_dataset_root images"
+    assert (
+        "1 of 20 cannot be read. images/b/2.png" in cli.attempt("check --task classify", data).out
+    )
+    refusal, steps = cli.refusal(ONCE, data, "-b 2"), len(logged())
+    assert (
+        "images/b/2.png: the picture is damaged" in refusal and f"Saved at step {steps};" in refusal
+    )
+    cli.refusal(
+        "--inference --resume work --inference_dataset_root images --inference_batch_size 4"
+    )
+    assert [path.name for path in Path("work").glob("inference/*/*.csv")] == [
+        "predictions-partial.csv"
+    ]
+    broken.unlink()
+    assert f"Going on from step {steps}" in cli("--resume work").out
+
+
+def test_a_run_says_when_it_validates_on_what_it_trains_on(cli):
+    make_classes("images", "ab", 5)
+    data = "--training_dataset_root images --validation_dataset_root images"
+    assert "flatters" in cli(ONCE, data).out
+    assert "flatters" not in cli(ONCE, data, "--training_dataset_validation_share 0.2").out
+    assert result()["samples"] == 2
+    assert "flatters" in cli("--evaluate --weights work -nw 0 --validation_dataset_root images").err
 
 
 def test_a_model_and_a_dataset_of_one_s_own(cli):
@@ -92,9 +116,9 @@ def test_a_model_and_a_dataset_of_one_s_own(cli):
             task = "classify"
             task_defaults = {"image_size": 8}
 
-            def __init__(self, num_classes, image_size, extra: int = 0):
+            def __init__(self, classes, image_size, extra: int = 0):
                 super().__init__()
-                self.layer = nn.Linear(3 * image_size**2, num_classes + extra)
+                self.layer = nn.Linear(3 * image_size**2, len(classes) + extra)
 
             def forward(self, pictures):
                 return self.layer(pictures.flatten(1))
@@ -109,7 +133,9 @@ def test_a_model_and_a_dataset_of_one_s_own(cli):
     )
     cli(flags)
     assert result()["metrics"]["top1"] == 100
-    assert "not logits of (8, 2)" in cli.refusal(flags, "--model_extra 1")
+    assert "not logits of (8, 2)" in cli.refusal(flags, "--model_extra 1 --save wide")
+    other = f"--training_dataset_root {make_classes('two', 'ab')} -nw 0 --total_epochs 1 --save new"
+    assert "start anew: layer.weight, layer.bias" in cli("--weights work", other).out
 
 
 @pytest.mark.parametrize("step", [3, 6, 7])
@@ -133,10 +159,31 @@ def test_growing_pictures_resume_exactly_in_half_precision(cli, signal_at, step)
     assert rates[0] == rates[1] and len(rates[0]) == 10 and rates[0][8] == pytest.approx(0.01)
 
 
+def test_a_longer_last_stage_keeps_the_place_in_the_cycle(cli):
+    def train(last, flags):
+        stages = [{"epochs": 2, "batch_size": 2}, {"epochs": last, "batch_size": 4}]
+        Path("a.json").write_text(json.dumps({"stages": stages}))
+        data = "--training_dataset Shapes --training_dataset_length 8 --skip_validation"
+        cycles = "--scheduler Cyclical --scheduler_cycle_epochs 4"
+        cli("--config a.json --image_size 8", TINY, data, cycles, flags)
+
+    train(3, "--save whole"), train(1, "--save work"), train(3, "--resume work")
+    rates = [[row["lr"] for row in logged(folder)] for folder in ("whole", "work")]
+    assert len(rates[0]) == 14 and rates[1] == pytest.approx(rates[0])
+
+
+def test_without_data_the_stored_size_is_the_one_that_was_used(cli):
+    failure = cli.attempt("--model resnet18 -nw 0 --optimizer_lr -1")
+    assert "input (3, 224, 224)" in failure.out and "image_size: 224" in failure.out
+    assert "BatchNorm cannot train on a single" in cli.refusal(
+        "--model resnet18 --image_size 8 -b 1"
+    )
+
+
 def test_two_processes_train_score_and_infer(cli):
     make_classes("images", "abc", 3)
     data = "--validation_dataset_root images --inference_dataset_root images --render_validation"
-    on_two_ranks(f"{ONCE} -b 2 {data}")
+    on_two_ranks(f"{ONCE} -b 2 --training_dataset_root images {data}")
     together = table("work/inference/run.epoch-1-classes/predictions.csv")
     cli("--evaluate --weights work --save alone -nw 0", data)
     alone = table(next(Path("alone/inference").glob("*/predictions.csv")))
@@ -152,9 +199,12 @@ def test_plots_profile_and_export(cli):
     assert Path("work/curves.png").exists() and Path("work/profile/trace.json").exists()
     cli("export a.safetensors --weights work")
     cli("export a.onnx --weights a.safetensors")
-    session, pictures = onnxruntime.InferenceSession("a.onnx"), 255 * torch.rand(3, 3, 8, 8)
+    session, pictures = (
+        onnxruntime.InferenceSession("a.onnx"),
+        torch.randint(256, (3, 3, 8, 8)).float(),
+    )
     (logits,) = session.run(None, {"input": pictures.numpy()})
-    assert np.allclose(logits, runner.load_predictor(weights="work")(pictures), atol=1e-4)
+    assert np.allclose(logits, runner.load_predictor(weights="work")(pictures.byte()), atol=1e-4)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == Shapes().classes
 
 

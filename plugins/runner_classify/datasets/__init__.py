@@ -9,11 +9,14 @@ __all__ = ["CIFAR10", "CIFAR100", "DATASETS", "ImageFolder", "Shapes", "companio
 
 
 def companion_dataset(training: Choice) -> Choice | None:
-    """The data that goes with a training set for validation."""
+    """The data that goes with a training set for validation.
+
+    A plugin's dataset may have one of these names, so the flags have to fit too.
+    """
     name, given = training.name.removeprefix("runner_classify."), training.parameters
     if name == "ImageFolder" and given.get("validation_share"):
         return training
-    if name == "ImageFolder" and "validation_share" in given:  # or it is another plugin's
+    if name == "ImageFolder" and "validation_share" in given and given["root"]:
         folder = validation_folder(given["root"])
         return Choice(training.name, {"root": folder}) if folder else None
     if name in ("CIFAR10", "CIFAR100") and given.get("split", "test") != "test":

@@ -90,8 +90,8 @@ def _folder_of(root: Path, usual: str, file: str) -> Path:
         if (folder / file).is_file():
             return folder
     raise UserError(
-        f"found no {file} in {root}; unpack the binary version, since the Python version is "
-        "pickled and reading that could run code",
+        f"found no {file} in {root}; unpack the binary version (the Python one is pickled, and "
+        "could run code), or read a folder of pictures with ImageFolder",
         parameter="root",
     )
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import unicodedata
 from pathlib import Path
 from typing import Annotated
@@ -13,8 +14,10 @@ from runner import MissingData, Rule, UserError, names_in, notice, warn
 from runner_classify.datasets.labelled import INFERENCE, TRAINING, Labelled
 from runner_classify.pictures import EXTENSIONS, read_picture
 
-_TRAINING_PARTS = ("train", "training")
-_VALIDATION_PARTS = ("val", "valid", "validation", "test")
+_TRAINING_PARTS = (r"(.*[_-])?train(ing)?\d*",)
+#: The first that is there wins.
+_VALIDATION_PARTS = (r"(.*[_-])?(val|valid|validation|eval)\d*", r"(.*[_-])?test(ing)?\d*")
+_UNREADABLE = (".heic", ".heif", ".avif", ".jxl", ".dng")
 _DEEPEST = 16
 #: What macOS and Synology leave among the folders.
 _LITTER = ("__MACOSX", "@eaDir")
@@ -31,14 +34,18 @@ class ImageFolder(Labelled):
 
     def __init__(
         self,
-        root: Path = Path("images"),
+        root: Path | None = None,
         validation_share: Annotated[float, Rule("from 0 to below 1", lambda s: 0 <= s < 1)] = 0.0,
         slot: str = TRAINING,
     ) -> None:
+        if root is None:
+            raise MissingData("name the folder of pictures", parameter="root")
         root = Path(root)
         if not root.exists():
             raise MissingData(f"{root} does not exist", parameter="root")
         if slot == INFERENCE:
+            if validation_share:
+                raise UserError("inference takes all pictures", parameter="validation_share")
             self._root = root if root.is_dir() else root.parent
             by_class = {"": _pictures_in(root) if root.is_dir() else [root.name]}
             if not by_class[""]:
@@ -46,8 +53,12 @@ class ImageFolder(Labelled):
         else:
             self._root = _part(root, slot == TRAINING or bool(validation_share))
             by_class = _by_class(self._root)
+            # A hash, since checkpoints keep this and are handed on.
+            label = f"folder {hashlib.sha256(os.fsencode(self._root.resolve())).hexdigest()[:12]}"
             if validation_share:
                 by_class = _split(by_class, validation_share, slot == TRAINING)
+                label += "/kept" if slot == TRAINING else "/held out"
+            self.covers = (label,)
         # One array, since each worker would end up with its own copy of a million strings.
         self._files = np.array([os.fsencode(file) for each in by_class.values() for file in each])
         labels = np.repeat(np.arange(len(by_class)), [*map(len, by_class.values())])
@@ -63,16 +74,14 @@ class ImageFolder(Labelled):
 
 def validation_folder(root: Path) -> Path | None:
     """The one that goes with a training root: inside it, or beside a root called train."""
-    is_part = root.name.lower() in _TRAINING_PARTS
-    return _child(root.parent if is_part else root, _VALIDATION_PARTS, needs_training=True)
+    folder = root.parent if re.fullmatch(_TRAINING_PARTS[0], root.name, re.IGNORECASE) else root
+    return _child(folder, _VALIDATION_PARTS) if _child(folder, _TRAINING_PARTS) else None
 
 
-def _child(folder: Path, wanted: tuple[str, ...], needs_training: bool = False) -> Path | None:
-    present = {name.lower(): folder / name for name in names_in(folder) if (folder / name).is_dir()}
-    if needs_training and present.keys().isdisjoint(_TRAINING_PARTS):
-        return None
+def _child(folder: Path, forms: tuple[str, ...]) -> Path | None:
+    names = names_in(folder)
+    found = (folder / n for form in forms for n in names if re.fullmatch(form, n, re.IGNORECASE))
     # "train" is also a class, beside "car" and "boat". Then it holds pictures, and no folders.
-    found = (present[name] for name in wanted if name in present)
     return next((f for f in found if any((f / name).is_dir() for name in names_in(f)[:100])), None)
 
 
@@ -80,13 +89,27 @@ def _part(root: Path, trains: bool) -> Path:
     if not root.is_dir():
         raise UserError(f"{root} is a file, not a folder", parameter="root")
     training, validation = _child(root, _TRAINING_PARTS), _child(root, _VALIDATION_PARTS)
-    if part := training if trains else validation:
-        notice(f"Found the data in {part}")
-        return part
-    if training or validation:
+    if not (training or validation):
+        return root
+    if not (training and validation):
+        _refuse_classes_beside(training or validation or root)
+    part = training if trains else validation
+    if part is None:
         wanted = "train" if trains else "val"
         raise UserError(f"{root} has no {wanted}/ with classes; name the folder itself", "root")
-    return root
+    notice(f"Found the data in {part}")
+    return part
+
+
+def _refuse_classes_beside(part: Path) -> None:
+    known = "|".join((*_TRAINING_PARTS, *_VALIDATION_PARTS, *_LITTER))
+    for other in (part.parent / name for name in names_in(part.parent)):
+        if other.is_dir() and not re.fullmatch(known, other.name, re.I) and _pictures_in(other):
+            raise UserError(
+                f"{part.name} may be a class beside {other.name}, or hold the classes; name {part} "
+                "itself, or rename the class",
+                parameter="root",
+            )
 
 
 def _by_class(root: Path) -> dict[str, list[str]]:
@@ -116,6 +139,8 @@ def _pictures_in(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
     for name in names_in(folder):
         if _is_picture(name) and not (folder / name).is_dir():
             files.append(name)
+        elif (extension := Path(name).suffix.lower()) in _UNREADABLE:
+            warn(f"{extension} files cannot be read, and are left out; save them as JPEG")
         elif name not in _LITTER and (folder / name).is_dir():
             files += [f"{name}/{file}" for file in _pictures_in(folder / name, (*above, place))]
     return files

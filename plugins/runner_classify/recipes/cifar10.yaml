@@ -1,4 +1,5 @@
-# A small ResNet from scratch. It reads ./cifar-10-batches-bin, unless you name other data.
+# A small ResNet from scratch. It reads ./cifar-10-batches-bin.
+# For folders of pictures, add --training_dataset ImageFolder and its root.
 task: classify
 model: CifarResNet
 training_dataset: CIFAR10

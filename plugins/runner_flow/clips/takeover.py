@@ -42,12 +42,15 @@ def _keep_apart(index: Index, earlier: Index | None, folder: Folder, theirs: Fol
     for path in (Path(name).resolve() for name in index.inputs):
         if path == folder.root.resolve() or any(map(path.is_relative_to, touched)):
             raise UserError(f"--output {folder.root}: it would mix with {path}; name another")
-    for place in sorted(places - known):
-        if place.exists() and not (place.is_dir() and not any(place.iterdir())):
-            raise UserError(
-                f"--output {folder.root}: it holds {place.name}, which is not from an earlier job; "
-                "name another folder"
-            )
+    foreign = [p for p in sorted(places - known) if p.is_file() or any(p.glob("*"))]
+    if earlier:  # or a file under a new pair's name would pass for its result
+        own = {*theirs.files(earlier.written, earlier.names)}
+        foreign += [path for path in folder.files(index.outputs, index.names) if path not in own]
+    if foreign:
+        raise UserError(
+            f"--output {folder.root}: it holds {foreign[0].relative_to(folder.root)}, which is not "
+            "from an earlier job; name another folder"
+        )
 
 
 def _can_go_on(index: Index, earlier: Index, theirs: Folder, overwrite: bool) -> bool:
@@ -127,6 +130,7 @@ def _drop_outdated(folder: Folder, index: Index, kinds: list[str]) -> None:
     own = [kind for kind in kinds if kind in index.written]
     lost = [k for k in own if k not in index.outputs and folder.place(k).exists()]
     folder.remove(own, index.names)
+    index.written = [kind for kind in index.written if kind not in lost]
     if lost:
         warn(f"removed the earlier {', '.join(lost)}, which no longer fit")
 

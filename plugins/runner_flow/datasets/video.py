@@ -42,7 +42,7 @@ class Video(Augmented, Dataset[tuple[Tensor, None]]):
         if not Path(root).exists():
             raise MissingData(f"{root} does not exist", parameter="root")
         if not Path(root).is_file():
-            raise UserError(f"{root} is not a file; ImagesFromFolder reads a folder", "root")
+            raise UserError(f"found no file at {root}; ImagesFromFolder reads a folder", "root")
         self._video = VideoFile(Path(root))
         self._numbers = frame_numbers(self._video.length, start, stop, stride)
         if not self._video.can_seek and self._numbers[-1] > _FRAMES_QUICKLY_DECODED:

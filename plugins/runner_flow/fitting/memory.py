@@ -79,8 +79,8 @@ def make_plan(
 def _usual_budget(device: torch.device) -> float:
     if device.type != "cuda":
         return _USUAL_BUDGET
-    free, _ = torch.cuda.mem_get_info(device)
-    return _USUAL_SHARE_OF_A_GPU * (free + torch.cuda.memory_reserved(device))
+    # Not of what is free, which varies: a job that goes on has to come to the same tiles.
+    return _USUAL_SHARE_OF_A_GPU * torch.cuda.get_device_properties(device).total_memory
 
 
 def _bytes_per_pixel(model: nn.Module, device: torch.device) -> float:

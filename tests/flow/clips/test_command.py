@@ -182,6 +182,9 @@ def test_a_job_that_is_cut_off_ends_with_the_same_files(cli, register, monkeypat
 
 def test_a_job_may_go_further_and_add_outputs(cli, ruler):
     cli("flow", write_frames(PLACES), FLOW, "--stop 3")
+    stray = Path(shutil.copy("out/flow/0.flo", "out/flow/3.flo"))
+    assert "it holds flow/3.flo" in cli.refusal("flow frames", FLOW, "--overwrite")
+    stray.unlink()
     assert "2 finished earlier" in cli("flow frames", FLOW).out
     cli("flow frames", FLOW, "--warped")
     cli("flow frames --model Ruler --warped --output whole")
@@ -239,6 +242,9 @@ def test_another_rate_changes_the_times_and_the_video(cli):
         assert [frame.time for frame in video.decode(video=0)][1] == 0.05
     assert index()["pairs"][1]["time1"] == 0.05
     assert "removed the earlier video" in cli("flow frames", FLOW, "--no_video").err
+    Path("out/flow.mp4").write_text("mine")
+    cli("flow frames", FLOW, "--no_video --max_flow 9")
+    assert Path("out/flow.mp4").read_text() == "mine"
 
 
 def test_frames_are_let_go_as_the_clip_goes_on(cli):

@@ -77,4 +77,5 @@ def _entries(root: Path, patterns: dict[str, str]) -> list[Entry]:
         return match_patterns(root, patterns)
     if root.is_file() and not patterns:
         return read_table(root)
-    raise UserError("name a CSV, or else a folder and the pattern frames1", parameter="root")
+    cause = "patterns do not go with a CSV" if root.is_file() else f"found no CSV at {root}"
+    raise UserError(f"{cause}; name one, or a folder and the pattern frames1", parameter="root")

@@ -91,3 +91,17 @@ def test_a_script_s_class_can_move_to_a_plugin(cli):
     assert "as model=Net, or move it" in cli.refusal("--resume work")
     write_plugin("from support import Constant\nclass Net(Constant): ...")
     assert cli("--resume work --total_epochs 2").out.count(" was ") == 1
+
+
+def test_a_metric_that_derives_from_the_protocol(cli, register):
+    class Count(runner.Metric):
+        higher_is_better, pictures = None, 0
+
+        def update(self, prediction, batch):
+            self.pictures += len(batch)
+
+        def compute(self):
+            return self.pictures
+
+    register("metric", Count)
+    assert "Count 3.0000" in cli(QUICK, "--metrics EPE Count").out

@@ -3,12 +3,13 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 # Built-in plugins install as top-level packages; `plugins` itself is never one.
-PLUGINS = {"flow": "runner_flow", "classify": "runner_classify"}
+PLUGINS = {name: f"runner_{name}" for name in ("flow", "classify", "detect", "distill")}
 
 EXTRAS = {
     "tensorboard": ["tensorboard>=2.16"],
     "plots": ["matplotlib>=3.8"],
     "spring": ["h5py>=3.10"],
+    "detect": ["pycocotools>=2.0.8"],
     "hub": ["huggingface_hub>=0.23", "safetensors>=0.4.3"],
     "export": ["onnx>=1.17", "onnxscript>=0.3", "onnxruntime>=1.20", "safetensors>=0.4.3"],
 }
@@ -42,7 +43,7 @@ setup(
     ],
     package_dir={"runner": "runner"}
     | {package: f"plugins/{package}" for package in PLUGINS.values()},
-    package_data={"": ["py.typed", "recipes/*", "*.txt"]},
+    package_data={"": ["py.typed", "recipes/*", "*.txt", "*.cfg"]},
     install_requires=[
         "torch>=2.6,<3",
         "numpy>=1.26",

@@ -14,24 +14,39 @@ if TYPE_CHECKING:
     from runner.callbacks.base import Callback as Callback
     from runner.callbacks.base import Pass as Pass
     from runner.callbacks.base import Record as Record
+    from runner.checks.reading import read_all as read_all
     from runner.components.registry import Choice as Choice
     from runner.components.registry import register as register
     from runner.components.values import Rule as Rule
     from runner.components.values import at_least as at_least
     from runner.components.values import between as between
+    from runner.config.slots import Slot as Slot
+    from runner.config.syntax import read_yaml as read_yaml
     from runner.console import notice as notice
     from runner.console import warn as warn
     from runner.engine.predictor import Predictor as Predictor
     from runner.engine.result import Result as Result
     from runner.errors import MissingData as MissingData
     from runner.errors import UserError as UserError
+    from runner.errors import import_extra as import_extra
+    from runner.errors import some_names as some_names
+    from runner.files import read_text as read_text
     from runner.files import write_whole as write_whole
+    from runner.listing import is_picture as is_picture
     from runner.listing import names_in as names_in
+    from runner.listing import pictures_in as pictures_in
+    from runner.notes import Notes as Notes
+    from runner.pictures import as_rgb as as_rgb
+    from runner.pictures import drawable as drawable
     from runner.pictures import open_picture as open_picture
+    from runner.pictures import read_picture as read_picture
     from runner.pictures import write_picture as write_picture
     from runner.pretrained import Pretrained as Pretrained
     from runner.samples import Batch as Batch
     from runner.samples import Sample as Sample
+    from runner.strategy import Models as Models
+    from runner.strategy import Outputs as Outputs
+    from runner.strategy import Setup as Setup
     from runner.strategy import Step as Step
     from runner.strategy import Strategy as Strategy
     from runner.tables import write_table as write_table
@@ -46,6 +61,9 @@ _HOMES = {
     "Choice": "runner.components.registry",
     "Metric": "runner.task",
     "MissingData": "runner.errors",
+    "Models": "runner.strategy",
+    "Notes": "runner.notes",
+    "Outputs": "runner.strategy",
     "Pass": "runner.callbacks.base",
     "Predictor": "runner.engine.predictor",
     "Pretrained": "runner.pretrained",
@@ -54,20 +72,32 @@ _HOMES = {
     "Result": "runner.engine.result",
     "Rule": "runner.components.values",
     "Sample": "runner.samples",
+    "Setup": "runner.strategy",
+    "Slot": "runner.config.slots",
     "Step": "runner.strategy",
     "Strategy": "runner.strategy",
     "Task": "runner.task",
     "UserError": "runner.errors",
     "Writer": "runner.task",
+    "as_rgb": "runner.pictures",
     "at_least": "runner.components.values",
     "between": "runner.components.values",
+    "drawable": "runner.pictures",
+    "import_extra": "runner.errors",
+    "is_picture": "runner.listing",
     "load_model": "runner.api",
     "load_predictor": "runner.api",
     "names_in": "runner.listing",
     "notice": "runner.console",
     "open_picture": "runner.pictures",
+    "pictures_in": "runner.listing",
+    "read_all": "runner.checks.reading",
+    "read_picture": "runner.pictures",
+    "read_text": "runner.files",
+    "read_yaml": "runner.config.syntax",
     "register": "runner.components.registry",
     "run": "runner.api",
+    "some_names": "runner.errors",
     "warn": "runner.console",
     "write_picture": "runner.pictures",
     "write_table": "runner.tables",

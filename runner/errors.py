@@ -6,7 +6,7 @@ import os
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -97,3 +97,12 @@ def describe_fault(error: BaseException) -> str:
         return summary
     file, line = (own or others)[-1]
     return f"{summary} ({Path(file).name}, line {line})"
+
+
+def some_names(names: Sequence[str]) -> str:
+    """All of a few, or the first of many, for a message."""
+    return (
+        ", ".join(names)
+        if len(names) <= 10
+        else f"{', '.join(names[:5])} and {len(names) - 5:,} more"
+    )

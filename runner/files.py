@@ -1,5 +1,6 @@
-"""Writing files so that a crash never leaves half of one."""
+"""Reading people's text, and writing files so that a crash never leaves half of one."""
 
+import codecs
 import os
 import shutil
 from collections.abc import Iterator
@@ -8,6 +9,31 @@ from pathlib import Path
 from typing import BinaryIO
 
 from runner.errors import UserError
+
+
+def read_text(path: Path, limit: int) -> str:
+    """UTF-8, UTF-16 or Windows' Western code page. The `UserError` does not name the file.
+
+    Args:
+        path: The file.
+        limit: Its largest size, in bytes.
+    """
+    try:
+        if path.stat().st_size > limit:
+            raise UserError(f"it is over the limit of {limit // 2**20:,} MiB")
+        if not (path.is_file() or path.is_dir() or path.is_fifo()):  # a device may never end
+            raise UserError("it is not a file")
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UserError(str(error.strerror).lower()) from None
+    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise UserError("this is a workbook or an archive; save it as plain text, such as CSV")
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", "replace")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:  # Notepad's and Excel's; a wrong guess shows as a missing file
+        return raw.decode("cp1252", "replace")
 
 
 @contextmanager

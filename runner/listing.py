@@ -1,8 +1,16 @@
+import re
 from pathlib import Path
 
 from natsort import natsorted, ns
 
+from runner.console import warn
 from runner.errors import UserError
+
+_PICTURE = re.compile(r"\.(png|jpe?g|jfif|p[pg]m|bmp|tiff?|webp|gif)\Z", re.IGNORECASE)
+_UNREADABLE = (".heic", ".heif", ".avif", ".jxl", ".dng")
+_DEEPEST = 16
+#: What macOS and Synology leave among the folders.
+_LITTER = ("__MACOSX", "@eaDir")
 
 
 def names_in(folder: Path) -> list[str]:
@@ -12,3 +20,22 @@ def names_in(folder: Path) -> list[str]:
     except OSError as error:
         raise UserError(f"{folder}: {str(error.strerror).lower()}", parameter="root") from None
     return natsorted(sorted(name for name in names if not name.startswith(".")), alg=ns.IGNORECASE)
+
+
+def is_picture(name: str) -> bool:
+    return _PICTURE.search(name) is not None
+
+
+def pictures_in(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
+    """At any depth, as paths from `folder`. Links are followed, but not in a circle."""
+    files: list[str] = []
+    if (place := folder.resolve()) in above or len(above) > _DEEPEST:
+        return files
+    for name in names_in(folder):
+        if is_picture(name) and not (folder / name).is_dir():
+            files.append(name)
+        elif (extension := Path(name).suffix.lower()) in _UNREADABLE:
+            warn(f"{extension} files cannot be read, and are left out; save them as JPEG")
+        elif name not in _LITTER and (folder / name).is_dir():
+            files += [f"{name}/{file}" for file in pictures_in(folder / name, (*above, place))]
+    return files

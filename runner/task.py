@@ -1,7 +1,7 @@
 """What the core needs to know about a kind of problem. The core itself knows none."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
@@ -67,6 +67,8 @@ class Task:
     #: What `learn_facts` tells, with values for when there is no data. A model, a loss or a
     #: metric receives those that its constructor names.
     facts: ClassVar[Mapping[str, Any]] = {}
+    #: The task's flags that a metric receives when its constructor names them.
+    metric_options: ClassVar[tuple[str, ...]] = ()
     #: The task's flags that weights depend on, and that are therefore loaded with them.
     weight_options: ClassVar[tuple[str, ...]] = ()
     #: The task's flags that `forward` depends on, which `runner.load_predictor` takes too.
@@ -158,12 +160,34 @@ class Task:
         """Turn a dataset's item into a sample, for "training", "validation" or "inference"."""
         return Sample(*default_convert(tuple(item)))
 
+    def read_sample(self, dataset: Any, index: int, phase: str, step_seed: int) -> Sample:
+        """For a task that reads further items, or that makes one choice for a whole step.
+
+        `step_seed` is the same for all of a step's samples, in every process.
+        """
+        return self.prepare(dataset[index], phase)
+
+    def sampling_weights(
+        self, datasets: Sequence[Any], feedback: Mapping[str, Any]
+    ) -> np.ndarray | None:
+        """How often the next epoch should draw each sample; None for each of them once.
+
+        Args:
+            datasets: The training sets, whose samples count one after another.
+            feedback: What the metrics' `feedback()` gave at the last validation.
+        """
+        return None
+
     def forward(self, model: nn.Module, inputs: Any) -> Any:
         return model(inputs)
 
     def prediction(self, output: Any) -> Any:
         """The part of `forward`'s output that metrics, pictures and writers read."""
         return output
+
+    def raw_prediction(self, output: Any) -> Any:
+        """The prediction before any step that picks or sorts, which is exported and checked."""
+        return self.prediction(output)
 
     def compute_loss(
         self, loss: nn.Module, output: Any, target: Any, extras: Mapping[str, torch.Tensor]

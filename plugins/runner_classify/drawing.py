@@ -1,6 +1,5 @@
 """The confusion matrix, and a picture with its likeliest classes."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -8,10 +7,10 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from runner import drawable
 from runner_classify.imagenet import readable
 
 _MOST_CLASSES_SHOWN = 30
-_LONGEST_NAME = 22
 _CELL, _MARGIN = 30, 170
 _DEEP_BLUE = np.array([8, 48, 107])
 _PREVIEW, _LINE = 192, 20
@@ -81,9 +80,4 @@ def preview(
 
 
 def _short(number: int, classes: Sequence[str] | None) -> str:
-    """Pillow's own font has little but ASCII, so accents go and other scripts become numbers."""
-    letters = unicodedata.normalize("NFKD", " ".join(name_of(number, classes).split()))
-    name = "".join(letter for letter in letters if not unicodedata.combining(letter))
-    if not name.isascii():
-        name = f"#{number} {name.encode('ascii', 'replace').decode()}"
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+    return drawable(name_of(number, classes), number)

@@ -11,12 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner import Batch, Choice, Report, Rule, Sample, Task, UserError, Writer, at_least, between
+from runner import (
+    Batch,
+    Choice,
+    Report,
+    Rule,
+    Sample,
+    Task,
+    UserError,
+    Writer,
+    as_rgb,
+    at_least,
+    between,
+    read_all,
+)
 from runner_classify import imagenet
 from runner_classify.classes import settle_classes
 from runner_classify.datasets import Shapes, companion_dataset
 from runner_classify.drawing import preview
-from runner_classify.pictures import as_rgb, read_all
 from runner_classify.report import ClassReport
 from runner_classify.views import Crop, Interpolation, Views, variations
 from runner_classify.writer import ClassWriter

@@ -6,6 +6,7 @@ from torch import nn, optim
 from torch.nn.modules.loss import _Loss
 from torch.optim import lr_scheduler
 
+from runner.builtin.bias_warmup import BiasWarmup
 from runner.builtin.cyclical import Cyclical
 from runner.builtin.ema import EMA
 from runner.builtin.generic import GenericTask
@@ -22,6 +23,7 @@ for _kind, _module, _base in (
             add(Component(_kind, _name, _member, _module.__name__))
 register(WarmupCosine)
 register(Cyclical, yields=True)
+register(BiasWarmup, yields=True)
 register(EMA)
 register(GenericTask, name="generic")
 

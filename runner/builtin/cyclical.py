@@ -12,6 +12,14 @@ Momentum = Annotated[float, Rule("from 0 to below 1", lambda value: 0 <= value <
 _ROUNDING = 1e-9
 
 
+def set_momentum(optimizer: Optimizer, momentum: float) -> None:
+    for group in optimizer.param_groups:
+        if "betas" in group:
+            group["betas"] = (momentum, *group["betas"][1:])
+        elif "momentum" in group:
+            group["momentum"] = momentum
+
+
 class Cyclical(LRScheduler):
     """The rate rises and falls while the momentum does the opposite (Smith, 2018).
 
@@ -64,12 +72,7 @@ class Cyclical(LRScheduler):
         place = self.last_epoch / self._total_steps
         if self._cycle_epochs:
             place = max((self.epochs / self._cycle_epochs + _ROUNDING) % 1 - _ROUNDING, 0)
-        momentum = float(np.interp(place, self._corners, self._momenta))
-        for group in self.optimizer.param_groups:
-            if "betas" in group:
-                group["betas"] = (momentum, *group["betas"][1:])
-            elif "momentum" in group:
-                group["momentum"] = momentum
+        set_momentum(self.optimizer, float(np.interp(place, self._corners, self._momenta)))
         share = float(np.interp(place, self._corners, self._shares))
         return [rate * share for rate in self.base_lrs]
 

@@ -48,7 +48,7 @@ def format_scores(values: Mapping[str, float]) -> str:
 def _format_value(label: str, value: float) -> str:
     if label == "load":
         return f"{value * 1000:.0f} ms"
-    if label == "lr" or not 1e-3 <= abs(value) < 1e6:
+    if label.rpartition("_")[2] == "lr" or not 1e-3 <= abs(value) < 1e6:
         return f"{value:.3g}"
     return f"{value:.4f}"
 
@@ -98,14 +98,14 @@ class Screen(Callback):
         for label, column in record.series.items():
             self._sums[label] = self._sums.get(label, 0) + sum(column)
         self._steps += len(record.series["lr"])
-        self._rate = record.series["lr"][-1]
+        self._rates = {k: v[-1] for k, v in record.series.items() if k.rpartition("_")[2] == "lr"}
         self._latest = format_scores(record.values) + _gpu_memory()
         self._bar.set_postfix_str(self._latest, refresh=False)
 
     def epoch_finished(self, epoch: int, seconds: float) -> None:
         if self._steps:
             means = {label: total / self._steps for label, total in self._sums.items()}
-            scores = format_scores(means | {"lr": self._rate})
+            scores = format_scores(means | self._rates)
             notice(f"{self._title}: {scores}{_gpu_memory()}; {seconds:.1f} s")
 
 

@@ -92,7 +92,7 @@ class LossTrials:
     def _perfect(self) -> None:
         """The root in an end-point error has no gradient where the error is zero."""
         batch = stacked(self._first, self._first)
-        prediction = self._task.prediction(self._output(batch, training=False))
+        prediction = self._task.raw_prediction(self._output(batch, training=False))
         if [t.shape for t in floats_in(prediction)] != [t.shape for t in floats_in(batch.target)]:
             raise Skipped("a prediction cannot stand for the target")
         if not torch.is_tensor(prediction):

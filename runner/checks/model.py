@@ -84,7 +84,7 @@ class ModelTrials:
         with torch.no_grad():
             in_eval = self._task.forward(self._model.eval(), stacked(*pair).inputs)
         in_training = self._training_output(*pair)
-        prediction = self._task.prediction(in_eval)
+        prediction = self._task.raw_prediction(in_eval)
         for mode, output in (("eval", prediction), ("training", in_training)):
             if not tensors_in(output):
                 raise UserError(f"in {mode} mode forward returns no tensor")
@@ -208,7 +208,9 @@ class ModelTrials:
     def _predict(self, model: nn.Module, *samples: Sample, seed: int = 0) -> Any:
         seed_everything(seed)
         with torch.no_grad():
-            return self._task.prediction(self._task.forward(model.eval(), stacked(*samples).inputs))
+            return self._task.raw_prediction(
+                self._task.forward(model.eval(), stacked(*samples).inputs)
+            )
 
     def _training_output(self, *samples: Sample) -> Any:
         return self._task.forward(self._model.train(), stacked(*samples).inputs)

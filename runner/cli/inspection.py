@@ -10,7 +10,7 @@ import torch
 
 from runner.callbacks.screen import format_scores
 from runner.components.text import to_text
-from runner.config.resolve import find_task
+from runner.config.resolve import find_task, load_plugins
 from runner.console import console, notice
 from runner.engine.checkpoints import Checkpoint, read_checkpoint
 from runner.engine.folder import checkpoint_in, no_checkpoint_in
@@ -29,6 +29,7 @@ def inspect_checkpoint(arguments: Sequence[str]) -> None:
     found = checkpoint_in(path, best=False) if path.is_dir() else path
     if found is None:
         raise no_checkpoint_in(path)
+    load_plugins([])  # the installed ones, for their formats
     checkpoint = read_checkpoint(found, "")
     try:
         _show(checkpoint)

@@ -10,7 +10,7 @@ from runner.components.text import Words
 from runner.config.config import COMMAND_LINE, Config, Layer
 from runner.config.files import with_config_files
 from runner.config.options import PLUGIN_FLAGS
-from runner.config.slots import kind_chosen_by, slot_of
+from runner.config.slots import kind_chosen_by
 from runner.config.stages import resolve_stages
 from runner.errors import UserError
 
@@ -35,7 +35,9 @@ def _config(given: Mapping[str, Words]) -> Config:
     """Without the flags that do not hold yet, such as one of a model that is still to be named."""
     held: dict[str, Words] = {}
     first = (*PLUGIN_FLAGS, "task", "config")
-    for flag in sorted(given, key=lambda f: (f not in first, getattr(slot_of(f), "name", "") != f)):
+    for flag in sorted(
+        given, key=lambda f: (f not in first, f != "strategy", not kind_chosen_by(f))
+    ):
         try:
             _resolved(held | {flag: given[flag]})
             held[flag] = given[flag]

@@ -89,7 +89,7 @@ def _advice(kind: str, name: str, task: str | None) -> str:
     call = f"runner.register({name}, kind={kind!r})"
     for other in components():
         if other.name == name:
-            is_doubtful = {kind, other.kind} == {"model", "loss"}
+            is_doubtful = {kind, other.kind} <= {"model", "loss", "helper"}
             is_own = any(p.name == other.plugin and not p.is_installed for p in plugins())
             cure = f"; if that is wrong, call {call} there" * (is_doubtful and is_own)
             return f"{name} in {source_of(other)} is taken for a {other.kind}{cure}"

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 
 KINDS = (
     *("task", "model", "loss", "dataset", "metric"),
-    *("optimizer", "scheduler", "strategy", "callback", "command"),
+    *("optimizer", "scheduler", "strategy", "callback", "helper", "format", "command"),
 )
 #: The kinds that can belong to a task.
 TASK_BOUND = ("model", "loss", "dataset", "metric")
@@ -91,7 +91,8 @@ def register(
     Args:
         factory: Its parameters become flags.
         kind: "model", "loss", "dataset", "metric", "optimizer", "scheduler", "strategy",
-            "callback", "task" or "command". Of a class, it is usually recognised.
+            "callback", "helper", "format", "task" or "command". Of a class, it is usually
+            recognised.
         name: What users type; by default the factory's own name.
         task: The task that choosing it implies.
         yields: Give way to any other of the same name, so that adding it breaks nobody's plugin.

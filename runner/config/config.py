@@ -12,6 +12,7 @@ from runner.components.signature import REQUIRED, Parameter, parameters_of
 from runner.components.text import to_plain
 from runner.config.options import UNSTORED, Options
 from runner.config.slots import Slot, slot_of
+from runner.errors import UserError
 from runner.task import Task
 
 # The first two sources are not the user's doing.
@@ -83,6 +84,10 @@ class Config:
     def slots_of_kind(self, kind: str) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.kind == kind]
 
+    def slot_of(self, flag: str) -> Slot | None:
+        """Also among those that the strategy adds."""
+        return next((slot for slot in self.slots.values() if slot.owns(flag)), None)
+
     def slot_settings(self, slot: str) -> dict[str, Setting]:
         """The slot's own flag and those of its component's parameters."""
         return {flag: s for flag, s in self.settings.items() if self.slots[slot].owns(flag)}
@@ -136,3 +141,19 @@ class Config:
             str(path) if (path := plugin_path(name)) else name for name in self["plugin"]
         ]
         return stored
+
+
+def asked(
+    factory: Any, attribute: str, slot: str, settings: Mapping[str, Setting]
+) -> Mapping[str, Any]:
+    """A component's dict of that name, which may be a function of its flags."""
+    answer = getattr(factory, attribute, {})
+    if not callable(answer):
+        return answer
+    given = {f: s for f, s in settings.items() if f.startswith(f"{slot}_")}
+    try:
+        return answer(
+            {s.parameter.name: s.value for s in given.values() if s.value is not REQUIRED}
+        )
+    except UserError:
+        return {}  # building it will say so, with the flag at fault

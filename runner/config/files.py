@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.components.recipes import recipes
+from runner.components.signature import parameters_of
 from runner.config.config import Layer
-from runner.config.options import ALIASES, PLUGIN_FLAGS
+from runner.config.options import ALIASES, PLUGIN_FLAGS, Options
 from runner.config.resolve import STAGES, resolve_options
 from runner.config.slots import slot_of
 from runner.config.syntax import parse_file
@@ -103,7 +104,11 @@ def _flags_in(settings: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
         flag = _as_flag(key)
         flag = ALIASES.get(f"--{flag}", flag)
         slot = slot_of(flag)
-        if not (slot and slot.name == flag and isinstance(value, Mapping)):
+        # A strategy's slots are not known yet, since the file may be what names its plugin.
+        may_be_slot = (
+            slot.name == flag if slot else flag not in (*parameters_of(Options), STAGES, "extends")
+        )
+        if not (may_be_slot and isinstance(value, Mapping) and (slot or value)):
             yield flag, value
             continue
         # `name` is the class too, unless `class` is there: some classes have such a parameter.

@@ -11,10 +11,11 @@ from runner.components.lookup import candidates, find, is_same_choice, name_for,
 from runner.components.registry import Component
 from runner.components.signature import Parameter, parameters_of
 from runner.components.text import Words, to_text, to_words
-from runner.config.config import COMMAND_LINE, DEFAULT, FALLBACK, Config, Layer, Setting
+from runner.config.config import COMMAND_LINE, DEFAULT, FALLBACK, Config, Layer, Setting, asked
 from runner.config.options import EXCLUSIVE, PLUGIN_FLAGS, Options
 from runner.config.settling import settled
 from runner.config.slots import Slot, slots_with
+from runner.config.strategy_slots import weight_flags, with_slots_of
 from runner.config.tasks import implied_task
 from runner.config.unknown import explain_unknown
 from runner.errors import UnknownComponent, UnknownFlag, UserError
@@ -35,18 +36,23 @@ def resolve(layers: Sequence[Layer]) -> Config:
         stack[0] = stack[0].without(lambda flag: flag.partition("_")[0] in ("model", "loss"))
     metrics = _find_metrics(settings["metrics"], stack, task_name)
 
-    slots = {s.name: s for s in slots_with(flag for layer in stack for flag in layer.values)}
+    waiting = slots_with(flag for layer in stack for flag in layer.values)
+    slots: dict[str, Slot] = {}
     factories: dict[str, Callable[..., Any] | None] = {}
-    for slot in slots.values():
+    while waiting:
+        slot = waiting.pop(0)
         chosen, stack = _choose(slot, stack)
-        settings[slot.name] = chosen
+        slots[slot.name], settings[slot.name] = slot, chosen
         factory = factories[slot.name] = (
             None
             if chosen.value is None
             else _find(slot.kind, slot.name, chosen.value, stack, task_name).factory
         )
-        if factory:
-            settings |= _settings(slot.flags_of(factory, task_class), stack)
+        own_flags = slot.flags_of(factory, task_class) if factory else {}
+        settings |= _settings(own_flags | weight_flags(slot), stack)
+        if slot.name == "strategy":
+            added, stack = with_slots_of(factory, stack, settings)
+            stack, waiting = [settled(layer, task, added) for layer in stack], added + waiting
     if suited := _suited(factories, settings, task_flags):
         stack[0] = replace(stack[0], values={**stack[0].values, **suited})
         settings |= _settings(task_flags, stack)
@@ -109,7 +115,7 @@ def _suited(
     A fallback has no say: the task is built before it is known.
     """
     slots = [slot for slot in ("training_dataset", "model") if settings[slot].source != FALLBACK]
-    wanted = (getattr(factories[slot], "task_defaults", {}) for slot in slots)
+    wanted = (asked(factories[slot], "task_defaults", slot, settings) for slot in slots)
     return {flag: value for each in wanted for flag, value in each.items() if flag in task_flags}
 
 
@@ -123,7 +129,9 @@ def _choose(slot: Slot, stack: list[Layer]) -> tuple[Setting, list[Layer]]:
             setting = _read(slot.name, parameter, layer)
             since = since if is_same_choice(slot.kind, setting.value, chosen.value) else position
             chosen = setting
-    return chosen, [layer.without(slot.owns) for layer in stack[:since]] + stack[since:]
+    kept = weight_flags(slot)  # as --weights outlasts a change of --model
+    lower = [layer.without(lambda f: slot.owns(f) and f not in kept) for layer in stack[:since]]
+    return chosen, lower + stack[since:]
 
 
 def _find(kind: str, flag: str, name: str, stack: Sequence[Layer], task: str) -> Component:

@@ -1,5 +1,6 @@
 """Name clashes that are not the user's to settle: in defaults, recipes and checkpoints."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -7,18 +8,18 @@ from runner.components.lookup import candidates
 from runner.components.registry import Component, components, plugin_of
 from runner.components.text import to_words
 from runner.config.config import DEFAULT, FALLBACK, Layer
-from runner.config.slots import slots_with
+from runner.config.slots import Slot, slots_with
 
 
-def settled(layer: Layer, task: Component) -> Layer:
+def settled(layer: Layer, task: Component, only: Sequence[Slot] | None = None) -> Layer:
     """The layer with each name qualified that has come to mean several things."""
     if layer.trusted and not layer.plugin and layer.source not in (DEFAULT, FALLBACK):
         return layer
     values = dict(layer.values)
-    for slot in slots_with(values):
+    for slot in slots_with(values) if only is None else only:
         if isinstance(values.get(slot.name), str):
             values[slot.name] = _meant(slot.kind, values[slot.name], layer, task)
-    if values.get("metrics"):
+    if values.get("metrics") and only is None:
         names = to_words(values["metrics"])
         values["metrics"] = tuple(_meant("metric", name, layer, task) for name in names)
     return replace(layer, values=values)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from runner.components.registry import components
 from runner.components.signature import REQUIRED, Parameter, parameters_of, takes_old_args
 from runner.task import Task
 
@@ -27,6 +28,10 @@ class Slot:
     repeatable: bool = False
     #: For a task that names none.
     default: str | None = None
+    #: Parameters that get no flag, since a strategy gives them to `Setup.build`.
+    given: tuple[str, ...] = ()
+    #: For a strategy's scheduler, the slot of its optimizer.
+    schedules: str | None = None
 
     @property
     def base(self) -> str:
@@ -47,7 +52,7 @@ class Slot:
         return flag == self.name or flag.startswith(f"{self.name}_")
 
     def flags_of(self, factory: Callable[..., Any], task: type[Task]) -> dict[str, Parameter]:
-        injected = (*INJECTED.get(self.kind, ()), *task.shared_options)
+        injected = (*INJECTED.get(self.kind, ()), *self.given, *task.shared_options)
         if self.kind != "dataset":  # which facts come from
             injected += tuple(task.facts)
         if self.kind == "dataset" and self.phase != "training":
@@ -95,7 +100,13 @@ def slots_with(flags: Iterable[str]) -> list[Slot]:
 
 def kind_chosen_by(flag: str) -> str | None:
     """The kind of component that a flag's value names, if it names any."""
-    slot = slot_of(flag)
-    if slot and slot.name == flag:
-        return slot.kind
-    return {"task": "task", "metrics": "metric"}.get(flag)
+    slots = [slot_of(flag), *(s for c in components("strategy") for s in declared_by(c.factory))]
+    kinds = (slot.kind for slot in slots if slot and slot.name == flag)
+    return next(kinds, {"task": "task", "metrics": "metric"}.get(flag))
+
+
+def declared_by(strategy: Any) -> list[Slot]:
+    slots = getattr(strategy, "slots", ())
+    return (
+        [slot for slot in slots if isinstance(slot, Slot)] if type(slots) in (list, tuple) else []
+    )

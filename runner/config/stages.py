@@ -9,7 +9,6 @@ from runner.components.text import to_text, to_words
 from runner.config.config import Config, Layer
 from runner.config.options import DEVICE_CHOICE, MODE, STARTING, UNSTORED
 from runner.config.resolve import STAGES, context_of, resolve
-from runner.config.slots import slot_of
 from runner.errors import UserError
 
 _MOST_STAGES = 1000
@@ -90,6 +89,7 @@ def stored_run(stages: Sequence[Stage], stored: Sequence[Mapping[str, Any]]) -> 
         return dict(stored[0])
     entries: list[dict[str, Any]] = [stages[0].length]
     for stage, now, before in zip(stages[1:], stored[1:], stored, strict=False):
+        slot_of = stage.config.slot_of
         differs = {flag for flag in now if flag not in before or before[flag] != now[flag]}
         # A flag of a class that a higher layer has replaced still restarts its slot.
         named = {f if f in now else getattr(slot_of(f), "name", f) for f in stage.flags}

@@ -20,9 +20,14 @@ _MOST_VALUES = 100_000
 _YAML_SPELLINGS = {"": None, "~": None, "null": None, ".inf": "inf", "-.inf": "-inf"}
 
 
-def parse_file(path: Path) -> Any:
+def read_yaml(path: Path) -> Any:
+    """Dicts, lists, text and None: numbers stay text. The `UserError` does not name the file."""
+    return parse_file(path, ".yaml")
+
+
+def parse_file(path: Path, language: str = "") -> Any:
     """Raises UserError, whose message does not name the file."""
-    parse = PARSERS.get(path.suffix.lower())
+    parse = PARSERS.get(language or path.suffix.lower())
     if parse is None:
         raise UserError(f"a config's name ends in {', '.join(PARSERS)}")
     try:

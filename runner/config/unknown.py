@@ -4,12 +4,12 @@ from runner.components.lookup import name_for
 from runner.components.registry import components
 from runner.components.signature import parameters_of
 from runner.config.config import Config
-from runner.config.slots import slot_of
+from runner.config.slots import declared_by
 from runner.errors import nearest
 
 
 def explain_unknown(flag: str, config: Config) -> str:
-    slot = slot_of(flag)
+    slot = config.slot_of(flag)
     if slot:
         chosen = f"--{slot.name} {config[slot.name] or 'none'}"
         shared = config.task_class.shared_options
@@ -40,6 +40,12 @@ def explain_unknown(flag: str, config: Config) -> str:
         if not factory:
             return f"no such flag, since this run has {chosen}"
         return f"no such flag; `runner {chosen} --help` lists those of {config[slot.name]}"
+    owners = [
+        c.name for c in components("strategy") if any(s.owns(flag) for s in declared_by(c.factory))
+    ]
+    if owners:
+        chosen = config["strategy"] or "none"
+        return f"it is a flag of --strategy {' and '.join(owners)}, but this run's is {chosen}"
     if tasks := [task.name for task in components("task") if flag in parameters_of(task.factory)]:
         return f"it is a flag of --task {' and '.join(tasks)}, but this run's is {config['task']}"
     match = nearest(flag, [*config.settings, "extends", "stages"])

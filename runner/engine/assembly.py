@@ -1,7 +1,7 @@
 """Building one stage's objects. Bad input is found here, before the folder has been touched."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,12 @@ from torch import nn
 from runner.callbacks.base import Callback
 from runner.components.recognition import EVENTS
 from runner.config.config import Config
+from runner.config.strategy_slots import as_main_optimizer
 from runner.console import console, notice, warn
-from runner.engine.build import build
+from runner.engine.build import build, speaking_of
 from runner.engine.checkpoints import Checkpoint
+from runner.engine.companions import Companions
+from runner.engine.defining_files import defining_files
 from runner.engine.devices import Devices
 from runner.engine.feed import Feed
 from runner.engine.folder import RunFolder
@@ -22,11 +25,13 @@ from runner.engine.metrics import build_metrics
 from runner.engine.model_and_loss import ModelAndLoss, Precision, needs_target
 from runner.engine.network import Network
 from runner.engine.optimizers import build_optimizer
+from runner.engine.optimizing import Optimizing
 from runner.engine.parts import Parts
 from runner.engine.plan import Plan
 from runner.engine.progress import Progress
 from runner.engine.randomness import seed_everything
 from runner.engine.schedule import Schedule
+from runner.engine.setting_up import set_up
 from runner.engine.updater import Updater
 from runner.engine.weights import build_model, freeze
 from runner.errors import UserError
@@ -74,18 +79,23 @@ def assemble(
         if metric.higher_is_better is not None
     }
     scored = [feed for name, feed in feeds.items() if name.startswith("validation")][:1]
-    if scored and not needs_target(config.factories["loss"]) and not scored[0].is_labelled():
+    if scored and not needs_target(config.factories["loss"]) and scored[0].example().target is None:
         directions = {}  # no metric can score it, so the loss picks the best checkpoint
     elif trains and config.metrics and not directions:
         notice("No metric has `higher_is_better`, so the loss picks the best checkpoint")
     chosen = [slot.name for slot in config.slots_of_kind("callback") if config[slot.name]]
     callbacks = {slot: _build_callback(config, slot, devices) for slot in chosen}
     folder = RunFolder(options.save, config["model"] or "", _role(config, list(datasets)))
-    parts = Parts(plan, config, task, devices, folder, feeds, network, directions, callbacks)
+    companions = Companions({"model": network})
+    parts = Parts(
+        plan, config, task, devices, folder, feeds, network, companions, directions, callbacks
+    )
     if not trains:
         return replace(parts, saved_predictions=saved)
     strategy = build(config, "strategy", devices) if config["strategy"] else None
-    return replace(parts, updater=_build_updater(parts, progress), strategy=strategy)
+    set_up(strategy, parts)
+    parts = replace(parts, strategy=strategy, files=defining_files(config))
+    return replace(parts, updater=_build_updater(parts, progress))
 
 
 def on_devices(
@@ -95,7 +105,9 @@ def on_devices(
     loss = None if options.inference else build(config, "loss", devices)
     module = ModelAndLoss(model, loss, task, _precision(config, devices))
     network = Network(module, devices, trains, freeze(model, options) if trains else [])
-    if options.compile:
+    if options.compile and trains and hasattr(config.factories["strategy"], "set_up"):
+        warn(f"--compile is left out, since --strategy {config['strategy']} reaches into the model")
+    elif options.compile:
         _compile(model, devices)
     return network
 
@@ -108,19 +120,40 @@ def _saved(folder: Path, task: Task, feed: Feed) -> Callable[[Batch], Any]:
 
 
 def _build_updater(parts: Parts, progress: Progress) -> Updater:
-    config, network = parts.config, parts.network
+    config, optimizers = parts.config, {}
     with console.section("Building the optimizer"):
-        optimizer = build_optimizer(config, network.module.model, network.trained_parameters())
-        epochs, steps = parts.plan.schedule_length(progress)
-        per_epoch = parts.feeds["training"].batching.steps()
-        schedule = Schedule(config, optimizer, epochs, steps, per_epoch, parts.higher_is_better)
-        follows_score = config.options.early_stop or schedule.unit == "metric"
-        if follows_score and not any(name.startswith("validation") for name in parts.feeds):
-            flag = "early_stop" if config.options.early_stop else "scheduler"
-            raise UserError(f"--{flag} {config[flag]} needs validation, and this run has none")
-        scheduled = f", {config['scheduler']} by {schedule.unit}" if config["scheduler"] else ""
-        notice(f"{config['optimizer']}{scheduled}; {steps:,} step{'s' * (steps != 1)}")
-        return Updater(config, network, optimizer, schedule, parts.devices)
+        for slot in (slot.name for slot in config.slots_of_kind("optimizer")):
+            parameters = parts.companions.parameters(slot)
+            if slot == "optimizer":
+                parameters = parts.network.trained_parameters() | parameters
+                optimizers[slot] = _optimizing(parts, progress, config, {slot: slot}, parameters)
+            elif parameters:
+                view, slots = as_main_optimizer(config, slot)
+                with speaking_of(slots):
+                    optimizers[slot] = _optimizing(parts, progress, view, slots, parameters)
+        return Updater(config, parts.network, optimizers, parts.devices)
+
+
+def _optimizing(
+    parts: Parts,
+    progress: Progress,
+    config: Config,
+    slots: Mapping[str, str],
+    parameters: Mapping[str, nn.Parameter],
+) -> Optimizing:
+    optimizer = build_optimizer(config, parts.network.module.model, parameters)
+    epochs, steps = parts.plan.schedule_length(progress)
+    per_epoch = parts.feeds["training"].batching.steps()
+    rises = parts.higher_is_better and not parts.stage_score
+    schedule = Schedule(config, optimizer, epochs, steps, per_epoch, rises)
+    follows_score = config.options.early_stop or schedule.unit == "metric"
+    if follows_score and not any(name.startswith("validation") for name in parts.feeds):
+        flag = "early_stop" if config.options.early_stop else "scheduler"
+        raise UserError(f"--{flag} {config[flag]} needs validation, and this run has none")
+    scheduled = f", {config['scheduler']} by {schedule.unit}" if config["scheduler"] else ""
+    whose = f"{slots['optimizer']}: " * (slots["optimizer"] != "optimizer")
+    notice(f"{whose}{config['optimizer']}{scheduled}; {steps:,} step{'s' * (steps != 1)}")
+    return Optimizing(config, slots, parameters, optimizer, schedule)
 
 
 def _build_callback(config: Config, slot: str, devices: Devices) -> Any:

@@ -11,8 +11,13 @@ from runner.engine.devices import Devices
 from runner.engine.world import World
 from runner.errors import UserError
 
-#: One process's samples for one step: each one's index, and the seed of its random choices.
-Picks = list[tuple[int, int]]
+
+@dataclass(frozen=True)
+class Picks:
+    """One process's samples for one step: each one's index, and the seed of its random choices."""
+
+    samples: list[tuple[int, int]]
+    step_seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,14 +63,19 @@ class Batching:
             return max(self.samples - skip, 0) // self.per_step
         return math.ceil(self.own_samples / self.per_call)
 
-    def picks(self, seed: int, epoch: int, skip: int) -> Iterator[Picks]:
+    def picks(
+        self, seed: int, epoch: int, skip: int, weights: np.ndarray | None = None
+    ) -> Iterator[Picks]:
         """A sample's place and seed depend on neither the batch size nor the processes."""
         generator = np.random.default_rng([seed, epoch])
         order = generator.permutation(self.size) if self.trains else np.arange(self.size)
+        if weights is not None:
+            order = generator.choice(self.size, self.size, p=weights / weights.sum())
         seeds = generator.integers(2**63, size=self.samples)
         # Every n-th for each process: none is repeated to even the shares out.
         stride = self.per_step if self.trains else self.per_call * self.world.size
         for step in range(self.steps(skip)):
             start = skip + step * stride
             own = slice(start + self.world.rank, min(start + stride, self.samples), self.world.size)
-            yield list(zip(order[own].tolist(), seeds[own].tolist(), strict=True))
+            samples = zip(order[own].tolist(), seeds[own].tolist(), strict=True)
+            yield Picks(list(samples), int(seeds[start]))

@@ -1,5 +1,8 @@
 """Calling the chosen constructors."""
 
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from runner.components.signature import REQUIRED, parameters_of, takes_old_args
@@ -66,3 +69,13 @@ def blamed(error: UserError, config: Config, slot: str) -> UserError:
         is_slot_flag = f"{slot}_{error.parameter}" in config.settings
         flag = f"--{slot}_{error.parameter}" if is_slot_flag else f"--{error.parameter}"
     return type(error)(f"{flag}: {error}")
+
+
+@contextmanager
+def speaking_of(slots: Mapping[str, str]) -> Iterator[None]:
+    """For code that knows only the usual slots: its errors name these in their place."""
+    try:
+        yield
+    except UserError as error:
+        usual = rf"(?<![\w/-])--({'|'.join(slots)})(?![a-z])"
+        raise UserError(re.sub(usual, lambda flag: f"--{slots[flag[1]]}", str(error))) from None

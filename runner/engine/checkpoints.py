@@ -1,4 +1,4 @@
-"""Checkpoint files: ours, flownet2-pytorch's, bare state dicts, and safetensors."""
+"""Checkpoint files: ours, flownet2-pytorch's, bare state dicts, safetensors, and plugins' own."""
 
 import pickle
 import re
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from runner.components.registry import components
 from runner.engine.safetensors_files import is_safetensors, read_safetensors
 from runner.errors import UserError
 from runner.files import write_whole
@@ -22,6 +23,7 @@ _OWN_PARTS: dict[str, tuple[Any, type]] = {
     "fallbacks": (list, str),
     "sources": (dict, str),
     "facts": (dict, str),
+    "files": (dict, str),
     "history": (list, dict),
     "scores": (dict, str),
     "training": (dict, str),
@@ -41,6 +43,7 @@ class Checkpoint:
         fallbacks: The dataset slots in `config` that the user did not fill.
         sources: The plugin of each component that the run named, by "kind/name".
         facts: What the data told the task, such as its classes.
+        files: By flag, the contents of those that define the model.
         history: The data that the weights were trained on, oldest first.
         scores: What result.json held.
         training: All else that it takes to go on.
@@ -58,6 +61,7 @@ class Checkpoint:
     scores: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, Any] = field(default_factory=dict)
 
     @property
     def is_resumed(self) -> bool:
@@ -109,7 +113,7 @@ def _load(path: Path) -> Any:
     if is_safetensors(start):
         return read_safetensors(path)
     if not start.startswith((_ZIP_MAGIC, _PICKLE_MAGIC)):
-        raise UserError(_what_it_is_instead(start))
+        return _of_a_plugin(path, start)
     try:
         with torch.serialization.safe_globals(_numpy_scalars()), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -127,6 +131,18 @@ def _load(path: Path) -> Any:
                 "save the model's state_dict() instead"
             ) from None
         raise UserError("the file is truncated or damaged, or is no PyTorch checkpoint") from None
+
+
+def weight_formats() -> list[Any]:
+    """The plugins', the latest first."""
+    return [component.factory() for component in reversed(components("format"))]
+
+
+def _of_a_plugin(path: Path, start: bytes) -> dict[str, Any]:
+    for each in weight_formats():
+        if each.recognises(path, start):
+            return {"runner_format": FORMAT, "history": [{"weights": path.name}], **each.read(path)}
+    raise UserError(_what_it_is_instead(start))
 
 
 def _what_it_is_instead(start: bytes) -> str:

@@ -6,16 +6,17 @@ from typing import Any
 
 from torch import nn
 
-from runner.config.config import Config
+from runner.config.config import Config, asked
 from runner.engine.checkpoints import Checkpoint
 from runner.engine.randomness import preserved_randomness
 
 
 def facts_in(checkpoint: Checkpoint | None, config: Config) -> dict[str, Any]:
-    """Those that it stores, or else those that its weights' shapes give away."""
+    """Those that it stores, or else those that its weights' shapes or the model's flags tell."""
     if checkpoint is None:
         return {}
     facts = checkpoint.facts or config.task_class.facts_of(checkpoint.weights)
+    facts = facts or dict(asked(config.factories["model"], "bare_facts", "model", config.settings))
     return {name: value for name, value in facts.items() if name in config.task_class.facts}
 
 

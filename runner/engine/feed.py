@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from operator import methodcaller
@@ -19,6 +19,7 @@ from runner.config.slots import Slot
 from runner.engine.batching import Batching, Picks
 from runner.engine.build import blamed
 from runner.engine.devices import Devices, usable_cores
+from runner.engine.mixture import members_of
 from runner.engine.randomness import preserved_randomness, seed_cpu
 from runner.errors import UserError
 from runner.samples import Batch, map_tensors, stack_by_shape, tensors_in
@@ -36,7 +37,7 @@ class Feed:
         self.dataset = dataset
         self.name = slot.data_name
         self.batching = Batching.of(len(dataset), phase, options, devices)
-        self._slot, self._config, self._device = slot, config, devices.main
+        self._slot, self._config, self._task, self._device = slot, config, task, devices.main
         self._fetcher = _Fetcher(dataset, task, phase, self.batching.per_call)
         self._plan = _Plan()
         self._closed = multiprocessing.RawValue(ctypes.c_bool, False)
@@ -54,22 +55,29 @@ class Feed:
             generator=torch.Generator(),  # or starting the workers would draw from the global one
         )
 
-    def steps(self, epoch: int = 0, skip: int = 0) -> Iterator[list[Batch]]:
+    def steps(
+        self, epoch: int = 0, skip: int = 0, feedback: Mapping[str, Any] | None = None
+    ) -> Iterator[list[Batch]]:
         """One pass on the device, without its first `skip` samples."""
-        self._plan.picks = partial(self.batching.picks, int(self._config.options.seed), epoch, skip)
+        weights, seed = None, int(self._config.options.seed)
+        if self.batching.trains:
+            members = [*members_of(self.dataset).values()]
+            weights = self._task.sampling_weights(members, feedback or {})
+        self._plan.picks = partial(self.batching.picks, seed, epoch, skip, weights)
         if self._device.type == "cuda":
             return _prefetched(self._fetched(), self._device)
         return ([batch.to(self._device) for batch in step] for step in self._fetched())
 
     def checksum(self) -> int:
         """Of the first sample, to tell a dataset that has moved from another one."""
-        (batch,) = self._checked(self._fetcher[[(0, 0)]])
+        batch = self.example()
         tensors = tensors_in((batch.inputs, batch.target))
         return zlib.crc32(b"".join(tensor.float().numpy().tobytes() for tensor in tensors))
 
-    def is_labelled(self) -> bool:
-        (batch,) = self._checked(self._fetcher[[(0, 0)]])
-        return batch.target is not None
+    def example(self) -> Batch:
+        """The first sample, alike in every process."""
+        (batch,) = self._checked(self._fetcher[Picks([(0, 0)])])
+        return batch
 
     def close(self) -> None:
         self._closed.value = True
@@ -124,9 +132,12 @@ class _Fetcher(Dataset[Any]):
         samples = []
         try:
             with nullcontext() if get_worker_info() else _as_in_a_worker():
-                for index, seed in picks:
+                for index, seed in picks.samples:
                     seed_cpu(seed)
-                    samples.append((index, self._task.prepare(self._dataset[index], self._phase)))
+                    sample = self._task.read_sample(
+                        self._dataset, index, self._phase, picks.step_seed
+                    )
+                    samples.append((index, sample))
         except UserError as error:
             return error  # raised, it would leave a worker with a traceback in its message
         starts = range(0, len(samples), self._per_call)

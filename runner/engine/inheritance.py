@@ -68,7 +68,9 @@ def importing_flags(values: Mapping[str, Any]) -> dict[str, list[str]]:
     """The settings that import code, which every command has to give for itself."""
     flags = {"plugin": to_words(values.get("plugin") or [])}
     flags |= {
-        f: [v] for f, v in values.items() if f == _slot(f) and isinstance(v, str) and "." in v
+        f: [v]
+        for f, v in values.items()
+        if isinstance(v, str) and "." in v and kind_chosen_by(f) not in (None, "task")
     }
     metrics = to_words(values.get("metrics") or [])
     flags["metrics"] = metrics if any("." in name for name in metrics) else []

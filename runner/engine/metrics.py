@@ -21,7 +21,8 @@ class Adapted:
     def __init__(self, name: str, config: Config, devices: Devices) -> None:
         factory = config.metrics[name]
         parameters = parameters_of(factory)
-        facts = {fact: value for fact, value in config.all_facts.items() if fact in parameters}
+        offered = config.all_facts | {f: config[f] for f in config.task_class.metric_options}
+        facts = {fact: value for fact, value in offered.items() if fact in parameters}
         if needed := [n for n, p in parameters.items() if p.default is REQUIRED and n not in facts]:
             raise UserError(
                 f"--metrics {name}: a metric is built without arguments, and this takes "
@@ -48,6 +49,9 @@ class Adapted:
     def pictures(self) -> dict[str, np.ndarray]:
         draw = getattr(self._metric, "draw_pictures", None)
         return draw() if draw else {}
+
+    def feedback(self) -> dict[str, Any]:
+        return dict(getattr(self._metric, "feedback", dict)())
 
     def compute(self) -> float | None:
         score = self._metric.compute()

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Literal
 
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 from torch.func import functional_call
 
 from runner.engine.half import in_half
+from runner.engine.layers import Taps
 from runner.samples import map_tensors
 from runner.task import Task
 
@@ -29,6 +32,23 @@ def extras_for(
     return extras if needs_target(loss) else {**extras, "inputs": inputs}
 
 
+@dataclass(frozen=True)
+class Request:
+    """What a call is to do besides the usual. DataParallel hands it whole to each GPU.
+
+    Args:
+        attached: Whether the prediction has gradients.
+        predicts: Whether there is one at all.
+        weights: Tensors to use in place of the parameters of these names.
+        taps: The layers whose outputs are wanted.
+    """
+
+    attached: bool = False
+    predicts: bool = True
+    weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    taps: Taps | None = None
+
+
 class ModelAndLoss(nn.Module):
     """Without a loss, or without a target that the loss needs, it only predicts."""
 
@@ -47,35 +67,40 @@ class ModelAndLoss(nn.Module):
         target: Any,
         extras: Mapping[str, torch.Tensor],
         rows: torch.Tensor,
-        attached: bool = False,
-    ) -> tuple[dict[str, torch.Tensor], Any]:
-        """Each loss repeated once per sample, and the prediction, with gradients if `attached`.
+        request: Request | None = None,
+    ) -> tuple[dict[str, torch.Tensor], Any, list[torch.Tensor]]:
+        """Each loss repeated once per sample, the prediction, and the tapped layers' outputs.
 
         DataParallel may cut ten samples into 3, 3, 3 and 1. It cuts `rows`, one entry per sample
         on the main device, alike, so the mean of the gathered losses weighs each replica rightly.
         """
-        output = map_tensors(_widened, self._run_model(inputs, rows.device.type))
+        request = request or Request()
+        output = map_tensors(_widened, self._run_model(inputs, rows.device.type, request.weights))
+        features, attached = request.taps.take() if request.taps else [], request.attached
         losses = {}
         if self.loss is not None and (target is not None or not needs_target(self.loss)):
             given = extras_for(self.loss, inputs, extras)
             losses = self._task.compute_loss(self.loss, output, target, given)
         with nullcontext() if attached else torch.no_grad():
-            prediction = self._task.prediction(output)
+            prediction = self._task.prediction(output) if request.predicts else None
         prediction = prediction if attached else map_tensors(torch.Tensor.detach, prediction)
-        return {label: loss.mean().expand(len(rows)) for label, loss in losses.items()}, prediction
+        repeated = {label: loss.mean().expand(len(rows)) for label, loss in losses.items()}
+        return repeated, prediction, features
 
-    def _run_model(self, inputs: Any, device_type: str) -> Any:
+    def _run_model(self, inputs: Any, device_type: str, weights: Mapping[str, torch.Tensor]) -> Any:
+        given = {name: new.to(attrgetter(name)(self.model)) for name, new in weights.items()}
         if self.precision == "half" and device_type == "cpu":
             # Most CPUs convolve halves some 60 times slower, so they are widened for each call.
-            call = _TaskCall(self.model, self._task)
-            widened = {name: _widened(weight) for name, weight in call.named_parameters()}
-            return functional_call(call, widened, (inputs,))
-        if self.precision == "half":
+            given = map_tensors(_widened, dict(self.model.named_parameters()) | given)
+        elif self.precision == "half":
             inputs = in_half(inputs)
         # Entered here, since DataParallel's threads would forget the type.
         dtype = _AUTOCAST.get(self.precision)
         with torch.autocast(device_type, dtype) if dtype else nullcontext():
-            return self._task.forward(self.model, inputs)
+            if not given:
+                return self._task.forward(self.model, inputs)
+            named = {f"model.{name}": weight for name, weight in given.items()}
+            return functional_call(_TaskCall(self.model, self._task), named, (inputs,))
 
 
 class _TaskCall(nn.Module):

@@ -1,8 +1,9 @@
 """A `ModelAndLoss` on its devices and in its precision."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runner.engine.devices import Devices
 from runner.engine.half import Fp32Copy, halve
-from runner.engine.model_and_loss import ModelAndLoss
+from runner.engine.layers import Taps
+from runner.engine.model_and_loss import ModelAndLoss, Request
 from runner.errors import UserError
 from runner.samples import Batch, map_tensors
+from runner.strategy import Outputs
 
 
 class Network:
@@ -39,7 +42,7 @@ class Network:
         self._always_in_eval = always_in_eval
         self._distributed = devices.world.size > 1
         self._group = devices.world.gpu_group if self._distributed and devices.gpus else None
-        self._take_from_leader([*module.parameters(), *module.buffers()])
+        self.take_from_leader([*module.parameters(), *module.buffers()])
 
         is_half = module.precision == "half"
         self.fp32_copy = Fp32Copy(module) if is_half and trains else None  # before any rounding
@@ -59,11 +62,18 @@ class Network:
                     find_unused_parameters=True,  # a head that the loss does not read
                 )
 
-    def __call__(self, batch: Batch, attached: bool = False) -> tuple[dict[str, torch.Tensor], Any]:
+    def __call__(self, batch: Batch) -> tuple[dict[str, torch.Tensor], Any]:
+        return self.run(batch, Request())[:2]
+
+    def run(self, batch: Batch, request: Request, layers: Sequence[str] = ()) -> Outputs:
+        taps = Taps(self.module.model, layers)
         wrapped = self._ddp if self._ddp and self.module.training else self._local
         rows = torch.empty(len(batch), device=self._devices.main)
         try:
-            losses, prediction = wrapped(batch.inputs, batch.target, batch.extras, rows, attached)
+            with taps.attached():
+                losses, *others = wrapped(
+                    batch.inputs, batch.target, batch.extras, rows, replace(request, taps=taps)
+                )
         except Exception as error:
             if "more than 1 value per channel when training" in str(error):
                 raise UserError(
@@ -72,7 +82,7 @@ class Network:
                 ) from None
             error.add_note("`runner check` with the same model and loss may say how to mend this.")
             raise
-        return {label: loss.mean() for label, loss in losses.items()}, prediction
+        return Outputs({label: loss.mean() for label, loss in losses.items()}, *others)
 
     def train(self) -> None:
         self.module.train()
@@ -83,11 +93,13 @@ class Network:
         """Around a forward and backward pass. Only a step's last one talks to other processes."""
         return self._ddp.no_sync() if self._ddp and more_follow else nullcontext()
 
-    def average_gradients(self) -> None:
-        """Do for the fp32 copy, once a step, what DDP does for any other model."""
-        if not (self.fp32_copy and self._distributed):
+    def average_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Do once a step what DDP does for its own: for the fp32 copy, and a strategy's modules."""
+        if not self._distributed:
             return
-        trained = list(self.trained_parameters().values())
+        shared = {*self.module.parameters()} if self._ddp else set()
+        if not (trained := [parameter for parameter in parameters if parameter not in shared]):
+            return
         gradients = [p.grad if p.grad is not None else torch.zeros_like(p) for p in trained]
         used = gradients[0].new_tensor([p.grad is not None for p in trained])
         flat = torch.cat([used, *(gradient.flatten() for gradient in gradients)])
@@ -107,7 +119,7 @@ class Network:
         try:
             for name, weight in weights.items():
                 state[name].copy_(weight)
-            self._take_from_leader(list(self.module.buffers()))  # statistics drift apart
+            self.take_from_leader(list(self.module.buffers()))  # statistics drift apart
             with torch.no_grad():
                 yield
         finally:
@@ -126,6 +138,6 @@ class Network:
         copy_of = self.fp32_copy.copy_of if self.fp32_copy else {}
         return map_tensors(lambda tensor: copy_of.get(tensor, tensor).detach(), state)
 
-    def _take_from_leader(self, tensors: Sequence[torch.Tensor]) -> None:
+    def take_from_leader(self, tensors: Sequence[torch.Tensor]) -> None:
         for tensor in tensors if self._distributed else ():
             dist.broadcast(tensor.detach(), src=0, group=self._group)

@@ -13,6 +13,8 @@ from runner.errors import UserError
 
 #: Marks the optimizer's group of biases and norms.
 NO_DECAY = "no_decay"
+#: Marks a group of biases alone, which a scheduler asks for with `separates_biases`.
+BIASES = "biases"
 
 
 def build_optimizer(
@@ -32,6 +34,8 @@ def build_optimizer(
             {"params": [parameter for parameter in groups if parameter.ndim > 1]},
             {"params": [p for p in groups if p.ndim <= 1], "weight_decay": 0.0, NO_DECAY: True},
         ]
+    if getattr(config.factories["scheduler"], "separates_biases", False):
+        groups = _biases_apart(groups, {p for n, p in parameters.items() if n.endswith(".bias")})
     optimizer: torch.optim.Optimizer = build(config, "optimizer", params=groups)
     if isinstance(optimizer, torch.optim.SparseAdam):
         owners = [module for module in model.modules() if [*module.parameters(recurse=False)]]
@@ -39,6 +43,16 @@ def build_optimizer(
             raise UserError(f"{chosen}: it takes only sparse gradients, and the model's are dense")
     trial_state(config, device)
     return optimizer
+
+
+def _biases_apart(groups: list[Any], biases: set[nn.Parameter]) -> list[Any]:
+    *first, last = groups if isinstance(groups[0], dict) else [{"params": groups}]
+    others = last | {"params": [p for p in last["params"] if p not in biases]}
+    return [
+        *first,
+        others,
+        last | {"params": [p for p in last["params"] if p in biases], BIASES: True},
+    ]
 
 
 def trial_state(config: Config, device: torch.device) -> set[str]:

@@ -8,10 +8,11 @@ from pathlib import Path
 from runner.config.config import DEFAULT, Config, Layer
 from runner.config.files import default_folder, read_config, with_config_files
 from runner.config.options import Options
-from runner.config.resolve import STAGES, resolve_options
+from runner.config.resolve import STAGES, load_plugins, resolve_options
 from runner.config.stages import Stage, resolve_stages
 from runner.console import notice, warn
 from runner.engine.checkpoints import Checkpoint, read_checkpoint
+from runner.engine.defining_files import with_own_files
 from runner.engine.folder import checkpoint_in, holds_training_run, no_checkpoint_in
 from runner.engine.inheritance import inherited_layers, needing_imports
 from runner.engine.progress import Progress, how_to_go_on, run_is_over
@@ -54,7 +55,8 @@ def configure(given: Sequence[Layer], world: World) -> Origin:
             return _start_again([*defaults, *users], options, world)
         return _origin([*defaults, *layers], None, world)
 
-    checkpoint = read_checkpoint(path, flag)
+    load_plugins(layers)  # which may bring its format
+    checkpoint = with_own_files(read_checkpoint(path, flag))
     if options.resume and _is_saved_beside(checkpoint, options):
         defaults.append(Layer(str(path), {"save": path.parent}))
     try:

@@ -7,6 +7,7 @@ import torch
 
 from runner.callbacks.base import broadcast_to
 from runner.config.config import Config
+from runner.engine.companions import Companions
 from runner.engine.devices import Devices
 from runner.engine.feed import Feed
 from runner.engine.folder import RunFolder
@@ -29,6 +30,7 @@ class Parts:
         callbacks: Those that the user chose, by slot.
         updater: None unless the run trains.
         strategy: None for the supervised step.
+        files: By flag, those that the model was built from.
         saved_predictions: By feed, what stands for the network under `--predictions`.
     """
 
@@ -39,15 +41,22 @@ class Parts:
     folder: RunFolder
     feeds: Mapping[str, Feed]
     network: Network
+    companions: Companions
     directions: Mapping[str, bool]
     callbacks: Mapping[str, Any]
     updater: Updater | None = None
     strategy: Strategy | None = None
+    files: Mapping[str, str] = field(default_factory=dict)
     saved_predictions: Mapping[str, Callable[[Batch], Any]] = field(default_factory=dict)
 
     @property
     def higher_is_better(self) -> bool:
         return next(iter(self.directions.values()), False)
+
+    @property
+    def stage_score(self) -> str | None:
+        """The strategy's own score, if that is what steers this stage."""
+        return getattr(self.strategy, "stage_score", None)
 
     def main_score(self, progress: Progress) -> str | None:
         """The first metric's name, or else the loss's label once that is known."""
@@ -65,6 +74,8 @@ class Parts:
         weights: dict[str, torch.Tensor] = {}
         for callback in self.callbacks.values():
             weights |= getattr(callback, "published_weights", dict)()
+        if self.strategy and hasattr(self.strategy, "publish"):
+            weights |= self.strategy.publish(self.network.weights() | weights)
         return weights
 
     def close(self) -> None:
@@ -75,7 +86,9 @@ class Parts:
     def free_memory(self) -> None:
         """Make room on the device for the next stage. These parts are of no use afterwards."""
         assert self.updater
-        self.updater.optimizer.state.clear()
+        for each in self.updater.optimizers.values():
+            each.optimizer.state.clear()
+        self.companions.networks.clear()
         for parameter in [
             *self.network.module.parameters(),
             *self.network.trained_parameters().values(),

@@ -47,8 +47,8 @@ class Plan:
         for stored in self.stored:
             stored[flag] = value
 
-    def foresee(self, progress: Progress) -> Progress:
-        return foresee(self.stages, self.batchings, progress, last=len(self.stages) - 1)
+    def foresee(self, progress: Progress, last: int = -1) -> Progress:
+        return foresee(self.stages, self.batchings, progress, last % len(self.stages))
 
     def schedule_length(self, progress: Progress) -> tuple[int, int]:
         """The epochs and steps from the schedule's start to the next stage that sets its own."""

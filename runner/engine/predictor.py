@@ -1,6 +1,5 @@
 """A model as a run would have it, for commands and programs that bring their own inputs."""
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from runner.engine.facts import facts_in
 from runner.engine.origin import Origin, configure
 from runner.engine.published import offered_for
 from runner.engine.randomness import preserved_randomness, seed_everything
-from runner.engine.weights import build_model
+from runner.engine.weights import build_model, digest_of
 from runner.engine.world import World
 from runner.errors import UserError
 from runner.samples import Batch, map_tensors, tensors_in
@@ -57,7 +56,7 @@ class Predictor:
         self.settings: dict[str, Any] = {flag: to_plain(config[flag]) for flag in flags}
         self.facts = facts_in(origin.checkpoint, config)
         self.weights_file: Path | None = origin.checkpoint.path if origin.checkpoint else None
-        self.weights_sha256 = _digest(self.model)
+        self.weights_sha256 = digest_of(self.model)
         self.device = devices.main
         self._network = on_devices(self.model, config, self.task, devices, trains=False)
         self._network.module.eval()
@@ -93,10 +92,3 @@ def _published(origin: Origin, layers: Sequence[Layer]) -> Origin:
     if not offered_for(origin.config):
         return origin
     return configure([Layer("no weights being named", {"pretrained": True}), *layers], World())
-
-
-def _digest(model: torch.nn.Module) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors_in(model.state_dict()):
-        digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()

@@ -37,9 +37,10 @@ def profile(parts: Parts) -> None:
             with timer("loading"):
                 batches = next(steps)
             with timer("step"):
-                take_step(parts, batches, next(numbers), timer)
+                take_step(parts, batches, next(numbers), timer=timer)
 
     parts.network.train()
+    parts.companions.set_training(True)
     take_steps(_WARM_UP_STEPS)
     seconds.clear()
     take_steps(_TIMED_STEPS)  # without the tracer, which slows small operations down

@@ -29,6 +29,8 @@ class Progress:
         to_beat: The best main score in this stage, with its sign turned so that lower is better.
         stale: How many validations in a row have not beaten it.
         history: The data that the weights have been trained on.
+        feedback: What the metrics have told the task, for its choice of samples.
+        stage_best: The step of this stage's best validation, once it has had one.
     """
 
     epoch: int = 0
@@ -45,6 +47,8 @@ class Progress:
     to_beat: float = math.inf
     stale: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)
+    feedback: dict[str, Any] = field(default_factory=dict)
+    stage_best: int | None = None
 
     @classmethod
     def after_epoch(cls, epoch: int) -> "Progress":
@@ -61,7 +65,7 @@ class Progress:
         self.stage_start = (self.epoch, self.step)
         if stage.sets_schedule:
             self.schedule_start = self.stage_start
-        self.to_beat, self.stale = math.inf, 0
+        self.to_beat, self.stale, self.stage_best = math.inf, 0, None
 
     def result(self, main_score: str | None) -> dict[str, Any]:
         """What result.json holds."""

@@ -94,7 +94,8 @@ def _set_up(origin: Origin, world: World) -> Parts:
             was = checkpoint.training.get("samples_per_step")
             if was != (now := parts.feeds["training"].batching.per_step):
                 warn(f"the effective batch size was {was} and is now {now}")
-            notice(f"Going on from step {progress.step}, at learning rate {parts.updater.rate:.3g}")
+            rate = parts.updater.rates()["lr"]
+            notice(f"Going on from step {progress.step}, at learning rate {rate:.3g}")
     return parts
 
 

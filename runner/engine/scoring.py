@@ -40,7 +40,7 @@ class Scorer:
     def validate(self, progress: Progress) -> float | None:
         """Score the validation sets and run the inference set, as far as the run has them.
 
-        Returns the main score, if there is one.
+        Returns the score that steers the stage, if there is one.
         """
         parts = self.parts
         feeds = [feed for name, feed in parts.feeds.items() if name != "training"]
@@ -48,6 +48,7 @@ class Scorer:
             return None
         # Training goes on alike however often it is validated.
         randomness = random_state(parts.devices)
+        parts.companions.set_training(False)
         try:
             with parts.network.scoring(parts.published_weights()):
                 records = [self._run_pass(feed, progress) for feed in feeds]
@@ -79,7 +80,7 @@ class Scorer:
                 progress.bests[name] = progress.last
         main = parts.main_score(progress)
         self.callbacks.scored(progress.result(main))
-        return scores.get(main or "") if validations else None
+        return scores.get(parts.stage_score or main or "") if validations else None
 
     def _scores_of(self, record: Record) -> dict[str, float]:
         own = {label: value for label, value in record.values.items() if label != "load"}
@@ -138,6 +139,8 @@ class Scorer:
                 metric.merge(other.metrics[name])
             if (score := metric.compute()) is not None:
                 values[name] = score
+            if feed.name == "validation" and progress.owes_validation:  # a baseline steers nothing
+                progress.feedback = progress.feedback | metric.feedback()
         values |= {label: mean for label, mean in means.items() if label not in total.metrics}
         pictures = {k: v for metric in total.metrics.values() for k, v in metric.pictures().items()}
         series, step = series_of(rows), progress.step
@@ -155,6 +158,7 @@ class Scorer:
     ) -> None:
         scorers: list[Metric | Report] = [*own.metrics.values(), *filter(None, [own.report])]
         saved = self.parts.saved_predictions.get(feed.name)
+        own_scores = getattr(self.parts.strategy, "validation_scores", None)
         for load_time, batches in timed(feed.steps()):
             if self.stop.signal_number:
                 raise Interrupted(f"stopped during {feed.name}", 128 + self.stop.signal_number)
@@ -165,6 +169,8 @@ class Scorer:
                     scorer.update(prediction, batch)
                 if writer:
                     writer.write(prediction, batch)
+                if own_scores and feed.name != "inference":
+                    losses = losses | own_scores(self.parts.companions, batch)
                 window.add(losses | {"load": load_time}, [batch])
                 predictions.append(prediction)
             self.callbacks.batch_finished(step, batches, predictions)

@@ -38,6 +38,7 @@ def snapshot(parts: Parts, progress: Progress, randomness: Sequence[Any]) -> dic
         "fallbacks": parts.config.fallbacks,
         "sources": {k: v for s in parts.plan.stages for k, v in s.config.sources().items()},
         "facts": dict(parts.config.facts),
+        "files": dict(parts.files),
         "history": [entry for entry in progress.history if entry.get("steps") != 0],
         "scores": progress.result(main),
         "training": {
@@ -49,6 +50,7 @@ def snapshot(parts: Parts, progress: Progress, randomness: Sequence[Any]) -> dic
             "updater": parts.updater.state_dict(),
             "loss": loss.state_dict() if isinstance(loss, nn.Module) else {},
             "callbacks": {slot: each.state_dict() for slot, each in parts.stateful().items()},
+            "companions": parts.companions.state_dict(),
             "random": list(randomness),
         },
     }
@@ -77,6 +79,8 @@ def link_aliases(parts: Parts, progress: Progress) -> None:
     for name, best in progress.bests.items():
         if best["step"] == progress.step:
             link(folder.latest, parts.best_path(name, progress))
+    if len(parts.plan.stages) > 1 and progress.stage_best == progress.step:
+        link(folder.latest, folder.best(f"stage{progress.stage + 1}"))
     ends_epoch = not progress.position or stage_is_over(parts.plan.stages, progress)
     if keep and progress.step and ends_epoch:
         link(folder.latest, folder.of_epoch(progress.latest_epoch))
@@ -121,6 +125,7 @@ def restore_state(
             changed,
             new_optimizer="optimizer" in changed or (new_stage and stage.sets_optimizer),
             new_schedule=new_stage and stage.sets_schedule,
+            anew=parts.companions.load_state_dict(training.get("companions", {})),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(

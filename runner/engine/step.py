@@ -1,6 +1,6 @@
 """One training step: what a strategy asks for, over accumulated batches and processes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,62 +9,93 @@ import torch
 from runner.engine.parts import Parts
 from runner.errors import UserError
 from runner.samples import Batch, map_tensors
-from runner.strategy import Losses, Strategy
+from runner.strategy import Losses, Outputs, Strategy
 
 Timer = Callable[[str], AbstractContextManager[Any]]
-_Outcome = tuple[dict[str, Any], list[Any]]
+_MAIN = "optimizer"
 
 
 def take_step(
-    parts: Parts, batches: list[Batch], number: int, timer: Timer = nullcontext
-) -> _Outcome:
+    parts: Parts, batches: list[Batch], number: int, share: float = 0, timer: Timer = nullcontext
+) -> tuple[dict[str, Any], list[Any]]:
     """Returns the batches' mean losses, and their predictions."""
-    step = _Step(parts, batches, number, timer)
+    step = _Step(parts, batches, number, share, timer)
     (parts.strategy or Strategy()).take_step(step)
-    if not step.outcomes:
+    if not step.losses:
         raise UserError(f"--strategy {parts.config['strategy']}: it never called step.update")
-    return step.outcomes[0]  # any later one is from weights that have moved already
+    others = {label: v for label, v in step.other_values.items() if label not in step.losses}
+    return step.losses | others, step.predictions
 
 
 class _Step:
-    def __init__(self, parts: Parts, batches: list[Batch], number: int, timer: Timer) -> None:
-        self.number, self.model = number, parts.network.module.model
-        self.outcomes: list[_Outcome] = []
+    """Of each value the first is kept: any later one is from weights that have moved already."""
+
+    def __init__(
+        self, parts: Parts, batches: list[Batch], number: int, share: float, timer: Timer
+    ) -> None:
+        self.number, self.share, self.model = number, share, parts.network.module.model
+        self.losses: dict[str, Any] = {}
+        self.other_values: dict[str, Any] = {}
+        self.predictions: list[Any] = []
         self._parts, self._batches, self._timer = parts, batches, timer
-        self._predictions: list[Any] = []
+        self._of_this_batch: list[Any] = []
 
     def forward(self, batch: Batch) -> tuple[dict[str, torch.Tensor], Any]:
-        losses, prediction = self._parts.network(batch, attached=bool(self._parts.strategy))
-        if not (losses or self._parts.strategy):  # a strategy may have losses of its own
-            parts = self._parts
+        parts = self._parts
+        if parts.strategy:  # which may have losses of its own
+            return self.run(batch)[:2]
+        losses, prediction = parts.network(batch)
+        if not losses:
             sample = parts.task.describe_sample(parts.feeds["training"].dataset, batch.indices[0])
             raise UserError(
                 f"--loss {parts.config['loss']} needs ground truth, and training sample {sample} "
                 "has none"
             )
-        self._predictions.append(map_tensors(torch.Tensor.detach, prediction))
+        self._of_this_batch.append(prediction)
         return losses, prediction
 
-    def update(self, losses_of: Callable[[Batch], Losses]) -> None:
-        parts = self._parts
-        assert parts.updater
-        if parts.updater.update(lambda: self._run_backward(losses_of)):
-            for callback in parts.callbacks.values():
-                if hasattr(callback, "weights_updated"):
-                    callback.weights_updated(parts.network.weights())
+    def run(
+        self,
+        batch: Batch,
+        model: str = "model",
+        layers: Sequence[str] = (),
+        weights: Mapping[str, torch.Tensor] | None = None,
+    ) -> Outputs:
+        outputs = self._parts.companions.run(batch, model, layers, weights)
+        if model == "model":
+            self._of_this_batch.append(map_tensors(torch.Tensor.detach, outputs.prediction))
+        return outputs
 
-    def _run_backward(self, losses_of: Callable[[Batch], Losses]) -> torch.Tensor:
+    def update(self, losses_of: Callable[[Batch], Losses], *optimizers: str) -> None:
+        parts, slots = self._parts, optimizers or (_MAIN,)
+        assert parts.updater
+        with parts.companions.training_only(slots):
+            moved = parts.updater.update(lambda: self._run_backward(losses_of, slots), slots)
+        for callback in parts.callbacks.values() if moved and _MAIN in slots else ():
+            if hasattr(callback, "weights_updated"):
+                callback.weights_updated(parts.network.weights())
+
+    def measure(self, values_of: Callable[[Batch], Mapping[str, Any]]) -> None:
+        with torch.no_grad():
+            self._keep(self._means([values_of(batch) for batch in self._batches]))
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        return self._parts.network.weights()
+
+    def _run_backward(
+        self, losses_of: Callable[[Batch], Losses], slots: Sequence[str]
+    ) -> torch.Tensor:
         parts, batches = self._parts, self._batches
         assert parts.updater
-        batching, own_samples = parts.feeds["training"].batching, sum(map(len, batches))
-        means: dict[str, Any] = {}
-        predictions = []
+        batching = parts.feeds["training"].batching
+        rows, predictions = [], []
         for batch in batches:
-            self._predictions.clear()
+            self._of_this_batch.clear()
             with parts.network.accumulating(more_follow=batch is not batches[-1]):
                 with self._timer("forward"):
                     losses = losses_of(batch)
-                if not (self._predictions and isinstance(losses, Mapping) and losses):
+                has_run = self._of_this_batch or _MAIN not in slots
+                if not (has_run and isinstance(losses, Mapping) and losses):
                     raise UserError(
                         f"--strategy {parts.config['strategy']}: the function that step.update "
                         "gets must call step.forward, and return a dict of losses by label"
@@ -73,10 +104,24 @@ class _Step:
                 share = len(batch) * batching.world.size / batching.per_step
                 with self._timer("backward"):
                     parts.updater.backward(next(iter(losses.values())) * share)
-            for label, loss in losses.items():
-                value = torch.as_tensor(loss).detach()
-                means[label] = means.get(label, 0) + value * (len(batch) / own_samples)
-            predictions.append(self._predictions[0])
-        self.outcomes.append((means, predictions))
+            rows.append(map_tensors(torch.Tensor.detach, losses))
+            predictions += self._of_this_batch[:1]
+        means = self._means(rows)
+        if _MAIN not in slots:
+            self._keep(means)
+        elif not self.losses:
+            self.losses, self.predictions = means, predictions
         objective: torch.Tensor = next(iter(means.values()))
         return objective
+
+    def _keep(self, values: dict[str, Any]) -> None:
+        self.other_values |= {k: v for k, v in values.items() if k not in self.other_values}
+
+    def _means(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        means: dict[str, Any] = {}
+        samples, device = sum(map(len, self._batches)), self._parts.devices.main
+        for row, batch in zip(rows, self._batches, strict=True):
+            for label, value in row.items():
+                share = torch.as_tensor(value, device=device) * (len(batch) / samples)
+                means[label] = means.get(label, 0) + share
+        return means

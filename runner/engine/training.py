@@ -51,18 +51,25 @@ class Trainer:
         current = Pass(
             "training", epoch, last_epoch, progress.step, batching.own_samples, steps, steps - left
         )
+        schedule_start, stage_start = progress.schedule_start[1], progress.stage_start[1]
+        schedule_steps = parts.plan.schedule_length(progress)[1]
+        stage_steps = parts.plan.foresee(progress, progress.stage).step - stage_start
+        tell_loss = getattr(parts.network.module.loss, "training_progressed", lambda share: None)
         parts.network.train()
+        parts.companions.set_training(True)
         window, start = Window(), time.perf_counter()
         with during(self._callbacks, current):
             for load_time, batches in timed(self._steps(epoch, window)):
                 if self._agreed_signal():
                     break
-                rate = self._updater.rate
-                losses, predictions = take_step(parts, batches, progress.step + 1)
+                rates, number = self._updater.rates(), progress.step + 1
+                tell_loss((progress.step - schedule_start) / schedule_steps)
+                share = (number - stage_start) / stage_steps
+                losses, predictions = take_step(parts, batches, number, share)
                 progress.step += 1
                 progress.position += batching.per_step
                 progress.history[-1]["steps"] += 1
-                window.add(losses | {"lr": rate, "load": load_time}, batches)
+                window.add(losses | rates | {"load": load_time}, batches)
                 self._callbacks.batch_finished(progress.step, batches, predictions)
                 if stage_is_over(self._stages, progress):
                     break
@@ -75,14 +82,14 @@ class Trainer:
             self._log(window, epoch)
         if not batching.steps(progress.position):
             progress.epoch, progress.position = epoch, 0
-            self._updater.schedule.count("epoch")
+            self._updater.count_epoch()
             self._callbacks.epoch_finished(epoch, time.perf_counter() - start)
 
     def _steps(self, epoch: int, window: Window) -> Iterator[list[Batch]]:
         """A bad file costs no finished step. Several processes could not agree to save here."""
         progress = self._progress
         try:
-            yield from self._feed.steps(epoch, skip=progress.position)
+            yield from self._feed.steps(epoch, progress.position, progress.feedback)
         except UserError as error:
             if self._world.size > 1 or not progress.position or self._options.no_checkpoints:
                 raise
@@ -140,8 +147,12 @@ class Trainer:
         progress = self._progress
         score = Scorer(self._parts, self._callbacks, self._stop).validate(progress)
         if score is not None and progress.owes_validation:
-            self._updater.schedule.validated(score)
-            signed = -score if self._parts.higher_is_better else score
+            self._updater.validated(score)
+            rises = self._parts.higher_is_better and not self._parts.stage_score
+            signed = -score if rises else score
+            progress.stage_best = (
+                progress.step if signed < progress.to_beat else progress.stage_best
+            )
             progress.stale = 0 if signed < progress.to_beat else progress.stale + 1
             progress.to_beat = min(progress.to_beat, signed)
             if stops_early(self._stages[progress.stage], progress):

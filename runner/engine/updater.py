@@ -1,8 +1,6 @@
-"""From a loss to new weights: scaling, clipping and the optimizer's step."""
+"""From a loss to new weights: scaling, clipping and the optimizers' steps."""
 
-import copy
-import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,82 +9,98 @@ from runner.config.config import Config
 from runner.console import notice
 from runner.engine.devices import Devices
 from runner.engine.network import Network
-from runner.engine.optimizers import NO_DECAY, trial_state
-from runner.engine.schedule import Schedule
+from runner.engine.optimizing import Optimizing
 from runner.errors import UserError
 
 
 class Updater:
+    """`optimizers` are by slot: the model's, and then a strategy's. They share a loss scale."""
+
     def __init__(
         self,
         config: Config,
         network: Network,
-        optimizer: torch.optim.Optimizer,
-        schedule: Schedule,
+        optimizers: Mapping[str, Optimizing],
         devices: Devices,
     ) -> None:
         options = config.options
-        self.optimizer, self.schedule = optimizer, schedule
-        self._config, self._network, self._device = config, network, devices.main
-        self._parameters = network.trained_parameters()
+        self.optimizers, self._config, self._network = optimizers, config, network
         scales = options.fp16 or options.amp == "fp16"
         self._scaler = torch.amp.GradScaler(devices.main.type, options.fp16_scale, enabled=scales)
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        self._reevaluates = closure is not None and closure.default is closure.empty  # LBFGS
-        if self._reevaluates and (scales or devices.world.size > 1):
-            obstacle = "fp16 cannot scale" if scales else "several processes cannot do in step"
-            raise UserError(
-                f"--optimizer {config['optimizer']}: it evaluates the loss several times in a "
-                f"step, which {obstacle}"
-            )
+        obstacles = {
+            "fp16 cannot scale": scales,
+            "several processes cannot do in step": devices.world.size > 1,
+            "a strategy with several optimizers cannot follow": len(optimizers) > 1,
+        }
+        for slot, each in optimizers.items():
+            if each.reevaluates and (obstacle := next(filter(obstacles.get, obstacles), None)):
+                raise UserError(
+                    f"--{slot} {config[slot]}: it evaluates the loss several times in a step, "
+                    f"which {obstacle}"
+                )
 
-    @property
-    def rate(self) -> float:
-        return float(self.optimizer.param_groups[0]["lr"])
+    def rates(self) -> dict[str, float]:
+        """As "lr", and as "d_lr" for --d_optimizer."""
+        return {
+            f"{slot.removesuffix('optimizer')}lr": o.rate for slot, o in self.optimizers.items()
+        }
 
     def backward(self, loss: torch.Tensor) -> None:
         self._scaler.scale(loss).backward()
         if self._network.fp32_copy:
             self._network.fp32_copy.take_gradients()
 
-    def update(self, run_backward: Callable[[], torch.Tensor]) -> bool:
-        """One step. False if the gradients overflowed, and nothing moved.
+    def update(self, run_backward: Callable[[], torch.Tensor], slots: Sequence[str]) -> bool:
+        """One step of these optimizers. False if the gradients overflowed.
 
         Args:
             run_backward: Calls `backward` once or more, and returns the whole loss.
         """
+        if unknown := [slot for slot in slots if slot not in self.optimizers]:
+            raise UserError(
+                f"--strategy: it steps {unknown[0]}, which has been given nothing to train"
+            )
+        chosen = [self.optimizers[slot] for slot in slots]
 
         def compute_gradients() -> Any:
-            self.optimizer.zero_grad()
+            for each in chosen:
+                each.optimizer.zero_grad()
             loss = run_backward()
-            self._network.average_gradients()
-            self._scaler.unscale_(self.optimizer)
-            if limit := self._config.options.gradient_clip:
-                torch.nn.utils.clip_grad_norm_(self._parameters.values(), limit)
+            for each in chosen:
+                self._network.average_gradients(each.parameters.values())
+                self._scaler.unscale_(each.optimizer)
+                if limit := self._config.options.gradient_clip:
+                    torch.nn.utils.clip_grad_norm_(each.parameters.values(), limit)
             return loss
 
-        if self._reevaluates:
-            self.optimizer.step(compute_gradients)
+        scale = self._scaler.get_scale()
+        if chosen[0].reevaluates:
+            chosen[0].optimizer.step(compute_gradients)
         else:
             compute_gradients()
-            scale = self._scaler.get_scale()
-            self._scaler.step(self.optimizer)
+            for each in chosen:
+                self._scaler.step(each.optimizer)
             self._scaler.update()
-            if self._scaler.get_scale() < scale:
-                notice(f"The gradients overflowed: skipped a step, loss scale now {scale / 2:g}")
-                return False
-        if self._network.fp32_copy:
+        if self._network.fp32_copy and "optimizer" in slots:
             self._network.fp32_copy.update_model()
-        self.schedule.count("step")
+        if self._scaler.get_scale() < scale:
+            notice(f"The gradients overflowed: skipped a step, loss scale now {scale / 2:g}")
+            return False
+        for each in chosen:
+            each.schedule.count("step")
         return True
 
+    def count_epoch(self) -> None:
+        for each in self.optimizers.values():
+            each.schedule.count("epoch")
+
+    def validated(self, score: float) -> None:
+        for each in self.optimizers.values():
+            each.schedule.validated(score)
+
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "optimizer": self.optimizer.state_dict(),
-            "names": self._names(),
-            "schedule": self.schedule.state_dict(),
-            "scaler": self._scaler.state_dict(),
-        }
+        others = {slot: each.state_dict() for slot, each in self.optimizers.items()}
+        return {**others.pop("optimizer"), "scaler": self._scaler.state_dict(), "others": others}
 
     def load_state_dict(
         self,
@@ -94,44 +108,19 @@ class Updater:
         changed: Collection[str],
         new_optimizer: bool,
         new_schedule: bool,
+        anew: Sequence[str] = (),
     ) -> None:
-        """Go on from `state`, with the present values of the flags in `changed`."""
+        """Go on from `state`.
+
+        Args:
+            changed: The flags that have new values since.
+            new_optimizer: Whether the model's starts over.
+            new_schedule: Whether all schedules do.
+            anew: How the names start of parameters that have been replaced.
+        """
         if state["scaler"] and "fp16_scale" not in changed:
             self._scaler.load_state_dict(state["scaler"])
-        if not new_optimizer:
-            self._load_optimizer(state["optimizer"], state["names"], changed)
-        if new_schedule:
-            self.schedule.start_over()
-        else:
-            self.schedule.load_state_dict(state["schedule"], changed)
-
-    def _names(self) -> list[str]:
-        """The parameters' names, in the order in which the optimizer's state numbers them."""
-        name_of = {parameter: name for name, parameter in self._parameters.items()}
-        return [name_of[p] for group in self.optimizer.param_groups for p in group["params"]]
-
-    def _load_optimizer(
-        self, stored: dict[str, Any], names: list[str], changed: Collection[str]
-    ) -> None:
-        """By name, so that it carries over when other parameters are frozen than before."""
-        merged, present = self.optimizer.state_dict(), self._names()
-        by_name = {names[number]: state for number, state in stored["state"].items()}
-        slot = self._config.slots["optimizer"]
-        given_anew = [self._config.settings[f].parameter.name for f in changed if slot.owns(f)]
-        # A flag such as amsgrad calls for more state, and LBFGS has one for all parameters.
-        needed = trial_state(self._config, self._device) if given_anew else set()
-        lacks_state = any(needed - state.keys() for state in by_name.values())
-        if lacks_state or (self._reevaluates and names != present):
-            notice("The optimizer's state does not fit its new settings, and starts anew")
-        else:
-            # Copied, or the optimizer would keep the checkpoint's file mapped for the whole run.
-            merged["state"] |= {
-                number: copy.deepcopy(by_name[name])
-                for number, name in enumerate(present)
-                if name in by_name
-            }
-        for number, group in enumerate(merged["param_groups"]):
-            kept = {k: group[k] for k in ("params", "weight_decay", *given_anew) if k in group}
-            earlier = stored["param_groups"][min(number, len(stored["param_groups"]) - 1)]
-            group.update({k: v for k, v in earlier.items() if k != NO_DECAY} | kept)
-        self.optimizer.load_state_dict(merged)
+        stored = {"optimizer": state, **state.get("others", {})}
+        for slot, each in self.optimizers.items():
+            if slot in stored:
+                each.load_state_dict(stored[slot], changed, new_optimizer, new_schedule, anew)

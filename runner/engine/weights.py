@@ -1,5 +1,6 @@
 """A model's first weights, and which of them are trained."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -19,6 +20,7 @@ from runner.engine.checkpoints import Checkpoint
 from runner.engine.devices import Devices
 from runner.engine.facts import differ, facts_in, sized_by_facts
 from runner.errors import UserError, nearest
+from runner.samples import tensors_in
 
 
 def build_model(
@@ -34,9 +36,8 @@ def build_model(
     count = sum(parameter.numel() for parameter in model.parameters())
     notice(f"{config['model']}: {count:,} parameters")
     if checkpoint:
-        if differ(config.facts, stored_facts):
-            checkpoint = _with_new_head(checkpoint, model, config, devices)
-        _load_whole(model, config, checkpoint, trains)
+        anew = _new_head(model, config, devices) if differ(config.facts, stored_facts) else []
+        _load_whole(model, config, checkpoint, trains, anew)
     elif config.options.init:
         initialise(model, config.options.init)
     for part, source in part_weights:
@@ -61,24 +62,21 @@ def new_model(config: Config, devices: Devices, **injected: Any) -> nn.Module:
     return model
 
 
-def _with_new_head(
-    checkpoint: Checkpoint, model: nn.Module, config: Config, devices: Devices
-) -> Checkpoint:
-    names, own = (
-        sized_by_facts(model, config, partial(new_model, devices=devices)),
-        model.state_dict(),
-    )
+def _new_head(model: nn.Module, config: Config, devices: Devices) -> list[str]:
+    names = sized_by_facts(model, config, partial(new_model, devices=devices))
     if names:
         notice(f"The weights were made for other data, so these start anew: {', '.join(names)}")
-    return replace(checkpoint, weights=checkpoint.weights | {name: own[name] for name in names})
+    return names
 
 
-def _load_whole(model: nn.Module, config: Config, checkpoint: Checkpoint, trains: bool) -> None:
+def _load_whole(
+    model: nn.Module, config: Config, checkpoint: Checkpoint, trains: bool, anew: Sequence[str]
+) -> None:
     weights = checkpoint.weights
     if trains and checkpoint.is_resumed:  # training goes on from its own, not from an average
         weights = weights | checkpoint.training.get("unpublished", {})
     try:
-        load_weights(model, weights)
+        load_weights(model, weights, anew=anew)
     except UserError as error:
         recognised = config.task_class.recognise(weights)
         held = checkpoint.config.get("model") or (recognised and recognised.name)
@@ -104,10 +102,13 @@ def initialise(model: nn.Module, scheme: str) -> None:
                 nn.init.zeros_(module.bias)
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Any], whole: bool = True) -> None:
-    """Load every one of `weights`, which must also cover the model if `whole`."""
+def load_weights(
+    model: nn.Module, weights: Mapping[str, Any], whole: bool = True, anew: Sequence[str] = ()
+) -> None:
+    """Load `weights` but for those in `anew`. They must also cover the model if `whole`."""
     wanted, translate = model.state_dict(), getattr(model, "translate_weights", dict)
     weights = translate(weights)  # from the names that another program gives them
+    weights = {**weights, **{name: wanted[name] for name in anew}}
     # BatchNorm got this counter after the published checkpoints were made.
     missing = [key for key in wanted if key not in weights and "num_batches_tracked" not in key]
     faults = {
@@ -121,7 +122,9 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], whole: bool = Tru
     }
     differences = [f"{len(keys)} {fault} ({keys[0]})" for fault, keys in faults.items() if keys]
     if differences:
-        raise UserError(f"tensors: {', '.join(differences)}")
+        is_part = len(differences) == 1 and faults["missing"]
+        advice = "; --part_weights takes a file that holds only some" * bool(is_part)
+        raise UserError(f"tensors: {', '.join(differences)}{advice}")
     model.load_state_dict(weights, strict=False)
 
 
@@ -178,3 +181,10 @@ def _advice(mistake: str, model: nn.Module) -> str:
     match = nearest(mistake, dict(model.named_modules()))
     parts = ", ".join(dict.fromkeys(name.split(".")[0] for name, _ in model.named_parameters()))
     return f"did you mean {match}?" if match else f"the model's parts are {parts[:300]}"
+
+
+def digest_of(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors_in(model.state_dict()):
+        digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -7,10 +7,12 @@ from typing import Any
 from torch import nn
 
 from runner.config.config import Config, Layer
+from runner.config.resolve import load_plugins
 from runner.console import notice
 from runner.engine import checkpoints
 from runner.engine.build import build_task
 from runner.engine.datasets import build_dataset
+from runner.engine.defining_files import defining_files
 from runner.engine.devices import Devices
 from runner.engine.facts import facts_in
 from runner.engine.origin import Origin, configure
@@ -24,9 +26,11 @@ from runner.export.onnx_graph import write_onnx
 from runner.samples import Sample
 from runner.task import Task
 
+_OWN_EXTENSIONS = (".onnx", ".safetensors")
+
 
 def export_model(path: Path, layers: Sequence[Layer], size: tuple[int, ...] | None) -> None:
-    """As ONNX or safetensors, by the path's extension."""
+    """As ONNX, safetensors or a plugin's format, by the path's extension."""
     origin = configure(layers, World())
     config = origin.config
     data_flags = [
@@ -41,9 +45,29 @@ def export_model(path: Path, layers: Sequence[Layer], size: tuple[int, ...] | No
     if path.suffix.lower() == ".onnx":
         samples = task.example_samples(size) or _from_data(config, task)
         write_onnx(path, model, task, samples, facts_in(origin.checkpoint, config))
-    else:
+    elif path.suffix.lower() == ".safetensors":
         _write_weights(path, model, origin)
+    else:
+        _format_of(path).write(path, model, facts_in(origin.checkpoint, config))
     notice(f"Wrote {path}, {path.stat().st_size / 1e6:,.2f} MB")
+
+
+def check_extension(path: Path, layers: Sequence[Layer]) -> None:
+    if path.suffix.lower() not in _OWN_EXTENSIONS:
+        load_plugins(layers)
+        _format_of(path)
+
+
+def _format_of(path: Path) -> Any:
+    writers = {
+        f.extension: f for f in reversed(checkpoints.weight_formats()) if hasattr(f, "write")
+    }
+    if path.suffix.lower() not in writers:
+        raise UserError(
+            f"{path}: name a file to write, ending in {' or '.join([*_OWN_EXTENSIONS, *writers])}, "
+            "and the checkpoint with --weights"
+        )
+    return writers[path.suffix.lower()]
 
 
 def _write_weights(path: Path, model: nn.Module, origin: Origin) -> None:
@@ -53,11 +77,14 @@ def _write_weights(path: Path, model: nn.Module, origin: Origin) -> None:
         config.stored(()),
         ("task", *config.slot_settings("model"), *config.task_class.weight_options),
     )
+    files = defining_files(config)
+    stored |= {flag: Path(stored[flag]).name for flag in files}
     others = {
         "runner_format": checkpoints.FORMAT,
         "config": {flag: stored[flag] for flag in wanted if flag in stored},
         "sources": config.sources(),
         "facts": facts_in(origin.checkpoint, config),
+        "files": files,
         "history": [_without_paths(entry) for entry in origin.progress.history],
     }
     write_safetensors(path, model.state_dict(), others)

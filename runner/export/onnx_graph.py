@@ -37,7 +37,7 @@ class _Whole(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         remaining = iter(tensors)
         inputs = map_tensors(lambda _: next(remaining), self._layout)
-        return tuple(tensors_in(self._task.prediction(self._task.forward(self.model, inputs))))
+        return tuple(tensors_in(self._task.raw_prediction(self._task.forward(self.model, inputs))))
 
 
 def write_onnx(

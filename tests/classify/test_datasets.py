@@ -6,12 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from runner import UserError
+from runner import UserError, read_picture
 from runner_classify import imagenet
 from runner_classify.classes import settle_classes
 from runner_classify.datasets import CIFAR10, CIFAR100, ImageFolder, Shapes
 from runner_classify.datasets.folder import validation_folder
-from runner_classify.pictures import read_picture
 from support import make_classes, write_frame
 
 TRAINING, VALIDATION, INFERENCE = (f"{p}_dataset" for p in ("training", "validation", "inference"))

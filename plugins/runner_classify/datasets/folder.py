@@ -10,15 +10,22 @@ from typing import Annotated
 import numpy as np
 from PIL import Image
 
-from runner import MissingData, Rule, UserError, names_in, notice, warn
+from runner import (
+    MissingData,
+    Rule,
+    UserError,
+    is_picture,
+    names_in,
+    notice,
+    pictures_in,
+    read_picture,
+    warn,
+)
 from runner_classify.datasets.labelled import INFERENCE, TRAINING, Labelled
-from runner_classify.pictures import EXTENSIONS, read_picture
 
 _TRAINING_PARTS = (r"(.*[_-])?train(ing)?\d*",)
 #: The first that is there wins.
 _VALIDATION_PARTS = (r"(.*[_-])?(val|valid|validation|eval)\d*", r"(.*[_-])?test(ing)?\d*")
-_UNREADABLE = (".heic", ".heif", ".avif", ".jxl", ".dng")
-_DEEPEST = 16
 #: What macOS and Synology leave among the folders.
 _LITTER = ("__MACOSX", "@eaDir")
 
@@ -47,7 +54,7 @@ class ImageFolder(Labelled):
             if validation_share:
                 raise UserError("inference takes all pictures", parameter="validation_share")
             self._root = root if root.is_dir() else root.parent
-            by_class = {"": _pictures_in(root) if root.is_dir() else [root.name]}
+            by_class = {"": pictures_in(root) if root.is_dir() else [root.name]}
             if not by_class[""]:
                 raise UserError(f"{root} holds no pictures", parameter="root")
         else:
@@ -104,7 +111,7 @@ def _part(root: Path, trains: bool) -> Path:
 def _refuse_classes_beside(part: Path) -> None:
     known = "|".join((*_TRAINING_PARTS, *_VALIDATION_PARTS, *_LITTER))
     for other in (part.parent / name for name in names_in(part.parent)):
-        if other.is_dir() and not re.fullmatch(known, other.name, re.I) and _pictures_in(other):
+        if other.is_dir() and not re.fullmatch(known, other.name, re.I) and pictures_in(other):
             raise UserError(
                 f"{part.name} may be a class beside {other.name}, or hold the classes; name {part} "
                 "itself, or rename the class",
@@ -117,37 +124,18 @@ def _by_class(root: Path) -> dict[str, list[str]]:
     names = [name for name in sorted(names_in(root)) if name not in _LITTER]
     by_class: dict[str, list[str]] = {}
     for name in (name for name in names if (root / name).is_dir()):
-        if files := [f"{name}/{file}" for file in _pictures_in(root / name)]:
+        if files := [f"{name}/{file}" for file in pictures_in(root / name)]:
             # macOS stores accents apart from their letters.
             by_class.setdefault(unicodedata.normalize("NFC", name), []).extend(files)
         else:
             warn(f"{root / name} holds no pictures, so it is no class")
-    loose = [name for name in names if _is_picture(name) and (root / name).is_file()]
+    loose = [name for name in names if is_picture(name) and (root / name).is_file()]
     if not by_class:
         advice = "; for pictures without classes, use --inference" * bool(loose)
         raise UserError(f"{root} has no folder of pictures for each class{advice}", "root")
     if loose:
         warn(f"pictures outside of a class's folder are left out, such as {root / loose[0]}")
     return by_class
-
-
-def _pictures_in(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
-    """Links are followed, but not in a circle."""
-    files: list[str] = []
-    if (place := folder.resolve()) in above or len(above) > _DEEPEST:
-        return files
-    for name in names_in(folder):
-        if _is_picture(name) and not (folder / name).is_dir():
-            files.append(name)
-        elif (extension := Path(name).suffix.lower()) in _UNREADABLE:
-            warn(f"{extension} files cannot be read, and are left out; save them as JPEG")
-        elif name not in _LITTER and (folder / name).is_dir():
-            files += [f"{name}/{file}" for file in _pictures_in(folder / name, (*above, place))]
-    return files
-
-
-def _is_picture(name: str) -> bool:
-    return name.lower().endswith(EXTENSIONS)
 
 
 def _split(by_class: dict[str, list[str]], share: float, trains: bool) -> dict[str, list[str]]:

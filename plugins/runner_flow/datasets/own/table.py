@@ -1,6 +1,5 @@
 """A CSV of pairs, as spreadsheets save it."""
 
-import codecs
 import csv
 import io
 import re
@@ -10,7 +9,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from runner import UserError, warn
+from runner import UserError, read_text, warn
 from runner_flow.datasets.own.entry import Entry
 from runner_flow.datasets.pairs import Pair
 from runner_flow.formats.frames import EXTENSIONS
@@ -32,26 +31,9 @@ _Row = tuple[int, list[str]]
 def read_table(path: Path) -> list[Entry]:
     """Paths in it start from its own folder."""
     try:
-        return _entries(_text_of(path), path)
+        return _entries(read_text(path, _LARGEST_FILE), path)
     except UserError as error:
         raise UserError(f"{path}: {error}", parameter="root") from None
-
-
-def _text_of(path: Path) -> str:
-    try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise UserError(f"it is over the limit of {_LARGEST_FILE // 2**20} MiB")
-        raw = path.read_bytes()
-    except OSError as error:
-        raise UserError(str(error.strerror).lower()) from None
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UserError("this is a workbook or an archive; save the sheet as CSV")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", "replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:  # Excel's plain "CSV"; a wrong guess shows as a missing file
-        return raw.decode("cp1252", "replace")
 
 
 def _rows(text: str, delimiter: str) -> Iterator[_Row]:

@@ -1,0 +1,27 @@
+"""The names and ids of COCO's 80 classes (Lin et al., 2014)."""
+
+import re
+import unicodedata
+
+_LISTING = """person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light,
+fire hydrant, stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, bear,
+zebra, giraffe, backpack, umbrella, handbag, tie, suitcase, frisbee, skis, snowboard, sports ball,
+kite, baseball bat, baseball glove, skateboard, surfboard, tennis racket, bottle, wine glass, cup,
+fork, knife, spoon, bowl, banana, apple, sandwich, orange, broccoli, carrot, hot dog, pizza, donut,
+cake, chair, couch, potted plant, bed, dining table, toilet, tv, laptop, mouse, remote, keyboard,
+cell phone, microwave, oven, toaster, sink, refrigerator, book, clock, vase, scissors, teddy bear,
+hair drier, toothbrush"""
+NAMES = re.split(r",\s", _LISTING)
+IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+#: Darknet kept Pascal VOC's words for these.
+_SYNONYMS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}
+
+
+def key_of(name: str) -> str:
+    """Equal for two spellings of one class."""
+    key = re.sub(r"[\s_]", "", unicodedata.normalize("NFC", name).casefold())
+    return _SYNONYMS.get(key, key)
+
+
+def is_coco(names: list[str]) -> bool:
+    return [*map(key_of, names)] == [*map(key_of, NAMES)]

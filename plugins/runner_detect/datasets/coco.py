@@ -1,0 +1,153 @@
+"""COCO's JSON."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from runner import UserError, as_rgb, names_in, open_picture, read_picture, read_text, warn
+from runner_detect.datasets.boxed import INFERENCE, TRAINING, Boxed, by_part, existing
+
+_LARGEST_FILE = 2**31
+
+
+class CocoDetection(Boxed):
+    """COCO's layout. Crowds are neither objects to find nor background.
+
+    Args:
+        root: The folder with annotations/ and the pictures' folders, or one JSON file.
+        annotations: The JSON file, if it is elsewhere. `root` is then the pictures' folder.
+    """
+
+    def __init__(
+        self, root: Path | None = None, annotations: Path | None = None, slot: str = TRAINING
+    ) -> None:
+        root = existing(root)
+        file = Path(annotations) if annotations else _file_in(root, slot == TRAINING)
+        try:
+            contents = json.loads(read_text(file, _LARGEST_FILE), object_hook=_without_outlines)
+            images, categories, objects = _checked(contents)
+        except (UserError, ValueError, RecursionError) as error:
+            cause = error if isinstance(error, UserError) else f"not valid JSON: {error}"
+            raise UserError(f"{file}: {cause}", "annotations" if annotations else "root") from None
+        names = [str(image["file_name"]).replace("\\", "/") for image in images]
+        folder, names = _pictures_folder(root, file, names)
+        present = [n for n, name in enumerate(names) if os.path.isfile(folder / name)]  # noqa: PTH113
+        if absent := len(names) - len(present):
+            warn(f"{absent:,} pictures that {file} lists are not in {folder}, and are left out")
+        self.whole_length = len(names)
+        self.image_ids = [images[n]["id"] for n in present]
+        self.category_ids = {str(category["name"]): category["id"] for category in categories}
+        self._sizes = [(images[n].get("width"), images[n].get("height")) for n in present]
+        self._is_labelled = slot != INFERENCE and objects is not None
+        rows = [
+            np.array((objects or {}).get(number, [])).reshape(-1, 6) for number in self.image_ids
+        ]
+        super().__init__(
+            [folder / names[n] for n in present], [str(c["name"]) for c in categories], rows
+        )
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, np.ndarray | None]:
+        path, size = self.path(index), self._sizes[index]
+        picture = read_picture(path)
+        if all(type(side) in (int, float) and side > 0 for side in size) and picture.size != size:
+            with open_picture(path) as unturned:  # some tools label it without its EXIF rotation
+                if unturned.size != size:
+                    raise UserError(
+                        f"{path} is {picture.width}×{picture.height}, but its boxes are for "
+                        f"{size[0]}×{size[1]}"
+                    )
+                picture = as_rgb(unturned.copy())
+        return picture, self.objects(index) if self._is_labelled else None
+
+
+def annotation_files(root: Path) -> dict[str, list[Path]]:
+    """By part, which a file's name tells or else its folder's. Under "" if none does."""
+    folders = [root, *(root / name for name in names_in(root) if (root / name).is_dir())]
+    files = [f / name for f in folders for name in names_in(f) if name.lower().endswith(".json")]
+    files = [file for file in files if file.name.startswith("instances")] or files
+    by_name = by_part(files, [file.stem for file in files])
+    return by_name or by_part(files, [file.parent.name for file in files]) or {"": files}
+
+
+def _file_in(root: Path, trains: bool) -> Path:
+    if not root.is_dir():
+        return root
+    parts, wanted = annotation_files(root), "training" if trains else "validation"
+    files = parts.get(wanted) or parts.get("", [])
+    if len(files) != 1:
+        found = f"both {files[0].name} and {files[1].name}" if files else "no JSON file"
+        raise UserError(f"{root} holds {found} for {wanted}; name the file itself", "root")
+    return files[0]
+
+
+def _pictures_folder(root: Path, file: Path, names: list[str]) -> tuple[Path, list[str]]:
+    """With the names as they are found there: some tools write their own machine's paths."""
+    part = file.stem.rpartition("_")[2]
+    bases = [root] * root.is_dir() + [file.parent, file.absolute().parent.parent]
+    folders = [
+        base / inner for base in bases for inner in (part, f"images/{part}", "", "images", "data")
+    ]
+    for tried in (names, [name.rpartition("/")[2] for name in names]):
+        for folder in folders:
+            if any(os.path.isfile(folder / name) for name in tried):  # noqa: PTH113
+                return folder, tried
+    raise UserError(
+        f"the pictures of {file}, such as {names[0][:200]!r}, were not found; give their folder "
+        "as the root, and the file as annotations",
+        parameter="root",
+    )
+
+
+def _without_outlines(entry: dict[str, Any]) -> dict[str, Any]:
+    entry.pop("segmentation", None)  # which would take gigabytes
+    return entry
+
+
+def _checked(contents: Any) -> tuple[list[Any], list[Any], Mapping[Any, list[Any]] | None]:
+    """The images, the categories in the order of their ids, and each image's objects."""
+    if not isinstance(contents, dict):
+        raise UserError("expected `images`, `categories` and `annotations`; these may be results")
+    images, categories = (
+        _listing(contents, "images", "file_name"),
+        _listing(contents, "categories", "name"),
+    )
+    if not all(type(category["id"]) is int for category in categories):
+        raise UserError("a category's id is a whole number")
+    categories.sort(key=lambda category: category["id"])
+    if not isinstance(contents.get("annotations"), list):
+        return images, categories, None
+    places = {category["id"]: place for place, category in enumerate(categories)}
+    objects: dict[Any, list[Any]] = {image["id"]: [] for image in images}
+    for number, entry in enumerate(contents["annotations"], start=1):
+        try:
+            left, top, width, height = box = [*map(float, entry["bbox"])]
+            if min(width, height) < 0 or not all(math.fabs(each) < 1e9 for each in box):
+                raise ValueError
+            row = (left, top, left + width, top + height, places[entry["category_id"]])
+            listed = objects[entry["image_id"]]
+            listed += [(*row, int(entry.get("iscrowd") or 0) != 0)] * bool(width and height)
+        except (KeyError, TypeError, ValueError, OverflowError):
+            raise UserError(
+                f"annotation {number:,} needs a `bbox` of left, top, width and height, and an "
+                f"`image_id` and a `category_id` that are listed: {json.dumps(entry)[:200]}"
+            ) from None
+    return images, categories, objects
+
+
+def _listing(contents: Mapping[str, Any], name: str, key: str) -> list[Any]:
+    entries = contents.get(name)
+    if not (entries and isinstance(entries, list)):
+        raise UserError(f"it lists no `{name}`")
+    if not all(
+        isinstance(e, dict) and key in e and type(e.get("id")) in (int, str) for e in entries
+    ):
+        raise UserError(f"each of its `{name}` needs an `id` and a `{key}`")
+    if len({entry["id"] for entry in entries}) < len(entries):
+        raise UserError(f"two of its `{name}` have one id")
+    return entries

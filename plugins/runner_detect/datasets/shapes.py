@@ -1,0 +1,77 @@
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from PIL import Image, ImageDraw
+from torch.utils.data import Dataset
+
+from runner import between
+from runner_detect.datasets.boxed import TRAINING
+from runner_detect.targets import CLASS
+
+_KINDS = ("oval", "box", "triangle", "cross")
+_MOST_OBJECTS = 4
+
+
+class ScatteredShapes(Dataset[tuple[Image.Image, np.ndarray]]):
+    """Up to four bright shapes on dark blotches, made from no files. Validation has its own.
+
+    Args:
+        length: How many pictures. By default 1,000 for training, and otherwise 200.
+        kinds: How many classes.
+        size: The pictures' width. Their height is from three quarters of that up.
+    """
+
+    task_defaults: ClassVar[Mapping[str, Any]] = {"image_size": 128}
+
+    def __init__(
+        self,
+        length: Annotated[int, between(1, 10**7)] | None = None,
+        kinds: Annotated[int, between(1, len(_KINDS))] = len(_KINDS),
+        size: Annotated[int, between(32, 4096)] = 128,
+        slot: str = TRAINING,
+    ) -> None:
+        self.classes, self._size, self._trains = list(_KINDS[:kinds]), size, slot == TRAINING
+        self._length = length or (1000 if self._trains else 200)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, np.ndarray]:
+        generator, size, objects = self._scene(index)
+        blotches = Image.fromarray(generator.integers(110, size=(12, 12, 3), dtype=np.uint8))
+        picture = blotches.resize(size, Image.Resampling.BICUBIC)
+        pen = ImageDraw.Draw(picture)
+        for left, top, right, bottom, kind in objects.tolist():
+            colour = tuple(generator.integers(130, 256, 3).tolist())
+            right, bottom = right - 1, bottom - 1  # Pillow draws the last pixel too
+            x, y = (left + right) / 2, (top + bottom) / 2
+            match _KINDS[kind]:
+                case "oval":
+                    pen.ellipse((left, top, right, bottom), colour)
+                case "box":
+                    pen.rectangle((left, top, right, bottom), colour)
+                case "triangle":
+                    pen.polygon((x, top, left, bottom, right, bottom), colour)
+                case "cross":
+                    pen.line((left, y, right, y), colour, (bottom - top) // 4 + 1)
+                    pen.line((x, top, x, bottom), colour, (right - left) // 4 + 1)
+        return picture, objects
+
+    def labels(self, index: int) -> np.ndarray:
+        return self._scene(index)[2][:, CLASS]
+
+    def _scene(self, index: int) -> tuple[np.random.Generator, tuple[int, int], np.ndarray]:
+        """A shape that would touch an earlier one is left out."""
+        generator = np.random.default_rng([self._trains, range(self._length)[index]])
+        size = self._size, round(self._size * generator.uniform(0.75, 1))
+        objects = np.zeros((0, 5), int)
+        for _ in range(_MOST_OBJECTS):
+            sides = generator.uniform(0.14, 0.42) * generator.uniform(0.75, 1.25, 2) * self._size
+            start = generator.integers(size - sides.astype(int))
+            end = start + sides.astype(int)
+            if not ((start <= objects[:, 2:4]) & (objects[:, :2] <= end)).all(1).any():
+                objects = np.vstack(
+                    [objects, [*start, *end, generator.integers(len(self.classes))]]
+                )
+        return generator, size, objects

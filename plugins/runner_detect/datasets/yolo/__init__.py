@@ -1,0 +1,104 @@
+"""Pictures with a text file of labels each."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from PIL import Image
+
+from runner import Rule, UserError, is_picture, notice, pictures_in, read_picture
+from runner_detect.classes import numbered
+from runner_detect.datasets.boxed import INFERENCE, TRAINING, Boxed, existing
+from runner_detect.datasets.yolo.labels import label_file, read_labels
+from runner_detect.datasets.yolo.layout import DESCRIPTIONS, find_layout, located
+from runner_detect.names import read_lines
+from runner_detect.targets import CLASS
+
+
+class YoloDataset(Boxed):
+    """YOLO's layout: a line of class, centre and size for each object. For inference, any pictures.
+
+    Args:
+        root: A data.yaml, a Darknet .data, a list of pictures, or a folder with images/ and
+            labels/.
+        validation_share: This share of the training pictures is kept out of training, and is all
+            that validation takes.
+    """
+
+    def __init__(
+        self,
+        root: Path | None = None,
+        validation_share: Annotated[float, Rule("from 0 to below 1", lambda s: 0 <= s < 1)] = 0.0,
+        slot: str = TRAINING,
+    ) -> None:
+        root = existing(root)
+        self._is_labelled = slot != INFERENCE
+        if slot == INFERENCE and root.suffix.lower() not in DESCRIPTIONS:
+            super().__init__(_pictures([root]), [], [])
+            return
+        layout = find_layout(root)
+        takes_training = slot == TRAINING or validation_share
+        sources = layout.training if takes_training else layout.validation or layout.only
+        if not sources:
+            raise UserError(
+                f"{root} has no part for {'training' if takes_training else 'validation'}", "root"
+            )
+        paths = _pictures(sources)
+        if validation_share:
+            paths = _split(paths, validation_share, slot == TRAINING)
+        if slot == INFERENCE:
+            super().__init__(paths, [], [])
+            return
+        files = [*map(label_file, paths)]
+        if not any(files):
+            raise UserError(
+                f"no picture in {sources[0]} has a label file, in labels/ or beside it; for "
+                "pictures without labels, use --inference",
+                parameter="root",
+            )
+        if bare := files.count(None):
+            notice(f"{bare:,} of {len(files):,} pictures have no label file, and so no objects")
+        count = len(layout.names) if layout.names else None
+        objects = [read_labels(file, count, layout.has_keypoints) for file in files]
+        highest = max(int(each[:, CLASS].max(initial=0)) for each in objects)
+        super().__init__(paths, layout.names or numbered(highest + 1), objects)
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, np.ndarray | None]:
+        picture = read_picture(self.path(index))
+        if not self._is_labelled:
+            return picture, None
+        objects = self.objects(index)
+        objects[:, :4] *= picture.size * 2
+        return picture, objects
+
+
+def _pictures(sources: list[Path]) -> list[Path]:
+    paths = [path for source in sources for path in _listed(source)]
+    if not paths:
+        raise UserError(f"{sources[0]} holds no pictures", parameter="root")
+    return paths
+
+
+def _listed(source: Path) -> Iterator[Path]:
+    if source.is_dir():
+        yield from (source / name for name in pictures_in(source))
+    elif is_picture(source.name):
+        yield source
+    elif source.suffix.lower() in (".txt", ".list"):
+        for number, line in read_lines(source):
+            if not line.startswith("#"):
+                yield located(line, [source.parent], f"{source}, line {number}")
+    else:
+        raise UserError(f"{source} is no folder, picture or list of pictures", parameter="root")
+
+
+def _split(paths: list[Path], share: float, trains: bool) -> list[Path]:
+    """By a hash of their names, so that it is the same in every run."""
+    if len(paths) < 2:
+        raise UserError("a single picture cannot be split", parameter="validation_share")
+    shuffled = sorted(paths, key=lambda path: hashlib.sha256(os.fsencode(path.name)).digest())
+    held = {*shuffled[: min(max(round(share * len(paths)), 1), len(paths) - 1)]}
+    return [path for path in paths if (path in held) != trains]

@@ -1,0 +1,129 @@
+"""Where a YOLO set's parts are, and what its classes are called."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from runner import UserError, names_in, read_yaml
+from runner_detect.classes import numbered
+from runner_detect.datasets.boxed import by_part
+from runner_detect.datasets.yolo.labels import MOST_CLASSES
+from runner_detect.names import read_lines, read_names
+
+DESCRIPTIONS = (".yaml", ".yml", ".data")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each part is folders, or lists of pictures. `only` is a set that has no parts."""
+
+    training: list[Path]
+    validation: list[Path]
+    names: list[str] | None = None
+    has_keypoints: bool = False
+    only: list[Path] = field(default_factory=list)
+
+
+def find_layout(root: Path) -> Layout:
+    if root.suffix.lower() in DESCRIPTIONS and not root.is_dir():
+        return _described(root)
+    files = [root / name for name in names_in(root) if name.lower().endswith(DESCRIPTIONS)]
+    files = [f for f in files if f.stem.lower() in ("data", "dataset")] or [
+        *filter(_describes, files)
+    ]
+    if len(files) > 1:
+        raise UserError(f"{root} holds {files[0].name} and {files[1].name}; name one", "root")
+    if files:
+        return _described(files[0])
+    pictures = next((root / n for n in names_in(root) if n.lower() == "images"), root)
+    folders = [pictures / name for name in names_in(pictures) if (pictures / name).is_dir()]
+    if parts := by_part(folders, [folder.name for folder in folders]):
+        return Layout(parts.get("training", []), parts.get("validation", []), _names_near(root))
+    return Layout([pictures], [], _names_near(root), only=[pictures])
+
+
+def located(text: str, folders: Sequence[Path], context: str) -> Path:
+    """Such paths start from wherever their tool was run, often on another machine.
+
+    So each of `folders` is tried, their parents, and then the path's ends within `folders`.
+    """
+    given = Path(os.path.expanduser(text.strip("\"'").replace("\\", "/")))  # noqa: PTH111
+    starts = [*folders, *(folder.absolute().parent for folder in folders), Path()]
+    options = [start / given for start in starts]
+    ends = (Path(*given.parts[skipped:]) for skipped in range(1, len(given.parts)))
+    options += [folder / end for end in ends for folder in folders]
+    for option in options:
+        if os.path.exists(option):  # noqa: PTH110 (Path's raises at a name that is too long)
+            return option
+    raise UserError(f"{context}: {text[:200]!r} does not exist", parameter="root")
+
+
+def _describes(path: Path) -> bool:
+    try:
+        return bool({"train", "val", "valid"} & {*_entries(path)})
+    except UserError:
+        return False
+
+
+def _entries(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() == ".data":
+        entries = {}
+        for number, line in read_lines(path, 2**20):
+            key, equals, value = re.sub(r"(^|\s)[#;].*", "", line).partition("=")
+            if key and not equals:
+                raise UserError(
+                    f"{path}, line {number}: expected key=value, not {line[:60]!r}", "root"
+                )
+            entries[key.strip().lower()] = value.strip()
+        return entries
+    try:
+        contents = read_yaml(path)
+    except UserError as error:
+        raise UserError(f"{path}: {error}", parameter="root") from None
+    return {key.lower(): v for key, v in contents.items()} if isinstance(contents, dict) else {}
+
+
+def _described(path: Path) -> Layout:
+    entries, folders = _entries(path), [path.parent]
+    if isinstance(base := entries.get("path"), str):
+        with suppress(UserError):  # another machine's folder; the set is usually beside its file
+            folders.insert(0, located(base, folders, ""))
+
+    def part(*keys: str) -> list[Path]:
+        key = next((key for key in keys if entries.get(key)), "")
+        given = entries[key] if key else []
+        listed = given if isinstance(given, list) else [given]
+        return [located(str(each), folders, f"{path}: {key}") for each in listed]
+
+    training, validation = part("train"), part("val", "valid", "validation", "test")
+    if not (training or validation):
+        raise UserError(f"{path} names no pictures under `train` or `val`", parameter="root")
+    return Layout(training, validation, _names(entries, path, folders), "kpt_shape" in entries)
+
+
+def _names(entries: dict[str, Any], path: Path, folders: Sequence[Path]) -> list[str] | None:
+    names, count = entries.get("names"), str(entries.get("nc") or entries.get("classes") or "")
+    if isinstance(names, str):
+        names = read_names(located(names, folders, f"{path}: names"))
+    elif isinstance(names, dict):
+        if {*names} != {*numbered(len(names))}:
+            raise UserError(f"{path}: `names` must be numbered from 0, without gaps", "root")
+        names = [names[key] for key in numbered(len(names))]
+    if count and not (count.isdecimal() and len(count) < 10 and 0 < int(count) <= MOST_CLASSES):
+        raise UserError(f"{path}: {count[:40]!r} is no number of classes", parameter="root")
+    if names and count and len(names) != int(count):
+        raise UserError(f"{path}: it counts {count} classes and names {len(names)}", "root")
+    return [*map(str, names)] if names else numbered(int(count or 0)) or None
+
+
+def _names_near(root: Path) -> list[str] | None:
+    """As LabelImg and CVAT leave them."""
+    for folder in (root, root / "labels", root / "images") if root.is_dir() else (root.parent,):
+        found = [n for n in names_in(folder) if n == "classes.txt" or n.endswith(".names")]
+        if len(found) == 1:
+            return read_names(folder / found[0]) or None
+    return None

@@ -1,0 +1,111 @@
+"""Scores of detections, from 0 to 1. Each is a mean over the classes that have objects."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, Self
+
+import numpy as np
+from torch import Tensor
+
+from runner import Batch
+from runner_detect.drawing import class_bars
+from runner_detect.scoring import ClassScores, Outcome, score
+from runner_detect.targets import without_padding
+from runner_detect.views import in_picture
+
+FITNESS_WEIGHTS = (0.0, 0.01, 0.99, 0.0, 0.0)
+
+
+class DetectionMetric:
+    higher_is_better: bool | None = None
+    _field = ""
+
+    def __init__(
+        self,
+        classes: Sequence[str] | None = None,
+        shown_score: float = 0.25,
+        fitness_weights: Sequence[float] = FITNESS_WEIGHTS,
+        single_class: bool = False,
+    ) -> None:
+        self.classes = ["object"] if single_class else classes
+        self._shown_score, self._weights = shown_score, fitness_weights
+        self._outcomes: dict[int, Outcome] = {}
+
+    def update(self, prediction: Tensor, batch: Batch) -> None:
+        parts = (each.cpu() for each in (prediction, batch.target, batch.extras["placement"]))
+        for index, found, target, placement in zip(batch.indices, *parts, strict=True):
+            rows = found[found[:, 4] > 0], without_padding(target)
+            self._outcomes[index] = Outcome(*(in_picture(r, placement).numpy() for r in rows))
+
+    def merge(self, other: Self) -> None:
+        self._outcomes |= other._outcomes
+
+    def by_class(self) -> dict[int, ClassScores]:
+        return score(self._outcomes, self._shown_score)
+
+    def compute(self) -> float | None:
+        scores = self.by_class().values()
+        return fmean(map(self._of_class, scores)) if scores else None
+
+    def feedback(self) -> dict[str, Any]:
+        return {"AP50": {number: each.AP50 for number, each in self.by_class().items()}}
+
+    def _of_class(self, scores: ClassScores) -> float:
+        return float(getattr(scores, self._field))
+
+
+class Fitness(DetectionMetric):
+    """The others' mean, weighted by --fitness_weights."""
+
+    higher_is_better = True
+
+    def _of_class(self, scores: ClassScores) -> float:
+        values = scores.precision, scores.recall, scores.AP50, scores.AP, scores.F1
+        return fmean(values, self._weights)
+
+
+class MeanAP50(DetectionMetric):
+    """Average precision, where a box counts if its IoU with an object is 0.5 or more."""
+
+    higher_is_better = True
+    _field = "AP50"
+
+    def draw_pictures(self) -> dict[str, np.ndarray]:
+        scores = self.by_class()
+        return {"AP by class": class_bars(scores, self.classes)} if scores else {}
+
+
+class MeanAP(DetectionMetric):
+    """The same, averaged over IoUs from 0.5 to 0.95: COCO's main score."""
+
+    higher_is_better = True
+    _field = "AP"
+
+
+class Precision(DetectionMetric):
+    """The share of the boxes that reach --shown_score that are right."""
+
+    _field = "precision"
+
+
+class Recall(DetectionMetric):
+    """The share of the objects that those boxes find."""
+
+    _field = "recall"
+
+
+class F1(DetectionMetric):
+    """The harmonic mean of a class's precision and recall."""
+
+    higher_is_better = True
+    _field = "F1"
+
+
+METRICS = {
+    "fitness": Fitness,
+    "mAP50": MeanAP50,
+    "mAP": MeanAP,
+    "precision": Precision,
+    "recall": Recall,
+    "F1": F1,
+}

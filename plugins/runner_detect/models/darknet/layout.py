@@ -1,0 +1,202 @@
+"""What a .cfg's sections mean: each layer's sources and shapes, checked before any is built."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
+
+from torch import nn
+
+from runner import UserError
+from runner_detect.models.darknet import layers
+from runner_detect.models.darknet.cfg import Section
+
+_MOST_LAYERS, _MOST_CHANNELS, _MOST_WEIGHTS = 2000, 2**20, 10**9
+_LARGEST_KERNEL = 255
+#: Sizes are followed for a picture of this side, to find layers that do not fit together.
+_SIDE = 1024
+#: Keys of other Darknets that change what a layer computes, with the values that do not.
+_NEUTRAL = {
+    **dict.fromkeys(("binary", "xnor", "flipped", "antialiasing", "new_coords"), "0"),
+    **dict.fromkeys(("maxpool_depth", "coordconv", "assisted_excitation", "sway"), "0"),
+    **dict.fromkeys(("stride_x", "stride_y", "share_index"), ""),
+    **{"dilation": "1", "scale": "1", "weights_type": "none"},
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer.
+
+    Args:
+        sources: The layers that it reads; −1 is the picture.
+        shapes: Of its tensors by name, in the order of a .weights file.
+        anchors: Those of a [yolo] layer, which alone has any.
+    """
+
+    build: Callable[[], nn.Module]
+    sources: list[int]
+    channels: int
+    side: int
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    anchors: list[tuple[float, float]] = field(default_factory=list)
+    scale_xy: float = 1.0
+
+
+def lay_out(sections: list[Section]) -> list[Layer]:
+    net, *others = sections
+    if net.number("channels", 3, 1, _MOST_CHANNELS) != 3:
+        raise net.fault("pictures have 3 channels here", "channels")
+    if len(others) > _MOST_LAYERS:
+        raise UserError(f"it is over the limit of {_MOST_LAYERS:,} layers")
+    built: list[Layer] = []
+    for section in others:
+        if section.kind not in _KINDS:
+            raise section.fault(
+                f"the section [{section.kind[:40]}] is unknown; these work: {', '.join(_KINDS)}"
+            )
+        for key, neutral in _NEUTRAL.items():
+            if section.text(key, neutral) != neutral:
+                raise section.fault(f"{key}={section.text(key)[:40]} is not supported", key)
+        channels, side = (built[-1].channels, built[-1].side) if built else (3, _SIDE)
+        layer = _KINDS[section.kind](
+            section, Layer(nn.Identity, [len(built) - 1], channels, side), built
+        )
+        if not (0 < layer.side <= 16 * _SIDE and layer.channels <= _MOST_CHANNELS):
+            raise section.fault("this layer's output is empty, or far larger than the picture")
+        built.append(layer)
+    if sum(math.prod(shape) for layer in built for shape in layer.shapes.values()) > _MOST_WEIGHTS:
+        raise UserError(f"it is over the limit of {_MOST_WEIGHTS:,} weights")
+    if len({classes_of(s) for s in others if s.kind == "yolo"}) != 1:
+        raise UserError("a detector needs [yolo] sections, all with the same number of classes")
+    return built
+
+
+def classes_of(yolo: Section) -> int:
+    return yolo.number("classes", 20, 1, 100_000)
+
+
+def with_classes(sections: list[Section], count: int) -> list[Section]:
+    """With heads for another number of classes. The sections have to be sound."""
+    changed = [replace(section, options=dict(section.options)) for section in sections]
+    for before, section in pairwise(changed):
+        if section.kind == "yolo" and classes_of(section) != count:
+            if before.kind != "convolutional":
+                raise section.fault(
+                    "its classes cannot be changed, since it follows no convolution"
+                )
+            before.options["filters"] = (str(len(_anchors(section)) * (5 + count)), before.line)
+            section.options["classes"] = (str(count), section.line)
+    return changed
+
+
+def _convolutional(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
+    filters, groups = (section.number(key, 1, 1, _MOST_CHANNELS) for key in ("filters", "groups"))
+    size, stride = (section.number(key, 1, 1, _LARGEST_KERNEL) for key in ("size", "stride"))
+    padding = section.number("padding", 0, 0, _LARGEST_KERNEL)
+    padding = size // 2 if section.number("pad", 0, 0, _LARGEST_KERNEL) else padding
+    if same.channels % groups or filters % groups:
+        raise section.fault(
+            f"{groups} groups do not divide {same.channels} inputs and {filters} filters", "groups"
+        )
+    has_bias, activation = (
+        not section.number("batch_normalize", 0, 0, 1),
+        _activation(section, "logistic"),
+    )
+    norm = [f"norm.{name}" for name in ("bias", "weight", "running_mean", "running_var")]
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(
+        ["conv.bias"] if has_bias else norm, (filters,)
+    )
+    shapes["conv.weight"] = (filters, same.channels // groups, size, size)
+
+    def build() -> nn.Module:
+        conv = nn.Conv2d(same.channels, filters, size, stride, padding, 1, groups, has_bias)
+        return layers.Convolution(conv, activation)
+
+    side = (same.side + 2 * padding - size) // stride + 1
+    return Layer(build, same.sources, filters, side, shapes)
+
+
+def _maxpool(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
+    stride = section.number("stride", 1, 1, _LARGEST_KERNEL)
+    size = section.number("size", stride, 1, _LARGEST_KERNEL)
+    if section.number("padding", size - 1, 0, _LARGEST_KERNEL) != size - 1:
+        raise section.fault("a padding other than size − 1 is not supported", "padding")
+    return replace(same, build=partial(layers.MaxPool, size, stride), side=-(-same.side // stride))
+
+
+def _upsample(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
+    stride = section.number("stride", 2, 1, _LARGEST_KERNEL)
+    return replace(same, build=partial(nn.Upsample, scale_factor=stride), side=same.side * stride)
+
+
+def _route(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
+    sources = _sources(section, "layers", earlier)
+    groups = section.number("groups", 1, 1, _MOST_CHANNELS)
+    if len({earlier[source].side for source in sources}) > 1:
+        raise section.fault("these layers differ in size", "layers")
+    if any(earlier[source].channels % groups for source in sources):
+        raise section.fault(f"{groups} groups do not divide these layers' channels", "groups")
+    build = partial(layers.Route, groups, section.number("group_id", 0, 0, groups - 1))
+    channels = sum(earlier[source].channels for source in sources) // groups
+    return Layer(build, sources, channels, earlier[sources[0]].side)
+
+
+def _shortcut(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
+    sources = _sources(section, "from", earlier)
+    if any((earlier[n].channels, earlier[n].side) != (same.channels, same.side) for n in sources):
+        raise section.fault("that layer differs from the previous one in size or channels", "from")
+    build = partial(layers.Shortcut, _activation(section, "linear"))
+    return replace(same, build=build, sources=[*same.sources, *sources])
+
+
+def _dropout(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
+    return replace(same, build=partial(nn.Dropout, section.number("probability", 0.5, 0, 1)))
+
+
+def _yolo(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
+    anchors, classes = _anchors(section), classes_of(section)
+    if same.channels != (needed := len(anchors) * (5 + classes)):
+        raise section.fault(
+            f"{len(anchors)} anchors and {classes} classes need filters={needed} in the layer "
+            f"before, which has {same.channels}"
+        )
+    return replace(same, anchors=anchors, scale_xy=section.number("scale_x_y", 1.0, 0.01, 100))
+
+
+def _anchors(yolo: Section) -> list[tuple[float, float]]:
+    sides = yolo.numbers("anchors", float, 0, 100_000)
+    if len(sides) % 2:
+        raise yolo.fault("anchors are pairs of a width and a height", "anchors")
+    pairs = list(zip(sides[::2], sides[1::2], strict=True))
+    if "mask" not in yolo.options:
+        return pairs
+    return [pairs[place] for place in yolo.numbers("mask", int, 0, len(pairs) - 1)]
+
+
+def _sources(section: Section, key: str, earlier: list[Layer]) -> list[int]:
+    if not earlier:
+        raise section.fault(f"[{section.kind}] cannot be the first layer")
+    return [n % len(earlier) for n in section.numbers(key, int, -len(earlier), len(earlier) - 1)]
+
+
+def _activation(section: Section, default: str) -> str:
+    name = section.text("activation", default)
+    if name not in layers.ACTIVATIONS:
+        known = ", ".join(layers.ACTIVATIONS)
+        raise section.fault(
+            f"the activation {name[:40]!r} is unknown; these work: {known}", "activation"
+        )
+    return name
+
+
+_KINDS = {
+    "convolutional": _convolutional,
+    "maxpool": _maxpool,
+    "upsample": _upsample,
+    "route": _route,
+    "shortcut": _shortcut,
+    "dropout": _dropout,
+    "yolo": _yolo,
+}

@@ -1,0 +1,48 @@
+"""`runner mask`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import runner
+from runner import UserError, notice, write_whole
+from runner_distill.masks import by_magnitude, prunable, sparsity_of
+from runner_distill.pruning import Sparsity, warn_of_empty_layers
+
+#: A mask file is a checkpoint of this version, of booleans.
+FORMAT = 1
+
+
+def mask(
+    file: Path,
+    *,
+    weights: Path,
+    sparsity: Sparsity = 0.0,
+    per_layer: bool = False,
+    spare: tuple[str, ...] = (),
+    overwrite: bool = False,
+    **flags: Any,
+) -> None:
+    """Write a pruning mask: a model's zeros, and its smallest weights.
+
+    Args:
+        file: What to write, for --strategy_mask.
+        weights: A checkpoint, or a run's folder. Flags such as --model work too.
+        sparsity: Take out the smallest weights, up to this share.
+        per_layer: Take that share from each layer, rather than from all together.
+        spare: Submodules or parameters to leave whole, by name or with * and ?.
+        overwrite: Replace the file if it is there.
+    """
+    if file.exists() and weights.exists() and file.samefile(weights):
+        raise UserError(f"{file} is the checkpoint itself; name another file")
+    if file.exists() and not overwrite:
+        raise UserError(f"{file} is there already; add --overwrite to replace it")
+    tensors = prunable(runner.load_model(weights, **flags), spare)
+    masks = by_magnitude(tensors, sparsity, {n: t != 0 for n, t in tensors.items()}, per_layer)
+    if not (share := float(sparsity_of(masks, tensors))):
+        raise UserError(f"{weights} holds no zeros; say how much to take out with --sparsity")
+    warn_of_empty_layers(masks)
+    with write_whole(file) as output:
+        torch.save({"runner_format": FORMAT, "state_dict": masks}, output)
+    notice(f"Wrote {file}, which takes out {share:.1%} of the weights of {len(masks):,} tensors")

@@ -1,0 +1,74 @@
+"""Hard masks: for each pruned tensor, which of its weights stay."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor, nn
+
+from runner import UserError
+
+Masks = dict[str, Tensor]
+
+
+def prunable(model: nn.Module, spared: Sequence[str] = ()) -> dict[str, Tensor]:
+    """Kernels and matrices, and so no biases or norms. `spared` is as --freeze takes them."""
+    weights: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.ndim > 1}
+    for pattern in spared:
+        names = [
+            n
+            for n, _ in model.named_parameters()
+            if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")
+        ]
+        if not names:
+            raise UserError(f"{pattern} matches no parameter", parameter="spare")
+        weights = {name: weight for name, weight in weights.items() if name not in names}
+    if not weights:
+        raise UserError("the model has no kernels or matrices to prune")
+    return weights
+
+
+def by_magnitude(
+    weights: Mapping[str, Tensor], sparsity: float, earlier: Masks, per_layer: bool
+) -> Masks:
+    """Without that share of the weights: first those that `earlier` lacks, then the smallest."""
+    sizes = {
+        name: weight.detach().float().abs().where(earlier.get(name, weight.new_ones(()) > 0), -1)
+        for name, weight in weights.items()
+    }
+    masks: Masks = {}
+    for group in [[name] for name in sizes] if per_layer else [[*sizes]]:
+        flat = torch.cat([sizes[name].flatten() for name in group])
+        stays = flat >= 0
+        stays[flat.argsort(stable=True)[: round(sparsity * len(flat))]] = False
+        parts = stays.split([sizes[name].numel() for name in group])
+        masks |= {
+            name: p.view(sizes[name].shape).clone() for name, p in zip(group, parts, strict=True)
+        }
+    return masks
+
+
+def masks_in(stored: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> Masks:
+    """A file's zeros. It may hold masks, pruned weights, or `*_mask` from torch.nn.utils.prune."""
+    masks = {}
+    for name, weight in weights.items():
+        found = stored.get(f"{name}_mask", stored.get(name))
+        if isinstance(found, Tensor):
+            if found.shape != weight.shape:
+                raise UserError(
+                    f"its {name} is {tuple(found.shape)}, and the model's {tuple(weight.shape)}"
+                )
+            masks[name] = (found != 0).to(weight.device)
+    if not masks:
+        raise UserError(f"it has none of the model's tensors, such as {next(iter(weights))}")
+    if all(mask.all() for mask in masks.values()):
+        raise UserError(
+            "it holds no zeros; `runner mask` makes a mask from weights by their magnitude"
+        )
+    return masks
+
+
+def sparsity_of(masks: Masks, weights: Mapping[str, Tensor]) -> Tensor:
+    """The share of `weights` that the masks take out."""
+    gone = torch.stack([mask.numel() - mask.count_nonzero() for mask in masks.values()]).sum()
+    return gone / sum(weight.numel() for weight in weights.values())

@@ -1,0 +1,57 @@
+"""The outputs of a model's inner layers, also where DataParallel runs copies of it in threads."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner.errors import UserError, nearest
+from runner.samples import tensors_in
+
+
+class Taps:
+    """Copies of the model share its hooks, so each thread keeps what its own copy gives."""
+
+    def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
+        self._names, self._layers = names, [_layer(model, name) for name in names]
+        self._by_thread: dict[int, dict[int, torch.Tensor]] = {}
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for place, layer in enumerate(self._layers):
+                hooks.enter_context(layer.register_forward_hook(partial(self._keep, place)))
+            yield
+
+    def take(self) -> list[torch.Tensor]:
+        """Of a layer that ran several times, the last output."""
+        found = self._by_thread.pop(threading.get_ident(), {})
+        for place, name in enumerate(self._names):
+            if place not in found:
+                raise UserError(f"the layer {name} is never called, or returns no tensor")
+        return [found[place] for place in range(len(self._names))]
+
+    def _keep(self, place: int, layer: nn.Module, inputs: Any, output: Any) -> None:
+        if tensors := tensors_in(output):  # copied, since the next layer may work in place
+            own = self._by_thread.setdefault(threading.get_ident(), {})
+            own[place] = tensors[0].to(torch.float32, copy=True)
+
+
+def _layer(model: nn.Module, name: str) -> nn.Module:
+    for full_name in (name, f"layers.{name}"):
+        try:
+            return model.get_submodule(full_name)
+        except AttributeError:
+            continue
+    layers = getattr(model, "layers", None)
+    if name.lstrip("-").isdecimal() and isinstance(layers, nn.ModuleList | nn.Sequential):
+        advice = f"its layers run from 0 to {len(layers) - 1}"
+    elif match := nearest(name, dict(model.named_modules())):
+        advice = f"did you mean {match}?"
+    else:
+        advice = f"its parts are {', '.join(dict(model.named_children()))[:300]}"
+    raise UserError(f"{type(model).__name__} has no layer {name}; {advice}")

@@ -41,7 +41,7 @@ def resolve(layers: Sequence[Layer]) -> Config:
     factories: dict[str, Callable[..., Any] | None] = {}
     while waiting:
         slot = waiting.pop(0)
-        chosen, stack = _choose(slot, stack)
+        earlier, (chosen, stack) = stack, _choose(slot, stack)
         slots[slot.name], settings[slot.name] = slot, chosen
         factory = factories[slot.name] = (
             None
@@ -51,7 +51,7 @@ def resolve(layers: Sequence[Layer]) -> Config:
         own_flags = slot.flags_of(factory, task_class) if factory else {}
         settings |= _settings(own_flags | weight_flags(slot), stack)
         if slot.name == "strategy":
-            added, stack = with_slots_of(factory, stack, settings)
+            added, stack = with_slots_of(factory, stack, earlier, settings)
             stack, waiting = [settled(layer, task, added) for layer in stack], added + waiting
     if suited := _suited(factories, settings, task_flags):
         stack[0] = replace(stack[0], values={**stack[0].values, **suited})

@@ -26,9 +26,14 @@ WEIGHT_FLAGS = {
 
 
 def with_slots_of(
-    strategy: Any, stack: Sequence[Layer], taken: Mapping[str, Setting]
+    strategy: Any, stack: Sequence[Layer], whole: Sequence[Layer], taken: Mapping[str, Setting]
 ) -> tuple[list[Slot], list[Layer]]:
-    """Its slots, and the stack with their defaults but without the slots of those it replaces."""
+    """Its slots, and the stack with their defaults but without the slots of those it replaces.
+
+    Args:
+        whole: The stack as it was while it still named those.
+        taken: The flags so far.
+    """
     slots = declared_by(strategy)
     for slot in slots:
         if slot.kind not in _KINDS:
@@ -39,11 +44,11 @@ def with_slots_of(
             raise UserError(
                 f"--strategy: this run has other flags that start like its slot {slot.name}"
             )
-    naming = [place for place, layer in enumerate(stack) if "strategy" in layer.values]
+    naming = [place for place, layer in enumerate(whole) if "strategy" in layer.values]
     former = [
         slot
         for place in naming[:-1]
-        for component in candidates("strategy", " ".join(to_words(stack[place].values["strategy"])))
+        for component in candidates("strategy", " ".join(to_words(whole[place].values["strategy"])))
         for slot in declared_by(component.factory)
         if slot not in slots
     ]

@@ -1,0 +1,222 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+import runner
+from boxed import SHAPES, small_darknet
+from runner_distill.features import Bridge, gap
+from support import QUICK, logged, on_two_ranks, same_weights, weights, write_plugin
+
+LATEST = "Net_checkpoint.pth.tar"
+
+
+def companions(folder="work", name=LATEST):
+    return torch.load(f"{folder}/{name}")["training"]["companions"]["modules"]
+
+
+def test_the_features_alone(cli, small, taught):
+    cli(small, "--total_epochs 1 --optimizer_lr 0 --save first")
+    said = cli(taught, "--total_epochs 3 --discriminator_kernel_size 5 --d_optimizer_lr 1e-3").out
+    assert "teacher's 0 (8×6×6) with the student's 0 (4×6×6), through an adapter\n" in said
+    assert "teacher's 3 (6×3×3) with the student's 3 (6×3×3)\n" in said
+    for row in logged(phase="training"):
+        assert row["total"] == row["adversarial"] and row["d_lr"] == 1e-3 and "MSELoss" not in row
+        assert 0 < row["D_student_after"] != row["D_student_before"]
+    assert row["D_teacher"] > row["D_student_before"] and row["discriminator"] < 1.3
+    before, after = weights(f"first/{LATEST}"), weights(f"work/{LATEST}")
+    moved = [name for name in before if not torch.equal(before[name], after[name])]
+    assert before.keys() == after.keys() and {name[7] for name in moved} == {"0", "3"}
+    assert companions()["discriminator 0:0"]["layers.0.weight"].shape == (64, 8, 5, 5)
+    assert companions()["adapter 0:0"]["adapter.weight"].shape == (8, 4, 1, 1)
+
+
+def test_the_student_comes_to_fool_a_discriminator_that_stands_still(cli, taught):
+    cli(taught, "--total_epochs 5 --d_optimizer_lr 0 --optimizer_lr 0.05 -b 8")
+    rows = logged(phase="training")
+    assert [row["D_student_before"] for row in rows] == sorted(
+        {row["D_student_after"] for row in rows}
+    )
+    assert [row["D_teacher"] for row in rows] == pytest.approx([rows[0]["D_teacher"]] * 5)
+
+
+def test_mimicry_closes_the_gap_which_picks_the_stage_s_best(cli, taught):
+    Path("two.yaml").write_text(
+        "strategy: Adversarial\nstages:\n- epochs: 12\n- {epochs: 2, strategy_task_weight: 1}"
+    )
+    cli(
+        taught,
+        "--config two.yaml --save work --strategy_mimic_weight 100 --optimizer_lr 0.03",
+        "--strategy_pairs 0",
+    )
+    rows = logged(phase="validation")
+    assert rows[11]["feature_gap"] < rows[0]["feature_gap"] / 2
+    for stage, (own, score) in enumerate(((rows[:12], "feature_gap"), (rows[12:], "MAE")), start=1):
+        best = torch.load(f"work/Net_model_best-stage{stage}.pth.tar")
+        assert best["epoch"] == min(own, key=lambda row: row[score])["epoch"]
+    last = logged(phase="training")[-1]
+    assert last["total"] == pytest.approx(
+        last["adversarial"] + 100 * last["mimic"] + last["MSELoss"]
+    )
+
+
+def test_neither_step_leaves_gradients_on_the_other_side(cli, taught, monkeypatch):
+    seen, step = [], torch.optim.Adam.step
+
+    def spy(optimizer):
+        own = optimizer.param_groups[0]["params"]
+        if len(own) > 1:  # not the trial on a toy
+            seen.append((own, [p.grad is None for p in own]))
+            if len(seen) > 1:
+                assert all(p.grad is None for p in seen[-2][0])
+        step(optimizer)
+        optimizer.zero_grad()
+
+    monkeypatch.setattr(
+        torch.optim.Adam, "step", lambda self, closure=None: spy(self) if closure is None else None
+    )
+    cli(taught, "--total_epochs 1 --strategy_task_weight 1")
+    assert len(seen) == 4 and not any(missing for _, each in seen for missing in each)
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--fp16 -b 2 --accumulate 2 --strategy_soft --callback2 EMA"]
+)
+def test_it_resumes_exactly_in_each_stage(cli, taught, signal_at, flags):
+    flags = f"{taught} {flags} --config stages.yaml --model_dropout 0.2"
+    cli(flags, "--save whole")
+    assert cli.attempt(flags, "--save work", signal_at(3)).status == 143
+    for step in (4, 7, 9):
+        assert cli.attempt("--resume work", signal_at(step)).status == 143
+    cli("--resume work --callback none")
+    assert same_weights(f"work/{LATEST}", f"whole/{LATEST}")
+    ours, theirs = ([r | {"load": 0} for r in logged(f, "training")] for f in ("work", "whole"))
+    assert ours == theirs and [row.get("d_lr") for row in ours[1:3]] == pytest.approx([2e-4, 2e-5])
+    assert "adversarial" not in ours[-1]
+
+
+@pytest.mark.parametrize("flags", ["--strategy_soft --gate_optimizer SGD", "--fp16"])
+def test_two_ranks_that_accumulate_equal_one_larger_batch(cli, taught, flags):
+    rates = "--optimizer SGD --optimizer_lr 0.1 --d_optimizer SGD --d_optimizer_lr 0.1"
+    flags = f"{taught} {flags} {rates} --config stages.yaml --total_epochs 3"
+    cli(flags, "--save one --devices cpu")
+    on_two_ranks(f"{flags} -b 1 --accumulate 2 --save work")
+    tolerance = {"rtol": 0, "atol": 1e-4 if "fp16" in flags else 1e-6}  # halves round gradients
+    torch.testing.assert_close(weights(f"one/{LATEST}"), weights(f"work/{LATEST}"), **tolerance)
+    torch.testing.assert_close(companions("one"), companions(), **tolerance)
+
+
+def test_early_stop_ends_the_first_stage_by_its_own_score(cli, taught):
+    Path("two.yaml").write_text(
+        "stages:\n- {epochs: 9, optimizer_lr: 0}\n- {epochs: 1, strategy: none}"
+    )
+    Path("base.yaml").write_text(
+        "strategy: Adversarial\nteacher: {weights: big}\nstrategy_pairs: [3]"
+    )
+    cli(taught.partition("--strategy")[0], "--config base.yaml two.yaml --early_stop 2 --save work")
+    assert ["feature_gap" in row for row in logged(phase="validation")] == [True] * 3 + [False]
+    cli("--config work/config.yaml --save again")
+    assert same_weights(f"work/{LATEST}", f"again/{LATEST}")
+
+
+def test_a_resume_notices_what_has_changed(cli, small, taught):
+    cli(taught, "--total_epochs 1")
+    cli(small, "--model_width 8 --total_epochs 1 --seed 6 --save big")
+    screen = cli("--resume work --total_epochs 2 --discriminator_width 3 --d_optimizer_lr 0.5")
+    assert (
+        "--teacher has other weights" in screen.err
+        and "discriminator 3:3 has changed" in screen.out
+    )
+    assert logged(phase="training")[-1]["d_lr"] == 0.5
+
+
+def test_a_pruned_teacher_gives_other_features(cli, taught):
+    cli(taught, "--total_epochs 1 --save whole")
+    assert (
+        "sparsity is 50.0%" in cli(taught, "--total_epochs 1 --strategy_teacher_sparsity 0.5").out
+    )
+    cli("mask half.pth --weights big --sparsity 0.5")
+    cli(taught, "--total_epochs 1 --strategy_teacher_mask half.pth --save file")
+    assert same_weights(f"work/{LATEST}", f"file/{LATEST}")
+    assert not same_weights(f"work/{LATEST}", f"whole/{LATEST}")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (
+            "--strategy_pairs 0:9",
+            "--strategy_pairs: in the student, Net has no layer 9; its layers run from 0 to 6",
+        ),
+        (
+            "--strategy_pairs layer.3:0",
+            "in the teacher, Net has no layer layer.3; did you mean layers.3?",
+        ),
+        ("--strategy_pairs 0:1:2", "--strategy_pairs: expected TEACHER:STUDENT"),
+        ("--teacher_weights none", "--teacher_weights is required, or else --teacher_pretrained"),
+        ("--teacher_weights gone.pth", "--teacher_weights gone.pth: no such file"),
+        (
+            "--teacher Net --teacher_width 5",
+            "--teacher_weights big/Net_model_best.pth.tar: these weights do not fit",
+        ),
+        ("--save big", "this run would move it aside"),
+        ("--d_optimizer_lr -1", "--d_optimizer Adam: Invalid learning rate"),
+        ("--d_optimizer_rl 1", "--d_optimizer_rl: no such flag"),
+        ("--d_scheduler StepLR", "--d_scheduler_step_size is required by --d_scheduler StepLR"),
+        ("--d_optimizer LBFGS", "several optimizers cannot follow"),
+        ("--discriminator_kernel_size 2", "odd, from 1 to 15"),
+        ("--strategy_feature_weight 0", "nothing is learnt"),
+    ],
+)
+def test_mistakes(cli, taught, flags, cause):
+    assert cause in cli.refusal(taught, "--total_epochs 1", flags)
+    assert not Path("work/args.txt").exists()
+
+
+def test_its_flags_are_only_its_own(cli, small):
+    assert "a flag of --strategy Adversarial, but this run's is none" in cli.refusal(
+        small, "--teacher Net"
+    )
+    assert "--discriminator_kernel_size" in cli("--strategy Adversarial --help").out
+    write_plugin(
+        "import runner\nclass Own(runner.Task):\n    def __init__(self, teacher_age: int = 1): ...",
+        "plugins/own.py",
+    )
+    assert "teacher_age: 3" in cli("--task Own --teacher_age 3 --print_config").out
+
+
+def test_features_of_any_layout_are_bridged():
+    for theirs, ours, shape in [
+        ((5, 8, 8), (3, 4, 9), (5, 4, 8)),
+        ((5,), (3, 4, 4), (5, 1, 1)),
+        ((7, 5), (7, 3), (5, 7, 1)),
+    ]:
+        teacher, student = torch.randn(2, *theirs) * 9, torch.randn(2, *ours)
+        bridged = Bridge(teacher, student)(teacher, student)
+        assert [each.shape[1:] for each in bridged] == [shape] * 2
+    assert bridged[0].square().mean().item() == pytest.approx(1)
+    assert [gap(bridged[0], n * bridged[0]).item() for n in (3, -1)] == pytest.approx(
+        [0, 2], abs=1e-6
+    )
+
+
+def test_classifiers_detectors_and_flow_models_need_no_code(cli):
+    shapes = "--training_dataset Shapes --training_dataset_length 8 --skip_validation -b 4 -nw 0"
+    runs = [
+        (f"--model CifarResNet {shapes} --model_depth 8", "layer2"),
+        (f"{small_darknet()} {SHAPES}", "2:4"),
+        (QUICK.replace("--total_epochs 1", ""), "encoder.0"),
+    ]
+    for flags, pair in runs:
+        cli(flags, "--total_epochs 1 --save big")
+        cli(
+            flags,
+            "--config distill/adversarial --stage_steps 1 --save work",
+            "--teacher_weights big --strategy_pairs",
+            pair,
+        )
+        assert ["adversarial" in row for row in logged(phase="training")] == [True, False]
+        assert (
+            runner.load_model("work").state_dict().keys()
+            == runner.load_model("big").state_dict().keys()
+        )

@@ -1,0 +1,106 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from runner_distill.masks import by_magnitude
+from support import logged, result, same_weights, weights
+
+LATEST = "Net_checkpoint.pth.tar"
+PRUNABLE = 72 + 216 + 6
+
+
+def zeros(path=f"work/{LATEST}"):
+    return torch.cat([(w == 0).flatten() for w in weights(path).values() if w.ndim > 1])
+
+
+def test_magnitude_by_hand():
+    tensors = {"a": torch.tensor([[1.0, -9]]), "b": torch.tensor([[-20.0, 30]])}
+
+    def stays(*settings):
+        return torch.cat([*by_magnitude(tensors, *settings).values()]).int().tolist()
+
+    assert stays(0.5, {}, False) == [[0, 0], [1, 1]]
+    assert stays(0.5, {}, True) == [[0, 1], [0, 1]]
+    assert stays(0.5, {"b": torch.tensor([[True, False]])}, False) == [[0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--fp16", "--callback EMA --optimizer SGD --optimizer_momentum 0.9"]
+)
+def test_a_lottery_ticket_holds_through_training(cli, small, flags):
+    cli(small, "--total_epochs 2 --optimizer_lr 0.05 --save dense")
+    assert "takes out 50.0%" in cli("mask ticket.pth --weights dense --sparsity 0.5").out
+    cli(small, flags, "--total_epochs 2 --strategy Prune --strategy_mask ticket.pth")
+    assert torch.equal(zeros(), zeros("ticket.pth")) and zeros().sum() == PRUNABLE / 2
+    assert {row["sparsity"] for row in logged(phase="training")} == {0.5}
+    trained = result()["metrics"]["MAE"]
+    cli("--evaluate --resume", f"work/{LATEST}", "--save scored", *["--fp16"] * ("fp16" in flags))
+    assert result("scored")["metrics"]["MAE"] == pytest.approx(trained)
+
+
+def test_stages_prune_further_and_nothing_comes_back(cli, small):
+    Path("a.yaml").write_text(
+        "strategy: Prune\nstrategy_spare: layers.6\nstages:\n"
+        "- {epochs: 1, strategy_sparsity: 0.25}\n"
+        "- {epochs: 1, strategy_sparsity: 0.5}\n- {epochs: 1, strategy_sparsity: 0}"
+    )
+    cli(small, "--config a.yaml --save work --keep_checkpoints all --optimizer_lr 0.3")
+    first, second, third = (zeros(f"work/Net_epoch-{epoch}.pth.tar") for epoch in (1, 2, 3))
+    assert (first.sum(), second.sum()) == (72, 144) and second[first].all()
+    assert torch.equal(second, third) and not third[-6:].any()
+
+
+def test_soft_masks_close_by_their_penalty_and_harden(cli, small):
+    Path("a.yaml").write_text(
+        "strategy: Prune\nstages:\n- {epochs: 25, strategy_soft: true}\n"
+        "- {epochs: 1, strategy_soft: false}"
+    )
+    flags = f"{small} --config a.yaml --optimizer_lr 0.01 --gate_optimizer_lr 0.2"
+    cli(flags, "--save free --strategy_penalty 0")
+    cli(flags, "--save work")
+    *_, soft, _, hard = logged(phase="training")
+    assert (
+        0.3 < soft["sparsity"] == hard["sparsity"] == pytest.approx(zeros().float().mean().item())
+    )
+    assert soft["gates"] == pytest.approx(1 - soft["sparsity"], abs=0.02) and "gates" not in hard
+    assert soft["total"] == pytest.approx(soft["MSELoss"] + soft["gates"])
+    assert zeros(f"free/{LATEST}").sum() < zeros().sum() / 3 and not zeros().all()
+    cli("mask hard.pth --weights work/Net_model_best-stage1.pth.tar")
+    assert torch.equal(zeros("hard.pth"), zeros())
+
+
+def test_a_mask_by_magnitude_is_resumed_and_not_made_anew(cli, small):
+    flags = f"{small} --strategy Prune --strategy_sparsity 0.6 --optimizer_lr 0.1"
+    cli(flags, "--total_epochs 2 --save whole")
+    cli(flags, "--total_epochs 1")
+    cli("--resume work --total_epochs 2")
+    assert same_weights(f"work/{LATEST}", f"whole/{LATEST}")
+
+
+def test_the_masks_of_torch_s_own_pruning(cli, small):
+    torch.save(
+        {"layers.6.weight_orig": torch.ones(1, 6), "layers.6.weight_mask": torch.eye(1, 6)}, "a.pth"
+    )
+    cli(small, "--total_epochs 1 --strategy Prune --strategy_mask a.pth")
+    assert zeros().nonzero().flatten().tolist() == [*range(PRUNABLE - 5, PRUNABLE)]
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        ({"other": torch.zeros(1)}, "has none of the model's tensors"),
+        ({"layers.6.weight": torch.zeros(2, 2)}, "is (2, 2), and the model's (1, 6)"),
+        ({"layers.6.weight": torch.ones(1, 6)}, "holds no zeros"),
+    ],
+)
+def test_a_file_that_is_no_mask(cli, small, contents, cause):
+    torch.save(contents, "a.pth")
+    line = cli.refusal(small, "--strategy Prune --strategy_mask a.pth")
+    assert "--strategy_mask: a.pth: " in line and cause in line
+
+
+def test_the_command_overwrites_nothing(cli, small):
+    cli(small, "--total_epochs 1")
+    assert "holds no zeros" in cli.refusal("mask a.pth --weights work")
+    assert "is there already" in cli.refusal(f"mask work/{LATEST} --weights work --sparsity 0.1")

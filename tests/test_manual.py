@@ -52,3 +52,10 @@ def test_packaging_a_plugin():
     assert result("work/quick")["metrics"]["accuracy"] == 100
     assert "total" in logged("work/quick", "training")[0]
     assert done.stdout == "(()()) is balanced\n())(() is not\n"
+
+
+def test_strategies(cli):
+    for _, *words in follow("strategies.md"):
+        cli(*words, "--train_n_batches 2 --validation_n_batches 1 -b 4 -nw 0")
+    row = logged("work/small", "training")[0]
+    assert row["hint_lr"] == 0.1 and row["total"] > row["hint"] > 0

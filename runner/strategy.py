@@ -103,6 +103,8 @@ class Strategy:
     - `validation_scores(models, batch)`, further batch means to record in validation
     - `stage_score`, the one of those whose lowest value is a stage's best
     - `publish(weights)`, tensors to validate and to save in place of some of those given
+    - `best_among()`, a plain value whose every change starts the best checkpoints anew
+    - `state_family`, a word that it shares with the strategies whose state it can take over
     """
 
     def take_step(self, step: Step) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runner import UserError, notice, some_names
+from runner import UserError, notice, some_names, warn
 from runner_detect.coco import key_of
 
 SINGLE = ["object"]
@@ -72,6 +72,8 @@ def _joined(listings: Sequence[Sequence[str]]) -> list[str]:
 def _renumber(dataset: Any, slot: str, names: list[str], classes: list[str], whose: str) -> None:
     is_by_place = _is_unnamed(names) or _is_unnamed(classes) or names == classes[: len(names)]
     if is_by_place and len(names) <= len(classes):
+        if _is_unnamed(names) and not _is_unnamed(classes):
+            warn(f"--{slot} has no names for its classes, which are matched by their numbers")
         return
     by_name = {key_of(name): n for n, name in enumerate(classes)}
     by_name |= {name: n for n, name in enumerate(classes)}  # "A" and "a" may both be classes

@@ -63,7 +63,9 @@ def _with_boxes(
     for box, number, remark in boxes:
         left, top, right, bottom = np.clip(np.multiply(box, zoom), 0, np.tile(page.size, 2) - 1)
         hue = number * 0.618 % 1  # by the golden ratio, neighbours differ most
-        colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.65, 1))
+        colour = tuple(
+            round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.8 - number % 3 * 0.22, 1)
+        )
         pen.rectangle((left, top, right, bottom), outline=colour, width=line)
         text = drawable(name_of(number, classes), number) + remark
         width, height = pen.textlength(text, font) + 2 * line, 7 * line

@@ -37,10 +37,16 @@ def start_biases(layer: nn.Conv2d, anchors: int) -> None:
 def heads_of(model: nn.Module, maps: Any, size: Sequence[int], classes: int | None) -> list[Head]:
     anchors: Any = getattr(model, "anchors", None)
     name = f"--model {type(model).__name__}"
-    if anchors is None or not isinstance(maps, list | tuple) or len(maps) != len(anchors):
+    if not isinstance(maps, list | tuple):
+        raise UserError(f"{name}: a detector returns a list of maps, not a {type(maps).__name__}")
+    try:
+        shapes = [torch.as_tensor(pairs).shape[1:] for pairs in anchors]
+    except (TypeError, ValueError, RuntimeError):
+        shapes = []
+    if shapes != [(2,)] * len(maps):
         raise UserError(
-            f"{name}: a detector returns a list of maps, and has an attribute `anchors` with a "
-            "list of (width, height) for each"
+            f"{name}: its attribute `anchors` needs a list of (width, height) for each of its "
+            f"{len(maps)} maps, like [[(30, 60), (60, 45)]] for one"
         )
     heads: list[Head] = []
     scales: Any = getattr(model, "scale_xy", [1.0] * len(maps))

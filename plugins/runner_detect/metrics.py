@@ -55,7 +55,7 @@ class DetectionMetric:
 
 
 class Fitness(DetectionMetric):
-    """The others' mean, weighted by --fitness_weights."""
+    """A mean of mAP50 and the other metrics, weighted by --fitness_weights."""
 
     higher_is_better = True
 

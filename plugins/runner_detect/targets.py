@@ -39,6 +39,8 @@ def scene_of(item: Any, classes: int | None) -> Scene:
         raise UserError(f"a class is a place in the dataset's `classes`, not {wrong[0]:g}")
     if (objects[:, 2:4] < objects[:, :2]).any():
         raise UserError("a box ends before it starts; give left, top, right and bottom, not a size")
+    if objects.shape[1] == 5 and objects[:, :4].max() <= 1:
+        raise UserError("all boxes lie within the first pixel; give pixels, not shares")
     return Scene(as_rgb(picture), torch.nn.functional.pad(objects, (0, 6 - objects.shape[1])))
 
 

@@ -21,11 +21,12 @@ from runner import (
     Writer,
     between,
     import_extra,
+    notice,
     read_all,
 )
 from runner_detect import coco
 from runner_detect.classes import SINGLE, numbered, settle_classes
-from runner_detect.datasets import ScatteredShapes, companion_dataset
+from runner_detect.datasets import ScatteredShapes, YoloDataset, companion_dataset
 from runner_detect.drawing import as_picture, batch_sheet, with_detections, with_objects
 from runner_detect.heads import CLASSES, candidates, detections, heads_of
 from runner_detect.metrics import FITNESS_WEIGHTS, METRICS
@@ -130,6 +131,8 @@ class DetectTask(Task):
     ) -> dict[str, Any]:
         if any(slot.startswith("validation") for slot in datasets):
             import_extra("pycocotools", "detect")  # now, and not after the first epoch
+        elif isinstance(datasets.get("training_dataset"), YoloDataset):
+            notice("To validate, hold pictures out with --training_dataset_validation_share 0.2")
         if not self._single_class:
             self._classes = settle_classes(datasets, known, are_fixed)
         else:
@@ -236,8 +239,8 @@ class DetectTask(Task):
         return DetectionReport(self._names, self._shown_score)
 
     def writer(self, stem: Path, dataset: Any, rendering: bool) -> Writer:
-        shown_score = None if self._no_pictures else self._shown_score
-        return DetectionWriter(stem, dataset, self._names or [], shown_score)
+        names, draws = self._names or [], not self._no_pictures
+        return DetectionWriter(stem, dataset, names, self._shown_score, draws)
 
 
 def _sample(canvas: Tensor, objects: Tensor | None, **extras: Tensor) -> Sample:

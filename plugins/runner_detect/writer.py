@@ -1,13 +1,14 @@
 """Inference output: pictures with their boxes, and COCO's JSON."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from torch import Tensor
 
-from runner import Batch, Notes, write_picture, write_whole
+from runner import Batch, Notes, notice, some_names, write_picture, write_whole
 from runner_detect import coco
 from runner_detect.drawing import with_detections
 from runner_detect.targets import scene_of
@@ -15,14 +16,12 @@ from runner_detect.views import in_picture
 
 
 class DetectionWriter:
-    """`shown_score` is None for no pictures."""
-
     def __init__(
-        self, stem: Path, dataset: Any, classes: list[str], shown_score: float | None
+        self, stem: Path, dataset: Any, classes: list[str], shown_score: float, draws: bool
     ) -> None:
         self.folders = [Path(f"{stem}-detections")]
         self._dataset, self._classes, self._shown_score = dataset, classes, shown_score
-        self._notes = Notes(self.folders[0])
+        self._notes, self._draws = Notes(self.folders[0]), draws
 
     def write(self, prediction: Tensor, batch: Batch) -> None:
         rows, placements = [], batch.extras["placement"].cpu()
@@ -32,7 +31,7 @@ class DetectionWriter:
             found = in_picture(found[found[:, 4] > 0], placement)
             found = found[(found[:, 2:4] > found[:, :2]).all(1)]  # not those in the margins
             rows.append([placement[4:].tolist(), found.tolist()])
-            if self._shown_score is not None:
+            if self._draws:
                 picture = scene_of(self._dataset[index], None).picture
                 drawn = with_detections(picture, found, self._classes, self._shown_score)
                 write_picture(self._picture_path(index), drawn)
@@ -58,6 +57,10 @@ class DetectionWriter:
             for name, contents in (("images", index_file), ("detections", results)):
                 with write_whole(self.folders[0] / f"{name}{ending}.json") as file:
                     file.write(json.dumps(contents).encode() + b"\n")
+        shown = (row for _, found in rows for row in found if row[4] >= self._shown_score)
+        counts = Counter(self._classes[int(row[5])] for row in shown)
+        listed = some_names([f"{count:,} {name}" for name, count in counts.most_common()])
+        notice(f"With a score of {self._shown_score:g} or more: {listed or 'nothing'}")
 
     def _file_name(self, index: int) -> str:
         has_files = hasattr(self._dataset, "file_name")

@@ -144,10 +144,13 @@ class Adversarial(Prune):
         step.measure(afterwards)
 
     def validation_scores(self, models: Models, batch: Batch) -> dict[str, Tensor]:
+        scores = super().validation_scores(models, batch)
         if not self._pairs:
-            return {}
+            return scores
         ours = models.run(batch, layers=self._student_layers).features
-        return {"feature_gap": _mean(gap(*pair) for pair in self._features(models, batch, ours))}
+        return scores | {
+            "feature_gap": _mean(gap(*pair) for pair in self._features(models, batch, ours))
+        }
 
     def _with_task(self, losses: dict[str, Tensor], outputs: Outputs) -> dict[str, Tensor]:
         if not self._task_weight:
@@ -170,7 +173,7 @@ class Adversarial(Prune):
         if not (self._teacher_sparsity or self._teacher_mask):
             return
         weights = prunable(teacher)
-        masks = read_masks(setup, self._teacher_mask, weights, "teacher_mask")
+        masks = read_masks(setup, teacher, self._teacher_mask, weights, "teacher_mask")
         masks = by_magnitude(weights, self._teacher_sparsity, masks, self._per_layer)
         warn_of_empty_layers(masks)
         for name, mask in masks.items():

@@ -32,10 +32,10 @@ def mask(
         sparsity: Take out the smallest weights, up to this share.
         per_layer: Take that share from each layer, rather than from all together.
         spare: Submodules or parameters to leave whole, by name or with * and ?.
-        overwrite: Replace the file if it is there.
+        overwrite: Replace a mask that is there.
     """
-    if file.exists() and weights.exists() and file.samefile(weights):
-        raise UserError(f"{file} is the checkpoint itself; name another file")
+    if file.exists() and not _is_mask(file):
+        raise UserError(f"{file} is there, and is no mask; name another file")
     if file.exists() and not overwrite:
         raise UserError(f"{file} is there already; add --overwrite to replace it")
     tensors = prunable(runner.load_model(weights, **flags), spare)
@@ -46,3 +46,11 @@ def mask(
     with write_whole(file) as output:
         torch.save({"runner_format": FORMAT, "state_dict": masks}, output)
     notice(f"Wrote {file}, which takes out {share:.1%} of the weights of {len(masks):,} tensors")
+
+
+def _is_mask(file: Path) -> bool:
+    try:
+        tensors = torch.load(file, "cpu", weights_only=True, mmap=True)["state_dict"].values()
+        return all(tensor.dtype == torch.bool for tensor in tensors)
+    except Exception:  # other files raise nearly anything
+        return False

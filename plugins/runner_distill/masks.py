@@ -1,5 +1,6 @@
 """Hard masks: for each pruned tensor, which of its weights stay."""
 
+import math
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 from runner import UserError
 
 Masks = dict[str, Tensor]
+#: Each layer keeps at least this much of the share that the whole model keeps.
+_FLOOR = 0.25
 
 
 def prunable(model: nn.Module, spared: Sequence[str] = ()) -> dict[str, Tensor]:
@@ -33,9 +36,17 @@ def by_magnitude(
 ) -> Masks:
     """Without that share of the weights: first those that `earlier` lacks, then the smallest."""
     sizes = {
-        name: weight.detach().float().abs().where(earlier.get(name, weight.new_ones(()) > 0), -1)
+        name: weight.detach()
+        .float()
+        .abs()
+        .where(earlier.get(name, weight.new_ones(()) > 0), -1)
+        .contiguous()
         for name, weight in weights.items()
     }
+    # A layer's scale is arbitrary where a norm follows, so some would otherwise vanish whole.
+    for size in () if per_layer else sizes.values():
+        largest = size.view(-1).topk(math.ceil((1 - sparsity) * _FLOOR * size.numel()))
+        size.view(-1)[largest.indices[largest.values >= 0]] = math.inf
     masks: Masks = {}
     for group in [[name] for name in sizes] if per_layer else [[*sizes]]:
         flat = torch.cat([sizes[name].flatten() for name in group])

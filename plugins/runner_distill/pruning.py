@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner import (
     Batch,
+    Models,
     Outputs,
     Rule,
     Setup,
@@ -17,6 +18,7 @@ from runner import (
     Strategy,
     UserError,
     between,
+    notice,
     some_names,
     warn,
 )
@@ -39,9 +41,10 @@ class Prune(Strategy):
         spare: Submodules or parameters to leave whole, by name or with * and ?.
         soft: Learn a gate for each weight. Those that end below one half are taken out.
         penalty: The weight in the loss of the gates' mean, which is what closes them.
-        sharpness: The factor on the gates' logits at the stage's end. It grows from 1.
+        sharpness: The factor on the gates' logits at the stage's end. It is 1 until halfway.
     """
 
+    state_family = "masks"
     slots: ClassVar[tuple[Slot, ...]] = (
         Slot("gate_optimizer", "optimizer", "How soft masks' gates are updated.", default="Adam"),
     )
@@ -72,7 +75,7 @@ class Prune(Strategy):
         self._model = setup.model
         if self._sparsity or self._file or self._is_soft:
             self._weights = prunable(setup.model, self._spared)
-            self._from_file = read_masks(setup, self._file, self._weights, "mask")
+            self._from_file = read_masks(setup, setup.model, self._file, self._weights, "mask")
             self._settle({})
         if self._is_soft:
             self._gates = Gates(self._weights)
@@ -87,7 +90,9 @@ class Prune(Strategy):
         """One step of the model under its masks."""
 
         def pruned(batch: Batch) -> dict[str, Tensor]:
-            gates = self._gates(self._sharpness**step.share) if self._gates else {}
+            gates = (
+                self._gates(self._sharpness ** max(2 * step.share - 1, 0)) if self._gates else {}
+            )
             factors = self._masks | {n: gate * self._masks.get(n, 1) for n, gate in gates.items()}
             weights = {name: self._weights[name] * factor for name, factor in factors.items()}
             losses = losses_of(batch, step.run(batch, layers=layers, weights=weights))
@@ -103,9 +108,20 @@ class Prune(Strategy):
         live = step.weights()
         for name, mask in self._masks.items():  # or momentum and decay would move them
             live[name].mul_(mask)
-        if masks := self._hard_masks():
-            sparsity = sparsity_of(masks, self._weights)
-            step.measure(lambda batch: {"sparsity": sparsity})
+        sparsity = self._logged_sparsity()
+        step.measure(lambda batch: sparsity)
+        if self._gates and step.share == 1:
+            notice(
+                f"The sparsity ends at {sparsity['sparsity']:.1%}; a higher "
+                "--strategy_penalty closes more gates"
+            )
+
+    def validation_scores(self, models: Models, batch: Batch) -> dict[str, Tensor]:
+        return self._logged_sparsity()
+
+    def best_among(self) -> int | None:
+        """Or the least pruned weights would always win."""
+        return sum(int((~mask).sum()) for mask in self._hard_masks().values()) or None
 
     def publish(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Scores and checkpoints are always those of hard masks."""
@@ -136,6 +152,10 @@ class Prune(Strategy):
             self._masks = by_magnitude(self._weights, self._sparsity, self._masks, self._per_layer)
         warn_of_empty_layers(self._masks)
 
+    def _logged_sparsity(self) -> dict[str, Tensor]:
+        masks = self._hard_masks()
+        return {"sparsity": sparsity_of(masks, self._weights)} if masks else {}
+
     def _hard_masks(self) -> Masks:
         return _joined(self._masks, self._gates.hardened() if self._gates else {})
 
@@ -147,7 +167,7 @@ def task_losses(outputs: Outputs) -> dict[str, Tensor]:
 
 
 def read_masks(
-    setup: Setup, path: Path | None, weights: Mapping[str, Tensor], parameter: str
+    setup: Setup, model: nn.Module, path: Path | None, weights: Mapping[str, Tensor], parameter: str
 ) -> Masks:
     if path is None:
         return {}
@@ -156,14 +176,14 @@ def read_masks(
     except UserError as error:
         raise UserError(str(error), parameter) from None
     try:
-        return masks_in(stored, weights)
+        return masks_in(getattr(model, "translate_weights", dict)(stored), weights)
     except UserError as error:
         raise UserError(f"{path}: {error}", parameter) from None
 
 
 def warn_of_empty_layers(masks: Masks) -> None:
     if empty := [name for name, mask in masks.items() if not mask.any()]:
-        warn(f"the mask leaves nothing of {some_names(empty)}; try pruning per layer, or less")
+        warn(f"the mask leaves nothing of {some_names(empty)}; see --strategy_spare")
 
 
 def _joined(first: Masks, second: Masks) -> Masks:

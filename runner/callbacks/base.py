@@ -43,6 +43,7 @@ class Record:
         series: The same for each batch.
         speed: Batches per second.
         pictures: What the metrics have drawn, as H×W×3 arrays.
+        rates: Which of the values are learning rates.
     """
 
     phase: str
@@ -53,6 +54,7 @@ class Record:
     series: dict[str, list[float]]
     speed: float
     pictures: Mapping[str, Any] = field(default_factory=dict)
+    rates: tuple[str, ...] = ("lr",)
 
 
 class Callback:

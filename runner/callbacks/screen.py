@@ -48,7 +48,7 @@ def format_scores(values: Mapping[str, float]) -> str:
 def _format_value(label: str, value: float) -> str:
     if label == "load":
         return f"{value * 1000:.0f} ms"
-    if label.rpartition("_")[2] == "lr" or not 1e-3 <= abs(value) < 1e6:
+    if label == "lr" or not 1e-3 <= abs(value) < 1e6:
         return f"{value:.3g}"
     return f"{value:.4f}"
 
@@ -98,7 +98,7 @@ class Screen(Callback):
         for label, column in record.series.items():
             self._sums[label] = self._sums.get(label, 0) + sum(column)
         self._steps += len(record.series["lr"])
-        self._rates = {k: v[-1] for k, v in record.series.items() if k.rpartition("_")[2] == "lr"}
+        self._rates = {label: record.series[label][-1] for label in record.rates}
         self._latest = format_scores(record.values) + _gpu_memory()
         self._bar.set_postfix_str(self._latest, refresh=False)
 

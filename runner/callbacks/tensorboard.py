@@ -94,9 +94,7 @@ class TensorBoard(Callback):
         for label, value in record.values.items():
             scalar = summary.scalar(f"average batch {label}", value)
             log.add(scalar, record.step)
-            tags += (
-                [] if label in ("lr", "load") or label.endswith("_lr") else [scalar.value[0].tag]
-            )
+            tags += [] if label in (*record.rates, "load") else [scalar.value[0].tag]
         for label, column in record.series.items():
             if all(map(math.isfinite, column)):
                 log.add(_histogram(label, column), record.step)

@@ -22,8 +22,8 @@ _MARKS = {
 def candidates(kind: str, name: str, task: str | None = None) -> list[Component]:
     """What a plain or a qualified name may mean. Another task's components come last."""
     named = [c for c in components(kind) if name in (c.name, c.qualified_name)]
-    fitting = _fitting(named, task)
-    best = [c for c in fitting if not c.yields] or fitting or named
+    fitting = _fitting(named, task) or named
+    best = [c for c in fitting if not c.yields] or fitting
     return list({c.factory: c for c in reversed(best)}.values())[::-1]  # one class counts once
 
 

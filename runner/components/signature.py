@@ -178,3 +178,13 @@ def _as_plain_text(text: str) -> str:
         flags=re.IGNORECASE,
     )
     return " ".join(text.replace("`_", "").replace("`", "").split())
+
+
+def optional_method(component: Any, name: str, arguments: int) -> Callable[..., Any] | None:
+    """None also if the component has something else of that name, for its own use."""
+    method: Any = getattr(component, name, None)
+    try:
+        inspect.signature(method).bind(*range(arguments))
+    except (TypeError, ValueError):
+        return None
+    return method

@@ -11,6 +11,7 @@ from torch import nn
 
 from runner.callbacks.base import Callback
 from runner.components.recognition import EVENTS
+from runner.components.signature import optional_method
 from runner.config.config import Config
 from runner.config.strategy_slots import as_main_optimizer
 from runner.console import console, notice, warn
@@ -105,7 +106,7 @@ def on_devices(
     loss = None if options.inference else build(config, "loss", devices)
     module = ModelAndLoss(model, loss, task, _precision(config, devices))
     network = Network(module, devices, trains, freeze(model, options) if trains else [])
-    if options.compile and trains and hasattr(config.factories["strategy"], "set_up"):
+    if options.compile and trains and optional_method(config.factories["strategy"], "set_up", 2):
         warn(f"--compile is left out, since --strategy {config['strategy']} reaches into the model")
     elif options.compile:
         _compile(model, devices)

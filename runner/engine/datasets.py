@@ -160,9 +160,9 @@ def build_dataset(config: Config, task: Task, slot: Slot, devices: Devices) -> A
 
 
 def _fall_back(config: Config, task: Task, slot: Slot, devices: Devices) -> tuple[Config, Any]:
-    absent = (
-        f"No {slot.phase} data was named, and the default folder of {config[slot.name]} is absent"
-    )
+    absent, root = f"No {slot.phase} data was named", config.settings.get(f"{slot.name}_root")
+    if root is None or root.value is not None:
+        absent += f", and the default folder of {config[slot.name]} is absent"
     named = {
         other.name: config.choice(other.name)
         for other in config.slots_of_kind("dataset")

@@ -53,5 +53,6 @@ def _layer(model: nn.Module, name: str) -> nn.Module:
     elif match := nearest(name, dict(model.named_modules())):
         advice = f"did you mean {match}?"
     else:
-        advice = f"its parts are {', '.join(dict(model.named_children()))[:300]}"
+        parts = [part for part, _ in model.named_modules() if part and part.count(".") < 2]
+        advice = f"its parts include {', '.join(parts)[:400]}"
     raise UserError(f"{type(model).__name__} has no layer {name}; {advice}")

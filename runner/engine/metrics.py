@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from torch import nn
 
-from runner.components.signature import REQUIRED, parameters_of
+from runner.components.signature import REQUIRED, optional_method, parameters_of
 from runner.config.config import Config
 from runner.engine.devices import Devices
 from runner.errors import UserError
@@ -51,7 +51,8 @@ class Adapted:
         return draw() if draw else {}
 
     def feedback(self) -> dict[str, Any]:
-        return dict(getattr(self._metric, "feedback", dict)())
+        told: Any = (optional_method(self._metric, "feedback", 0) or dict)()
+        return told if isinstance(told, dict) else {}
 
     def compute(self) -> float | None:
         score = self._metric.compute()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from runner.callbacks.base import broadcast_to
+from runner.components.signature import optional_method
 from runner.config.config import Config
 from runner.engine.companions import Companions
 from runner.engine.devices import Devices
@@ -56,7 +57,12 @@ class Parts:
     @property
     def stage_score(self) -> str | None:
         """The strategy's own score, if that is what steers this stage."""
-        return getattr(self.strategy, "stage_score", None)
+        score = getattr(self.strategy, "stage_score", None)
+        return score if isinstance(score, str) else None
+
+    def best_among(self) -> Any:
+        """Scores compete only while this stays the same, as a pruned model's sparsity does."""
+        return (optional_method(self.strategy, "best_among", 0) or (lambda: None))()
 
     def main_score(self, progress: Progress) -> str | None:
         """The first metric's name, or else the loss's label once that is known."""
@@ -74,8 +80,8 @@ class Parts:
         weights: dict[str, torch.Tensor] = {}
         for callback in self.callbacks.values():
             weights |= getattr(callback, "published_weights", dict)()
-        if self.strategy and hasattr(self.strategy, "publish"):
-            weights |= self.strategy.publish(self.network.weights() | weights)
+        if publish := optional_method(self.strategy, "publish", 1):
+            weights |= publish(self.network.weights() | weights)
         return weights
 
     def close(self) -> None:

@@ -30,6 +30,7 @@ class Progress:
         stale: How many validations in a row have not beaten it.
         history: The data that the weights have been trained on.
         feedback: What the metrics have told the task, for its choice of samples.
+        best_among: What the strategy has said that the weights behind `bests` share.
         stage_best: The step of this stage's best validation, once it has had one.
     """
 
@@ -48,6 +49,7 @@ class Progress:
     stale: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)
     feedback: dict[str, Any] = field(default_factory=dict)
+    best_among: Any = None
     stage_best: int | None = None
 
     @classmethod

@@ -170,6 +170,12 @@ def _say_plugins() -> None:
 def _conclude(parts: Parts, progress: Progress) -> Result:
     main = parts.main_score(progress)
     best = progress.bests.get(main or "")
+    stages = len(parts.plan.stages)
+    if parts.updater and progress.stage + 1 < stages and not parts.config.options.profile:
+        notice(
+            f"The run has ended in stage {progress.stage + 1} of {stages}; "
+            "--stage_steps rehearses them all"
+        )
     if parts.updater and best:
         notice(f"Best at epoch {best['epoch']}: {format_scores(best['metrics'])}")
     outputs = [] if parts.updater else output_folders(parts, progress.latest_epoch)

@@ -70,6 +70,11 @@ class Schedule:
         if self.unit == "metric":
             self._scheduler.step(score)
 
+    def forget_scores(self) -> None:
+        """The rate stays where it is."""
+        if self.unit == "metric":
+            self._scheduler = self._build()
+
     def state_dict(self) -> dict[str, Any]:
         scheduler = self._scheduler.state_dict() if self._scheduler else {}
         shape = {"length": self._length, "groups": len(self._optimizer.param_groups)}

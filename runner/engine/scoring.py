@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.callbacks.base import Callback, Pass, Record, during
+from runner.components.signature import optional_method
 from runner.engine.evaluation import Scored, show_table
 from runner.engine.feed import Feed
 from runner.engine.metrics import Adapted, build_metrics
@@ -71,7 +72,10 @@ class Scorer:
         progress.last = {"metrics": scores, "samples": records[0].samples, **place}
         if validations and not parts.updater:
             progress.last |= self._evaluated(validations, progress)
-        for name, higher in candidates.items() if validations else ():
+        if validations and parts.updater and (among := parts.best_among()) != progress.best_among:
+            progress.best_among, progress.bests, progress.to_beat = among, {}, math.inf
+        is_preparation = parts.stage_score and progress.stage + 1 < len(parts.plan.stages)
+        for name, higher in candidates.items() if validations and not is_preparation else ():
             sign = -1 if higher else 1
             best = (
                 sign * progress.bests[name]["metrics"][name] if name in progress.bests else math.inf
@@ -158,7 +162,7 @@ class Scorer:
     ) -> None:
         scorers: list[Metric | Report] = [*own.metrics.values(), *filter(None, [own.report])]
         saved = self.parts.saved_predictions.get(feed.name)
-        own_scores = getattr(self.parts.strategy, "validation_scores", None)
+        own_scores = optional_method(self.parts.strategy, "validation_scores", 2)
         for load_time, batches in timed(feed.steps()):
             if self.stop.signal_number:
                 raise Interrupted(f"stopped during {feed.name}", 128 + self.stop.signal_number)

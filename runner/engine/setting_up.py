@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from runner.components.lookup import is_same_choice
+from runner.components.signature import optional_method
 from runner.config.config import COMMAND_LINE, Config, Layer
 from runner.config.options import PLUGIN_FLAGS
 from runner.config.strategy_slots import weight_flags
@@ -30,7 +31,7 @@ from runner.strategy import Outputs
 
 def set_up(strategy: Any, parts: Parts) -> None:
     """It fills `parts.companions`."""
-    if not hasattr(strategy, "set_up"):
+    if not optional_method(strategy, "set_up", 1):
         return
     parts.network.module.eval()
     try:
@@ -67,7 +68,11 @@ class _Setup:
         names |= {name: f"{slot}_{name}" for name in ("weights", "pretrained")}
         with console.section(f"Loading the {slot}"), speaking_of(names):
             origin = _origin_of(self._config, slot)
-            model = build_model(origin.config, devices, origin.checkpoint, (), trains=False)
+            try:
+                model = build_model(origin.config, devices, origin.checkpoint, (), trains=False)
+            except UserError as error:  # a class's flags exist only once the slot names it
+                is_unnamed = " is required by " in str(error) and not self._config[slot]
+                raise UserError(f"{error}{'; give both flags' * is_unnamed}") from None
         self._companions.digests[slot] = digest_of(model)
         precision = self._parts.network.module.precision
         module = ModelAndLoss(model, None, build_task(origin.config), precision)

@@ -13,6 +13,7 @@ from runner.callbacks.base import Callback
 from runner.components.lookup import is_same_choice
 from runner.config.options import STARTING
 from runner.config.stages import is_schedule_flag
+from runner.console import warn
 from runner.engine.checkpoints import FORMAT, Checkpoint, write_checkpoint
 from runner.engine.parts import Parts
 from runner.engine.progress import Progress, stage_is_over
@@ -51,6 +52,8 @@ def snapshot(parts: Parts, progress: Progress, randomness: Sequence[Any]) -> dic
             "loss": loss.state_dict() if isinstance(loss, nn.Module) else {},
             "callbacks": {slot: each.state_dict() for slot, each in parts.stateful().items()},
             "companions": parts.companions.state_dict(),
+            "stage_score": parts.stage_score,
+            "state_family": _family_of(parts),
             "random": list(randomness),
         },
     }
@@ -79,7 +82,7 @@ def link_aliases(parts: Parts, progress: Progress) -> None:
     for name, best in progress.bests.items():
         if best["step"] == progress.step:
             link(folder.latest, parts.best_path(name, progress))
-    if len(parts.plan.stages) > 1 and progress.stage_best == progress.step:
+    if (len(parts.plan.stages) > 1 or parts.stage_score) and progress.stage_best == progress.step:
         link(folder.latest, folder.best(f"stage{progress.stage + 1}"))
     ends_epoch = not progress.position or stage_is_over(parts.plan.stages, progress)
     if keep and progress.step and ends_epoch:
@@ -101,6 +104,11 @@ def changed_flags(parts: Parts, checkpoint: Checkpoint, progress: Progress) -> l
     return [flag for flag, value in stored.items() if flag not in STARTING and differs(flag, value)]
 
 
+def _family_of(parts: Parts) -> str | None:
+    family = getattr(parts.strategy, "state_family", None)
+    return family if isinstance(family, str) else None
+
+
 def restore_state(
     parts: Parts, checkpoint: Checkpoint, progress: Progress, new_stage: bool = False
 ) -> None:
@@ -118,8 +126,13 @@ def restore_state(
         if "loss" not in changed and isinstance(loss, nn.Module):
             loss.load_state_dict(training["loss"])
         for slot, state in training["callbacks"].items():
-            if slot in parts.stateful() and slot not in changed:
+            family = training.get("state_family") if slot == "strategy" else None
+            if slot in parts.stateful() and (
+                slot not in changed or (family and family == _family_of(parts))
+            ):
                 parts.stateful()[slot].load_state_dict(copy.deepcopy(state))
+            elif family and any(state.values()):
+                warn(f"the {family} of --strategy {checkpoint.config['strategy']} no longer hold")
         parts.updater.load_state_dict(
             training["updater"],
             changed,
@@ -127,6 +140,10 @@ def restore_state(
             new_schedule=new_stage and stage.sets_schedule,
             anew=parts.companions.load_state_dict(training.get("companions", {})),
         )
+        if training.get("stage_score") != parts.stage_score:  # earlier scores do not compare
+            progress.to_beat, progress.stale = math.inf, 0
+            for each in parts.updater.optimizers.values():
+                each.schedule.forget_scores()
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(
             f"{checkpoint}: its training state does not fit this run ({error!r}); "

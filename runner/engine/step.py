@@ -100,10 +100,16 @@ class _Step:
                         f"--strategy {parts.config['strategy']}: the function that step.update "
                         "gets must call step.forward, and return a dict of losses by label"
                     )
+                objective = next(iter(losses.values()))
+                if not getattr(objective, "requires_grad", False):
+                    raise UserError(
+                        f"the loss {next(iter(losses))} depends on no weight that is trained"
+                        + "; is too much under --freeze?" * bool(parts.config.options.freeze)
+                    )
                 # Its share of the step, times the number of processes that are then averaged.
                 share = len(batch) * batching.world.size / batching.per_step
                 with self._timer("backward"):
-                    parts.updater.backward(next(iter(losses.values())) * share)
+                    parts.updater.backward(objective * share)
             rows.append(map_tensors(torch.Tensor.detach, losses))
             predictions += self._of_this_batch[:1]
         means = self._means(rows)
@@ -111,8 +117,8 @@ class _Step:
             self._keep(means)
         elif not self.losses:
             self.losses, self.predictions = means, predictions
-        objective: torch.Tensor = next(iter(means.values()))
-        return objective
+        whole: torch.Tensor = next(iter(means.values()))
+        return whole
 
     def _keep(self, values: dict[str, Any]) -> None:
         self.other_values |= {k: v for k, v in values.items() if k not in self.other_values}

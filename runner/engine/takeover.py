@@ -66,6 +66,10 @@ def forget_other_bests(parts: Parts, progress: Progress, earlier: Checkpoint | N
     was = next(iter(earlier.config.get("metrics", [])), None) if earlier else main
     if not is_same_choice("metric", was, main):
         other = {*before, *now}  # the files' names depend on which is the main one
+    # Within a stage it may have moved on by itself, and the next validation sees to that.
+    is_reset = any(flag.startswith("strategy") for flag in changed)
+    if is_reset and parts.best_among() != progress.best_among:
+        other, progress.best_among = {*before, *now}, parts.best_among()
     progress.validation_data = before | now
 
     outdated = [score for score in progress.bests if _prefix_of(score, before) in other]
@@ -74,7 +78,9 @@ def forget_other_bests(parts: Parts, progress: Progress, earlier: Checkpoint | N
         paths += [parts.folder.best()] if outdated else []
         progress.to_beat, progress.stale = math.inf, 0
     if parts.devices.world.leads:
-        parts.folder.move_aside(paths, "Validation has changed; the best checkpoints so far")
+        parts.folder.move_aside(
+            paths, "Earlier scores no longer compare; the best checkpoints so far"
+        )
     progress.bests = {
         score: best for score, best in progress.bests.items() if score not in outdated
     }

@@ -3,8 +3,10 @@
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from runner.callbacks.base import Callback, Pass, Record, during
+from runner.components.signature import optional_method
 from runner.console import notice
 from runner.engine.mixture import locate
 from runner.engine.parts import Parts
@@ -54,7 +56,7 @@ class Trainer:
         schedule_start, stage_start = progress.schedule_start[1], progress.stage_start[1]
         schedule_steps = parts.plan.schedule_length(progress)[1]
         stage_steps = parts.plan.foresee(progress, progress.stage).step - stage_start
-        tell_loss = getattr(parts.network.module.loss, "training_progressed", lambda share: None)
+        tell_loss = optional_method(parts.network.module.loss, "training_progressed", 1)
         parts.network.train()
         parts.companions.set_training(True)
         window, start = Window(), time.perf_counter()
@@ -63,7 +65,8 @@ class Trainer:
                 if self._agreed_signal():
                     break
                 rates, number = self._updater.rates(), progress.step + 1
-                tell_loss((progress.step - schedule_start) / schedule_steps)
+                if tell_loss:
+                    tell_loss((progress.step - schedule_start) / schedule_steps)
                 share = (number - stage_start) / stage_steps
                 losses, predictions = take_step(parts, batches, number, share)
                 progress.step += 1
@@ -113,9 +116,8 @@ class Trainer:
         rows = [merged(shares) for shares in by_step]
         means, indices = merged(rows)
         step = self._progress.step
-        self._callbacks.logged(
-            Record("training", epoch, step, len(indices), means, series_of(rows), speed)
-        )
+        record = Record("training", epoch, step, len(indices), means, series_of(rows), speed)
+        self._callbacks.logged(replace(record, rates=tuple(self._updater.rates())))
 
     def _validate_and_save(self) -> None:
         progress, failure = self._progress, None

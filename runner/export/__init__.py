@@ -48,7 +48,8 @@ def export_model(path: Path, layers: Sequence[Layer], size: tuple[int, ...] | No
     elif path.suffix.lower() == ".safetensors":
         _write_weights(path, model, origin)
     else:
-        _format_of(path).write(path, model, facts_in(origin.checkpoint, config))
+        settings = {flag: config[flag] for flag in task.weight_options}
+        _format_of(path).write(path, model, settings | facts_in(origin.checkpoint, config))
     notice(f"Wrote {path}, {path.stat().st_size / 1e6:,.2f} MB")
 
 

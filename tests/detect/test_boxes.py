@@ -195,6 +195,7 @@ def test_a_step_has_one_size_from_two_thirds_to_one_and_a_half():
         ([[9, 9, 4, 4, 0]], "not a size"),
         ([[1, 2, 3, 4, 2]], "not 2"),
         ("ab", "N×5"),
+        ([[0.1, 0.1, 0.5, 0.5, 0]], "not shares"),
     ],
 )
 def test_a_dataset_s_mistakes(objects, cause):

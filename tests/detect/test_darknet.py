@@ -115,7 +115,11 @@ def test_other_classes_get_new_heads_and_go_back_to_darknet(cli):
     cli("export two.weights --weights two")
     assert Path("two.names").read_text() == "oval\nbox\n"
     three = SHAPES.replace("kinds 2", "kinds 3")
-    said = cli("--weights two.weights", three, "--total_epochs 1 --optimizer_lr 0").out
+    said = cli(
+        "--weights two.weights",
+        three,
+        "--total_epochs 1 --optimizer_lr 0 --image_size 96 --resize stretch",
+    ).out
     assert "start anew: layers.6.conv.weight, layers.6.conv.bias, layers.11.conv.weight" in said
     before, after = (weights(f"{run}/Darknet_checkpoint.pth.tar") for run in ("two", "work"))
     assert torch.equal(before["layers.2.conv.weight"], after["layers.2.conv.weight"])
@@ -124,6 +128,7 @@ def test_other_classes_get_new_heads_and_go_back_to_darknet(cli):
     cli("export three.weights --weights work")
     again = runner.load_predictor(weights="three.weights")
     assert again.facts["classes"] == ["oval", "box", "triangle"]
+    assert (again.settings["image_size"], again.settings["resize"]) == (96, "stretch")
     pictures = torch.rand(1, 3, 64, 64) * 255
     assert torch.equal(again(pictures), runner.load_predictor(weights="work")(pictures))
 
@@ -209,3 +214,13 @@ def test_a_changed_line_is_refused_or_runs(place, text):
         small_darknet(text="\n".join(lines))
         with torch.device("meta"):
             assert Darknet(Path("small.cfg"))(torch.zeros(2, 3, 1024, 1024))
+
+
+def test_names_beside_the_cfg(capsys):
+    write_weights()
+    Path("broken.names").mkdir()
+    Path("obj.names").write_text("helmet\nvest\n")
+    assert runner.load_predictor(weights="small.weights").facts["classes"] == ["helmet", "vest"]
+    assert "obj.names is taken to name the classes" in capsys.readouterr().err
+    Path("small.names").write_text("cat\ndog\n")
+    assert runner.load_predictor(weights="small.weights").facts["classes"] == ["cat", "dog"]

@@ -137,6 +137,8 @@ def test_any_text_is_read_or_refused(words):
         ("train: images/none", "train: 'images/none' does not exist"),
         ("train: images/train\nnc: 3\n" + NAMES, "counts 3 classes and names 2"),
         ("train: images/train\nnames: {1: cat, 2: dog}", "numbered from 0"),
+        ("train: images/train\nnames:\n- cat\n-", "`names` is empty"),
+        ("train: images/train\nval: /other/images", "val: '/other/images' does not exist"),
         ("train: [", "line 1"),
         ("- a", "names no pictures"),
         ("val: images/val", "no part for training"),
@@ -207,6 +209,24 @@ def test_coco_layouts(file, pictures, given):
 def test_bad_coco(changes, cause):
     with pytest.raises(UserError, match=cause):
         CocoDetection(make_coco(**changes), slot=VALIDATION)[0]
+
+
+def test_coco_ids_that_a_converter_has_made_text_or_floats():
+    box = {"image_id": 7.0, "category_id": 18, "bbox": ["1", 2, 3, 4]}
+    file = make_coco(categories=[{"id": "18", "name": "dog"}], annotations=[box])
+    assert CocoDetection(file, slot=VALIDATION)[0][1].tolist() == [[1, 2, 4, 6, 0, 0]]
+
+
+def test_roboflow_s_exports(cli):
+    make_yolo(parts=("train", "valid"))
+    Path("set/train/_darknet.labels").write_text("cat\ndog")
+    assert YoloDataset(Path("set"), slot=VALIDATION).classes == ["cat", "dog"]
+    kinds = [(0, "pets", "none"), (5, "cat", "pets"), (18, "dog", "pets")]
+    categories = [dict(zip(("id", "name", "supercategory"), kind, strict=True)) for kind in kinds]
+    make_coco("coco/train/_annotations.coco.json", "coco/train", categories=categories)
+    assert CocoDetection(Path("coco")).classes == ["cat", "dog"]
+    line = cli.refusal("--task detect --training_dataset_root coco")
+    assert "add --training_dataset CocoDetection" in line
 
 
 def test_coco_boxes_are_for_the_picture_as_its_stated_size_has_it():

@@ -107,7 +107,7 @@ def test_inference_on_a_folder_draws_on_the_pictures_themselves(cli, middle):
     for name in ("a.png", "a.jpg", "inner/b.JPG"):
         write_frame(f"new/{name}")
     Image.new("RGB", (800, 400)).save("new/a.png")
-    cli("--inference", middle, "--inference_dataset_root new")
+    assert "0.25 or more: 3 dog" in cli("--inference", middle, "--inference_dataset_root new").out
     folder = Path("work/inference/run.epoch-0-detections")
     names = [
         image["file_name"] for image in json.loads((folder / "images.json").read_text())["images"]

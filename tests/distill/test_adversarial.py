@@ -6,7 +6,7 @@ import torch
 import runner
 from boxed import SHAPES, small_darknet
 from runner_distill.features import Bridge, gap
-from support import QUICK, logged, on_two_ranks, same_weights, weights, write_plugin
+from support import QUICK, logged, on_two_ranks, result, same_weights, weights, write_plugin
 
 LATEST = "Net_checkpoint.pth.tar"
 
@@ -117,6 +117,31 @@ def test_early_stop_ends_the_first_stage_by_its_own_score(cli, taught):
     assert ["feature_gap" in row for row in logged(phase="validation")] == [True] * 3 + [False]
     cli("--config work/config.yaml --save again")
     assert same_weights(f"work/{LATEST}", f"again/{LATEST}")
+
+
+def test_a_plateau_and_the_best_checkpoint_forget_the_first_stage(cli, taught, register):
+    class Rising:
+        higher_is_better, calls = True, 0
+
+        def update(self, prediction, target): ...
+
+        def compute(self):
+            Rising.calls += 1
+            return 9 if Rising.calls == 1 else Rising.calls
+
+    register("metric", Rising)
+    Path("a.yaml").write_text(
+        "strategy: Adversarial\nstages:\n- epochs: 1\n- {epochs: 3, strategy_task_weight: 1}"
+    )
+    plateau = "--scheduler ReduceLROnPlateau --scheduler_patience 0 --metrics Rising"
+    cli(taught, plateau, "--config a.yaml --save work")
+    assert {row["lr"] for row in logged(phase="training")} == {1e-3}
+    assert result()["best"]["epoch"] == 4
+
+
+def test_matching_only_frozen_layers(cli, taught):
+    line = cli.refusal(taught, "--strategy_pairs 3 --freeze layers.0 layers.3")
+    assert "depends on no weight that is trained" in line
 
 
 def test_a_resume_notices_what_has_changed(cli, small, taught):

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from boxed import SHAPES, small_darknet
 from runner_distill.masks import by_magnitude
 from support import logged, result, same_weights, weights
 
@@ -15,14 +16,16 @@ def zeros(path=f"work/{LATEST}"):
 
 
 def test_magnitude_by_hand():
-    tensors = {"a": torch.tensor([[1.0, -9]]), "b": torch.tensor([[-20.0, 30]])}
+    tensors = {"a": torch.tensor([[1.0, -9, 2, 3]]), "b": torch.tensor([[-20.0, 30, 40, 50]])}
 
     def stays(*settings):
         return torch.cat([*by_magnitude(tensors, *settings).values()]).int().tolist()
 
-    assert stays(0.5, {}, False) == [[0, 0], [1, 1]]
-    assert stays(0.5, {}, True) == [[0, 1], [0, 1]]
-    assert stays(0.5, {"b": torch.tensor([[True, False]])}, False) == [[0, 1], [1, 0]]
+    assert stays(0.25, {}, False) == [[0, 1, 0, 1], [1, 1, 1, 1]]
+    assert stays(0.5, {}, False) == [[0, 1, 0, 0], [0, 1, 1, 1]]  # no layer vanishes
+    assert stays(0.5, {}, True) == [[0, 1, 0, 1], [0, 0, 1, 1]]
+    earlier = {"b": torch.tensor([[True, True, True, False]])}
+    assert stays(0.25, earlier, False) == [[0, 1, 1, 1], [1, 1, 1, 0]]
 
 
 @pytest.mark.parametrize(
@@ -48,6 +51,8 @@ def test_stages_prune_further_and_nothing_comes_back(cli, small):
     cli(small, "--config a.yaml --save work --keep_checkpoints all --optimizer_lr 0.3")
     first, second, third = (zeros(f"work/Net_epoch-{epoch}.pth.tar") for epoch in (1, 2, 3))
     assert (first.sum(), second.sum()) == (72, 144) and second[first].all()
+    assert result()["best"]["epoch"] > 1 and result()["best"]["metrics"]["sparsity"] == 0.5
+    assert torch.equal(zeros("work/Net_model_best.pth.tar"), second)
     assert torch.equal(second, third) and not third[-6:].any()
 
 
@@ -66,7 +71,7 @@ def test_soft_masks_close_by_their_penalty_and_harden(cli, small):
     assert soft["gates"] == pytest.approx(1 - soft["sparsity"], abs=0.02) and "gates" not in hard
     assert soft["total"] == pytest.approx(soft["MSELoss"] + soft["gates"])
     assert zeros(f"free/{LATEST}").sum() < zeros().sum() / 3 and not zeros().all()
-    cli("mask hard.pth --weights work/Net_model_best-stage1.pth.tar")
+    cli("mask hard.pth --weights work")
     assert torch.equal(zeros("hard.pth"), zeros())
 
 
@@ -103,4 +108,28 @@ def test_a_file_that_is_no_mask(cli, small, contents, cause):
 def test_the_command_overwrites_nothing(cli, small):
     cli(small, "--total_epochs 1")
     assert "holds no zeros" in cli.refusal("mask a.pth --weights work")
-    assert "is there already" in cli.refusal(f"mask work/{LATEST} --weights work --sparsity 0.1")
+    half = "--weights work --sparsity 0.5"
+    assert "is no mask" in cli.refusal("mask work/Net_model_best.pth.tar", half, "--overwrite")
+    cli("mask a.pth --weights work --sparsity 0.1")
+    assert "is there already" in cli.refusal("mask a.pth", half)
+    cli("mask a.pth", half, "--overwrite")
+    assert zeros("a.pth").sum() == PRUNABLE / 2
+
+
+def test_masks_pass_to_the_other_strategy_or_their_end_is_told(cli, small, taught):
+    Path("a.yaml").write_text(
+        "stages:\n- {epochs: 1, strategy: Prune, strategy_sparsity: 0.5}\n"
+        "- {epochs: 1, strategy: Adversarial, teacher_weights: big, strategy_pairs: 3}\n"
+        "- {epochs: 1, strategy: none}"
+    )
+    screen = cli(small, "--config a.yaml --save work --keep_checkpoints all")
+    assert zeros("work/Net_epoch-2.pth.tar").sum() == PRUNABLE / 2
+    assert screen.err.count("warning") == 1 and "masks of --strategy Adversarial no" in screen.err
+
+
+def test_a_pruned_darknet_file_is_a_mask(cli):
+    flags = f"{small_darknet()} {SHAPES} --total_epochs 1 --strategy Prune"
+    cli(flags, "--strategy_sparsity 0.25 --save first")
+    cli("export pruned.weights --weights first")
+    cli(flags, "--strategy_mask pruned.weights")
+    assert logged(phase="training")[0]["sparsity"] == 0.25

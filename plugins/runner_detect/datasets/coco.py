@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from runner import UserError, as_rgb, names_in, open_picture, read_picture, read
 from runner_detect.datasets.boxed import INFERENCE, TRAINING, Boxed, by_part, existing
 
 _LARGEST_FILE = 2**31
+_WHOLE_NUMBERS = {"id", "image_id", "category_id", "width", "height"}
+_WHOLE = re.compile(r"(0|[1-9]\d{0,17})(\.0)?")
 
 
 class CocoDetection(Boxed):
@@ -30,7 +33,7 @@ class CocoDetection(Boxed):
         root = existing(root)
         file = Path(annotations) if annotations else _file_in(root, slot == TRAINING)
         try:
-            contents = json.loads(read_text(file, _LARGEST_FILE), object_hook=_without_outlines)
+            contents = json.loads(read_text(file, _LARGEST_FILE), object_hook=_tidied)
             images, categories, objects = _checked(contents)
         except (UserError, ValueError, RecursionError) as error:
             cause = error if isinstance(error, UserError) else f"not valid JSON: {error}"
@@ -104,8 +107,11 @@ def _pictures_folder(root: Path, file: Path, names: list[str]) -> tuple[Path, li
     )
 
 
-def _without_outlines(entry: dict[str, Any]) -> dict[str, Any]:
+def _tidied(entry: dict[str, Any]) -> dict[str, Any]:
     entry.pop("segmentation", None)  # which would take gigabytes
+    for key in entry.keys() & _WHOLE_NUMBERS:  # converters write 7.0 and "7"
+        if type(entry[key]) is not int and (whole := _WHOLE.fullmatch(str(entry[key]))):
+            entry[key] = int(whole[1])
     return entry
 
 
@@ -122,6 +128,11 @@ def _checked(contents: Any) -> tuple[list[Any], list[Any], Mapping[Any, list[Any
     categories.sort(key=lambda category: category["id"])
     if not isinstance(contents.get("annotations"), list):
         return images, categories, None
+    # Roboflow lists the project itself, as the parent of all classes.
+    is_parent = {c.get("supercategory") == categories[0]["name"] for c in categories[1:]} == {True}
+    used = (isinstance(e, dict) and e.get("category_id") for e in contents["annotations"])
+    if is_parent and categories[0]["id"] not in used:
+        del categories[0]
     places = {category["id"]: place for place, category in enumerate(categories)}
     objects: dict[Any, list[Any]] = {image["id"]: [] for image in images}
     for number, entry in enumerate(contents["annotations"], start=1):
@@ -145,7 +156,8 @@ def _listing(contents: Mapping[str, Any], name: str, key: str) -> list[Any]:
     if not (entries and isinstance(entries, list)):
         raise UserError(f"it lists no `{name}`")
     if not all(
-        isinstance(e, dict) and key in e and type(e.get("id")) in (int, str) for e in entries
+        isinstance(e, dict) and e.get(key) not in (None, "") and type(e.get("id")) in (int, str)
+        for e in entries
     ):
         raise UserError(f"each of its `{name}` needs an `id` and a `{key}`")
     if len({entry["id"] for entry in entries}) < len(entries):

@@ -9,9 +9,10 @@ from typing import Annotated
 import numpy as np
 from PIL import Image
 
-from runner import Rule, UserError, is_picture, notice, pictures_in, read_picture
+from runner import Rule, UserError, is_picture, notice, pictures_in, read_picture, some_names
 from runner_detect.classes import numbered
 from runner_detect.datasets.boxed import INFERENCE, TRAINING, Boxed, existing
+from runner_detect.datasets.coco import annotation_files
 from runner_detect.datasets.yolo.labels import label_file, read_labels
 from runner_detect.datasets.yolo.layout import DESCRIPTIONS, find_layout, located
 from runner_detect.names import read_lines
@@ -47,6 +48,8 @@ class YoloDataset(Boxed):
                 f"{root} has no part for {'training' if takes_training else 'validation'}", "root"
             )
         paths = _pictures(sources)
+        if sources != [root]:
+            notice(f"Found the data in {some_names([*map(str, sources)])}")
         if validation_share:
             paths = _split(paths, validation_share, slot == TRAINING)
         if slot == INFERENCE:
@@ -55,8 +58,8 @@ class YoloDataset(Boxed):
         files = [*map(label_file, paths)]
         if not any(files):
             raise UserError(
-                f"no picture in {sources[0]} has a label file, in labels/ or beside it; for "
-                "pictures without labels, use --inference",
+                f"no picture in {sources[0]} has a label file, in labels/ or beside it; "
+                + _advice(root, paths[0], slot),
                 parameter="root",
             )
         if bare := files.count(None):
@@ -73,6 +76,14 @@ class YoloDataset(Boxed):
         objects = self.objects(index)
         objects[:, :4] *= picture.size * 2
         return picture, objects
+
+
+def _advice(root: Path, picture: Path, slot: str) -> str:
+    if picture.with_suffix(".xml").exists():
+        return "Pascal VOC's XML is not read, so export the labels as YOLO or COCO"
+    if annotation_files(root) != {"": []}:
+        return f"for COCO's JSON, add --{slot} CocoDetection"
+    return "for pictures without labels, use --inference"
 
 
 def _pictures(sources: list[Path]) -> list[Path]:

@@ -10,6 +10,7 @@ from runner import UserError
 from runner_detect.names import read_lines
 
 MOST_CLASSES = 100_000
+PICTURE_FOLDERS = ("images", "jpegimages")
 _LARGEST_FILE = 2**24
 #: Tools let a box hang a little over the picture's edge.
 _OVERHANG = 0.1
@@ -19,7 +20,7 @@ def label_file(picture: Path) -> Path | None:
     """Under labels/ in place of the last images/, or else beside the picture."""
     parts, options = picture.absolute().parent.parts, [picture.parent]
     for place, part in enumerate(parts):
-        if part.lower() in ("images", "jpegimages"):
+        if part.lower() in PICTURE_FOLDERS:
             options[:-1] = [
                 Path(*parts[:place], word, *parts[place + 1 :]) for word in ("labels", "Labels")
             ]

@@ -11,7 +11,7 @@ from typing import Any
 from runner import UserError, names_in, read_yaml
 from runner_detect.classes import numbered
 from runner_detect.datasets.boxed import by_part
-from runner_detect.datasets.yolo.labels import MOST_CLASSES
+from runner_detect.datasets.yolo.labels import MOST_CLASSES, PICTURE_FOLDERS
 from runner_detect.names import read_lines, read_names
 
 DESCRIPTIONS = (".yaml", ".yml", ".data")
@@ -55,7 +55,8 @@ def located(text: str, folders: Sequence[Path], context: str) -> Path:
     starts = [*folders, *(folder.absolute().parent for folder in folders), Path()]
     options = [start / given for start in starts]
     ends = (Path(*given.parts[skipped:]) for skipped in range(1, len(given.parts)))
-    options += [folder / end for end in ends for folder in folders]
+    # Any set has a folder of that name, and it holds all parts.
+    options += [f / end for end in ends if str(end).lower() not in PICTURE_FOLDERS for f in folders]
     for option in options:
         if os.path.exists(option):  # noqa: PTH110 (Path's raises at a name that is too long)
             return option
@@ -113,6 +114,8 @@ def _names(entries: dict[str, Any], path: Path, folders: Sequence[Path]) -> list
         if {*names} != {*numbered(len(names))}:
             raise UserError(f"{path}: `names` must be numbered from 0, without gaps", "root")
         names = [names[key] for key in numbered(len(names))]
+    if names and not all(name and isinstance(name, str) for name in names):
+        raise UserError(f"{path}: one of its `names` is empty, or is no text", parameter="root")
     if count and not (count.isdecimal() and len(count) < 10 and 0 < int(count) <= MOST_CLASSES):
         raise UserError(f"{path}: {count[:40]!r} is no number of classes", parameter="root")
     if names and count and len(names) != int(count):
@@ -121,9 +124,15 @@ def _names(entries: dict[str, Any], path: Path, folders: Sequence[Path]) -> list
 
 
 def _names_near(root: Path) -> list[str] | None:
-    """As LabelImg and CVAT leave them."""
-    for folder in (root, root / "labels", root / "images") if root.is_dir() else (root.parent,):
-        found = [n for n in names_in(folder) if n == "classes.txt" or n.endswith(".names")]
+    """As LabelImg, CVAT and Roboflow leave them."""
+    for folder in (
+        (root, *(root / inner for inner in ("labels", "images", "train")))
+        if root.is_dir()
+        else (root.parent,)
+    ):
+        found = [
+            n for n in names_in(folder) if n == "classes.txt" or n.endswith((".names", ".labels"))
+        ]
         if len(found) == 1:
             return read_names(folder / found[0]) or None
     return None

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from runner import UserError, names_in
+from runner import UserError, names_in, warn
 from runner_detect import coco
 from runner_detect.heads import start_biases
 from runner_detect.models.darknet.cfg import Section, read_cfg
@@ -88,7 +88,8 @@ class Darknet(nn.Module):
     def task_defaults(cls, flags: Mapping[str, Any]) -> dict[str, Any]:
         net = cls._sections(flags)[0]
         side = max(net.number(key, 0, 0, 4096) for key in ("width", "height"))
-        return {"image_size": math.ceil(side / 32) * 32} if side else {}
+        resize = "letterbox" if net.number("letter_box", 1, 0, 1) else "stretch"
+        return {"resize": resize} | ({"image_size": math.ceil(side / 32) * 32} if side else {})
 
     @classmethod
     def bare_facts(cls, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -131,10 +132,19 @@ def _shapes(layout: list[Layer]) -> Iterator[tuple[str, tuple[int, ...]]]:
 def _names_beside(cfg: Path, count: int) -> list[str] | None:
     """Those of the file of the same name, or else of the only one with as many."""
     paths = [cfg.parent / name for name in names_in(cfg.parent) if name.endswith(".names")]
-    paths = [path for path in paths if path.stem == cfg.stem] or paths
-    fitting = {tuple(names) for names in map(read_names, paths) if len(names) == count}
-    names = list(fitting.pop()) if len(fitting) == 1 else None
-    return coco.NAMES if names and coco.is_coco(names) else names
+    fitting = {}
+    for path in [path for path in paths if path.stem == cfg.stem] or paths:
+        with suppress(UserError):
+            if len(names := read_names(path)) == count:
+                fitting[tuple(names)] = path
+    if len(fitting) != 1:
+        return None
+    ((found, path),) = fitting.items()
+    if coco.is_coco([*found]):
+        return coco.NAMES
+    if path.stem != cfg.stem:
+        warn(f"{path} is taken to name the classes of {cfg.name}; {cfg.stem}.names would win")
+    return [*found]
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,13 +47,17 @@ class DarknetWeights:
         sources = {"task/detect": "runner_detect", "model/Darknet": "runner_detect"}
         return {"state_dict": {FLOATS: floats}, "config": config, "sources": sources}
 
-    def write(self, path: Path, model: nn.Module, facts: Mapping[str, Any]) -> None:
-        """With the .cfg and the .names that go with it, since the classes may have changed."""
+    def write(self, path: Path, model: nn.Module, known: Mapping[str, Any]) -> None:
+        """With the .cfg and the .names that go with it, since size and classes may have changed."""
         if not isinstance(model, Darknet):
             raise UserError(f"{path}: only a model that a .cfg describes has Darknet weights")
         cfg, names = path.with_suffix(".cfg"), path.with_suffix(".names")
-        texts = {cfg: format_cfg(model.sections)}
-        if classes := facts.get("classes"):
+        net, *layers = model.sections
+        side = known["validation_image_size"] or known["image_size"]
+        view = {"width": side, "height": side, "letter_box": int(known["resize"] == "letterbox")}
+        net = replace(net, options=net.options | {key: (str(n), 0) for key, n in view.items()})
+        texts = {cfg: format_cfg([net, *layers])}
+        if classes := known.get("classes"):
             texts[names] = "".join(f"{' '.join(name.split())}\n" for name in classes)
         for other, text in texts.items():
             if other.exists() and _meaning_of(other) != text:

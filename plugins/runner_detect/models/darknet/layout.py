@@ -21,7 +21,8 @@ _NEUTRAL = {
     **dict.fromkeys(("binary", "xnor", "flipped", "antialiasing", "new_coords"), "0"),
     **dict.fromkeys(("maxpool_depth", "coordconv", "assisted_excitation", "sway"), "0"),
     **dict.fromkeys(("stride_x", "stride_y", "share_index"), ""),
-    **{"dilation": "1", "scale": "1", "weights_type": "none"},
+    **dict.fromkeys(("dilation", "scale", "alpha", "beta"), "1"),
+    "weights_type": "none",
 }
 
 
@@ -57,7 +58,7 @@ def lay_out(sections: list[Section]) -> list[Layer]:
                 f"the section [{section.kind[:40]}] is unknown; these work: {', '.join(_KINDS)}"
             )
         for key, neutral in _NEUTRAL.items():
-            if section.text(key, neutral) != neutral:
+            if section.text(key, neutral) not in (neutral, f"{neutral}.0"):
                 raise section.fault(f"{key}={section.text(key)[:40]} is not supported", key)
         channels, side = (built[-1].channels, built[-1].side) if built else (3, _SIDE)
         layer = _KINDS[section.kind](
@@ -160,7 +161,7 @@ def _yolo(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
     if same.channels != (needed := len(anchors) * (5 + classes)):
         raise section.fault(
             f"{len(anchors)} anchors and {classes} classes need filters={needed} in the layer "
-            f"before, which has {same.channels}"
+            f"before, which has {same.channels}. Neither needs editing: the heads follow the data"
         )
     return replace(same, anchors=anchors, scale_xy=section.number("scale_x_y", 1.0, 0.01, 100))
 

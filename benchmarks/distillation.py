@@ -2,8 +2,8 @@
 
 python benchmarks/distillation.py DARKNET_FOLDER COCO128 UNSEEN_COCO --save work/distillation
 
-Both students take as many steps, side by side on a thread each. The taught one is killed once in
-each stage and resumed. UNSEEN_COCO is a set in COCO's layout that neither has been trained on.
+All students take as many steps, two at a time on a thread each. The first is killed once in each
+stage and resumed. UNSEEN_COCO is a set in COCO's layout that none of them is trained on.
 """
 
 import argparse
@@ -93,9 +93,10 @@ def main() -> None:
     }
     runs = {
         "taught": (common | taught, [first // 2, first + second // 2]),
+        "mimicking": (common | taught | {"strategy_mimic_weight": 10}, []),
         "alone": (common | {"total_epochs": first + second}, []),
     }
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(2) as pool:
         minutes = {name: pool.submit(train, given.save / name, *run) for name, run in runs.items()}
     print(f"teacher: {scores(teacher, given)}")
     for name, taken in minutes.items():

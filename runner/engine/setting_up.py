@@ -9,10 +9,11 @@ from torch import nn
 
 from runner.components.lookup import is_same_choice
 from runner.components.signature import optional_method
+from runner.components.text import to_text
 from runner.config.config import COMMAND_LINE, Config, Layer
 from runner.config.options import PLUGIN_FLAGS
 from runner.config.strategy_slots import weight_flags
-from runner.console import console
+from runner.console import console, notice
 from runner.engine.build import blamed, build, build_task, speaking_of
 from runner.engine.checkpoints import Checkpoint, read_checkpoint
 from runner.engine.companions import Companions
@@ -73,6 +74,11 @@ class _Setup:
             except UserError as error:  # a class's flags exist only once the slot names it
                 is_unnamed = " is required by " in str(error) and not self._config[slot]
                 raise UserError(f"{error}{'; give both flags' * is_unnamed}") from None
+            for flag in self._config.task_class.weight_options:
+                if flag in self._config.settings and origin.config[flag] != self._config[flag]:
+                    notice(
+                        f"Its --{flag} is {to_text(origin.config[flag])}; it gets this run's inputs"
+                    )
         self._companions.digests[slot] = digest_of(model)
         precision = self._parts.network.module.precision
         module = ModelAndLoss(model, None, build_task(origin.config), precision)

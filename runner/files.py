@@ -27,7 +27,7 @@ def read_text(path: Path, limit: int) -> str:
     except OSError as error:
         raise UserError(str(error.strerror).lower()) from None
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UserError("this is a workbook or an archive; save it as plain text, such as CSV")
+        raise UserError("this is a workbook or an archive; save the sheet as CSV, or unpack it")
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return raw.decode("utf-16", "replace")
     try:

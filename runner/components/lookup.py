@@ -58,7 +58,9 @@ def names(kind: str, task: str | None) -> list[str]:
     return sorted({name_for(component, task) for component in usable})
 
 
-def find(kind: str, name: str, context: str, task: str | None = None) -> Component:
+def find(
+    kind: str, name: str, context: str, task: str | None = None, is_typed: bool = True
+) -> Component:
     """The one component of that name, or an error that starts with `context`."""
     found = candidates(kind, name, task)
     if len(found) == 1:
@@ -71,7 +73,7 @@ def find(kind: str, name: str, context: str, task: str | None = None) -> Compone
         raise UserError(f"{context}: there is a {kind} {name} in {sources}; choose {qualified}")
     refuse_broken(name, context)
     raise UnknownComponent(
-        f"{context}: there is no {kind} named {name!r}; {_advice(kind, name, task)}"
+        f"{context}: there is no {kind} named {name!r}; {_advice(kind, name, task, is_typed)}"
     )
 
 
@@ -85,7 +87,7 @@ def refuse_broken(name: str, context: str) -> None:
             )
 
 
-def _advice(kind: str, name: str, task: str | None) -> str:
+def _advice(kind: str, name: str, task: str | None, is_typed: bool) -> str:
     call = f"runner.register({name}, kind={kind!r})"
     for other in components():
         if other.name == name:
@@ -104,7 +106,7 @@ def _advice(kind: str, name: str, task: str | None) -> str:
     if file:
         return f"{shown(file)} has that name, but was not loaded: add --plugin {shown(file)}"
     known = names(kind, task)
-    if match := nearest(name, [*known, *names(kind, None)]):
+    if is_typed and (match := nearest(name, [*known, *names(kind, None)])):
         return f"did you mean {match}?"
     listed = f"choose from {', '.join(known)}, or " * bool(known)
     return f"{listed}put your own in ./{LOCAL_FOLDER} or name its file with --plugin"

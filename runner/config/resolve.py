@@ -138,7 +138,7 @@ def _find(kind: str, flag: str, name: str, stack: Sequence[Layer], task: str) ->
     naming = [layer for layer in stack if flag in layer.values][-1]
     context = context_of(flag, naming.source)
     if "." not in name or candidates(kind, name):
-        return find(kind, name, context, task)
+        return find(kind, name, context, task, is_typed=naming.trusted)
     refuse_broken(name, context)
     if not naming.trusted:
         raise UnknownComponent(f"{context}: {name} is imported only if the command names it")

@@ -12,12 +12,10 @@ from runner.engine.world import World
 from runner.errors import UserError
 
 
-@dataclass(frozen=True)
-class Picks:
+class Picks(list[tuple[int, int]]):
     """One process's samples for one step: each one's index, and the seed of its random choices."""
 
-    samples: list[tuple[int, int]]
-    step_seed: int = 0
+    step_seed = 0
 
 
 @dataclass(frozen=True)
@@ -77,5 +75,6 @@ class Batching:
         for step in range(self.steps(skip)):
             start = skip + step * stride
             own = slice(start + self.world.rank, min(start + stride, self.samples), self.world.size)
-            samples = zip(order[own].tolist(), seeds[own].tolist(), strict=True)
-            yield Picks(list(samples), int(seeds[start]))
+            picks = Picks(zip(order[own].tolist(), seeds[own].tolist(), strict=True))
+            picks.step_seed = int(seeds[start])
+            yield picks

@@ -44,9 +44,9 @@ class Companions:
         if model not in self.networks:
             raise UserError(f"--strategy: it runs {model} without having loaded it in set_up")
         is_own = model == "model"
-        request = Request(attached=is_own, predicts=is_own, weights=weights or {})
+        request = Request(predicts=is_own, weights=weights or {})
         with torch.set_grad_enabled(is_own and torch.is_grad_enabled()):
-            return self.networks[model].run(batch, request, layers)
+            return self.networks[model].run(batch, is_own, request, layers)
 
     def parameters(self, optimizer: str) -> dict[str, nn.Parameter]:
         return {

@@ -132,7 +132,7 @@ class _Fetcher(Dataset[Any]):
         samples = []
         try:
             with nullcontext() if get_worker_info() else _as_in_a_worker():
-                for index, seed in picks.samples:
+                for index, seed in picks:
                     seed_cpu(seed)
                     sample = self._task.read_sample(
                         self._dataset, index, self._phase, picks.step_seed

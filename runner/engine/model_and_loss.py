@@ -37,13 +37,11 @@ class Request:
     """What a call is to do besides the usual. DataParallel hands it whole to each GPU.
 
     Args:
-        attached: Whether the prediction has gradients.
-        predicts: Whether there is one at all.
+        predicts: Whether to work out the prediction.
         weights: Tensors to use in place of the parameters of these names.
         taps: The layers whose outputs are wanted.
     """
 
-    attached: bool = False
     predicts: bool = True
     weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
     taps: Taps | None = None
@@ -67,16 +65,19 @@ class ModelAndLoss(nn.Module):
         target: Any,
         extras: Mapping[str, torch.Tensor],
         rows: torch.Tensor,
+        attached: bool = False,
         request: Request | None = None,
-    ) -> tuple[dict[str, torch.Tensor], Any, list[torch.Tensor]]:
-        """Each loss repeated once per sample, the prediction, and the tapped layers' outputs.
+    ) -> tuple[Any, ...]:
+        """Each loss repeated once per sample, and the prediction, with gradients if `attached`.
+
+        If the request has taps, their outputs follow.
 
         DataParallel may cut ten samples into 3, 3, 3 and 1. It cuts `rows`, one entry per sample
         on the main device, alike, so the mean of the gathered losses weighs each replica rightly.
         """
         request = request or Request()
         output = map_tensors(_widened, self._run_model(inputs, rows.device.type, request.weights))
-        features, attached = request.taps.take() if request.taps else [], request.attached
+        features = [request.taps.take()] if request.taps else []
         losses = {}
         if self.loss is not None and (target is not None or not needs_target(self.loss)):
             given = extras_for(self.loss, inputs, extras)
@@ -85,7 +86,7 @@ class ModelAndLoss(nn.Module):
             prediction = self._task.prediction(output) if request.predicts else None
         prediction = prediction if attached else map_tensors(torch.Tensor.detach, prediction)
         repeated = {label: loss.mean().expand(len(rows)) for label, loss in losses.items()}
-        return repeated, prediction, features
+        return repeated, prediction, *features
 
     def _run_model(self, inputs: Any, device_type: str, weights: Mapping[str, torch.Tensor]) -> Any:
         given = {name: new.to(attrgetter(name)(self.model)) for name, new in weights.items()}

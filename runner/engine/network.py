@@ -63,16 +63,23 @@ class Network:
                 )
 
     def __call__(self, batch: Batch) -> tuple[dict[str, torch.Tensor], Any]:
-        return self.run(batch, Request())[:2]
+        return self.run(batch, False, Request())[:2]
 
-    def run(self, batch: Batch, request: Request, layers: Sequence[str] = ()) -> Outputs:
+    def run(
+        self, batch: Batch, attached: bool, request: Request, layers: Sequence[str] = ()
+    ) -> Outputs:
         taps = Taps(self.module.model, layers)
         wrapped = self._ddp if self._ddp and self.module.training else self._local
         rows = torch.empty(len(batch), device=self._devices.main)
         try:
             with taps.attached():
                 losses, *others = wrapped(
-                    batch.inputs, batch.target, batch.extras, rows, replace(request, taps=taps)
+                    batch.inputs,
+                    batch.target,
+                    batch.extras,
+                    rows,
+                    attached,
+                    replace(request, taps=taps),
                 )
         except Exception as error:
             if "more than 1 value per channel when training" in str(error):

@@ -142,3 +142,10 @@ def test_check_passes_and_explains(cli, register):
 def test_export_gives_the_boxes_before_suppression(cli, middle):
     said = cli("export middle.onnx --weights middle.pth").out
     assert "×1×7, float" in said and "agrees" in said
+
+
+def test_workers_give_the_same_sizes_and_mosaics(cli):
+    flags = f"{small_darknet()} {SHAPES} --total_epochs 2 --multi_scale --mosaic 1"
+    cli(flags, "--save none")
+    cli(flags, "-nw 2")
+    assert same_weights(f"work/{LATEST}", f"none/{LATEST}")

@@ -1,3 +1,5 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -5,6 +7,7 @@ import torch
 
 import runner
 from boxed import SHAPES, small_darknet
+from runner.engine.layers import Taps
 from runner_distill.features import Bridge, gap
 from support import QUICK, logged, on_two_ranks, result, same_weights, weights, write_plugin
 
@@ -245,3 +248,28 @@ def test_classifiers_detectors_and_flow_models_need_no_code(cli):
             runner.load_model("work").state_dict().keys()
             == runner.load_model("big").state_dict().keys()
         )
+
+
+def test_copies_of_a_model_in_threads_each_get_their_own_features():
+    """As under DataParallel, whose copies share the hooks."""
+    model, barrier = torch.nn.Sequential(torch.nn.Identity()), threading.Barrier(2)
+    taps = Taps(model, ["0"])
+
+    def run(value):
+        model(torch.tensor(value))
+        barrier.wait()
+        return taps.take()
+
+    with taps.attached(), ThreadPoolExecutor(2) as pool:
+        assert [*pool.map(run, (1.0, 2.0))] == [[1], [2]]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("precision", ["", "--fp16", "--amp fp16"])
+def test_a_pruned_detector_is_distilled_on_every_gpu(cli, precision):
+    flags = f"{small_darknet()} {SHAPES} --total_epochs 1 -b 2 {precision}"
+    cli(flags, "--save big")
+    pruning = "--strategy_soft --strategy_sparsity 0.5 --strategy_task_weight 1"
+    cli(flags, "--strategy Adversarial --teacher_weights big --strategy_pairs 0:2 4", pruning)
+    cli("--resume work --total_epochs 2")
+    assert result()["metrics"]["sparsity"] >= 0.5 and result()["metrics"]["feature_gap"] > 0

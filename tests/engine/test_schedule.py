@@ -16,7 +16,8 @@ NEEDS = {
     "ReduceLROnPlateau": "--scheduler_patience 0 --scheduler_threshold 0.9",
 }
 NEED_CODE = ("LambdaLR", "MultiplicativeLR", "SequentialLR", "ChainedScheduler")
-USABLE = [*NEEDS, "LinearLR", "CosineAnnealingLR", "PolynomialLR", "WarmupCosine", "Cyclical"]
+USABLE = [*NEEDS, "LinearLR", "CosineAnnealingLR", "PolynomialLR"]
+USABLE += ["WarmupCosine", "BiasWarmup", "Cyclical"]
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from runner.config.syntax import read_yaml as read_yaml
     from runner.console import notice as notice
     from runner.console import warn as warn
+    from runner.engine.layers import is_named_by as is_named_by
     from runner.engine.predictor import Predictor as Predictor
     from runner.engine.result import Result as Result
     from runner.errors import MissingData as MissingData
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from runner.listing import is_picture as is_picture
     from runner.listing import names_in as names_in
     from runner.listing import pictures_in as pictures_in
+    from runner.listing import side_of_split as side_of_split
     from runner.notes import Notes as Notes
     from runner.pictures import as_rgb as as_rgb
     from runner.pictures import drawable as drawable
@@ -84,6 +86,7 @@ _HOMES = {
     "between": "runner.components.values",
     "drawable": "runner.pictures",
     "import_extra": "runner.errors",
+    "is_named_by": "runner.engine.layers",
     "is_picture": "runner.listing",
     "load_model": "runner.api",
     "load_predictor": "runner.api",
@@ -97,6 +100,7 @@ _HOMES = {
     "read_yaml": "runner.config.syntax",
     "register": "runner.components.registry",
     "run": "runner.api",
+    "side_of_split": "runner.listing",
     "some_names": "runner.errors",
     "warn": "runner.console",
     "write_picture": "runner.pictures",

@@ -1,10 +1,16 @@
+import hashlib
+import os
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from natsort import natsorted, ns
 
 from runner.console import warn
 from runner.errors import UserError
+
+File = TypeVar("File")
 
 _PICTURE = re.compile(r"\.(png|jpe?g|jfif|p[pg]m|bmp|tiff?|webp|gif)\Z", re.IGNORECASE)
 _UNREADABLE = (".heic", ".heif", ".avif", ".jxl", ".dng")
@@ -39,3 +45,12 @@ def pictures_in(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
         elif name not in _LITTER and (folder / name).is_dir():
             files += [f"{name}/{file}" for file in pictures_in(folder / name, (*above, place))]
     return files
+
+
+def side_of_split(
+    files: Sequence[File], share: float, trains: bool, name: Callable[[File], str] = str
+) -> list[File]:
+    """Those kept for training, or the share held out: by a hash of names, so alike in every run."""
+    shuffled = sorted(files, key=lambda file: hashlib.sha256(os.fsencode(name(file))).digest())
+    held = {*shuffled[: min(max(round(share * len(files)), 1), len(files) - 1)]}
+    return [file for file in files if (file in held) != trains]

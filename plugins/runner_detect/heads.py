@@ -40,10 +40,10 @@ def heads_of(model: nn.Module, maps: Any, size: Sequence[int], classes: int | No
     if not isinstance(maps, list | tuple):
         raise UserError(f"{name}: a detector returns a list of maps, not a {type(maps).__name__}")
     try:
-        shapes = [torch.as_tensor(pairs).shape[1:] for pairs in anchors]
+        anchors = [torch.as_tensor(pairs) for pairs in anchors]
     except (TypeError, ValueError, RuntimeError):
-        shapes = []
-    if shapes != [(2,)] * len(maps):
+        anchors = []
+    if [pairs.shape[1:] for pairs in anchors] != [(2,)] * len(maps):
         raise UserError(
             f"{name}: its attribute `anchors` needs a list of (width, height) for each of its "
             f"{len(maps)} maps, like [[(30, 60), (60, 45)]] for one"
@@ -59,8 +59,7 @@ def heads_of(model: nn.Module, maps: Any, size: Sequence[int], classes: int | No
             )
         logits = each.float().permute(0, 2, 3, 1).unflatten(3, (len(pairs), values))
         stride = logits.new_tensor([size[1] / each.shape[3], size[0] / each.shape[2]])
-        sizes = torch.as_tensor(pairs).to(logits)
-        heads.append(Head(logits=logits, anchors=sizes, stride=stride, scale_xy=scale))
+        heads.append(Head(logits=logits, anchors=pairs.to(logits), stride=stride, scale_xy=scale))
     return heads
 
 

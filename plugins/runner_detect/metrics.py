@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from runner import Batch
+from runner_detect.classes import SINGLE
 from runner_detect.drawing import class_bars
 from runner_detect.scoring import ClassScores, Outcome, score
 from runner_detect.targets import without_padding
@@ -27,7 +28,7 @@ class DetectionMetric:
         fitness_weights: Sequence[float] = FITNESS_WEIGHTS,
         single_class: bool = False,
     ) -> None:
-        self.classes = ["object"] if single_class else classes
+        self.classes = SINGLE if single_class else classes
         self._shown_score, self._weights = shown_score, fitness_weights
         self._outcomes: dict[int, Outcome] = {}
 

@@ -1,6 +1,6 @@
 """How often each training picture is drawn."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,18 @@ from runner import UserError
 _FLOOR = 0.1
 
 
+def require_labels(datasets: Iterable[Any]) -> None:
+    for dataset in datasets:
+        if not hasattr(dataset, "labels"):
+            name = type(dataset).__name__
+            raise UserError(f"--weighted_sampling: give {name} a method labels(index)")
+
+
 def picture_weights(datasets: Sequence[Any], average_precision: Mapping[int, float]) -> np.ndarray:
     """The sum over a picture's objects of (1 − AP)² ÷ the number of objects of that class.
 
     A class that no validation has scored counts as having the mean AP.
     """
-    for dataset in datasets:
-        if not hasattr(dataset, "labels"):
-            name = type(dataset).__name__
-            raise UserError(f"--weighted_sampling: give {name} a method labels(index)")
     labels = [np.asarray(d.labels(index), np.int64) for d in datasets for index in range(len(d))]
     classes = np.concatenate(labels)
     usual = np.mean([*average_precision.values()] or 0)

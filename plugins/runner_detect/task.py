@@ -31,7 +31,7 @@ from runner_detect.drawing import as_picture, batch_sheet, with_detections, with
 from runner_detect.heads import CLASSES, candidates, detections, heads_of
 from runner_detect.metrics import FITNESS_WEIGHTS, METRICS
 from runner_detect.report import DetectionReport
-from runner_detect.sampling import picture_weights
+from runner_detect.sampling import picture_weights, require_labels
 from runner_detect.targets import CLASS, Scene, padded, scene_of
 from runner_detect.views import Resize, Views
 from runner_detect.writer import DetectionWriter
@@ -137,8 +137,8 @@ class DetectTask(Task):
             self._classes = settle_classes(datasets, known, are_fixed)
         else:
             self._classes = (settle_classes({}, known, True) if are_fixed else None) or SINGLE
-        if self._weighted and "training_dataset" in datasets:
-            self.sampling_weights([d for s, d in datasets.items() if s.startswith("training")], {})
+        if self._weighted:
+            require_labels(data for slot, data in datasets.items() if slot.startswith("training"))
         classes = self._classes = self._classes or numbered(self.facts["num_classes"])
         return {"num_classes": len(classes), "classes": classes}
 

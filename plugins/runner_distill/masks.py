@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 
-from runner import UserError
+from runner import UserError, is_named_by
 
 Masks = dict[str, Tensor]
 #: Each layer keeps at least this much of the share that the whole model keeps.
@@ -18,11 +17,7 @@ def prunable(model: nn.Module, spared: Sequence[str] = ()) -> dict[str, Tensor]:
     """Kernels and matrices, and so no biases or norms. `spared` is as --freeze takes them."""
     weights: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.ndim > 1}
     for pattern in spared:
-        names = [
-            n
-            for n, _ in model.named_parameters()
-            if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")
-        ]
+        names = [name for name, _ in model.named_parameters() if is_named_by(name, [pattern])]
         if not names:
             raise UserError(f"{pattern} matches no parameter", parameter="spare")
         weights = {name: weight for name, weight in weights.items() if name not in names}

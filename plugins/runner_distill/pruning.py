@@ -105,7 +105,7 @@ class Prune(Strategy):
             return {"total": total, **terms, "gates": openness}
 
         step.update(pruned, "optimizer", *["gate_optimizer"] * self._is_soft)
-        live = step.weights()
+        live = step.weights() if self._masks else {}
         for name, mask in self._masks.items():  # or momentum and decay would move them
             live[name].mul_(mask)
         sparsity = self._logged_sparsity()

@@ -13,7 +13,7 @@ from runner.components.text import to_text
 from runner.config.resolve import find_task, load_plugins
 from runner.console import console, notice
 from runner.engine.checkpoints import Checkpoint, read_checkpoint
-from runner.engine.folder import checkpoint_in, no_checkpoint_in
+from runner.engine.folder import checkpoint_at
 from runner.errors import UserError
 
 _USAGE = "usage: runner inspect FILE|FOLDER"
@@ -25,10 +25,7 @@ def inspect_checkpoint(arguments: Sequence[str]) -> None:
         return
     if len(arguments) != 1:
         raise UserError(_USAGE)
-    path = Path(arguments[0])
-    found = checkpoint_in(path, best=False) if path.is_dir() else path
-    if found is None:
-        raise no_checkpoint_in(path)
+    found = checkpoint_at(Path(arguments[0]), best=False)
     load_plugins([])  # the installed ones, for their formats
     checkpoint = read_checkpoint(found, "")
     try:

@@ -145,8 +145,7 @@ def _optimizing(
     optimizer = build_optimizer(config, parts.network.module.model, parameters)
     epochs, steps = parts.plan.schedule_length(progress)
     per_epoch = parts.feeds["training"].batching.steps()
-    rises = parts.higher_is_better and not parts.stage_score
-    schedule = Schedule(config, optimizer, epochs, steps, per_epoch, rises)
+    schedule = Schedule(config, optimizer, epochs, steps, per_epoch, parts.steers_upwards)
     follows_score = config.options.early_stop or schedule.unit == "metric"
     if follows_score and not any(name.startswith("validation") for name in parts.feeds):
         flag = "early_stop" if config.options.early_stop else "scheduler"

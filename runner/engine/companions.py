@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from runner.console import notice, warn
-from runner.engine.model_and_loss import Request
 from runner.engine.network import Network
 from runner.errors import UserError
 from runner.samples import Batch
@@ -44,9 +43,10 @@ class Companions:
         if model not in self.networks:
             raise UserError(f"--strategy: it runs {model} without having loaded it in set_up")
         is_own = model == "model"
-        request = Request(predicts=is_own, weights=weights or {})
         with torch.set_grad_enabled(is_own and torch.is_grad_enabled()):
-            return self.networks[model].run(batch, is_own, request, layers)
+            return self.networks[model].run(
+                batch, attached=is_own, predicts=is_own, layers=layers, weights=weights
+            )
 
     def parameters(self, optimizer: str) -> dict[str, nn.Parameter]:
         return {

@@ -151,6 +151,14 @@ def checkpoint_in(root: Path, best: bool) -> Path | None:
     return None
 
 
+def checkpoint_at(path: Path, best: bool, context: str = "") -> Path:
+    """The file itself, or the checkpoint in a folder."""
+    found = checkpoint_in(path, best) if path.is_dir() else path
+    if found is None:
+        raise no_checkpoint_in(path, context)
+    return found
+
+
 def no_checkpoint_in(root: Path, context: str = "") -> UserError:
     return UserError(f"{context}{root} holds no <Model>{_LATEST}")
 

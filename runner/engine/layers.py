@@ -1,8 +1,9 @@
-"""The outputs of a model's inner layers, also where DataParallel runs copies of it in threads."""
+"""A model's inner layers: their names, and their outputs even under DataParallel's threads."""
 
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,11 @@ class Taps:
         if tensors := tensors_in(output):  # copied, since the next layer may work in place
             own = self._by_thread.setdefault(threading.get_ident(), {})
             own[place] = tensors[0].to(torch.float32, copy=True)
+
+
+def is_named_by(name: str, patterns: Sequence[str]) -> bool:
+    """Whether a pattern, with * and ?, names this tensor or a submodule that it is in."""
+    return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
 
 
 def _layer(model: nn.Module, name: str) -> nn.Module:

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -63,23 +62,24 @@ class Network:
                 )
 
     def __call__(self, batch: Batch) -> tuple[dict[str, torch.Tensor], Any]:
-        return self.run(batch, False, Request())[:2]
+        return self.run(batch)[:2]
 
     def run(
-        self, batch: Batch, attached: bool, request: Request, layers: Sequence[str] = ()
+        self,
+        batch: Batch,
+        attached: bool = False,
+        predicts: bool = True,
+        layers: Sequence[str] = (),
+        weights: Mapping[str, torch.Tensor] | None = None,
     ) -> Outputs:
         taps = Taps(self.module.model, layers)
+        request = Request(predicts, weights or {}, taps)
         wrapped = self._ddp if self._ddp and self.module.training else self._local
         rows = torch.empty(len(batch), device=self._devices.main)
         try:
             with taps.attached():
                 losses, *others = wrapped(
-                    batch.inputs,
-                    batch.target,
-                    batch.extras,
-                    rows,
-                    attached,
-                    replace(request, taps=taps),
+                    batch.inputs, batch.target, batch.extras, rows, attached, request
                 )
         except Exception as error:
             if "more than 1 value per channel when training" in str(error):

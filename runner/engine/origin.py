@@ -13,7 +13,7 @@ from runner.config.stages import Stage, resolve_stages
 from runner.console import notice, warn
 from runner.engine.checkpoints import Checkpoint, read_checkpoint
 from runner.engine.defining_files import with_own_files
-from runner.engine.folder import checkpoint_in, holds_training_run, no_checkpoint_in
+from runner.engine.folder import checkpoint_at, checkpoint_in, holds_training_run, no_checkpoint_in
 from runner.engine.inheritance import inherited_layers, needing_imports
 from runner.engine.progress import Progress, how_to_go_on, run_is_over
 from runner.engine.published import chosen_weights, history_of, published_checkpoint
@@ -183,10 +183,7 @@ def _read_part(specification: str) -> tuple[str, Checkpoint]:
     part, equals, name = specification.partition("=")
     if not equals or "/" in part:
         part, name = "", specification
-    path = Path(name).expanduser()
-    found = checkpoint_in(path, best=True) if path.is_dir() else path
-    if found is None:
-        raise no_checkpoint_in(path, "--part_weights: ")
+    found = checkpoint_at(Path(name).expanduser(), best=True, context="--part_weights: ")
     return part, read_checkpoint(found, "part_weights")
 
 

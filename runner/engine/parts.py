@@ -60,6 +60,11 @@ class Parts:
         score = getattr(self.strategy, "stage_score", None)
         return score if isinstance(score, str) else None
 
+    @property
+    def steers_upwards(self) -> bool:
+        """Whether higher is better for the score that steers this stage."""
+        return self.higher_is_better and not self.stage_score
+
     def best_among(self) -> Any:
         """Scores compete only while this stays the same, as a pruned model's sparsity does."""
         return (optional_method(self.strategy, "best_among", 0) or (lambda: None))()

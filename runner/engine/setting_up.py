@@ -17,7 +17,7 @@ from runner.console import console, notice
 from runner.engine.build import blamed, build, build_task, speaking_of
 from runner.engine.checkpoints import Checkpoint, read_checkpoint
 from runner.engine.companions import Companions
-from runner.engine.folder import checkpoint_in, no_checkpoint_in
+from runner.engine.folder import checkpoint_at
 from runner.engine.model_and_loss import ModelAndLoss
 from runner.engine.network import Network
 from runner.engine.origin import Origin, configure
@@ -95,9 +95,7 @@ class _Setup:
         self._companions.trained[name] = module, optimizer
 
     def read_weights(self, path: Any) -> dict[str, torch.Tensor]:
-        found = checkpoint_in(Path(path), best=True) if Path(path).is_dir() else Path(path)
-        if found is None:
-            raise no_checkpoint_in(Path(path))
+        found = checkpoint_at(Path(path), best=True)
         return _outside_the_folder(read_checkpoint(found, ""), self._config).weights
 
 

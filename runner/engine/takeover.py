@@ -68,8 +68,8 @@ def forget_other_bests(parts: Parts, progress: Progress, earlier: Checkpoint | N
         other = {*before, *now}  # the files' names depend on which is the main one
     # Within a stage it may have moved on by itself, and the next validation sees to that.
     is_reset = any(flag.startswith("strategy") for flag in changed)
-    if is_reset and parts.best_among() != progress.best_among:
-        other, progress.best_among = {*before, *now}, parts.best_among()
+    if is_reset and (among := parts.best_among()) != progress.best_among:
+        other, progress.best_among = {*before, *now}, among
     progress.validation_data = before | now
 
     outdated = [score for score in progress.bests if _prefix_of(score, before) in other]

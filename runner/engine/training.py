@@ -150,13 +150,11 @@ class Trainer:
         score = Scorer(self._parts, self._callbacks, self._stop).validate(progress)
         if score is not None and progress.owes_validation:
             self._updater.validated(score)
-            rises = self._parts.higher_is_better and not self._parts.stage_score
-            signed = -score if rises else score
-            progress.stage_best = (
-                progress.step if signed < progress.to_beat else progress.stage_best
-            )
-            progress.stale = 0 if signed < progress.to_beat else progress.stale + 1
-            progress.to_beat = min(progress.to_beat, signed)
+            signed = -score if self._parts.steers_upwards else score
+            if signed < progress.to_beat:
+                progress.to_beat, progress.stale, progress.stage_best = signed, 0, progress.step
+            else:
+                progress.stale += 1
             if stops_early(self._stages[progress.stage], progress):
                 notice(f"Stopping early: no new best in {progress.stale} validations")
         progress.owes_validation = progress.owes_baseline = False

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -19,6 +18,7 @@ from runner.engine.build import build
 from runner.engine.checkpoints import Checkpoint
 from runner.engine.devices import Devices
 from runner.engine.facts import differ, facts_in, sized_by_facts
+from runner.engine.layers import is_named_by
 from runner.errors import UserError, nearest
 from runner.samples import tensors_in
 
@@ -154,7 +154,7 @@ def freeze(model: nn.Module, options: Options) -> list[nn.Module]:
     """Stop the chosen parameters from learning. Returns the BatchNorms to keep in eval mode."""
     patterns = options.freeze or ()
     for pattern in patterns:
-        matched = [p for name, p in model.named_parameters() if _matches(name, [pattern])]
+        matched = [p for name, p in model.named_parameters() if is_named_by(name, [pattern])]
         if not matched:
             raise UserError(
                 f"--freeze {pattern}: it matches no parameter; {_advice(pattern, model)}"
@@ -169,12 +169,8 @@ def freeze(model: nn.Module, options: Options) -> list[nn.Module]:
         module
         for name, module in model.named_modules()
         if isinstance(module, _BatchNorm)
-        and (options.freeze_batch_norm or _matches(f"{name}.running_mean", patterns))
+        and (options.freeze_batch_norm or is_named_by(f"{name}.running_mean", patterns))
     ]
-
-
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
 
 
 def _advice(mistake: str, model: nn.Module) -> str:

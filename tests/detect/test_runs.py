@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import runner
 from boxed import CFG, SHAPES, Middle, make_coco, make_yolo, small_darknet
+from runner_detect.datasets import ScatteredShapes
 from runner_detect.loss import YoloLoss
 from support import logged, result, same_weights, write_frame
 
@@ -149,3 +150,11 @@ def test_workers_give_the_same_sizes_and_mosaics(cli):
     cli(flags, "--save none")
     cli(flags, "-nw 2")
     assert same_weights(f"work/{LATEST}", f"none/{LATEST}")
+
+
+def test_weighted_sampling_needs_a_dataset_s_labels(cli, monkeypatch):
+    monkeypatch.delattr(ScatteredShapes, "labels")
+    line = cli.refusal(small_darknet(), SHAPES, "--weighted_sampling")
+    assert (
+        "give ScatteredShapes a method labels(index)" in line and not Path("work/args.txt").exists()
+    )

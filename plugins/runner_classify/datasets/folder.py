@@ -19,6 +19,7 @@ from runner import (
     notice,
     pictures_in,
     read_picture,
+    side_of_split,
     warn,
 )
 from runner_classify.datasets.labelled import INFERENCE, TRAINING, Labelled
@@ -63,7 +64,10 @@ class ImageFolder(Labelled):
             # A hash, since checkpoints keep this and are handed on.
             label = f"folder {hashlib.sha256(os.fsencode(self._root.resolve())).hexdigest()[:12]}"
             if validation_share:
-                by_class = _split(by_class, validation_share, slot == TRAINING)
+                by_class = {
+                    name: side_of_split(files, validation_share, slot == TRAINING)
+                    for name, files in by_class.items()
+                }
                 label += "/kept" if slot == TRAINING else "/held out"
             self.covers = (label,)
         # One array, since each worker would end up with its own copy of a million strings.
@@ -136,13 +140,3 @@ def _by_class(root: Path) -> dict[str, list[str]]:
     if loose:
         warn(f"pictures outside of a class's folder are left out, such as {root / loose[0]}")
     return by_class
-
-
-def _split(by_class: dict[str, list[str]], share: float, trains: bool) -> dict[str, list[str]]:
-    """By a hash of their names, so that it is the same in every run."""
-    sides = {}
-    for name, files in by_class.items():
-        shuffled = sorted(files, key=lambda file: hashlib.sha256(os.fsencode(file)).digest())
-        held = {*shuffled[: min(max(round(share * len(files)), 1), len(files) - 1)]}
-        sides[name] = [file for file in files if (file in held) != trains]
-    return sides

@@ -106,7 +106,7 @@ class YoloNano(nn.Module):
             coarser = neck
 
     def forward(self, pictures: Tensor) -> list[Tensor]:
-        # Depthwise convolutions are several times faster in this layout.
+        # A training step on a CPU is faster in this layout.
         pyramid = [pictures.contiguous(memory_format=torch.channels_last)]
         for stage in self.stages:
             pyramid.append(stage(pyramid[-1]))

@@ -1,7 +1,5 @@
 """Pictures with a text file of labels each."""
 
-import hashlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +7,16 @@ from typing import Annotated
 import numpy as np
 from PIL import Image
 
-from runner import Rule, UserError, is_picture, notice, pictures_in, read_picture, some_names
+from runner import (
+    Rule,
+    UserError,
+    is_picture,
+    notice,
+    pictures_in,
+    read_picture,
+    side_of_split,
+    some_names,
+)
 from runner_detect.classes import numbered
 from runner_detect.datasets.boxed import INFERENCE, TRAINING, Boxed, existing
 from runner_detect.datasets.coco import annotation_files
@@ -51,7 +58,9 @@ class YoloDataset(Boxed):
         if sources != [root]:
             notice(f"Found the data in {some_names([*map(str, sources)])}")
         if validation_share:
-            paths = _split(paths, validation_share, slot == TRAINING)
+            if len(paths) < 2:
+                raise UserError("a single picture cannot be split", parameter="validation_share")
+            paths = side_of_split(paths, validation_share, slot == TRAINING, lambda path: path.name)
         if slot == INFERENCE:
             super().__init__(paths, [], [])
             return
@@ -104,12 +113,3 @@ def _listed(source: Path) -> Iterator[Path]:
                 yield located(line, [source.parent], f"{source}, line {number}")
     else:
         raise UserError(f"{source} is no folder, picture or list of pictures", parameter="root")
-
-
-def _split(paths: list[Path], share: float, trains: bool) -> list[Path]:
-    """By a hash of their names, so that it is the same in every run."""
-    if len(paths) < 2:
-        raise UserError("a single picture cannot be split", parameter="validation_share")
-    shuffled = sorted(paths, key=lambda path: hashlib.sha256(os.fsencode(path.name)).digest())
-    held = {*shuffled[: min(max(round(share * len(paths)), 1), len(paths) - 1)]}
-    return [path for path in paths if (path in held) != trains]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -53,11 +54,11 @@ def located(text: str, folders: Sequence[Path], context: str) -> Path:
     """
     given = Path(os.path.expanduser(text.strip("\"'").replace("\\", "/")))  # noqa: PTH111
     starts = [*folders, *(folder.absolute().parent for folder in folders), Path()]
-    options = [start / given for start in starts]
+    whole = (start / given for start in starts)
     ends = (Path(*given.parts[skipped:]) for skipped in range(1, len(given.parts)))
     # Any set has a folder of that name, and it holds all parts.
-    options += [f / end for end in ends if str(end).lower() not in PICTURE_FOLDERS for f in folders]
-    for option in options:
+    shortened = (f / e for e in ends if str(e).lower() not in PICTURE_FOLDERS for f in folders)
+    for option in chain(whole, shortened):
         if os.path.exists(option):  # noqa: PTH110 (Path's raises at a name that is too long)
             return option
     raise UserError(f"{context}: {text[:200]!r} does not exist", parameter="root")

@@ -50,7 +50,7 @@ class Darknet(nn.Module):
                 start_biases(last.conv, len(anchors))
 
     def forward(self, pictures: Tensor) -> list[Tensor]:
-        # Depthwise convolutions are several times faster in this layout.
+        # A training step on a CPU is faster in this layout.
         outputs = {-1: pictures.contiguous(memory_format=torch.channels_last)}
         for number, (module, layer) in enumerate(zip(self.layers, self._layout, strict=True)):
             outputs[number] = module(*(outputs[source] for source in layer.sources))

@@ -8,6 +8,7 @@ PLUGINS = {name: f"runner_{name}" for name in ("flow", "classify", "detect", "di
 EXTRAS = {
     "tensorboard": ["tensorboard>=2.16"],
     "plots": ["matplotlib>=3.8"],
+    "optuna": ["optuna>=4.2"],
     "spring": ["h5py>=3.10"],
     "detect": ["pycocotools>=2.0.8"],
     "hub": ["huggingface_hub>=0.23", "safetensors>=0.4.3"],
@@ -57,6 +58,7 @@ setup(
         "natsort>=8",
         "filelock>=3.13",
         "av>=14",
+        "fsspec>=2024.6",
     ],
     extras_require=EXTRAS,
     entry_points={

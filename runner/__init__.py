@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from runner.checks.reading import read_all as read_all
     from runner.components.registry import Choice as Choice
     from runner.components.registry import register as register
+    from runner.components.text import Url as Url
     from runner.components.values import Rule as Rule
     from runner.components.values import at_least as at_least
     from runner.components.values import between as between
@@ -79,6 +80,7 @@ _HOMES = {
     "Step": "runner.strategy",
     "Strategy": "runner.strategy",
     "Task": "runner.task",
+    "Url": "runner.components.text",
     "UserError": "runner.errors",
     "Writer": "runner.task",
     "as_rgb": "runner.pictures",

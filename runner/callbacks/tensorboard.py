@@ -90,11 +90,8 @@ class TensorBoard(Callback):
             return
         log = self._log(record.phase)
         log.add(summary.scalar("batch logs per second", record.speed), record.step)
-        tags = []
         for label, value in record.values.items():
-            scalar = summary.scalar(f"average batch {label}", value)
-            log.add(scalar, record.step)
-            tags += [] if label in (*record.rates, "load") else [scalar.value[0].tag]
+            log.add(summary.scalar(f"average batch {label}", value), record.step)
         for label, column in record.series.items():
             if all(map(math.isfinite, column)):
                 log.add(_histogram(label, column), record.step)
@@ -102,7 +99,9 @@ class TensorBoard(Callback):
             log.add(summary.image(name, picture, dataformats="HWC"), record.step)
         if record.phase == self._hparams_phase:
             self._hparams_phase = None
-            for part in summary.hparams(self._hparams, tags):
+            # Not the first part, a list of columns: TensorBoard would take one run's for all.
+            # Without it, it shows every run's settings, and first those that differ.
+            for part in summary.hparams(self._hparams, [])[1:]:
                 log.add(part, record.step)
 
     def epoch_finished(self, epoch: int, seconds: float) -> None:

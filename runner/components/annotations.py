@@ -9,6 +9,7 @@ from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 from runner.components import values
+from runner.components.text import Url
 from runner.components.values import Rule, ValueType
 
 _SIMPLE = {
@@ -17,6 +18,7 @@ _SIMPLE = {
     int: values.INT,
     float: values.FLOAT,
     str: values.TEXT,
+    Url: values.URL,
 }
 _LIST_LIKE = (list, abc.Sequence, abc.MutableSequence, abc.Iterable, abc.Collection)
 

@@ -10,10 +10,16 @@ class Words(list[str]):
     """What followed a flag on the command line, as opposed to a list that is typed already."""
 
 
+class Url(str):
+    """As a flag's type, an address such as s3://bucket/run, which a Path would spoil."""
+
+
 def to_plain(value: Any, absolute: bool = False) -> Any:
     """`value` as YAML, JSON and a weights-only checkpoint can hold it."""
     if isinstance(value, Enum):
         return value.name
+    if isinstance(value, Url):
+        return str(value)
     if isinstance(value, Path):
         return str(value.absolute() if absolute else value)
     if isinstance(value, list | tuple):

@@ -5,13 +5,14 @@ raises ValueError if it is not what `expected` describes.
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any
 
-from runner.components.text import Words, to_plain, to_text
+from runner.components.text import Url, Words, to_plain, to_text
 from runner.errors import UserError
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
@@ -127,7 +128,15 @@ def _read_path(raw: Any) -> Path:
         return Path(text)
 
 
+def _read_url(raw: Any) -> Url:
+    # fsspec chains file systems with `::`. One letter is a drive.
+    if not (isinstance(raw, str) and re.fullmatch(r"(?i)[a-z][\w+.-]+(::[\w+.-]+)*://.+", raw)):
+        raise ValueError(raw)
+    return Url(raw)
+
+
 NONE = _scalar("none", "none", _read_none, rank=0)
+URL = _scalar("URL", "a URL", _read_url, rank=1)
 INT = _scalar("INT", "a whole number", _read_int, rank=2)
 FLOAT = _scalar("FLOAT", "a number", _read_float, rank=3)
 BOOL = _scalar("BOOL", "true or false", _read_bool, rank=4)

@@ -10,7 +10,7 @@ from runner.components.lookup import candidates
 from runner.components.registry import Choice
 from runner.components.signature import REQUIRED, Parameter, parameters_of
 from runner.components.text import to_plain
-from runner.config.options import UNSTORED, Options
+from runner.config.options import UNSTORED, YIELDING, Options
 from runner.config.slots import Slot, slot_of
 from runner.errors import UserError
 from runner.task import Task
@@ -132,10 +132,11 @@ class Config:
             and self.left_alone(slot.name)
             and slot.data_name not in used_data
         ]
+        unstored = {*UNSTORED, *({*YIELDING} - {*parameters_of(self.task_class)})}
         stored = {
             flag: to_plain(setting.value, absolute=True)
             for flag, setting in self.settings.items()
-            if flag not in UNSTORED and setting.value is not REQUIRED and slot_of(flag) not in idle
+            if flag not in unstored and setting.value is not REQUIRED and slot_of(flag) not in idle
         }
         stored["plugin"] = [
             str(path) if (path := plugin_path(name)) else name for name in self["plugin"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
+from runner.components.text import Url
 from runner.components.values import Rule, at_least
 
 Count = Annotated[int, at_least(1)]
@@ -32,6 +33,8 @@ class RunOptions:
         plugin: Python files, packages or modules with more components. May be repeated.
         no_local_plugins: Do not import what is in ./plugins.
         save: The run's folder. With --config it is work/<the configs' names>.
+        upload: Keep a copy of the run's records and checkpoints at this URL: s3://, gs://,
+            file:// or any other of fsspec's.
         name: The start of the names of inference output folders.
         inference: Only run the model on the inference set: no training or validation.
         evaluate: Only score the validation set, once. Without --resume or --weights, it
@@ -55,6 +58,7 @@ class RunOptions:
     profile: bool = False
     seed: Annotated[int, Rule("from 0 to 2**62", lambda n: 0 <= n <= 2**62)] | Literal["random"] = 1
     log_frequency: Count = 1
+    upload: Url | None = None
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,8 @@ class CheckpointOptions:
     """Weights and checkpoints
 
     Args:
-        resume: A checkpoint, or a run's folder, to go on from; alone, the latest in --save.
-            It brings its settings along; flags win over them.
+        resume: A checkpoint, or a run's folder, to go on from; alone, the latest in --save or
+            --upload. It brings its settings along; flags win over them.
         weights: A checkpoint, or a run's folder, to take only the model and its weights from.
         pretrained: Start from the model's published weights, which are downloaded once.
         pretrained_name: Which of them, if it has several. This implies --pretrained.
@@ -76,8 +80,8 @@ class CheckpointOptions:
         no_checkpoints: Save no checkpoint at all.
     """
 
-    resume: Literal[True] | Path | None = None
-    weights: Path | None = None
+    resume: Literal[True] | Path | Url | None = None
+    weights: Path | Url | None = None
     pretrained: bool = False
     pretrained_name: str | None = None
     part_weights: tuple[str, ...] = ()
@@ -227,9 +231,16 @@ EXCLUSIVE = (
 
 #: Flags of one command, which are no part of the run and are not written down.
 UNSTORED = ("save", "config", "print_config", "profile", "no_local_plugins", "stage_steps")
+#: Not written down either. Tasks may have had flags of these names before the core did, and win.
+YIELDING = ("upload",)
 WEIGHT_SOURCES = ("resume", "weights", "pretrained", "pretrained_name", "part_weights")
 #: Flags that say where a run starts, and so differ each time that it is resumed.
 STARTING = (*WEIGHT_SOURCES, "start_epoch")
 PLUGIN_FLAGS = ("plugin", "no_local_plugins")
 MODE = ("inference", "evaluate", "skip_training", "predictions")
+#: Flags that change neither a run's weights nor its scores.
+BOOKKEEPING = (
+    *("name", "log_frequency", "number_workers"),
+    *("checkpoint_frequency", "keep_checkpoints", "no_checkpoints"),
+)
 DEVICE_CHOICE = ("devices", "number_gpus", "no_cuda")

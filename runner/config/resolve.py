@@ -10,9 +10,9 @@ from runner.components.importing import import_dotted
 from runner.components.lookup import candidates, find, is_same_choice, name_for, refuse_broken
 from runner.components.registry import Component
 from runner.components.signature import Parameter, parameters_of
-from runner.components.text import Words, to_text, to_words
+from runner.components.text import Url, Words, to_text, to_words
 from runner.config.config import COMMAND_LINE, DEFAULT, FALLBACK, Config, Layer, Setting, asked
-from runner.config.options import EXCLUSIVE, PLUGIN_FLAGS, Options
+from runner.config.options import EXCLUSIVE, PLUGIN_FLAGS, YIELDING, Options
 from runner.config.settling import settled
 from runner.config.slots import Slot, slots_with
 from runner.config.strategy_slots import weight_flags, with_slots_of
@@ -73,9 +73,18 @@ def resolve(layers: Sequence[Layer]) -> Config:
 
 def resolve_options(layers: Sequence[Layer]) -> Options:
     """The core's flags alone, which say what else to read before the rest can be resolved."""
-    settings = _settings(parameters_of(Options), layers)
+    flags = {name: p for name, p in parameters_of(Options).items() if name not in YIELDING}
+    settings = _settings(flags, layers)
     _refuse_exclusive(settings)
     return Options(**{flag: setting.value for flag, setting in settings.items()})
+
+
+def upload_in(layers: Sequence[Layer]) -> Url | None:
+    """What --upload names. A checkpoint has no say in where files are sent."""
+    giving = [layer for layer in layers if layer.trusted and "upload" in layer.values]
+    if not giving or "upload" in parameters_of(find_task(layers)):
+        return None
+    return cast(Url | None, _read("upload", parameters_of(Options)["upload"], giving[-1]).value)
 
 
 def load_plugins(layers: Sequence[Layer]) -> None:

@@ -14,7 +14,7 @@ from runner.errors import UserError
 _MOST_STAGES = 1000
 _LENGTH = values.ruled(values.INT, values.at_least(1))
 _WHOLE_RUN = (
-    *(*UNSTORED, *STARTING, *MODE, *DEVICE_CHOICE, STAGES),
+    *(*UNSTORED, *STARTING, *MODE, *DEVICE_CHOICE, STAGES, "upload"),
     *("task", "plugin", "model", "init", "seed", "total_epochs", "total_steps", "no_checkpoints"),
 )
 _SCHEDULE_FLAGS = ("schedule_lr_frequency", "schedule_lr_fraction", "schedule_unit")

@@ -74,16 +74,8 @@ def assemble(
     if devices.world.rank:  # or every process would drop out the same units
         seed_everything(int(options.seed) + devices.world.rank)
 
-    directions = {
-        name: metric.higher_is_better
-        for name, metric in build_metrics(config, devices).items()
-        if metric.higher_is_better is not None
-    }
-    scored = [feed for name, feed in feeds.items() if name.startswith("validation")][:1]
-    if scored and not needs_target(config.factories["loss"]) and scored[0].example().target is None:
-        directions = {}  # no metric can score it, so the loss picks the best checkpoint
-    elif trains and config.metrics and not directions:
-        notice("No metric has `higher_is_better`, so the loss picks the best checkpoint")
+    scored = [feed for name, feed in feeds.items() if name.startswith("validation")]
+    directions = score_directions(config, devices, scored)
     chosen = [slot.name for slot in config.slots_of_kind("callback") if config[slot.name]]
     callbacks = {slot: _build_callback(config, slot, devices) for slot in chosen}
     folder = RunFolder(options.save, config["model"] or "", _role(config, list(datasets)))
@@ -97,6 +89,20 @@ def assemble(
     set_up(strategy, parts)
     parts = replace(parts, strategy=strategy, files=defining_files(config))
     return replace(parts, updater=_build_updater(parts, progress))
+
+
+def score_directions(config: Config, devices: Devices, scored: Sequence[Feed]) -> dict[str, bool]:
+    """For each metric that has a best checkpoint, whether higher is better."""
+    directions = {
+        name: metric.higher_is_better
+        for name, metric in build_metrics(config, devices).items()
+        if metric.higher_is_better is not None
+    }
+    if scored and not needs_target(config.factories["loss"]) and scored[0].example().target is None:
+        return {}  # no metric can score it, so the loss picks the best checkpoint
+    if config.options.trains and config.metrics and not directions:
+        notice("No metric has `higher_is_better`, so the loss picks the best checkpoint")
+    return directions
 
 
 def on_devices(

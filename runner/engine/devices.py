@@ -49,7 +49,7 @@ def choose_devices(options: Options, world: World) -> Devices:
         if world.size > 1:
             raise UserError("--devices mps: it cannot be shared by several processes")
         return Devices(mps=True)
-    gpus = _allowed_gpus(options)
+    gpus = allowed_gpus(options)
     if gpus and world.size > 1:
         if world.local_size > len(gpus):
             raise UserError(
@@ -62,7 +62,7 @@ def choose_devices(options: Options, world: World) -> Devices:
     return Devices(gpus, world=world)
 
 
-def _allowed_gpus(options: Options) -> list[int]:
+def allowed_gpus(options: Options) -> list[int]:
     if options.no_cuda or options.number_gpus == 0 or options.devices == "cpu":
         return []
     present = torch.cuda.device_count() if torch.cuda.is_available() else 0

@@ -2,8 +2,9 @@
 
 import glob
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
 
@@ -47,6 +48,7 @@ class RunFolder:
         self._model_name = model_name.rpartition(".")[2]
         self.latest = root / f"{self._model_name}{_LATEST}"
         self.latest_alias = root / f"{self._model_name}{_LATEST_ALIAS}"
+        self.role = role
         self._trains = role == "training"
         keeps_out = role == "profile" or (not self._trains and holds_training_run(root))
         self.records = root / role if keeps_out else root
@@ -98,8 +100,7 @@ class RunFolder:
         if not present:
             return {}
         shelf = self.records / "previous"
-        taken = [int(old.name) for old in shelf.glob("*") if old.name.isdecimal()]
-        destination = shelf / str(max(taken, default=0) + 1)
+        destination = shelf / next_number(old.name for old in shelf.glob("*"))
         moves = {}
         for path in present:
             base = self.records if path.is_relative_to(self.records) else self.root
@@ -139,13 +140,17 @@ def holds_training_run(root: Path) -> bool:
 
 def checkpoint_in(root: Path, best: bool) -> Path | None:
     """The folder's best or latest checkpoint; failing that the other one."""
-    recorded = _recorded_model(root)
+    names = [path.name for path in root.glob("*.pth.tar")]
+    name = checkpoint_among(names, _recorded_model(root), best, str(root))
+    return root / name if name else None
+
+
+def checkpoint_among(names: Sequence[str], model: str | None, best: bool, where: str) -> str | None:
     for ending in (_BEST, _LATEST) if best else (_LATEST, _BEST):
-        found = sorted(path for path in root.glob(f"*{ending}") if not path.name.startswith("."))
-        found = [path for path in found if path.name == f"{recorded}{ending}"] or found
+        found = sorted(name for name in names if name.endswith(ending) and name[0] != ".")
+        found = [name for name in found if name == f"{model}{ending}"] or found
         if len(found) > 1:
-            names = ", ".join(path.name for path in found)
-            raise UserError(f"{root} holds several checkpoints ({names}); name one")
+            raise UserError(f"{where} holds several checkpoints ({', '.join(found)}); name one")
         if found:
             return found[0]
     return None
@@ -159,8 +164,56 @@ def checkpoint_at(path: Path, best: bool, context: str = "") -> Path:
     return found
 
 
-def no_checkpoint_in(root: Path, context: str = "") -> UserError:
+def no_checkpoint_in(root: Path | str, context: str = "") -> UserError:
     return UserError(f"{context}{root} holds no <Model>{_LATEST}")
+
+
+def next_number(taken: Iterable[str]) -> str:
+    """The name of a new folder in `previous/`."""
+    return str(max((int(name) for name in taken if name.isdecimal()), default=0) + 1)
+
+
+def own_files(root: Path) -> list[str]:
+    """The records and checkpoints of the run in a folder, by relative name."""
+    model = _recorded_model(root) if holds_training_run(root) else None
+    paths = [*_records_in(root), *root.glob("validation*-report/**/*"), *root.glob("*.pth.tar")]
+    names = [path.relative_to(root).as_posix() for path in paths if path.is_file()]
+    return [name for name in names if is_own(name, model)]
+
+
+def is_own(name: str, model: str | None) -> bool:
+    """Whether a relative name is that of a record, or of one of the model's checkpoints."""
+    checkpoints = [glob.escape(model) + ending for ending in _CHECKPOINTS] if model else []
+    patterns = (*_RECORDS, "validation*-report/*", *checkpoints)
+    return "/." not in name and any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def holds_records(subfolder: str) -> bool:
+    return re.fullmatch(r"train|validation\d*(-report)?", subfolder) is not None
+
+
+def is_events(name: str) -> bool:
+    return "/events.out.tfevents." in name
+
+
+def is_checkpoint(name: str) -> bool:
+    return name.endswith(".pth.tar")
+
+
+def is_latest(name: str) -> bool:
+    return name.endswith((_LATEST, _LATEST_ALIAS))
+
+
+def epoch_of(name: str) -> int | None:
+    """For a file of --keep_checkpoints."""
+    match = re.search(r"_epoch-(\d+)\.pth\.tar$", name)
+    return int(match[1]) if match else None
+
+
+def model_named_in(arguments: str) -> str | None:
+    """From the text of args.txt."""
+    line = re.search(r"^model: ([^/\\\n]+)$", arguments, re.MULTILINE)
+    return line[1].rpartition(".")[2] if line else None
 
 
 def _records_in(folder: Path) -> list[Path]:
@@ -169,8 +222,6 @@ def _records_in(folder: Path) -> list[Path]:
 
 def _recorded_model(root: Path) -> str | None:
     try:
-        arguments = (root / "args.txt").read_text(encoding="utf-8", errors="replace")
+        return model_named_in((root / "args.txt").read_text(encoding="utf-8", errors="replace"))
     except OSError:
         return None
-    line = re.search(r"^model: ([^/\\\n]+)$", arguments, re.MULTILINE)
-    return line[1].rpartition(".")[2] if line else None

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from runner.components.text import Url
 from runner.config.config import DEFAULT, Config, Layer
 from runner.config.files import default_folder, read_config, with_config_files
 from runner.config.options import Options
-from runner.config.resolve import STAGES, load_plugins, resolve_options
+from runner.config.resolve import STAGES, load_plugins, resolve_options, upload_in
 from runner.config.stages import Stage, resolve_stages
 from runner.console import notice, warn
 from runner.engine.checkpoints import Checkpoint, read_checkpoint
@@ -17,8 +18,10 @@ from runner.engine.folder import checkpoint_at, checkpoint_in, holds_training_ru
 from runner.engine.inheritance import inherited_layers, needing_imports
 from runner.engine.progress import Progress, how_to_go_on, run_is_over
 from runner.engine.published import chosen_weights, history_of, published_checkpoint
+from runner.engine.uploaded import downloaded_checkpoint, restore_run
 from runner.engine.world import World
 from runner.errors import UnknownComponent, UserError
+from runner.remote import Remote
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,9 @@ def configure(given: Sequence[Layer], world: World) -> Origin:
     names = resolve_options(layers).config
     defaults = [Layer("the configs' names", {"save": default_folder(names)})] if names else []
     options = resolve_options([*defaults, *layers])
+    if _restores_upload(options, layers, world):
+        users = [*users, Layer(str(options.resume), {"resume": True})]
+        layers, options = _without_first_weights(users), replace(options, resume=True)
 
     flag, path = _find_checkpoint(options, layers)
     if path is None:
@@ -73,6 +79,21 @@ def configure(given: Sequence[Layer], world: World) -> Origin:
             warn(f"{path} holds no training state, so the optimizer and its schedule start anew")
         return origin
     return _finished(origin, layers, path)
+
+
+def _restores_upload(options: Options, layers: Sequence[Layer], world: World) -> bool:
+    """Training goes on in a folder, so an uploaded run first comes back into --save."""
+    if not options.trains or options.print_config or options.profile:
+        return False
+    upload = upload_in(layers)
+    if options.resume is True and upload:
+        restore_run(Remote(upload, "upload"), options.save, world, is_required=False)
+    if not isinstance(options.resume, Url):
+        return False
+    is_run = restore_run(Remote(options.resume, "resume"), options.save, world, is_required=True)
+    if is_run and not upload:
+        notice(f"That copy stays as it is; --upload {options.resume} would keep it up to date")
+    return is_run
 
 
 def _sets(layers: Sequence[Layer], flag: str) -> bool:
@@ -102,6 +123,8 @@ def _find_checkpoint(options: Options, layers: Sequence[Layer]) -> tuple[str, Pa
         if options.evaluate and not (found or _sets(layers, "model")):
             raise no_checkpoint_in(options.save, "--evaluate: ")
         return flag, found
+    if isinstance(path, Url):
+        return flag, downloaded_checkpoint(Remote(path, flag), best)
     if not path.is_dir():
         return flag, path
     found = checkpoint_in(path, best)

@@ -73,7 +73,12 @@ class Progress:
         """What result.json holds."""
         others = {name: best for name, best in self.bests.items() if name != main_score}
         best = self.bests.get(main_score or "")
-        return {"metrics": {}, "samples": 0, **self.last, "best": best, "other_bests": others}
+        scores = {"metrics": {}, "samples": 0, **self.last, "best": best, "other_bests": others}
+        data = {
+            prefix.rstrip("/") or "validation": {"samples": samples, "checksum": checksum}
+            for prefix, (samples, checksum) in self.validation_data.items()
+        }
+        return scores | {"main": main_score, "data": data}
 
 
 def stops_early(stage: Stage, progress: Progress) -> bool:

@@ -14,6 +14,7 @@ from runner.callbacks.screen import format_scores, show_arguments
 from runner.components.discovery import plugins
 from runner.components.text import to_text
 from runner.config.config import Layer
+from runner.config.resolve import upload_in
 from runner.console import console, notice, warn
 from runner.engine.assembly import assemble
 from runner.engine.checkpoints import Checkpoint, as_checkpoint
@@ -21,6 +22,7 @@ from runner.engine.devices import choose_devices, set_determinism
 from runner.engine.folder import RunFolder, locked
 from runner.engine.history import note_data
 from runner.engine.inheritance import as_command, importing_flags
+from runner.engine.mirror import Mirror, upload_target
 from runner.engine.origin import Origin, configure
 from runner.engine.parts import Parts
 from runner.engine.plan import make_plan
@@ -38,10 +40,11 @@ from runner.errors import UserError
 from runner.samples import map_tensors
 
 
-def run(layers: Sequence[Layer]) -> Result:
+def run(layers: Sequence[Layer], watchers: Sequence[Callback] = ()) -> Result:
+    """`watchers` get the events that the records get, and are no part of the run's config."""
     with joined_world() as world:
         try:
-            return _run(layers, world)
+            return _run(layers, world, watchers)
         except torch.OutOfMemoryError:
             raise UserError(
                 "the GPU ran out of memory; lower --batch_size (--accumulate makes up for it) or "
@@ -49,20 +52,26 @@ def run(layers: Sequence[Layer]) -> Result:
             ) from None
 
 
-def _run(layers: Sequence[Layer], world: World) -> Result:
+def _run(layers: Sequence[Layer], world: World, watchers: Sequence[Callback]) -> Result:
     with ExitStack() as cleanup:
         origin = configure(layers, world)
         _say_plugins()
-        if origin.is_idle:
-            folder = RunFolder(origin.config.options.save, origin.config["model"], "training")
-            return result_of(origin.progress, next(iter(origin.progress.bests), None), folder, [])
         progress, options = origin.progress, origin.config.options
+        url = upload_in(origin.config.layers)
+        remote = upload_target(url, options.save) if url and world.leads else None
+        if origin.is_idle:
+            folder = RunFolder(options.save, origin.config["model"], "training")
+            if remote:
+                cleanup.enter_context(locked(options.save))
+                Mirror(remote, folder).close()
+            return result_of(progress, next(iter(progress.bests), None), folder, [])
         setproctitle(str(options.save))
         if world.leads:
             cleanup.enter_context(locked(options.save))
         parts = _set_up(origin, world)
         cleanup.callback(lambda: parts.close())  # whichever stage's they are by then
-        recorders = take_over(parts, origin)
+        recorders = [*take_over(parts, origin), *watchers]
+        recorders += [Mirror(remote, parts.folder)] if remote else []  # last, to find all closed
         cleanup.callback(broadcast_to(recorders).close)
         del origin  # its checkpoint can be gigabytes
 
@@ -103,6 +112,7 @@ def _resume_command(origin: Origin, world: World) -> str:
     config = origin.config
     flags = {"resume": [str(config.options.save)], **importing_flags(config.stored(()))}
     flags |= {"no_local_plugins": []} if config.options.no_local_plugins else {}
+    flags |= {"upload": [url]} if (url := upload_in(config.layers)) else {}
     if world.size == 1:
         return as_command(flags)
     machines = f"--nnodes {world.size // world.local_size} ... " * (world.size > world.local_size)

@@ -10,6 +10,7 @@ from runner.callbacks.records import Records, Rewind
 from runner.callbacks.screen import Screen
 from runner.callbacks.tensorboard import TensorBoard
 from runner.components.lookup import is_same_choice
+from runner.components.text import Url
 from runner.config.options import STARTING
 from runner.config.slots import slot_of
 from runner.console import console
@@ -46,6 +47,8 @@ def take_over(parts: Parts, origin: Origin) -> list[Callback]:
         progress.last, progress.bests = {}, {}
         if parts.updater:  # only training has best checkpoints
             forget_other_bests(parts, progress, resumed)
+        else:
+            progress.validation_data = _validation_data(parts)
         progress.owes_baseline = bool(checkpoint or origin.part_weights)
         if world.leads:
             _make_room(parts, origin)
@@ -113,8 +116,9 @@ def _make_room(parts: Parts, origin: Origin) -> None:
         return str(moved.get(places[id(source)], source.path).absolute())
 
     # config.yaml names the very files that were read, wherever they are now.
-    if origin.checkpoint and origin.checkpoint.flag != "pretrained":
-        parts.plan.record_start(origin.checkpoint.flag, location(origin.checkpoint))
+    first = origin.checkpoint
+    if first and first.flag != "pretrained" and not isinstance(parts.config[first.flag], Url):
+        parts.plan.record_start(first.flag, location(first))
     sources = [f"{part}=" * bool(part) + location(source) for part, source in origin.part_weights]
     parts.plan.record_start("part_weights", sources)
 

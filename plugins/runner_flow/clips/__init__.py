@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from runner import UserError, between, notice
+from runner import Url, UserError, between, notice
 from runner_flow.clips.folder import Folder
 from runner_flow.clips.index import describe
 from runner_flow.clips.job import Job
@@ -21,7 +21,7 @@ def flow(
     *frames: Path,
     output: Path | None = None,
     model: str | None = None,
-    weights: Path | None = None,
+    weights: Path | Url | None = None,
     inference_scale: Scale | None = None,
     memory_budget: Budget | None = None,
     start: Start = 0,

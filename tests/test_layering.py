@@ -38,10 +38,11 @@ def test_a_plugin_imports_only_public_names(plugin):
 @pytest.mark.parametrize(
     ("package", "forbidden"),
     [
-        ("components", ("config", "engine", "callbacks", "cli")),
-        ("config", ("engine", "callbacks", "cli")),
-        ("callbacks", ("engine", "cli")),
-        ("engine", ("export", "cli")),
+        ("components", ("config", "engine", "callbacks", "sweeps", "cli")),
+        ("config", ("engine", "callbacks", "sweeps", "cli")),
+        ("callbacks", ("engine", "sweeps", "cli")),
+        ("engine", ("export", "sweeps", "cli")),
+        ("sweeps", ("cli",)),
         ("export", ("cli",)),
     ],
 )

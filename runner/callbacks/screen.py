@@ -42,10 +42,10 @@ def show_arguments(config: Config, phases: tuple[str, ...]) -> None:
 
 
 def format_scores(values: Mapping[str, float]) -> str:
-    return ", ".join(f"{label} {_format_value(label, value)}" for label, value in values.items())
+    return ", ".join(f"{label} {format_value(label, value)}" for label, value in values.items())
 
 
-def _format_value(label: str, value: float) -> str:
+def format_value(label: str, value: float) -> str:
     if label == "load":
         return f"{value * 1000:.0f} ms"
     if label == "lr" or not 1e-3 <= abs(value) < 1e6:

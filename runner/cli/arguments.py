@@ -15,17 +15,20 @@ _SHORT = {alias: flag for alias, flag in ALIASES.items() if not alias.startswith
 _SHORT["-h"] = "help"
 
 
-def split_command(arguments: Sequence[str]) -> tuple[list[str], dict[str, Words]]:
+def split_command(
+    arguments: Sequence[str], repeatable: Sequence[str] = ()
+) -> tuple[list[str], dict[str, Words]]:
     """The words before the first flag, and each flag's name with the words that follow it.
 
-    Of most flags the last use counts.
+    Of most flags the last use counts. `repeatable` names more of the others.
     """
     flags: dict[str, Words] = {}
     leading = words = Words()
     for argument in arguments:
         if _is_flag(argument):
             name, attached = _name_and_value(argument)
-            words = flags[name] = Words(flags.get(name, []) if name in REPEATABLE else [])
+            adds = name in (*REPEATABLE, *repeatable)
+            words = flags[name] = Words(flags.get(name, []) if adds else [])
             words += [] if attached is None else [attached]
         else:
             words.append(argument)

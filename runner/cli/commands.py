@@ -15,10 +15,12 @@ BUILT_IN = {
     "check": ("runner.cli.checking:check", "Try a model, a loss or a dataset in seconds."),
     "inspect": ("runner.cli.inspection:inspect_checkpoint", "Show what a checkpoint holds."),
     "export": ("runner.cli.exporting:export", "Write a model as ONNX or safetensors."),
+    "sweep": ("runner.cli.sweeping:sweep", "Run many trials over some flags' values."),
+    "compare": ("runner.cli.comparing:compare", "Set runs side by side."),
     "completion": ("runner.cli.completion:completion", "Print a shell's completion script."),
 }
 #: Plugins may have had commands of these names before the core did.
-_YIELDING = ("export",)
+_YIELDING = ("export", "sweep", "compare")
 
 
 def run_command(name: str, arguments: Sequence[str]) -> int:
@@ -44,6 +46,16 @@ def keeping_out_local_plugins(
     return local_plugins_off(resolve_options([switch]).no_local_plugins)
 
 
+def call_with(arguments: Sequence[str], name: str, function: Callable[..., Any]) -> Any:
+    """Run a function as the command `name`, or show its help."""
+    from runner.cli.help import show_command_help
+    from runner.cli.signatures import CommandSignature
+
+    words, flags = split_command(arguments)
+    signature = CommandSignature(name, function)
+    return show_command_help(signature) if "help" in flags else signature.call(words, flags)
+
+
 def find_command(name: str) -> Callable[..., Any]:
     from runner.components.lookup import find, names
 
@@ -65,15 +77,8 @@ def _is_taken(name: str, arguments: Sequence[str]) -> bool:
 
 
 def _run_plugin_command(name: str, arguments: Sequence[str]) -> Any:
-    from runner.cli.help import show_command_help
-    from runner.cli.signatures import CommandSignature
     from runner.config.config import COMMAND_LINE, Layer
     from runner.config.resolve import load_plugins
 
-    words, flags = split_command(arguments)
-    load_plugins([Layer(COMMAND_LINE, flags)])
-    function = find_command(name)
-    signature = CommandSignature(name, function)
-    if "help" in flags:
-        return show_command_help(signature)
-    return signature.call(words, flags)
+    load_plugins([Layer(COMMAND_LINE, split_command(arguments)[1])])
+    return call_with(arguments, name, find_command(name))

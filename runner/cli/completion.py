@@ -76,6 +76,14 @@ def _choices(before: list[str], begun: str) -> Iterable[str]:
             from runner.cli.run_words import run_words
 
             return run_words(given, open_flag, is_check=bool(words))
+        case ["sweep"] if "sweep" not in names("command", None):
+            from runner.cli.run_words import sweep_words
+
+            return sweep_words(given, open_flag)
+        case ["compare", *_] if wants_flag and "compare" not in names("command", None):
+            from runner.cli.comparing import compare_runs
+
+            return [f"--{flag}" for flag in CommandSignature("compare", compare_runs).flags]
         case ["list", *_]:
             return [f"--{flag}" for flag in PLUGIN_FLAGS] if wants_flag else KINDS * (not flags)
         case ["completion"]:

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from runner.cli.arguments import split_command
-from runner.cli.help import show_command_help
-from runner.cli.signatures import CommandSignature
+from runner.cli.commands import call_with
+from runner.components.text import Url
 from runner.components.values import at_least
 from runner.config.config import COMMAND_LINE, Layer
 from runner.errors import UserError
@@ -14,18 +13,13 @@ from runner.export import check_extension, export_model
 
 
 def export(arguments: Sequence[str]) -> None:
-    words, flags = split_command(arguments)
-    signature = CommandSignature("export", _export)
-    if "help" in flags:
-        show_command_help(signature)
-    else:
-        signature.call(words, flags)
+    call_with(arguments, "export", _export)
 
 
 def _export(
     file: Path,
     *,
-    weights: Path | None = None,
+    weights: Path | Url | None = None,
     size: tuple[Annotated[int, at_least(1)], ...] | None = None,
     overwrite: bool = False,
     **flags: Any,

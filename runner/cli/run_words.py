@@ -6,13 +6,16 @@ from collections.abc import Mapping
 from runner.cli.arguments import dataset_flags_in_full
 from runner.components.lookup import names
 from runner.components.recipes import recipes
+from runner.components.signature import parameters_of
 from runner.components.text import Words
+from runner.components.values import ValueType
 from runner.config.config import COMMAND_LINE, Config, Layer
 from runner.config.files import with_config_files
 from runner.config.options import PLUGIN_FLAGS
 from runner.config.slots import kind_chosen_by
 from runner.config.stages import resolve_stages
 from runner.errors import UserError
+from runner.sweeps.options import SweepOptions
 
 
 def run_words(given: Mapping[str, Words], open_flag: str | None, is_check: bool) -> list[str]:
@@ -27,6 +30,20 @@ def run_words(given: Mapping[str, Words], open_flag: str | None, is_check: bool)
     if open_flag == "config":
         return [*recipes(config["plugin"], local=not config["no_local_plugins"])]
     value_type = open_flag in config.settings and config.settings[open_flag].parameter.type
+    return _listed_by(value_type or None)
+
+
+def sweep_words(given: Mapping[str, Words], open_flag: str | None) -> list[str]:
+    own = parameters_of(SweepOptions)
+    if open_flag and open_flag != "vary" and open_flag in own:
+        return _listed_by(own[open_flag].type)
+    of_a_run = {flag: words for flag, words in given.items() if flag not in own}
+    if open_flag == "vary":
+        return [f"{flag}=" for flag in _config(of_a_run).settings]
+    return run_words(of_a_run, open_flag, False) + [f"--{f}" for f in own if open_flag is None]
+
+
+def _listed_by(value_type: ValueType | None) -> list[str]:
     listed = re.findall(r"\{(.*?)\}", value_type.metavar) if value_type else []
     return [value for values in listed for value in values.split(",")]
 

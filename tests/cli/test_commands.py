@@ -93,7 +93,7 @@ def test_refusals(cli, line, cause):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("co", ["completion", "convert", "count"]),
+        ("co", ["compare", "completion", "convert", "count"]),
         ("--model Mi", ["Mine"]),
         ("--model Mine --model_", ["--model_pace"]),
         ("--model_pace slow --zzz --model Mine --model_", ["--model_pace"]),

@@ -1,0 +1,1 @@
+"""Many runs: sweeping over flags, and comparing what came of it."""

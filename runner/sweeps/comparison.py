@@ -1,0 +1,177 @@
+"""Runs side by side: the settings that differ, the scores over seeds, and what spoils the match."""
+
+import re
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from natsort import natsorted
+
+from runner.config.slots import slot_of
+from runner.errors import UserError, nearest, some_names
+from runner.sweeps.axes import key_of
+from runner.sweeps.runs import Run
+from runner.sweeps.table import Cell, Score, Table
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs that differ in nothing but their seeds, with the settings that set them apart."""
+
+    runs: Sequence[Run]
+    settings: Mapping[str, str]
+
+    @property
+    def name(self) -> str:
+        return self.runs[0].name + f" +{len(self.runs) - 1}" * (len(self.runs) > 1)
+
+    def score(self, label: str) -> Score | None:
+        scores = [run.scores[label] for run in self.runs if label in run.scores]
+        if not scores:
+            return None
+        return Score(statistics.fmean(scores), statistics.stdev(scores) if scores[1:] else None)
+
+
+def differing_flags(runs: Sequence[Run]) -> list[str]:
+    """A flag that only some classes have counts if it differs among those."""
+
+    def differs(flag: str) -> bool:
+        slot = slot_of(flag)
+        is_extra = "." in flag or bool(slot and slot.name == flag != slot.base)
+        found = {run.settings.get(flag, "none" if is_extra else None) for run in runs}
+        return len(found - {None}) > 1
+
+    return list(filter(differs, dict.fromkeys(flag for run in runs for flag in run.settings)))
+
+
+def grouped(runs: Sequence[Run], flags: Sequence[str]) -> list[Group]:
+    """A run without scores stays alone, and so does one that was scored on other data."""
+
+    def settings(run: Run) -> dict[str, str]:
+        return {flag: run.settings.get(flag, "") for flag in flags if flag != "seed"}
+
+    def key(run: Run) -> Any:
+        sizes = {name: data.get("samples") for name, data in run.data.items()}
+        return [settings(run), sizes, None if run.scores else run.name]
+
+    return [Group(members, settings(members[0])) for members in _sorted_into(runs, key)]
+
+
+def score_labels(runs: Sequence[Run], wanted: Sequence[str] = ()) -> list[str]:
+    """By default the main scores and the metrics that were asked for, on each set."""
+    known = list(dict.fromkeys(label for run in runs for label in run.scores))
+    if [*wanted] == ["all"]:
+        return known
+    for label in (label for label in wanted if label not in known):
+        match = nearest(label, known)
+        advice = f"did you mean {match}?" if match else f"they have {some_names(known) or 'none'}"
+        raise UserError(f"--scores {label}: no run has such a score; {advice}")
+    asked = {name for run in runs for name in (run.main, *run.metrics)}
+    return [*wanted] or [label for label in known if set_and_name(label)[1] in asked]
+
+
+def set_and_name(label: str) -> tuple[str, str]:
+    match = re.fullmatch(r"(validation\d+)/(.*)", label)
+    return (match[1], match[2]) if match else ("validation", label)
+
+
+def comparison_table(groups: Sequence[Group], labels: Sequence[str]) -> Table:
+    runs = [run for group in groups for run in group.runs]
+    columns: dict[str, Callable[[Group], Cell]] = {}
+    if len(runs) > len(groups) or "seed" in differing_flags(runs):
+        columns["runs"] = lambda group: len(group.runs)
+        columns["seeds"] = lambda group: _listed(r.settings.get("seed", "") for r in group.runs)
+    if len({run.steps for run in runs if run.scores}) > 1:
+        columns["steps"] = lambda group: _span([run.steps for run in group.runs])
+    rows: list[list[Cell]] = [
+        [
+            group.name,
+            *group.settings.values(),
+            *(cell(group) for cell in columns.values()),
+            *map(group.score, labels),
+        ]
+        for group in groups
+    ]
+    return Table(["run", *groups[0].settings, *columns, *labels], rows)
+
+
+def caveats(groups: Sequence[Group]) -> list[str]:
+    """Why the scores may not compare."""
+    runs = [run for group in groups for run in group.runs if run.data]
+    found = [
+        f"{some_names([run.name for run in group.runs])} are averaged, but have trained for "
+        "different numbers of steps"
+        for group in groups
+        if len({run.steps for run in group.runs}) > 1
+    ]
+    for name in dict.fromkeys(name for run in runs for name in run.data):
+        if caveat := _other_data([run for run in runs if name in run.data], name):
+            found.append(caveat)
+    return found
+
+
+def _other_data(runs: Sequence[Run], name: str) -> str | None:
+    def settings(run: Run, of_paths: bool) -> dict[str, str]:
+        every = run.data[name]["settings"].items()
+        return {k: v for k, v in every if _is_path(k, v) == of_paths and k in shared[_class(run)]}
+
+    def _class(run: Run) -> str:
+        return str(run.data[name]["settings"][""])
+
+    # A flag that a later release has added is no difference.
+    shared: dict[str, set[str]] = {}
+    for run in runs:
+        flags = {*run.data[name]["settings"]}
+        shared[_class(run)] = shared.get(_class(run), flags) & flags
+    has_sums = all("checksum" in run.data[name] for run in runs)
+    aspects: list[tuple[str, Callable[[Run], Any]]] = [
+        ("different data", lambda run: [settings(run, False), run.data[name].get("samples")]),
+        (
+            "data whose first samples differ, or are prepared differently",
+            lambda run: has_sums and run.data[name]["checksum"],
+        ),
+        (
+            "data in different places"
+            + ", though alike in size and in the first sample" * has_sums,
+            lambda run: settings(run, True),
+        ),
+    ]
+    for what, key in aspects:
+        if len(kinds := _sorted_into(runs, key)) > 1:
+            told = [_described(kind, kinds, name) for kind in kinds[:5]]
+            more = f"; and {len(kinds) - 5:,} more" * (len(kinds) > 5)
+            which = f" as their {name}" * (name != "validation")
+            return f"the runs were scored on {what}{which}: {'; '.join(told)}{more}"
+    return None
+
+
+def _described(kind: Sequence[Run], kinds: Sequence[Sequence[Run]], name: str) -> str:
+    data, others = kind[0].data[name], [each[0].data[name]["settings"] for each in kinds]
+    own = data["settings"]
+    alike = [other for other in others if other[""] == own[""]]
+    apart = [f"{k} {v}" for k, v in own.items() if any(o.get(k, v) != v for o in alike)]
+    samples = data.get("samples")
+    count = f"{samples} sample{'s' * (samples != 1)} of " if samples else ""
+    details = f" ({', '.join(apart)})" * bool(apart)
+    return f"{some_names([run.name for run in kind])} on {count}{own['']}{details}"
+
+
+def _is_path(parameter: str, text: str) -> bool:
+    return parameter == "root" or re.match(r"/|[A-Z]:\\", text) is not None
+
+
+def _sorted_into(runs: Iterable[Run], key: Callable[[Run], Any]) -> list[list[Run]]:
+    kinds: dict[str, list[Run]] = {}
+    for run in runs:
+        kinds.setdefault(key_of(key(run)), []).append(run)
+    return list(kinds.values())
+
+
+def _listed(seeds: Iterable[str]) -> str:
+    every = natsorted(seeds)
+    return " ".join(every if len(every) <= 6 else [*every[:5], "..."])
+
+
+def _span(steps: Sequence[int]) -> Cell:
+    return min(steps) if min(steps) == max(steps) else f"{min(steps)} to {max(steps)}"

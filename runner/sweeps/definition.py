@@ -1,0 +1,81 @@
+"""What all trials of a sweep share. A command that differs in it is another sweep."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from runner.components.text import Words, to_text, to_words
+from runner.config.options import BOOKKEEPING, DEVICE_CHOICE
+from runner.errors import UserError
+from runner.sweeps.axes import key_of
+from runner.sweeps.ledger import Ledger
+from runner.sweeps.space import Space, without_bare_resume
+from runner.sweeps.storage import Study
+from runner.sweeps.vetting import Goal
+
+#: The version of what a sweep keeps in its study, and of its folder.
+FORMAT = 1
+_ATTRIBUTE = "runner"
+_FREE = (*BOOKKEEPING, *DEVICE_CHOICE, "save", "upload", "config", "no_local_plugins")
+
+
+def definition_of(space: Space, goal: Goal, gpus: int) -> dict[str, Any]:
+    """As it was typed, since resolved paths differ between machines. `gpus` are a trial's."""
+    fixed = {
+        flag: _plainly(raw)
+        for layer in without_bare_resume(space.fixed_layers)
+        for flag, raw in layer.values.items()
+        if flag not in (*_FREE, *space.flags)
+    }
+    fixed["trial_gpus"] = str(gpus)
+    return {"format": FORMAT, "goal": str(goal), "varied": sorted(space.flags), "fixed": fixed}
+
+
+def agree_on(definition: Mapping[str, Any], study: Study, ledger: Ledger, way_out: str) -> None:
+    """Give a new study its definition, or hold an old one to it."""
+    with study.opened() as (storage, number):
+        stored = storage.get_study_user_attrs(number).get(_ATTRIBUTE)
+        if stored is None and not storage.get_n_trials(number):
+            storage.set_study_user_attr(number, _ATTRIBUTE, dict(definition))
+        stored = storage.get_study_user_attrs(number).get(_ATTRIBUTE)
+    if not isinstance(stored, dict):
+        raise UserError(f"{study}: its study {study.name!r} is not runner's; {way_out}")
+    if stored["format"] > FORMAT:
+        raise UserError(
+            f"{study}: its format ({stored['format']}) is newer than this runner's ({FORMAT})"
+        )
+    if difference := _difference(stored, definition):
+        trials = ledger.trials()
+        if not trials or any(trial.state != "failed" for trial in trials):
+            raise UserError(f"{study} holds a sweep {difference}; {way_out}")
+        study.start_anew()  # the command has been mended, and there is nothing to keep
+        agree_on(definition, study, ledger, way_out)
+
+
+def _difference(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    if stored["varied"] != now["varied"]:
+        return f"that varies {', '.join(stored['varied'])}"
+    for flag in {**stored["fixed"], **now["fixed"]}:
+        was, wanted = (each["fixed"].get(flag) for each in (stored, now))
+        if was != wanted:
+            said = [f"is {text[:80]}" if text else "is not given" for text in (was, wanted)]
+            return f"in which --{flag} {said[0]}, and here it {said[1]}"
+    return f"for {stored['goal']}" if stored["goal"] != now["goal"] else None
+
+
+def _plainly(raw: Any) -> str:
+    """One spelling for a flag's 1e-3 and a file's 0.001."""
+    if isinstance(raw, Mapping):
+        return key_of({key: _plainly(value) for key, value in raw.items()})
+    if isinstance(raw, list | tuple) and any(isinstance(item, Mapping) for item in raw):
+        return " ".join(map(_plainly, raw))
+    words = ["true"] if isinstance(raw, Words) and not raw else to_words(raw)
+    return to_text([*map(_word, words)])
+
+
+def _word(word: str) -> str:
+    with suppress(ValueError):
+        return str(int(word))
+    with suppress(ValueError):
+        return repr(float(word)).removesuffix(".0")
+    return word.lower() if word.lower() in ("true", "false", "none") else word

@@ -1,0 +1,171 @@
+"""What a sweep leaves in its folder, and says at its end."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from colorama import Fore
+from filelock import FileLock
+
+from runner.console import console, notice, warn
+from runner.engine.folder import is_checkpoint, locked, own_files
+from runner.engine.uploaded import Uploaded
+from runner.errors import UserError
+from runner.files import write_text, writing_to
+from runner.remote import Remote, RemoteError
+from runner.sweeps.comparison import Group, caveats, comparison_table, grouped, score_labels
+from runner.sweeps.drawing import draw_curves, draw_scores
+from runner.sweeps.ledger import Ledger, Trial
+from runner.sweeps.runs import Run, as_text
+from runner.sweeps.space import Space
+from runner.sweeps.table import Cell, Score, Table
+from runner.sweeps.trial import mark_in
+from runner.sweeps.vetting import Goal, described
+
+_MOST_SHOWN = 20
+_MOST_CURVES = 50
+_FILES = ("trials.csv", "best.yaml", "scores.png", "curves.png", "log.txt")
+_ORDER = ("done", "pruned", "running", "stopped", "failed")
+
+
+@dataclass
+class Results:
+    """They are made from the ledger, so that each machine has those of all.
+
+    Args:
+        keep: How many of the best trials keep their checkpoints.
+        upload: Where the folder's copy is.
+    """
+
+    folder: Path
+    space: Space
+    goal: Goal
+    ledger: Ledger
+    keep: int | Literal["all"]
+    upload: Remote | None
+
+    def ranked(self) -> list[Trial]:
+        """The best first, and those that are done before all others."""
+
+        def place(trial: Trial) -> tuple[int, bool, float]:
+            return _ORDER.index(trial.state), trial.score is None, self.goal.cost(trial.score or 0)
+
+        # One that has never started is from a race for the last place.
+        return sorted((t for t in self.ledger.trials() if "is_spare" not in t.notes), key=place)
+
+    def update(self) -> list[Trial]:
+        """The table, the best config and the checkpoints, as the trials stand now."""
+        with self._alone():
+            ranked = self.ranked()
+            self._table(ranked, with_causes=True).write_csv(self.folder / "trials.csv")
+            if done := [trial for trial in ranked if trial.state == "done"]:
+                title = f"# {done[0].name}, with {self.goal} of {len(done):,}\n"
+                write_text(self.folder / "best.yaml", title + done[0].notes["config"])
+            if self.keep != "all":
+                for trial in (trial for trial in ranked if trial not in done[: self.keep]):
+                    if trial.is_over:
+                        self._drop_checkpoints(trial)
+        return ranked
+
+    def conclude(self) -> list[Trial]:
+        ranked = self.update()
+        done = [trial for trial in ranked if trial.state == "done"]
+        groups = grouped([*map(self._run, done)], self.space.flags)
+        self._show(ranked, groups)
+        if done:
+            self._draw(ranked, groups)
+        written = [name for name in _FILES[:4] if (self.folder / name).exists()]
+        notice(f"Results are in {self.folder}: {', '.join(written)}")
+        if self.upload:
+            self._send(self.upload)
+        return ranked
+
+    def _show(self, ranked: Sequence[Trial], groups: list[Group]) -> None:
+        counts = Counter(trial.state for trial in ranked)
+        title = ", ".join(f"{count:,} {state}" for state, count in counts.items()) or "none"
+        with console.section(f"Trials: {title}", timed=False):
+            self._table(ranked[:_MOST_SHOWN], with_causes=False).show()
+            if len(ranked) > _MOST_SHOWN:
+                notice(f"and {len(ranked) - _MOST_SHOWN:,} more")
+        if not groups:
+            return
+        runs = [run for group in groups for run in group.runs]
+        if len(groups) < len(runs):
+            scores = {trial.name: trial.score or 0 for trial in ranked}
+            groups.sort(
+                key=lambda g: self.goal.cost(sum(scores[r.name] for r in g.runs) / len(g.runs))
+            )
+            with console.section("Over seeds", timed=False):
+                comparison_table(groups[:_MOST_SHOWN], score_labels(runs)).show()
+        for caveat in caveats(groups):
+            warn(caveat)
+        best = ranked[0]
+        line = f"{best.name} has {self.goal}, {Score(best.score or 0)}: {described(best.values)}"
+        console.say(line, Fore.GREEN)
+
+    def _table(self, trials: Sequence[Trial], with_causes: bool) -> Table:
+        runs = [*map(self._run, trials)]
+        labels = score_labels(runs)
+        rows: list[list[Cell]] = [
+            [
+                trial.number,
+                trial.state,
+                *(run.settings.get(flag, "") for flag in self.space.flags),
+                *(Score(run.scores[label]) if label in run.scores else None for label in labels),
+                *[trial.notes.get("cause", "")] * with_causes,
+            ]
+            for trial, run in zip(trials, runs, strict=True)
+        ]
+        return Table(["trial", "state", *self.space.flags, *labels, *["cause"] * with_causes], rows)
+
+    def _run(self, trial: Trial) -> Run:
+        run = Run(**trial.notes["outcome"]) if trial.score is not None else Run(trial.name)
+        settings = {flag: as_text(value) for flag, value in trial.values.items()}
+        is_here = mark_in(self.folder / trial.name).get("token") == trial.token
+        return replace(run, settings=settings, folder=str(self.folder / trial.name) * is_here)
+
+    def _draw(self, ranked: Sequence[Trial], groups: Sequence[Group]) -> None:
+        if not find_spec("matplotlib"):
+            notice("Install matplotlib to get scores.png and curves.png as well")
+            return
+        label = self.goal.name or groups[0].runs[0].main or "loss"
+        scored = [trial for trial in ranked if trial.score is not None]
+        with self._alone():
+            draw_scores(scored, self.space.axes, label, self.folder / "scores.png")
+            draw_curves(groups[:_MOST_CURVES], [label], self.folder / "curves.png")
+
+    def _drop_checkpoints(self, trial: Trial) -> None:
+        folder = self.folder / trial.name
+        if not any(folder.glob("*.pth.tar")) or mark_in(folder).get("token") != trial.token:
+            return
+        with suppress(UserError), locked(folder), writing_to(folder):  # unless someone is using it
+            if self.upload and not self._has_dropped(self.upload / trial.name, folder):
+                return  # so that it is tried again
+            for name in filter(is_checkpoint, own_files(folder)):
+                (folder / name).unlink()
+
+    def _has_dropped(self, remote: Remote, folder: Path) -> bool:
+        try:
+            there = Uploaded.at(remote)
+            for name in filter(is_checkpoint, there.sizes if there.is_past_of(folder) else ()):
+                (remote / name).remove()
+        except RemoteError as error:
+            warn(f"{error}; its checkpoints stay for now")
+            return False
+        return True
+
+    def _send(self, upload: Remote) -> None:
+        try:
+            with self._alone():
+                for name in (name for name in _FILES if (self.folder / name).exists()):
+                    (upload / name).upload(self.folder / name)
+        except RemoteError as error:
+            warn(f"{error}; the same command again uploads the results")
+
+    def _alone(self) -> FileLock:
+        """Several processes may share the folder."""
+        return FileLock(self.folder / ".results.lock")

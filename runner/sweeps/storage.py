@@ -1,0 +1,108 @@
+"""The Optuna study that holds a sweep, in a journal file or in a database."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.storages import BaseStorage, JournalStorage, RDBStorage
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
+from optuna.study import StudyDirection
+
+from runner.errors import UserError
+from runner.sweeps.vetting import Goal
+
+_JOURNAL_START = b'{"op_code"'
+
+
+class StorageError(UserError):
+    """The storage cannot be read or written, for now or for good."""
+
+
+class Study:
+    """`with study.opened() as (storage, number)` turns any failure into one line.
+
+    Args:
+        place: A database's URL, or the path of a journal.
+        name: The study's, among those in the storage.
+    """
+
+    def __init__(self, place: str, name: str, goal: Goal) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self.name = name
+        self._shown = re.sub(r"(?<=://)([^/:@]*):.*@|(?<=password=)[^&]*", r"\1***@", place)
+        self._direction = direction_of(goal)
+        with self._reporting():
+            self._storage = _database(place) if "://" in place else _journal(place)
+            self._join()
+
+    def __str__(self) -> str:
+        return self._shown
+
+    @contextmanager
+    def opened(self) -> Iterator[tuple[BaseStorage, int]]:
+        with self._reporting():
+            yield self._storage, self._id
+
+    def start_anew(self) -> None:
+        with self._reporting():
+            self._storage.delete_study(self._id)
+            self._join()
+
+    def _join(self) -> None:
+        try:
+            self._id = self._storage.get_study_id_from_name(self.name)
+        except KeyError:
+            try:
+                self._id = self._storage.create_new_study([self._direction], self.name)
+            except optuna.exceptions.DuplicatedStudyError:  # another process was quicker
+                self._id = self._storage.get_study_id_from_name(self.name)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError:
+            raise
+        except Exception as error:  # each database has its own
+            raise StorageError(f"the sweep's storage {self}: {_cause(error)}") from error
+
+
+def direction_of(goal: Goal) -> StudyDirection:
+    return StudyDirection.MAXIMIZE if goal.higher_is_better else StudyDirection.MINIMIZE
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__:  # Optuna and SQLAlchemy each wrap the driver's
+        error = error.__cause__
+    if isinstance(error, ImportError):
+        return f"{error}; install the database's driver"
+    text: Any = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return str(text).partition("\n")[0][:300]
+
+
+def _database(url: str) -> BaseStorage:
+    for pause in (0.3, 1.0):  # two processes may both be making its tables
+        try:
+            return RDBStorage(url)
+        except ImportError:
+            raise
+        except Exception:
+            time.sleep(pause)
+    return RDBStorage(url)
+
+
+def _journal(place: str) -> BaseStorage:
+    path = Path(place).expanduser().absolute()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        file.seek(0)
+        start = file.read(len(_JOURNAL_START))
+    if start.startswith(b"SQLite"):
+        raise UserError(f"a database is named by a URL: sqlite:///{place}")
+    if not _JOURNAL_START.startswith(start):
+        raise UserError("this file is no journal of Optuna's")
+    return JournalStorage(JournalFileBackend(str(path), JournalFileOpenLock(str(path))))

@@ -1,0 +1,128 @@
+"""What is checked before the first trial starts, and what the trials are ranked by."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from runner.components.signature import REQUIRED
+from runner.components.text import to_text
+from runner.config.config import COMMAND_LINE, Config, Layer
+from runner.console import console, warn
+from runner.engine.assembly import score_directions
+from runner.engine.devices import Devices
+from runner.engine.feed import Feed
+from runner.engine.origin import configure
+from runner.engine.plan import make_plan
+from runner.engine.world import World
+from runner.errors import UserError
+from runner.sweeps.axes import Choices, Range, key_of
+from runner.sweeps.space import Space, Values, grid_of, without_bare_resume
+
+_MOST_COMBINED = 200
+_MOST_READINGS = 20
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The main metric; or, without a name, the validation loss."""
+
+    name: str | None
+    higher_is_better: bool
+
+    def __str__(self) -> str:
+        return f"the {'highest' if self.higher_is_better else 'lowest'} {self.name or 'loss'}"
+
+    def cost(self, score: float) -> float:
+        return -score if self.higher_is_better else score
+
+
+def vet(space: Space, nowhere: Path) -> Goal:
+    """Resolve the flags with each of their values, and look at each set of data."""
+    by_data: dict[str, Values] = {}
+    for values in {key_of(v): v for v in map(space.applied, _telling_points(space))}.values():
+        try:
+            config = space.config(values)
+            _refuse_unfit(config)
+        except UserError as error:
+            raise _among(values, error) from None
+        by_data.setdefault(_data_key(config), values)
+    goals = {_goal(space, v, nowhere) for v in islice(by_data.values(), _MOST_READINGS)}
+    if len(goals) > 1:
+        names = " and ".join(sorted(map(str, goals)))
+        raise UserError(f"the trials would aim at {names}; put the same one first in --metrics")
+    (goal,) = goals
+    if not goal.name and any(flag.partition("_")[0] == "loss" for flag in space.flags):
+        warn("the trials are ranked by losses that differ; name a score with --metrics")
+    return goal
+
+
+def described(values: Values) -> str:
+    return ", ".join(f"{flag} {to_text(value) or '[]'}" for flag, value in values.items())
+
+
+def _among(values: Values, error: UserError) -> UserError:
+    return UserError(f"{error} (in a trial with {described(values)})")
+
+
+def _telling_points(space: Space) -> Iterator[dict[str, Any]]:
+    """Each value beside each choice of classes, and as many other combinations as are quick."""
+    axes = [
+        Choices(a.flag, (a.nearest(a.low), a.nearest(a.high))) if isinstance(a, Range) else a
+        for a in space.axes
+    ]
+    first = next(grid_of(axes))
+    for shape in grid_of(space.shaping):
+        yield first | shape
+        for axis in (axis for axis in axes if axis.flag not in shape):
+            yield from (first | shape | {axis.flag: value} for value in axis.values)
+    yield from islice(grid_of(axes), _MOST_COMBINED)
+
+
+def _refuse_unfit(config: Config) -> None:
+    options = config.options
+    if options.profile or options.inference or options.skip_validation:
+        flag = next(f for f in ("profile", "inference", "skip_validation") if config[f])
+        raise UserError(f"--{flag}: a sweep ranks its trials by their validation")
+    if options.resume and options.trains:
+        raise UserError(
+            "--resume: the same command again goes on with a sweep; --weights starts every trial "
+            "from a checkpoint"
+        )
+    built = ["model", "loss", *["optimizer", "scheduler", "strategy"] * options.trains]
+    for slot in built:
+        for flag, setting in config.slot_settings(slot).items():
+            if setting.value is REQUIRED:
+                raise UserError(f"--{flag} is required by --{slot} {config[slot]}")
+
+
+def _data_key(config: Config) -> str:
+    """Alike for runs that read the same files, and score them by the same metrics."""
+    settings = [config.slot_settings(slot.name) for slot in config.slots_of_kind("dataset")]
+    telling = [
+        to_text(setting.value)
+        for each in settings
+        for flag, setting in each.items()
+        if flag in config.slots or flag.endswith("_root") or isinstance(setting.value, Path)
+    ]
+    return key_of([*telling, config["task"], *config.metrics])
+
+
+def _goal(space: Space, values: Values, nowhere: Path) -> Goal:
+    layers = [*without_bare_resume(space.layers(values)), Layer(COMMAND_LINE, {"save": nowhere})]
+    try:
+        origin, cpu = configure(layers, World()), Devices()
+        with console.muted(but_warnings=True):
+            plan = make_plan(origin.stages, origin.progress.stage, cpu, origin.checkpoint, "")
+        last = max(plan.datasets)
+        config, datasets = plan.stages[last].config, plan.datasets[last]
+        slots = [s for s in config.slots_of_kind("dataset") if s.data_name in datasets]
+        slot = next((slot for slot in slots if slot.phase == "validation"), None)
+        if slot is None:
+            raise UserError("a sweep needs scores; name data with --validation_dataset")
+        feed = Feed(datasets[slot.data_name], slot, config, plan.tasks[last], cpu)
+        directions = score_directions(config, cpu, [feed])
+    except UserError as error:
+        raise _among(values, error) from None
+    return Goal(*next(iter(directions.items()), (None, False)))

@@ -1,0 +1,108 @@
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from support import QUICK, make_sintel, result, write_frame
+
+
+def rows(path="a.csv"):
+    with Path(path).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def edit_result(folder, change):
+    Path(folder, "result.json").write_text(json.dumps(change(result(folder))))
+
+
+def test_only_what_differs_with_mean_and_spread_over_seeds(cli, bowl):
+    for seed, score in ((1, 1.0), (2, 2.0), (10, 6.0)):
+        cli(bowl, f"--seed {seed} --save work/s{seed} --log_frequency {seed}")
+        edit_result(f"work/s{seed}", lambda r, s=score: r | {"best": None, "metrics": {"MAE": s}})
+    cli(bowl, "--model_x -2 --model_y 0.2 --optimizer SGD --optimizer_momentum 0.9 --save work/z")
+    cli("--evaluate --save work/z")
+    screen = cli("compare work work/z --csv a.csv --markdown a.md")
+    assert [line.split() for line in screen.out.splitlines()[:3]] == [
+        ["run", "model_x", "model_y", "optimizer", "runs", "seeds", "MAE"],
+        ["s1", "+2", "1.0", "1.0", "Adam", "3", "1", "2", "10", "3.0000", "±", "2.6458"],
+        ["z", "-2.0", "0.2", "SGD", "1", "1", "25.0000"],
+    ]
+    assert not screen.err
+    first, second = rows()
+    assert float(first["MAE sd"]) == pytest.approx(7**0.5) and second["model_x"] == "-2.0"
+    assert "| z | -2.0 | 0.2 | SGD | 1 | 1 | 25.0000 |\n" in Path("a.md").read_text()
+    colours = {colour[:3] for _, colour in Image.open("compare.png").getcolors(10**6)}
+    assert {(31, 119, 180), (255, 127, 14)} <= colours and (44, 160, 44) not in colours
+
+
+def test_the_best_validation_counts_unless_it_is_of_the_first_weights(cli, towards_3_4):
+    steps = "--validation_frequency 1 --total_epochs 2"
+    cli(towards_3_4, steps, "--optimizer_lr 4 --save a")
+    cli(towards_3_4, steps, "--optimizer_lr 30 --weights a --save b")
+    edit_result("a", lambda r: r | {"metrics": {"EPE": 9.0}})
+    assert result("b")["best"]["step"] == 0
+    for flag, of_a in (("", result("a")["best"]["metrics"]["EPE"]), ("--last", 9)):
+        cli("compare a b --csv a.csv --plot none", flag)
+        assert [float(row["EPE"]) for row in rows()] == [of_a, result("b")["metrics"]["EPE"]]
+
+
+def test_it_says_when_the_data_differed(cli, towards_3_4):
+    def said(*folders):
+        return cli("compare", *folders, "--plot none").err
+
+    scoring = "--evaluate --model Constant -nw 0 --validation_dataset_root"
+    root = make_sintel("one")
+    cli(scoring, root, "--save a"), cli(scoring, root, "--model_u 1 --save b")
+    cli(scoring, root, "--validation_n_batches 1 -b 1 --save part")
+    cli(scoring, shutil.copytree(root, "two"), "--save moved")
+    write_frame("one/clean/alley/frame_0001.png", seed=99)
+    cli(scoring, root, "--save edited")
+    assert not said("a", "b")
+    assert "different data: a on 3 samples of MpiSintelClean; part on 1 sample of" in said(
+        "a", "part"
+    )
+    assert "in different places, though alike in size" in said("a", "moved")
+    assert "first samples differ" in said("a", "edited")
+    # As result.json was before it told of the data.
+    for folder in ("b", "part"):
+        edit_result(folder, lambda r: {k: v for k, v in r.items() if k not in ("main", "data")})
+    assert not said("a", "b") and "different data" in said("b", "part")
+
+
+def test_stages_and_lengths_show(cli, bowl):
+    Path("c.yaml").write_text("stages: [{epochs: 1}, {epochs: 1, optimizer_lr: 0.5}]")
+    cli(bowl, "--total_epochs 2 --config c.yaml --save a"), cli(bowl, "--total_epochs 2 --save b")
+    shutil.copytree("b", "c")
+    edit_result("c", lambda r: r | {"step": 1})
+    screen = cli("compare a b c --plot none --csv a.csv")
+    assert [(r["stage2.optimizer_lr"], r["steps"]) for r in rows()] == [
+        ("0.5", "2"),
+        ("", "1 to 2"),
+    ]
+    assert "b, c are averaged, but have trained for different numbers of steps" in screen.err
+
+
+def test_names_stay_text(cli, bowl):
+    cli(bowl, "--save =a|$x^$"), cli(bowl, "--model_x 2 --save _<b>")
+    cli("compare . --csv a.csv --markdown a.md --plot a.svg")
+    assert sorted(row["run"] for row in rows()) == ["'=a|$x^$", "_<b>"]
+    assert all(name in Path("a.md").read_text() for name in (r"| =a\|\$x^\$ |", r"| \_\<b\> |"))
+
+
+def test_bad_input(cli):
+    cli(QUICK, "--save work/a")
+    shutil.copytree("work/a", "work/b")
+    Path("work/b/result.json").write_text('{"metrics": ')
+    Path("compare.png").write_text("mine")
+    Path("empty").mkdir()
+    screen = cli("compare work")
+    assert "result.json: it is damaged, so that run is left out" in screen.err
+    assert Path("compare.png").read_text() == "mine" and "some other picture" in screen.err
+    assert "it is damaged" in cli.refusal("compare work/b")
+    assert "no such folder" in cli.refusal("compare work absent")
+    assert "holds no run" in cli.refusal("compare empty")
+    assert "did you mean EPE?" in cli.refusal("compare work --scores epe")
+    assert "ends in .csv" in cli.refusal("compare work --csv work/a/config.yaml")

@@ -1,0 +1,73 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from runner import UserError
+from runner.sweeps.ledger import Ledger
+from runner.sweeps.presence import Presence
+from runner.sweeps.storage import Study
+from runner.sweeps.vetting import Goal
+
+
+def ledger_on(place="study.log", host=None):
+    presence = Presence(Path("sweep"))
+    presence.owner["host"] = host or presence.owner["host"]
+    return Ledger(Study(place, "sweep", Goal("EPE", False)), presence), presence
+
+
+@pytest.mark.parametrize("place", ["study.log", "sqlite:///study.db"])
+def test_of_several_claims_at_once_one_wins(place):
+    ledgers = [ledger_on(place)[0] for _ in range(3)]
+
+    def claim_all(ledger):
+        return [trial for x in range(6) if (trial := ledger.claim({"x": x}))]
+
+    with ThreadPoolExecutor(3) as pool:
+        won = [trial for trials in pool.map(claim_all, ledgers) for trial in trials]
+    assert sorted((t.number, t.values["x"]) for t in won) == [(x + 1, x) for x in range(6)]
+    ledgers[0].finish(won[0], "stopped")
+    again = [ledger.claim(won[0].values, won[0]) for ledger in ledgers]
+    assert [t and (t.number, t.token) for t in again] == [(won[0].number, won[0].token), None, None]
+
+
+def test_on_its_machine_a_trial_is_abandoned_as_soon_as_its_process_is_gone():
+    (first, presence), (second, _) = ledger_on(), ledger_on()
+    with pytest.raises(ZeroDivisionError), presence.shown():
+        left, finished = first.claim({"x": 1}), first.claim({"x": 2})
+        assert not second.is_abandoned(left)
+        first.finish(finished, "done", 1.0)
+        raise ZeroDivisionError
+    assert second.is_abandoned(left) and not second.is_abandoned(finished)
+
+
+def test_another_machine_s_trial_is_taken_over_after_a_long_silence(monkeypatch):
+    (there, _), (here, _) = ledger_on(host="elsewhere"), ledger_on()
+    trial, start = there.claim({"x": 1}), time.time()
+    there.report(trial, 3, 0.5)
+    monkeypatch.setattr(time, "time", lambda: start + 500)
+    assert there.keep(trial)
+    monkeypatch.setattr(time, "time", lambda: start + 1000)
+    assert not here.is_abandoned(here.trials()[0])
+    monkeypatch.setattr(time, "time", lambda: start + 1200)
+    (seen,) = here.trials()
+    assert here.is_abandoned(seen) and here.claim(seen.values, seen).reports == {3: 0.5}
+    assert not there.keep(trial)
+
+
+@pytest.mark.parametrize(
+    ("place", "cause"),
+    [
+        ("notes.txt", "no journal"),
+        ("a.db", "sqlite:///a.db"),
+        ("nothing://me:secret@h/d", "nothing"),
+    ],
+)
+def test_what_is_no_storage_is_left_alone(monkeypatch, place, cause):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    Path("notes.txt").write_text("mine")
+    Path("a.db").write_text("SQLite format 3")
+    with pytest.raises(UserError, match=cause) as refusal:
+        ledger_on(place)
+    assert "secret" not in str(refusal.value) and Path("notes.txt").read_text() == "mine"

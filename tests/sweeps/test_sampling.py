@@ -1,0 +1,125 @@
+import math
+from collections import Counter
+from pathlib import Path
+from statistics import fmean, pstdev
+
+import numpy as np
+import pytest
+
+from runner.cli.arguments import split_command
+from runner.config.config import COMMAND_LINE, Layer
+from runner.config.options import Options
+from runner.sweeps import processes
+from runner.sweeps.axes import Range, key_of, parse_axis
+from runner.sweeps.evolution import Evolution
+from runner.sweeps.ledger import Trial
+from runner.sweeps.sampling import Sampler, usual_method
+from runner.sweeps.space import Space
+from runner.sweeps.vetting import Goal
+
+PLANE = ("model_x=0.1..10", "model_y=0.01..5")
+WIDE = Range("a", 1e-9, 1e9)
+
+
+def space_of(flags, *varied):
+    layers = [Layer(COMMAND_LINE, split_command(flags.split())[1])]
+    return Space(layers, [*map(parse_axis, varied)], Path("nowhere"))
+
+
+def distance(values):
+    return math.hypot(values.get("model_x", 9) - 3, values.get("model_y", 9) - 0.2)
+
+
+def search(space, method, count, seed=0, evolution=None, higher=False):
+    sampler, trials = Sampler(space, Goal("", higher), method, seed, evolution or Evolution()), []
+    while len(trials) < count and (values := sampler.propose(trials)):
+        trials.append(Trial(len(trials) + 1, values, "done", distance(values) * (-1) ** higher))
+    assert len({key_of(trial.values) for trial in trials}) == len(trials)
+    assert all(space.holds(trial.values) for trial in trials)
+    return [trial.values for trial in trials]
+
+
+class WithoutSelection(Evolution):
+    def select(self, axes, scored, random):
+        return scored[-1][1]
+
+
+@pytest.mark.parametrize(("parent", "higher"), [("one", False), ("mean", True)])
+def test_evolution_ends_nearer_than_mutation_alone(bowl, parent, higher):
+    space = space_of(bowl, *PLANE)
+    selected, drifted = (
+        [min(map(distance, search(space, "evolve", 60, s, each, higher))) for s in range(6)]
+        for each in (Evolution(parent), WithoutSelection())
+    )
+    assert all(a < b for a, b in zip(selected, drifted, strict=True))
+    assert fmean(selected) < fmean(drifted) / 2
+
+
+def test_evolution_starts_from_the_run_s_own_values_within_the_limits(bowl):
+    space = space_of(f"{bowl} --model_x 2", "model_x=0.1..10", "model_y=2..5", "gradient_clip=1..3")
+    assert search(space, "evolve", 1) == [{"model_x": 2, "model_y": 2, "gradient_clip": 2}]
+
+
+def test_the_law_of_mutation():
+    random = np.random.default_rng(0)
+    factors = [Evolution().mutated(WIDE, 1.0, random) for _ in range(4000)]
+    changed = [factor for factor in factors if factor != 1]
+    assert len(changed) / 4000 == pytest.approx(0.9, abs=0.02)
+    assert (fmean(changed), pstdev(changed)) == pytest.approx((1, 0.2), abs=0.01)
+    wild = [Evolution().mutated(Range("a", 0, 99, gain=20), 1.0, random) for _ in range(200)]
+    assert (min(wild), max(wild)) == (0.3, 3)
+    assert Evolution().mutated(Range("a", 0, 9, gain=0), 1.0, random) == 1
+    assert max(Evolution().mutated(Range("a", 0, 1), 0.0, random) for _ in range(20)) > 0
+
+
+def test_parents_are_the_five_best_by_their_lead():
+    scored, random = [(cost, {"a": cost + 1}) for cost in range(9)], np.random.default_rng(0)
+    drawn = Counter(Evolution().select([WIDE], scored, random)["a"] for _ in range(3000))
+    shares = {a: count / 3000 for a, count in drawn.items()}
+    assert shares == pytest.approx({1: 0.4, 2: 0.3, 3: 0.2, 4: 0.1}, abs=0.03)
+    assert Evolution("mean").select([WIDE], scored, random)["a"] == pytest.approx(2)
+
+
+def test_tpe_closes_in_and_chance_does_not(bowl):
+    space = space_of(bowl, *PLANE)
+    late = {m: fmean(map(distance, search(space, m, 40)[25:])) for m in ("tpe", "random")}
+    assert late["tpe"] < late["random"] * 0.6
+
+
+def test_a_logarithmic_range_is_drawn_by_decades(bowl):
+    drawn = search(space_of(bowl, "model_x=1e-4..1:log"), "random", 60)
+    assert 20 < sum(values["model_x"] < 1e-2 for values in drawn) < 40
+
+
+@pytest.mark.parametrize("method", ["grid", "random", "tpe", "evolve"])
+def test_a_small_space_is_used_up_and_a_flag_holds_for_the_classes_that_have_it(bowl, method):
+    space = space_of(
+        f"{bowl} --model_y 2", "model=Bowl,Flat", "model_width=1..3", "model_depth=5,6"
+    )
+    expected = [{"model": "Bowl", "model_width": width} for width in (1, 2, 3)]
+    expected += [{"model": "Flat", "model_depth": depth} for depth in (5, 6)]
+    assert sorted(search(space, method, 99), key=key_of) == expected
+    assert space.config(expected[0])["model_y"] == 2
+    assert "model_y" not in space.config(expected[-1]).settings
+
+
+@pytest.mark.parametrize(
+    ("varied", "method"),
+    [
+        ("seed=1..5", "grid"),
+        ("model_x=1..5", "tpe"),
+        ("model_x=1..5:3", "grid"),
+        ("seed=1..99", "tpe"),
+    ],
+)
+def test_the_usual_sampler(bowl, varied, method):
+    assert usual_method(space_of(bowl, varied).axes) == method
+
+
+@pytest.mark.parametrize(
+    ("parallel", "each", "expected"),
+    [(None, 1, [(1,), (2,), (5,)]), (None, 2, [(1, 2)]), (4, 1, [(1,), (2,), (5,), (1,)])],
+)
+def test_trials_share_out_the_gpus(monkeypatch, parallel, each, expected):
+    monkeypatch.setattr(processes, "allowed_gpus", lambda options: [1, 2, 5])
+    assert [seat.gpus for seat in processes.seats_for(Options(), parallel, each)] == expected

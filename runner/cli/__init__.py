@@ -9,7 +9,7 @@ from runner.cli.arguments import split_command
 from runner.cli.commands import keeping_out_local_plugins, run_command
 from runner.components.text import Words
 from runner.console import console
-from runner.errors import RunStopped, UserError
+from runner.errors import RunStopped, UnknownFlag, UserError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -64,4 +64,9 @@ def _run(flags: dict[str, Words]) -> None:
     elif resolve_options([given.without(lambda flag: flag != "print_config")]).print_config:
         print_config([given])
     else:
-        run([given])
+        try:
+            run([given])
+        except UnknownFlag as error:
+            if error.flag == "vary":
+                raise UserError("--vary is a flag of `runner sweep`") from None
+            raise

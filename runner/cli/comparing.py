@@ -43,7 +43,7 @@ def compare_runs(
     _check_outputs({"csv": csv, "markdown": markdown, "plot": plot})
     runs = _read(find_runs([folder, *more]), last)
     labels = comparison.score_labels(runs, scores)
-    groups = comparison.grouped(runs, comparison.differing_flags(runs))
+    groups = comparison.best_first(comparison.grouped(runs, comparison.differing_flags(runs)))
     table, caveats = comparison.comparison_table(groups, labels), comparison.caveats(groups)
     table.show()
     for caveat in caveats:

@@ -136,7 +136,7 @@ def _read_url(raw: Any) -> Url:
 
 
 NONE = _scalar("none", "none", _read_none, rank=0)
-URL = _scalar("URL", "a URL", _read_url, rank=1)
+URL = _scalar("URL", "a URL such as s3://bucket/run or file:///folder", _read_url, rank=1)
 INT = _scalar("INT", "a whole number", _read_int, rank=2)
 FLOAT = _scalar("FLOAT", "a number", _read_float, rank=3)
 BOOL = _scalar("BOOL", "true or false", _read_bool, rank=4)

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from runner.console import notice
-from runner.errors import UserError
+from runner.errors import UserError, some_names
 from runner.files import writing_to
 
 _LATEST = "_checkpoint.pth.tar"
@@ -117,6 +117,8 @@ def locked(root: Path) -> Iterator[None]:
     """Hold the folder for one run. The system lets go of it when the process dies."""
     if root.exists() and not root.is_dir():
         raise UserError(f"--save {root}: this is a file, not a folder")
+    if any(root.glob("trial-*/trial.json")):
+        raise UserError(f"--save {root}: it holds a sweep; name a folder of the run's own")
     lock = FileLock(root / ".lock")
     with writing_to(root):
         root.mkdir(parents=True, exist_ok=True)
@@ -165,7 +167,9 @@ def checkpoint_at(path: Path, best: bool, context: str = "") -> Path:
 
 
 def no_checkpoint_in(root: Path | str, context: str = "") -> UserError:
-    return UserError(f"{context}{root} holds no <Model>{_LATEST}")
+    below = sorted(root.glob(f"*/*{_LATEST}")) if isinstance(root, Path) else []
+    runs = some_names(list(dict.fromkeys(str(path.parent) for path in below)))
+    return UserError(f"{context}{root} holds no <Model>{_LATEST}" + f"; see {runs}" * bool(below))
 
 
 def next_number(taken: Iterable[str]) -> str:

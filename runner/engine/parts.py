@@ -73,6 +73,11 @@ class Parts:
         """The first metric's name, or else the loss's label once that is known."""
         return next(iter(self.directions or progress.bests), None)
 
+    def result(self, progress: Progress) -> dict[str, Any]:
+        """What result.json holds."""
+        direction = {"higher_is_better": self.higher_is_better}
+        return progress.result(self.main_score(progress)) | direction
+
     def stateful(self) -> dict[str, Any]:
         """The callbacks and the strategy that have something to resume, by slot."""
         chosen = {**self.callbacks, "strategy": self.strategy}

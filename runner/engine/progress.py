@@ -70,7 +70,6 @@ class Progress:
         self.to_beat, self.stale, self.stage_best = math.inf, 0, None
 
     def result(self, main_score: str | None) -> dict[str, Any]:
-        """What result.json holds."""
         others = {name: best for name, best in self.bests.items() if name != main_score}
         best = self.bests.get(main_score or "")
         scores = {"metrics": {}, "samples": 0, **self.last, "best": best, "other_bests": others}

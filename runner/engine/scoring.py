@@ -83,7 +83,7 @@ class Scorer:
             if sign * scores.get(name, math.nan) < best:
                 progress.bests[name] = progress.last
         main = parts.main_score(progress)
-        self.callbacks.scored(progress.result(main))
+        self.callbacks.scored(parts.result(progress))
         return scores.get(parts.stage_score or main or "") if validations else None
 
     def _scores_of(self, record: Record) -> dict[str, float]:

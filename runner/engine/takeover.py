@@ -133,6 +133,6 @@ def _open_records(parts: Parts, progress: Progress, rewind: Rewind | None) -> li
     if phases := tuple(name for name in parts.feeds if name != "inference"):
         recorders.append(TensorBoard(folder, parts.task, config.options, stored, phases, rewind))
     if parts.updater:
-        records.scored(progress.result(parts.main_score(progress)))
+        records.scored(parts.result(progress))
         recorders.append(Plots(folder))
     return recorders

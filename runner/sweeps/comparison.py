@@ -1,5 +1,6 @@
 """Runs side by side: the settings that differ, the scores over seeds, and what spoils the match."""
 
+import math
 import re
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,7 +25,7 @@ class Group:
 
     @property
     def name(self) -> str:
-        return self.runs[0].name + f" +{len(self.runs) - 1}" * (len(self.runs) > 1)
+        return self.runs[0].name + f" and {len(self.runs) - 1} more" * (len(self.runs) > 1)
 
     def score(self, label: str) -> Score | None:
         scores = [run.scores[label] for run in self.runs if label in run.scores]
@@ -56,6 +57,16 @@ def grouped(runs: Sequence[Run], flags: Sequence[str]) -> list[Group]:
         return [settings(run), sizes, None if run.scores else run.name]
 
     return [Group(members, settings(members[0])) for members in _sorted_into(runs, key)]
+
+
+def best_first(groups: Sequence[Group]) -> list[Group]:
+    """If the runs agree on their main score and on which way is better."""
+    scored = [run for group in groups for run in group.runs if run.scores]
+    mains, ways = {run.main for run in scored}, {run.higher_is_better for run in scored} - {None}
+    if len(mains) != 1 or len(ways) != 1:
+        return list(groups)
+    label, sign = mains.pop() or "", -1 if ways.pop() else 1
+    return sorted(groups, key=lambda g: sign * s.mean if (s := g.score(label)) else math.inf)
 
 
 def score_labels(runs: Sequence[Run], wanted: Sequence[str] = ()) -> list[str]:
@@ -104,6 +115,12 @@ def caveats(groups: Sequence[Group]) -> list[str]:
         "different numbers of steps"
         for group in groups
         if len({run.steps for run in group.runs}) > 1
+    ]
+    found += [
+        f"{some_names([run.name for run in twins])} have the same seed, so their spread says little"
+        for group in groups
+        for twins in _sorted_into(group.runs, lambda run: run.settings.get("seed", run.name))
+        if len(twins) > 1
     ]
     for name in dict.fromkeys(name for run in runs for name in run.data):
         if caveat := _other_data([run for run in runs if name in run.data], name):

@@ -52,15 +52,37 @@ def agree_on(definition: Mapping[str, Any], study: Study, ledger: Ledger, way_ou
         agree_on(definition, study, ledger, way_out)
 
 
+def agree_on_files(space: Space, study: Study, ledger: Ledger) -> None:
+    """Trials know a varied config file by its name, so it must stay what it was for them."""
+    used = {key_of(t.values.get("config")) for t in ledger.trials() if t.state != "failed"}
+    for names, files in space.varied_files():
+        now = {flag: _plainly(raw) for file in files for flag, raw in file.values.items()}
+        now = {flag: text for flag, text in now.items() if flag not in _FREE}
+        attribute = f"{_ATTRIBUTE} files {key_of(names)}"
+        with study.opened() as (storage, number):
+            stored = storage.get_study_user_attrs(number).get(attribute)
+            if stored is None or (stored != now and key_of(names) not in used):
+                storage.set_study_user_attr(number, attribute, stored := now)
+        if difference := _changed_flag(stored, now):
+            raise UserError(
+                f"--vary config: the trials so far had a {to_text(names)} {difference}; give the "
+                "changed file another name"
+            )
+
+
 def _difference(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     if stored["varied"] != now["varied"]:
         return f"that varies {', '.join(stored['varied'])}"
-    for flag in {**stored["fixed"], **now["fixed"]}:
-        was, wanted = (each["fixed"].get(flag) for each in (stored, now))
-        if was != wanted:
+    other_goal = f"for {stored['goal']}" if stored["goal"] != now["goal"] else None
+    return _changed_flag(stored["fixed"], now["fixed"]) or other_goal
+
+
+def _changed_flag(stored: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    for flag in {**stored, **now}:
+        if (was := stored.get(flag)) != (wanted := now.get(flag)):
             said = [f"is {text[:80]}" if text else "is not given" for text in (was, wanted)]
             return f"in which --{flag} {said[0]}, and here it {said[1]}"
-    return f"for {stored['goal']}" if stored["goal"] != now["goal"] else None
+    return None
 
 
 def _plainly(raw: Any) -> str:

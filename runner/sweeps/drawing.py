@@ -1,6 +1,7 @@
 """The pictures of many runs: their curves, and a sweep's scores against its values."""
 
 import math
+import textwrap
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -50,7 +51,9 @@ def draw_curves(groups: Sequence[Group], labels: Sequence[str], path: Path) -> b
         return False
     drawn = sorted({number for lines in panels.values() for number, _ in lines})
     colours = {number: f"C{place}" for place, number in enumerate(drawn[:_MOST_IN_COLOUR])}
-    figure, all_axes = _figure(len(panels), extra_height=0.25 * len(colours))
+    names = [_legend_line(groups[number]) for number in colours]
+    height = sum(0.25 + 0.18 * name.count("\n") for name in names)
+    figure, all_axes = _figure(len(panels), extra_height=height)
     handles = {}
     for axes, (title, lines) in zip(all_axes, panels.items(), strict=True):
         for number, points in reversed(lines):  # the first on top
@@ -60,7 +63,6 @@ def draw_curves(groups: Sequence[Group], labels: Sequence[str], path: Path) -> b
         axes.set_title(title, parse_math=False)
         axes.set_xlabel("step")
         _fit_scale(axes, [value for _, points in lines for value in points[:, 1]])
-    names = [_legend_line(groups[number]) for number in colours]
     legend = figure.legend([handles[n] for n in colours], names, loc="outside lower center")
     for text in legend.get_texts():
         text.set_parse_math(False)
@@ -69,7 +71,7 @@ def draw_curves(groups: Sequence[Group], labels: Sequence[str], path: Path) -> b
 
 
 def draw_scores(ranked: Sequence["Trial"], varied: Sequence[Axis], label: str, path: Path) -> None:
-    """Against each flag, and against the trial's number. `ranked` have scores, the best first."""
+    """Against each flag, and against the trial's number. `ranked` has the best first."""
     figure, (*all_axes, in_order) = _figure(len(varied) + 1, extra_height=0.3)
     for axes, axis in zip(all_axes, varied, strict=True):
         trials = [trial for trial in ranked if axis.flag in trial.values]
@@ -79,6 +81,7 @@ def draw_scores(ranked: Sequence["Trial"], varied: Sequence[Axis], label: str, p
             axes.set_xscale(
                 "log" if (axis.is_log if isinstance(axis, Range) else is_wide) else "linear"
             )
+            axes.tick_params("x", which="minor", labelrotation=60, labelsize="small")
             if all(type(place) is int for place in places) and axes.get_xscale() == "linear":
                 axes.xaxis.get_major_locator().set_params(integer=True)
         else:
@@ -92,7 +95,7 @@ def draw_scores(ranked: Sequence["Trial"], varied: Sequence[Axis], label: str, p
         _scatter(axes, places, trials, ranked, axis.flag, label)
     _scatter(in_order, [trial.number for trial in ranked], ranked, ranked, "trial", label)
     in_order.xaxis.get_major_locator().set_params(integer=True)
-    figure.legend(*in_order.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.legend(*in_order.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     _save(figure, path)
 
 
@@ -117,9 +120,12 @@ def _scatter(
         ]
         if points:
             axes.scatter(*zip(*points, strict=True), label=kind, **look)
+    if failed := [p for p, trial in zip(places, trials, strict=True) if trial.state == "failed"]:
+        on_top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+        axes.plot(failed, [1] * len(failed), "v", color="C1", label="failed", **on_top)
     axes.set_xlabel(flag, parse_math=False)
     axes.set_ylabel(label, parse_math=False)
-    _fit_scale(axes, [trial.score or 0 for trial in ranked])
+    _fit_scale(axes, [trial.score for trial in ranked if trial.score is not None])
 
 
 def _fit_scale(axes: Any, values: Sequence[float]) -> None:
@@ -131,7 +137,7 @@ def _fit_scale(axes: Any, values: Sequence[float]) -> None:
 def _legend_line(group: Group) -> str:
     settings = ", ".join(f"{flag} {text}" for flag, text in group.settings.items() if text)
     line = group.name + f": {settings}" * bool(settings)
-    return line if len(line) <= _LONGEST_LABEL else f"{line[: _LONGEST_LABEL - 3]}..."
+    return textwrap.fill(line, _LONGEST_LABEL, max_lines=3, placeholder=" ...")
 
 
 def _figure(panels: int, extra_height: float) -> tuple[Any, list[Any]]:

@@ -16,7 +16,8 @@ from runner.console import console, notice, warn
 from runner.engine.mirror import upload_target
 from runner.errors import Interrupted, RunStopped, UserError
 from runner.sweeps.axes import Axis, Range, parse_axis
-from runner.sweeps.definition import agree_on, definition_of
+from runner.sweeps.backup import JOURNAL, Backup
+from runner.sweeps.definition import agree_on, agree_on_files, definition_of
 from runner.sweeps.evolution import Evolution
 from runner.sweeps.ledger import Ledger, Trial
 from runner.sweeps.options import Method, SweepOptions
@@ -27,7 +28,7 @@ from runner.sweeps.sampling import Sampler, usual_method
 from runner.sweeps.space import Space
 from runner.sweeps.storage import Study
 from runner.sweeps.sweep import Sweep
-from runner.sweeps.vetting import vet
+from runner.sweeps.vetting import Goal, vet
 
 _USUAL_TRIALS = 20
 #: The flags of a run that the sweep reads for itself.
@@ -69,20 +70,44 @@ def launch(options: SweepOptions, flags: Mapping[str, Any]) -> None:
 
     presence = Presence(folder)
     with presence.shown():
-        study = Study(options.storage or str(folder / "study.log"), options.study, goal)
-        ledger = Ledger(study, presence)
-        way_out = "name another --study and --save" if options.storage else "name another --save"
-        agree_on(definition_of(space, goal, options.trial_gpus), study, ledger, way_out)
+        backup = Backup(folder, upload) if upload else None
+        ledger = _join(options, folder, space, goal, presence, backup)
         console.log_to(folder / "log.txt")
         setproctitle(str(folder))
         if done := sum(trial.is_over for trial in ledger.trials()):
             notice(f"Going on after {done:,} finished trial{'s' * (done != 1)}")
         results = Results(folder, space, goal, ledger, options.keep, upload)
-        stopped_by = Sweep(options, space, goal, sampler, ledger, results, seats, most).run()
+        sweep = Sweep(options, space, goal, sampler, ledger, results, seats, most, backup)
+        stopped_by = sweep.run()
+    trials = results.update() if stopped_by else results.conclude()
+    if backup:
+        backup.finish()
     if stopped_by:
-        results.update()
         raise Interrupted("stopped; the same command goes on with the sweep", 128 + stopped_by)
-    _say_what_is_left(results.conclude(), space)
+    _say_what_is_left(trials, space)
+
+
+def _join(
+    options: SweepOptions,
+    folder: Path,
+    space: Space,
+    goal: Goal,
+    presence: Presence,
+    backup: Backup | None,
+) -> Ledger:
+    """The sweep's study, which is new or agrees with this command."""
+    is_restored = bool(backup and not options.storage and backup.restore_journal())
+    other = "--study and --save" if options.storage else "--upload" if is_restored else "--save"
+    try:
+        study = Study(options.storage or str(folder / JOURNAL), options.study, goal)
+        ledger, definition = Ledger(study, presence), definition_of(space, goal, options.trial_gpus)
+        agree_on(definition, study, ledger, f"name another {other}")
+        agree_on_files(space, study, ledger)
+    except UserError:
+        if is_restored:
+            (folder / JOURNAL).unlink()
+        raise
+    return ledger
 
 
 def _folder(layers: list[Layer], shared: Options) -> Path:

@@ -14,10 +14,18 @@ from filelock import FileLock
 from runner.console import console, notice, warn
 from runner.engine.folder import is_checkpoint, locked, own_files
 from runner.engine.uploaded import Uploaded
-from runner.errors import UserError
+from runner.errors import UserError, some_names
 from runner.files import write_text, writing_to
 from runner.remote import Remote, RemoteError
-from runner.sweeps.comparison import Group, caveats, comparison_table, grouped, score_labels
+from runner.sweeps.backup import RESULTS
+from runner.sweeps.comparison import (
+    Group,
+    best_first,
+    caveats,
+    comparison_table,
+    grouped,
+    score_labels,
+)
 from runner.sweeps.drawing import draw_curves, draw_scores
 from runner.sweeps.ledger import Ledger, Trial
 from runner.sweeps.runs import Run, as_text
@@ -28,7 +36,6 @@ from runner.sweeps.vetting import Goal, described
 
 _MOST_SHOWN = 20
 _MOST_CURVES = 50
-_FILES = ("trials.csv", "best.yaml", "scores.png", "curves.png", "log.txt")
 _ORDER = ("done", "pruned", "running", "stopped", "failed")
 
 
@@ -63,7 +70,7 @@ class Results:
             ranked = self.ranked()
             self._table(ranked, with_causes=True).write_csv(self.folder / "trials.csv")
             if done := [trial for trial in ranked if trial.state == "done"]:
-                title = f"# {done[0].name}, with {self.goal} of {len(done):,}\n"
+                title = f"# {done[0].name}, with {self.goal} of the {len(done):,} that are done\n"
                 write_text(self.folder / "best.yaml", title + done[0].notes["config"])
             if self.keep != "all":
                 for trial in (trial for trial in ranked if trial not in done[: self.keep]):
@@ -74,14 +81,12 @@ class Results:
     def conclude(self) -> list[Trial]:
         ranked = self.update()
         done = [trial for trial in ranked if trial.state == "done"]
-        groups = grouped([*map(self._run, done)], self.space.flags)
+        groups = best_first(grouped([*map(self._run, done)], self.space.flags))
         self._show(ranked, groups)
         if done:
             self._draw(ranked, groups)
-        written = [name for name in _FILES[:4] if (self.folder / name).exists()]
+        written = [name for name in RESULTS if (self.folder / name).exists()]
         notice(f"Results are in {self.folder}: {', '.join(written)}")
-        if self.upload:
-            self._send(self.upload)
         return ranked
 
     def _show(self, ranked: Sequence[Trial], groups: list[Group]) -> None:
@@ -95,17 +100,38 @@ class Results:
             return
         runs = [run for group in groups for run in group.runs]
         if len(groups) < len(runs):
-            scores = {trial.name: trial.score or 0 for trial in ranked}
-            groups.sort(
-                key=lambda g: self.goal.cost(sum(scores[r.name] for r in g.runs) / len(g.runs))
-            )
             with console.section("Over seeds", timed=False):
                 comparison_table(groups[:_MOST_SHOWN], score_labels(runs)).show()
+            self._warn_of_lost_seeds(ranked, groups)
         for caveat in caveats(groups):
             warn(caveat)
         best = ranked[0]
         line = f"{best.name} has {self.goal}, {Score(best.score or 0)}: {described(best.values)}"
         console.say(line, Fore.GREEN)
+        notice(self._whereabouts(best, has_others=len(ranked) > 1))
+
+    def _warn_of_lost_seeds(self, ranked: Sequence[Trial], groups: Sequence[Group]) -> None:
+        """Pruning takes the worst seeds, which flatters the others' mean."""
+        averaged = [group.settings for group in groups]
+        lost = [
+            f"{trial.name} ({trial.state})"
+            for trial in ranked
+            if trial.state != "done"
+            and grouped([self._run(trial)], self.space.flags)[0].settings in averaged
+        ]
+        if lost:
+            warn(f"these means leave out the seeds of {some_names(lost)}")
+
+    def _whereabouts(self, trial: Trial, has_others: bool) -> str:
+        folder = Path(self._run(trial).folder or Path(trial.notes["owner"]["sign"]).parents[1])
+        if not self._run(trial).folder:
+            if self.upload:
+                return f"Its run is at {(self.upload / trial.name).url}"
+            return f"It was run on {trial.notes['owner']['host']}, in {folder / trial.name}"
+        if not any(folder.glob("*.pth.tar")):
+            return f"Its records are in {folder}"
+        deleted = f"; all but the best {self.keep} lose theirs (--keep)"
+        return f"Its checkpoints are in {folder}" + deleted * (has_others and self.keep != "all")
 
     def _table(self, trials: Sequence[Trial], with_causes: bool) -> Table:
         runs = [*map(self._run, trials)]
@@ -134,8 +160,9 @@ class Results:
             return
         label = self.goal.name or groups[0].runs[0].main or "loss"
         scored = [trial for trial in ranked if trial.score is not None]
+        failed = [trial for trial in ranked if trial.state == "failed"]
         with self._alone():
-            draw_scores(scored, self.space.axes, label, self.folder / "scores.png")
+            draw_scores([*scored, *failed], self.space.axes, label, self.folder / "scores.png")
             draw_curves(groups[:_MOST_CURVES], [label], self.folder / "curves.png")
 
     def _drop_checkpoints(self, trial: Trial) -> None:
@@ -157,14 +184,6 @@ class Results:
             warn(f"{error}; its checkpoints stay for now")
             return False
         return True
-
-    def _send(self, upload: Remote) -> None:
-        try:
-            with self._alone():
-                for name in (name for name in _FILES if (self.folder / name).exists()):
-                    (upload / name).upload(self.folder / name)
-        except RemoteError as error:
-            warn(f"{error}; the same command again uploads the results")
 
     def _alone(self) -> FileLock:
         """Several processes may share the folder."""

@@ -36,6 +36,7 @@ class Run:
         metrics: The names of those that the run asked for.
         steps: How many it has trained for, up to its last validation.
         data: For each set that was scored: its `settings`, and if known `samples` and `checksum`.
+        higher_is_better: For the main score, if the run has recorded that.
     """
 
     name: str
@@ -46,12 +47,17 @@ class Run:
     metrics: Sequence[str] = ()
     steps: int = 0
     data: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    higher_is_better: bool | None = None
 
 
 def find_runs(folders: Sequence[Path]) -> list[Path]:
     """Each folder that is a run, and the runs below it."""
     found: dict[Path, Path] = {}
     for folder in folders:
+        if re.match(r"[\w+.-]{2,}:/", str(folder)) and not folder.exists():
+            raise UserError(
+                f"{str(folder).replace(':/', '://', 1)}: copy the runs to a folder first"
+            )
         if not folder.is_dir():
             raise UserError(f"{folder}: {'name a folder' if folder.exists() else 'no such folder'}")
         is_empty = True
@@ -104,6 +110,7 @@ def read_run(folder: Path, name: str, last: bool = False) -> Run:
             metrics,
             int(result.get("step", 0)),
             _data(config, result) if counted["metrics"] else {},
+            bool(result["higher_is_better"]) if "higher_is_better" in result else None,
         )
     except UserError as error:
         raise UserError(f"{path}: {error}") from None

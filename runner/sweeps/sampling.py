@@ -32,7 +32,8 @@ _STATES = {"done": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "running": 
 
 def usual_method(axes: Sequence[Axis]) -> Method:
     ranges = [axis for axis in axes if isinstance(axis, Range) and not axis.points]
-    return "grid" if all(a.is_whole and a.high - a.low < _MOST_LISTED for a in ranges) else "tpe"
+    wide = [axis for axis in ranges if not axis.is_whole or axis.high - axis.low >= _MOST_LISTED]
+    return "tpe" if any(axis.flag != "seed" for axis in wide) else "grid"  # no seed is better
 
 
 class Sampler:

@@ -14,7 +14,8 @@ from runner.config.files import with_config_files
 from runner.config.options import WEIGHT_SOURCES, Options
 from runner.config.resolve import load_plugins, resolve_options
 from runner.config.slots import kind_chosen_by
-from runner.engine.origin import configure
+from runner.config.stages import Stage
+from runner.engine.origin import Origin, configure
 from runner.engine.world import World
 from runner.errors import UnknownFlag, UserError
 from runner.sweeps.axes import MOST_POINTS, Axis, Choices, Range, key_of
@@ -103,18 +104,27 @@ class Space:
         settings = [shape.config.settings for shape in reversed(self._shapes.values())]
         return {f: to_plain(each[f].value) for each in settings for f in self.flags if f in each}
 
+    def varied_files(self) -> Iterator[tuple[list[str], Sequence[Layer]]]:
+        """Each value of `--vary config`, with the files that it adds to the fixed ones."""
+        points = {key_of(p["config"]): p for p in grid_of(self.shaping) if "config" in p}
+        for point in points.values():
+            yield point["config"], self._shape_of(point).files[len(self.fixed_layers) - 1 :]
+
     def layers(self, values: Values) -> list[Layer]:
         shape = self._shape_of(values)
         typed = {f: v for f, v in self._typed_with(values).items() if f not in shape.lacks}
         return [*shape.files, Layer(COMMAND_LINE, typed).without(lambda flag: flag == "config")]
 
     def config(self, values: Values) -> Config:
-        """Nothing is downloaded or written for it, but a checkpoint behind a URL."""
-        return self._config(self.layers(values))
+        return self._origin(self.layers(values)).config
 
-    def _config(self, layers: Sequence[Layer]) -> Config:
+    def stages(self, values: Values) -> Sequence[Stage]:
+        return self._origin(self.layers(values)).stages
+
+    def _origin(self, layers: Sequence[Layer]) -> Origin:
+        """Nothing is downloaded or written for it, but a checkpoint behind a URL."""
         only_looking = Layer(COMMAND_LINE, {"save": self._nowhere, "print_config": True})
-        return configure([*without_bare_resume(layers), only_looking], World()).config
+        return configure([*without_bare_resume(layers), only_looking], World())
 
     def _typed_with(self, values: Values) -> dict[str, Any]:
         added = {f: [*self._fixed.get(f, ()), *values[f]] for f in _ADDED_TO if f in values}
@@ -137,7 +147,7 @@ class Space:
             while True:
                 layer = Layer(COMMAND_LINE, values).without(lacks.__contains__)
                 try:
-                    return self._config([*files, layer])
+                    return self._origin([*files, layer]).config
                 except UnknownFlag as error:
                     if error.flag not in layer.values:
                         raise

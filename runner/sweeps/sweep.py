@@ -16,6 +16,7 @@ from runner.config.options import DEVICE_CHOICE
 from runner.console import console, notice, warn
 from runner.engine.signals import StopRequest, deferred_signals
 from runner.errors import UserError
+from runner.sweeps.backup import Backup
 from runner.sweeps.ledger import Ledger, State, Trial
 from runner.sweeps.options import SweepOptions
 from runner.sweeps.presence import SECONDS_BETWEEN_HEARTBEATS
@@ -57,6 +58,7 @@ class Sweep:
     results: Results
     seats: Sequence[Seat]
     most: int | None
+    backup: Backup | None
     _running: dict[int, _Running] = field(default_factory=dict)
     _had: set[int] = field(default_factory=set)
     _to_retry: set[int] = field(default_factory=set)
@@ -77,10 +79,12 @@ class Sweep:
         return stop.signal_number
 
     def _loop(self, stop: StopRequest) -> None:
-        heartbeat, has_room = time.monotonic(), True
+        heartbeat, has_room, has_beaten = time.monotonic(), True, False
         while True:
             if has_room:
                 self._fill_seats(stop)
+            if self.backup:
+                self.backup.keep_up(has_changed=has_room or has_beaten)
             if not self._running:
                 return
             if stop.signal_number:
@@ -96,7 +100,7 @@ class Sweep:
                 if is_over:
                     self._record(self._running.pop(seat))
                     has_room = True
-            if time.monotonic() > heartbeat + SECONDS_BETWEEN_HEARTBEATS:
+            if has_beaten := time.monotonic() > heartbeat + SECONDS_BETWEEN_HEARTBEATS:
                 heartbeat = time.monotonic()
                 self._keep_claims()
 
@@ -188,6 +192,8 @@ class Sweep:
             except UserError as error:
                 state, cause = ("failed", str(error)) if state == "done" else (state, cause)
         self.ledger.finish(trial, state, score, **notes, **{"cause": cause} if cause else {})
+        if state == "done" and self.options.prune and len(running.reports) < 2:
+            warn("--prune has nothing to act on with one validation; see --validation_frequency")
         took = f"{time.monotonic() - running.started:,.0f} s"
         if state == "failed":
             console.say(f"{title} failed: {cause}. See {folder / OUTPUT}", Fore.RED)

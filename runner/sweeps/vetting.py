@@ -16,8 +16,9 @@ from runner.engine.feed import Feed
 from runner.engine.origin import configure
 from runner.engine.plan import make_plan
 from runner.engine.world import World
-from runner.errors import UserError
+from runner.errors import UserError, some_names
 from runner.sweeps.axes import Choices, Range, key_of
+from runner.sweeps.runs import as_text
 from runner.sweeps.space import Space, Values, grid_of, without_bare_resume
 
 _MOST_COMBINED = 200
@@ -53,13 +54,28 @@ def vet(space: Space, nowhere: Path) -> Goal:
         names = " and ".join(sorted(map(str, goals)))
         raise UserError(f"the trials would aim at {names}; put the same one first in --metrics")
     (goal,) = goals
+    _warn_of_lost_settings(space)
     if not goal.name and any(flag.partition("_")[0] == "loss" for flag in space.flags):
         warn("the trials are ranked by losses that differ; name a score with --metrics")
     return goal
 
 
 def described(values: Values) -> str:
-    return ", ".join(f"{flag} {to_text(value) or '[]'}" for flag, value in values.items())
+    return ", ".join(f"{flag} {as_text(value)}" for flag, value in values.items())
+
+
+def _warn_of_lost_settings(space: Space) -> None:
+    """Flags win over files and stages, which can make the trials alike or undo a schedule."""
+    typed = [*space.fixed_layers[-1].values, *space.flags]
+    files = [
+        {f: v for file in own for f, v in file.values.items()} for _, own in space.varied_files()
+    ]
+    apart = [f for f in typed if any(each.get(f) != files[0].get(f) for each in files)]
+    if apart:
+        warn(f"the varied files differ in {some_names(apart)}, but the command line wins over them")
+    stages = space.stages(space.applied(next(_telling_points(space))))
+    if lost := [f for f in space.flags if any(f in stage.overridden for stage in stages)]:
+        warn(f"the varied {some_names(lost)} holds in every stage, whatever the stages say")
 
 
 def _among(values: Values, error: UserError) -> UserError:

@@ -27,7 +27,22 @@ def test_only_what_differs_with_mean_and_spread_over_seeds(cli, bowl):
     screen = cli("compare work work/z --csv a.csv --markdown a.md")
     assert [line.split() for line in screen.out.splitlines()[:3]] == [
         ["run", "model_x", "model_y", "optimizer", "runs", "seeds", "MAE"],
-        ["s1", "+2", "1.0", "1.0", "Adam", "3", "1", "2", "10", "3.0000", "±", "2.6458"],
+        [
+            "s1",
+            "and",
+            "2",
+            "more",
+            "1.0",
+            "1.0",
+            "Adam",
+            "3",
+            "1",
+            "2",
+            "10",
+            "3.0000",
+            "±",
+            "2.6458",
+        ],
         ["z", "-2.0", "0.2", "SGD", "1", "1", "25.0000"],
     ]
     assert not screen.err
@@ -38,6 +53,15 @@ def test_only_what_differs_with_mean_and_spread_over_seeds(cli, bowl):
     assert {(31, 119, 180), (255, 127, 14)} <= colours and (44, 160, 44) not in colours
 
 
+@pytest.mark.parametrize(("metric", "order"), [("MAE", "bac"), ("Height", "cab")])
+def test_the_best_come_first_and_a_seed_counted_twice_is_named(cli, bowl, metric, order):
+    for name, x in zip("abc", (5, 4, 6), strict=True):
+        cli(bowl, f"--model_x {x} --metrics {metric} --save work/{name}")
+    shutil.copytree("work/c", "work/d")
+    assert "c, d have the same seed" in cli("compare work --csv a.csv --plot none").err
+    assert "".join(row["run"][0] for row in rows()) == order
+
+
 def test_the_best_validation_counts_unless_it_is_of_the_first_weights(cli, towards_3_4):
     steps = "--validation_frequency 1 --total_epochs 2"
     cli(towards_3_4, steps, "--optimizer_lr 4 --save a")
@@ -46,7 +70,8 @@ def test_the_best_validation_counts_unless_it_is_of_the_first_weights(cli, towar
     assert result("b")["best"]["step"] == 0
     for flag, of_a in (("", result("a")["best"]["metrics"]["EPE"]), ("--last", 9)):
         cli("compare a b --csv a.csv --plot none", flag)
-        assert [float(row["EPE"]) for row in rows()] == [of_a, result("b")["metrics"]["EPE"]]
+        scores = {row["run"]: float(row["EPE"]) for row in rows()}
+        assert scores == {"a": of_a, "b": result("b")["metrics"]["EPE"]}
 
 
 def test_it_says_when_the_data_differed(cli, towards_3_4):
@@ -103,6 +128,7 @@ def test_bad_input(cli):
     assert Path("compare.png").read_text() == "mine" and "some other picture" in screen.err
     assert "it is damaged" in cli.refusal("compare work/b")
     assert "no such folder" in cli.refusal("compare work absent")
+    assert "s3://bucket/a: copy the runs" in cli.refusal("compare s3://bucket/a")
     assert "holds no run" in cli.refusal("compare empty")
     assert "did you mean EPE?" in cli.refusal("compare work --scores epe")
     assert "ends in .csv" in cli.refusal("compare work --csv work/a/config.yaml")

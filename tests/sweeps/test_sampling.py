@@ -109,7 +109,7 @@ def test_a_small_space_is_used_up_and_a_flag_holds_for_the_classes_that_have_it(
         ("seed=1..5", "grid"),
         ("model_x=1..5", "tpe"),
         ("model_x=1..5:3", "grid"),
-        ("seed=1..99", "tpe"),
+        ("model_width=1..99", "tpe"),
     ],
 )
 def test_the_usual_sampler(bowl, varied, method):

@@ -87,6 +87,10 @@ def test_a_grid_with_a_trial_that_fails(cli, bowl):
     assert shown == {(1, 4), (2, 1), (2, 2)}
     cli("--config work/sweep/best.yaml")
     assert result("work/best")["metrics"]["MAE"] == 1
+    assert "Its checkpoints are in work/sweep/trial-003" in screen.out
+    assert "see work/sweep/trial-003" in cli.refusal(bowl, "--weights work/sweep")
+    assert "it holds a sweep" in cli.refusal(bowl, "--save work/sweep")
+    assert "of `runner sweep`" in cli.refusal(bowl, GRID)
 
 
 def test_the_same_command_runs_only_what_is_left(cli, bowl):
@@ -170,11 +174,39 @@ def test_classes_seeds_and_config_files_vary_and_the_loss_can_rank(cli, bowl):
         "sweep", flags, "--vary config=far.yaml,near.yaml seed=1..2 --parallel 2 --keep all"
     )
     lines = screen.out.split("Over seeds\n")[1].splitlines()
-    assert [line.split()[2:] for line in lines[1:3]] == [
+    assert [line.split()[4:] for line in lines[1:3]] == [
         ["near.yaml", "2", "1", "2", "1.0000", "±", "0"],
         ["far.yaml", "2", "1", "2", "81.0000", "±", "0"],
     ]
     assert len(with_checkpoints()) == 4
+    Path("far.yaml").write_text("model: Flat\nmodel_depth: 7")
+    line = cli.refusal("sweep", flags, "--vary config=far.yaml,near.yaml seed=1..3")
+    assert "had a far.yaml in which --model_depth is 6, and here it is 7" in line
+
+
+def test_it_warns_of_settings_that_lose_and_of_seeds_that_are_left_out(cli, bowl):
+    Path("a.yaml").write_text("model_x: 4\nstages: [{epochs: 1, optimizer_lr: 1}]")
+    Path("b.yaml").write_text("model_x: 5")
+    varied = "--vary config=a.yaml,b.yaml optimizer_lr=0.1 seed=1..30"
+    said = cli("sweep", bowl, varied, "--model_x 2 --trials 2 --prune").err
+    assert "files differ in model_x, but the command line wins" in said
+    assert "varied optimizer_lr holds in every stage" in said and "nothing to act on" in said
+    Path("fail-2.0-1.0").touch()
+    screen = cli("sweep", bowl, varied, "--model_x 2 --trials 3")
+    assert column("seed") == ["1", "2", "3"]
+    assert "leave out the seeds of trial-003 (failed)" in screen.err
+
+
+def test_a_sweep_whose_folder_is_deleted_goes_on_from_its_upload(cli, bowl):
+    command = f"sweep {bowl} --upload file://{Path('copy').absolute()} --vary"
+    cli(command, "model_x=3,1")
+    shutil.rmtree("work")
+    assert "name another --upload" in cli.refusal(command, "model_y=1,2")
+    screen = cli(command, "model_x=3,1,2")
+    assert [*steps().values()] == [1] * 3 and table("copy") == table()
+    assert f"Its run is at file://{Path('copy/trial-001').absolute()}" in screen.out
+    cli("sweep", bowl, "--vary model_x=5 --save other")
+    assert "holds another sweep" in cli.refusal(command, "model_x=5 --save other")
 
 
 def test_evolution_on_a_flow_model_and_then_its_evaluation(cli, bowl):
@@ -221,7 +253,7 @@ def stop_the_trial(hold):
         ("--vary model_fault=1..4", "a range needs a flag that takes one number"),
         ("--vary model=Bowl,Bowel", "did you mean Bowl?"),
         ("--vary model=Bowl,Flat --model_z 1", "--model_z: no such flag"),
-        ("--vary fp16=no,yes --vary amp=none,bf16", "(in a trial with fp16 True, amp bf16)"),
+        ("--vary fp16=no,yes --vary amp=none,bf16", "(in a trial with fp16 true, amp bf16)"),
         ("--vary model_x=1 model_x=2", "varied twice"),
         ("--vary save=a,b", "cannot differ"),
         ("--vary model_x=0..1 --sampler grid", "a number of points"),

@@ -19,10 +19,13 @@ class Bowl(nn.Module):
         super().__init__()
         self.x, self.y, self.fault = x, y, fault
         self.unused = nn.Parameter(torch.zeros(()))
+        self.steps = 0
+        assert not Path("unbuildable").exists()
         NOTES.write(f"{x} {y}\n")
 
     def forward(self, inputs):
         if self.training:
+            self.steps += 1
             with Path("steps.txt").open("a") as steps:
                 steps.write(f"{self.x} {self.y} {os.getpid()}\n")
             while Path(f"hold-{self.x}-{self.y}").exists():
@@ -33,7 +36,7 @@ class Bowl(nn.Module):
             os._exit(7)
         if self.fault == "signal":
             os.kill(os.getpid(), 9)
-        if Path(f"fail-{self.x}-{self.y}").exists():
+        if Path(f"fail-{self.x}-{self.y}" + "-later" * (self.steps > 1)).exists():
             raise ZeroDivisionError("made to fail")
         cost = (self.x - 3) ** 2 + (self.y - 0.2) ** 2
         return inputs + cost + 0 * self.unused

@@ -18,7 +18,10 @@ _LATEST = "_checkpoint.pth.tar"
 _LATEST_ALIAS = "_train-checkpoint.pth.tar"
 _BEST = "_model_best.pth.tar"
 _CHECKPOINTS = (_LATEST, _LATEST_ALIAS, "_model_best*.pth.tar", "_epoch-*.pth.tar")
+#: Says which trial of a sweep a run is.
+TRIAL_MARK = "trial.json"
 _RECORDS = (
+    TRIAL_MARK,
     "args.txt",
     "config.yaml",
     "log.txt",
@@ -117,7 +120,7 @@ def locked(root: Path) -> Iterator[None]:
     """Hold the folder for one run. The system lets go of it when the process dies."""
     if root.exists() and not root.is_dir():
         raise UserError(f"--save {root}: this is a file, not a folder")
-    if any(root.glob("trial-*/trial.json")):
+    if any(root.glob(f"trial-*/{TRIAL_MARK}")):
         raise UserError(f"--save {root}: it holds a sweep; name a folder of the run's own")
     lock = FileLock(root / ".lock")
     with writing_to(root):

@@ -35,6 +35,7 @@ from runner.engine.signals import StopRequest, deferred_signals
 from runner.engine.state import changed_flags, restore_state, snapshot
 from runner.engine.takeover import forget_other_bests, take_over
 from runner.engine.training import Trainer
+from runner.engine.uploaded import refuse_if_further
 from runner.engine.world import World, joined_world
 from runner.errors import UserError
 from runner.samples import map_tensors
@@ -59,6 +60,8 @@ def _run(layers: Sequence[Layer], world: World, watchers: Sequence[Callback]) ->
         progress, options = origin.progress, origin.config.options
         url = upload_in(origin.config.layers)
         remote = upload_target(url, options.save) if url and world.leads else None
+        if remote and (options.resume or not options.trains):
+            refuse_if_further(remote, options.save)
         if origin.is_idle:
             folder = RunFolder(options.save, origin.config["model"], "training")
             if remote:

@@ -94,6 +94,17 @@ def restore_run(remote: Remote, root: Path, world: World, is_required: bool) -> 
     return outcome
 
 
+def refuse_if_further(remote: Remote, root: Path) -> None:
+    """A copy of the run in `root` that has gone on elsewhere must not give way to its past."""
+    with suppress(RemoteError):  # which the upload itself will warn of
+        run = Uploaded.at(remote)
+        if run.is_training_run and _shares_a_start(run, root) and not run.is_past_of(root):
+            raise UserError(
+                f"{remote}: the run has gone on there since {root} was written; fetch it with "
+                f"--resume {remote.url} --save {root}, or name another --upload"
+            )
+
+
 def _info(remote: Remote) -> dict[str, object]:
     info = remote.info()
     if info is None:

@@ -8,6 +8,7 @@ from runner.components.text import Words, to_text, to_words
 from runner.config.options import BOOKKEEPING, DEVICE_CHOICE
 from runner.errors import UserError
 from runner.sweeps.axes import key_of
+from runner.sweeps.keeping import Keep
 from runner.sweeps.ledger import Ledger
 from runner.sweeps.space import Space, without_bare_resume
 from runner.sweeps.storage import Study
@@ -68,6 +69,15 @@ def agree_on_files(space: Space, study: Study, ledger: Ledger) -> None:
                 f"--vary config: the trials so far had a {to_text(names)} {difference}; give the "
                 "changed file another name"
             )
+
+
+def agree_on_keeping(keep: Keep | None, study: Study) -> Keep:
+    """A command that leaves --keep out must not delete what an earlier one has kept."""
+    with study.opened() as (storage, number):
+        if keep is not None:
+            storage.set_study_user_attr(number, f"{_ATTRIBUTE} keep", keep)
+        agreed: Keep = storage.get_study_user_attrs(number).get(f"{_ATTRIBUTE} keep", 1)
+    return agreed
 
 
 def _difference(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:

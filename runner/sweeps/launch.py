@@ -17,8 +17,9 @@ from runner.engine.mirror import upload_target
 from runner.errors import Interrupted, RunStopped, UserError
 from runner.sweeps.axes import Axis, Range, parse_axis
 from runner.sweeps.backup import JOURNAL, Backup
-from runner.sweeps.definition import agree_on, agree_on_files, definition_of
+from runner.sweeps.definition import agree_on, agree_on_files, agree_on_keeping, definition_of
 from runner.sweeps.evolution import Evolution
+from runner.sweeps.keeping import Keeper
 from runner.sweeps.ledger import Ledger, Trial
 from runner.sweeps.options import Method, SweepOptions
 from runner.sweeps.presence import SECONDS_OF_SILENCE, Presence
@@ -28,6 +29,7 @@ from runner.sweeps.sampling import Sampler, usual_method
 from runner.sweeps.space import Space
 from runner.sweeps.storage import Study
 from runner.sweeps.sweep import Sweep
+from runner.sweeps.trial import mark_in
 from runner.sweeps.vetting import Goal, vet
 
 _USUAL_TRIALS = 20
@@ -71,12 +73,13 @@ def launch(options: SweepOptions, flags: Mapping[str, Any]) -> None:
     presence = Presence(folder)
     with presence.shown():
         backup = Backup(folder, upload) if upload else None
-        ledger = _join(options, folder, space, goal, presence, backup)
+        study, ledger = _join(options, folder, space, goal, presence, backup)
         console.log_to(folder / "log.txt")
         setproctitle(str(folder))
         if done := sum(trial.is_over for trial in ledger.trials()):
             notice(f"Going on after {done:,} finished trial{'s' * (done != 1)}")
-        results = Results(folder, space, goal, ledger, options.keep, upload)
+        keeper = Keeper(folder, upload, agree_on_keeping(options.keep, study))
+        results = Results(folder, space, goal, ledger, keeper, upload)
         sweep = Sweep(options, space, goal, sampler, ledger, results, seats, most, backup)
         stopped_by = sweep.run()
     trials = results.update() if stopped_by else results.conclude()
@@ -94,20 +97,28 @@ def _join(
     goal: Goal,
     presence: Presence,
     backup: Backup | None,
-) -> Ledger:
+) -> tuple[Study, Ledger]:
     """The sweep's study, which is new or agrees with this command."""
     is_restored = bool(backup and not options.storage and backup.restore_journal())
     other = "--study and --save" if options.storage else "--upload" if is_restored else "--save"
     try:
         study = Study(options.storage or str(folder / JOURNAL), options.study, goal)
         ledger, definition = Ledger(study, presence), definition_of(space, goal, options.trial_gpus)
+        _refuse_other_trials(folder, ledger)
         agree_on(definition, study, ledger, f"name another {other}")
         agree_on_files(space, study, ledger)
     except UserError:
         if is_restored:
             (folder / JOURNAL).unlink()
         raise
-    return ledger
+    return study, ledger
+
+
+def _refuse_other_trials(folder: Path, ledger: Ledger) -> None:
+    marks = [*map(mark_in, folder.glob("trial-*"))]  # first, since other processes add trials
+    finished = {mark.get("token") for mark in marks if mark.get("has_finished")}
+    if finished - {trial.token for trial in ledger.trials()}:
+        raise UserError(f"--save {folder}: it holds the trials of another sweep; name another")
 
 
 def _folder(layers: list[Layer], shared: Options) -> Path:

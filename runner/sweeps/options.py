@@ -27,7 +27,8 @@ class SweepOptions:
         trial_gpus: How many GPUs each gets.
         prune: Give up a trial that is worse than the finished ones' median at its epoch; with a
             number, from that epoch on.
-        keep: How many of the best trials keep their checkpoints.
+        keep: How many of the best trials keep their checkpoints. By default as in the sweep's
+            earlier commands, or else 1.
         retry: Also run the trials that have failed before.
         storage: Shares the sweep between machines: a file that all of them see, or a database's
             URL such as postgresql://host/name. By default study.log in --save.
@@ -45,7 +46,7 @@ class SweepOptions:
     parallel: Parallel | None = None
     trial_gpus: Count = 1
     prune: Literal[True] | Count | None = None
-    keep: CountOrNever | Literal["all"] = 1
+    keep: CountOrNever | Literal["all"] | None = None
     retry: bool = False
     storage: str | None = None
     study: FileName = "sweep"

@@ -2,21 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
 
 from colorama import Fore
 from filelock import FileLock
 
 from runner.console import console, notice, warn
-from runner.engine.folder import is_checkpoint, locked, own_files
-from runner.engine.uploaded import Uploaded
-from runner.errors import UserError, some_names
-from runner.files import write_text, writing_to
-from runner.remote import Remote, RemoteError
+from runner.errors import some_names
+from runner.files import write_text
+from runner.remote import Remote
 from runner.sweeps.backup import RESULTS
 from runner.sweeps.comparison import (
     Group,
@@ -27,6 +23,7 @@ from runner.sweeps.comparison import (
     score_labels,
 )
 from runner.sweeps.drawing import draw_curves, draw_scores
+from runner.sweeps.keeping import Keeper
 from runner.sweeps.ledger import Ledger, Trial
 from runner.sweeps.runs import Run, as_text
 from runner.sweeps.space import Space
@@ -44,7 +41,6 @@ class Results:
     """They are made from the ledger, so that each machine has those of all.
 
     Args:
-        keep: How many of the best trials keep their checkpoints.
         upload: Where the folder's copy is.
     """
 
@@ -52,7 +48,7 @@ class Results:
     space: Space
     goal: Goal
     ledger: Ledger
-    keep: int | Literal["all"]
+    keeper: Keeper
     upload: Remote | None
 
     def ranked(self) -> list[Trial]:
@@ -72,10 +68,7 @@ class Results:
             if done := [trial for trial in ranked if trial.state == "done"]:
                 title = f"# {done[0].name}, with {self.goal} of the {len(done):,} that are done\n"
                 write_text(self.folder / "best.yaml", title + done[0].notes["config"])
-            if self.keep != "all":
-                for trial in (trial for trial in ranked if trial not in done[: self.keep]):
-                    if trial.is_over:
-                        self._drop_checkpoints(trial)
+            self.keeper.tidy(ranked)
         return ranked
 
     def conclude(self) -> list[Trial]:
@@ -130,8 +123,10 @@ class Results:
             return f"It was run on {trial.notes['owner']['host']}, in {folder / trial.name}"
         if not any(folder.glob("*.pth.tar")):
             return f"Its records are in {folder}"
-        deleted = f"; all but the best {self.keep} lose theirs (--keep)"
-        return f"Its checkpoints are in {folder}" + deleted * (has_others and self.keep != "all")
+        deleted = f"; all but the best {self.keeper.keep} lose theirs (--keep)"
+        return f"Its checkpoints are in {folder}" + deleted * (
+            has_others and self.keeper.keep != "all"
+        )
 
     def _table(self, trials: Sequence[Trial], with_causes: bool) -> Table:
         runs = [*map(self._run, trials)]
@@ -164,26 +159,6 @@ class Results:
         with self._alone():
             draw_scores([*scored, *failed], self.space.axes, label, self.folder / "scores.png")
             draw_curves(groups[:_MOST_CURVES], [label], self.folder / "curves.png")
-
-    def _drop_checkpoints(self, trial: Trial) -> None:
-        folder = self.folder / trial.name
-        if not any(folder.glob("*.pth.tar")) or mark_in(folder).get("token") != trial.token:
-            return
-        with suppress(UserError), locked(folder), writing_to(folder):  # unless someone is using it
-            if self.upload and not self._has_dropped(self.upload / trial.name, folder):
-                return  # so that it is tried again
-            for name in filter(is_checkpoint, own_files(folder)):
-                (folder / name).unlink()
-
-    def _has_dropped(self, remote: Remote, folder: Path) -> bool:
-        try:
-            there = Uploaded.at(remote)
-            for name in filter(is_checkpoint, there.sizes if there.is_past_of(folder) else ()):
-                (remote / name).remove()
-        except RemoteError as error:
-            warn(f"{error}; its checkpoints stay for now")
-            return False
-        return True
 
     def _alone(self) -> FileLock:
         """Several processes may share the folder."""

@@ -154,7 +154,9 @@ class Sweep:
         return Job(layers, own["save"], trial.token, is_repeat, asks, seat.threads, {**os.environ})
 
     def _scored(self, running: _Running, epoch: int, score: float) -> None:
-        running.reports[epoch], may_go_on = score, True
+        # An earlier attempt may have come further than its checkpoint.
+        running.reports = {e: s for e, s in running.reports.items() if e < epoch} | {epoch: score}
+        may_go_on = True
         try:
             self.ledger.report(running.trial, epoch, score)
             if self.options.prune:

@@ -23,15 +23,15 @@ from filelock import FileLock
 from runner.callbacks.base import Callback, Pass
 from runner.components.discovery import local_plugins_off
 from runner.config.config import COMMAND_LINE, Layer
-from runner.config.resolve import resolve_options
+from runner.config.resolve import resolve_options, upload_in
 from runner.console import console, notice
-from runner.engine.folder import holds_training_run
+from runner.engine.folder import TRIAL_MARK, checkpoint_in, holds_training_run
 from runner.engine.run import run
 from runner.errors import Interrupted, UserError, describe_fault
 from runner.files import write_text
+from runner.remote import Remote
 
 OUTPUT = "output.txt"
-_MARK = "trial.json"
 _FORMAT = 1
 
 
@@ -58,7 +58,15 @@ class Job:
 def mark_in(folder: Path) -> dict[str, Any]:
     """The `token` of the trial whose run is in the folder, and whether that `has_finished`."""
     with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / _MARK).read_bytes()))
+        return dict(json.loads((folder / TRIAL_MARK).read_bytes()))
+    return {}
+
+
+def mark_at(remote: Remote) -> dict[str, Any]:
+    """The same for an upload, which is from before it finished."""
+    with suppress(ValueError, TypeError):
+        if TRIAL_MARK in remote.names():
+            return dict(json.loads((remote / TRIAL_MARK).start(1000)))
     return {}
 
 
@@ -143,17 +151,26 @@ def _run(job: Job, reporter: _Reporter) -> None:
     if is_own and mark.get("has_finished"):
         return
     layers, options = list(job.layers), resolve_options(job.layers)
-    # With nothing here, another machine's attempt may be in the upload.
-    if job.is_repeat and options.trains and (is_own or not holds_training_run(job.folder)):
+    if job.is_repeat and options.trains and _can_go_on(job, is_own):
         layers.append(Layer(COMMAND_LINE, {"resume": True}))
     with local_plugins_off(options.no_local_plugins):
         run(layers, [reporter])
     _mark(job, has_finished=True)
 
 
+def _can_go_on(job: Job, is_own: bool) -> bool:
+    if is_own and checkpoint_in(job.folder, best=False):
+        return True
+    # Another machine's attempt may be in the upload.
+    url = upload_in(job.layers)
+    if not url or (holds_training_run(job.folder) and not is_own):
+        return False
+    return mark_at(Remote(url, "upload")).get("token") == job.token
+
+
 def _mark(job: Job, has_finished: bool) -> None:
     mark = {"format": _FORMAT, "token": job.token, "has_finished": has_finished}
-    write_text(job.folder / _MARK, json.dumps(mark) + "\n")
+    write_text(job.folder / TRIAL_MARK, json.dumps(mark) + "\n")
 
 
 def _tidy_up() -> None:

@@ -18,6 +18,7 @@ from tensorboard.plugins.hparams import api_pb2 as hparams
 from tensorboard.plugins.hparams import backend_context, get_experiment, list_session_groups
 
 import runner
+from runner.engine import mirror
 from support import QUICK, logged, result, start
 
 GRID = "--vary model_x=1,2 --vary model_y=0.2,1.2"
@@ -236,6 +237,44 @@ def test_a_trial_goes_on_from_its_upload_on_another_machine(cli, bowl):
     assert with_checkpoints(copy) == ["trial-002"] and table(copy) == table("here")
 
 
+def test_an_upload_loses_the_old_best_only_once_it_has_the_new(cli, bowl, monkeypatch):
+    monkeypatch.setattr(mirror, "_LAST_PAUSES", [0])
+    command = f"sweep {bowl} --upload file://{Path('copy').absolute()} --vary model_x=1,2"
+    Path("copy").mkdir(), Path("copy/trial-002").touch()
+    assert "trial-002 is incomplete" in cli(command).err
+    assert with_checkpoints("copy") == ["trial-001"]
+    Path("copy/trial-002").unlink()
+    cli(command)
+    assert with_checkpoints("copy") == ["trial-002"]
+    shutil.rmtree("work")
+    cli(f"{command},3")
+    assert with_checkpoints("copy") == ["trial-003"]
+
+
+def test_one_sweep_takes_nothing_of_another_s(cli, bowl):
+    command = f"sweep {bowl} --upload file://{Path('copy').absolute()} --storage a.log --study"
+    cli(command, "a --save a --vary model_x=1")
+    assert "trials of another sweep" in cli.refusal(command, "b --save a --vary model_x=5")
+    Path("unbuildable").touch()
+    assert cli.attempt(command, "b --save b --vary model_x=5").status == 1
+    Path("unbuildable").unlink()
+    cli(command, "b --save b --vary model_x=5 --retry")
+    assert [*map(float, column("MAE", "b"))] == [pytest.approx(4.64)]
+
+
+def test_checkpoints_stay_that_were_asked_for_or_trained_further_or_may_be_retried(cli, bowl):
+    command = f"sweep {bowl} --total_epochs 2 --vary model_x=1,2,3,4"
+    Path("fail-4.0-1.0-later").touch()
+    cli(command, "--keep all"), cli(command)
+    assert len(with_checkpoints()) == 4
+    cli("--resume work/sweep/trial-001 --total_epochs 3")
+    cli(command, "--keep 1")
+    assert with_checkpoints() == ["trial-001", "trial-003", "trial-004"]
+    Path("fail-4.0-1.0-later").unlink()
+    cli(command, "--retry")
+    assert steps()[4, 1] == 3 and with_checkpoints() == ["trial-001", "trial-003"]
+
+
 def stop_the_trial(hold):
     wait_until(lambda: (2, 1) in steps())
     os.kill(int(Path("steps.txt").read_text().split()[-1]), signal.SIGTERM)
@@ -290,3 +329,12 @@ def test_trials_run_on_gpus(cli, bowl):
     cli("sweep", QUICK, "--vary seed=1..2 --parallel 2")
     assert column("state") == ["done"] * 2
     assert "devices: [0]" in Path("work/sweep/trial-001/config.yaml").read_text()
+
+
+def test_an_old_copy_of_a_run_does_not_displace_its_upload(cli, bowl):
+    url = f"file://{Path('copy').absolute()}"
+    cli(bowl, "--save a --upload", url)
+    cli("--save b --total_epochs 3 --resume", url, "--upload", url)
+    for flags in ("--evaluate", "--total_epochs 2"):
+        assert "has gone on there" in cli.refusal("--resume a", flags, "--upload", url)
+    assert result("copy")["epoch"] == 3

@@ -64,5 +64,11 @@ setup(
     entry_points={
         "console_scripts": ["runner = runner.cli:main"],
         "runner.plugins": [f"{name} = {package}" for name, package in PLUGINS.items()],
+        # For a bare --help, which imports no plugin.
+        "runner.commands": [
+            "flow = runner_flow.clips:flow",
+            "convert = runner_flow.conversion:convert",
+            "mask = runner_distill.command:mask",
+        ],
     },
 )

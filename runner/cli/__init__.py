@@ -10,10 +10,12 @@ from runner.cli.commands import keeping_out_local_plugins, run_command
 from runner.components.text import Words
 from runner.console import console
 from runner.errors import RunStopped, UnknownFlag, UserError
+from runner.memory import use_huge_pages
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
+    use_huge_pages()
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except UserError as error:
@@ -49,6 +51,12 @@ def _run(flags: dict[str, Words]) -> None:
         from importlib.metadata import version
 
         print(f"runner {version('flownet-runner')}")
+        return
+
+    if [*flags] == ["help"]:
+        from runner.cli.overview import show_overview
+
+        show_overview()
         return
 
     from runner.cli.help import show_help

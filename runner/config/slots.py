@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.components.registry import components
 from runner.components.signature import REQUIRED, Parameter, parameters_of, takes_old_args
-from runner.task import Task
+
+if TYPE_CHECKING:  # a bare --help must not import torch
+    from runner.task import Task
 
 #: Parameters that get no flag, by the kind of component, since the engine answers for them.
 INJECTED = {
@@ -51,7 +53,7 @@ class Slot:
     def owns(self, flag: str) -> bool:
         return flag == self.name or flag.startswith(f"{self.name}_")
 
-    def flags_of(self, factory: Callable[..., Any], task: type[Task]) -> dict[str, Parameter]:
+    def flags_of(self, factory: Callable[..., Any], task: type["Task"]) -> dict[str, Parameter]:
         injected = (*INJECTED.get(self.kind, ()), *self.given, *task.shared_options)
         if self.kind != "dataset":  # which facts come from
             injected += tuple(task.facts)

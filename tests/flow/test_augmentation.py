@@ -138,7 +138,7 @@ def test_colours():
 def test_only_training_is_augmented(cli):
     plain, asked = (SyntheticFlow(slot="validation_dataset", **f)[0] for f in ({}, {"colour": 1}))
     assert torch.equal(plain[0], asked[0])
-    shown = cli("--help").out
+    shown = cli("--task flow --help").out
     assert "--training_dataset_rotation" in shown and "--validation_dataset_rotation" not in shown
     assert "only in training" in cli.refusal("--validation_dataset_rotation 5")
 

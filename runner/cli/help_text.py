@@ -1,0 +1,66 @@
+"""How any `--help` is laid out."""
+
+import shutil
+import textwrap
+from collections.abc import Iterable, Iterator
+
+from runner.cli.commands import BUILT_IN
+from runner.components.signature import REQUIRED, Parameter
+from runner.components.text import to_text
+from runner.components.values import BOOL
+from runner.config.options import ALIASES
+
+#: A title, and under it each flag or word with its description.
+Section = tuple[str, list[tuple[str, str]]]
+
+INTRODUCTION = """\
+usage: runner [--flag [VALUE ...]] ...
+       runner COMMAND ...
+
+Train, validate and run PyTorch models. Each parameter of a chosen class is a flag:
+`runner --model NAME --help` shows those of NAME.
+
+  runner --model FlowNet2 --loss L1Loss --optimizer Adam --optimizer_lr 1e-4
+  runner --inference --save_flow --resume work/FlowNet2_checkpoint.pth.tar
+"""
+_HELP_COLUMN = 32
+
+
+def print_help(introduction: str, sections: Iterable[Section]) -> None:
+    width = max(60, min(shutil.get_terminal_size().columns - 1, 110))
+    lines = [introduction]
+    for title, entries in sections:
+        lines += textwrap.wrap(title, width)
+        for usage, description in entries:
+            lines += _entry(usage, description, width)
+        lines.append("")
+    print("\n".join(lines), end="")
+
+
+def about_runner(more_commands: list[tuple[str, str]]) -> Iterator[Section]:
+    commands = [(name, summary) for name, (_, summary) in BUILT_IN.items()]
+    yield "Commands, each with its own --help", commands + more_commands
+    yield "About runner", [("-h, --help", "Show this help."), ("--version", "Show the version.")]
+
+
+def describe(flag: str, parameter: Parameter) -> tuple[str, str]:
+    assert parameter.type
+    usage = ", ".join([f"--{flag}", *(alias for alias in ALIASES if ALIASES[alias] == flag)])
+    default = parameter.default
+    if parameter.type is BOOL and default is False:
+        return usage, parameter.help
+    metavar = parameter.type.metavar
+    usage += f" [{metavar}]" if parameter.type.is_switch else f" {metavar}"
+    ending = (
+        "(required)" if default is REQUIRED else f"(default: {to_text(default)})" * (default != ())
+    )
+    return usage, f"{parameter.help} {ending}".strip()
+
+
+def _entry(usage: str, description: str, width: int) -> list[str]:
+    margin = " " * _HELP_COLUMN
+    head = f"  {usage}  ".ljust(_HELP_COLUMN)
+    body = textwrap.wrap(description, width - _HELP_COLUMN, break_on_hyphens=False)
+    if len(head) > _HELP_COLUMN or not body:
+        return [head.rstrip(), *(margin + line for line in body)]
+    return [head + body[0], *(margin + line for line in body[1:])]

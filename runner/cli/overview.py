@@ -1,0 +1,65 @@
+"""A bare `runner --help`. It imports no plugin, and so no torch, which would take seconds."""
+
+import ast
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+
+from runner.cli.help_text import INTRODUCTION, Section, about_runner, describe, print_help
+from runner.components.importing import location_of
+from runner.components.registry import LOCAL_FOLDER
+from runner.components.signature import parameters_of, summary_of
+from runner.config.options import GROUPS
+from runner.config.slots import SLOTS
+
+_MORE = (
+    "runner --task flow --help",
+    "All of this, with the task's flags (--crop_size, --save_flow ...), the classes to choose "
+    "from, and the flags of the chosen ones. So does --help beside any other flag.",
+)
+
+
+def show_overview() -> None:
+    print_help(INTRODUCTION, _sections())
+
+
+def _sections() -> Iterator[Section]:
+    yield from about_runner(_plugins_commands())
+    for group in GROUPS:
+        yield summary_of(group), [describe(*each) for each in parameters_of(group).items()]
+    slots = [(f"--{name} NAME", slot.help) for name, slot in SLOTS.items()]
+    yield "Components, whose parameters become flags such as --optimizer_lr", slots
+    yield "More", [_MORE, ("runner list", "Every component and command, and where it is from.")]
+
+
+def _plugins_commands() -> list[tuple[str, str]]:
+    installed = {entry.module for entry in entry_points(group="runner.plugins")}
+    own = [path for path in Path(LOCAL_FOLDER).glob("[!._]*") if path.name not in installed]
+    if not any(map(_may_register_a_command, own)):
+        return [(entry.name, _summary(entry)) for entry in entry_points(group="runner.commands")]
+    from runner.cli.help import registered_commands
+    from runner.config.resolve import load_plugins
+
+    load_plugins([])
+    return registered_commands()
+
+
+def _may_register_a_command(plugin: Path) -> bool:
+    files = plugin.rglob("*.py") if plugin.is_dir() else [plugin] * (plugin.suffix == ".py")
+    with suppress(OSError):
+        return any(b'"command"' in file.read_bytes().replace(b"'", b'"') for file in files)
+    return False
+
+
+def _summary(entry: EntryPoint) -> str:
+    """From the function's source. Even to find a submodule, Python would import its package."""
+    package, *inner = entry.module.split(".")
+    if place := location_of(package):
+        module = place.joinpath(*inner)
+        file = module / "__init__.py" if module.is_dir() else module.with_suffix(".py")
+        with suppress(OSError, SyntaxError, ValueError):
+            for node in ast.parse(file.read_bytes()).body:
+                if isinstance(node, ast.FunctionDef) and node.name == entry.attr:
+                    return " ".join((ast.get_docstring(node) or "").split("\n\n")[0].split())
+    return ""

@@ -134,7 +134,7 @@ def _settings(config: Mapping[str, Any]) -> dict[str, str]:
 
 def as_text(value: Any) -> str:
     """Alike for a value and for what config.yaml says of it."""
-    words = [str(value).lower()] if value is None or isinstance(value, bool) else to_words(value)
+    words = [w.lower() if w.lower() in ("true", "false", "none") else w for w in to_words(value)]
     return " ".join(re.sub(r"^(-?\d)\.0(?=e[-+]\d+$)", r"\1", word) for word in words) or "[]"
 
 

@@ -19,6 +19,7 @@ from runner.engine.checkpoints import Checkpoint
 from runner.engine.devices import Devices
 from runner.engine.facts import differ, facts_in, sized_by_facts
 from runner.engine.layers import is_named_by
+from runner.engine.uninitialised import uninitialised
 from runner.errors import UserError, nearest
 from runner.samples import tensors_in
 
@@ -32,11 +33,13 @@ def build_model(
 ) -> nn.Module:
     stored_facts = facts_in(checkpoint, config)
     config = replace(config, facts=config.facts or stored_facts)
-    model = new_model(config, devices)
+    fits, new = not differ(config.facts, stored_facts), partial(new_model, config, devices)
+    # Training draws them all the same, since its later draws depend on that.
+    model = uninitialised(new) if checkpoint and fits and not trains else new()
     count = sum(parameter.numel() for parameter in model.parameters())
     notice(f"{config['model']}: {count:,} parameters")
     if checkpoint:
-        anew = _new_head(model, config, devices) if differ(config.facts, stored_facts) else []
+        anew = [] if fits else _new_head(model, config, devices)
         _load_whole(model, config, checkpoint, trains, anew)
     elif config.options.init:
         initialise(model, config.options.init)

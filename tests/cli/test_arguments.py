@@ -92,12 +92,13 @@ def test_a_bare_help_has_the_commands_and_the_core_s_flags_without_torch(cli):
     )
     sections = [" ".join(section.split()) for section in bare.stdout.split("\n\n")]
     whole = " ".join(cli("--task flow --help").out.split())
+    whole = whole.replace(" (default: EPE zero_flow_EPE)", "")  # which only the task knows
     assert "flow Write the optical flow" in sections[3] and "--fp16_scale" in sections[-3]
     declared = {entry.name: entry.load() for entry in entry_points(group="runner.commands")}
     commands = (c for c in components("command") if c.factory.__module__.startswith("runner_"))
     assert declared == {command.name: command.factory for command in commands}
     assert all(f"{name} {summary_of(each)}" in sections[3] for name, each in declared.items())
-    assert all(section in whole for section in sections[4:-2])
+    assert [section for section in sections[4:-2] if section not in whole] == []
 
 
 def test_version(cli):

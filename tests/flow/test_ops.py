@@ -63,3 +63,17 @@ def test_length_has_a_zero_gradient_at_zero():
     lengths.sum().backward()
     assert lengths.flatten().tolist() == [5, 0]
     assert vectors.grad.flatten().tolist() == pytest.approx([0.6, 0.8, 0, 0])
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("size", "radius", "stride"),
+    [((1, 1), 10, 2), ((7, 9), 10, 2), ((37, 71), 10, 2), ((9, 33), 6, 1), ((25, 4), 6, 3)],
+)
+@torch.no_grad()
+def test_correlation_in_blocks(monkeypatch, size, radius, stride, layout):
+    torch.manual_seed(0)
+    pair = [torch.randn(2, 128, *size).contiguous(memory_format=layout) for _ in range(2)]
+    monkeypatch.delattr("runner_flow.ops.correlation._band")  # the way for training
+    ours = correlate(*pair, radius, stride)
+    torch.testing.assert_close(ours, correlate_by_definition(*pair, radius, stride))

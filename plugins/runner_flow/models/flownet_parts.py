@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner_flow.ops import correlate
+from runner_flow.ops.shortcuts import through
 
 _SLOPE = 0.1
 _CORRELATION_RADIUS = 10
@@ -119,19 +120,21 @@ class EncoderDecoder(nn.Module):
         """The last output of each level."""
         by_level = {}
         for layer in layers:
-            features = by_level[layer.level] = self.get_submodule(layer.name)(features)
+            features = by_level[layer.level] = self._run(layer.name, features)
         return by_level
 
     def _decode(self, features: dict[int, Tensor]) -> list[Tensor]:
-        layer = self.get_submodule
         state = features[max(features)]
-        flows = [layer(f"predict_flow{max(features)}")(state)]
+        flows = [self._run(f"predict_flow{max(features)}", state)]
         for level in self._levels:
-            upsampled = layer(f"upsampled_flow{level + 1}_to_{level}")(flows[-1])
-            state = torch.cat([features[level], layer(f"deconv{level}")(state), upsampled], dim=1)
-            smoothed = layer(f"inter_conv{level}")(state) if self._smooths else state
-            flows.append(layer(f"predict_flow{level}")(smoothed))
-        return flows[::-1]
+            upsampled = self._run(f"upsampled_flow{level + 1}_to_{level}", flows[-1])
+            state = torch.cat([features[level], self._run(f"deconv{level}", state), upsampled], 1)
+            smoothed = self._run(f"inter_conv{level}", state) if self._smooths else state
+            flows.append(self._run(f"predict_flow{level}", smoothed))
+        return [flow.contiguous() for flow in reversed(flows)]
+
+    def _run(self, name: str, inputs: Tensor) -> Tensor:
+        return through(inputs, self.get_submodule(name))
 
 
 def _doubling(channels: int, width: int, bias: bool = True) -> nn.ConvTranspose2d:
@@ -173,5 +176,7 @@ class CorrelationNet(EncoderDecoder):
         # One frame at a time, since BatchNorm's statistics are per frame in the published nets.
         first, second = (self._through(_WIDE_START, frame) for frame in inputs.chunk(2, dim=1))
         matches = correlate(first[3], second[3], _CORRELATION_RADIUS, _CORRELATION_STRIDE)
-        joined = torch.cat([self.conv_redir(first[3]), F.leaky_relu(matches, _SLOPE)], dim=1)
+        joined = torch.cat(
+            [self._run("conv_redir", first[3]), F.leaky_relu(matches, _SLOPE)], dim=1
+        )
         return first | self._through(_DEEP, joined)

@@ -1,6 +1,8 @@
 """RAFT (Teed and Deng, ECCV 2020)."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, ClassVar
 
 import torch
@@ -9,8 +11,9 @@ from torch import Tensor, nn
 
 from runner import Pretrained, between
 from runner_flow.models import raft_weights
-from runner_flow.models.raft_parts import Encoder, UpdateBlock
+from runner_flow.models.raft_parts import Encoder, UpdateBlock, in_context
 from runner_flow.ops import CorrelationPyramid, OnDemandPyramid
+from runner_flow.ops.shortcuts import is_watched
 from runner_flow.predictions import Predictions
 
 _LEVELS = 4
@@ -30,6 +33,7 @@ class RAFT(nn.Module):
     smallest_size = _CELL * 2 ** (_LEVELS - 1)
     pretrained: ClassVar[Mapping[str, Pretrained]] = raft_weights.LARGE
     _small = False
+    _encoded: deque[tuple[Tensor, Tensor]] | None = None
 
     def __init__(
         self, iterations: Annotated[int, between(1, 1000)] = 12, rgb_max: float = 255.0
@@ -48,9 +52,9 @@ class RAFT(nn.Module):
         """`start` is a first guess at the flow. `on_demand` saves memory, for the same result."""
         first, second = (2 * (frames / self.rgb_max) - 1).unbind(2)
         correlation = OnDemandPyramid if on_demand else CorrelationPyramid
-        pyramid = correlation(self.fnet(first), self.fnet(second), _LEVELS)
+        pyramid = correlation(self._features(first), self._features(second), _LEVELS)
         state, context = self.cnet(first).tensor_split([self.hidden], dim=1)
-        state, context = state.tanh(), context.relu()
+        state, update = state.tanh(), in_context(self.update_block, context.relu())
 
         # In fp32 whatever the weights are in: half precision would round small steps away.
         flow = state.new_zeros(state.shape[0], 2, *state.shape[2:], dtype=torch.float32)
@@ -59,13 +63,29 @@ class RAFT(nn.Module):
         flows = []
         for left in reversed(range(self.iterations)):
             flow = flow.detach()
-            state, step = self.update_block(
-                state, context, pyramid.look_up(flow, self.radius), flow
-            )
+            state, step = update(state, pyramid.look_up(flow, self.radius), flow)
             flow = flow + step
             if self.training or not left:
                 flows.append(self.update_block.upsample(flow, state))
         return Predictions(reversed(flows)) if self.training else flows[-1]
+
+    @contextmanager
+    def remembering_frames(self) -> Iterator[None]:
+        """Around calls with fixed weights, in which a frame that comes again is encoded once."""
+        self._encoded = deque(maxlen=2)
+        try:
+            yield
+        finally:
+            self._encoded = None
+
+    def _features(self, frame: Tensor) -> Tensor:
+        if self._encoded is None or self.training or is_watched(frame):
+            return self.fnet(frame)
+        for known, features in self._encoded:
+            if known.device == frame.device and torch.equal(known, frame):
+                return features
+        self._encoded.append((frame, features := self.fnet(frame)))
+        return features
 
     def all_pairs_bytes(self, height: int, width: int) -> int:
         """What the stored correlations of one pair take, and `on_demand` saves."""

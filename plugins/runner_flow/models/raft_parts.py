@@ -2,12 +2,23 @@
 
 from collections.abc import Callable
 from itertools import pairwise
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from runner_flow.ops.shortcuts import (
+    convolve,
+    infers_on_a_cpu,
+    is_untouched,
+    is_watched,
+    rectified,
+    through,
+)
+
 Norm = Callable[[int], nn.Module]
+Update = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def conv(inputs: int, outputs: int, kernel: int | tuple[int, int], stride: int = 1) -> nn.Conv2d:
@@ -37,8 +48,12 @@ class Block(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         branch = features
         for number in range(1, self._depth + 1):
-            branch = getattr(self, f"norm{number}")(getattr(self, f"conv{number}")(branch)).relu()
-        return (self.downsample(features) + branch).relu()
+            layers = (getattr(self, f"{kind}{number}") for kind in ("conv", "norm"))
+            branch = rectified(branch, *layers)
+        shortcut = through(features, self.downsample)
+        if infers_on_a_cpu(branch):
+            return branch.add_(shortcut).relu_()
+        return (shortcut + branch).relu()
 
 
 class Encoder(nn.Module):
@@ -60,7 +75,7 @@ class Encoder(nn.Module):
                 nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.norm1(self.conv1(images)).relu()
+        features = rectified(images, self.conv1, self.norm1)
         return self.conv2(self.layer3(self.layer2(self.layer1(features))))
 
 
@@ -77,11 +92,11 @@ class MotionEncoder(nn.Module):
         self.conv = conv(match_width + flow_width, outputs, 3)
 
     def forward(self, matches: Tensor, flow: Tensor) -> Tensor:
-        matches = self.convc1(matches).relu()
+        matches = rectified(matches, self.convc1)
         if self.convc2:
-            matches = self.convc2(matches).relu()
-        motion = self.convf2(self.convf1(flow).relu()).relu()
-        return torch.cat([self.conv(torch.cat([matches, motion], 1)).relu(), flow], 1)
+            matches = rectified(matches, self.convc2)
+        motion = rectified(rectified(flow, self.convf1), self.convf2)
+        return torch.cat([rectified(torch.cat([matches, motion], 1), self.conv), flow], 1)
 
 
 class Gru(nn.Module):
@@ -94,13 +109,48 @@ class Gru(nn.Module):
             for gate in "zrq":
                 self.add_module(f"conv{gate}{name}", conv(hidden + inputs, hidden, kernel))
 
+    def gates(self) -> list[list[nn.Conv2d]]:
+        """Each pass's update, reset and proposal."""
+        return [[getattr(self, f"conv{gate}{name}") for gate in "zrq"] for name in self._passes]
+
     def forward(self, state: Tensor, inputs: Tensor) -> Tensor:
-        for name in self._passes:
-            update, reset, propose = (getattr(self, f"conv{gate}{name}") for gate in "zrq")
+        for update, reset, propose in self.gates():
             both = torch.cat([state, inputs], 1)
             proposal = propose(torch.cat([reset(both).sigmoid() * state, inputs], 1)).tanh()
             state = state + update(both).sigmoid() * (proposal - state)
         return state
+
+
+class GruInContext:
+    """A `Gru` whose first inputs never change, so that their share of each gate is known."""
+
+    def __init__(self, gru: Gru, context: Tensor) -> None:
+        self._passes = [
+            (_Gate([update, reset], context), _Gate([propose], context))
+            for update, reset, propose in gru.gates()
+        ]
+
+    def __call__(self, state: Tensor, motion: Tensor) -> Tensor:
+        for update_and_reset, propose in self._passes:
+            update, reset = update_and_reset(state, motion).sigmoid_().chunk(2, 1)
+            state = state + update * (propose(reset * state, motion).tanh_() - state)
+        return state
+
+
+class _Gate:
+    """Convolutions of the state, the context and the motion, as one."""
+
+    def __init__(self, layers: list[nn.Conv2d], context: Tensor) -> None:
+        weight, hidden = torch.cat([layer.weight for layer in layers]), layers[0].out_channels
+        bias = torch.cat([layer.bias for layer in layers if layer.bias is not None])
+        of_state, of_context, of_motion = weight.tensor_split(
+            [hidden, hidden + context.shape[1]], 1
+        )
+        self._weight = torch.cat([of_state, of_motion], 1)
+        self._known = convolve(context, of_context, bias)
+
+    def __call__(self, state: Tensor, motion: Tensor) -> Tensor:
+        return convolve(torch.cat([state, motion], 1), self._weight, None).add_(self._known)
 
 
 class FlowHead(nn.Module):
@@ -109,7 +159,7 @@ class FlowHead(nn.Module):
         self.conv1, self.conv2 = conv(hidden, width, 3), conv(width, 2, 3)
 
     def forward(self, state: Tensor) -> Tensor:
-        return self.conv2(self.conv1(state).relu())
+        return through(rectified(state, self.conv1), self.conv2)
 
 
 class UpdateBlock(nn.Module):
@@ -139,3 +189,18 @@ class UpdateBlock(nn.Module):
         shares = (self.mask(state).to(flow.dtype) / 4).reshape(batch, 1, 9, 64, height, width)
         around = F.unfold(8 * flow, 3, padding=1).view(batch, 2, 9, 1, height, width)
         return F.pixel_shuffle((shares.softmax(2) * around).sum(2).flatten(1, 2), 8)
+
+
+def in_context(block: nn.Module, context: Tensor) -> Update:
+    """An update block as a function of the state, the matches and the flow."""
+    is_ours = type(block) is UpdateBlock and type(block.gru) is Gru and is_untouched(block)
+    if not is_ours or is_watched(context):
+        return lambda state, matches, flow: block(state, context, matches, flow)
+    ours = cast(UpdateBlock, block)
+    gru = GruInContext(ours.gru, context)
+
+    def update(state: Tensor, matches: Tensor, flow: Tensor) -> tuple[Tensor, Tensor]:
+        state = gru(state, ours.encoder(matches.to(state.dtype), flow.to(state.dtype)))
+        return state, ours.flow_head(state)
+
+    return update

@@ -61,8 +61,9 @@ class OnDemandPyramid:
                     box = features[block[0], rows, columns]
                     if box.numel():
                         volume = (cells @ box.flatten(0, 1).T).view(-1, 1, *box.shape[:2])
-                        corner = centres.new_tensor([columns.start, rows.start])
-                        places = centres[block] / 2**level - corner
+                        places = centres[block] / 2**level
+                        places[..., 0] -= columns.start
+                        places[..., 1] -= rows.start
                         found[block][:, :, level] = _windows(volume, places, radius)
         return found.flatten(3).permute(0, 3, 1, 2)
 
@@ -88,12 +89,12 @@ def _targets(flow: Tensor) -> Tensor:
 def _windows(volume: Tensor, centres: Tensor, radius: int) -> Tensor:
     """From an N×1×h×w volume, the values around each of N centres."""
     steps = torch.arange(-radius, radius + 1, device=centres.device, dtype=centres.dtype)
-    places = centres.reshape(-1, 1, 1, 2) + torch.stack(
-        torch.meshgrid(steps, steps, indexing="ij"), -1
-    )
+    x, y = centres.reshape(-1, 2, 1).nan_to_num(-1e6, 1e6, -1e6).unbind(1)
     # Measured from the map's edge, not its first centre: a level may be one cell wide.
-    grid = (2 * places + 1) / places.new_tensor(volume.shape[:1:-1]) - 1
-    sampled = F.grid_sample(volume, grid.nan_to_num(2, 2, -2), align_corners=False)
+    x, y = (2 * (x + steps) + 1) / volume.shape[3] - 1, (2 * (y + steps) + 1) / volume.shape[2] - 1
+    # With x and y in planes of their own, which is far quicker to fill than pairs.
+    grid = torch.stack(torch.broadcast_tensors(x[:, :, None], y[:, None]), 1).permute(0, 2, 3, 1)
+    sampled = F.grid_sample(volume, grid, align_corners=False)
     return sampled.view(*centres.shape[:-1], -1)
 
 

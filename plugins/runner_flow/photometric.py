@@ -60,7 +60,7 @@ class PhotometricLoss(nn.Module):
                 F.avg_pool2d(each, factor, ceil_mode=True) for each in (*inputs.unbind(2), flow)
             )
             terms.append(self._terms(first, second, flow / factor))
-        weights = inputs.new_tensor([self.gamma**n for n in range(len(terms))])
+        weights = self.gamma ** torch.arange(len(terms), device=inputs.device, dtype=inputs.dtype)
         census, roughness = weights @ torch.stack(terms) / weights.sum()
         losses = {"Photometric": census + self.smoothness * roughness}
         losses |= {"census": census, "roughness": roughness}

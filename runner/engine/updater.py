@@ -27,6 +27,7 @@ class Updater:
         self.optimizers, self._config, self._network = optimizers, config, network
         scales = options.fp16 or options.amp == "fp16"
         self._scaler = torch.amp.GradScaler(devices.main.type, options.fp16_scale, enabled=scales)
+        self._scale = self._scaler.get_scale()  # kept, since reading it waits for the device
         obstacles = {
             "fp16 cannot scale": scales,
             "several processes cannot do in step": devices.world.size > 1,
@@ -73,7 +74,6 @@ class Updater:
                     torch.nn.utils.clip_grad_norm_(each.parameters.values(), limit)
             return loss
 
-        scale = self._scaler.get_scale()
         if chosen[0].reevaluates:
             chosen[0].optimizer.step(compute_gradients)
         else:
@@ -83,8 +83,9 @@ class Updater:
             self._scaler.update()
         if self._network.fp32_copy and "optimizer" in slots:
             self._network.fp32_copy.update_model()
-        if self._scaler.get_scale() < scale:
-            notice(f"The gradients overflowed: skipped a step, loss scale now {scale / 2:g}")
+        before, self._scale = self._scale, self._scaler.get_scale()
+        if self._scale < before:
+            notice(f"The gradients overflowed: skipped a step, loss scale now {self._scale:g}")
             return False
         for each in chosen:
             each.schedule.count("step")
@@ -120,6 +121,7 @@ class Updater:
         """
         if state["scaler"] and "fp16_scale" not in changed:
             self._scaler.load_state_dict(state["scaler"])
+            self._scale = self._scaler.get_scale()
         stored = {"optimizer": state, **state.get("others", {})}
         for slot, each in self.optimizers.items():
             if slot in stored:

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -15,9 +16,8 @@ def resized_frames(frames: Tensor, size: Sequence[int]) -> Tensor:
 
 def resized_flow(flow: Tensor, size: Sequence[int]) -> Tensor:
     """B×2×H×W, with its vectors in the pixels of the new size."""
-    resized = _resized(flow, size)
-    factors = [size[1] / flow.shape[3], size[0] / flow.shape[2]]
-    return resized * resized.new_tensor(factors).view(2, 1, 1)
+    u, v = _resized(flow, size).unbind(1)
+    return torch.stack([u * (size[1] / flow.shape[3]), v * (size[0] / flow.shape[2])], 1)
 
 
 def _resized(channels: Tensor, size: Sequence[int]) -> Tensor:

@@ -1,0 +1,62 @@
+"""A step that reads a value, or sends one from Python, makes the processor wait for a GPU."""
+
+import traceback
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+WAITS = ("_local_scalar_dense", "lift_fresh", "nonzero", "masked_select", "equal", "is_nonzero")
+# Loading is the workers' work, and Adam keeps its count of steps on the CPU.
+ON_THE_CPU = ("torch/optim/", "torch/utils/data/")
+RUN = "-b 1 -nw 0 --crop_size 64 64 --total_steps 4 --skip_validation --no_checkpoints"
+FLOW = [
+    "--model TinyFlow --model_levels 2 --loss MultiScale",
+    "--model RAFTSmall --model_iterations 2 --gradient_clip 1 --accumulate 2 --callback2 EMA",
+    "--model TinyFlow --model_levels 2 --loss PhotometricLoss",
+]
+
+
+class Waits(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.__name__.partition(".")[0]
+        by_mask = name == "index" and any(i is not None and i.dtype == torch.bool for i in args[1])
+        if name in WAITS or by_mask:
+            stack = traceback.extract_stack()
+            if not any(part in frame.filename for frame in stack for part in ON_THE_CPU):
+                self.found.append((name, [f"{f.name}:{f.lineno}" for f in stack[-5:-1]]))
+        return func(*args, **kwargs or {})
+
+
+def around_the_third_step(register, enter, leave):
+    class Watch:
+        def batch_finished(self, step, batches, predictions):
+            if step in (2, 3):
+                (enter if step == 2 else leave)()
+
+    register("callback", Watch)
+    return "--training_dataset SyntheticFlow --callback Watch"
+
+
+@pytest.mark.parametrize("flags", [*FLOW, f"{FLOW[2]} --amp fp16"])
+def test_only_a_scaled_loss_is_waited_for_between_logs(cli, register, flags):
+    waits = Waits()
+    watch = around_the_third_step(register, waits.__enter__, lambda: waits.__exit__(*[None] * 3))
+    cli(RUN, flags, watch, "--devices cpu")
+    assert bool(waits.found) == ("fp16" in flags), waits.found
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("flags", FLOW)
+def test_a_gpu_is_not_waited_for_between_logs(cli, register, flags):
+    mode = torch.cuda.set_sync_debug_mode
+    watch = around_the_third_step(register, lambda: mode("error"), lambda: mode("default"))
+    try:
+        screen = cli.attempt(RUN, flags, watch, "--devices 0")
+    finally:
+        mode("default")
+    assert screen.status == 0

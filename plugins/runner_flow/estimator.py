@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,11 @@ class FlowEstimator:
     def tile_for(self, size: tuple[int, int]) -> tuple[int, int] | None:
         """None if frames of this size fit whole. If they cannot fit at all, they are refused."""
         return self._fitting.plan(self.predictor.model, 1, size, self.predictor.device).tile
+
+    def remembering_frames(self) -> AbstractContextManager[None]:
+        """Around the pairs of a clip, for a model that can keep what it has made of a frame."""
+        remembering = getattr(self.predictor.model, "remembering_frames", nullcontext)
+        return remembering()
 
     def between(
         self, first: np.ndarray, second: np.ndarray, start: np.ndarray | None = None

@@ -1,10 +1,12 @@
-"""One job of `runner flow`: first each pair's flow, then pictures in the scale that they share."""
+"""One job of `runner flow`: each pair's flow, and the files that come of it."""
 
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,12 +15,12 @@ from runner import UserError, notice, warn
 from runner_flow.clips.continuity import carried_forward, is_scene_cut
 from runner_flow.clips.costs import as_duration
 from runner_flow.clips.folder import Folder, is_written
+from runner_flow.clips.overlap import mapped, read_ahead
+from runner_flow.clips.painting import Entry, Painter
 from runner_flow.clips.sources import Frame, Source
 from runner_flow.colours import colour_flow
-from runner_flow.drawing import Captioner, common_scale, legend, reach
 from runner_flow.estimator import FlowEstimator
-from runner_flow.formats import read_frame, write_flow, write_picture
-from runner_flow.formats.mp4 import write_mp4
+from runner_flow.formats import write_flow, write_picture
 from runner_flow.occlusion import fails_round_trip
 from runner_flow.ops import warp
 from runner_flow.progress import Progress
@@ -26,7 +28,8 @@ from runner_flow.progress import Progress
 #: A first pair that is quicker than this is timed again, since much of that was warming up.
 _SECONDS_WORTH_REPEATING = 2
 #: Drawing, compressing and encoding a pair, in units of the time that colouring it takes.
-_DRAWING_PER_COLOURING = 2
+_DRAWING_PER_COLOURING = 3
+_MOST_PIXELS_OVERLAPPED = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -45,74 +48,85 @@ class Job:
         names = map(self.source.name, self.numbers[:-1])
         return [n for n in names if not all(is_written(self.folder.path(k, n)) for k in kinds)]
 
-    def estimate(self) -> list[dict[str, Any]]:
-        """Write what is missing, and return the index's entry for every pair."""
-        entries: list[dict[str, Any]] = []
-        missing, is_timed = {*self.lacking(self.kinds)}, False
-        with Progress("Flow", len(self.numbers) - 1, len(missing)) as progress:
-            for first, second in pairwise(self.source.frames(self.numbers)):
-                is_cut = is_scene_cut(first.pixels, second.pixels)
-                if first.name in missing:
-                    is_warm = self.warm_start and entries and not entries[-1]["scene_cut"]
-                    # From the file, so that a job that was killed starts from the very same.
-                    before = entries[-1]["name"] if is_warm and not is_cut else None
-                    started = time.perf_counter()
-                    self._write_pair(first, second, before)
-                    if not is_timed and len(missing) > 1:
-                        self._foretell(first, second, before, started, len(missing) - 1)
-                    is_timed = True
-                    progress.advance()
-                entries.append(_entry(first, second, is_cut))
-        if not entries:
-            raise UserError("fewer than two of the frames could be decoded")
-        if len(entries) < len(self.numbers) - 1:
-            warn(f"only {len(entries) + 1:,} of {len(self.numbers):,} frames could be decoded")
-        return entries
+    @property
+    def threads(self) -> int:
+        """For each kind of work beside the model. Huge frames have no memory to spare for it."""
+        return int(math.prod(self.source.size) <= _MOST_PIXELS_OVERLAPPED)
 
-    def colour_scale(self, entries: list[dict[str, Any]]) -> float:
+    @property
+    def painter(self) -> Painter:
+        rate = self.source.rate / self.numbers.step
+        return Painter(self.folder, self.source.size, rate, self.threads)
+
+    def entries(self) -> Generator[Entry, None, None]:
+        """Write what is missing, and give each pair's entry as soon as its files are there."""
+        count = 0
+        # A warm start is read from the last pair's file.
+        writers = 0 if self.warm_start else self.threads
+        with self.estimator.remembering_frames() if self.threads else nullcontext():
+            for entry in mapped(lambda finish: finish(), self._estimated(), writers):
+                count += 1
+                yield entry
+        if not count:
+            raise UserError("fewer than two of the frames could be decoded")
+        if count < len(self.numbers) - 1:
+            warn(f"only {count + 1:,} of {len(self.numbers):,} frames could be decoded")
+
+    def estimate(self) -> list[Entry]:
+        return list(self.entries())
+
+    def colour_scale(self, entries: list[Entry]) -> float:
         """The flow across a cut means nothing, so it has no say."""
         counted = [entry for entry in entries if not entry["scene_cut"]] or entries
-        return common_scale(reach(self.folder.read_flow(entry["name"])) for entry in counted)
+        return self.painter.scale_of([entry["name"] for entry in counted])
 
-    def draw(self, entries: list[dict[str, Any]], scale: float, keep: bool, video: bool) -> None:
-        """Pictures that are there already must be of this scale."""
-        write_picture(self.folder.place("legend"), legend(scale))
-        captioned, rate = Captioner(self.source.size, scale), self.source.rate / self.numbers.step
-        first_time = entries[0]["time1"] or 0
-        frames = (
-            (number / rate if entry["time1"] is None else entry["time1"] - first_time, picture)
-            for number, (entry, picture) in enumerate(self._pictures(entries, scale, keep))
-        )
-        if video:
-            write_mp4(
-                self.folder.place("video"), ((at, captioned(each)) for at, each in frames), rate
-            )
-        for _ in frames:
-            pass
-
-    def _pictures(
-        self, entries: list[dict[str, Any]], scale: float, keep: bool
-    ) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+    def draw(self, entries: list[Entry], scale: float, keep: bool, video: bool) -> None:
         with Progress("Pictures", len(entries)) as progress:
-            for entry in entries:
-                path = self.folder.path("pictures", entry["name"])
-                if keep and is_written(path):
-                    picture = read_frame(path).transpose(1, 2, 0).astype(np.uint8)
-                else:
-                    picture = colour_flow(self.folder.read_flow(entry["name"]), scale)
-                    if keep:
-                        write_picture(path, picture)
-                yield entry, picture
+            for _ in self.painter.painted(entries, scale, keep, video):
                 progress.advance()
 
-    def _write_pair(self, first: Frame, second: Frame, before: str | None) -> None:
+    def _estimated(self) -> Iterator[Callable[[], Entry]]:
+        """For each pair, once the model is through with it, what does the rest."""
+        missing, is_timed, last = {*self.lacking(self.kinds)}, False, None
+        pairs = (
+            (first, second, is_scene_cut(first.pixels, second.pixels))
+            for first, second in pairwise(self.source.frames(self.numbers))
+        )
+        with Progress("Flow", len(self.numbers) - 1, len(missing)) as progress:
+            for first, second, is_cut in read_ahead(pairs, self.threads):
+                flows = []
+                if first.name in missing:
+                    # From the file, so that a job that was killed starts from the very same.
+                    before = last if self.warm_start and not is_cut else None
+                    if is_timed or len(missing) == 1:
+                        flows = self._flows(first, second, before)
+                    else:
+                        self._write_and_foretell(first, second, before, len(missing) - 1)
+                    is_timed = True
+                    progress.advance()
+                last = None if is_cut else first.name
+                yield partial(self._finished, first, second, is_cut, flows)
+
+    def _flows(self, first: Frame, second: Frame, before: str | None) -> list[np.ndarray]:
+        """Forward, and if it is needed backward."""
         start = None if before is None else carried_forward(self.folder.read_flow(before))
-        flow = self.estimator.between(first.pixels, second.pixels, start)
+        flows = [self.estimator.between(first.pixels, second.pixels, start)]
+        if {"backward", "occlusion"} & {*self.kinds}:
+            flows.append(self.estimator.between(second.pixels, first.pixels))
+        return flows
+
+    def _finished(
+        self, first: Frame, second: Frame, is_cut: bool, flows: list[np.ndarray]
+    ) -> Entry:
+        if flows:
+            self._write_pair(first, second, flows)
+        return _entry(first, second, is_cut)
+
+    def _write_pair(self, first: Frame, second: Frame, flows: list[np.ndarray]) -> None:
+        flow, backward = flows[0], flows[-1]
         if not np.isfinite(flow).all():
             warn("some of the flow is not finite, and is stored as unknown; look at the weights")
         forward, path = torch.from_numpy(flow)[None], self.folder.path
-        if {"backward", "occlusion"} & {*self.kinds}:
-            backward = self.estimator.between(second.pixels, first.pixels)
         if "backward" in self.kinds:
             write_flow(path("backward", first.name), backward)
         if "occlusion" in self.kinds:
@@ -125,12 +139,14 @@ class Job:
             )
         self.folder.write_flow(first.name, flow)
 
-    def _foretell(
-        self, first: Frame, second: Frame, before: str | None, started: float, left: int
+    def _write_and_foretell(
+        self, first: Frame, second: Frame, before: str | None, left: int
     ) -> None:
-        if time.perf_counter() - started < _SECONDS_WORTH_REPEATING and left > 20:
+        for _ in range(2):
             started = time.perf_counter()
-            self._write_pair(first, second, before)
+            self._write_pair(first, second, self._flows(first, second, before))
+            if time.perf_counter() - started >= _SECONDS_WORTH_REPEATING or left <= 20:
+                break
         written = time.perf_counter()
         colour_flow(self.folder.read_flow(first.name))
         drawing = _DRAWING_PER_COLOURING * (time.perf_counter() - written) * len(self.numbers)
@@ -140,7 +156,7 @@ class Job:
         )
 
 
-def _entry(first: Frame, second: Frame, is_cut: bool) -> dict[str, Any]:
+def _entry(first: Frame, second: Frame, is_cut: bool) -> Entry:
     times = [None if frame.time is None else round(frame.time, 6) for frame in (first, second)]
     return {
         **{"name": first.name, "frame1": first.label, "frame2": second.label},

@@ -1,5 +1,6 @@
 """Doing a job in a folder that may hold an earlier one: going on from it, or replacing it."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -138,17 +139,29 @@ def _drop_outdated(folder: Folder, index: Index, kinds: list[str]) -> None:
 def _work(job: Job, index: Index) -> None:
     folder = job.folder
     index.write(folder.root)
-    found = job.estimate()
-    scale = index.drawing["max_flow"] or job.colour_scale(found)
-    if scale != index.max_flow:
-        _drop_outdated(folder, index, ["pictures", "video", "legend"])
-    index.max_flow = scale
+    draws, scale = "legend" in index.outputs, index.drawing["max_flow"]
+    views = "pictures" in index.outputs, "video" in index.outputs
+    if draws and scale:  # so the pictures need not wait for the last flow
+        _take_scale(folder, index, scale)
+        with closing(job.entries()) as entries:
+            found = list(job.painter.painted(entries, scale, *views))
+    else:
+        found = job.estimate()
+        scale = scale or job.colour_scale(found)
+        _take_scale(folder, index, scale)
+        if draws:
+            job.draw(found, scale, *views)
     index.pairs = [entry | planned for entry, planned in zip(found, index.pairs, strict=False)]
-    index.write(folder.root)
-    if "legend" in index.outputs:
-        job.draw(found, scale, "pictures" in index.outputs, "video" in index.outputs)
+    if draws:
         notice(f"Full colour stands for {scale:g} px; see {folder.place('legend')}")
     index.complete = True
     index.write(folder.root)
     if cuts := [entry["name"] for entry in found if entry["scene_cut"]]:
         warn(f"{how_many(len(cuts), 'pair')} may span a scene cut, the first being {cuts[0]}")
+
+
+def _take_scale(folder: Folder, index: Index, scale: float) -> None:
+    if scale != index.max_flow:
+        _drop_outdated(folder, index, ["pictures", "video", "legend"])
+    index.max_flow = scale
+    index.write(folder.root)

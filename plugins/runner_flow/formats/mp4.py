@@ -1,6 +1,7 @@
 """Pictures as an MP4 that ordinary players open: H.264, 4:2:0, with sides of even length."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 
@@ -16,6 +17,14 @@ _BT709, _LIMITED_RANGE = 1, 1
 
 def write_mp4(path: Path, pictures: Iterable[tuple[float, np.ndarray]], rate: float) -> None:
     """Each H×W×3 uint8 picture comes with its time in seconds. All are of one size."""
+    with mp4_writer(path, rate) as add:
+        for time, picture in pictures:
+            add(time, picture)
+
+
+@contextmanager
+def mp4_writer(path: Path, rate: float) -> Iterator[Callable[[float, np.ndarray], None]]:
+    """A function that takes one time and picture after another, from any one thread."""
     import av
 
     if "libx264" not in av.codecs_available:
@@ -28,7 +37,9 @@ def write_mp4(path: Path, pictures: Iterable[tuple[float, np.ndarray]], rate: fl
         codec.time_base, codec.pix_fmt = Fraction(1, _TICKS), "yuv420p"
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range = _LIMITED_RANGE
-        for time, picture in pictures:
+
+        def add(time: float, picture: np.ndarray) -> None:
+            nonlocal tick
             even = np.pad(picture, [(0, side % 2) for side in picture.shape[:2]] + [(0, 0)], "edge")
             if tick < 0:
                 codec.height, codec.width = even.shape[:2]
@@ -39,4 +50,6 @@ def write_mp4(path: Path, pictures: Iterable[tuple[float, np.ndarray]], rate: fl
             tick = asked if asked > tick else tick + max(round(_TICKS / rate), 1)
             frame.pts, frame.time_base = tick, codec.time_base
             container.mux(stream.encode(frame))
+
+        yield add
         container.mux(stream.encode(None))

@@ -1,7 +1,8 @@
 import hashlib
 import json
 import shutil
-import tracemalloc
+import threading
+import weakref
 from pathlib import Path
 
 import av
@@ -12,9 +13,12 @@ from filelock import FileLock
 from PIL import Image
 
 from footage import Ruler, motions, picture, write_frames, write_video
+from runner_flow import FlowEstimator
+from runner_flow.clips import job, painting
 from runner_flow.clips.folder import Folder
 from runner_flow.colours import colour_flow
 from runner_flow.formats import read_flow, read_frame
+from runner_flow.models import RAFTSmall
 from support import Constant, contents, write_frame, write_plugin
 
 FLOW = "--model Ruler --output out"
@@ -247,17 +251,62 @@ def test_another_rate_changes_the_times_and_the_video(cli):
     assert Path("out/flow.mp4").read_text() == "mine"
 
 
-def test_frames_are_let_go_as_the_clip_goes_on(cli):
-    def peak(stop):
-        tracemalloc.start()
-        cli(f"flow clip.mp4 --model Ruler --output {stop} --stop {stop}")
-        _, most = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return most
+@pytest.mark.parametrize("flags", ["", "--max_flow 9"])
+def test_frames_are_let_go_as_the_clip_goes_on(cli, monkeypatch, flags):
+    alive, counts = weakref.WeakValueDictionary(), []
 
-    write_video("clip.mp4", [picture(x, size=(120, 160)) for x in range(40)])
-    peak(3)
-    assert peak(40) - peak(5) < 5 * 120 * 160 * 3
+    def noted(array):
+        alive[id(array)] = array
+        counts.append(len(alive))
+        return array
+
+    def between(self, first, second, start):
+        noted(second)
+        return noted(np.zeros((2, *first.shape[1:]), np.float32))
+
+    monkeypatch.setattr(FlowEstimator, "between", between)
+    monkeypatch.setattr(painting, "colour_flow", lambda *given: noted(colour_flow(*given)))
+    write_video("clip.mp4", [picture(x) for x in range(40)])
+    cli("flow clip.mp4 --model Ruler", flags)
+    assert len(counts) >= 3 * 39 and max(counts) < 20
+
+
+def test_reading_and_writing_go_on_beside_the_model(cli, monkeypatch):
+    calls, between = [], FlowEstimator.between
+    model_went_on = threading.Event()
+
+    def counted(*arguments):
+        calls.append(1)
+        if len(calls) == 3:
+            model_went_on.set()
+        return between(*arguments)
+
+    def waiting(self, name, flow, write=Folder.write_flow):
+        assert name != "000001" or model_went_on.wait(20)
+        write(self, name, flow)
+
+    readers = set()
+    monkeypatch.setattr(FlowEstimator, "between", counted)
+    monkeypatch.setattr(Folder, "write_flow", waiting)
+    monkeypatch.setattr(job, "is_scene_cut", lambda *_: bool(readers.add(threading.get_ident())))
+    write_video("clip.mp4", [picture(x) for x in range(6)])
+    cli("flow clip.mp4 --model Ruler")
+    assert len(calls) == 5 and readers and threading.get_ident() not in readers
+
+
+@pytest.mark.parametrize("flags", ["--occlusion", "--max_flow 3 --warm_start"])
+def test_threads_and_remembered_frames_change_no_file(cli, monkeypatch, flags):
+    torch.save(RAFTSmall().state_dict(), "raft.pth")
+    write_video("clip.mp4", [picture(x) for x in range(5)])
+    command = f"flow clip.mp4 --weights raft.pth --model_iterations 2 {flags} --output"
+    cli(command, "beside")
+    monkeypatch.setattr(job, "_MOST_PIXELS_OVERLAPPED", 0)
+    cli(command, "in_turn")
+    beside, in_turn = (
+        {path.relative_to(root): path.read_bytes() for path in Path(root).rglob("*.*")}
+        for root in ("beside", "in_turn")
+    )
+    assert len(beside) >= 11 and beside == in_turn
 
 
 def test_a_plugin_keeps_the_names_that_it_had_first(cli):

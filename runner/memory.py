@@ -1,13 +1,22 @@
-"""How the command has torch allocate."""
+"""How the command has torch allocate. A fault for each fresh page can outlast the work on it."""
 
+import ctypes
 import os
 import sys
 
+#: For glibc's mallopt: a setting's number, its name in the environment, and its value.
+_MALLOC = ((-1, "MALLOC_TRIM_THRESHOLD_", 256 * 2**20), (-3, "MALLOC_MMAP_THRESHOLD_", 32 * 2**20))
 
-def use_huge_pages() -> None:
-    """Linux gives a large tensor fresh pages, and a fault for each 4 kB can outlast the work on it.
 
-    torch reads this at its first allocation.
+def tune_allocator() -> None:
+    """Large tensors get huge pages, and what smaller ones free is kept for the next.
+
+    A program that has imported torch before is left as it is, and so are the user's own settings.
     """
-    if "torch" not in sys.modules:
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if "torch" in sys.modules or sys.platform != "linux":
+        return
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # read at torch's first allocation
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and not any(name in os.environ for _, name, _ in _MALLOC):
+        for number, _, value in _MALLOC:
+            mallopt(number, value)

@@ -10,12 +10,12 @@ from runner.cli.commands import keeping_out_local_plugins, run_command
 from runner.components.text import Words
 from runner.console import console
 from runner.errors import RunStopped, UnknownFlag, UserError
-from runner.memory import use_huge_pages
+from runner.memory import tune_allocator
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
-    use_huge_pages()
+    tune_allocator()
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except UserError as error:

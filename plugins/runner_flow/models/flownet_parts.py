@@ -6,12 +6,11 @@ Layers sit directly on the net under the published names, so that published chec
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner_flow.ops import correlate
-from runner_flow.ops.shortcuts import through
+from runner_flow.ops.shortcuts import joined, through
 
 _SLOPE = 0.1
 _CORRELATION_RADIUS = 10
@@ -128,7 +127,7 @@ class EncoderDecoder(nn.Module):
         flows = [self._run(f"predict_flow{max(features)}", state)]
         for level in self._levels:
             upsampled = self._run(f"upsampled_flow{level + 1}_to_{level}", flows[-1])
-            state = torch.cat([features[level], self._run(f"deconv{level}", state), upsampled], 1)
+            state = joined(features[level], self._run(f"deconv{level}", state), upsampled)
             smoothed = self._run(f"inter_conv{level}", state) if self._smooths else state
             flows.append(self._run(f"predict_flow{level}", smoothed))
         return [flow.contiguous() for flow in reversed(flows)]
@@ -176,7 +175,5 @@ class CorrelationNet(EncoderDecoder):
         # One frame at a time, since BatchNorm's statistics are per frame in the published nets.
         first, second = (self._through(_WIDE_START, frame) for frame in inputs.chunk(2, dim=1))
         matches = correlate(first[3], second[3], _CORRELATION_RADIUS, _CORRELATION_STRIDE)
-        joined = torch.cat(
-            [self._run("conv_redir", first[3]), F.leaky_relu(matches, _SLOPE)], dim=1
-        )
-        return first | self._through(_DEEP, joined)
+        both = joined(self._run("conv_redir", first[3]), F.leaky_relu(matches, _SLOPE))
+        return first | self._through(_DEEP, both)

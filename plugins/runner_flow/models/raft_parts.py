@@ -13,6 +13,7 @@ from runner_flow.ops.shortcuts import (
     infers_on_a_cpu,
     is_untouched,
     is_watched,
+    joined,
     rectified,
     through,
 )
@@ -96,7 +97,7 @@ class MotionEncoder(nn.Module):
         if self.convc2:
             matches = rectified(matches, self.convc2)
         motion = rectified(rectified(flow, self.convf1), self.convf2)
-        return torch.cat([rectified(torch.cat([matches, motion], 1), self.conv), flow], 1)
+        return joined(rectified(joined(matches, motion), self.conv), flow)
 
 
 class Gru(nn.Module):
@@ -150,7 +151,7 @@ class _Gate:
         self._known = convolve(context, of_context, bias)
 
     def __call__(self, state: Tensor, motion: Tensor) -> Tensor:
-        return convolve(torch.cat([state, motion], 1), self._weight, None).add_(self._known)
+        return convolve(joined(state, motion), self._weight, None).add_(self._known)
 
 
 class FlowHead(nn.Module):

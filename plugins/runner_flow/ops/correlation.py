@@ -85,6 +85,7 @@ def _in_blocks(first: Tensor, second: Tensor, radius: int, stride: int) -> Tenso
 
 def _grids(features: Tensor, stride: int) -> Tensor:
     """B×stride×stride×rows×columns×C: the cells of a grid meet only each other."""
+    features = features.contiguous(memory_format=torch.channels_last)
     if any(margins := (0, -features.shape[3] % stride, 0, -features.shape[2] % stride)):
         features = F.pad(features, margins)
     return features.unflatten(3, (-1, stride)).unflatten(2, (-1, stride)).permute(0, 3, 5, 2, 4, 1)

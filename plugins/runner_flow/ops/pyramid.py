@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from runner_flow.ops.shortcuts import infers_on_a_cpu
+
 #: Cells that are matched together. Smaller blocks waste fewer products, but take more calls.
 _BLOCK = (16, 32)
 
@@ -18,7 +20,7 @@ class CorrelationPyramid:
         cells = _scaled_cells(first).flatten(1, 2)
         with torch.autocast(first.device.type, enabled=False):
             self._volumes = [
-                (cells @ level.flatten(2)).view(-1, 1, *level.shape[2:])
+                _products(cells, level.flatten(2)).view(-1, 1, *level.shape[2:])
                 for level in _halvings(second, levels)
             ]
 
@@ -66,6 +68,14 @@ class OnDemandPyramid:
                         places[..., 1] -= rows.start
                         found[block][:, :, level] = _windows(volume, places, radius)
         return found.flatten(3).permute(0, 3, 1, 2)
+
+
+def _products(cells: Tensor, others: Tensor) -> Tensor:
+    """`cells @ others`. As a convolution it is twice as quick where MKL lags, as on AMD."""
+    if len(cells) > 1 or not infers_on_a_cpu(cells):
+        return cells @ others
+    picture = cells.contiguous()[:, None].permute(0, 3, 1, 2)
+    return F.conv2d(picture, others[0].T[:, :, None, None]).permute(0, 2, 3, 1).contiguous()
 
 
 def _scaled_cells(features: Tensor) -> Tensor:

@@ -76,6 +76,18 @@ def rectified(inputs: Tensor, *layers: nn.Module) -> Tensor:
     return F.relu(outputs, inplace=infers_on_a_cpu(outputs) and is_untouched(*layers))
 
 
+def joined(*parts: Tensor) -> Tensor:
+    """Along the channels. If the layouts differ, `torch.cat` picks the one that is slower here."""
+    if not infers_on_a_cpu(parts[0]):
+        return torch.cat(parts, 1)
+    batch, _, height, width = parts[0].shape
+    widths = [part.shape[1] for part in parts]
+    whole = parts[0].new_empty(batch, height, width, sum(widths)).permute(0, 3, 1, 2)
+    for place, part in zip(whole.split(widths, 1), parts, strict=True):
+        place.copy_(part)
+    return whole
+
+
 def _laid_out(inputs: Tensor, weight: Tensor) -> Tensor:
     """oneDNN reorders the features unless their channels are last, and else the weights."""
     is_small = 2 * inputs.numel() < weight.numel()

@@ -50,8 +50,9 @@ class Job:
 
     @property
     def threads(self) -> int:
-        """For each kind of work beside the model. Huge frames have no memory to spare for it."""
-        return int(math.prod(self.source.size) <= _MOST_PIXELS_OVERLAPPED)
+        """For each kind of work beside the model. Huge or tiled frames leave no memory for it."""
+        size = self.source.size
+        return int(math.prod(size) <= _MOST_PIXELS_OVERLAPPED and not self.estimator.tile_for(size))
 
     @property
     def painter(self) -> Painter:

@@ -1,0 +1,274 @@
+"""One piece of work, set up in a process of its own and done each time that a line comes in.
+
+It runs under our Python or the peers', so it imports each library only where it is used.
+"""
+
+import json
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+NAME, DEVICE, PRECISION, WEIGHTS = sys.argv[1:5]
+if NAME.startswith(("runner", "bare")):
+    from runner.memory import tune_allocator
+
+    tune_allocator()  # as the command does
+
+import torch  # noqa: E402
+import torch.nn.functional as F  # noqa: E402
+
+SINTEL = (436, 1024)
+CROP, BATCH = (256, 256), 4
+ENGINE_STEPS = 40
+VIDEO_PAIRS, MODEL_SECONDS = 20, 0.5
+ANSWERS = sys.stdout
+Work = Callable[[], Any]
+
+
+def take_turn(started: float | None, steps: int = 1) -> float:
+    """Report on the last turn, and wait for the next."""
+    if DEVICE != "cpu":
+        torch.cuda.synchronize()
+    seconds = None if started is None else (time.perf_counter() - started) / steps
+    # getrusage would count what the parent had when it forked.
+    peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    peak = peak if DEVICE == "cpu" else torch.cuda.max_memory_allocated()
+    print(json.dumps({"seconds": seconds, "bytes": peak}), file=ANSWERS, flush=True)
+    if not sys.stdin.readline():
+        sys.exit()
+    return time.perf_counter()
+
+
+def pictures(*shape: int) -> torch.Tensor:
+    """Smooth noise from 0 to 1."""
+    *leading, height, width = shape
+    coarse = torch.rand(1, torch.Size(leading).numel(), height // 8, width // 8)
+    return F.interpolate(coarse, (height, width), mode="bilinear").view(shape)
+
+
+def our_flags() -> dict[str, Any]:
+    precision = {"fp32": {}, "amp": {"amp": "fp16"}, "fp16": {"fp16": True}}[PRECISION]
+    return {"devices": "cpu" if DEVICE == "cpu" else torch.device(DEVICE).index or 0, **precision}
+
+
+def as_a_peer() -> Any:
+    """Peers get autocast for both kinds of half precision."""
+    return nullcontext() if PRECISION == "fp32" else torch.autocast(DEVICE, torch.float16)
+
+
+def runner_pair(model: str, height: int = SINTEL[0], width: int = SINTEL[1]) -> Work:
+    """From arrays to an array, with weights from a file."""
+    from runner_flow import FlowEstimator
+
+    weights = Path(WEIGHTS, f"{model}.pth")
+    budget = {"memory_budget": 99} if model == "FlowNet2" else {}  # whole frames at any size
+    estimator = FlowEstimator(weights=weights, **our_flags(), **budget)
+    frames = (255 * pictures(2, 3, int(height), int(width))).numpy()
+    return lambda: estimator.between(*frames)
+
+
+#: The same in a program of the user's, where the allocator is left as it is.
+library_pair = runner_pair
+
+
+def ptlflow_pair(name: str) -> Work:
+    import ptlflow
+
+    model = ptlflow.get_model(name).to(DEVICE).eval()
+    model.iters = 12
+    images = pictures(1, 2, 3, *SINTEL)
+
+    def work() -> Any:
+        with torch.no_grad(), as_a_peer():
+            return model({"images": images.to(DEVICE)})["flows"].cpu()
+
+    return work
+
+
+def torchvision_pair() -> Work:
+    from torchvision.models.optical_flow import raft_small
+
+    model = raft_small().to(DEVICE).eval()
+    images = 2 * pictures(2, 1, 3, 440, SINTEL[1]) - 1  # it takes multiples of 8
+
+    def work() -> Any:
+        with torch.no_grad(), as_a_peer():
+            return model(*images.to(DEVICE), num_flow_updates=12)[-1].cpu()
+
+    return work
+
+
+def runner_correlation() -> Work:
+    from runner_flow.ops import correlate
+
+    first, second = torch.randn(2, 1, 256, 56, 128, device=DEVICE)
+    return torch.no_grad()(lambda: correlate(first, second, 10, 2))
+
+
+def bare_correlation() -> Work:
+    first, second = torch.randn(2, 1, 256, 56, 128, device=DEVICE)
+
+    def work() -> Any:
+        padded, starts = F.pad(second, (20,) * 4), range(0, 41, 2)
+        shifted = (padded[..., y : y + 56, x : x + 128] for y in starts for x in starts)
+        return torch.stack([(first * other).mean(1) for other in shifted], 1)
+
+    return work
+
+
+class Pairs:
+    """In memory, so that only the steps are compared."""
+
+    def __init__(self, height: int, width: int) -> None:
+        self.item = 255 * pictures(3, 2, height, width), 5 * pictures(2, height, width)
+
+    def __len__(self) -> int:
+        return 100_000
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.item
+
+
+def train_in_turns(steps: int, **flags: Any) -> None:
+    """A real run, which stops between turns."""
+    import runner
+
+    class Turns:
+        started: float | None = None
+
+        def batch_finished(self, step: int, batches: Any, predictions: Any) -> None:
+            if step % steps == 0:
+                self.started = take_turn(self.started, steps)
+
+    with tempfile.TemporaryDirectory() as folder:
+        alone = {"validation_dataset": None, "number_workers": 0, "save": folder}
+        runner.run(callback=Turns, **alone, **flags, **our_flags())
+
+
+def runner_step() -> None:
+    data = {"training_dataset_height": CROP[0], "training_dataset_width": CROP[1]}
+    flags = {"model": "FlowNet2C", "loss": "MultiScale", "batch_size": BATCH, "crop_size": CROP}
+    train_in_turns(1, training_dataset=Pairs, optimizer_lr=1e-4, **data, **flags)
+
+
+def ptlflow_step() -> Work:
+    import ptlflow
+
+    model = ptlflow.get_model("flownetc").to(DEVICE).train()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+    scaler = torch.amp.GradScaler(DEVICE, enabled=PRECISION != "fp32")
+    batch = {"images": pictures(BATCH, 2, 3, *CROP), "flows": 5 * pictures(BATCH, 1, 2, *CROP)}
+
+    def work() -> None:
+        inputs = {name: tensor.to(DEVICE) for name, tensor in batch.items()}
+        optimizer.zero_grad()
+        with as_a_peer():
+            loss = model.loss_fn(model(inputs), inputs)
+        scaler.scale(loss["loss"] if isinstance(loss, dict) else loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    return work
+
+
+class Convolutions(torch.nn.Sequential):
+    def __init__(self) -> None:
+        widths = (2, 48, 48, 48, 2)
+        layers = [torch.nn.Conv2d(a, b, 3, padding=1) for a, b in pairwise(widths)]
+        super().__init__(*(each for layer in layers for each in (torch.nn.ReLU(), layer)))
+
+
+class Fields(Pairs):
+    def __init__(self, height: int) -> None:
+        self.item = pictures(2, height, 64), pictures(2, height, 64)
+
+
+def runner_engine(height: int) -> None:
+    flags = {"task": "generic", "model": Convolutions, "loss": "MSELoss", "batch_size": 8}
+    train_in_turns(ENGINE_STEPS, training_dataset=Fields, training_dataset_height=height, **flags)
+
+
+def bare_loop(height: int) -> None:
+    """It logs nothing."""
+    model = Convolutions().to(DEVICE)
+    optimizer, started = torch.optim.Adam(model.parameters()), None
+    scaler = torch.amp.GradScaler(DEVICE, enabled=PRECISION != "fp32")
+    loader = torch.utils.data.DataLoader(Fields(int(height)), batch_size=8, shuffle=True)
+    for step, (inputs, target) in enumerate(loader, start=1):
+        optimizer.zero_grad()
+        with as_a_peer():
+            loss = F.mse_loss(model(inputs.to(DEVICE)), target.to(DEVICE))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        if step % ENGINE_STEPS == 0:
+            started = take_turn(started, ENGINE_STEPS)
+
+
+def runner_picture(keeps: str) -> Work:
+    from runner_flow.colours import colour_flow
+    from runner_flow.formats import write_picture
+
+    flow = F.interpolate(torch.randn(1, 2, 17, 30), (1080, 1920), mode="bicubic")[0]
+    flow = (10 * flow + 0.05 * torch.randn_like(flow)).numpy()
+    if keeps == "png":
+        return lambda: write_picture(Path(WEIGHTS, "picture.png"), colour_flow(flow, 25))
+    return lambda: colour_flow(flow, 25)
+
+
+class Elsewhere(torch.nn.Module):
+    """Takes its time and leaves the processor free, as a model on a GPU does."""
+
+    def forward(self, frames: torch.Tensor) -> torch.Tensor:
+        if frames.shape[-1] > 1000:  # and not when its memory is measured
+            time.sleep(MODEL_SECONDS)
+        return (frames[:, :2, 0] - 128) / 8
+
+
+def runner_video(model: str, way: str) -> Work:
+    """The whole command, on a 1080p pan."""
+    import runner
+    from runner.cli import main as command
+    from runner_flow.clips import job
+    from runner_flow.formats.mp4 import write_mp4
+
+    runner.register(Elsewhere, kind="model")
+    if way == "in_turn":
+        job._MOST_PIXELS_OVERLAPPED = 0
+    folder = Path(tempfile.mkdtemp(dir=WEIGHTS))
+    scene = (255 * pictures(3, 1080, 2000)).permute(1, 2, 0).byte().numpy()
+    frames = ((n / 24, scene[:, 2 * n : 2 * n + 1920]) for n in range(VIDEO_PAIRS + 1))
+    write_mp4(folder / "clip.mp4", frames, 24)
+    words = ["flow", folder / "clip.mp4", "--output", folder / "out", "--overwrite"]
+    words += ["--max_flow", 20] * (way != "own_scale")
+    if model == "Elsewhere":
+        words += ["--model", model]
+    else:
+        words += ["--weights", Path(WEIGHTS, f"{model}.pth"), "--inference_scale", 0.25]
+
+    def work() -> None:
+        if command([*map(str, words), "--devices", str(our_flags()["devices"])]):
+            sys.exit(1)
+
+    return work
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    name, *arguments = NAME.split()
+    with redirect_stdout(sys.stderr):
+        work, started = globals()[name](*arguments), None
+        work()
+        while True:
+            started = take_turn(started)
+            work()
+
+
+if __name__ == "__main__":
+    main()

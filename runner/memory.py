@@ -9,13 +9,12 @@ _MALLOC = ((-1, "MALLOC_TRIM_THRESHOLD_", 256 * 2**20), (-3, "MALLOC_MMAP_THRESH
 
 
 def tune_allocator() -> None:
-    """Large tensors get huge pages, and what smaller ones free is kept for the next.
+    """What tensors of up to 32 MB free is kept for the next, not handed back to the system.
 
     A program that has imported torch before is left as it is, and so are the user's own settings.
     """
     if "torch" in sys.modules or sys.platform != "linux":
         return
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # read at torch's first allocation
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt and not any(name in os.environ for _, name, _ in _MALLOC):
         for number, _, value in _MALLOC:

@@ -25,7 +25,8 @@ import torch.nn.functional as F  # noqa: E402
 
 SINTEL = (436, 1024)
 CROP, BATCH = (256, 256), 4
-ENGINE_STEPS = 40
+#: Turns are short, since a shared machine changes its pace within seconds.
+ENGINE_STEPS = 10
 VIDEO_PAIRS, MODEL_SECONDS = 20, 0.5
 ANSWERS = sys.stdout
 Work = Callable[[], Any]

@@ -8,6 +8,7 @@ The peers are installed into VENV if it is not there, which takes some minutes a
 import argparse
 import json
 import platform
+import random
 import statistics
 import subprocess
 import sys
@@ -42,6 +43,7 @@ RACES = {
 }
 SIZES = ((256, 384), (384, 640), (512, 1024), (768, 1280), (1088, 1920))
 ENGINE_STEP = 0.05
+MORE_ROUNDS = {"engine": 20, "correlation": 5, "picture": 3, "RAFTSmall": 3}
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,10 @@ def race(names: list[str], options: argparse.Namespace, folder: str, rounds: int
             processes.append(running.enter_context(subprocess.Popen(command, text=True, **pipes)))
             answer(processes[-1])  # it has warmed up
         turns: list[list[dict[str, Any]]] = [[] for _ in names]
+        order, shuffle = [*zip(processes, turns, strict=True)], random.Random(0).shuffle
         for _ in range(rounds):
-            for process, own in zip(processes, turns, strict=True):
+            shuffle(order)  # one that frees much memory slows the next
+            for process, own in order:
                 time.sleep(0.3)  # the last one's threads spin for a while
                 print(file=process.stdin, flush=True)
                 own.append(answer(process))
@@ -100,8 +104,8 @@ def engine_height(options: argparse.Namespace, folder: str) -> int:
     """Of the inputs for which a bare step takes 50 ms on this machine."""
     height = 32
     for _ in range(2):
-        (timing,) = race([f"bare_loop {height}"], options, folder, rounds=1)
-        height = max(round(height * ENGINE_STEP / timing.seconds[0]), 8)
+        (timing,) = race([f"bare_loop {height}"], options, folder, rounds=7)
+        height = max(round(height * ENGINE_STEP / statistics.median(timing.seconds)), 8)
     return height
 
 
@@ -158,9 +162,7 @@ def main() -> None:
             else:
                 height = engine_height(options, folder) if title == "engine" else None
                 names = [name.format(height=height) for name in RACES[title]]
-                rounds = options.rounds * (
-                    3 if title in ("engine", "correlation", "picture") else 1
-                )
+                rounds = options.rounds * MORE_ROUNDS.get(title, 1)
                 show(names, race(names, options, folder, rounds))
 
 

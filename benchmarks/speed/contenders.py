@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +24,16 @@ import torch.nn.functional as F  # noqa: E402
 
 SINTEL = (436, 1024)
 CROP, BATCH = (256, 256), 4
-#: Turns are short, since a shared machine changes its pace within seconds.
-ENGINE_STEPS = 10
 VIDEO_PAIRS, MODEL_SECONDS = 20, 0.5
 ANSWERS = sys.stdout
 Work = Callable[[], Any]
 
 
-def take_turn(started: float | None, steps: int = 1) -> float:
+def take_turn(started: float | None) -> float:
     """Report on the last turn, and wait for the next."""
     if DEVICE != "cpu":
         torch.cuda.synchronize()
-    seconds = None if started is None else (time.perf_counter() - started) / steps
+    seconds = None if started is None else time.perf_counter() - started
     # getrusage would count what the parent had when it forked.
     peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     peak = peak if DEVICE == "cpu" else torch.cuda.max_memory_allocated()
@@ -136,7 +133,7 @@ class Pairs:
         return self.item
 
 
-def train_in_turns(steps: int, **flags: Any) -> None:
+def runner_step() -> None:
     """A real run, which stops between turns."""
     import runner
 
@@ -144,18 +141,21 @@ def train_in_turns(steps: int, **flags: Any) -> None:
         started: float | None = None
 
         def batch_finished(self, step: int, batches: Any, predictions: Any) -> None:
-            if step % steps == 0:
-                self.started = take_turn(self.started, steps)
+            self.started = take_turn(self.started)
 
-    with tempfile.TemporaryDirectory() as folder:
-        alone = {"validation_dataset": None, "number_workers": 0, "save": folder}
-        runner.run(callback=Turns, **alone, **flags, **our_flags())
-
-
-def runner_step() -> None:
     data = {"training_dataset_height": CROP[0], "training_dataset_width": CROP[1]}
     flags = {"model": "FlowNet2C", "loss": "MultiScale", "batch_size": BATCH, "crop_size": CROP}
-    train_in_turns(1, training_dataset=Pairs, optimizer_lr=1e-4, **data, **flags)
+    with tempfile.TemporaryDirectory() as folder:
+        alone = {"validation_dataset": None, "number_workers": 0, "save": folder}
+        runner.run(
+            callback=Turns,
+            training_dataset=Pairs,
+            optimizer_lr=1e-4,
+            **alone,
+            **data,
+            **flags,
+            **our_flags(),
+        )
 
 
 def ptlflow_step() -> Work:
@@ -176,40 +176,6 @@ def ptlflow_step() -> Work:
         scaler.update()
 
     return work
-
-
-class Convolutions(torch.nn.Sequential):
-    def __init__(self) -> None:
-        widths = (2, 48, 48, 48, 2)
-        layers = [torch.nn.Conv2d(a, b, 3, padding=1) for a, b in pairwise(widths)]
-        super().__init__(*(each for layer in layers for each in (torch.nn.ReLU(), layer)))
-
-
-class Fields(Pairs):
-    def __init__(self, height: int) -> None:
-        self.item = pictures(2, height, 64), pictures(2, height, 64)
-
-
-def runner_engine(height: int) -> None:
-    flags = {"task": "generic", "model": Convolutions, "loss": "MSELoss", "batch_size": 8}
-    train_in_turns(ENGINE_STEPS, training_dataset=Fields, training_dataset_height=height, **flags)
-
-
-def bare_loop(height: int) -> None:
-    """It logs nothing."""
-    model = Convolutions().to(DEVICE)
-    optimizer, started = torch.optim.Adam(model.parameters()), None
-    scaler = torch.amp.GradScaler(DEVICE, enabled=PRECISION != "fp32")
-    loader = torch.utils.data.DataLoader(Fields(int(height)), batch_size=8, shuffle=True)
-    for step, (inputs, target) in enumerate(loader, start=1):
-        optimizer.zero_grad()
-        with as_a_peer():
-            loss = F.mse_loss(model(inputs.to(DEVICE)), target.to(DEVICE))
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        if step % ENGINE_STEPS == 0:
-            started = take_turn(started, ENGINE_STEPS)
 
 
 def runner_picture(keeps: str) -> Work:

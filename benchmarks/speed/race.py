@@ -36,14 +36,12 @@ RACES = {
         "torchvision_pair",
         "ptlflow_pair raft_small",
     ),
-    "engine": ("bare_loop {height}", "runner_engine {height}"),
     "picture": ("runner_picture colours", "runner_picture png"),
     "video": tuple(f"runner_video RAFTSmall {way}" for way in VIDEO_WAYS),
     "overlap": tuple(f"runner_video Elsewhere {way}" for way in VIDEO_WAYS),
 }
 SIZES = ((256, 384), (384, 640), (512, 1024), (768, 1280), (1088, 1920))
-ENGINE_STEP = 0.05
-MORE_ROUNDS = {"engine": 20, "correlation": 5, "picture": 3, "RAFTSmall": 3}
+MORE_ROUNDS = {"correlation": 5, "picture": 3, "RAFTSmall": 3}
 
 
 @dataclass(frozen=True)
@@ -100,15 +98,6 @@ def show(names: list[str], timings: list[Timing]) -> None:
         print(f"  {name:<34} {timing}; {statistics.median(ratios):.3f}×", flush=True)
 
 
-def engine_height(options: argparse.Namespace, folder: str) -> int:
-    """Of the inputs for which a bare step takes 50 ms on this machine."""
-    height = 32
-    for _ in range(2):
-        (timing,) = race([f"bare_loop {height}"], options, folder, rounds=7)
-        height = max(round(height * ENGINE_STEP / statistics.median(timing.seconds)), 8)
-    return height
-
-
 def time_help(options: argparse.Namespace) -> None:
     commands = {
         "runner --help": [sys.executable, "-m", "runner", "--help"],
@@ -160,8 +149,7 @@ def main() -> None:
             elif title == "sizes":
                 time_sizes(options, folder)
             else:
-                height = engine_height(options, folder) if title == "engine" else None
-                names = [name.format(height=height) for name in RACES[title]]
+                names = [*RACES[title]]
                 rounds = options.rounds * MORE_ROUNDS.get(title, 1)
                 show(names, race(names, options, folder, rounds))
 

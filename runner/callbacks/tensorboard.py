@@ -3,8 +3,10 @@
 import math
 import textwrap
 import time
+from bisect import bisect_right
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
 
 from runner.callbacks.base import Callback, Pass, Record
 from runner.callbacks.records import Rewind, format_config
@@ -23,6 +26,7 @@ from runner.samples import Batch
 from runner.task import Task
 
 _PICTURED_SAMPLES = 4
+_MOST_BINS = 30
 _SECONDS_BETWEEN_FLUSHES = 10
 
 
@@ -89,12 +93,15 @@ class TensorBoard(Callback):
         if record.phase == "inference":
             return
         log = self._log(record.phase)
-        log.add(summary.scalar("batch logs per second", record.speed), record.step)
+        # As one event, since this may be done at every step.
+        curves = Summary()
+        curves.value.add(tag=_tag("batch logs per second"), simple_value=record.speed)
         for label, value in record.values.items():
-            log.add(summary.scalar(f"average batch {label}", value), record.step)
+            curves.value.add(tag=_tag(f"average batch {label}"), simple_value=value)
         for label, column in record.series.items():
             if all(map(math.isfinite, column)):
-                log.add(_histogram(label, column), record.step)
+                curves.MergeFrom(_histogram(label, column))
+        log.add(curves, record.step)
         for name, picture in record.pictures.items():
             log.add(summary.image(name, picture, dataformats="HWC"), record.step)
         if record.phase == self._hparams_phase:
@@ -131,12 +138,23 @@ class TensorBoard(Callback):
         return self._logs[phase]
 
 
+@lru_cache(maxsize=4096)
+def _tag(label: str) -> str:
+    """As tensorboardX spells it."""
+    return str(summary.scalar(label, 0).value[0].tag)
+
+
 def _histogram(label: str, column: list[float]) -> Any:
-    values = np.array(column)
-    # Explicit edges, because NumPy cannot divide a range of zero around a large value.
-    margin = max(abs(values).max(), 1e-12) * 1e-6
-    edges = np.linspace(values.min() - margin, values.max() + margin, min(len(column), 30) + 1)
-    return summary.histogram(label, values, edges)
+    """Without NumPy, whose calls cost more than the one value that there usually is."""
+    least, most, bins = min(column), max(column), min(len(column), _MOST_BINS)
+    margin = max(-least, most, 1e-12) * 1e-6  # so that equal values have a range too
+    start, width = least - margin, (most - least + 2 * margin) / bins
+    # Each bin is known by its right edge, so an empty one comes first.
+    edges, counts = [start + number * width for number in range(bins + 1)], [0] * (bins + 1)
+    for value in column:
+        counts[bisect_right(edges, value, hi=bins)] += 1
+    sums = sum(column), sum(value * value for value in column)
+    return summary.histogram_raw(_tag(label), least, most, len(column), *sums, edges, counts)
 
 
 class _EventLog:

@@ -1,10 +1,13 @@
 import shutil
 
+import numpy as np
 import pytest
 from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
+from tensorboardX import summary
 
+from runner.callbacks.tensorboard import _histogram
 from support import LATEST, QUICK, logged, result
 
 
@@ -49,3 +52,13 @@ def test_steps_that_are_taken_again_show_once(cli):
     train = plugin_event_accumulator.EventAccumulator("work/train", {"tensors": 0}).Reload()
     assert [point.step for point in train.Tensors("average_batch_L1")] == list(range(1, 10))
     assert [row["step"] for row in logged(phase="training")] == list(range(1, 10))
+
+
+@pytest.mark.parametrize("column", [[0.0], [-3.0], [1e20] * 3, [*np.sin(np.arange(99.0) ** 2)]])
+def test_a_histogram_is_numpy_s(column):
+    ours = _histogram("a label", column).value[0]
+    expected = summary.histogram("a label", np.array(column), [*ours.histo.bucket_limit]).value[0]
+    assert ours.tag == expected.tag and sum(ours.histo.bucket) == len(column)
+    assert [*filter(None, ours.histo.bucket)] == [*filter(None, expected.histo.bucket)]
+    for name in ("min", "max", "num", "sum", "sum_squares"):
+        assert getattr(ours.histo, name) == pytest.approx(getattr(expected.histo, name))

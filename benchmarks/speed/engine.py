@@ -108,7 +108,9 @@ def main() -> None:
     pairs = pairs[WARMING_TURNS:]
     low, middle, high = statistics.quantiles([ours / its - 1 for ours, its in pairs], n=4)
     print(f"a bare step takes {1000 * statistics.median(its for _, its in pairs):.1f} ms")
-    print(f"the engine adds {middle:.1%}; in half of the turns, {low:.1%} to {high:.1%}")
+    added = 1000 * statistics.median(ours - its for ours, its in pairs)
+    print(f"the engine adds {added:.1f} ms, or {middle:.1%}")
+    print(f"in half of the turns, {low:.1%} to {high:.1%}")
 
 
 if __name__ == "__main__":

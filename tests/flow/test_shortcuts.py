@@ -140,3 +140,12 @@ def test_raft_encodes_each_frame_of_a_clip_once():
     assert len(encoded) == 4
     assert all(torch.equal(flow, model(pair)) for flow, pair in zip(flows, pairs, strict=True))
     assert len(encoded) == 14
+
+
+@pytest.mark.parametrize("size", [(1, 2), (2, 1), (7, 5), (544, 960)])
+@torch.no_grad()
+def test_instance_norm_loses_no_digits_on_a_large_frame(size):
+    patches = F.interpolate(torch.randn(1, 16, 8, 8), size) + 2
+    inputs = (patches + 0.01 * torch.randn_like(patches)).to(memory_format=torch.channels_last)
+    outputs = through(inputs, nn.InstanceNorm2d(16))
+    assert (outputs - F.instance_norm(inputs.double())).abs().mean() < 1e-6

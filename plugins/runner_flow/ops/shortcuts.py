@@ -64,7 +64,7 @@ def through(inputs: Tensor, *layers: nn.Module) -> Tensor:
             inputs = layer(_laid_out(inputs, layer.weight))
         elif type(layer) is nn.InstanceNorm2d and len(inputs) == 1 and not layer.state_dict():
             # The same for one sample, and it leaves the channels last.
-            inputs = F.batch_norm(inputs, None, None, training=True, eps=layer.eps)
+            inputs = F.batch_norm(inputs, *_mean_and_variance(inputs), eps=layer.eps)
         else:
             inputs = layer(inputs)
     return inputs
@@ -93,6 +93,15 @@ def _laid_out(inputs: Tensor, weight: Tensor) -> Tensor:
     is_small = 2 * inputs.numel() < weight.numel()
     layout = torch.contiguous_format if is_small else torch.channels_last
     return inputs.contiguous(memory_format=layout)
+
+
+def _mean_and_variance(sample: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each channel, by way of each column's: one running sum over a whole frame loses digits."""
+    _, channels, height, width = sample.shape
+    rows = sample.permute(0, 2, 3, 1).reshape(height, width * channels)
+    of_columns = torch.batch_norm_update_stats(rows, None, None, 0.0)
+    means, variances = (each.view(width, channels) for each in of_columns)
+    return means.mean(0), variances.mean(0) + means.var(0, correction=0)
 
 
 def _parts(layer: nn.Module) -> list[nn.Module]:

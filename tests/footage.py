@@ -1,5 +1,6 @@
 """Generated footage, and a model that reads its true motion off the frames."""
 
+import json
 from fractions import Fraction
 from pathlib import Path
 from typing import ClassVar
@@ -11,6 +12,9 @@ from PIL import Image
 from torch import nn
 
 from runner_flow.formats import read_flow
+
+FLOW = "--model Ruler --output out"
+PLACES = [(0, 0), (1, 0), (3, 1), (6, 1), (10, -2)]
 
 
 class Ruler(nn.Module):
@@ -70,3 +74,11 @@ def texture(size, seed=0):
         torch.rand(1, 3, size[0] // n + 2, size[1] // n + 2, generator=generator) for n in (3, 9)
     ]
     return 127 * sum(nn.functional.interpolate(layer, size, mode="bilinear") for layer in layers)
+
+
+def clip(**options):
+    return write_video("clip.mp4", [picture(*place) for place in PLACES], **options)
+
+
+def index():
+    return json.loads(Path("out/index.json").read_text())

@@ -1,38 +1,20 @@
-import hashlib
-import json
-import shutil
-import threading
-import weakref
+"""What `runner flow` reads, writes and refuses."""
+
 from pathlib import Path
 
 import av
 import numpy as np
 import pytest
-import torch
-from filelock import FileLock
 from PIL import Image
 
-from footage import Ruler, motions, picture, write_frames, write_video
-from runner_flow import FlowEstimator
-from runner_flow.clips import job, painting
+from footage import FLOW, PLACES, clip, index, motions, picture, write_frames, write_video
 from runner_flow.clips.folder import Folder
 from runner_flow.colours import colour_flow
 from runner_flow.formats import read_flow, read_frame
-from runner_flow.models import RAFTSmall
 from support import Constant, contents, write_frame, write_plugin
 
-FLOW = "--model Ruler --output out"
-PLACES = [(0, 0), (1, 0), (3, 1), (6, 1), (10, -2)]
 STEPS = [(1, 0), (2, 1), (3, 0), (4, -3)]
 pytestmark = pytest.mark.usefixtures("ruler")
-
-
-def index():
-    return json.loads(Path("out/index.json").read_text())
-
-
-def clip(**options):
-    return write_video("clip.mp4", [picture(*place) for place in PLACES], **options)
 
 
 def test_two_pictures(cli):
@@ -114,15 +96,6 @@ def test_an_order_that_is_in_doubt(cli):
     assert motions() == {"1.flo": (1, 0), "10.flo": (2, 1)}
 
 
-def test_files_that_a_power_cut_left_empty_are_made_again(cli):
-    cli("flow", clip(), FLOW)
-    whole = contents("out")
-    for name in ("flow/000001.flo", "pictures/000002.png"):
-        Path("out", name).write_bytes(b"")
-    cli("flow clip.mp4", FLOW)
-    assert contents("out") == whole
-
-
 def test_exif_orientation(cli):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -156,159 +129,6 @@ def test_the_occlusion_mask_and_the_warped_frame(cli):
     assert not Path("out/backward").exists()
 
 
-@pytest.mark.parametrize(
-    "flags", ["--warm_start --backward --overwrite", "--format none --warm_start"]
-)
-@pytest.mark.parametrize("writes", [2, 5, 7, 11])
-def test_a_job_that_is_cut_off_ends_with_the_same_files(cli, register, monkeypatch, flags, writes):
-    class Drifting(Ruler):
-        def forward(self, frames, start=None):
-            return super().forward(frames) + (0 if start is None else start / 3)
-
-    def failing(partial, path):
-        if len(done) == writes:
-            raise KeyboardInterrupt
-        done.append(path)
-        return replace(partial, path)
-
-    register("model", Drifting)
-    command, done, replace = f"flow {clip()} --model Drifting {flags} --output", [], Path.replace
-    cli(command, "whole")
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "replace", failing)
-        assert cli.attempt(command, "out").status == 130
-    assert not index()["complete"]
-    finished = {path: path.stat().st_mtime_ns for path in done if path.parent.name == "flow"}
-    cli(command, "out")
-    assert contents("out") == contents("whole")
-    assert {path: path.stat().st_mtime_ns for path in finished} == finished
-
-
-def test_a_job_may_go_further_and_add_outputs(cli, ruler):
-    cli("flow", write_frames(PLACES), FLOW, "--stop 3")
-    stray = Path(shutil.copy("out/flow/0.flo", "out/flow/3.flo"))
-    assert "it holds flow/3.flo" in cli.refusal("flow frames", FLOW, "--overwrite")
-    stray.unlink()
-    assert "2 finished earlier" in cli("flow frames", FLOW).out
-    cli("flow frames", FLOW, "--warped")
-    cli("flow frames --model Ruler --warped --output whole")
-    assert contents("out") == contents("whole")
-
-
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        ("--inference_scale 0.5", "--inference_scale 1.0, not 0.5"),
-        ("--stride 2", "--stride 1, not 2"),
-        ("--format npy", "--format flo, not npy"),
-        ("--stop 3", "other frames, such as those of the pair 000002"),
-        ("--warm_start", "--warm_start False, not True"),
-    ],
-)
-def test_other_settings_do_not_mix(cli, flags, cause):
-    cli("flow", clip(), FLOW)
-    before = contents("out")
-    assert cause in cli.refusal("flow clip.mp4", FLOW, flags)
-    assert contents("out") == before
-    mine = dict.fromkeys(["mine.txt", "pictures/holiday.png", "warped/000000.png"], b"")
-    for path in (Path("out", name) for name in mine):
-        path.parent.mkdir(exist_ok=True)
-        path.touch()
-    cli("flow clip.mp4", FLOW, flags, "--overwrite")
-    cli("flow clip.mp4 --model Ruler --output whole", flags)
-    assert contents("out") == contents("whole") | mine
-
-
-def test_a_refusal_deletes_nothing_and_a_budget_counts_by_its_tiles(cli):
-    cli("flow", clip(), FLOW)
-    before = contents("out")
-    assert "needs at least" in cli.refusal("flow clip.mp4", FLOW, "--overwrite --memory_budget 0.1")
-    assert "finished earlier" in cli("flow clip.mp4", FLOW, "--memory_budget 9").out
-    assert contents("out") == before
-    write_frames(PLACES[:2], size=(600, 1000))
-    cli("flow frames", FLOW, "--overwrite --no_pictures --memory_budget 0.454")
-    assert "not whole frames)" in cli.refusal("flow frames", FLOW)
-
-
-def test_a_damaged_frame_costs_no_finished_pair(cli, ruler):
-    broken = write_frames(PLACES) / "3.png"
-    broken.write_bytes(broken.read_bytes()[:60])
-    assert "3.png: the picture is damaged" in cli.refusal("flow frames", FLOW)
-    broken.unlink()
-    assert "2 finished earlier" in cli("flow frames", FLOW).out
-    assert motions() == {"0.flo": (1, 0), "1.flo": (2, 1), "2.flo": (7, -3)}
-
-
-def test_another_rate_changes_the_times_and_the_video(cli):
-    cli("flow", write_frames(PLACES), FLOW, "--fps 10")
-    cli("flow frames", FLOW, "--fps 20")
-    with av.open("out/flow.mp4") as video:
-        assert [frame.time for frame in video.decode(video=0)][1] == 0.05
-    assert index()["pairs"][1]["time1"] == 0.05
-    assert "removed the earlier video" in cli("flow frames", FLOW, "--no_video").err
-    Path("out/flow.mp4").write_text("mine")
-    cli("flow frames", FLOW, "--no_video --max_flow 9")
-    assert Path("out/flow.mp4").read_text() == "mine"
-
-
-@pytest.mark.parametrize("flags", ["", "--max_flow 9"])
-def test_frames_are_let_go_as_the_clip_goes_on(cli, monkeypatch, flags):
-    alive, counts = weakref.WeakValueDictionary(), []
-
-    def noted(array):
-        alive[id(array)] = array
-        counts.append(len(alive))
-        return array
-
-    def between(self, first, second, start):
-        noted(second)
-        return noted(np.zeros((2, *first.shape[1:]), np.float32))
-
-    monkeypatch.setattr(FlowEstimator, "between", between)
-    monkeypatch.setattr(painting, "colour_flow", lambda *given: noted(colour_flow(*given)))
-    write_video("clip.mp4", [picture(x) for x in range(40)])
-    cli("flow clip.mp4 --model Ruler", flags)
-    assert len(counts) >= 3 * 39 and max(counts) < 20
-
-
-def test_reading_and_writing_go_on_beside_the_model(cli, monkeypatch):
-    calls, between = [], FlowEstimator.between
-    model_went_on = threading.Event()
-
-    def counted(*arguments):
-        calls.append(1)
-        if len(calls) == 3:
-            model_went_on.set()
-        return between(*arguments)
-
-    def waiting(self, name, flow, write=Folder.write_flow):
-        assert name != "000001" or model_went_on.wait(20)
-        write(self, name, flow)
-
-    readers = set()
-    monkeypatch.setattr(FlowEstimator, "between", counted)
-    monkeypatch.setattr(Folder, "write_flow", waiting)
-    monkeypatch.setattr(job, "is_scene_cut", lambda *_: bool(readers.add(threading.get_ident())))
-    write_video("clip.mp4", [picture(x) for x in range(6)])
-    cli("flow clip.mp4 --model Ruler")
-    assert len(calls) == 5 and readers and threading.get_ident() not in readers
-
-
-@pytest.mark.parametrize("flags", ["--occlusion", "--max_flow 3 --warm_start"])
-def test_threads_and_remembered_frames_change_no_file(cli, monkeypatch, flags):
-    torch.save(RAFTSmall().state_dict(), "raft.pth")
-    write_video("clip.mp4", [picture(x) for x in range(5)])
-    command = f"flow clip.mp4 --weights raft.pth --model_iterations 2 {flags} --output"
-    cli(command, "beside")
-    monkeypatch.setattr(job, "_MOST_PIXELS_OVERLAPPED", 0)
-    cli(command, "in_turn")
-    beside, in_turn = (
-        {path.relative_to(root): path.read_bytes() for path in Path(root).rglob("*.*")}
-        for root in ("beside", "in_turn")
-    )
-    assert len(beside) >= 11 and beside == in_turn
-
-
 def test_a_plugin_keeps_the_names_that_it_had_first(cli):
     write_plugin("""
         import runner
@@ -325,21 +145,6 @@ def test_a_plugin_keeps_the_names_that_it_had_first(cli):
     assert "--training_dataset_mine" in cli("--training_dataset Video --help").out
 
 
-def test_other_frames_or_weights_do_not_mix(cli, register):
-    register("model", Constant)
-    command = "flow frames --model Constant --weights w.pth --output out"
-    torch.save({"flow": torch.ones(2)}, "w.pth")
-    write_frames(PLACES)
-    cli(command)
-    assert (
-        index()["weights"]["file_sha256"] == hashlib.sha256(Path("w.pth").read_bytes()).hexdigest()
-    )
-    write_frames([(9, 9)])
-    assert "other frames" in cli.refusal(command)
-    torch.save({"flow": torch.zeros(2)}, "w.pth")
-    assert "other weights" in cli.refusal(command)
-
-
 def test_a_warm_start_is_reset_at_a_cut(cli, ruler):
     frames = [picture(*place) for place in PLACES[:3]]
     frames += [255 - picture(x, 0) for x in (0, 1, 2)]
@@ -354,25 +159,6 @@ def test_what_cannot_fit_is_refused_before_any_work(cli, ruler, monkeypatch):
     monkeypatch.setattr(Folder, "free_bytes", lambda self: 20_000)
     assert "has 20 kB free" in cli.refusal("flow", clip(), FLOW)
     assert not ruler and not contents("out")
-
-
-def test_other_people_s_files_are_never_touched(cli):
-    write_frames(PLACES)
-    write_frame("out/flow/truth.png")
-    assert "it holds flow, which is not from" in cli.refusal("flow frames", FLOW, "--overwrite")
-    shutil.rmtree("out")
-    cli("flow frames", FLOW, "--warped")
-    assert "would mix with" in cli.refusal("flow out/warped", FLOW, "--overwrite")
-    write_frame("out/occlusion/0.png")
-    assert "it holds occlusion" in cli.refusal("flow frames", FLOW, "--occlusion")
-    sound = Path("out/index.json").read_text()
-    Path("out/index.json").write_text(sound.replace('"name": "0"', '"name": "../../frames/0"'))
-    assert "is damaged" in cli.refusal("flow frames", FLOW, "--overwrite")
-    Path("out/index.json").write_text(sound)
-    with FileLock("out/.lock"):
-        assert "another job" in cli.refusal("flow frames", FLOW)
-    Path("out/index.json").write_text(json.dumps(index() | {"format": 2}))
-    assert "upgrade" in cli.refusal("flow frames", FLOW)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from runner_flow.conversion import convert
 from runner_flow.datasets import DATASETS, FlowPairs, Video
 from runner_flow.estimator import FlowEstimator as FlowEstimator
 from runner_flow.estimator import estimate_flow as estimate_flow
-from runner_flow.losses import L1Loss, L2Loss, MultiScale, SequenceLoss
+from runner_flow.losses import L1Loss, L2Loss, MultiScale, RobustLoss, SequenceLoss
 from runner_flow.metrics import METRICS
 from runner_flow.models import MODELS
 from runner_flow.photometric import PhotometricLoss
@@ -25,7 +25,8 @@ for _model in MODELS:
 for _loss in (L1Loss, L2Loss, MultiScale, SequenceLoss):
     runner.register(_loss, kind="loss")
 # A name that people's plugins may have taken before it was built in has to give way to theirs.
-runner.register(PhotometricLoss, kind="loss", task="flow", yields=True)
+for _newer in (PhotometricLoss, RobustLoss):
+    runner.register(_newer, kind="loss", task="flow", yields=True)
 for _dataset in DATASETS:
     runner.register(_dataset, kind="dataset", task="flow", yields=_dataset in (FlowPairs, Video))
 for _command in (flow, convert):

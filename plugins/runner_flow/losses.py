@@ -1,6 +1,7 @@
 """Flow losses. Each gives its own value, then `EPE`, averaged per image over the valid pixels."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Annotated, Literal
 
 import torch
@@ -12,6 +13,8 @@ from runner_flow.ops import length
 from runner_flow.predictions import Predictions, final_flow
 
 Output = Tensor | Sequence[Tensor]
+#: In pixels. Below this an error's power is rounded off, or its slope would have no bound.
+_NEGLIGIBLE = 0.1
 
 
 def _absolute(error: Tensor) -> Tensor:
@@ -150,6 +153,46 @@ class SequenceLoss(nn.Module):
         terms = [self.gamma**n * (counted * (f - target).abs()).mean() for n, f in enumerate(flows)]
         epe = _mean_error("L2", flows[0].detach(), target, weight)
         return {"Sequence": torch.stack(terms).sum(), "EPE": epe}
+
+
+class RobustLoss(nn.Module):
+    """A power of the end-point error, for every prediction at its own size.
+
+    A coarse prediction is held to the true flow at the middle of each cell. A cell's mean would be
+    the motion of nothing where two objects meet.
+
+    Args:
+        power: Below 1, small errors count for more beside those that cannot be helped.
+        gamma: What each prediction weighs, as a share of the next.
+    """
+
+    reads_all_predictions = True
+
+    def __init__(
+        self,
+        power: Annotated[float, between(0.1, 2)] = 0.7,
+        gamma: Annotated[float, between(0, 1)] = 0.8,
+    ) -> None:
+        super().__init__()
+        self.power, self.gamma = power, gamma
+
+    def forward(
+        self, output: Output, target: Tensor, valid: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        given = Predictions([output]) if isinstance(output, Tensor) else Predictions.of(output)
+        weight = _weight_of(valid, target)
+        with torch.no_grad():
+            epe = _mean_error("L2", final_flow(given, like=target), target, weight)
+        whole = given.padding.add_zeros(torch.cat([target, weight], dim=1))
+        terms = []
+        for size, run in groupby(enumerate(given), key=lambda numbered: numbered[1].shape[-2:]):
+            truth, known = F.interpolate(whole, size, mode="nearest-exact").split([2, 1], dim=1)
+            numbers, flows = zip(*((n, flow * given.units[n]) for n, flow in run), strict=True)
+            squares = (torch.stack(flows) - truth).square().sum(2, keepdim=True)
+            errors = (squares + _NEGLIGIBLE**2) ** (self.power / 2) - _NEGLIGIBLE**self.power
+            means = (errors * known).mean((1, 2, 3, 4)) / known.mean().clamp_min(1e-12)
+            terms += [self.gamma**n * mean for n, mean in zip(numbers, means, strict=True)]
+        return {"Robust": torch.stack(terms).sum(), "EPE": epe}
 
 
 def _weight_of(valid: Tensor | None, target: Tensor) -> Tensor:

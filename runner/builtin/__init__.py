@@ -7,6 +7,7 @@ from torch.nn.modules.loss import _Loss
 from torch.optim import lr_scheduler
 
 from runner.builtin.bias_warmup import BiasWarmup
+from runner.builtin.conv_muon import ConvMuon
 from runner.builtin.cyclical import Cyclical
 from runner.builtin.ema import EMA
 from runner.builtin.generic import GenericTask
@@ -21,6 +22,7 @@ for _kind, _module, _base in (
     for _name, _member in inspect.getmembers(_module, inspect.isclass):
         if issubclass(_member, _base) and _member is not _base and not _name.startswith("_"):
             add(Component(_kind, _name, _member, _module.__name__))
+register(ConvMuon, yields=True)
 register(WarmupCosine)
 register(Cyclical, yields=True)
 register(BiasWarmup, yields=True)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from runner.components.signature import optional_method
 from runner.config.config import Config
 from runner.config.slots import Slot
 from runner.engine.batching import Batching, Picks
@@ -42,6 +43,8 @@ class Feed:
         self._plan = _Plan()
         self._closed = multiprocessing.RawValue(ctypes.c_bool, False)
         cores = max(usable_cores() // devices.world.local_size, 1)
+        offer = optional_method(dataset, "batch_maker", 1) if phase == "training" else None
+        self._make_batch = offer(devices.main) if offer else None
         workers = min(options.number_workers, cores, self.batching.steps())
         self._loader: DataLoader[Any] | None = DataLoader(
             self._fetcher,
@@ -64,6 +67,8 @@ class Feed:
             members = [*members_of(self.dataset).values()]
             weights = self._task.sampling_weights(members, feedback or {})
         self._plan.picks = partial(self.batching.picks, seed, epoch, skip, weights)
+        if self._make_batch:
+            return map(self._made, self._plan)
         if self._device.type == "cuda":
             return _prefetched(self._fetched(), self._device)
         return ([batch.to(self._device) for batch in step] for step in self._fetched())
@@ -82,6 +87,16 @@ class Feed:
     def close(self) -> None:
         self._closed.value = True
         self._loader = None  # which ends its workers
+
+    def _made(self, picks: Picks) -> list[Batch]:
+        """By the dataset itself and on the device, so that no worker ever starts."""
+        assert self._make_batch
+        batches = []
+        for start in range(0, len(picks), self.batching.per_call):
+            indices, seeds = map(list, zip(*picks[start:][: self.batching.per_call], strict=True))
+            made = self._make_batch(indices, seeds)
+            batches.append(Batch(made.inputs, made.target, made.extras, indices).to(self._device))
+        return batches
 
     def _fetched(self) -> Iterator[list[Batch]]:
         assert self._loader is not None

@@ -1,13 +1,15 @@
 """A small coarse-to-fine model in which matching does most of the work, so that it learns fast."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner import between
+from runner_flow.models.tinyflow_full import FullDesign
 from runner_flow.ops import correlate, warp
+from runner_flow.ops.matching import unit_length
 from runner_flow.predictions import Predictions
 
 _FINEST_STRIDE = 4
@@ -34,11 +36,19 @@ class TinyFlow(nn.Module):
         rgb_max: What colours are divided by.
     """
 
-    def __init__(self, levels: Annotated[int, between(1, 7)] = 4, rgb_max: float = 255.0) -> None:
+    def __init__(
+        self,
+        levels: Annotated[int, between(1, 7)] = 4,
+        rgb_max: float = 255.0,
+        design: Literal["basic", "full"] = "basic",
+    ) -> None:
         super().__init__()
         self.levels = levels
         self.rgb_max = rgb_max
         self.size_multiple = _FINEST_STRIDE * 2 ** (levels - 1)
+        self.full = FullDesign() if design == "full" else None
+        if self.full:
+            return
         self.encoder = nn.Sequential(
             _conv(3, 16, stride=2),
             _conv(16, 32, stride=2),
@@ -59,6 +69,9 @@ class TinyFlow(nn.Module):
         )
 
     def forward(self, frames: Tensor) -> Tensor | Predictions:
+        if self.full:
+            predictions = self.full(frames, None)
+            return predictions if self.training else predictions[0]
         centred = frames - frames.mean(dim=(2, 3, 4), keepdim=True)
         pyramid = [torch.cat((centred * (4 / self.rgb_max)).unbind(2))]  # both frames, one batch
         while len(pyramid) < self.levels:
@@ -79,8 +92,8 @@ class TinyFlow(nn.Module):
         return predictions if self.training else predictions.final(*frames.shape[-2:])
 
     def _refine(self, flow: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        here = _unit_length(first[:, :_FEATURES])
-        there = _unit_length(warp(second[:, :_FEATURES], flow.detach()))
+        here = unit_length(first[:, :_FEATURES])
+        there = unit_length(warp(second[:, :_FEATURES], flow.detach()))
         similarity = correlate(here, there, _RADIUS) * _FEATURES  # cosines
         # Neighbours mostly move alike, so their votes are pooled before the best shift is taken.
         pooled = F.avg_pool2d(F.pad(similarity, (1, 1, 1, 1)), 3, stride=1)
@@ -94,7 +107,3 @@ class TinyFlow(nn.Module):
         evidence = torch.cat([similarity, first[:, _FEATURES:], shift, relief, confidence], dim=1)
         correction, trust = self.refiner(evidence).split([2, 1], dim=1)
         return flow + correction + trust.sigmoid() * shift
-
-
-def _unit_length(features: Tensor) -> Tensor:
-    return features * (features.square().sum(dim=1, keepdim=True) + 1e-4).rsqrt()

@@ -1,0 +1,67 @@
+"""TinyFlow's full design: as much accuracy as fits into a tenth of RAFTSmall's time on a CPU."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runner_flow.models.tinyflow_parts import Polisher, Searcher, blend, layer
+from runner_flow.ops.shortcuts import joined
+from runner_flow.predictions import Predictions
+
+
+class FullDesign(nn.Module):
+    """It searches at stride 16 and on `levels` − 3 coarser levels, and polishes at stride 8."""
+
+    def __init__(self, levels: int = 4, rgb_max: float = 255.0, passes=(3, 2, 2), depth=(3, 2), fine=48, coarse=80, deep=True) -> None:
+        super().__init__()
+        self.levels, self.rgb_max, self.passes = levels, rgb_max, passes
+        self.to_4 = nn.Sequential(layer(3, 16, halves=True), layer(16, 32, halves=True), *[layer(32, 32)] * deep)
+        self.to_8 = nn.Sequential(layer(32, fine, halves=True), layer(fine, fine))
+        self.to_16 = nn.Sequential(layer(fine, coarse, halves=True), layer(coarse, coarse))
+        self.coarser = nn.Sequential(layer(coarse, coarse, halves=True), layer(coarse, coarse))
+        self.searcher = Searcher(coarse, (1, 2, 4)[: depth[0]])
+        self.polisher = Polisher(fine, coarse, (1, 2, 4)[: depth[1]])
+        self.edges = layer(32, 32, halves=True)
+        self.shares = nn.Conv2d(fine + 32, 9 * 4**2, 1)
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, frames: Tensor, start: Tensor | None) -> Predictions:
+        pairs = frames.shape[0]
+        pictures, grey = self._standardised(frames)
+        at_4 = self.to_4(pictures)
+        pyramid = [self.to_8(at_4)]
+        pyramid.append(self.to_16(pyramid[0]))
+        while len(pyramid) < self.levels - 1:
+            pyramid.append(self.coarser(pyramid[-1]))
+
+        flows: list[Tensor] = []
+        strides: list[int] = []
+        state = None
+        for height, features in reversed([*enumerate(pyramid)]):
+            refiner, stride = self.searcher if height else self.polisher, 8 * 2**height
+            if state is not None:
+                flow, state = refiner.inherit(flows[-1], state)
+                flows.append(flow)
+            elif start is not None:
+                flow = F.avg_pool2d(start.float(), stride) / stride
+            else:
+                flow = grey.new_zeros(pairs, 2, *features.shape[-2:])
+            found, state = refiner(features, flow, state, self.passes[max(2 - height, 0)], grey)
+            flows += found
+            strides += [stride] * (len(flows) - len(strides))
+        assert state is not None
+        halved = blend(8 * flows[-1], self.shares(joined(state, self.edges(at_4[:pairs]))))
+        whole = F.interpolate(halved, scale_factor=2, mode="bilinear")
+        return Predictions([whole, *flows[::-1]], [1, *strides[::-1]])
+
+    def _standardised(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """Both frames as one batch, without the pair's brightness and contrast; and grey, halved."""
+        some = frames[..., ::8, ::8].float()
+        mean = some.mean((2, 3, 4), keepdim=True)
+        variance = (some - mean).square().mean((1, 2, 3, 4), keepdim=True)
+        gain = (variance + (self.rgb_max / 50) ** 2).rsqrt()
+        red, green, blue = (frames - mean).mul_(gain).permute(1, 2, 0, 3, 4).unbind()
+        pictures = torch.stack([red, green, blue], -1).flatten(0, 1).permute(0, 3, 1, 2)
+        rows = (red + green + blue).flatten(0, 1)[:, None]
+        rows = rows[:, :, ::2] + rows[:, :, 1::2]
+        return pictures.to(frames.dtype), (rows[..., ::2] + rows[..., 1::2]) / 12

@@ -44,7 +44,7 @@ setup(
     ],
     package_dir={"runner": "runner"}
     | {package: f"plugins/{package}" for package in PLUGINS.values()},
-    package_data={"": ["py.typed", "recipes/*", "*.txt", "*.cfg"]},
+    package_data={"": ["py.typed", "recipes/*", "weights/*.pth", "*.txt", "*.cfg"]},
     install_requires=[
         "torch>=2.6,<3",
         "numpy>=1.26",

@@ -28,7 +28,8 @@ class Pretrained:
     """One entry of a model's class attribute `pretrained`, a dict whose first is the default.
 
     Args:
-        url: Where the file is; on Hugging Face, hf://OWNER/MODEL/FILE.
+        url: Where the file is; on Hugging Face, hf://OWNER/MODEL/FILE. A Path is a file that
+            comes with the model's package, and is read where it is.
         sha256: Its checksum, or at least the first eight hex digits of that. It may be empty for
             a file on Hugging Face.
         licence: A line that is shown whenever the weights are used.
@@ -37,7 +38,7 @@ class Pretrained:
         facts: The task's, such as their classes.
     """
 
-    url: str
+    url: str | Path
     sha256: str
     licence: str
     trained_on: tuple[str, ...] = ()
@@ -50,16 +51,21 @@ class Pretrained:
 
     @property
     def is_on_hub(self) -> bool:
-        return self.url.startswith(_HUB)
+        return str(self.url).startswith(_HUB)
 
     @property
     def path(self) -> Path:
         """In torch.hub's cache, where another library may have put it already."""
+        if isinstance(self.url, Path):
+            return self.url
         return Path(torch.hub.get_dir(), "checkpoints", PurePosixPath(urlsplit(self.url).path).name)
 
 
 def fetch(weights: Pretrained) -> Path:
-    path = _from_hub(weights.url) if weights.is_on_hub else weights.path
+    path = _from_hub(str(weights.url)) if weights.is_on_hub else weights.path
+    is_packaged = isinstance(weights.url, Path)
+    if is_packaged and not path.is_file():
+        raise UserError(f"{path} is missing; install its package again")
     if not path.exists():
         with writing_to(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +75,8 @@ def fetch(weights: Pretrained) -> Path:
     with writing_to(path), path.open("rb") as file:
         checksum = hashlib.file_digest(file, "sha256").hexdigest()
     if not checksum.startswith(weights.sha256.lower()):
-        raise UserError(f"{path} has the wrong checksum; delete it, and it is downloaded again")
+        cure = "install its package again" if is_packaged else "delete it, and it is downloaded again"
+        raise UserError(f"{path} has the wrong checksum; {cure}")
     return path
 
 
@@ -91,7 +98,7 @@ def _download(weights: Pretrained) -> None:
     notice(f"Downloading {weights.url}")
     with write_whole(weights.path) as file:
         try:
-            checksum = _copy(weights.url, file)
+            checksum = _copy(str(weights.url), file)
             cause = "" if checksum.startswith(weights.sha256.lower()) else "the checksum is wrong"
         except (OSError, http.client.HTTPException) as error:
             cause = str(getattr(error, "reason", None) or error)

@@ -10,9 +10,9 @@ import torch
 
 from runner import UserError, load_predictor
 from runner_flow.formats.arrays import as_frame
+from runner_flow.models import RAFTSmall
 from runner_flow.task import FlowTask
 
-_USUAL_MODEL = "RAFTSmall"
 _TELLING_THE_MODEL = ("model", "weights", "resume", "config")
 
 
@@ -26,7 +26,7 @@ class FlowEstimator:
 
     def __init__(self, *, quiet: bool = True, **flags: Any) -> None:
         if not any(flag in flags for flag in _TELLING_THE_MODEL):
-            flags["model"] = _USUAL_MODEL
+            flags["model"] = _usual_model(flags)
         self.predictor = load_predictor(quiet=quiet, **flags)
         task = self.predictor.task
         if not isinstance(task, FlowTask):
@@ -68,6 +68,13 @@ class FlowEstimator:
         inputs = frames if start is None else (frames, torch.from_numpy(start)[None])
         flow: np.ndarray = self.predictor(inputs)[0].contiguous().numpy()
         return flow
+
+
+def _usual_model(flags: dict[str, Any]) -> str:
+    """TinyFlow, unless the flags can only be meant for RAFTSmall."""
+    names_theirs = flags.get("pretrained_name") in [*RAFTSmall.pretrained]
+    is_raft = names_theirs or "model_iterations" in flags or "part_weights" in flags
+    return "RAFTSmall" if is_raft else "TinyFlow"
 
 
 def estimate_flow(first: Any, second: Any, white: float | None = None, **flags: Any) -> np.ndarray:

@@ -69,7 +69,8 @@ class CheckpointOptions:
         resume: A checkpoint, or a run's folder, to go on from; alone, the latest in --save or
             --upload. It brings its settings along; flags win over them.
         weights: A checkpoint, or a run's folder, to take only the model and its weights from.
-        pretrained: Start from the model's published weights, which are downloaded once.
+        pretrained: Start from the model's published weights. Those that do not come with it are
+            downloaded once.
         pretrained_name: Which of them, if it has several. This implies --pretrained.
         part_weights: Checkpoints for parts of the model: PART=FILE for the submodule PART, or
             FILE for the tensors of the same names. May be repeated.

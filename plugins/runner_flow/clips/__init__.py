@@ -45,9 +45,10 @@ def flow(
         source: A video, a folder of frames, or the first picture.
         frames: The pictures that follow it.
         output: The folder to write. By default work/<the source's name>-flow.
-        model: By default the one in --weights, or else RAFTSmall. Without --weights its published
-            ones are downloaded. It takes a run's flags for the model, its weights and the
-            hardware: --model_iterations, --pretrained_name, --devices, --fp16 and so on.
+        model: By default the one in --weights, or else TinyFlow, which is quick and needs no
+            download. For the best accuracy take RAFT; RAFTSmall lies between. Their weights are
+            downloaded once. It takes a run's flags for the model, its weights and the hardware:
+            --model_levels, --pretrained_name, --devices, --fp16 and so on.
         weights: A checkpoint, or a run's folder.
         inference_scale: Resize frames by this factor for the model; 0.5 is about four times as
             fast. The flow still has the frames' size, and is in their pixels.
@@ -60,7 +61,7 @@ def flow(
         backward: Also write the flow from frame 2 to frame 1.
         occlusion: Also write a mask that is white where frame 2 does not show frame 1.
         warped: Also write frame 2 pulled back by the flow, which should look like frame 1.
-        warm_start: Start RAFT from the last pair's flow, except at a scene cut.
+        warm_start: Start RAFT or TinyFlow from the last pair's flow, except at a scene cut.
         max_flow: The motion in pixels that gets full colour. By default the clip's own.
         fps: The rate of a series of pictures, for the index's times and for the video.
         no_pictures: Write no picture for each pair.
@@ -90,7 +91,7 @@ def flow(
     estimator = FlowEstimator(quiet=False, **flags)
     if warm_start and not estimator.can_start_warm:
         used = estimator.predictor.settings["model"]
-        raise UserError(f"--warm_start: {used} takes no first guess; RAFT and RAFTSmall do")
+        raise UserError(f"--warm_start: {used} takes no first guess; RAFT and TinyFlow do")
 
     job = Job(clip, numbers, estimator, folder, kinds, warm_start)
     outputs = [*kinds, *views, *["legend"] * bool(views)]

@@ -24,6 +24,8 @@ def recognise_model(weights: Mapping[str, Tensor]) -> Choice | None:
             return Choice(name, {"batchNorm": any("running_mean" in key for key in weights)})
     if "match_sharpness" in weights:
         return Choice("TinyFlow")
+    if "full.searcher.far_sharpness" in weights:
+        return Choice("TinyFlow", {"design": "full"})
     names = under_our_names(weights)
     if "fnet.conv1.weight" in names and "update_block.flow_head.conv1.weight" in names:
         return Choice("RAFT" if "update_block.mask.0.weight" in names else "RAFTSmall")

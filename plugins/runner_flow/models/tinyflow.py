@@ -46,8 +46,9 @@ class TinyFlow(nn.Module):
         self.levels = levels
         self.rgb_max = rgb_max
         self.size_multiple = _FINEST_STRIDE * 2 ** (levels - 1)
-        self.full = FullDesign() if design == "full" else None
+        self.full = FullDesign(levels, rgb_max) if design == "full" else None
         if self.full:
+            self.size_multiple = max(self.size_multiple, 16)
             return
         self.encoder = nn.Sequential(
             _conv(3, 16, stride=2),
@@ -68,9 +69,9 @@ class TinyFlow(nn.Module):
             correction,
         )
 
-    def forward(self, frames: Tensor) -> Tensor | Predictions:
+    def forward(self, frames: Tensor, start: Tensor | None = None) -> Tensor | Predictions:
         if self.full:
-            predictions = self.full(frames, None)
+            predictions = self.full(frames, start)
             return predictions if self.training else predictions[0]
         centred = frames - frames.mean(dim=(2, 3, 4), keepdim=True)
         pyramid = [torch.cat((centred * (4 / self.rgb_max)).unbind(2))]  # both frames, one batch
@@ -83,6 +84,8 @@ class TinyFlow(nn.Module):
             features = self.encoder(images.contiguous(memory_format=torch.channels_last))
             if flows:
                 flow = 2 * F.interpolate(flows[-1], scale_factor=2, mode="bilinear")
+            elif start is not None:
+                flow = F.avg_pool2d(start, self.size_multiple) / self.size_multiple
             else:
                 flow = features.new_zeros(pairs, 2, *features.shape[-2:])
             flows.append(self._refine(flow, features[:pairs], features[pairs:]))

@@ -76,7 +76,9 @@ class Refiner(nn.Module):
             flow = flow.detach()
             with _in_fp32(flow):
                 similarity = self.window(level.here, level.seen_along(flow))
-                shift = self.window.mean_shift(similarity * self.sharpness.float().exp())
+                # Neighbours mostly move alike, so they vote too.
+                votes = F.avg_pool2d(similarity, 3, 1, 1)
+                shift = self.window.mean_shift(votes * self.sharpness.float().exp())
                 smoothing = F.avg_pool2d(flow, 5, 1, 2, count_include_pad=False) - flow
                 moves, hints = self.propose(level, survey, flow, smoothing)
                 usual = _bounded(torch.cat([smoothing, flow, level.overshoot(flow)], 1))

@@ -8,7 +8,7 @@ _BLOCK = 8
 
 
 def unit_length(features: Tensor) -> Tensor:
-    return features * (features.square().sum(dim=1, keepdim=True) + 1e-4).rsqrt()
+    return features * (features.square().sum(dim=-3, keepdim=True) + 1e-4).rsqrt()
 
 
 class Window(nn.Module):
@@ -51,7 +51,10 @@ class Level:
     """Both frames' features at one stride, given as one batch. Flow is in its cells."""
 
     def __init__(self, features: Tensor) -> None:
-        self.here, there = unit_length(features).unflatten(0, (2, -1))
+        features = features.unflatten(0, (2, -1))
+        # What all cells have in common would only make them look alike.
+        centred = features - features[..., ::2, ::2].mean((0, 3, 4), keepdim=True)
+        self.here, there = unit_length(centred)
         # grid_sample wants each channel in one piece, and matrix products each cell.
         self._there, self._here_by_channel = there.contiguous(), self.here.contiguous()
         self._there_by_cell = there

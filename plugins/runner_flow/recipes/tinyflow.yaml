@@ -10,7 +10,7 @@ validation_dataset: {<<: *scenes, length: 128, size: [320, 448]}
 crop_size: [320, 448]
 batch_size: 32
 loss: {class: RobustLoss, gamma: 0.85}
-optimizer: {class: ConvMuon, lr: 2e-3, weight_decay: 0.03}
+optimizer: {class: ConvMuon, lr: 3e-3, weight_decay: 0.1}
 no_bias_decay: true
 scheduler: {class: WarmupCosine, warmup: 0.02}
 gradient_clip: 1

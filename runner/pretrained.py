@@ -75,7 +75,9 @@ def fetch(weights: Pretrained) -> Path:
     with writing_to(path), path.open("rb") as file:
         checksum = hashlib.file_digest(file, "sha256").hexdigest()
     if not checksum.startswith(weights.sha256.lower()):
-        cure = "install its package again" if is_packaged else "delete it, and it is downloaded again"
+        cure = (
+            "install its package again" if is_packaged else "delete it, and it is downloaded again"
+        )
         raise UserError(f"{path} has the wrong checksum; {cure}")
     return path
 

@@ -62,7 +62,9 @@ class ConvMuon(Optimizer):
         return [self.state[each][name] for each in weights]
 
     def _muon(self, weights: list[Any], rate: float, momentum: float) -> None:
-        ahead = torch._foreach_lerp([w.grad for w in weights], self._kept(weights, "mean"), momentum)
+        ahead = torch._foreach_lerp(
+            [w.grad for w in weights], self._kept(weights, "mean"), momentum
+        )
         matrices = [each.flatten(1) for each in ahead]
         for weight, update in zip(weights, orthogonalised(matrices), strict=True):
             size = _USUAL_UPDATE * max(update.shape) ** 0.5

@@ -7,6 +7,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import torch
@@ -132,3 +133,19 @@ def test_a_published_file_is_known_by_its_name(cli):
         "--model_iterations 1 --total_steps 1 --crop_size 8 8 -b 1 -nw 0 --skip_validation",
     )
     assert "FlyingThings3D/train, behind" in cli("inspect work").out
+
+
+def test_a_file_in_the_package_is_read_where_it_is_and_checked(cli, register, server):
+    class Packaged(Constant):
+        checksum = hashlib.sha256(FILES["/right.pth"]).hexdigest()
+        pretrained: ClassVar = {"own": runner.Pretrained(Path("own.pth"), checksum, "MIT")}
+
+    register("model", Packaged)
+    make_kitti()
+    flags = SCORE.replace("Published", "Packaged --pretrained")
+    assert "own.pth is missing; install its package again" in cli.refusal(flags)
+    Path("own.pth").write_bytes(FILES["/still.pth"])
+    assert "wrong checksum; install its package again" in cli.refusal(flags)
+    Path("own.pth").write_bytes(FILES["/right.pth"])
+    cli(flags)
+    assert result()["metrics"]["EPE"] == 0 and not Path("cache").exists()

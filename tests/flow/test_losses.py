@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from runner_flow.losses import L1Loss, L2Loss, MultiScale
+from runner_flow.losses import L1Loss, L2Loss, MultiScale, RobustLoss
 from runner_flow.padding import Padding
 from runner_flow.predictions import Predictions
 from runner_flow.task import FlowTask
@@ -60,3 +60,27 @@ def test_pointless_settings_warn_once(cli, register):
     assert screen.err.count("--loss_startScale, --loss_numScales and --loss_l_weight") == 1
     assert "the model makes only 2 scales" in cli(QUICK, "--loss MultiScale").err
     assert cli(QUICK, "--loss MultiScale --loss_numScales 2").err == ""
+
+
+def rounded_power(error, power=0.7):
+    return (error**2 + 0.01) ** (power / 2) - 0.1**power
+
+
+def test_the_robust_loss_weighs_each_prediction_in_its_own_units():
+    flows = [torch.zeros_like(TARGET), TARGET[..., :8, :8] / 16, torch.zeros(1, 2, 8, 8)]
+    values = RobustLoss(gamma=0.5)(Predictions(flows, units=(1, 8, 8)), TARGET)
+    assert values["Robust"] == pytest.approx(1.25 * rounded_power(10) + 0.5 * rounded_power(5))
+    assert values["EPE"] == pytest.approx(10)
+
+
+def test_the_robust_loss_holds_a_cell_to_its_middle_and_skips_padding_and_gaps():
+    target, valid = TARGET[..., :8, :16].clone(), torch.ones(1, 8, 16, dtype=torch.bool)
+    target[..., :3], target[..., 8:], valid[..., 8:] = 50, 99, False
+    exact = TARGET[..., :1, :3].clone()
+    exact[..., 0] = -7
+    flow = Predictions([exact.requires_grad_()], padding=Padding(left=8))
+    loss = RobustLoss()(flow, target, valid)["Robust"]
+    assert (
+        loss.item() == pytest.approx(0, abs=1e-6) and not torch.autograd.grad(loss, exact)[0].any()
+    )
+    assert RobustLoss()(flow, target, valid & False)["Robust"] == 0

@@ -52,7 +52,8 @@ def _goes_with(choice: Choice, is_trained_on: bool) -> Choice | None:
             return None
         return Choice(choice.name, {"root": given["root"], "split": "validation"})
     if name == "SyntheticFlow":
-        return Choice(choice.name, {key: given[key] for key in ("max_motion", "layers", "seed")})
+        alike = ("max_motion", "layers", "seed", "scenes", "textures")
+        return Choice(choice.name, {key: given[key] for key in alike if key in given})
     return None
 
 

@@ -12,10 +12,21 @@ from runner_flow.predictions import Predictions
 class FullDesign(nn.Module):
     """It searches at stride 16 and on `levels` − 3 coarser levels, and polishes at stride 8."""
 
-    def __init__(self, levels: int = 4, rgb_max: float = 255.0, passes=(2, 1, 3), depth=(3, 2), fine=48, coarse=80, deep=False) -> None:
+    def __init__(
+        self,
+        levels: int = 4,
+        rgb_max: float = 255.0,
+        passes=(2, 1, 3),
+        depth=(3, 2),
+        fine=48,
+        coarse=80,
+        deep=False,
+    ) -> None:
         super().__init__()
         self.levels, self.rgb_max, self.passes = levels, rgb_max, passes
-        self.to_4 = nn.Sequential(layer(3, 16, halves=True), layer(16, 32, halves=True), *[layer(32, 32)] * deep)
+        self.to_4 = nn.Sequential(
+            layer(3, 16, halves=True), layer(16, 32, halves=True), *[layer(32, 32)] * deep
+        )
         self.to_8 = nn.Sequential(layer(32, fine, halves=True), layer(fine, fine))
         self.to_16 = nn.Sequential(layer(fine, coarse, halves=True), layer(coarse, coarse))
         self.coarser = nn.Sequential(layer(coarse, coarse, halves=True), layer(coarse, coarse))

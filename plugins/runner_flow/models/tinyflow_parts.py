@@ -38,7 +38,9 @@ def blend(flow: Tensor, shares: Tensor) -> Tensor:
 class Refiner(nn.Module):
     """Takes a level's flow through some passes, with a state that goes on to the next level."""
 
-    def __init__(self, width: int, above: int, dilations: tuple[int, ...], hints: int, choices: int):
+    def __init__(
+        self, width: int, above: int, dilations: tuple[int, ...], hints: int, choices: int
+    ):
         super().__init__()
         self.describe = nn.Conv2d(width, _MATCHED, 1)
         self.context = nn.Conv2d(width, width, 1)
@@ -83,12 +85,17 @@ class Refiner(nn.Module):
                 moves, hints = self.propose(level, survey, flow, smoothing)
                 usual = _bounded(torch.cat([smoothing, flow, level.overshoot(flow)], 1))
             hints = torch.cat([usual, shift, hints], 1)
-            evidence = (each.to(state.dtype, memory_format=torch.channels_last) for each in (2 * similarity, hints))
+            evidence = (
+                each.to(state.dtype, memory_format=torch.channels_last)
+                for each in (2 * similarity, hints)
+            )
             state = self.read(joined(state.tanh(), *evidence)) + context
             state = F.leaky_relu(state, 0.1, inplace=True)
             for each in self.think:
                 state = state + each(state)
-            correction, trust, choice = self.decide(state).float().contiguous().tensor_split([2, 4], 1)
+            correction, trust, choice = (
+                self.decide(state).float().contiguous().tensor_split([2, 4], 1)
+            )
             step = (trust.sigmoid()[:, :, None] * torch.stack([shift, smoothing], 1)).sum(1)
             flow = flow + self.combine(step, moves, choice) + correction / 4
             flows.append(flow)
@@ -98,7 +105,9 @@ class Refiner(nn.Module):
         """What is worked out once for all passes."""
         raise NotImplementedError
 
-    def propose(self, level: Level, survey: Any, flow: Tensor, smoothing: Tensor) -> tuple[Tensor, Tensor]:
+    def propose(
+        self, level: Level, survey: Any, flow: Tensor, smoothing: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """B×K×2×h×w further moves, and hints of their worth."""
         raise NotImplementedError
 
@@ -117,7 +126,9 @@ class Searcher(Refiner):
     def survey(self, level: Level, grey: Tensor) -> tuple[Tensor, Tensor]:
         return level.best_match(self.far_sharpness.float().exp())
 
-    def propose(self, level: Level, survey: Any, flow: Tensor, smoothing: Tensor) -> tuple[Tensor, Tensor]:
+    def propose(
+        self, level: Level, survey: Any, flow: Tensor, smoothing: Tensor
+    ) -> tuple[Tensor, Tensor]:
         match, doubt = survey
         offers = torch.stack([*_shifted(flow, _NEIGHBOURS, _REACH), match], 1)
         moves = offers - flow[:, None]
@@ -138,7 +149,9 @@ class Polisher(Refiner):
     def survey(self, level: Level, grey: Tensor) -> Patches:
         return Patches(*grey.unflatten(0, (2, -1)))
 
-    def propose(self, level: Level, survey: Any, flow: Tensor, smoothing: Tensor) -> tuple[Tensor, Tensor]:
+    def propose(
+        self, level: Level, survey: Any, flow: Tensor, smoothing: Tensor
+    ) -> tuple[Tensor, Tensor]:
         steps, worth = survey.steps(flow, level.in_grid_units(flow))
         hints = _bounded(torch.cat([8 * steps, 8 * smoothing, worth], 1))
         return steps.clamp(-0.5, 0.5).unflatten(1, (2, 2)), hints

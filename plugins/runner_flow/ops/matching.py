@@ -35,7 +35,11 @@ class Window(nn.Module):
         own = F.pad(own, (0, 0, 0, beside, 0, below)) if below or beside else own
         own = own.unflatten(2, (-1, _BLOCK)).unflatten(1, (-1, _BLOCK)).transpose(2, 3)
         margins = (0, 0, radius, radius + beside, radius, radius + below)
-        near = F.pad(second.permute(0, 2, 3, 1), margins).unfold(1, side, _BLOCK).unfold(2, side, _BLOCK)
+        near = (
+            F.pad(second.permute(0, 2, 3, 1), margins)
+            .unfold(1, side, _BLOCK)
+            .unfold(2, side, _BLOCK)
+        )
         products = own.flatten(3, 4) @ near.permute(0, 1, 2, 4, 5, 3).flatten(3, 4).mT
         windows = products.gather(-1, self.picks.expand(*products.shape[:3], -1, -1))
         cells = windows.unflatten(3, (_BLOCK, _BLOCK)).transpose(2, 3).flatten(3, 4).flatten(1, 2)

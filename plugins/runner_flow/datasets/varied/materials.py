@@ -103,7 +103,9 @@ def _outline(rng: np.random.Generator) -> np.ndarray:
         pen.polygon(pixels(_body(rng) * (1 if kind < 0.55 else rng.uniform(0.3, 0.7))), 255)
     for _ in range(rng.integers(2, 9) if kind >= 0.55 else 0):
         turns = rng.uniform(0, math.tau) + rng.normal(0, 0.6, 3).cumsum()
-        steps = np.append(complex(*rng.normal(0, 0.2, 2)), rng.uniform(0.2, 0.5) * np.exp(1j * turns))
+        steps = np.append(
+            complex(*rng.normal(0, 0.2, 2)), rng.uniform(0.2, 0.5) * np.exp(1j * turns)
+        )
         pen.line(pixels(steps.cumsum()), 255, int(side * 2 ** rng.uniform(-6, -3)), "curve")
     for _ in range(rng.integers(1, 4) if rng.random() < 0.25 else 0):
         pen.polygon(pixels(_body(rng) * rng.uniform(0.1, 0.4) + complex(*rng.normal(0, 0.3, 2))), 0)

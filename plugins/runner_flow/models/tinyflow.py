@@ -25,16 +25,18 @@ def _conv(channels: int, width: int, stride: int = 1, dilation: int = 1) -> nn.S
 
 
 class TinyFlow(nn.Module):
-    """A coarse-to-fine model that is small enough to train on a laptop.
-
-    One encoder and one refiner serve every level of an image pyramid, so what is learnt on small
-    crops carries over to large frames and large motion.
+    """A small coarse-to-fine model. With --pretrained it gives real flow, and needs no download.
 
     Args:
-        levels: The pyramid's height. Each level doubles the longest motion that can be found,
+        levels: The pyramid's height, from stride 4. Each level doubles the reach of local matching,
             which is about 24 pixels with two.
         rgb_max: What colours are divided by.
+        design: The basic one learns in minutes on a laptop: one encoder and one refiner serve an
+            image pyramid. The full one also matches globally and to fractions of a pixel, and is
+            what --pretrained loads.
     """
+
+    design = "basic"
 
     def __init__(
         self,
@@ -46,8 +48,9 @@ class TinyFlow(nn.Module):
         self.levels = levels
         self.rgb_max = rgb_max
         self.size_multiple = _FINEST_STRIDE * 2 ** (levels - 1)
-        self.full = FullDesign(levels, rgb_max) if design == "full" else None
-        if self.full:
+        self.design = design
+        if design == "full":
+            self.full = FullDesign(levels, rgb_max)
             self.size_multiple = max(self.size_multiple, 16)
             return
         self.encoder = nn.Sequential(
@@ -70,8 +73,8 @@ class TinyFlow(nn.Module):
         )
 
     def forward(self, frames: Tensor, start: Tensor | None = None) -> Tensor | Predictions:
-        if self.full:
-            predictions = self.full(frames, start)
+        if self.design == "full":
+            predictions: Predictions = self.full(frames, start)
             return predictions if self.training else predictions[0]
         centred = frames - frames.mean(dim=(2, 3, 4), keepdim=True)
         pyramid = [torch.cat((centred * (4 / self.rgb_max)).unbind(2))]  # both frames, one batch

@@ -8,33 +8,29 @@ from runner_flow.models.tinyflow_parts import Polisher, Searcher, blend, layer
 from runner_flow.ops.shortcuts import joined
 from runner_flow.predictions import Predictions
 
+_FINE_WIDTH, _COARSE_WIDTH = 48, 80
+
 
 class FullDesign(nn.Module):
-    """It searches at stride 16 and on `levels` − 3 coarser levels, and polishes at stride 8."""
+    """It searches from the coarsest level down to stride 16, and polishes at stride 8.
 
-    def __init__(
-        self,
-        levels: int = 4,
-        rgb_max: float = 255.0,
-        passes=(2, 1, 3),
-        depth=(3, 2),
-        fine=48,
-        coarse=80,
-        deep=False,
-    ) -> None:
+    Both of those are always there, so fewer than three `levels` count as three.
+    """
+
+    #: At stride 8, at stride 16, and on each level above.
+    passes = (3, 1, 2)
+
+    def __init__(self, levels: int, rgb_max: float) -> None:
         super().__init__()
-        self.levels, self.rgb_max, self.passes = levels, rgb_max, passes
-        self.to_4 = nn.Sequential(
-            layer(3, 16, halves=True), layer(16, 32, halves=True), *[layer(32, 32)] * deep
-        )
-        self.to_8 = nn.Sequential(layer(32, fine, halves=True), layer(fine, fine))
-        self.to_16 = nn.Sequential(layer(fine, coarse, halves=True), layer(coarse, coarse))
-        self.coarser = nn.Sequential(layer(coarse, coarse, halves=True), layer(coarse, coarse))
-        self.searcher = Searcher(coarse, (1, 2, 4)[: depth[0]])
-        self.polisher = Polisher(fine, coarse, (1, 2, 4)[: depth[1]])
+        self.levels, self.rgb_max = levels, rgb_max
+        self.to_4 = nn.Sequential(layer(3, 16, halves=True), layer(16, 32, halves=True))
+        self.to_8 = _stage(32, _FINE_WIDTH)
+        self.to_16 = _stage(_FINE_WIDTH, _COARSE_WIDTH)
+        self.coarser = _stage(_COARSE_WIDTH, _COARSE_WIDTH)
+        self.searcher = Searcher(_COARSE_WIDTH)
+        self.polisher = Polisher(_FINE_WIDTH, _COARSE_WIDTH)
         self.edges = layer(32, 32, halves=True)
-        self.shares = nn.Conv2d(fine + 32, 9 * 4**2, 1)
-        self.to(memory_format=torch.channels_last)
+        self.shares = nn.Conv2d(_FINE_WIDTH + 32, 9 * 4**2, 1)
 
     def forward(self, frames: Tensor, start: Tensor | None) -> Predictions:
         pairs = frames.shape[0]
@@ -45,7 +41,7 @@ class FullDesign(nn.Module):
         while len(pyramid) < self.levels - 1:
             pyramid.append(self.coarser(pyramid[-1]))
 
-        flows: list[Tensor] = []
+        flows: list[Tensor] = []  # each in cells of its own level
         strides: list[int] = []
         state = None
         for height, features in reversed([*enumerate(pyramid)]):
@@ -57,7 +53,7 @@ class FullDesign(nn.Module):
                 flow = F.avg_pool2d(start.float(), stride) / stride
             else:
                 flow = grey.new_zeros(pairs, 2, *features.shape[-2:])
-            found, state = refiner(features, flow, state, self.passes[max(2 - height, 0)], grey)
+            found, state = refiner(features, flow, state, self.passes[min(height, 2)], grey)
             flows += found
             strides += [stride] * (len(flows) - len(strides))
         assert state is not None
@@ -66,7 +62,7 @@ class FullDesign(nn.Module):
         return Predictions([whole, *flows[::-1]], [1, *strides[::-1]])
 
     def _standardised(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """Both frames as one batch, without the pair's brightness and contrast; and grey, halved."""
+        """Both frames as one batch, at the usual brightness and contrast, and grey at half size."""
         some = frames[..., ::8, ::8].float()
         mean = some.mean((2, 3, 4), keepdim=True)
         variance = (some - mean).square().mean((1, 2, 3, 4), keepdim=True)
@@ -74,5 +70,9 @@ class FullDesign(nn.Module):
         red, green, blue = (frames - mean).mul_(gain).permute(1, 2, 0, 3, 4).unbind()
         pictures = torch.stack([red, green, blue], -1).flatten(0, 1).permute(0, 3, 1, 2)
         rows = (red + green + blue).flatten(0, 1)[:, None]
-        rows = rows[:, :, ::2] + rows[:, :, 1::2]
+        rows = rows[:, :, ::2] + rows[:, :, 1::2]  # quicker than avg_pool2d on one channel
         return pictures.to(frames.dtype), (rows[..., ::2] + rows[..., 1::2]) / 12
+
+
+def _stage(channels: int, width: int) -> nn.Sequential:
+    return nn.Sequential(layer(channels, width, halves=True), layer(width, width))

@@ -5,6 +5,7 @@ level. It and all matching are fp32, whatever the precision of the layers.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -36,11 +37,19 @@ def blend(flow: Tensor, shares: Tensor) -> Tensor:
 
 
 class Refiner(nn.Module):
-    """Takes a level's flow through some passes, with a state that goes on to the next level."""
+    """Takes a level's flow through some passes, with a state that goes on to the next level.
+
+    Args:
+        width: The channels of its features and its state.
+        above: Those of the state that it inherits.
+        dilations: One for each layer of a pass.
+        hints: How many channels of hints `propose` gives.
+        choices: How many channels `combine` takes.
+    """
 
     def __init__(
         self, width: int, above: int, dilations: tuple[int, ...], hints: int, choices: int
-    ):
+    ) -> None:
         super().__init__()
         self.describe = nn.Conv2d(width, _MATCHED, 1)
         self.context = nn.Conv2d(width, width, 1)
@@ -84,22 +93,21 @@ class Refiner(nn.Module):
                 smoothing = F.avg_pool2d(flow, 5, 1, 2, count_include_pad=False) - flow
                 moves, hints = self.propose(level, survey, flow, smoothing)
                 usual = _bounded(torch.cat([smoothing, flow, level.overshoot(flow)], 1))
-            hints = torch.cat([usual, shift, hints], 1)
-            evidence = (
-                each.to(state.dtype, memory_format=torch.channels_last)
-                for each in (2 * similarity, hints)
-            )
-            state = self.read(joined(state.tanh(), *evidence)) + context
-            state = F.leaky_relu(state, 0.1, inplace=True)
-            for each in self.think:
-                state = state + each(state)
-            correction, trust, choice = (
-                self.decide(state).float().contiguous().tensor_split([2, 4], 1)
-            )
+                hints = torch.cat([usual, shift, hints], 1)
+            state = self._next_state(state, context, 2 * similarity, hints)
+            decision = self.decide(state).float().contiguous()
+            correction, trust, choice = decision.tensor_split([2, 4], 1)
             step = (trust.sigmoid()[:, :, None] * torch.stack([shift, smoothing], 1)).sum(1)
             flow = flow + self.combine(step, moves, choice) + correction / 4
             flows.append(flow)
         return flows, state
+
+    def _next_state(self, state: Tensor, context: Tensor, *evidence: Tensor) -> Tensor:
+        alike = (each.to(state.dtype, memory_format=torch.channels_last) for each in evidence)
+        state = F.leaky_relu(self.read(joined(state.tanh(), *alike)) + context, 0.1, inplace=True)
+        for each in self.think:
+            state = state + each(state)
+        return state
 
     def survey(self, level: Level, grey: Tensor) -> Any:
         """What is worked out once for all passes."""
@@ -112,15 +120,16 @@ class Refiner(nn.Module):
         raise NotImplementedError
 
     def combine(self, step: Tensor, moves: Tensor, choice: Tensor) -> Tensor:
+        """The whole change of the flow, from the usual step and the moves."""
         raise NotImplementedError
 
 
 class Searcher(Refiner):
     """For the coarse levels. A cell may jump to a neighbour's flow, or to its best match of all."""
 
-    def __init__(self, width: int, dilations=(1, 2, 4)) -> None:
+    def __init__(self, width: int) -> None:
         offers = len(_NEIGHBOURS) + 1
-        super().__init__(width, width, dilations, hints=3 * offers + 1, choices=offers)
+        super().__init__(width, width, (1, 2, 4), hints=3 * offers + 1, choices=offers)
         self.far_sharpness = nn.Parameter(torch.tensor(3.5))
 
     def survey(self, level: Level, grey: Tensor) -> tuple[Tensor, Tensor]:
@@ -143,8 +152,8 @@ class Searcher(Refiner):
 class Polisher(Refiner):
     """For the finest level. It also looks at the pixels themselves."""
 
-    def __init__(self, width: int, above: int, dilations=(1, 2)) -> None:
-        super().__init__(width, above, dilations, hints=10, choices=2)
+    def __init__(self, width: int, above: int) -> None:
+        super().__init__(width, above, (1, 2), hints=10, choices=2)
 
     def survey(self, level: Level, grey: Tensor) -> Patches:
         return Patches(*grey.unflatten(0, (2, -1)))
@@ -165,7 +174,7 @@ def _in_fp32(flow: Tensor) -> torch.autocast:
     return torch.autocast(flow.device.type, enabled=False)
 
 
-def _shifted(flow: Tensor, shifts: Any, reach: int) -> list[Tensor]:
+def _shifted(flow: Tensor, shifts: Sequence[tuple[int, int]], reach: int) -> list[Tensor]:
     padded, (height, width) = F.pad(flow, (reach,) * 4, mode="replicate"), flow.shape[-2:]
     return [padded[..., reach + y :, reach + x :][..., :height, :width] for x, y in shifts]
 

@@ -88,7 +88,7 @@ class Level:
         return (self._sampled(flows) * self._here_by_channel[:, :, None]).sum(1)
 
     def best_match(self, sharpness: Tensor) -> tuple[Tensor, Tensor]:
-        """The flow to the soft argmax over all of frame 2, and how widely its candidates scatter."""
+        """The flow to the soft argmax over all of frame 2, and how widely its matches scatter."""
         channels, height, width = self.here.shape[1:]
         moments = torch.cat([self._places, self._places.square().sum(0, keepdim=True)])
         # With values as wide as the keys, attention never holds all pairs of cells at once.

@@ -122,9 +122,12 @@ class VideoFile:
         import av
 
         options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+        # Before PyAV 19, which has dropped this argument, a tag that is not UTF-8 is an error.
+        is_strict = int(av.__version__.partition(".")[0]) < 19
+        lenient: dict[str, Any] = {"metadata_errors": "ignore"} if is_strict else {}
         try:
             source = f"file:{self.path.absolute()}"
-            with av.open(source, container_options=options, metadata_errors="ignore") as container:
+            with av.open(source, container_options=options, **lenient) as container:
                 cover = av.stream.Disposition.attached_pic
                 streams = [s for s in container.streams.video if not s.disposition & cover]
                 if not streams or streams[0].codec_context is None:

@@ -83,3 +83,11 @@ def test_odd_sides_are_made_even():
     mp4.write_mp4(Path("a.mp4"), [(0, picture(size=(21, 33)))] * 3, 25)
     video = VideoFile(Path("a.mp4"))
     assert (video.size, video.length) == ((22, 34), 3)
+
+
+def test_a_tag_that_is_not_utf_8_is_no_obstacle():
+    path = write_video("clip.mp4", [picture(), picture(1)])
+    contents = path.read_bytes()
+    assert b"VideoHandler" in contents
+    path.write_bytes(contents.replace(b"VideoHandler", "Vidéo caméra".encode("latin-1")))
+    assert len([*VideoFile(path).frames(range(2))]) == 2

@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 WAITS = ("_local_scalar_dense", "lift_fresh", "nonzero", "masked_select", "equal", "is_nonzero")
 # Loading is the workers' work, and Adam keeps its count of steps on the CPU.
 ON_THE_CPU = ("torch/optim/", "torch/utils/data/")
-RUN = "-b 1 -nw 0 --crop_size 64 64 --total_steps 4 --skip_validation --no_checkpoints"
+RUN = "-b 1 -nw 0 --crop_size 64 64 --total_steps 4 --log_frequency 4 --skip_validation"
+RUN += " --no_checkpoints"
 FLOW = [
     "--model TinyFlow --model_levels 2 --loss MultiScale",
     "--model RAFTSmall --model_iterations 2 --gradient_clip 1 --accumulate 2 --callback2 EMA",

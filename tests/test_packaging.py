@@ -17,6 +17,6 @@ def test_the_wheel_holds_every_module_and_no_package_called_plugins():
     sources = [*ROOT.glob("runner/**/*.py"), *ROOT.glob("plugins/runner_*/**/*.py")]
     sources += ROOT.glob("plugins/runner_*/recipes/*")
     sources += [*ROOT.glob("plugins/runner_*/*.txt"), *ROOT.glob("plugins/runner_*/py.typed")]
-    sources += ROOT.glob("plugins/runner_*/**/*.cfg")
+    sources += [*ROOT.glob("plugins/runner_*/**/*.cfg"), *ROOT.glob("plugins/runner_*/weights/*")]
     expected = {path.relative_to(ROOT).as_posix().removeprefix("plugins/") for path in sources}
     assert packed == {*expected, "runner/py.typed"}

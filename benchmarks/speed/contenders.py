@@ -102,6 +102,16 @@ def torchvision_pair() -> Work:
     return work
 
 
+def opencv_pair() -> Work:
+    """DIS, with the preset "medium", on a shifted copy."""
+    import cv2
+
+    scene = (255 * pictures(SINTEL[0] + 4, SINTEL[1] + 8)).byte().numpy()
+    pair = scene[4:, 8:].copy(), scene[:-4, :-8].copy()
+    method = cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+    return lambda: method.calc(*pair, None)
+
+
 def runner_correlation() -> Work:
     from runner_flow.ops import correlate
 

@@ -9,6 +9,7 @@ import argparse
 import json
 import platform
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from typing import Any
 
 import torch
 
-from runner_flow.models import FlowNet2, RAFTSmall
+from runner_flow.models import FlowNet2, RAFTSmall, TinyFlow
 
 PEERS = ("torch==2.14.1", "torchvision==0.29.1", "ptlflow==0.4.2")
 VIDEO_WAYS = ("given_scale", "own_scale", "in_turn")
@@ -36,12 +37,14 @@ RACES = {
         "torchvision_pair",
         "ptlflow_pair raft_small",
     ),
+    "TinyFlow": ("runner_pair TinyFlow", "runner_pair RAFTSmall", "opencv_pair"),
+    "TinyFlow_library": ("library_pair TinyFlow", "library_pair RAFTSmall"),
     "picture": ("runner_picture colours", "runner_picture png"),
     "video": tuple(f"runner_video RAFTSmall {way}" for way in VIDEO_WAYS),
     "overlap": tuple(f"runner_video Elsewhere {way}" for way in VIDEO_WAYS),
 }
 SIZES = ((256, 384), (384, 640), (512, 1024), (768, 1280), (1088, 1920))
-MORE_ROUNDS = {"correlation": 5, "picture": 3, "RAFTSmall": 3}
+MORE_ROUNDS = {"correlation": 5, "picture": 3, "RAFTSmall": 3, "TinyFlow": 5, "TinyFlow_library": 5}
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,7 @@ def main() -> None:
         for model in (FlowNet2, RAFTSmall):
             torch.manual_seed(0)
             torch.save(model().state_dict(), Path(folder, f"{model.__name__}.pth"))
+        shutil.copy(TinyFlow.pretrained["scenes"].path, Path(folder, "TinyFlow.pth"))
         for title in options.races or known:
             print(title, flush=True)
             if title == "help":

@@ -72,7 +72,7 @@ class FlowEstimator:
 
 def _usual_model(flags: dict[str, Any]) -> str:
     """TinyFlow, unless the flags can only be meant for RAFTSmall."""
-    names_theirs = flags.get("pretrained_name") in [*RAFTSmall.pretrained]
+    names_theirs = "".join(flags.get("pretrained_name") or ()) in RAFTSmall.pretrained  # or words
     is_raft = names_theirs or "model_iterations" in flags or "part_weights" in flags
     return "RAFTSmall" if is_raft else "TinyFlow"
 

@@ -186,7 +186,9 @@ def _origin(layers: Sequence[Layer], checkpoint: Checkpoint | None, world: World
 
     if options.is_pretrained and not checkpoint:
         name, weights = chosen_weights(stages[0].config)
-        stages = resolve_stages([Layer(f"the weights {name}", weights.settings), *layers])
+        # A model's flags count only from the layer that names it.
+        settings = {"model": stages[0].config["model"], **weights.settings}
+        stages = resolve_stages([Layer(f"the weights {name}", settings), *layers])
         checkpoint = None if options.print_config else published_checkpoint(stages[0].config)
     first, last = options.start_epoch, options.total_epochs
     if options.trains and first > last:

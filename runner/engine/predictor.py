@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from runner.components.text import to_plain
-from runner.config.config import COMMAND_LINE, Config, Layer
+from runner.config.config import COMMAND_LINE, DEFAULT, Config, Layer
 from runner.config.options import DEVICE_CHOICE, PLUGIN_FLAGS, WEIGHT_SOURCES
 from runner.console import notice
 from runner.engine.assembly import on_devices
@@ -15,7 +15,7 @@ from runner.engine.build import build_task
 from runner.engine.devices import choose_devices, set_determinism
 from runner.engine.facts import facts_in
 from runner.engine.origin import Origin, configure
-from runner.engine.published import offered_for
+from runner.engine.published import chosen_weights, offered_for
 from runner.engine.randomness import preserved_randomness, seed_everything
 from runner.engine.weights import build_model, digest_of
 from runner.engine.world import World
@@ -89,6 +89,14 @@ def refuse_other_flags(config: Config, layers: Sequence[Layer], wanted: Sequence
 
 
 def _published(origin: Origin, layers: Sequence[Layer]) -> Origin:
-    if not offered_for(origin.config):
+    config = origin.config
+    if not offered_for(config):
         return origin
+    needed = chosen_weights(config)[1].settings
+    for flag in config.slot_settings("model"):
+        if (
+            config.settings[flag].source != DEFAULT
+            and needed.get(flag, config[flag]) != config[flag]
+        ):
+            return origin  # they are for another architecture
     return configure([Layer("no weights being named", {"pretrained": True}), *layers], World())

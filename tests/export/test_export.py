@@ -52,7 +52,11 @@ def run_onnx(**inputs):
 
 @pytest.mark.parametrize(
     "flags",
-    [{"model": "TinyFlow", "model_levels": 1}, {"weights": "raft.pth", "model_iterations": 1}],
+    [
+        {"model": "TinyFlow", "model_design": "basic", "model_levels": 1},
+        {"model": "TinyFlow", "pretrained": True, "model_levels": 3},
+        {"weights": "raft.pth", "model_iterations": 1},
+    ],
 )
 def test_a_flow_model_with_its_padding(cli, flags):
     torch.manual_seed(0)

@@ -74,13 +74,16 @@ def test_frames_of_two_sizes(ruler):
         estimate_flow(PIXELS[0], PIXELS[1][1:], model="Ruler")
 
 
-def test_without_weights_the_published_ones_are_taken(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    "flags", [{"model": "RAFTSmall"}, {"model_iterations": 3}, {"pretrained_name": "things"}]
+)
+def test_raft_small_or_a_flag_of_its_own_takes_its_published_weights(monkeypatch, tmp_path, flags):
     asked, model = [], RAFTSmall()
     torch.save(model.state_dict(), "published.pth")
     monkeypatch.setattr(
         "runner.engine.published.fetch",
         lambda weights: asked.append(weights) or tmp_path / "published.pth",
     )
-    predictor = FlowEstimator().predictor
+    predictor = FlowEstimator(**flags).predictor
     assert asked == [RAFTSmall.pretrained["things"]] and isinstance(predictor, runner.Predictor)
     assert torch.equal(predictor.model.fnet.conv1.weight, model.fnet.conv1.weight)

@@ -3,7 +3,16 @@
 import pytest
 import torch
 
-from support import logged, make_chairs, make_hd1k, make_kitti, make_sintel, make_things
+from runner_flow.models import TinyFlow
+from support import (
+    logged,
+    make_chairs,
+    make_hd1k,
+    make_kitti,
+    make_sintel,
+    make_things,
+    write_frame,
+)
 
 REHEARSAL = "--stage_steps 2 --crop_size 24 32 -b 2 -nw 0 --log_frequency 1 --save work"
 
@@ -42,3 +51,12 @@ def test_flownet2(cli):
     cli("--config flow/flownet2 --no_checkpoints --checkpoint_frequency 0", REHEARSAL)
     rows = logged(phase="training")
     assert [row["lr"] for row in rows] == [1e-4, 1e-4, 1e-5, 1e-5] and "MultiScale-L2" in rows[0]
+
+
+def test_tinyflow(cli):
+    write_frame("textures/photo.png")
+    small = "--crop_size 32 32 -b 2 -nw 0 --validation_n_batches 1 --validation_dataset_size 32 32"
+    cli("--config flow/tinyflow --total_steps 2 --save work", small)
+    trained = torch.load("work/TinyFlow_checkpoint.pth.tar", weights_only=True)["state_dict"]
+    packaged = torch.load(TinyFlow.pretrained["scenes"].path, weights_only=True)
+    assert history("TinyFlow") == [(2, "SyntheticFlow")] and trained.keys() == packaged.keys()

@@ -1,12 +1,13 @@
 """A small coarse-to-fine model in which matching does most of the work, so that it learns fast."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runner import between
+from runner import Pretrained, between
 from runner_flow.models.tinyflow_full import FullDesign
 from runner_flow.ops import correlate, warp
 from runner_flow.ops.matching import unit_length
@@ -16,6 +17,12 @@ _FINEST_STRIDE = 4
 _RADIUS = 3
 _FEATURES = 32
 _CONTEXT = 16
+_FROM_SCENES = Pretrained(
+    url=Path(__file__).parents[1] / "weights" / "tinyflow-scenes.pth",
+    sha256="3479bcbd5bd6dfdf3e05c257d2ac33ce5b263320a4786b046b37381d2edb9760",
+    licence="MIT, like the code",
+    settings={"model_design": "full"},
+)
 
 
 def _conv(channels: int, width: int, stride: int = 1, dilation: int = 1) -> nn.Sequential:
@@ -36,6 +43,7 @@ class TinyFlow(nn.Module):
             what --pretrained loads.
     """
 
+    pretrained: ClassVar = {"scenes": _FROM_SCENES}
     design = "basic"
 
     def __init__(

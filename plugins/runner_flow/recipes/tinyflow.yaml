@@ -1,3 +1,5 @@
+# The recipe of the weights that come with TinyFlow, for a GPU. It reads photos from ./textures;
+# `--training_dataset_textures none --validation_dataset_textures none` does without.
 model: {class: TinyFlow, design: full}
 training_dataset: &scenes
   class: SyntheticFlow
@@ -5,15 +7,15 @@ training_dataset: &scenes
   textures: textures
   max_motion: 192
   layers: 8
-  length: 100000
-validation_dataset: {<<: *scenes, length: 128, size: [320, 448]}
+  length: 64000
+validation_dataset: {<<: *scenes, length: 48, size: [320, 448]}
 crop_size: [320, 448]
-batch_size: 32
+batch_size: 64
 loss: {class: RobustLoss, gamma: 0.85}
-optimizer: {class: ConvMuon, lr: 3e-3, weight_decay: 0.1}
+optimizer: {class: ConvMuon, lr: 5e-3, weight_decay: 0.05}
 no_bias_decay: true
 scheduler: {class: WarmupCosine, warmup: 0.02}
 gradient_clip: 1
-total_steps: 30000
+total_steps: 8500
 validation_frequency: 1
 log_frequency: 100

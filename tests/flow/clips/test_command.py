@@ -177,12 +177,13 @@ def test_what_cannot_fit_is_refused_before_any_work(cli, ruler, monkeypatch):
         ("frames --model Ruler --output frames/0.png/x", "not a directory"),
         ("frames --model Ruler --outptu x", "did you mean --output?"),
         ("frames --model Ruler --batch_size 2", "--batch_size: it is a flag of runs"),
-        ("frames --model TinyFlow --warm_start", "TinyFlow takes no first guess"),
+        ("frames --model Constant --warm_start", "Constant takes no first guess"),
         ("frames --format none --backward", "--format none writes none"),
         ("frames --model Ruler --task generic", "not a model of optical flow"),
     ],
 )
-def test_refusals(cli, words, cause):
+def test_refusals(cli, register, words, cause):
+    register("model", Constant)
     write_frames(PLACES[:2])
     write_frame("small.png", (9, 9))
     Path("notes.mp4").write_text("no video")

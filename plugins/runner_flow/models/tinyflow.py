@@ -41,6 +41,7 @@ class TinyFlow(nn.Module):
         design: The basic one learns in minutes on a laptop: one encoder and one refiner serve an
             image pyramid. The full one also matches globally and to fractions of a pixel, and is
             what --pretrained loads.
+        passes: How often the full design polishes its finest level. 3 is a little more accurate.
     """
 
     pretrained: ClassVar = {"scenes": _FROM_SCENES}
@@ -51,6 +52,7 @@ class TinyFlow(nn.Module):
         levels: Annotated[int, between(1, 7)] = 4,
         rgb_max: float = 255.0,
         design: Literal["basic", "full"] = "basic",
+        passes: Annotated[int, between(1, 16)] = 2,
     ) -> None:
         super().__init__()
         self.levels = levels
@@ -58,7 +60,7 @@ class TinyFlow(nn.Module):
         self.size_multiple = _FINEST_STRIDE * 2 ** (levels - 1)
         self.design = design
         if design == "full":
-            self.full = FullDesign(levels, rgb_max)
+            self.full = FullDesign(levels, rgb_max, passes)
             self.size_multiple = max(self.size_multiple, 16)
             return
         self.encoder = nn.Sequential(

@@ -17,12 +17,10 @@ class FullDesign(nn.Module):
     Both of those are always there, so fewer than three `levels` count as three.
     """
 
-    #: At stride 8, at stride 16, and on each level above.
-    passes = (3, 1, 2)
-
-    def __init__(self, levels: int, rgb_max: float) -> None:
+    def __init__(self, levels: int, rgb_max: float, passes: int) -> None:
         super().__init__()
         self.levels, self.rgb_max = levels, rgb_max
+        self.passes = (passes, 1, 2)  # at stride 8, at stride 16, and on each level above
         self.to_4 = nn.Sequential(layer(3, 16, halves=True), layer(16, 32, halves=True))
         self.to_8 = _stage(32, _FINE_WIDTH)
         self.to_16 = _stage(_FINE_WIDTH, _COARSE_WIDTH)

@@ -1,6 +1,6 @@
 # The recipe of the weights that come with TinyFlow, for a GPU. It reads photos from ./textures;
 # `--training_dataset_textures none --validation_dataset_textures none` does without.
-model: {class: TinyFlow, design: full}
+model: {class: TinyFlow, design: full, passes: 3}
 training_dataset: &scenes
   class: SyntheticFlow
   scenes: varied

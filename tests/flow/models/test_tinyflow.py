@@ -75,6 +75,11 @@ def test_a_first_guess_is_where_the_coarsest_level_starts(design):
     assert (coarsest - guess).abs().median() < 80
 
 
+def test_each_pass_is_a_prediction():
+    counts = [len(TinyFlow(design="full", passes=n)(torch.rand(1, 3, 2, 32, 32))) for n in (1, 3)]
+    assert counts == [7, 9]
+
+
 def test_fine_tuning_starts_from_it_and_resumes(cli):
     flags = f"--model TinyFlow --pretrained --loss RobustLoss -b 2 -nw 0 {SYNTHETIC}"
     flags += " --crop_size 32 64 --validation_dataset_size 96 128 --optimizer_lr 1e-5"

@@ -100,7 +100,10 @@ def test_refusals(cli, line, cause):
         ("--model Mine --model_pace ", ["fast", "slow"]),
         ("--optimizer SGD --optimizer_m", ["--optimizer_maximize", "--optimizer_momentum"]),
         ("--config flow/q", ["flow/quickstart"]),
-        ("--config flow/quickstart --model_", ["--model_levels"]),
+        (
+            "--config flow/quickstart --model_",
+            ["--model_design", "--model_levels", "--model_passes"],
+        ),
         ("--task generic --tar", ["--target_key"]),
         ("--metrics EPE z", ["zero_flow_EPE"]),
         ("--weights ", []),

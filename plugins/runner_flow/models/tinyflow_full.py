@@ -36,8 +36,12 @@ class FullDesign(nn.Module):
         at_4 = self.to_4(pictures)
         pyramid = [self.to_8(at_4)]
         pyramid.append(self.to_16(pyramid[0]))
+        if self.levels > 3:
+            pyramid.append(self.coarser(pyramid[1]))
+        # Further levels read smaller pictures: a stage is not trained on its own output.
         while len(pyramid) < self.levels - 1:
-            pyramid.append(self.coarser(pyramid[-1]))
+            pictures = F.avg_pool2d(pictures, 2)
+            pyramid.append(self.coarser(self.to_16(self.to_8(self.to_4(pictures)))))
 
         flows: list[Tensor] = []  # each in cells of its own level
         strides: list[int] = []

@@ -55,6 +55,12 @@ def test_it_finds_small_and_large_shifts(shift):
     assert usual_error(estimate_flow(*shifted(*shift)), *shift) < 0.5
 
 
+@pytest.mark.parametrize("levels", [5, 6, 7])
+def test_more_levels_than_it_was_trained_with_do_no_harm(levels):
+    flow = estimate_flow(*shifted(20, -9, (512, 512)), model_levels=levels)
+    assert usual_error(flow, 20, -9) < 0.5
+
+
 @pytest.mark.parametrize("warm", ["", "--warm_start"])
 def test_runner_flow_takes_it_and_needs_no_network(cli, monkeypatch, tmp_path, warm):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))

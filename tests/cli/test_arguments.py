@@ -52,7 +52,7 @@ def test_any_command_line_is_split_or_refused(arguments):
         ("--loss_norm L2", "it is a flag of MultiScale, but this run has --loss L1Loss"),
         (
             "--optimizer_momentum 1",
-            "a flag of Muon, RMSprop, SGD, but this run has --optimizer Adam",
+            "a flag of ConvMuon, Muon, RMSprop, SGD, but this run has --optimizer Adam",
         ),
         ("-b x", "--batch_size: expected a whole number, at least 1; got x"),
         ("-b 0", "at least 1; got 0"),

@@ -15,7 +15,9 @@ def test_inspect_follows_the_weights_through_every_fine_tuning(cli):
     cli("--resume first --total_epochs 2")
     cli(SMALL, "--weights first/TinyFlow_checkpoint.pth.tar --training_dataset_root", make_sintel())
     out = cli("inspect work").out
-    assert "Architecture: TinyFlow (levels 2)\nWeights: 64,084 values" in out
+    assert (
+        "Architecture: TinyFlow (levels 2, design basic, passes 2)\nWeights: 64,084 values" in out
+    )
     assert f"last, at epoch 1 on 3 samples: EPE {result()['metrics']['EPE']:.4f}" in out
     assert re.search(
         r"unknown data, behind the weights of theirs.pth\n"

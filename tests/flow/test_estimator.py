@@ -15,7 +15,7 @@ PIXELS = [texture((40, 56), seed)[0].byte().permute(1, 2, 0).numpy() for seed in
 
 
 def test_python_the_command_and_a_run_agree(cli, capsys):
-    flags = {"model": "TinyFlow", "model_levels": 2, "inference_scale": 0.75}
+    flags = {"model": "TinyFlow", "pretrained": True, "model_levels": 2, "inference_scale": 0.75}
     typed = " ".join(f"--{flag} {value}" for flag, value in flags.items())
     for name, pixels in zip(("a.png", "b.png"), PIXELS, strict=True):
         Image.fromarray(pixels).save(name)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from runner import Pretrained, between
 from runner_flow.models.tinyflow_full import FullDesign
+from runner_flow.models.tinyflow_parts import layer
 from runner_flow.ops import correlate, warp
 from runner_flow.ops.matching import unit_length
 from runner_flow.predictions import Predictions
@@ -23,12 +24,6 @@ _FROM_SCENES = Pretrained(
     licence="MIT, like the code",
     settings={"model_design": "full"},
 )
-
-
-def _conv(channels: int, width: int, stride: int = 1, dilation: int = 1) -> nn.Sequential:
-    convolution = nn.Conv2d(channels, width, 3, stride, padding=dilation, dilation=dilation)
-    nn.init.kaiming_normal_(convolution.weight, a=0.1)
-    return nn.Sequential(convolution, nn.LeakyReLU(0.1, inplace=True))
 
 
 class TinyFlow(nn.Module):
@@ -64,9 +59,9 @@ class TinyFlow(nn.Module):
             self.size_multiple = max(self.size_multiple, 16)
             return
         self.encoder = nn.Sequential(
-            _conv(3, 16, stride=2),
-            _conv(16, 32, stride=2),
-            _conv(32, 32),
+            layer(3, 16, stride=2),
+            layer(16, 32, stride=2),
+            layer(32, 32),
             nn.Conv2d(32, _FEATURES + _CONTEXT, 1),
         )
         self.match_sharpness = nn.Parameter(torch.tensor(2.5))  # a logarithm
@@ -76,9 +71,9 @@ class TinyFlow(nn.Module):
         self.refiner = nn.Sequential(
             nn.Conv2d(window + _CONTEXT + 5, 48, 1),
             nn.LeakyReLU(0.1, inplace=True),
-            _conv(48, 48),
-            _conv(48, 32, dilation=2),
-            _conv(32, 32, dilation=4),
+            layer(48, 48),
+            layer(48, 32, dilation=2),
+            layer(32, 32, dilation=4),
             correction,
         )
 

@@ -21,13 +21,13 @@ class FullDesign(nn.Module):
         super().__init__()
         self.levels, self.rgb_max = levels, rgb_max
         self.passes = (passes, 1, 2)  # at stride 8, at stride 16, and on each level above
-        self.to_4 = nn.Sequential(layer(3, 16, halves=True), layer(16, 32, halves=True))
+        self.to_4 = nn.Sequential(layer(3, 16, stride=2), layer(16, 32, stride=2))
         self.to_8 = _stage(32, _FINE_WIDTH)
         self.to_16 = _stage(_FINE_WIDTH, _COARSE_WIDTH)
         self.coarser = _stage(_COARSE_WIDTH, _COARSE_WIDTH)
         self.searcher = Searcher(_COARSE_WIDTH)
         self.polisher = Polisher(_FINE_WIDTH, _COARSE_WIDTH)
-        self.edges = layer(32, 32, halves=True)
+        self.edges = layer(32, 32, stride=2)
         self.shares = nn.Conv2d(_FINE_WIDTH + 32, 9 * 4**2, 1)
 
     def forward(self, frames: Tensor, start: Tensor | None) -> Predictions:
@@ -77,4 +77,4 @@ class FullDesign(nn.Module):
 
 
 def _stage(channels: int, width: int) -> nn.Sequential:
-    return nn.Sequential(layer(channels, width, halves=True), layer(width, width))
+    return nn.Sequential(layer(channels, width, stride=2), layer(width, width))

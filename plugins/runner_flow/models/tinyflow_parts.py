@@ -19,11 +19,10 @@ from runner_flow.ops.shortcuts import joined
 _RADIUS, _MATCHED = 3, 32
 #: The neighbours whose flow a cell tries out, as (dx, dy).
 _NEIGHBOURS = ((-2, 0), (2, 0), (0, -2), (0, 2), (-4, -4), (4, -4), (-4, 4), (4, 4))
-_REACH = 4
 
 
-def layer(channels: int, width: int, halves: bool = False, dilation: int = 1) -> nn.Sequential:
-    convolution = nn.Conv2d(channels, width, 3, 1 + halves, dilation, dilation)
+def layer(channels: int, width: int, stride: int = 1, dilation: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(channels, width, 3, stride, dilation, dilation)
     nn.init.kaiming_normal_(convolution.weight, a=0.1)
     return nn.Sequential(convolution, nn.LeakyReLU(0.1, inplace=True))
 
@@ -32,7 +31,7 @@ def blend(flow: Tensor, shares: Tensor) -> Tensor:
     """A finer flow, in which each value is a weighted mean of the 3×3 cells around it."""
     factor = math.isqrt(shares.shape[1] // 9)
     weights = shares.float().contiguous().unflatten(1, (9, 1, -1)).softmax(1)
-    around = torch.stack(_shifted(flow, [(x, y) for y in (-1, 0, 1) for x in (-1, 0, 1)], 1), 1)
+    around = torch.stack(_shifted(flow, [(x, y) for y in (-1, 0, 1) for x in (-1, 0, 1)]), 1)
     return F.pixel_shuffle((weights * around[:, :, :, None]).sum(1).flatten(1, 2), factor)
 
 
@@ -139,7 +138,7 @@ class Searcher(Refiner):
         self, level: Level, survey: Any, flow: Tensor, smoothing: Tensor
     ) -> tuple[Tensor, Tensor]:
         match, doubt = survey
-        offers = torch.stack([*_shifted(flow, _NEIGHBOURS, _REACH), match], 1)
+        offers = torch.stack([*_shifted(flow, _NEIGHBOURS), match], 1)
         moves = offers - flow[:, None]
         sizes = _bounded(torch.cat([moves.detach().flatten(1, 2), doubt], 1))
         return moves, torch.cat([sizes, 2 * level.scores(offers.detach())], 1)
@@ -174,7 +173,8 @@ def _in_fp32(flow: Tensor) -> torch.autocast:
     return torch.autocast(flow.device.type, enabled=False)
 
 
-def _shifted(flow: Tensor, shifts: Sequence[tuple[int, int]], reach: int) -> list[Tensor]:
+def _shifted(flow: Tensor, shifts: Sequence[tuple[int, int]]) -> list[Tensor]:
+    reach = max(abs(step) for shift in shifts for step in shift)
     padded, (height, width) = F.pad(flow, (reach,) * 4, mode="replicate"), flow.shape[-2:]
     return [padded[..., reach + y :, reach + x :][..., :height, :width] for x, y in shifts]
 

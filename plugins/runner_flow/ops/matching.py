@@ -60,8 +60,7 @@ class Level:
         centred = features - features[..., ::2, ::2].mean((0, 3, 4), keepdim=True)
         self.here, there = unit_length(centred)
         # grid_sample wants each channel in one piece, and matrix products each cell.
-        self._there, self._here_by_channel = there.contiguous(), self.here.contiguous()
-        self._there_by_cell = there
+        self._there, self._there_by_cell = there.contiguous(), there
         rows, columns = (
             torch.arange(side, device=features.device, dtype=features.dtype)
             for side in features.shape[-2:]
@@ -85,7 +84,7 @@ class Level:
 
     def scores(self, flows: Tensor) -> Tensor:
         """B×K×h×w similarities for B×K×2×h×w flows."""
-        return (self._sampled(flows) * self._here_by_channel[:, :, None]).sum(1)
+        return (self._sampled(flows) * self.here.contiguous()[:, :, None]).sum(1)
 
     def best_match(self, sharpness: Tensor) -> tuple[Tensor, Tensor]:
         """The flow to the soft argmax over all of frame 2, and how widely its matches scatter."""

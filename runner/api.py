@@ -124,8 +124,12 @@ def _as_name(flag: str, value: Any) -> Any:
             "a checkpoint can build it again"
         )
     for component in registry.components(kind):
-        if _is_same_code(component.factory, value) and not component.is_stand_in:
-            return name_for(component, None)
+        was_given_before = component.is_stand_in and component.plugin == value.__module__
+        if was_given_before or not _is_same_code(component.factory, value):
+            continue
+        if kind == "metric" and component.is_stand_in and component.name != value.__name__:
+            return f"{value.__module__}.{value.__name__}"  # its scores go by the class's name
+        return name_for(component, None)
     given = Component(kind, value.__name__, value, value.__module__, yields=True)
     registry.remove(lambda c: (c.kind, c.qualified_name) == (kind, given.qualified_name))
     registry.add(given)

@@ -6,9 +6,21 @@ import torch
 from setproctitle import getproctitle
 
 import runner
+from runner.builtin import Accuracy, ConvMuon
 from runner.components import registry
+from runner_distill import Prune
 from runner_flow.models import TinyFlow
-from support import BEST, LATEST, QUICK, Constant, result, same_weights, weights, write_plugin
+from support import (
+    BEST,
+    LATEST,
+    QUICK,
+    Constant,
+    result,
+    same_weights,
+    start,
+    weights,
+    write_plugin,
+)
 
 SETTINGS = {
     "model": {"class": "TinyFlow", "levels": 2},
@@ -48,6 +60,22 @@ def test_a_slot_takes_a_class():
         "SGD",
     )
     assert type(runner.load_model(done.checkpoint)) is Constant
+
+
+def test_a_built_in_class_is_stored_by_its_name(cli):
+    classes = {"strategy": Prune, "optimizer": ConvMuon, "loss": torch.nn.MSELoss}
+    runner.run(SETTINGS, **classes, strategy_sparsity=0.5)
+    stored = torch.load(f"work/{LATEST}", weights_only=True)["config"]
+    assert [stored[slot] for slot in classes] == ["Prune", "ConvMuon", "MSELoss"]
+    assert start("--resume work --total_epochs 2").wait() == 0
+
+
+def test_a_metric_s_class_names_its_score():
+    data = [(torch.zeros(2), 0), (torch.ones(2), 1)]
+    pairs = type("Pairs", (), {"__len__": lambda _: 2, "__getitem__": lambda _, n: data[n]})
+    flags = {"task": "generic", "loss": "CrossEntropyLoss", "validation_dataset": pairs}
+    done = runner.run(flags, model=torch.nn.Identity, metrics=[Accuracy], evaluate=True)
+    assert done.metrics["Accuracy"] == 50
 
 
 def test_load_model(cli, capsys):

@@ -21,7 +21,7 @@ _MARKS = {
 
 def candidates(kind: str, name: str, task: str | None = None) -> list[Component]:
     """What a plain or a qualified name may mean. Another task's components come last."""
-    named = [c for c in components(kind) if name in (c.name, c.qualified_name)]
+    named = [c for c in components(kind) if name in c.names]
     fitting = _fitting(named, task) or named
     best = [c for c in fitting if not c.yields] or fitting
     return list({c.factory: c for c in reversed(best)}.values())[::-1]  # one class counts once
@@ -31,7 +31,7 @@ def _fitting(among: list[Component], task: str | None) -> list[Component]:
     """Those of this task, of the tasks that it derives from, and of none."""
     if task is None:
         return among
-    classes = [c.factory for c in components("task") if task in (c.name, c.qualified_name)]
+    classes = [c.factory for c in components("task") if task in c.names]
     ancestors = [ancestor for each in classes for ancestor in getattr(each, "__mro__", [each])]
     family = [c.name for c in components("task") if c.factory in ancestors]
     return [component for component in among if task_of(component) in (None, *family)]
@@ -43,7 +43,7 @@ def is_same_choice(kind: str, first: object, second: object) -> bool:
         return first == second
     if first.removeprefix("__main__.") == second.removeprefix("__main__."):
         return True
-    return any({first, second} == {c.name, c.qualified_name} for c in components(kind))
+    return any({first, second} <= c.names for c in components(kind))
 
 
 def name_for(component: Component, task: str | None) -> str:

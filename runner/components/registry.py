@@ -57,6 +57,14 @@ class Component:
     def qualified_name(self) -> str:
         return f"{self.plugin}.{self.name}"
 
+    @property
+    def names(self) -> set[str]:
+        """All that choose it. Older checkpoints name a stand-in by its class's module path."""
+        names = {self.name, self.qualified_name}
+        if self.is_stand_in:
+            names.add(f"{self.factory.__module__}.{_own_name(self.factory)}")
+        return names
+
 
 _components: dict[tuple[str, str, str], Component] = {}
 

@@ -162,7 +162,12 @@ def _find_metrics(
     chosen: Setting, stack: Sequence[Layer], task: str
 ) -> dict[str, Callable[..., Any]]:
     """By their plain names, unless two of them share one."""
-    found = [_find("metric", "metrics", name, stack, task) for name in dict.fromkeys(chosen.value)]
+    found = []
+    for name in dict.fromkeys(chosen.value):
+        metric = _find("metric", "metrics", name, stack, task)
+        if name not in (metric.name, metric.qualified_name):  # its class's module path
+            metric = replace(metric, name=name.rpartition(".")[2])
+        found.append(metric)
     plain = [metric.name for metric in found]
     return {m.name if plain.count(m.name) == 1 else m.qualified_name: m.factory for m in found}
 

@@ -1,0 +1,116 @@
+format: 1
+task: flow
+plugin: []
+name: run
+inference: false
+evaluate: false
+seed: 1
+log_frequency: 1
+resume: null
+weights: null
+pretrained: false
+pretrained_name: null
+part_weights: []
+init: null
+checkpoint_frequency: 0
+keep_checkpoints: 0
+no_checkpoints: false
+start_epoch: 1
+total_epochs: 10000
+total_steps: null
+early_stop: 0
+batch_size: 2
+accumulate: 1
+train_n_batches: -1
+gradient_clip: null
+schedule_lr_frequency: 0
+schedule_lr_fraction: 10.0
+schedule_unit: null
+no_bias_decay: false
+freeze: null
+freeze_batch_norm: false
+skip_training: false
+metrics: [EPE, zero_flow_EPE]
+predictions: null
+validation_frequency: 1
+validation_n_batches: -1
+render_validation: false
+skip_validation: false
+inference_batch_size: 1
+inference_n_batches: -1
+number_workers: 0
+devices: null
+number_gpus: -1
+no_cuda: false
+fp16: false
+fp16_scale: 1024.0
+amp: null
+compile: false
+deterministic: false
+crop_size: [16, 16]
+rgb_max: 255.0
+inference_size: [-1, -1]
+save_flow: false
+inference_visualize: false
+submission: false
+worst_pairs: 5
+inference_scale: 1.0
+memory_budget: null
+model: ToyFlow
+model_width: 4
+loss: L2Loss
+optimizer: AdamW
+optimizer_lr: 0.02
+optimizer_betas: [0.9, 0.999]
+optimizer_eps: 1.0e-08
+optimizer_weight_decay: 0.01
+optimizer_amsgrad: false
+optimizer_maximize: false
+optimizer_foreach: null
+optimizer_capturable: false
+optimizer_differentiable: false
+optimizer_fused: null
+scheduler: WarmupCosine
+scheduler_warmup: 0.05
+scheduler_final_share: 0.0
+strategy: Prune
+strategy_sparsity: 0.25
+strategy_per_layer: false
+strategy_mask: null
+strategy_spare: []
+strategy_soft: false
+strategy_penalty: 1.0
+strategy_sharpness: 30.0
+gate_optimizer: Adam
+gate_optimizer_lr: 0.1
+gate_optimizer_betas: [0.9, 0.999]
+gate_optimizer_eps: 1.0e-16
+gate_optimizer_weight_decay: 0
+gate_optimizer_amsgrad: false
+gate_optimizer_foreach: null
+gate_optimizer_maximize: false
+gate_optimizer_capturable: false
+gate_optimizer_differentiable: false
+gate_optimizer_fused: null
+gate_optimizer_decoupled_weight_decay: false
+callback: EMA
+callback_decay: 0.9
+callback2: StopAt
+training_dataset: ToyPairs
+validation_dataset: ToyPairs
+stages:
+- epochs: 1
+- epochs: 2
+  strategy_soft: true
+- steps: 3
+  optimizer: SGD
+  optimizer_lr: 0.05
+  optimizer_momentum: 0.9
+  optimizer_dampening: 0
+  optimizer_weight_decay: 0
+  optimizer_nesterov: false
+  optimizer_maximize: false
+  optimizer_foreach: null
+  optimizer_differentiable: false
+  optimizer_fused: null
+  strategy_soft: false

@@ -1,8 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# conda-forge has CPU builds of torch for old and new Pythons alike.
+CONDA_CREATE ?= micromamba create --yes --quiet --override-channels --channel conda-forge
+NEWEST_PYTHON ?= 3.14
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-integration test-oldest test-newest lint
 
 install: $(INSTALLED)
 
@@ -21,9 +25,31 @@ demo: install
 	@echo "For curves and pictures: $(BIN)/tensorboard --logdir work/demo"
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The suite with every requirement pinned to its lower bound in setup.py.
+test-oldest: .envs/oldest/installed
+	OMP_NUM_THREADS=1 .envs/oldest/bin/python $(PYTEST)
+
+.envs/oldest/installed: setup.py
+	rm -rf $(@D) && mkdir -p .envs
+	grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' setup.py | grep -v setuptools | sed 's/>=/==/' > .envs/oldest.txt
+	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) python=3.11 pip \
+		"$$(sed -n 's/^torch==/pytorch-cpu=/p' .envs/oldest.txt)"
+	$(@D)/bin/python -m pip install --quiet --constraint .envs/oldest.txt --editable '.[dev]'
+	touch $@
+
+# The suite on the newest Python that has a build of torch.
+test-newest: .envs/newest/installed
+	OMP_NUM_THREADS=1 .envs/newest/bin/python $(PYTEST)
+
+.envs/newest/installed: setup.py
+	rm -rf $(@D)
+	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) python=$(NEWEST_PYTHON) pip pytorch-cpu
+	$(@D)/bin/python -m pip install --quiet --editable '.[dev]'
+	touch $@

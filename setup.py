@@ -6,9 +6,9 @@ from setuptools import find_packages, setup
 PLUGINS = {name: f"runner_{name}" for name in ("flow", "classify", "detect", "distill")}
 
 EXTRAS = {
-    "tensorboard": ["tensorboard>=2.16"],
+    "tensorboard": ["tensorboard>=2.16.2"],
     "plots": ["matplotlib>=3.8"],
-    "optuna": ["optuna>=4.2"],
+    "optuna": ["optuna>=4.3"],
     "spring": ["h5py>=3.10"],
     "detect": ["pycocotools>=2.0.8"],
     "hub": ["huggingface_hub>=0.23", "safetensors>=0.4.3"],
@@ -48,17 +48,17 @@ setup(
     install_requires=[
         "torch>=2.6,<3",
         "numpy>=1.26",
-        "tensorboardX>=2.6.2,<3",
+        "tensorboardX>=2.6.4,<3",
         "tqdm>=4.66",
         "colorama>=0.4.6",
         "setproctitle>=1.3",
         "PyYAML>=6",
-        "Pillow>=10.3",
+        "Pillow>=11",
         "docstring-parser>=0.16",
         "natsort>=8",
         "filelock>=3.13",
-        "av>=14",
-        "fsspec>=2024.6",
+        "av>=17",
+        "fsspec>=2025.9",
     ],
     extras_require=EXTRAS,
     entry_points={

@@ -34,10 +34,12 @@ if TYPE_CHECKING:
     from runner.errors import some_names as some_names
     from runner.files import read_text as read_text
     from runner.files import write_whole as write_whole
+    from runner.introspection import signature_of as signature_of
     from runner.listing import is_picture as is_picture
     from runner.listing import names_in as names_in
     from runner.listing import pictures_in as pictures_in
     from runner.listing import side_of_split as side_of_split
+    from runner.locks import Lock as Lock
     from runner.notes import Notes as Notes
     from runner.pictures import as_rgb as as_rgb
     from runner.pictures import drawable as drawable
@@ -62,6 +64,7 @@ _HOMES = {
     "Batch": "runner.samples",
     "Callback": "runner.callbacks.base",
     "Choice": "runner.components.registry",
+    "Lock": "runner.locks",
     "Metric": "runner.task",
     "MissingData": "runner.errors",
     "Models": "runner.strategy",
@@ -103,6 +106,7 @@ _HOMES = {
     "register": "runner.components.registry",
     "run": "runner.api",
     "side_of_split": "runner.listing",
+    "signature_of": "runner.introspection",
     "some_names": "runner.errors",
     "warn": "runner.console",
     "write_picture": "runner.pictures",

@@ -16,7 +16,7 @@ from runner.config.config import COMMAND_LINE, Layer
 from runner.config.files import flattened
 from runner.config.resolve import STAGES, load_plugins
 from runner.config.slots import kind_chosen_by
-from runner.console import console
+from runner.console import console, open_closed_streams
 from runner.engine import run as engine
 from runner.engine.devices import Devices
 from runner.engine.origin import configure
@@ -43,6 +43,7 @@ def run(config: File | Sequence[File] | Mapping[str, Any] | None = None, **flags
         layers = _layers(flags if config is None else {"config": config, **flags})
     if any("print_config" in layer.values for layer in layers):
         raise UserError("--print_config is only for the command")
+    open_closed_streams()
     title = getproctitle()
     try:
         with _advice_for_python():

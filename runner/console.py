@@ -5,13 +5,14 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
 from colorama import Fore, Style, just_fix_windows_console
 
+from runner.errors import UserError
 from runner.files import writing_to
 
 
@@ -19,6 +20,9 @@ class Console:
     def __init__(self) -> None:
         #: Under torchrun only the first process speaks, but for errors.
         self.rank = 0
+        #: Gets each new warning's text.
+        self.on_warning: Callable[[str], None] | None = None
+        self._has_stdout_failed = False
         self._depth = 0
         self._muted: list[TextIO] = []
         self._warned: set[str] = set()
@@ -35,23 +39,36 @@ class Console:
 
         stream = stream or sys.stdout
         line = "  " * self._depth + _one_line(text)
-        encoding = stream.encoding or "utf-8"
-        shown = line.encode(encoding, "backslashreplace").decode(encoding)
+        shown = _encodable(line, stream)
         if colour and shows_colour(stream):
             just_fix_windows_console()
             shown = f"{colour}{shown}{Style.RESET_ALL}"
         try:
             tqdm.write(shown, file=stream)
             stream.flush()
-        except BrokenPipeError:
-            # `runner | head`, or a `tee` that Ctrl-C reached first, must not cost the run.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        except OSError as error:
+            self.give_up_on(stream, error)
         self._unlogged.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
         self._write_log()
+
+    def give_up_on(self, stream: TextIO, error: OSError) -> None:
+        """Discard what is written to it from now on: a full disk or `| head` must not end a run."""
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+            self._has_stdout_failed = True
+            self.warn(f"cannot write to stdout ({error.strerror}), so nothing more is shown there")
+
+    @property
+    def has_lost_output(self) -> bool:
+        """Whether stdout has failed, and no log file holds what was meant for it."""
+        return self._has_stdout_failed and self._log_path is None
 
     def warn(self, text: str) -> None:
         if text not in self._warned and sys.stderr not in self._muted:
             self._warned.add(text)
+            if self.on_warning:
+                self.on_warning(text)
             self.say(f"warning: {text}", Fore.YELLOW + Style.BRIGHT, sys.stderr)
 
     def error(self, text: str) -> None:
@@ -90,6 +107,7 @@ class Console:
 
     def reset(self) -> None:
         self.rank = 0
+        self._has_stdout_failed = False
         self._warned.clear()
         self._unlogged.clear()
         self._log_path = None
@@ -98,10 +116,30 @@ class Console:
         if self._log_path is None:
             return
         # On a full disk the lines wait, and the next write that matters reports the cause.
-        with suppress(OSError), self._log_path.open("a", encoding="utf-8") as log:
-            log.writelines(self._unlogged)
-            log.flush()
+        with suppress(UserError), writing_to(self._log_path):
+            with self._log_path.open("a", encoding="utf-8") as log:
+                log.writelines(self._unlogged)
             self._unlogged.clear()
+
+
+def open_closed_streams() -> None:
+    """Python has None for a stream that was closed when it started, as by `runner >&-`."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115 (for the whole process)
+
+
+def show_text(text: str) -> None:
+    """Print a command's own output, such as its help, as it is and without logging it."""
+    try:
+        print(_encodable(text, sys.stdout), end="", flush=True)
+    except OSError as error:
+        console.give_up_on(sys.stdout, error)
+
+
+def _encodable(text: str, stream: TextIO) -> str:
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def shows_colour(stream: TextIO) -> bool:

@@ -6,7 +6,8 @@ import os
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
@@ -57,6 +58,27 @@ class RunStopped(UserError):
 
 class Interrupted(RunStopped):
     """A signal stopped the run. The exit status is 128 plus its number."""
+
+
+class FolderLost(RunStopped):
+    """A folder that this process had locked is no longer at its path."""
+
+
+class OutOfMemory(UserError):
+    """The CPU's or the GPU's memory ran out."""
+
+
+@contextmanager
+def reporting_out_of_memory(advice: str) -> Iterator[None]:
+    """Turn a failed allocation into one line. torch has no class for the CPU's or Apple's GPU's."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+            raise OutOfMemory(f"the CPU's memory ran out; {advice}") from None
+        if type(error).__name__ == "OutOfMemoryError" or "MPS backend out of memory" in str(error):
+            raise OutOfMemory(f"the GPU ran out of memory; {advice}, or try --fp16") from None
+        raise
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

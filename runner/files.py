@@ -3,12 +3,15 @@
 import codecs
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from runner.errors import UserError
+
+#: Each gets a path that is about to be written, and may raise. Locks put theirs here.
+write_checks: list[Callable[[Path], None]] = []
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -36,10 +39,17 @@ def read_text(path: Path, limit: int) -> str:
         return raw.decode("cp1252", "replace")
 
 
+def check_may_write(path: Path) -> None:
+    """Raise if `path` is in a folder that this process has locked, and has lost since."""
+    for check in list(write_checks):  # a copy, since an upload's thread calls this too
+        check(path)
+
+
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
     """Report a full disk or a missing permission as one line that names `path`."""
     try:
+        check_may_write(path)
         yield
     except (OSError, RuntimeError) as error:
         # torch.save meets the OSError, then raises a RuntimeError of its own while closing.
@@ -87,6 +97,7 @@ def _replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)  # it may be a hard link to a finished file
         try:
             yield partial
+            check_may_write(path)  # again, since a large file takes a while
             partial.replace(path)
         finally:
             with suppress(OSError):

@@ -11,12 +11,12 @@ from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
 import torch
-from filelock import FileLock
 from tqdm import tqdm
 
 from runner.console import notice
 from runner.errors import UserError, import_extra
 from runner.files import write_whole, writing_to
+from runner.locks import Lock
 
 _HUB = "hf://"
 _SECONDS_OF_SILENCE = 30
@@ -69,7 +69,7 @@ def fetch(weights: Pretrained) -> Path:
     if not path.exists():
         with writing_to(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_name(f".{path.name}.lock")):  # one process downloads for all
+            with Lock(path.with_name(f".{path.name}.lock")):  # one process downloads for all
                 if not path.exists():
                     _download(weights)
     with writing_to(path), path.open("rb") as file:

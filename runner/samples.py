@@ -78,13 +78,17 @@ def _layout(sample: Sample) -> tuple[bool, list[str], list[torch.Size]]:
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """Apply `change` to every tensor inside nested lists, tuples and dicts."""
+    """Apply `change` to every tensor inside nested lists, tuples, namedtuples and dicts."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, Mapping):
         return {key: map_tensors(change, item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map_tensors(change, item) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):  # a namedtuple
+        return type(value)(*(map_tensors(change, item) for item in value))
+    if isinstance(value, tuple) and hasattr(value, "n_fields"):  # such as torch.max returns
+        return type(value)([map_tensors(change, item) for item in value])
     return value
 
 

@@ -1,6 +1,5 @@
 """What the core needs to know about a kind of problem. The core itself knows none."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch.utils.data import default_convert
 
 from runner.components.registry import Choice
 from runner.errors import UserError
+from runner.introspection import signature_of
 from runner.samples import Batch, Sample
 
 
@@ -229,7 +229,7 @@ class Task:
 
 @cache
 def _parameter_names(function: Callable[..., Any]) -> frozenset[str]:
-    return frozenset(inspect.signature(function).parameters)
+    return frozenset(signature_of(function).parameters)
 
 
 def _labelled(value: Any, loss: Any) -> dict[str, torch.Tensor]:

@@ -19,7 +19,7 @@ class YoloLoss(nn.Module):
     """Boxes by GIoU; objectness and classes by binary cross-entropy.
 
     Args:
-        giou_gain: The weight of 1 − GIoU, as a mean over a picture's matched anchors.
+        giou_gain: The weight of 1 - GIoU, as a mean over a picture's matched anchors.
         objectness_gain: That of the objectness, as a mean over each head's anchors.
         class_gain: That of the classes, as a sum over them and a mean over the matched anchors.
         anchor_iou: An object is matched with its best anchor, and with all whose shapes overlap

@@ -1,6 +1,5 @@
 """The flow between two frames, for Python programs and for `runner flow`."""
 
-import inspect
 import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner import UserError, load_predictor
+from runner import UserError, load_predictor, signature_of
 from runner_flow.formats.arrays import as_frame
 from runner_flow.models import RAFTSmall
 from runner_flow.task import FlowTask
@@ -33,7 +32,7 @@ class FlowEstimator:
             raise UserError(f"{self.predictor.settings['model']} is not a model of optical flow")
         self._fitting = task.fitting
         self._fitting.budget = self._fitting.budget or "auto"
-        self.can_start_warm = "start" in inspect.signature(self.predictor.model.forward).parameters
+        self.can_start_warm = "start" in signature_of(self.predictor.model.forward).parameters
 
     def __call__(self, first: Any, second: Any, white: float | None = None) -> np.ndarray:
         """2×H×W float32 in pixels, u (right) then v (down), from `first` to `second`.

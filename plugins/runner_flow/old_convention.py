@@ -1,6 +1,5 @@
 """Datasets and losses that were written for flownet2-pytorch."""
 
-import inspect
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner import warn
+from runner import signature_of, warn
 from runner_flow.predictions import FLOWNET_UNIT, Predictions
 
 
@@ -44,7 +43,7 @@ def is_old_loss(loss: nn.Module) -> bool:
 
 @cache
 def _takes_args(loss_class: type) -> bool:
-    return "args" in [*inspect.signature(loss_class).parameters][:1]
+    return "args" in [*signature_of(loss_class).parameters][:1]
 
 
 def call_old_loss(

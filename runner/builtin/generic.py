@@ -1,6 +1,5 @@
 """Plain supervised learning, for a model and data that belong to no task."""
 
-import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from torch import nn
 
 from runner.errors import UserError
 from runner.files import write_whole
+from runner.introspection import signature_of
 from runner.samples import Batch, Sample, map_tensors
 from runner.task import Task, Writer
 
@@ -51,7 +51,7 @@ class GenericTask(Task):
         """Several inputs are spread over the parameters of `forward`, if it has them."""
         if not isinstance(inputs, Mapping | list | tuple):
             return model(inputs)
-        declared = inspect.signature(model.forward).parameters
+        declared = signature_of(model.forward).parameters
         named = {
             n: p for n, p in declared.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         }

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -62,7 +63,7 @@ class Screen(Callback):
         if current.phase == "training":
             self._title = f"Epoch {current.epoch}/{current.last_epoch}"
         self._sums: dict[str, float] = {}
-        self._steps = 0
+        self._counts: Counter[str] = Counter()
         self._done = current.batches_done
         self._latest = ""
         self._last_line = time.monotonic()
@@ -97,14 +98,14 @@ class Screen(Callback):
             return
         for label, column in record.series.items():
             self._sums[label] = self._sums.get(label, 0) + sum(column)
-        self._steps += len(record.series["lr"])
+            self._counts[label] += len(column)
         self._rates = {label: record.series[label][-1] for label in record.rates}
         self._latest = format_scores(record.values) + _gpu_memory()
         self._bar.set_postfix_str(self._latest, refresh=False)
 
     def epoch_finished(self, epoch: int, seconds: float) -> None:
-        if self._steps:
-            means = {label: total / self._steps for label, total in self._sums.items()}
+        if self._sums:
+            means = {label: total / self._counts[label] for label, total in self._sums.items()}
             scores = format_scores(means | self._rates)
             notice(f"{self._title}: {scores}{_gpu_memory()}; {seconds:.1f} s")
 

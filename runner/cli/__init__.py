@@ -8,16 +8,19 @@ from collections.abc import Sequence
 from runner.cli.arguments import split_command
 from runner.cli.commands import keeping_out_local_plugins, run_command
 from runner.components.text import Words
-from runner.console import console
-from runner.errors import RunStopped, UnknownFlag, UserError
+from runner.console import console, open_closed_streams, show_text
+from runner.errors import RunStopped, UnknownFlag, UserError, reporting_out_of_memory
 from runner.memory import tune_allocator
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
     tune_allocator()
+    open_closed_streams()
     try:
-        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        with reporting_out_of_memory("use smaller inputs"):
+            status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        return 1 if status == 0 and console.has_lost_output else status
     except UserError as error:
         if console.rank == 0 or not isinstance(error, RunStopped):  # which all processes share
             console.error(str(error))
@@ -50,7 +53,7 @@ def _run(flags: dict[str, Words]) -> None:
     if "version" in flags:
         from importlib.metadata import version
 
-        print(f"runner {version('flownet-runner')}")
+        show_text(f"runner {version('flownet-runner')}\n")
         return
 
     if [*flags] == ["help"]:

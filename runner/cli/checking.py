@@ -16,7 +16,7 @@ from runner.config.config import COMMAND_LINE, FALLBACK, Config, Layer
 from runner.config.files import with_config_files
 from runner.config.resolve import find_task
 from runner.config.stages import resolve_stages
-from runner.console import console, room_in_section
+from runner.console import console, room_in_section, show_text
 from runner.engine.build import build, build_task
 from runner.engine.datasets import build_dataset, needs_labels
 from runner.engine.devices import Devices
@@ -36,7 +36,7 @@ _COLOURS = {"ok": Fore.GREEN, "FAILED": Fore.RED, "skipped": Fore.YELLOW}
 def check(arguments: Sequence[str]) -> None:
     words, flags = split_command(arguments)
     if "help" in flags:
-        print(f"{_USAGE}\n\n{_HELP}")
+        show_text(f"{_USAGE}\n\n{_HELP}\n")
         return
     if words:
         raise UserError(_USAGE)

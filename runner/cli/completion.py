@@ -7,6 +7,7 @@ from io import StringIO
 
 from runner.cli.arguments import split_command
 from runner.cli.commands import BUILT_IN, find_command, keeping_out_local_plugins
+from runner.console import show_text
 from runner.errors import UserError
 
 # Where there is no answer, each falls back to the names of files.
@@ -33,13 +34,13 @@ _USAGE = f"usage: runner completion {'|'.join(_SCRIPTS)}"
 def completion(arguments: Sequence[str]) -> None:
     match arguments:
         case [shell] if shell in _SCRIPTS:
-            print(_SCRIPTS[shell])
+            show_text(f"{_SCRIPTS[shell]}\n")
         case ["--line", line]:
             with redirect_stdout(StringIO()), redirect_stderr(StringIO()):  # a plugin may print
                 found = complete(line)
-            print(*found, sep="\n", end="\n" * bool(found))
+            show_text("".join(f"{word}\n" for word in found))
         case ["-h" | "--help"]:
-            print(f'{_USAGE}\n\nPut this in ~/.bashrc:  eval "$(runner completion bash)"')
+            show_text(f'{_USAGE}\n\nPut this in ~/.bashrc:  eval "$(runner completion bash)"\n')
         case _:
             raise UserError(_USAGE)
 

@@ -9,6 +9,7 @@ from runner.components.signature import REQUIRED, Parameter
 from runner.components.text import to_text
 from runner.components.values import BOOL
 from runner.config.options import ALIASES
+from runner.console import show_text
 
 #: A title, and under it each flag or word with its description.
 Section = tuple[str, list[tuple[str, str]]]
@@ -34,7 +35,7 @@ def print_help(introduction: str, sections: Iterable[Section]) -> None:
         for usage, description in entries:
             lines += _entry(usage, description, width)
         lines.append("")
-    print("\n".join(lines), end="")
+    show_text("\n".join(lines))
 
 
 def about_runner(more_commands: list[tuple[str, str]]) -> Iterator[Section]:

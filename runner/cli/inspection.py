@@ -11,7 +11,7 @@ import torch
 from runner.callbacks.screen import format_scores
 from runner.components.text import to_text
 from runner.config.resolve import find_task, load_plugins
-from runner.console import console, notice
+from runner.console import console, notice, show_text
 from runner.engine.checkpoints import Checkpoint, read_checkpoint
 from runner.engine.folder import checkpoint_at
 from runner.errors import UserError
@@ -21,7 +21,9 @@ _USAGE = "usage: runner inspect FILE|FOLDER"
 
 def inspect_checkpoint(arguments: Sequence[str]) -> None:
     if {"-h", "--help"} & {*arguments}:
-        print(f"{_USAGE}\n\nShow a checkpoint's architecture, scores, training data and config.")
+        show_text(
+            f"{_USAGE}\n\nShow a checkpoint's architecture, scores, training data and config.\n"
+        )
         return
     if len(arguments) != 1:
         raise UserError(_USAGE)
@@ -42,7 +44,7 @@ def _show(checkpoint: Checkpoint) -> None:
     progress = checkpoint.training.get("progress")
     step = f", step {progress['step']:,}" if progress else ""
     resumable = "can be resumed exactly" if progress else "holds no training state"
-    notice(f"Epoch {checkpoint.epoch}{step}; it {resumable}")
+    notice(f"Epoch {checkpoint.latest_epoch}{step}; it {resumable}")
 
     with console.section("Scores", timed=False):
         for line in _scores(checkpoint) or ["none"]:

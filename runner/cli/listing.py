@@ -12,7 +12,7 @@ from runner.components.signature import summary_of
 from runner.config.config import COMMAND_LINE, Layer
 from runner.config.options import PLUGIN_FLAGS
 from runner.config.resolve import load_plugins
-from runner.console import console, notice, room_in_section
+from runner.console import console, notice, room_in_section, show_text
 from runner.errors import UserError
 
 _USAGE = "usage: runner list [KIND] [--plugin PATH|MODULE] [--no_local_plugins]"
@@ -21,7 +21,8 @@ _USAGE = "usage: runner list [KIND] [--plugin PATH|MODULE] [--no_local_plugins]"
 def list_components(arguments: Sequence[str]) -> None:
     words, flags = split_command(arguments)
     if "help" in flags:
-        print(f"{_USAGE}\n\nShow components with task and source. The kinds: {', '.join(KINDS)}.")
+        names = ", ".join(KINDS)
+        show_text(f"{_USAGE}\n\nShow components with task and source. The kinds: {names}.\n")
         return
     if flags.keys() - PLUGIN_FLAGS:
         raise UserError(_USAGE)

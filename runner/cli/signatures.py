@@ -1,6 +1,5 @@
 """A plugin's command: a function whose signature is its command line."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ from runner.components.signature import REQUIRED, Parameter, parameters_of, vari
 from runner.components.text import Words
 from runner.config.options import PLUGIN_FLAGS
 from runner.errors import UnknownFlag, UserError, nearest
+from runner.introspection import signature_of
 
 
 class CommandSignature:
@@ -15,7 +15,7 @@ class CommandSignature:
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self.name, self.function = name, function
-        declared = inspect.signature(function).parameters
+        declared = signature_of(function).parameters
         self._takes_any_flag = any(p.kind is p.VAR_KEYWORD for p in declared.values())
         self.rest = variadic_of(function)
         self.words: list[Parameter] = []

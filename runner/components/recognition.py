@@ -11,6 +11,7 @@ from torch.nn.modules.loss import _Loss
 from torch.utils.data import Dataset
 
 from runner.components.registry import plugin_of
+from runner.introspection import signature_of
 from runner.task import Task
 
 #: The methods that only a callback has.
@@ -68,7 +69,7 @@ def _has(member: type, *methods: str) -> bool:
 def _is_loss(module: type[nn.Module]) -> bool:
     if issubclass(module, _Loss) or any(_LOSS_NAME.search(b.__name__) for b in module.__mro__):
         return True
-    declared = list(inspect.signature(module.forward).parameters.values())[1:]
+    declared = list(signature_of(module.forward).parameters.values())[1:]
     required = [
         parameter.name.lower()
         for parameter in declared

@@ -19,6 +19,8 @@ import docstring_parser
 from runner.components import values
 from runner.components.annotations import type_of_annotation, type_of_default
 from runner.components.values import ValueType
+from runner.console import warn
+from runner.introspection import signature_of
 
 REQUIRED: Any = inspect.Parameter.empty
 # What a module may have imported only for type checkers.
@@ -62,7 +64,7 @@ def _read_parameters(factory: Callable[..., Any]) -> dict[str, Parameter]:
 
 def variadic_of(function: Callable[..., Any]) -> Parameter | None:
     """A function's `*rest`, with the type of one of its values."""
-    for declared in inspect.signature(function).parameters.values():
+    for declared in signature_of(function).parameters.values():
         if declared.kind is declared.VAR_POSITIONAL:
             value_type = _type_of(declared.annotation, REQUIRED, function)
             helps = {name.lstrip("*"): text for name, text in _parameter_help(function).items()}
@@ -90,7 +92,7 @@ def _declared_parameters(
     fixed_names: set[str] = set()
     fixed_positions = 0
     for function in _constructors(factory):
-        declared = list(inspect.signature(function).parameters.values())
+        declared = list(signature_of(function).parameters.values())
         declared = declared[1:] if inspect.isclass(factory) else declared  # self
         named = [parameter for parameter in declared if parameter.kind not in _VARIADIC]
         for parameter in named[fixed_positions:]:
@@ -181,10 +183,16 @@ def _as_plain_text(text: str) -> str:
 
 
 def optional_method(component: Any, name: str, arguments: int) -> Callable[..., Any] | None:
-    """None also if the component has something else of that name, for its own use."""
+    """A component's hook, or None. It may have something else of that name, for its own use."""
     method: Any = getattr(component, name, None)
+    if not callable(method):
+        return None
     try:
-        inspect.signature(method).bind(*range(arguments))
+        signature_of(method).bind(*range(arguments))
     except (TypeError, ValueError):
+        warn(
+            f"{type(component).__name__}.{name} is never called: besides self, this hook must "
+            f"take {arguments} argument{'' if arguments == 1 else 's'}"
+        )
         return None
     return method

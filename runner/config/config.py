@@ -59,7 +59,8 @@ class Config:
     """Every flag's setting, and the components that the slots hold (None for an empty slot).
 
     `metrics` are by the names under which their scores are recorded. `facts` are the task's, once
-    the data or a checkpoint has told them.
+    the data or a checkpoint has told them. `dropped` holds, by slot and config file, the flags that
+    the file gave to a class which a later source has replaced.
     """
 
     layers: tuple[Layer, ...]
@@ -69,6 +70,7 @@ class Config:
     factories: Mapping[str, Callable[..., Any] | None]
     metrics: Mapping[str, Callable[..., Any]]
     facts: Mapping[str, Any] = field(default_factory=dict)
+    dropped: Mapping[tuple[str, str], list[str]] = field(default_factory=dict)
 
     def __getitem__(self, flag: str) -> Any:
         return self.settings[flag].value

@@ -39,9 +39,12 @@ def resolve(layers: Sequence[Layer]) -> Config:
     waiting = slots_with(flag for layer in stack for flag in layer.values)
     slots: dict[str, Slot] = {}
     factories: dict[str, Callable[..., Any] | None] = {}
+    dropped: dict[tuple[str, str], list[str]] = {}
     while waiting:
         slot = waiting.pop(0)
         earlier, (chosen, stack) = stack, _choose(slot, stack)
+        if chosen.value is not None:
+            dropped |= _dropped(slot, chosen, earlier, stack)
         slots[slot.name], settings[slot.name] = slot, chosen
         factory = factories[slot.name] = (
             None
@@ -57,7 +60,7 @@ def resolve(layers: Sequence[Layer]) -> Config:
         stack[0] = replace(stack[0], values={**stack[0].values, **suited})
         settings |= _settings(task_flags, stack)
 
-    config = Config(tuple(layers), settings, task_class, slots, factories, metrics)
+    config = Config(tuple(layers), settings, task_class, slots, factories, metrics, dropped=dropped)
     for layer in stack:
         for flag in layer.values:
             if flag not in settings and flag != STAGES:
@@ -141,6 +144,21 @@ def _choose(slot: Slot, stack: list[Layer]) -> tuple[Setting, list[Layer]]:
     kept = weight_flags(slot)  # as --weights outlasts a change of --model
     lower = [layer.without(lambda f: slot.owns(f) and f not in kept) for layer in stack[:since]]
     return chosen, lower + stack[since:]
+
+
+def _dropped(
+    slot: Slot, chosen: Setting, before: Sequence[Layer], after: Sequence[Layer]
+) -> dict[tuple[str, str], list[str]]:
+    """For `Config.dropped`. A file whose own later stage changes the class means to drop them."""
+    kept = {slot.name, *(flag for layer in after for flag in layer.values)}
+    dropped = {}
+    for layer in before:
+        file = layer.source.partition(", stage ")[0]
+        is_users = layer.trusted and file not in (DEFAULT, FALLBACK)
+        flags = [flag for flag in layer.values if flag not in kept]
+        if is_users and flags and not chosen.source.startswith(f"{file}, stage "):
+            dropped[slot.name, layer.source] = flags
+    return dropped
 
 
 def _find(kind: str, flag: str, name: str, stack: Sequence[Layer], task: str) -> Component:

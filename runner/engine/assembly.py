@@ -11,7 +11,6 @@ from torch import nn
 
 from runner.callbacks.base import Callback
 from runner.components.recognition import EVENTS
-from runner.components.signature import optional_method
 from runner.config.config import Config
 from runner.config.strategy_slots import as_main_optimizer
 from runner.console import console, notice, warn
@@ -52,6 +51,8 @@ def assemble(
     trains = "training" in datasets
     for warning in task.unused_options(tuple(datasets)):
         warn(warning)
+    if "inference" in datasets and type(task).writer is Task.writer:
+        warn(f"--task {config['task']} has no writer(), so it saves no predictions")
     feeds = {
         slot.data_name: Feed(datasets[slot.data_name], slot, config, task, devices)
         for slot in config.slots_of_kind("dataset")
@@ -112,7 +113,7 @@ def on_devices(
     loss = None if options.inference else build(config, "loss", devices)
     module = ModelAndLoss(model, loss, task, _precision(config, devices))
     network = Network(module, devices, trains, freeze(model, options) if trains else [])
-    if options.compile and trains and optional_method(config.factories["strategy"], "set_up", 2):
+    if options.compile and trains and callable(getattr(config.factories["strategy"], "set_up", 0)):
         warn(f"--compile is left out, since --strategy {config['strategy']} reaches into the model")
     elif options.compile:
         _compile(model, devices)

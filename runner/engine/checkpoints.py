@@ -1,17 +1,22 @@
 """Checkpoint files: ours, flownet2-pytorch's, bare state dicts, safetensors, and plugins' own."""
 
+import argparse
 import pickle
 import re
+import sys
 import warnings
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
 from runner.components.registry import components
+from runner.engine.pickles import in_protocol_2
 from runner.engine.safetensors_files import is_safetensors, read_safetensors
 from runner.errors import UserError
 from runner.files import write_whole
@@ -68,6 +73,16 @@ class Checkpoint:
         """Whether more than the weights is to be taken from it."""
         return self.flag == "resume" and bool(self.training)
 
+    @property
+    def latest_epoch(self) -> int:
+        """The last epoch that was trained, if only in part. `epoch` counts whole ones."""
+        return self.epoch + bool(self.progress.get("position"))
+
+    @property
+    def progress(self) -> Mapping[str, Any]:
+        stored = self.training.get("progress")
+        return stored if isinstance(stored, Mapping) else {}
+
     def __str__(self) -> str:
         return _named(self.flag, self.path)
 
@@ -115,12 +130,9 @@ def _load(path: Path) -> Any:
     if not start.startswith((_ZIP_MAGIC, _PICKLE_MAGIC)):
         return _of_a_plugin(path, start)
     try:
-        with torch.serialization.safe_globals(_numpy_scalars()), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            # Mapped, the optimizer's state is never read unless training needs it.
-            # latin1 is how NumPy reads the bytes that Python 2 pickled.
-            is_zip = start.startswith(_ZIP_MAGIC)
-            return torch.load(path, "cpu", weights_only=True, mmap=is_zip, encoding="latin1")
+        return _load_pickled(path, is_zip=start.startswith(_ZIP_MAGIC))
+    except UserError:
+        raise
     except MemoryError:
         raise UserError("it claims more data than fits in memory") from None
     except Exception as error:  # damaged bytes raise nearly anything
@@ -131,6 +143,31 @@ def _load(path: Path) -> Any:
                 "save the model's state_dict() instead"
             ) from None
         raise UserError("the file is truncated or damaged, or is no PyTorch checkpoint") from None
+
+
+def _load_pickled(path: Path, is_zip: bool) -> Any:
+    if is_zip:
+        _verify_checksums(path)
+    copy = in_protocol_2(path, is_zip)
+    # Mapped, the optimizer's state takes no memory unless training needs it. But Windows cannot
+    # replace a mapped file, as a resumed run's next save does.
+    mmap = is_zip and copy is None and sys.platform != "win32"
+    with torch.serialization.safe_globals(_plain_data()), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        # latin1 is how NumPy reads the bytes that Python 2 pickled.
+        return torch.load(copy or path, "cpu", weights_only=True, mmap=mmap, encoding="latin1")
+
+
+def _verify_checksums(path: Path) -> None:
+    """torch writes a CRC for each tensor, but does not compare it when it loads one."""
+    with zipfile.ZipFile(path) as archive:
+        if not any(entry.CRC for entry in archive.infolist()):
+            return  # saved after torch.serialization.set_crc32_options(False)
+        if damaged := archive.testzip():
+            raise UserError(
+                f"the file is damaged: {damaged!r:.100} does not match its checksum; copy it "
+                "again, or use another checkpoint"
+            )
 
 
 def weight_formats() -> list[Any]:
@@ -155,6 +192,17 @@ def _what_it_is_instead(start: bytes) -> str:
     if start.startswith(b"\x1f\x8b"):
         return "this is a gzip archive; unpack it first"
     return "this is not a PyTorch checkpoint"
+
+
+def _plain_data() -> list[Any]:
+    """Classes that only hold values, such as the arguments that training scripts save."""
+    paths = [
+        (cls, f"{module}.{name}")
+        for module in ("pathlib", "pathlib._local")  # the second is Python 3.13's
+        for cls in (PurePosixPath, PureWindowsPath)
+        for name in (cls.__name__, cls.__name__.removeprefix("Pure"))
+    ]
+    return [argparse.Namespace, SimpleNamespace, *paths, *_numpy_scalars()]
 
 
 def _numpy_scalars() -> list[Any]:

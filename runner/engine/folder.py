@@ -8,16 +8,17 @@ from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from runner.console import notice
 from runner.errors import UserError, some_names
 from runner.files import writing_to
+from runner.locks import Lock
 
 _LATEST = "_checkpoint.pth.tar"
 _LATEST_ALIAS = "_train-checkpoint.pth.tar"
 _BEST = "_model_best.pth.tar"
 _CHECKPOINTS = (_LATEST, _LATEST_ALIAS, "_model_best*.pth.tar", "_epoch-*.pth.tar")
+#: In `previous/`, where files gather until they all get their number at once.
+_STAGING = ".moving"
 #: Says which trial of a sweep a run is.
 TRIAL_MARK = "trial.json"
 _RECORDS = (
@@ -105,12 +106,14 @@ class RunFolder:
         shelf = self.records / "previous"
         destination = shelf / next_number(old.name for old in shelf.glob("*"))
         moves = {}
-        for path in present:
-            base = self.records if path.is_relative_to(self.records) else self.root
-            moves[path] = destination / path.relative_to(base)
-            with writing_to(moves[path]):
-                moves[path].parent.mkdir(parents=True, exist_ok=True)
-                path.rename(moves[path])
+        with writing_to(destination):
+            for path in present:
+                base = self.records if path.is_relative_to(self.records) else self.root
+                moves[path] = destination / path.relative_to(base)
+                staged = shelf / _STAGING / path.relative_to(base)
+                staged.parent.mkdir(parents=True, exist_ok=True)
+                path.rename(staged)
+            (shelf / _STAGING).rename(destination)
         notice(f"{what} moved to {destination}")
         return moves
 
@@ -122,19 +125,36 @@ def locked(root: Path) -> Iterator[None]:
         raise UserError(f"--save {root}: this is a file, not a folder")
     if any(root.glob(f"trial-*/{TRIAL_MARK}")):
         raise UserError(f"--save {root}: it holds a sweep; name a folder of the run's own")
-    lock = FileLock(root / ".lock")
+    lock = Lock(root / ".lock", guards=root)
     with writing_to(root):
         root.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
+        if not lock.acquire(timeout=0):
             raise UserError(
                 f"--save {root}: another run is using this folder; wait for it or name another"
-            ) from None
+            )
     try:
         yield
     finally:
         lock.release()
+
+
+def undo_interrupted_move(root: Path) -> None:
+    """Put back the files of a run that was on its way to `previous/` when the mover was killed."""
+    staging = root / "previous" / _STAGING
+    if not staging.is_dir():
+        return
+    with locked(root), writing_to(root):
+        _merge(staging, root)
+    notice(f"A move to {staging.parent} was cut short, so its files are back in {root}")
+
+
+def _merge(source: Path, target: Path) -> None:
+    if source.is_dir() and target.is_dir():
+        for inner in list(source.iterdir()):
+            _merge(inner, target / inner.name)
+        source.rmdir()
+    else:
+        source.rename(target)
 
 
 def holds_training_run(root: Path) -> bool:
@@ -205,6 +225,12 @@ def is_events(name: str) -> bool:
 
 def is_checkpoint(name: str) -> bool:
     return name.endswith(".pth.tar")
+
+
+def latest_beside(best: Path) -> Path | None:
+    """The path of the latest checkpoint of a best checkpoint's run. None for any other file."""
+    match = re.fullmatch(r"(.+)_model_best.*\.pth\.tar", best.name)
+    return best.with_name(match[1] + _LATEST) if match else None
 
 
 def is_latest(name: str) -> bool:

@@ -3,11 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from runner.components.signature import parameters_of
 from runner.config.config import Config
+from runner.console import warn
+from runner.engine.checkpoints import Checkpoint
 from runner.engine.coverage import labels_of
 from runner.engine.mixture import members_of
 from runner.engine.parts import Parts
 from runner.engine.progress import Progress
+from runner.engine.state import changed_flags
 
 
 def note_data(parts: Parts, progress: Progress) -> None:
@@ -20,6 +26,30 @@ def note_data(parts: Parts, progress: Progress) -> None:
     entry["steps"] = 0
     if not (progress.step and progress.history and progress.history[-1] | {"steps": 0} == entry):
         progress.history.append(entry)
+
+
+def warn_of_changed_data(parts: Parts, checkpoint: Checkpoint, progress: Progress) -> None:
+    """Warn if the same flags now give other training data than when the checkpoint was saved."""
+    feed, config = parts.feeds["training"], parts.config
+    for flag in changed_flags(parts, checkpoint, progress):
+        slot = config.slot_of(flag)
+        if (slot and slot.base == "training_dataset") or flag in parameters_of(config.task_class):
+            return  # the run has said which flags differ
+    stored = checkpoint.training.get("data_fingerprint")
+    entry = progress.history[-1] if progress.history else {}
+    samples = sum(each.get("samples", 0) for each in (entry, *entry.get("mixed_with", ())))
+    if samples and samples != len(feed.dataset):
+        change = f"it had {samples:,} samples and now has {len(feed.dataset):,}"
+    elif stored and feed.fingerprint and not _is_close(stored, feed.fingerprint):
+        change = "its samples differ"
+    else:
+        return
+    warn(f"the training data has changed since the checkpoint was saved: {change}")
+
+
+def _is_close(first: list[float], second: list[float]) -> bool:
+    """Not equal, since another machine may round differently."""
+    return len(first) == len(second) and np.allclose(first, second, rtol=1e-3, equal_nan=True)
 
 
 def _entry(slot: str, dataset: Any, stored: Mapping[str, Any], config: Config) -> dict[str, Any]:

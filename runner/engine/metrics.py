@@ -1,6 +1,5 @@
 """The chosen metrics, each behind the methods of `Metric` however few of them it has."""
 
-import inspect
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +9,7 @@ from runner.components.signature import REQUIRED, optional_method, parameters_of
 from runner.config.config import Config
 from runner.engine.devices import Devices
 from runner.errors import UserError
+from runner.introspection import signature_of
 from runner.samples import Batch
 
 
@@ -37,7 +37,7 @@ class Adapted:
         if isinstance(metric, nn.Module):
             metric.to(devices.main)
         self.higher_is_better: bool | None = getattr(metric, "higher_is_better", None)
-        second = list(inspect.signature(metric.update).parameters.values())[1:2]
+        second = list(signature_of(metric.update).parameters.values())[1:2]
         self._takes_batch = any("batch" in f"{p.name} {p.annotation}".lower() for p in second)
 
     def update(self, prediction: Any, batch: Batch) -> None:

@@ -16,8 +16,8 @@ from runner.console import notice, warn
 from runner.engine import folder as layout
 from runner.engine.folder import RunFolder
 from runner.engine.uploaded import Uploaded
-from runner.errors import UserError
-from runner.files import link
+from runner.errors import FolderLost, UserError
+from runner.files import check_may_write, link
 from runner.remote import Remote
 
 _SECONDS_BETWEEN_LOOKS = 1.0
@@ -88,6 +88,8 @@ class Mirror(Callback):
         try:
             for place in self._places:
                 place.send(lambda tell, text: self._unsaid.append((tell, text)))
+        except FolderLost:
+            return True  # the run itself stops, and says so
         except (UserError, OSError) as error:
             if not self._is_failing:
                 self._unsaid.append((warn, f"{error}; the upload will be tried again"))
@@ -116,6 +118,7 @@ class _Place:
         return any(map(layout.is_checkpoint, self._changed()))
 
     def send(self, say: _Say) -> None:
+        check_may_write(self._local)  # or another run's files would be sent in place of ours
         if not self._has_room:
             self._make_room(say)
         staging = self._local / ".upload"

@@ -1,7 +1,6 @@
 """One optimizer with its schedule, and how their state carries over."""
 
 import copy
-import inspect
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from runner.config.config import Config
 from runner.console import notice
 from runner.engine.optimizers import BIASES, NO_DECAY, trial_state
 from runner.engine.schedule import Schedule
+from runner.introspection import signature_of
 
 
 class Optimizing:
@@ -33,7 +33,7 @@ class Optimizing:
     ) -> None:
         self._config, self._slots = config, slots
         self.parameters, self.optimizer, self.schedule = parameters, optimizer, schedule
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        closure = signature_of(optimizer.step).parameters.get("closure")
         self.reevaluates = closure is not None and closure.default is closure.empty  # LBFGS
 
     @property

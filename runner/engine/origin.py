@@ -14,7 +14,13 @@ from runner.config.stages import Stage, resolve_stages
 from runner.console import notice, warn
 from runner.engine.checkpoints import Checkpoint, read_checkpoint
 from runner.engine.defining_files import with_own_files
-from runner.engine.folder import checkpoint_at, checkpoint_in, holds_training_run, no_checkpoint_in
+from runner.engine.folder import (
+    checkpoint_at,
+    checkpoint_in,
+    holds_training_run,
+    no_checkpoint_in,
+    undo_interrupted_move,
+)
 from runner.engine.inheritance import inherited_layers, needing_imports
 from runner.engine.progress import Progress, how_to_go_on, run_is_over
 from runner.engine.published import chosen_weights, history_of, published_checkpoint
@@ -30,13 +36,15 @@ class Origin:
 
     Args:
         part_weights: The name of a part of the model, with its checkpoint.
-        is_idle: True for a resumed run that has finished, and has nothing to validate on.
+        has_finished: True for a resumed run that has nothing left to train.
+        is_idle: True if it has nothing to validate on either.
     """
 
     stages: Sequence[Stage]
     progress: Progress
     checkpoint: Checkpoint | None = None
     part_weights: Sequence[tuple[str, Checkpoint]] = ()
+    has_finished: bool = False
     is_idle: bool = False
 
     @property
@@ -51,6 +59,11 @@ def configure(given: Sequence[Layer], world: World) -> Origin:
     names = resolve_options(layers).config
     defaults = [Layer("the configs' names", {"save": default_folder(names)})] if names else []
     options = resolve_options([*defaults, *layers])
+    if world.leads:
+        for folder in (options.save, options.resume, options.weights):
+            if isinstance(folder, Path):
+                undo_interrupted_move(folder)
+    world.wait_for_all()
     if _restores_upload(options, layers, world):
         users = [*users, Layer(str(options.resume), {"resume": True})]
         layers, options = _without_first_weights(users), replace(options, resume=True)
@@ -169,7 +182,7 @@ def _finished(origin: Origin, layers: Sequence[Layer], path: Path) -> Origin:
     )
     scoring = {"skip_training": True, "seed": config["seed"]}
     stages = resolve_stages([*layers, Layer(str(path), scoring)])
-    return replace(origin, stages=stages, is_idle=is_idle)
+    return replace(origin, stages=stages, has_finished=True, is_idle=is_idle)
 
 
 def _origin(layers: Sequence[Layer], checkpoint: Checkpoint | None, world: World) -> Origin:
@@ -230,4 +243,4 @@ def _epochs_done(checkpoint: Checkpoint | None, config: Config) -> int:
     if given or not checkpoint or checkpoint.flag != "resume":
         return config.options.start_epoch - 1
     # flownet2-pytorch resumes at the stored epoch, and we after it.
-    return checkpoint.epoch if checkpoint.config else max(checkpoint.epoch - 1, 0)
+    return checkpoint.latest_epoch if checkpoint.config else max(checkpoint.epoch - 1, 0)

@@ -1,6 +1,5 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -82,9 +81,6 @@ class Parts:
         """The callbacks and the strategy that have something to resume, by slot."""
         chosen = {**self.callbacks, "strategy": self.strategy}
         return {slot: each for slot, each in chosen.items() if hasattr(each, "state_dict")}
-
-    def best_path(self, score: str, progress: Progress) -> Path:
-        return self.folder.best(None if score == self.main_score(progress) else score)
 
     def published_weights(self) -> dict[str, torch.Tensor]:
         weights: dict[str, torch.Tensor] = {}

@@ -4,8 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from runner.components.signature import parameters_of
+from runner.config.config import COMMAND_LINE, Config
+from runner.config.options import TrainingOptions
 from runner.config.stages import Stage, stored_run
-from runner.console import console, notice
+from runner.console import console, notice, warn
 from runner.engine.batching import Batching
 from runner.engine.build import build_task
 from runner.engine.checkpoints import Checkpoint
@@ -89,6 +92,13 @@ def make_plan(
             batchings[index] = Batching.of(size, "training", options, devices)
         elif options.trains and (stage.length or options.profile):
             raise UserError(f"--training_dataset: there is no data for the training{title}")
+        elif options.trains and (flags := _training_flags(config)):
+            if not (checkpoint or options.part_weights):
+                raise UserError(
+                    f"--{flags[0]} is for training, and there is no training data; name some with "
+                    "--training_dataset, or score weights with --evaluate --weights FILE"
+                )
+            warn(f"--{flags[0]} has no effect, since there is no training data")
     stored = [
         stage.config.stored(
             datasets.get(index) or [s.data_name for s in wanted_slots(stage.config)]
@@ -96,3 +106,12 @@ def make_plan(
         for index, stage in enumerate(stages)
     ]
     return Plan(stages, stored, tasks, datasets, batchings, resume_command)
+
+
+def _training_flags(config: Config) -> list[str]:
+    """The flags that the user has given and that only training reads."""
+    flags = [f for f in parameters_of(TrainingOptions) if f not in ("batch_size", "skip_training")]
+    for slot in ("optimizer", "scheduler", "strategy"):
+        flags += config.slot_settings(slot)
+    settings = {flag: config.settings[flag] for flag in flags}
+    return [flag for flag, s in settings.items() if s.changed or s.source == COMMAND_LINE]

@@ -19,7 +19,7 @@ from runner.engine.published import chosen_weights, offered_for
 from runner.engine.randomness import preserved_randomness, seed_everything
 from runner.engine.weights import build_model, digest_of
 from runner.engine.world import World
-from runner.errors import UserError
+from runner.errors import UserError, reporting_out_of_memory
 from runner.samples import Batch, map_tensors, tensors_in
 
 #: Besides the model's own flags and some of the task's, what says which model is meant.
@@ -66,11 +66,8 @@ class Predictor:
         if not (tensors := tensors_in(inputs)):
             raise UserError(f"a predictor takes a batch of tensors, not {type(inputs).__name__}")
         batch = Batch(inputs, None, {}, [*range(len(tensors[0]))]).to(self.device)
-        try:
-            with torch.no_grad():
-                return map_tensors(torch.Tensor.cpu, self._network(batch)[1])
-        except torch.OutOfMemoryError:
-            raise UserError("the GPU ran out of memory; try --fp16, or smaller inputs") from None
+        with torch.no_grad(), reporting_out_of_memory("use smaller inputs"):
+            return map_tensors(torch.Tensor.cpu, self._network(batch)[1])
 
 
 def _deciding_flags(config: Config) -> list[str]:

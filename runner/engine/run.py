@@ -15,12 +15,13 @@ from runner.components.discovery import plugins
 from runner.components.text import to_text
 from runner.config.config import Layer
 from runner.config.resolve import upload_in
+from runner.config.stages import Stage
 from runner.console import console, notice, warn
 from runner.engine.assembly import assemble
 from runner.engine.checkpoints import Checkpoint, as_checkpoint
 from runner.engine.devices import choose_devices, set_determinism
 from runner.engine.folder import RunFolder, locked
-from runner.engine.history import note_data
+from runner.engine.history import note_data, warn_of_changed_data
 from runner.engine.inheritance import as_command, importing_flags
 from runner.engine.mirror import Mirror, upload_target
 from runner.engine.origin import Origin, configure
@@ -32,25 +33,20 @@ from runner.engine.randomness import random_state, restore_random_state
 from runner.engine.result import Result, result_of
 from runner.engine.scoring import Scorer, output_folders
 from runner.engine.signals import StopRequest, deferred_signals
-from runner.engine.state import changed_flags, restore_state, snapshot
+from runner.engine.state import changed_flags, repair_aliases, restore_state, snapshot
 from runner.engine.takeover import forget_other_bests, take_over
 from runner.engine.training import Trainer
 from runner.engine.uploaded import refuse_if_further
 from runner.engine.world import World, joined_world
-from runner.errors import UserError
+from runner.errors import UserError, reporting_out_of_memory, some_names
 from runner.samples import map_tensors
 
 
 def run(layers: Sequence[Layer], watchers: Sequence[Callback] = ()) -> Result:
     """`watchers` get the events that the records get, and are no part of the run's config."""
-    with joined_world() as world:
-        try:
-            return _run(layers, world, watchers)
-        except torch.OutOfMemoryError:
-            raise UserError(
-                "the GPU ran out of memory; lower --batch_size (--accumulate makes up for it) or "
-                "--inference_batch_size, or try --fp16"
-            ) from None
+    advice = "lower --batch_size (--accumulate makes up for it) or --inference_batch_size"
+    with joined_world() as world, reporting_out_of_memory(advice):
+        return _run(layers, world, watchers)
 
 
 def _run(layers: Sequence[Layer], world: World, watchers: Sequence[Callback]) -> Result:
@@ -62,6 +58,9 @@ def _run(layers: Sequence[Layer], world: World, watchers: Sequence[Callback]) ->
         remote = upload_target(url, options.save) if url and world.leads else None
         if remote and (options.resume or not options.trains):
             refuse_if_further(remote, options.save)
+        if origin.has_finished and origin.checkpoint and world.leads:
+            folder = RunFolder(options.save, origin.config["model"], "training")
+            repair_aliases(folder, origin.checkpoint, origin.stages, progress)
         if origin.is_idle:
             folder = RunFolder(options.save, origin.config["model"], "training")
             if remote:
@@ -98,17 +97,28 @@ def _set_up(origin: Origin, world: World) -> Parts:
     )
     show_arguments(plan.stages[progress.stage].config, tuple(plan.datasets[progress.stage]))
     parts = assemble(plan, progress, devices, checkpoint, origin.part_weights)
+    _warn_of_dropped_settings(origin.stages)
     if parts.updater:
         _rehearse_later_stages(parts, progress)
         if checkpoint and checkpoint.is_resumed:
             restore_state(parts, checkpoint, progress)
             _report_changes(parts, checkpoint, progress)
+            warn_of_changed_data(parts, checkpoint, progress)
             was = checkpoint.training.get("samples_per_step")
             if was != (now := parts.feeds["training"].batching.per_step):
                 warn(f"the effective batch size was {was} and is now {now}")
             rate = parts.updater.rates()["lr"]
             notice(f"Going on from step {progress.step}, at learning rate {rate:.3g}")
     return parts
+
+
+def _warn_of_dropped_settings(stages: Sequence[Stage]) -> None:
+    for stage in stages:
+        for (slot, source), flags in stage.config.dropped.items():
+            warn(
+                f"--{slot} {to_text(stage.config[slot])} replaces the {slot} of {source}, so these "
+                f"settings there are left out: {some_names(flags)}"
+            )
 
 
 def _resume_command(origin: Origin, world: World) -> str:
@@ -191,9 +201,17 @@ def _conclude(parts: Parts, progress: Progress) -> Result:
         )
     if parts.updater and best:
         notice(f"Best at epoch {best['epoch']}: {format_scores(best['metrics'])}")
+    if parts.updater and best and best["step"] == 0 and parts.folder.latest.exists():
+        warn(
+            f"no validation beat the starting weights, so {parts.folder.best()} holds those; the "
+            f"trained ones are in {parts.folder.latest}"
+        )
     outputs = [] if parts.updater else output_folders(parts, progress.latest_epoch)
     reports = [f for f in map(parts.folder.report, parts.feeds) if f.exists() and not parts.updater]
     places = [*(outputs or [parts.folder.records]), *reports]
-    notice(f"Results are in {' and '.join(map(str, places))}")
+    if parts.config.options.inference and not outputs:
+        notice(f"No predictions were written; the log is in {parts.folder.records}")
+    else:
+        notice(f"Results are in {' and '.join(map(str, places))}")
     parts.devices.world.wait_for_all()  # so that each process finds the same files
     return result_of(progress, main, parts.folder, outputs)

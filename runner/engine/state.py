@@ -1,9 +1,12 @@
 """Saving and restoring all that a run needs to go on."""
 
 import copy
+import filecmp
 import math
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +15,13 @@ from torch import nn
 from runner.callbacks.base import Callback
 from runner.components.lookup import is_same_choice
 from runner.config.options import STARTING
-from runner.config.stages import is_schedule_flag
-from runner.console import warn
+from runner.config.stages import Stage, is_schedule_flag
+from runner.console import notice, warn
 from runner.engine.checkpoints import FORMAT, Checkpoint, write_checkpoint
+from runner.engine.folder import RunFolder, locked
 from runner.engine.parts import Parts
 from runner.engine.progress import Progress, stage_is_over
-from runner.engine.randomness import restore_random_state
+from runner.engine.randomness import random_state, restore_random_state
 from runner.errors import RunStopped, UserError
 from runner.files import link, writing_to
 
@@ -47,6 +51,7 @@ def snapshot(parts: Parts, progress: Progress, randomness: Sequence[Any]) -> dic
             "fallbacks": parts.plan.stages[0].config.fallbacks,
             "progress": asdict(progress),
             "samples_per_step": parts.feeds["training"].batching.per_step,
+            "data_fingerprint": parts.feeds["training"].fingerprint,
             "unpublished": {name: weights[name] for name in published},
             "updater": parts.updater.state_dict(),
             "loss": loss.state_dict() if isinstance(loss, nn.Module) else {},
@@ -76,20 +81,58 @@ def save_state(
 
 
 def link_aliases(parts: Parts, progress: Progress) -> None:
-    """Give the latest checkpoint its other names."""
+    """Give the latest checkpoint its other names, and delete the epochs that are not kept."""
     folder, keep = parts.folder, parts.config.options.keep_checkpoints
-    link(folder.latest, folder.latest_alias)
+    main = parts.main_score(progress)
+    for alias in _aliases(folder, parts.plan.stages, progress, main, parts.stage_score):
+        link(folder.latest, alias)
+    if keep and keep != "all":
+        with writing_to(folder.root):
+            for path in folder.epoch_files()[:-keep]:
+                path.unlink()
+
+
+def repair_aliases(
+    folder: RunFolder, checkpoint: Checkpoint, stages: Sequence[Stage], progress: Progress
+) -> None:
+    """Make the links that a finished run lacks if it was killed right after its last save."""
+    if not (folder.latest.exists() and folder.latest.samefile(checkpoint.path)):
+        return
+    main, stage_score = checkpoint.scores.get("main"), checkpoint.training.get("stage_score")
+    for alias in _aliases(folder, stages, progress, main, stage_score):
+        if not (alias.exists() and filecmp.cmp(folder.latest, alias)):
+            with locked(folder.root):
+                link(folder.latest, alias)
+            notice(f"Brought {alias} up to date")
+
+
+def _aliases(
+    folder: RunFolder,
+    stages: Sequence[Stage],
+    progress: Progress,
+    main_score: str | None,
+    stage_score: str | None,
+) -> Iterator[Path]:
+    yield folder.latest_alias
     for name, best in progress.bests.items():
         if best["step"] == progress.step:
-            link(folder.latest, parts.best_path(name, progress))
-    if (len(parts.plan.stages) > 1 or parts.stage_score) and progress.stage_best == progress.step:
-        link(folder.latest, folder.best(f"stage{progress.stage + 1}"))
-    ends_epoch = not progress.position or stage_is_over(parts.plan.stages, progress)
-    if keep and progress.step and ends_epoch:
-        link(folder.latest, folder.of_epoch(progress.latest_epoch))
-        with writing_to(folder.root):
-            for path in [] if keep == "all" else folder.epoch_files()[:-keep]:
-                path.unlink()
+            yield folder.best(None if name == main_score else name)
+    if (len(stages) > 1 or stage_score) and progress.stage_best == progress.step:
+        yield folder.best(f"stage{progress.stage + 1}")
+    ends_epoch = not progress.position or stage_is_over(stages, progress)
+    if stages[progress.stage].config.options.keep_checkpoints and progress.step and ends_epoch:
+        yield folder.of_epoch(progress.latest_epoch)
+
+
+def save_elsewhere(parts: Parts, progress: Progress) -> Path:
+    """Write the checkpoint into a new folder beside the run's, and return that folder."""
+    root = parts.folder.root.absolute()
+    with writing_to(root.parent):
+        root.parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"{root.name}-rescued-", dir=root.parent))
+    contents = snapshot(parts, progress, [random_state(parts.devices)])
+    write_checkpoint(folder / parts.folder.latest.name, contents)
+    return folder
 
 
 def changed_flags(parts: Parts, checkpoint: Checkpoint, progress: Progress) -> list[str]:

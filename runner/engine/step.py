@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from runner.engine.parts import Parts
-from runner.errors import UserError
+from runner.errors import UserError, reporting_out_of_memory
 from runner.samples import Batch, map_tensors
 from runner.strategy import Losses, Outputs, Strategy
 
@@ -69,8 +69,15 @@ class _Step:
     def update(self, losses_of: Callable[[Batch], Losses], *optimizers: str) -> None:
         parts, slots = self._parts, optimizers or (_MAIN,)
         assert parts.updater
+
+        def run_backward() -> torch.Tensor:
+            if self.losses or self.other_values:  # weights may have moved: too late for a save
+                return self._run_backward(losses_of, slots)
+            with reporting_out_of_memory("lower --batch_size (--accumulate makes up for it)"):
+                return self._run_backward(losses_of, slots)
+
         with parts.companions.training_only(slots):
-            moved = parts.updater.update(lambda: self._run_backward(losses_of, slots), slots)
+            moved = parts.updater.update(run_backward, slots)
         for callback in parts.callbacks.values() if moved and _MAIN in slots else ():
             if hasattr(callback, "weights_updated"):
                 callback.weights_updated(parts.network.weights())

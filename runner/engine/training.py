@@ -14,10 +14,10 @@ from runner.engine.progress import Progress, run_is_over, stage_is_over, stops_e
 from runner.engine.randomness import random_state
 from runner.engine.scoring import Scorer
 from runner.engine.signals import StopRequest
-from runner.engine.state import save_state
+from runner.engine.state import save_elsewhere, save_state
 from runner.engine.step import take_step
 from runner.engine.window import Window, merged, series_of, timed
-from runner.errors import Interrupted, RunStopped, UserError
+from runner.errors import FolderLost, Interrupted, OutOfMemory, RunStopped, UserError
 from runner.samples import Batch
 
 
@@ -34,6 +34,18 @@ class Trainer:
         self._world = parts.devices.world
 
     def train(self) -> None:
+        try:
+            self._train_stage()
+        except FolderLost as error:
+            if self._options.no_checkpoints or not self._world.leads:
+                raise
+            self._progress.owes_validation |= stage_is_over(self._stages, self._progress)
+            folder = save_elsewhere(self._parts, self._progress)
+            raise FolderLost(
+                f"{error}. Saved at step {self._progress.step}; to go on, use --resume {folder}"
+            ) from None
+
+    def _train_stage(self) -> None:
         progress = self._progress
         if progress.owes_validation or progress.owes_baseline:
             self._validate_and_save()
@@ -68,7 +80,10 @@ class Trainer:
                 if tell_loss:
                     tell_loss((progress.step - schedule_start) / schedule_steps)
                 share = (number - stage_start) / stage_steps
-                losses, predictions = take_step(parts, batches, number, share)
+                try:
+                    losses, predictions = take_step(parts, batches, number, share)
+                except OutOfMemory as error:
+                    raise self._after_saving(error, window, epoch) from None
                 progress.step += 1
                 progress.position += batching.per_step
                 progress.history[-1]["steps"] += 1
@@ -89,19 +104,25 @@ class Trainer:
             self._callbacks.epoch_finished(epoch, time.perf_counter() - start)
 
     def _steps(self, epoch: int, window: Window) -> Iterator[list[Batch]]:
-        """A bad file costs no finished step. Several processes could not agree to save here."""
+        """The epoch's batches. A bad file or a killed worker costs no finished step."""
         progress = self._progress
         try:
             yield from self._feed.steps(epoch, progress.position, progress.feedback)
         except UserError as error:
-            if self._world.size > 1 or not progress.position or self._options.no_checkpoints:
-                raise
-            self._log(window, epoch)
-            save_state(self._parts, progress, self._gather_randomness(), self._callbacks)
-            resume = self._parts.plan.resume_command
-            raise UserError(
-                f"{error}. Saved at step {progress.step}; once mended: {resume}"
-            ) from None
+            raise self._after_saving(error, window, epoch) from None
+
+    def _after_saving(self, error: UserError, window: Window, epoch: int) -> UserError:
+        """Save the finished steps, and return the error to raise.
+
+        Several processes could not agree to save here.
+        """
+        progress = self._progress
+        if self._world.size > 1 or not progress.position or self._options.no_checkpoints:
+            return error
+        self._log(window, epoch)
+        save_state(self._parts, progress, self._gather_randomness(), self._callbacks)
+        resume = self._parts.plan.resume_command
+        return UserError(f"{error}. Saved at step {progress.step}; once mended: {resume}")
 
     def _log(self, window: Window, epoch: int) -> None:
         if not window:

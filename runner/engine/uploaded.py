@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 
 from runner.console import notice, warn
 from runner.engine import folder as layout
@@ -15,6 +14,7 @@ from runner.engine.folder import RunFolder
 from runner.engine.world import World
 from runner.errors import UserError
 from runner.files import link, write_text, writing_to
+from runner.locks import Lock
 from runner.remote import Remote, RemoteError
 
 _LONGEST_ARGUMENTS = 2**20
@@ -68,7 +68,7 @@ def downloaded_checkpoint(remote: Remote, best: bool) -> Path:
     path, stamp, partial = folder / remote.name, folder / ".version", folder / ".partial"
     with writing_to(path):
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".lock"):  # one process downloads for all
+        with Lock(folder / ".lock"):  # one process downloads for all
             version = ascii(sorted(_info(remote).items()))
             if not (path.exists() and stamp.exists() and stamp.read_text() == version):
                 notice(f"Downloading {remote.url}")

@@ -18,6 +18,7 @@ from runner.engine.build import build
 from runner.engine.checkpoints import Checkpoint
 from runner.engine.devices import Devices
 from runner.engine.facts import differ, facts_in, sized_by_facts
+from runner.engine.folder import latest_beside
 from runner.engine.layers import is_named_by
 from runner.engine.uninitialised import uninitialised
 from runner.errors import UserError, nearest
@@ -91,9 +92,20 @@ def _load_whole(
         raise UserError(
             f"{checkpoint}: these weights do not fit {config['model']}; {error}"
         ) from None
-    notice(
-        f"Weights from {checkpoint.path}" + f" (epoch {checkpoint.epoch})" * bool(checkpoint.epoch)
-    )
+    epoch = f" (epoch {checkpoint.latest_epoch})" if checkpoint.latest_epoch else ""
+    notice(f"Weights from {checkpoint.path}{epoch}")
+    _warn_if_untrained(checkpoint)
+
+
+def _warn_if_untrained(checkpoint: Checkpoint) -> None:
+    """A fine-tuning's best checkpoint holds its starting weights until a validation beats them."""
+    latest = latest_beside(checkpoint.path)
+    if latest and checkpoint.progress.get("step") == 0:
+        trained = latest if latest.exists() else f"that run's {latest.name}"
+        warn(
+            f"{checkpoint.path} holds the weights that its run started from, since no validation "
+            f"beat them; for the trained ones, name {trained}"
+        )
 
 
 def initialise(model: nn.Module, scheme: str) -> None:
@@ -151,6 +163,7 @@ def load_part(model: nn.Module, part: str, checkpoint: Checkpoint) -> None:
             f"{checkpoint}: it does not fit {part or 'the model'}; {error}{hint}"
         ) from None
     notice(f"Weights of {part or f'{len(weights)} tensors'} from {checkpoint.path}")
+    _warn_if_untrained(checkpoint)
 
 
 def freeze(model: nn.Module, options: Options) -> list[nn.Module]:

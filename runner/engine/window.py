@@ -1,5 +1,6 @@
 """The values of the batches since the last log, kept on their device until they are needed."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -33,14 +34,21 @@ class Window:
         """The rows in plain numbers, and how many came per second. It waits for the device."""
         tensors = [v for row in self._rows for v in row.values.values() if torch.is_tensor(v)]
         numbers = iter(torch.stack(tensors).tolist() if tensors else [])
-        rows = [
-            Row({k: next(numbers) if torch.is_tensor(v) else v for k, v in values.items()}, indices)
-            for values, indices in self._rows
-        ]
+        rows = []
+        for values, indices in self._rows:
+            plain = {k: next(numbers) if torch.is_tensor(v) else v for k, v in values.items()}
+            rows.append(Row(_without_unmeasured(plain), indices))
         now = time.perf_counter()
         speed = len(rows) / max(now - self._start, 1e-9)
         self._rows, self._start = [], now
         return rows, speed
+
+
+def _without_unmeasured(values: dict[str, float]) -> dict[str, float]:
+    """Beside a finite loss, NaN says that the batch had nothing to measure, as a mean of none."""
+    if not math.isfinite(next(iter(values.values()))):
+        return values
+    return {label: value for label, value in values.items() if not math.isnan(value)}
 
 
 def merged(rows: Sequence[Row]) -> Row:

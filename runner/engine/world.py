@@ -34,24 +34,22 @@ class World:
 
     @cached_property
     def gpu_group(self) -> Any:
-        """For weights and gradients that are on GPUs."""
-        return dist.new_group(backend="nccl")
+        """For weights and gradients that are on GPUs. Windows has no NCCL."""
+        return dist.new_group(backend="nccl" if dist.is_nccl_available() else "gloo")
 
     def gather(self, value: Value) -> list[Value]:
         """Every process's value, by rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        with _noticing_a_loss():
-            dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value)
         return values
 
     def highest(self, number: int) -> int:
         if self.size == 1:
             return number
         tensor = torch.tensor(number)
-        with _noticing_a_loss():
-            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return int(tensor)
 
     def wait_for_all(self) -> None:
@@ -73,7 +71,8 @@ def joined_world() -> Iterator[World]:
     world = World(dist.get_rank(), size, int(local_rank), int(local_size))
     console.rank = world.rank
     try:
-        yield world
+        with _noticing_a_loss():
+            yield world
     finally:
         gc.collect()  # DDP holds the group too, from inside a reference cycle
         dist.destroy_process_group()

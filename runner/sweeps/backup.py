@@ -4,11 +4,10 @@ import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from filelock import FileLock
-
 from runner.console import notice, warn
 from runner.errors import UserError
 from runner.files import writing_to
+from runner.locks import Lock
 from runner.remote import Remote, RemoteError
 
 JOURNAL = "study.log"
@@ -78,6 +77,6 @@ class Backup:
             contents = Path(folder, JOURNAL).read_bytes()
         return contents[: contents.rfind(b"\n") + 1]
 
-    def _alone(self) -> FileLock:
+    def _alone(self) -> Lock:
         """Several processes may share the folder."""
-        return FileLock(self._folder / ".upload.lock")
+        return Lock(self._folder / ".upload.lock")

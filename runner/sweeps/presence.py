@@ -8,9 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from runner.files import writing_to
+from runner.locks import Lock, supports_locks
 
 SECONDS_BETWEEN_HEARTBEATS = 60
 #: Generous, since the machines' clocks may differ.
@@ -26,7 +25,7 @@ class Presence:
 
     @contextmanager
     def shown(self) -> Iterator[None]:
-        lock = _lock_of(self._sign)
+        lock = _lock_of(self._sign, guards=self._sign.parent.parent)
         with writing_to(self._sign.parent.parent):
             self._sign.parent.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -48,19 +47,18 @@ class Presence:
             # The folder may have been moved since.
             for sign in (self._sign.with_name(Path(owner["sign"]).name), Path(owner["sign"])):
                 with suppress(OSError):
-                    if sign.suffix == ".worker" and sign.exists():
+                    if sign.suffix == ".worker" and sign.exists() and supports_locks(sign.parent):
                         return _is_held(sign)
         return bool(time.time() < notes["heartbeat"] + SECONDS_OF_SILENCE)
 
 
-def _lock_of(sign: Path) -> Any:
+def _lock_of(sign: Path, guards: Path | None = None) -> Lock:
     """Apart from the sign, since filelock may remove its own file."""
-    return FileLock(sign.with_suffix(".lock"))
+    return Lock(sign.with_suffix(".lock"), guards)
 
 
 def _is_held(sign: Path) -> bool:
-    try:
-        with _lock_of(sign).acquire(timeout=0.05):  # another process may be looking too
-            return False
-    except Timeout:
-        return True
+    lock = _lock_of(sign)
+    is_free = lock.acquire(timeout=0.05)  # another process may be looking too
+    lock.release()
+    return not is_free

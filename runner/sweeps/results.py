@@ -7,11 +7,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from colorama import Fore
-from filelock import FileLock
 
 from runner.console import console, notice, warn
 from runner.errors import some_names
 from runner.files import write_text
+from runner.locks import Lock
 from runner.remote import Remote
 from runner.sweeps.backup import RESULTS
 from runner.sweeps.comparison import (
@@ -160,6 +160,6 @@ class Results:
             draw_scores([*scored, *failed], self.space.axes, label, self.folder / "scores.png")
             draw_curves(groups[:_MOST_CURVES], [label], self.folder / "curves.png")
 
-    def _alone(self) -> FileLock:
+    def _alone(self) -> Lock:
         """Several processes may share the folder."""
-        return FileLock(self.folder / ".results.lock")
+        return Lock(self.folder / ".results.lock")

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 from runner.callbacks.base import Callback, Pass
 from runner.components.discovery import local_plugins_off
@@ -29,6 +28,7 @@ from runner.engine.folder import TRIAL_MARK, checkpoint_in, holds_training_run
 from runner.engine.run import run
 from runner.errors import Interrupted, UserError, describe_fault
 from runner.files import write_text
+from runner.locks import Lock
 from runner.remote import Remote
 
 OUTPUT = "output.txt"
@@ -145,7 +145,7 @@ def _stop_with_the_sweep() -> None:
 
 
 def _run(job: Job, reporter: _Reporter) -> None:
-    with FileLock(job.folder / ".lock"):  # the trial of a sweep that was killed may still be saving
+    with Lock(job.folder / ".lock"):  # the trial of a sweep that was killed may still be saving
         mark = mark_in(job.folder)
     is_own = mark.get("token") == job.token
     if is_own and mark.get("has_finished"):

@@ -6,9 +6,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
 
-from runner import UserError
+from runner import Lock, UserError
 from runner_flow.formats import read_flow, write_flow
 
 #: Holds the flow under --format none, until the clip's colour scale is known.
@@ -67,12 +66,11 @@ class Folder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        lock = FileLock(self.root / ".lock")
+        lock = Lock(self.root / ".lock", guards=self.root)
         try:
             self.root.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise UserError(f"--output {self.root}: another job is using this folder") from None
+            if not lock.acquire(timeout=0):
+                raise UserError(f"--output {self.root}: another job is using this folder")
         except OSError as error:
             cause = "it is a file" if self.root.is_file() else str(error.strerror).lower()
             raise UserError(f"--output {self.root}: {cause}") from None

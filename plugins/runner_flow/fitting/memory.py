@@ -1,7 +1,6 @@
 """How much memory a model needs for a frame, and how to run it if that is too much."""
 
 import copy
-import inspect
 import math
 import weakref
 from bisect import bisect_right
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from runner import UserError, notice
+from runner import UserError, notice, signature_of
 from runner_flow.fitting.tiling import Size, count_tiles, even_tile
 from runner_flow.padding import Padding
 
@@ -53,7 +52,7 @@ def make_plan(
         return Plan()
 
     within = f"To keep {size[0]}×{size[1]} frames within {limit / _GB:.3g} GB, {name}"
-    on_demand = "on_demand" in inspect.signature(model.forward).parameters
+    on_demand = "on_demand" in signature_of(model.forward).parameters
     if on_demand and fixed + pairs * per_pixel * pixels <= limit:
         notice(f"{within} computes correlation on demand, which gives the same flow")
         return Plan(on_demand=True)

@@ -1,0 +1,15 @@
+"""Reading the signature of users' code."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """`inspect.signature`, also if an annotation names what only a type checker imports."""
+    if sys.version_info >= (3, 14):  # which evaluates annotations only when they are read
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)

@@ -32,6 +32,16 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The second suite, against heavy libraries: timm, and s3fs with moto as its server.
+test-integration: .envs/integration/installed
+	.envs/integration/bin/python -m pytest tests/integration
+
+.envs/integration/installed: setup.py
+	rm -rf $(@D)
+	$(CONDA_CREATE) --prefix $(CURDIR)/$(@D) python=3.12 pip pytorch-cpu 'torchvision=*=cpu*' timm
+	$(@D)/bin/python -m pip install --quiet --editable '.[dev]' s3fs 'moto[server]'
+	touch $@
+
 # The suite with every requirement pinned to its lower bound in setup.py.
 test-oldest: .envs/oldest/installed
 	OMP_NUM_THREADS=1 .envs/oldest/bin/python $(PYTEST)

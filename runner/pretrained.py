@@ -58,11 +58,17 @@ class Pretrained:
         """In torch.hub's cache, where another library may have put it already."""
         if isinstance(self.url, Path):
             return self.url
-        return Path(torch.hub.get_dir(), "checkpoints", PurePosixPath(urlsplit(self.url).path).name)
+        if self.is_on_hub:  # where nearly every file is called model.safetensors
+            name = self.url.removeprefix(_HUB).replace("/", "--")
+        else:
+            name = PurePosixPath(urlsplit(self.url).path).name
+        return Path(torch.hub.get_dir(), "checkpoints", name)
 
 
 def fetch(weights: Pretrained) -> Path:
-    path = _from_hub(str(weights.url)) if weights.is_on_hub else weights.path
+    path = weights.path
+    if weights.is_on_hub and not path.exists():
+        path = _from_hub(weights)
     is_packaged = isinstance(weights.url, Path)
     if is_packaged and not path.is_file():
         raise UserError(f"{path} is missing; install its package again")
@@ -82,17 +88,17 @@ def fetch(weights: Pretrained) -> Path:
     return path
 
 
-def _from_hub(url: str) -> Path:
+def _from_hub(weights: Pretrained) -> Path:
     """Through the hub's own client, for its cache, mirrors and tokens."""
     hub = import_extra("huggingface_hub", "hub")
-    owner, model, file = url.removeprefix(_HUB).split("/", 2)
+    owner, model, file = str(weights.url).removeprefix(_HUB).split("/", 2)
     try:
         return Path(hub.hf_hub_download(f"{owner}/{model}", file))
     except Exception as error:  # its own, and those of whichever HTTP library it has
         cause = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
         raise UserError(
             f"the download failed ({cause:.200}). Get {file} of {owner}/{model} from Hugging Face "
-            "some other way, and name it with --weights"
+            f"some other way, and save it as {weights.path}"
         ) from None
 
 

@@ -9,6 +9,9 @@ from typing import Any
 
 from runner.errors import UserError
 
+#: Where a file appears whole or not at all, and folders need not be made.
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci"}
+
 
 class RemoteError(UserError):
     """What a file system has answered. It may do better later."""
@@ -31,8 +34,10 @@ class Remote:
                 "through fsspec's configuration"
             )
         self.url, self._flag = url, flag
+        protocols = re.findall(r"(?:^|::)([\w+.-]+)(?=:)", url)
+        self._is_object_store = not _OBJECT_STORES.isdisjoint(protocols)
         try:
-            for protocol in re.findall(r"(?:^|::)([\w+.-]+)(?=:)", url):
+            for protocol in protocols:
                 fsspec.get_filesystem_class(protocol)
         except (ImportError, ValueError) as error:
             raise UserError(f"{self}: {error}") from None
@@ -53,7 +58,7 @@ class Remote:
 
     def info(self) -> dict[str, Any] | None:
         """With its `type`, "file" or "directory"; None if nothing is there."""
-        with self._opened() as (system, path), suppress(FileNotFoundError):
+        with self._opened() as (system, path), _unless_absent():
             system.invalidate_cache()
             return dict(system.info(path))
         return None
@@ -84,20 +89,19 @@ class Remote:
     def upload(self, source: Path, twin: "Remote | None" = None) -> None:
         """It takes its name once it is whole. `twin` is there already, with the same contents."""
         with self._opened() as (system, path):
+            if self._is_object_store:  # where more steps would need more rights
+                _put(system, source, twin, path)
+                return
             folder, _, name = path.rpartition("/")
             partial = f"{folder}/.{name}.partial"
             system.makedirs(folder, exist_ok=True)
-            try:
-                if twin is None:
-                    raise NotImplementedError
-                system.cp_file(twin._path(), partial)
-            except (NotImplementedError, FileNotFoundError):
-                system.put_file(str(source), partial)
+            _put(system, source, twin, partial)
             system.mv(partial, path)
 
     def move_to(self, target: "Remote") -> None:
         with self._opened() as (system, path):
-            system.makedirs(target._path().rpartition("/")[0], exist_ok=True)
+            if not self._is_object_store:
+                system.makedirs(target._path().rpartition("/")[0], exist_ok=True)
             system.mv(path, target._path())
 
     def remove(self) -> None:
@@ -110,7 +114,7 @@ class Remote:
         )
 
     def _entries(self) -> list[tuple[str, dict[str, Any]]]:
-        with self._opened() as (system, path), suppress(FileNotFoundError):
+        with self._opened() as (system, path), _unless_absent():
             system.invalidate_cache()
             # Some stores list a folder's own marker among its files.
             listed = [(e["name"].rstrip("/"), e) for e in system.ls(path, detail=True)]
@@ -132,4 +136,27 @@ class Remote:
             raise
         except Exception as error:  # each file system has its own
             cause = getattr(error, "strerror", None) or " ".join(str(error).split())
+            if status := getattr(error, "status", None):
+                cause = f"the server answered {status} {getattr(error, 'message', '')}".strip()
             raise RemoteError(f"{self}: {cause or type(error).__name__!s:.300}") from None
+
+
+def _put(system: Any, source: Path, twin: Remote | None, path: str) -> None:
+    """Copy the twin within the file system if that is possible, and else send the file."""
+    if twin:
+        with suppress(NotImplementedError, FileNotFoundError, PermissionError):
+            system.cp_file(twin._path(), path)
+            return
+    system.put_file(str(source), path)
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    """Suppress FileNotFoundError, but not where fsspec has put it for any failure of HTTP."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        cause = error.__cause__
+        is_http = type(cause).__module__.startswith("aiohttp")
+        if cause and is_http and getattr(cause, "status", None) not in (404, 410):
+            raise cause from None

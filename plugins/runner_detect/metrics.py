@@ -7,14 +7,16 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from runner import Batch
+from runner import Batch, warn
 from runner_detect.classes import SINGLE
 from runner_detect.drawing import class_bars
-from runner_detect.scoring import ClassScores, Outcome, score
-from runner_detect.targets import without_padding
+from runner_detect.scoring import COCO_CAP, ClassScores, Outcome, score
+from runner_detect.targets import CROWD, without_padding
 from runner_detect.views import in_picture
 
 FITNESS_WEIGHTS = (0.0, 0.01, 0.99, 0.0, 0.0)
+#: The cap on detections gets a warning if it costs this much AP.
+_NOTICEABLE = 0.001
 
 
 class DetectionMetric:
@@ -27,29 +29,36 @@ class DetectionMetric:
         shown_score: float = 0.25,
         fitness_weights: Sequence[float] = FITNESS_WEIGHTS,
         single_class: bool = False,
+        ap_detections: int = COCO_CAP,
     ) -> None:
         self.classes = SINGLE if single_class else classes
         self._shown_score, self._weights = shown_score, fitness_weights
+        self._cap = ap_detections
         self._outcomes: dict[int, Outcome] = {}
 
     def update(self, prediction: Tensor, batch: Batch) -> None:
         parts = (each.cpu() for each in (prediction, batch.target, batch.extras["placement"]))
         for index, found, target, placement in zip(batch.indices, *parts, strict=True):
             rows = found[found[:, 4] > 0], without_padding(target)
+            if len(found) == len(rows[0]) < (rows[1][:, CROWD] == 0).sum():
+                warn(
+                    f"a picture has more objects than the {len(found)} detections that are kept, "
+                    "which lowers the scores; raise --most_detections"
+                )
             self._outcomes[index] = Outcome(*(in_picture(r, placement).numpy() for r in rows))
 
     def merge(self, other: Self) -> None:
         self._outcomes |= other._outcomes
 
     def by_class(self) -> dict[int, ClassScores]:
-        return score(self._outcomes, self._shown_score)
+        return score(self._outcomes, self._shown_score, self._cap)
 
     def compute(self) -> float | None:
         scores = self.by_class().values()
         return fmean(map(self._of_class, scores)) if scores else None
 
     def feedback(self) -> dict[str, Any]:
-        return {"AP50": {number: each.AP50 for number, each in self.by_class().items()}}
+        return {"AP50": {number: each.uncapped_AP50 for number, each in self.by_class().items()}}
 
     def _of_class(self, scores: ClassScores) -> float:
         return float(getattr(scores, self._field))
@@ -61,14 +70,26 @@ class Fitness(DetectionMetric):
     higher_is_better = True
 
     def _of_class(self, scores: ClassScores) -> float:
-        values = scores.precision, scores.recall, scores.AP50, scores.AP, scores.F1
-        return fmean(values, self._weights)
+        averages = scores.uncapped_AP50, scores.uncapped_AP
+        return fmean((scores.precision, scores.recall, *averages, scores.F1), self._weights)
 
 
-class MeanAP50(DetectionMetric):
+class _AveragePrecision(DetectionMetric):
+    higher_is_better = True
+
+    def compute(self) -> float | None:
+        losses = [each.uncapped_AP50 - each.AP50 for each in self.by_class().values()]
+        if losses and fmean(losses) >= _NOTICEABLE:
+            warn(
+                f"mAP counts only a picture's {self._cap} best detections of a class (COCO counts "
+                f"{COCO_CAP}), which lowers it on this data; --ap_detections counts more"
+            )
+        return super().compute()
+
+
+class MeanAP50(_AveragePrecision):
     """Average precision, where a box counts if its IoU with an object is 0.5 or more."""
 
-    higher_is_better = True
     _field = "AP50"
 
     def draw_pictures(self) -> dict[str, np.ndarray]:
@@ -76,10 +97,9 @@ class MeanAP50(DetectionMetric):
         return {"AP by class": class_bars(scores, self.classes)} if scores else {}
 
 
-class MeanAP(DetectionMetric):
+class MeanAP(_AveragePrecision):
     """The same, averaged over IoUs from 0.5 to 0.95: COCO's main score."""
 
-    higher_is_better = True
     _field = "AP"
 
 

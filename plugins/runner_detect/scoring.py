@@ -12,7 +12,8 @@ import numpy as np
 from runner import import_extra
 from runner_detect.targets import CLASS, CROWD
 
-_MOST_OF_A_CLASS = 100  # in one picture, as on COCO's server
+#: COCO's AP counts this many detections of a class in one picture.
+COCO_CAP = 100
 
 
 class Outcome(NamedTuple):
@@ -24,13 +25,18 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class ClassScores:
-    """Precision and recall are at an IoU of 0.5, of the detections that reach the shown score."""
+    """Precision and recall are at an IoU of 0.5, of the detections that reach the shown score.
+
+    `AP50` and `AP` count a picture's best detections up to a cap; the others count all.
+    """
 
     objects: int
     precision: float
     recall: float
     AP50: float
     AP: float
+    uncapped_AP50: float
+    uncapped_AP: float
 
     @property
     def F1(self) -> float:
@@ -41,19 +47,23 @@ class ClassScores:
 _latest: dict[bytes, dict[int, ClassScores]] = {}
 
 
-def score(outcomes: Mapping[int, Outcome], shown_score: float) -> dict[int, ClassScores]:
+def score(
+    outcomes: Mapping[int, Outcome], shown_score: float, cap: int = COCO_CAP
+) -> dict[int, ClassScores]:
     """By class, for those that have objects. Each metric asks, so the last answer is kept."""
     ordered = [outcomes[index] for index in sorted(outcomes)]
-    digest = hashlib.sha256(repr(shown_score).encode())
+    digest = hashlib.sha256(repr((shown_score, cap)).encode())
     for rows in (rows for outcome in ordered for rows in outcome):
         digest.update(len(rows).to_bytes(8) + rows.tobytes())
     if digest.digest() not in _latest:
         _latest.clear()
-        _latest[digest.digest()] = dict(_evaluate(ordered, shown_score))
+        _latest[digest.digest()] = dict(_evaluate(ordered, shown_score, cap))
     return _latest[digest.digest()]
 
 
-def _evaluate(outcomes: list[Outcome], shown_score: float) -> Iterator[tuple[int, ClassScores]]:
+def _evaluate(
+    outcomes: list[Outcome], shown_score: float, cap: int
+) -> Iterator[tuple[int, ClassScores]]:
     classes = sorted({int(r[CLASS]) for each in outcomes for r in each.truth if not r[CROWD]})
     if not classes:
         return
@@ -61,16 +71,18 @@ def _evaluate(outcomes: list[Outcome], shown_score: float) -> Iterator[tuple[int
         truth = _as_coco([each.truth for each in outcomes], classes, ("category_id", "iscrowd"))
         found = _as_coco([each.found for each in outcomes], classes, ("score", "category_id"))
         judge = import_extra("pycocotools.cocoeval", "detect").COCOeval(truth, found, "bbox")
-        judge.params.areaRng, judge.params.maxDets = judge.params.areaRng[:1], [_MOST_OF_A_CLASS]
+        judge.params.areaRng = judge.params.areaRng[:1]
+        judge.params.maxDets = [cap, max(cap + 1, *(len(each.found) for each in outcomes))]
         judge.evaluate()
         judge.accumulate()
     for place, number in enumerate(classes):
         pictures = [*filter(None, judge.evalImgs[place * len(outcomes) :][: len(outcomes)])]
         objects = sum(int((each["gtIgnore"] == 0).sum()) for each in pictures)
         hits = np.concatenate([_hits(each, shown_score) for each in pictures])
-        by_iou = judge.eval["precision"][:, :, place, 0, 0].mean(1)
-        shares = hits.sum() / max(len(hits), 1), hits.sum() / objects, by_iou[0], by_iou.mean()
-        yield number, ClassScores(objects, *map(float, shares))
+        capped, uncapped = judge.eval["precision"][:, :, place, 0].mean(1).T  # each by IoU
+        shares = hits.sum() / max(len(hits), 1), hits.sum() / objects
+        averages = capped[0], capped.mean(), uncapped[0], uncapped.mean()
+        yield number, ClassScores(objects, *map(float, (*shares, *averages)))
 
 
 def _hits(picture: Mapping[str, Any], shown_score: float) -> np.ndarray:

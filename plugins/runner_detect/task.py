@@ -32,6 +32,7 @@ from runner_detect.heads import CLASSES, candidates, detections, heads_of
 from runner_detect.metrics import FITNESS_WEIGHTS, METRICS
 from runner_detect.report import DetectionReport
 from runner_detect.sampling import picture_weights, require_labels
+from runner_detect.scoring import COCO_CAP
 from runner_detect.targets import CLASS, Scene, padded, scene_of
 from runner_detect.views import Resize, Views
 from runner_detect.writer import DetectionWriter
@@ -67,6 +68,8 @@ class DetectTask(Task):
         most_detections: For one picture.
         fitness_weights: Those of precision, recall, mAP50, mAP and F1 in the fitness.
         no_pictures: Let --inference write only JSON.
+        ap_detections: mAP50 and mAP count this many of a picture's best detections of a class.
+            COCO counts 100. The other scores count all.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -83,7 +86,7 @@ class DetectTask(Task):
         "total_epochs": 100,
     }
     facts: ClassVar[Mapping[str, Any]] = {"num_classes": len(coco.NAMES), "classes": None}
-    metric_options = ("shown_score", "fitness_weights", "single_class")
+    metric_options = ("shown_score", "fitness_weights", "single_class", "ap_detections")
     weight_options = ("image_size", "validation_image_size", "resize", "single_class")
     prediction_options = ("least_score", "nms_iou", "most_detections")
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "YoloNano", "model_width": 0.25}
@@ -108,6 +111,7 @@ class DetectTask(Task):
         most_detections: Annotated[int, between(1, 10_000)] = 300,
         fitness_weights: tuple[Weight, Weight, Weight, Weight, Weight] = FITNESS_WEIGHTS,
         no_pictures: bool = False,
+        ap_detections: Annotated[int, between(1, 10_000)] = COCO_CAP,
     ) -> None:
         if not any(fitness_weights):
             raise UserError("give one of them a weight above 0", parameter="fitness_weights")
@@ -119,6 +123,7 @@ class DetectTask(Task):
         self._single_class, self._mosaic, self._weighted = single_class, mosaic, weighted_sampling
         self._choice = least_score, nms_iou, most_detections
         self._shown_score, self._no_pictures = shown_score, no_pictures
+        self._ap_detections = ap_detections
         #: The model's. Under --single_class, trained weights may well have more than one.
         self._classes: list[str] | None = None
 
@@ -236,7 +241,7 @@ class DetectTask(Task):
         }
 
     def report(self) -> Report:
-        return DetectionReport(self._names, self._shown_score)
+        return DetectionReport(self._names, self._shown_score, ap_detections=self._ap_detections)
 
     def writer(self, stem: Path, dataset: Any, rendering: bool) -> Writer:
         names, draws = self._names or [], not self._no_pictures

@@ -34,9 +34,11 @@ def _mean_error(norm: str, flow: Tensor, target: Tensor, weight: Tensor | None) 
 
 
 def end_point_error(flow: Tensor, target: Tensor, valid: Tensor | None) -> Tensor:
-    """For the log only: it has no gradient."""
-    return _mean_error(
-        "L2", flow.detach(), target, None if valid is None else valid[:, None].float()
+    """For the log: the mean over the images that have valid pixels, and NaN if none has."""
+    weight = _weight_of(valid, target)
+    share_scored = weight.flatten(1).any(1).float().mean()
+    return (
+        _mean_error("L2", flow.detach(), target, None if valid is None else weight) / share_scored
     )
 
 
@@ -110,7 +112,7 @@ class MultiScale(nn.Module):
             warn(f"--loss_numScales {self.scales}: the model makes only {len(predictions)} scales")
         weight = _weight_of(valid, target)
         with torch.no_grad():
-            epe = _mean_error("L2", final_flow(predictions, like=target), target, weight)
+            epe = end_point_error(final_flow(predictions, like=target), target, valid)
 
         weighted = predictions.padding.add_zeros(torch.cat([target * weight, weight], dim=1))
         total = target.new_zeros(())
@@ -151,7 +153,7 @@ class SequenceLoss(nn.Module):
         weight = _weight_of(valid, target)
         counted = weight * (length(target) < self.max_flow)
         terms = [self.gamma**n * (counted * (f - target).abs()).mean() for n, f in enumerate(flows)]
-        epe = _mean_error("L2", flows[0].detach(), target, weight)
+        epe = end_point_error(flows[0], target, valid)
         return {"Sequence": torch.stack(terms).sum(), "EPE": epe}
 
 
@@ -182,7 +184,7 @@ class RobustLoss(nn.Module):
         given = Predictions([output]) if isinstance(output, Tensor) else Predictions.of(output)
         weight = _weight_of(valid, target)
         with torch.no_grad():
-            epe = _mean_error("L2", final_flow(given, like=target), target, weight)
+            epe = end_point_error(final_flow(given, like=target), target, valid)
         whole = given.padding.add_zeros(torch.cat([target, weight], dim=1))
         terms = []
         for size, run in groupby(enumerate(given), key=lambda numbered: numbered[1].shape[-2:]):

@@ -30,9 +30,16 @@ class Pixels:
 
     @classmethod
     def of(cls, prediction: Tensor, batch: Batch, row: int) -> Self:
+        if (
+            prediction.ndim != 4
+            or prediction.shape[1] != 2
+            or prediction.shape != batch.target.shape
+        ):
+            shapes = f"{tuple(prediction.shape)} and {tuple(batch.target.shape)}"
+            raise ValueError(f"flow and its truth are both B×2×H×W, not {shapes}")
         extras = {name: tensor[row] for name, tensor in batch.extras.items()}
         truths = extras.get("fine_flow", batch.target[row, None])
-        valid = extras["valid"] & truths.isfinite().flatten(0, 1).all(0)
+        valid = truths.isfinite().flatten(0, 1).all(0) & extras.get("valid", True)
         flow, truths = prediction[row][:, valid], truths[..., valid]
         occluded = extras["occluded"][valid] if "occluded" in extras else None
         return cls(flow, truths, _lengths(flow - truths).amin(0), _lengths(truths), occluded)

@@ -56,6 +56,8 @@ def call_old_loss(
     """With a plain tuple in pixels ÷ 20, as there. Nothing declares whether it can read one."""
     scales = zip(predictions, predictions.units, strict=True)
     as_before = tuple(scale * (unit / FLOWNET_UNIT) for scale, unit in scales)
+    if predictions.is_plain:  # the model was written for this loss
+        as_before = tuple(predictions)
     try:
         return call(as_before, predictions.padding.repeat_edges(target))
     except (TypeError, AttributeError) as error:

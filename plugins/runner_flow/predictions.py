@@ -11,8 +11,9 @@ from runner_flow.padding import Padding
 
 FLOWNET_UNIT = 20.0
 NOT_FINEST_FIRST = (
-    "a plain tuple or list, which is read as flownet2-pytorch's: finest first, in pixels ÷ 20. For "
-    "flows in pixels, return runner_flow.Predictions(flows), with the final one first"
+    "a plain tuple or list of flows, which is not flownet2-pytorch's (each smaller than the first, "
+    "in pixels ÷ 20). To say which is the final flow, and that they are in pixels, return "
+    "runner_flow.Predictions(flows) with the final one first"
 )
 
 
@@ -27,6 +28,8 @@ class Predictions(tuple[Tensor, ...]):
 
     units: tuple[float, ...]
     padding: Padding
+    #: Whether the model returned a plain tuple or list, so that the units are a guess.
+    is_plain = False
 
     def __new__(
         cls,
@@ -43,8 +46,13 @@ class Predictions(tuple[Tensor, ...]):
 
     @classmethod
     def of(cls, output: Sequence[Tensor]) -> "Predictions":
-        """A bare tuple is flownet2-pytorch's: finest first, in pixels ÷ 20."""
-        return output if isinstance(output, Predictions) else cls(output, FLOWNET_UNIT)
+        """The flows among a model's outputs. A bare FlowNet pyramid is in pixels ÷ 20."""
+        if not isinstance(output, Predictions):
+            output = cls(output, FLOWNET_UNIT if is_pyramid(output) else 1.0)
+        kept = [number for number, each in enumerate(output) if _is_flow(each)]
+        if len(kept) == len(output):
+            return output
+        return cls([output[n] for n in kept], [output.units[n] for n in kept], output.padding)
 
     def final(self, height: int, width: int) -> Tensor:
         """The flow that eval mode would return for unpadded frames of this size."""
@@ -78,9 +86,16 @@ def run_padded(
     check_output(output, padded, type(model).__name__)
     if isinstance(output, Tensor):
         return padding.remove(output), None
-    given = Predictions.of(output)
-    predictions = Predictions((flow.float() for flow in given), given.units, padding)
+    predictions = Predictions((each.float() for each in output), _units(output, padded), padding)
+    predictions.is_plain = not isinstance(output, Predictions)
     return final_flow(predictions, like=frames), predictions
+
+
+def _units(output: Sequence[Tensor], frames: Tensor) -> float | Sequence[float]:
+    if isinstance(output, Predictions):
+        return output.units
+    is_one_full_flow = len(output) == 1 and output[0].shape[-2:] == frames.shape[-2:]
+    return FLOWNET_UNIT if is_pyramid(output) and not is_one_full_flow else 1.0
 
 
 def check_output(output: Any, frames: Tensor, model: str) -> None:
@@ -100,14 +115,25 @@ def check_output(output: Any, frames: Tensor, model: str) -> None:
             f"--model {model}: it returned a {type(output).__name__} that is not flow; return "
             f"one tensor of {full} or, in training, a tuple of B×2×h×w flows"
         )
-    if not isinstance(output, Predictions) and is_not_finest_first(flows):
+    if isinstance(output, Predictions) or is_pyramid(flows):
+        return
+    if is_not_finest_first(flows):
         warn(f"{model} returns {NOT_FINEST_FIRST}")
+    else:  # the flow with something else, such as its confidence
+        check_output(flows[0], frames, model)
+
+
+def is_pyramid(outputs: Sequence[Tensor]) -> bool:
+    """Whether they can be FlowNet's outputs: a flow, followed by smaller flows."""
+    return all(map(_is_flow, outputs[:2])) and not is_not_finest_first(outputs)
+
+
+def _is_flow(tensor: Tensor) -> bool:
+    return tensor.ndim == 4 and tensor.shape[1] == 2
 
 
 def is_not_finest_first(flows: Sequence[Tensor]) -> bool:
-    return any(
-        flow.shape[1] == 2 and flow.shape[-1] >= flows[0].shape[-1] > 1 for flow in flows[1:]
-    )
+    return any(_is_flow(flow) and flow.shape[-1] >= flows[0].shape[-1] > 1 for flow in flows[1:])
 
 
 def _cure(shape: tuple[int, ...], full: tuple[int, ...]) -> str:

@@ -50,7 +50,13 @@ def review_output(
             "resized and multiplied by 20, as flownet2-pytorch's training outputs are. Unless "
             "self.training is set, return one tensor of full-size flow in pixels"
         )
-    if trained_on is not None and trained_on.units[0] == FLOWNET_UNIT:
-        is_in_pixels = flow.any() and torch.allclose(trained, FLOWNET_UNIT * flow, 1e-3, 1e-5)
-        if is_in_pixels or is_not_finest_first(trained_on):
-            raise UserError(f"in training it returns {NOT_FINEST_FIRST}")
+    for mode, outputs in (("eval mode", several), ("training", trained_on)):
+        if outputs is not None and outputs.is_plain and is_not_finest_first(outputs):
+            raise UserError(f"in {mode} it returns {NOT_FINEST_FIRST}")
+    is_divided = trained_on is not None and trained_on.units[0] == FLOWNET_UNIT
+    if is_divided and flow.any() and torch.allclose(trained, FLOWNET_UNIT * flow, 1e-3, 1e-5):
+        raise UserError(
+            "in training it returns a plain tuple or list, which is read as flownet2-pytorch's: "
+            "finest first, in pixels ÷ 20. For flows in pixels, return "
+            "runner_flow.Predictions(flows), with the final one first"
+        )

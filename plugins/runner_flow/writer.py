@@ -26,6 +26,8 @@ class FlowWriter:
 
     def write(self, prediction: Tensor, batch: Batch) -> None:
         for index, flow in zip(batch.indices, prediction.cpu().numpy(), strict=True):
+            if not (self._submission or np.isfinite(flow).all()):
+                warn("the model gave flow that is NaN or infinite; it is saved as it is")
             if self._fields:
                 write_flow(self._fields / f"{index:06d}.flo", flow)
             if self._pictures:

@@ -4,6 +4,7 @@ from typing import Self
 
 from torch import Tensor
 
+from runner.console import warn
 from runner.errors import UserError
 
 
@@ -55,26 +56,39 @@ class MSE(_Mean):
 
 
 class _Right(_Mean):
-    def __init__(self, threshold: float) -> None:
+    def __init__(self, threshold: float, ignored: int | None) -> None:
         super().__init__()
-        self._threshold = threshold
+        self._threshold, self._ignored = threshold, ignored
 
     def _terms(self, prediction: Tensor, target: Tensor) -> Tensor:
         is_binary = prediction.numel() == target.numel()
         classes = prediction > self._threshold if is_binary else prediction.argmax(1)
-        return 100 * (self._like(classes, target) == target)
+        is_right = self._like(classes, target) == target
+        labels = target.long()  # since an unsigned 156 equals -100
+        counts = labels != (-100 if self._ignored is None else self._ignored)
+        if not is_binary:
+            is_class = (labels >= 0) & (labels < prediction.shape[1])
+            if (counts & ~is_class).any():  # the loss must have ignored them, or it would fail
+                warn(
+                    "accuracy leaves out the targets that are none of the model's "
+                    f"{prediction.shape[1]} classes"
+                )
+            counts &= is_class
+        return 100 * is_right[counts]
 
 
 class Accuracy:
     """The percentage of right classes, from B×classes scores or from one value for two classes.
 
     Single values are probabilities if all of a pass's lie from 0 to 1, and otherwise logits.
+    Targets that the loss ignores do not count.
     """
 
     higher_is_better = True
 
-    def __init__(self) -> None:
-        self._of_logits, self._of_probabilities = _Right(0), _Right(0.5)
+    def __init__(self, loss_ignore_index: int | None = None) -> None:
+        self._of_logits = _Right(0, loss_ignore_index)
+        self._of_probabilities = _Right(0.5, loss_ignore_index)
         self._has_logits = False
 
     def update(self, prediction: Tensor, target: Tensor) -> None:

@@ -17,6 +17,10 @@ from runner.errors import UserError
 
 LARGEST_FILE = 2**20
 _MOST_VALUES = 100_000
+_MOST_KEY_PARTS = 32
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\]|\\.)*+"|'[^']*+')[ \t]*+"""
+#: A key starts a line, a [table] or an entry of an {inline, table}.
+_TOO_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_MOST_KEY_PARTS}}}")
 _YAML_SPELLINGS = {"": None, "~": None, "null": None, ".inf": "inf", "-.inf": "-inf"}
 
 
@@ -87,7 +91,8 @@ def _parse_yaml(text: str, path: Path) -> Any:
         return mapping
 
     try:
-        root = yaml.compose(re.sub(r"(?m)[ \t]+$", "", text), yaml.BaseLoader)
+        trimmed = "\n".join(line.rstrip(" \t") for line in text.split("\n"))
+        root = yaml.compose(trimmed, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = "YAML takes spaces, not tabs" if "'\\t'" in str(error.problem) else error.problem
@@ -105,6 +110,9 @@ def _parse_json(text: str, path: Path) -> Any:
 
 
 def _parse_toml(text: str, path: Path) -> Any:
+    for number, line in enumerate(text.split("\n"), start=1):
+        if _TOO_LONG_KEY.search(line):  # tomllib's memory grows with the square of their number
+            raise UserError(f"line {number} has a key of over {_MOST_KEY_PARTS} dotted parts")
     try:
         return tomllib.loads(text)
     except ValueError as error:

@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 from torch import nn
 
+from runner.components.registry import components, task_of
 from runner.components.signature import REQUIRED, optional_method, parameters_of
 from runner.config.config import Config
 from runner.engine.devices import Devices
@@ -21,7 +22,8 @@ class Adapted:
     def __init__(self, name: str, config: Config, devices: Devices) -> None:
         factory = config.metrics[name]
         parameters = parameters_of(factory)
-        offered = config.all_facts | {f: config[f] for f in config.task_class.metric_options}
+        flags = [*config.task_class.metric_options, *config.slot_settings("loss")]
+        offered = config.all_facts | {flag: config[flag] for flag in flags}
         facts = {fact: value for fact, value in offered.items() if fact in parameters}
         if needed := [n for n, p in parameters.items() if p.default is REQUIRED and n not in facts]:
             raise UserError(
@@ -29,6 +31,8 @@ class Adapted:
                 f"{needed[0]}; write a class with update(prediction, target) and compute()"
             )
         self._name = name
+        owners = [task_of(each) for each in components("metric") if each.factory is factory]
+        self._other_task = next((task for task in owners if task != config["task"]), None)
         metric = self._metric = factory(**facts)
         for method in ("update", "compute", *["merge"] * (devices.world.size > 1)):
             if not hasattr(metric, method):
@@ -41,7 +45,15 @@ class Adapted:
         self._takes_batch = any("batch" in f"{p.name} {p.annotation}".lower() for p in second)
 
     def update(self, prediction: Any, batch: Batch) -> None:
-        self._metric.update(prediction, batch if self._takes_batch else batch.target)
+        try:
+            self._metric.update(prediction, batch if self._takes_batch else batch.target)
+        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            if not self._other_task:
+                raise
+            raise UserError(
+                f"--metrics {self._name} is for --task {self._other_task}, and cannot score this "
+                f"task's predictions ({type(error).__name__}: {error!s:.200})"
+            ) from None
 
     def merge(self, other: Self) -> None:
         self._metric.merge(other._metric)

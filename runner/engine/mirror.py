@@ -18,7 +18,7 @@ from runner.engine.folder import RunFolder
 from runner.engine.uploaded import Uploaded
 from runner.errors import FolderLost, UserError
 from runner.files import check_may_write, link
-from runner.remote import Remote
+from runner.remote import Remote, RemoteError
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 _SECONDS_BETWEEN_RECORDS = 60.0
@@ -113,6 +113,8 @@ class _Place:
         self._local, self._remote, self._role = local, remote, role
         self._sent: dict[str, _Version] = {}
         self._has_room = False
+        #: Where an earlier upload moves to, however many tries that takes.
+        self._shelf: Remote | None = None
 
     def has_new_checkpoint(self) -> bool:
         return any(map(layout.is_checkpoint, self._changed()))
@@ -134,8 +136,11 @@ class _Place:
             shutil.rmtree(staging, ignore_errors=True)
         for name in list(self._sent):  # as --keep_checkpoints has done here
             if layout.epoch_of(name) is not None and not (self._local / name).exists():
-                (self._remote / name).remove()
                 del self._sent[name]
+                try:
+                    (self._remote / name).remove()
+                except RemoteError as error:  # a bucket may not allow it, and nothing is lost
+                    say(warn, f"{error}; this old epoch stays in the upload")
 
     def _changed(self) -> list[str]:
         names = layout.own_files(self._local)
@@ -171,8 +176,8 @@ class _Place:
                 self._sent[name] = _version(self._local / name)
             self._sent = {n: v for n, v in self._sent.items() if v[1] == there.sizes[n]}
         elif earlier := {*there.sizes} | ({*there.names} & {*layout.own_files(self._local)}):
-            shelf = self._remote / "previous"
-            shelf /= layout.next_number(shelf.names())
+            shelves = self._remote / "previous"
+            shelf = self._shelf = self._shelf or shelves / layout.next_number(shelves.names())
             # Last goes what tells of the run, in case this is cut short.
             for name in sorted(earlier, key=lambda n: (n == "args.txt", layout.is_events(n))):
                 (self._remote / name).move_to(shelf / name)

@@ -9,6 +9,7 @@ from runner.errors import UserError
 from runner.files import writing_to
 from runner.locks import Lock
 from runner.remote import Remote, RemoteError
+from runner.sweeps.journal import whole_records
 
 JOURNAL = "study.log"
 RESULTS = ("trials.csv", "best.yaml", "scores.png", "curves.png")
@@ -32,7 +33,7 @@ class Backup:
                     raise
                 warn(f"{error}; going on from {self._folder} without a look at the upload")
                 return False
-            ours = path.read_bytes() if path.exists() else b""
+            ours = whole_records(path.read_bytes()) if path.exists() else b""
             if ours.startswith(theirs):
                 return False
             if not theirs.startswith(ours):
@@ -42,6 +43,7 @@ class Backup:
                 )
             notice(f"Taking the record of the trials from {self.remote.url}")
             with path.open("ab") as file:
+                file.truncate(len(ours))
                 file.write(theirs[len(ours) :])
         return not ours
 
@@ -74,8 +76,7 @@ class Backup:
             return b""
         with tempfile.TemporaryDirectory() as folder:
             (self.remote / JOURNAL).download(Path(folder, JOURNAL))
-            contents = Path(folder, JOURNAL).read_bytes()
-        return contents[: contents.rfind(b"\n") + 1]
+            return whole_records(Path(folder, JOURNAL).read_bytes())
 
     def _alone(self) -> Lock:
         """Several processes may share the folder."""

@@ -12,6 +12,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from runner.config.options import Options
+from runner.console import warn
 from runner.engine.devices import allowed_gpus, usable_cores
 from runner.errors import UserError
 from runner.sweeps.trial import Job, carry_out
@@ -52,12 +53,14 @@ class TrialProcess:
         return bool(self._process.is_alive())
 
     def reports(self) -> Iterator[tuple[int, float]]:
-        """The epochs and scores that have come in since the last call."""
+        """The epochs and scores that have come in since the last call. Shows new warnings."""
         try:
             while not self._connection.closed and self._connection.poll():
                 kind, *told = self._connection.recv()
                 if kind == "scored":
                     yield told[0], told[1]
+                elif kind == "warned":
+                    warn(told[0])
                 else:
                     self._ending = kind, told[0]
         except (EOFError, OSError):

@@ -4,18 +4,15 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import optuna
-from optuna.storages import BaseStorage, JournalStorage, RDBStorage
-from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
+from optuna.storages import BaseStorage, RDBStorage
 from optuna.study import StudyDirection
 
 from runner.errors import UserError
+from runner.sweeps.journal import open_journal
 from runner.sweeps.vetting import Goal
-
-_JOURNAL_START = b'{"op_code"'
 
 
 class StorageError(UserError):
@@ -36,7 +33,7 @@ class Study:
         self._shown = re.sub(r"(?<=://)([^/:@]*):.*@|(?<=password=)[^&]*", r"\1***@", place)
         self._direction = direction_of(goal)
         with self._reporting():
-            self._storage = _database(place) if "://" in place else _journal(place)
+            self._storage = _database(place) if "://" in place else open_journal(place)
             self._join()
 
     def __str__(self) -> str:
@@ -93,16 +90,3 @@ def _database(url: str) -> BaseStorage:
         except Exception:
             time.sleep(pause)
     return RDBStorage(url)
-
-
-def _journal(place: str) -> BaseStorage:
-    path = Path(place).expanduser().absolute()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as file:
-        file.seek(0)
-        start = file.read(len(_JOURNAL_START))
-    if start.startswith(b"SQLite"):
-        raise UserError(f"a database is named by a URL: sqlite:///{place}")
-    if not _JOURNAL_START.startswith(start):
-        raise UserError("this file is no journal of Optuna's")
-    return JournalStorage(JournalFileBackend(str(path), JournalFileOpenLock(str(path))))

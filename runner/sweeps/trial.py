@@ -71,7 +71,11 @@ def mark_at(remote: Remote) -> dict[str, Any]:
 
 
 def carry_out(job: Job, sweep: Connection) -> None:
-    """It sends ("scored", epoch, score) after each validation, and last a state with its cause."""
+    """Run the trial, and report to the sweep.
+
+    It sends ("scored", epoch, score) after each validation, ("warned", text) for each warning,
+    and last a state with its cause.
+    """
     reporter = _Reporter(job, sweep)
     try:
         _settle_in(job, reporter)
@@ -96,7 +100,13 @@ def carry_out(job: Job, sweep: Connection) -> None:
 class _Reporter(Callback):
     def __init__(self, job: Job, sweep: Connection) -> None:
         self._job, self._sweep = job, sweep
+        self._pid = os.getpid()
         self.has_begun = self.is_pruned = False
+
+    def pass_on_warning(self, text: str) -> None:
+        if os.getpid() == self._pid:  # a data worker's message could get mixed up with ours
+            with suppress(OSError):
+                self._sweep.send(("warned", text))
 
     def pass_started(self, current: Pass) -> None:
         if not self.has_begun:  # and so the folder is this trial's
@@ -125,6 +135,7 @@ def _settle_in(job: Job, reporter: _Reporter) -> None:
     """Be as a process that a shell has started."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, reporter.on_signal)
+    console.on_warning = reporter.pass_on_warning
     os.environ.clear()
     os.environ.update(job.environment)
     multiprocessing.set_start_method(None, force=True)  # for the data workers

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Size, Tensor, nn
 
 from runner import Pretrained, UserError
 from runner_classify import imagenet
@@ -19,7 +21,36 @@ def timm(name: str, num_classes: int = 1000, image_size: int = 224) -> nn.Module
     published = _description(name)
     sized = {"img_size": image_size} if published and published.fixed_input_size else {}
     model: nn.Module = _library().create_model(name, num_classes=num_classes, **sized)
+    shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+    vars(model)["translate_weights"] = partial(_adapted_by_timm, name, sized, shapes)
     return model
+
+
+def _adapted_by_timm(
+    name: str, sized: Mapping[str, int], shapes: Mapping[str, Size], weights: Mapping[str, Tensor]
+) -> Mapping[str, Tensor]:
+    """Pass weights that do not fit through the model's `pretrained_filter_fn`.
+
+    That renames tensors and resizes a ViT's position embedding. timm applies it only while it
+    builds a model, so a second one is built.
+    """
+    published = _description(name)
+    head = getattr(published, "classifier", None) or ()
+    head = (head,) if isinstance(head, str) else tuple(head)
+    body = [key for key in weights if key.rpartition(".")[0] not in head]
+    if not head or all(shapes.get(key) == weights[key].shape for key in body):
+        return weights
+    last = weights.get(f"{head[0]}.weight")
+    classes = published.num_classes if last is None else len(last)
+    source = {"state_dict": dict(weights), "num_classes": classes}
+    try:
+        with torch.random.fork_rng(devices=[]):
+            loaded = _library().create_model(
+                name, pretrained=True, pretrained_cfg_overlay=source, num_classes=classes, **sized
+            )
+    except (RuntimeError, KeyError, ValueError, AssertionError):
+        return weights  # the caller says how they differ
+    return dict(loaded.state_dict())
 
 
 def _pretrained(flags: Mapping[str, Any]) -> dict[str, Pretrained]:

@@ -1,8 +1,7 @@
 from runner import Choice, UserError
 from runner_detect.datasets.coco import CocoDetection, annotation_files
 from runner_detect.datasets.shapes import ScatteredShapes
-from runner_detect.datasets.yolo import YoloDataset
-from runner_detect.datasets.yolo.layout import find_layout
+from runner_detect.datasets.yolo import YoloDataset, has_validation_part
 
 DATASETS = (YoloDataset, CocoDetection, ScatteredShapes)
 
@@ -19,7 +18,7 @@ def companion_dataset(training: Choice) -> Choice | None:
         return Choice(training.name, {key: given[key] for key in ("kinds", "size")})
     try:
         if name == "YoloDataset" and "validation_share" in given and given["root"]:
-            has_part = given["validation_share"] or find_layout(given["root"]).validation
+            has_part = has_validation_part(given["root"], given["validation_share"])
             return training if has_part else None
         if name == "CocoDetection" and given.get("root") and given.get("annotations", 0) is None:
             return (

@@ -137,10 +137,15 @@ def _named_pictures(paths: Sequence[Path], rate: float | None) -> _Pictures:
     return _Pictures(paths, size, rate)
 
 
+def _is_other_than_file(path: Path) -> bool:
+    """False for a dead link, which is a frame that cannot be read."""
+    return path.exists() and not path.is_file()
+
+
 def _folder(folder: Path, rate: float | None) -> _Pictures:
     listed = [folder / name for name in names_in(folder)]
     sizes, faults = {}, []
-    for path in (path for path in listed if _is_picture(path) and path.is_file()):
+    for path in (path for path in listed if _is_picture(path) and not _is_other_than_file(path)):
         try:
             sizes[path] = frame_size(path)
         except UserError as error:

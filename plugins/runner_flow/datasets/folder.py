@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from runner import UserError, notice
-from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates
+from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, label_of_files
 from runner_flow.datasets.roots import find_root, names_in
 from runner_flow.formats.frames import EXTENSIONS
 
@@ -49,6 +49,7 @@ class ImagesFromFolder(PairFiles):
             )
         if not wanted and len(counts) > 1:
             notice(f"{root} holds {holding}: using .{chosen}; --{slot}_iext picks another")
+        self.covers = (label_of_files(frames[:-1]),)
         super().__init__(
             [Pair(*pair) for pair in pairwise(frames)], replicates, slot, **augmentation
         )

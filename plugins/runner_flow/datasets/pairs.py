@@ -1,6 +1,9 @@
 """The reader behind every dataset of files. A dataset itself only lists its pairs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -18,6 +21,13 @@ from runner_flow.formats import flow_size, frame_size, read_flow, read_frame
 Replicates = Annotated[int, at_least(1)]
 # Enough for all of Sintel, in about half a second. Later pairs are checked as they are read.
 _PAIRS_CHECKED_AHEAD = 2000
+
+
+def label_of_files(paths: Iterable[Path]) -> str:
+    """A label for `covers`. It is a hash, since checkpoints keep it and are handed on."""
+    resolved = cache(Path.resolve)
+    names = sorted(os.fsencode(resolved(path.parent) / path.name) for path in paths)
+    return f"frames {hashlib.sha256(b' '.join(names)).hexdigest()[:12]}"
 
 
 class Pair(NamedTuple):

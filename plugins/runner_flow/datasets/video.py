@@ -8,7 +8,7 @@ from torch.utils.data import Dataset
 
 from runner import MissingData, UserError, at_least, warn
 from runner_flow.augmentation import Augmented
-from runner_flow.datasets.pairs import TRAINING, Replicates
+from runner_flow.datasets.pairs import TRAINING, Replicates, label_of_files
 from runner_flow.formats.video import VideoFile
 
 Start = Annotated[int, at_least(0)]
@@ -47,6 +47,8 @@ class Video(Augmented, Dataset[tuple[Tensor, None]]):
         self._numbers = frame_numbers(self._video.length, start, stop, stride)
         if not self._video.can_seek and self._numbers[-1] > _FRAMES_QUICKLY_DECODED:
             warn(f"each pair of {root} is decoded from its start, which is slow; save it as MP4")
+        part = f"/{start} to {stop or 'the end'}" if start or stop else ""
+        self.covers = (label_of_files([Path(root)]) + part,)
         self._replicates = replicates if slot == TRAINING else 1
 
     def __len__(self) -> int:

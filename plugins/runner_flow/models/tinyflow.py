@@ -1,5 +1,6 @@
 """A small coarse-to-fine model in which matching does most of the work, so that it learns fast."""
 
+import os
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runner import Pretrained, between
+from runner import Pretrained, UserError, between
 from runner_flow.models.tinyflow_full import FullDesign
 from runner_flow.models.tinyflow_parts import layer
 from runner_flow.ops import correlate, warp
@@ -78,6 +79,8 @@ class TinyFlow(nn.Module):
         )
 
     def forward(self, frames: Tensor, start: Tensor | None = None) -> Tensor | Predictions:
+        if frames.device.type == "mps":
+            _check_mps(self.training)
         if self.design == "full":
             predictions: Predictions = self.full(frames, start)
             return predictions if self.training else predictions[0]
@@ -118,3 +121,14 @@ class TinyFlow(nn.Module):
         evidence = torch.cat([similarity, first[:, _FEATURES:], shift, relief, confidence], dim=1)
         correction, trust = self.refiner(evidence).split([2, 1], dim=1)
         return flow + correction + trust.sigmoid() * shift
+
+
+def _check_mps(trains: bool) -> None:
+    """Older versions lack parts of `grid_sample` on Apple's GPU."""
+    has_backward = not trains or os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") == "1"
+    needed = "2.11" if has_backward else "2.13"
+    if torch.__version__ < needed:  # torch's version compares by number
+        raise UserError(
+            f"TinyFlow needs torch {needed} to {'train' if trains else 'run'} on MPS, and this is "
+            f"{torch.__version__}; upgrade it, or add --devices cpu"
+        )

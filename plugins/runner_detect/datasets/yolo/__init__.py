@@ -1,6 +1,7 @@
 """Pictures with a text file of labels each."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -16,12 +17,14 @@ from runner import (
     read_picture,
     side_of_split,
     some_names,
+    warn,
 )
 from runner_detect.classes import numbered
 from runner_detect.datasets.boxed import INFERENCE, TRAINING, Boxed, existing
 from runner_detect.datasets.coco import annotation_files
 from runner_detect.datasets.yolo.labels import label_file, read_labels
-from runner_detect.datasets.yolo.layout import DESCRIPTIONS, find_layout, located
+from runner_detect.datasets.yolo.layout import DESCRIPTIONS, find_layout
+from runner_detect.datasets.yolo.paths import PathFinder
 from runner_detect.names import read_lines
 from runner_detect.targets import CLASS
 
@@ -51,15 +54,19 @@ class YoloDataset(Boxed):
         takes_training = slot == TRAINING or validation_share
         sources = layout.training if takes_training else layout.validation or layout.only
         if not sources:
-            raise UserError(
-                f"{root} has no part for {'training' if takes_training else 'validation'}", "root"
-            )
+            part = "training" if takes_training else "validation"
+            cause = layout.absent.get(part, f"{root} has no part for {part}")
+            if part == "validation" and layout.training and slot != INFERENCE:
+                cause += "; --training_dataset_validation_share 0.2 holds out training pictures"
+            raise UserError(cause, parameter="root")
         paths = _pictures(sources)
         if sources != [root]:
             notice(f"Found the data in {some_names([*map(str, sources)])}")
-        if validation_share:
-            if len(paths) < 2:
+        if validation_share and len(paths) < 2:
+            if slot != TRAINING:
                 raise UserError("a single picture cannot be split", parameter="validation_share")
+            warn("a single picture cannot be split, so none is held out for validation")
+        elif validation_share:
             paths = side_of_split(paths, validation_share, slot == TRAINING, lambda path: path.name)
         if slot == INFERENCE:
             super().__init__(paths, [], [])
@@ -87,6 +94,15 @@ class YoloDataset(Boxed):
         return picture, objects
 
 
+def has_validation_part(root: Path, share: float) -> bool:
+    """True also if it is named and absent, which the validation set then reports."""
+    layout = find_layout(root)
+    if share:
+        pictures = (path for source in layout.training for path in _listed(source))
+        return len([*islice(pictures, 2)]) == 2
+    return bool(layout.validation) or "validation" in layout.absent
+
+
 def _advice(root: Path, picture: Path, slot: str) -> str:
     if picture.with_suffix(".xml").exists():
         return "Pascal VOC's XML is not read, so export the labels as YOLO or COCO"
@@ -108,8 +124,9 @@ def _listed(source: Path) -> Iterator[Path]:
     elif is_picture(source.name):
         yield source
     elif source.suffix.lower() in (".txt", ".list"):
+        finder = PathFinder(source)
         for number, line in read_lines(source):
             if not line.startswith("#"):
-                yield located(line, [source.parent], f"{source}, line {number}")
+                yield finder.find(line, f"{source}, line {number}", warns_once=True)
     else:
         raise UserError(f"{source} is no folder, picture or list of pictures", parameter="root")

@@ -1,32 +1,34 @@
 """Where a YOLO set's parts are, and what its classes are called."""
 
-import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from runner import UserError, names_in, read_yaml
 from runner_detect.classes import numbered
 from runner_detect.datasets.boxed import by_part
-from runner_detect.datasets.yolo.labels import MOST_CLASSES, PICTURE_FOLDERS
+from runner_detect.datasets.yolo.labels import MOST_CLASSES
+from runner_detect.datasets.yolo.paths import Absent, PathFinder
 from runner_detect.names import read_lines, read_names
 
 DESCRIPTIONS = (".yaml", ".yml", ".data")
+_KEYS = {"training": ("train",), "validation": ("val", "valid", "validation", "test")}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Each part is folders, or lists of pictures. `only` is a set that has no parts."""
+    """Each part is folders, or lists of pictures. `only` is a set that has no parts.
+
+    `absent` tells of "training" or "validation" if it is named and does not exist.
+    """
 
     training: list[Path]
     validation: list[Path]
     names: list[str] | None = None
     has_keypoints: bool = False
     only: list[Path] = field(default_factory=list)
+    absent: dict[str, str] = field(default_factory=dict)
 
 
 def find_layout(root: Path) -> Layout:
@@ -45,23 +47,6 @@ def find_layout(root: Path) -> Layout:
     if parts := by_part(folders, [folder.name for folder in folders]):
         return Layout(parts.get("training", []), parts.get("validation", []), _names_near(root))
     return Layout([pictures], [], _names_near(root), only=[pictures])
-
-
-def located(text: str, folders: Sequence[Path], context: str) -> Path:
-    """Such paths start from wherever their tool was run, often on another machine.
-
-    So each of `folders` is tried, their parents, and then the path's ends within `folders`.
-    """
-    given = Path(os.path.expanduser(text.strip("\"'").replace("\\", "/")))  # noqa: PTH111
-    starts = [*folders, *(folder.absolute().parent for folder in folders), Path()]
-    whole = (start / given for start in starts)
-    ends = (Path(*given.parts[skipped:]) for skipped in range(1, len(given.parts)))
-    # Any set has a folder of that name, and it holds all parts.
-    shortened = (f / e for e in ends if str(e).lower() not in PICTURE_FOLDERS for f in folders)
-    for option in chain(whole, shortened):
-        if os.path.exists(option):  # noqa: PTH110 (Path's raises at a name that is too long)
-            return option
-    raise UserError(f"{context}: {text[:200]!r} does not exist", parameter="root")
 
 
 def _describes(path: Path) -> bool:
@@ -90,27 +75,29 @@ def _entries(path: Path) -> dict[str, Any]:
 
 
 def _described(path: Path) -> Layout:
-    entries, folders = _entries(path), [path.parent]
+    entries, finder = _entries(path), PathFinder(path)
     if isinstance(base := entries.get("path"), str):
-        with suppress(UserError):  # another machine's folder; the set is usually beside its file
-            folders.insert(0, located(base, folders, ""))
+        finder.start_from(base)
+    parts: dict[str, list[Path]] = {"training": [], "validation": []}
+    absent = {}
+    for part, keys in _KEYS.items():
+        if key := next((key for key in keys if entries.get(key)), None):
+            listed = entries[key] if isinstance(entries[key], list) else [entries[key]]
+            try:
+                parts[part] = [finder.find(str(each), f"{path}: {key}") for each in listed]
+            except Absent as error:  # a fault only for a run that needs this part
+                absent[part] = str(error)
+    if not any(parts.values()):
+        nothing = f"{path} names no pictures under `train` or `val`"
+        raise UserError(next(iter(absent.values()), nothing), parameter="root")
+    names, has_keypoints = _names(entries, path, finder), "kpt_shape" in entries
+    return Layout(parts["training"], parts["validation"], names, has_keypoints, absent=absent)
 
-    def part(*keys: str) -> list[Path]:
-        key = next((key for key in keys if entries.get(key)), "")
-        given = entries[key] if key else []
-        listed = given if isinstance(given, list) else [given]
-        return [located(str(each), folders, f"{path}: {key}") for each in listed]
 
-    training, validation = part("train"), part("val", "valid", "validation", "test")
-    if not (training or validation):
-        raise UserError(f"{path} names no pictures under `train` or `val`", parameter="root")
-    return Layout(training, validation, _names(entries, path, folders), "kpt_shape" in entries)
-
-
-def _names(entries: dict[str, Any], path: Path, folders: Sequence[Path]) -> list[str] | None:
+def _names(entries: dict[str, Any], path: Path, finder: PathFinder) -> list[str] | None:
     names, count = entries.get("names"), str(entries.get("nc") or entries.get("classes") or "")
     if isinstance(names, str):
-        names = read_names(located(names, folders, f"{path}: names"))
+        names = read_names(finder.find(names, f"{path}: names"))
     elif isinstance(names, dict):
         if {*names} != {*numbered(len(names))}:
             raise UserError(f"{path}: `names` must be numbered from 0, without gaps", "root")

@@ -88,7 +88,8 @@ class Darknet(nn.Module):
     def task_defaults(cls, flags: Mapping[str, Any]) -> dict[str, Any]:
         net = cls._sections(flags)[0]
         side = max(net.number(key, 0, 0, 4096) for key in ("width", "height"))
-        resize = "letterbox" if net.number("letter_box", 1, 0, 1) else "stretch"
+        # AlexeyAB's Darknet, which made most weights, stretches unless the .cfg says otherwise.
+        resize = "letterbox" if net.number("letter_box", 0, 0, 1) else "stretch"
         return {"resize": resize} | ({"image_size": math.ceil(side / 32) * 32} if side else {})
 
     @classmethod

@@ -11,7 +11,14 @@ from runner_flow.datasets.own.entry import Entry
 from runner_flow.datasets.own.patterns import match_patterns
 from runner_flow.datasets.own.sequences import split_by_sequence
 from runner_flow.datasets.own.table import read_table
-from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, check_same_size
+from runner_flow.datasets.pairs import (
+    TRAINING,
+    Pair,
+    PairFiles,
+    Replicates,
+    check_same_size,
+    label_of_files,
+)
 from runner_flow.formats import read_frame
 from runner_flow.progress import how_many
 
@@ -48,12 +55,15 @@ class FlowPairs(PairFiles):
     ) -> None:
         patterns = {"frames1": frames1, "frames2": frames2, "flows": flows, "masks": masks}
         entries = _entries(Path(root), {name: text for name, text in patterns.items() if text})
+        label = label_of_files(entry.pair.first for entry in entries)
         if validation_share:
+            label += "/kept" if slot == TRAINING else "/held out"
             kept, held_out = split_by_sequence(entries, validation_share)
             entries = kept if slot == TRAINING else held_out
             if slot != TRAINING:
                 first = held_out[0].sequence or held_out[0].pair.first
                 notice(f"Held out of training: {how_many(len(held_out), 'pair')}, from {first} on")
+        self.covers = (label,)
         self._masks = {entry.pair: entry.mask for entry in entries if entry.mask}
         super().__init__([entry.pair for entry in entries], replicates, slot, **augmentation)
 

@@ -105,6 +105,9 @@ class Console:
         self._log_path = path
         self._write_log()
 
+    def stop_logging(self) -> None:
+        self._log_path = None
+
     def reset(self) -> None:
         self.rank = 0
         self._has_stdout_failed = False
@@ -113,11 +116,11 @@ class Console:
         self._log_path = None
 
     def _write_log(self) -> None:
-        if self._log_path is None:
+        if (path := self._log_path) is None:
             return
         # On a full disk the lines wait, and the next write that matters reports the cause.
-        with suppress(UserError), writing_to(self._log_path):
-            with self._log_path.open("a", encoding="utf-8") as log:
+        with suppress(UserError), writing_to(path):
+            with path.open("a", encoding="utf-8") as log:
                 log.writelines(self._unlogged)
             self._unlogged.clear()
 

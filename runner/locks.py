@@ -10,7 +10,7 @@ from typing import Self
 
 from filelock import FileLock, Timeout
 
-from runner.console import warn
+from runner.console import console, warn
 from runner.errors import FolderLost
 from runner.files import write_checks
 
@@ -65,6 +65,7 @@ class Lock:
             return
         is_there = self._path.exists()
         if not (is_there and os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))):
+            console.stop_logging()  # the log at that path may be another run's
             raise FolderLost(
                 f"{self._guarded} was moved or deleted while it was in use, so nothing more is "
                 "written there"

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from runner import UserError
+from runner import UserError, warn
 from runner.callbacks.plots import Plots
 
 Plots.close = lambda self: None  # it takes longer than a whole trial
@@ -32,6 +32,8 @@ class Bowl(nn.Module):
                 time.sleep(0.01)
         if self.fault == "refusal":
             raise UserError("=1+1 is refused")
+        if self.fault == "warning":
+            warn("the bowl is cracked")
         if self.fault == "exit":
             os._exit(7)
         if self.fault == "signal":

@@ -48,7 +48,7 @@ class Predictions(tuple[Tensor, ...]):
     def of(cls, output: Sequence[Tensor]) -> "Predictions":
         """The flows among a model's outputs. A bare FlowNet pyramid is in pixels ÷ 20."""
         if not isinstance(output, Predictions):
-            output = cls(output, FLOWNET_UNIT if is_pyramid(output) else 1.0)
+            output = cls(output, _plain_unit(output))
         kept = [number for number, each in enumerate(output) if _is_flow(each)]
         if len(kept) == len(output):
             return output
@@ -86,16 +86,10 @@ def run_padded(
     check_output(output, padded, type(model).__name__)
     if isinstance(output, Tensor):
         return padding.remove(output), None
-    predictions = Predictions((each.float() for each in output), _units(output, padded), padding)
+    units = output.units if isinstance(output, Predictions) else _plain_unit(output)
+    predictions = Predictions((each.float() for each in output), units, padding)
     predictions.is_plain = not isinstance(output, Predictions)
     return final_flow(predictions, like=frames), predictions
-
-
-def _units(output: Sequence[Tensor], frames: Tensor) -> float | Sequence[float]:
-    if isinstance(output, Predictions):
-        return output.units
-    is_one_full_flow = len(output) == 1 and output[0].shape[-2:] == frames.shape[-2:]
-    return FLOWNET_UNIT if is_pyramid(output) and not is_one_full_flow else 1.0
 
 
 def check_output(output: Any, frames: Tensor, model: str) -> None:
@@ -115,15 +109,25 @@ def check_output(output: Any, frames: Tensor, model: str) -> None:
             f"--model {model}: it returned a {type(output).__name__} that is not flow; return "
             f"one tensor of {full} or, in training, a tuple of B×2×h×w flows"
         )
-    if isinstance(output, Predictions) or is_pyramid(flows):
+    if isinstance(output, Predictions):
         return
-    if is_not_finest_first(flows):
+    if _is_pyramid(flows):
+        if len(flows) == 1 and flows[0].shape == full:
+            warn(
+                f"{model} returns its flow in a tuple or list, so it is multiplied by 20 as "
+                "flownet2-pytorch's is; for flow in pixels, return the tensor itself"
+            )
+    elif is_not_finest_first(flows):
         warn(f"{model} returns {NOT_FINEST_FIRST}")
     else:  # the flow with something else, such as its confidence
         check_output(flows[0], frames, model)
 
 
-def is_pyramid(outputs: Sequence[Tensor]) -> bool:
+def _plain_unit(outputs: Sequence[Tensor]) -> float:
+    return FLOWNET_UNIT if _is_pyramid(outputs) else 1.0
+
+
+def _is_pyramid(outputs: Sequence[Tensor]) -> bool:
     """Whether they can be FlowNet's outputs: a flow, followed by smaller flows."""
     return all(map(_is_flow, outputs[:2])) and not is_not_finest_first(outputs)
 

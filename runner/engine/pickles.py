@@ -32,6 +32,8 @@ def in_protocol_2(path: Path, is_zip: bool) -> BinaryIO | None:
     copy = io.BytesIO()
     if is_zip:
         with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                del entry.CRC  # so that zipfile does not compare it: torch may have written 0
             name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
             contents = archive.read(name)
             if not _is_newer(contents):

@@ -3,13 +3,13 @@
 import ctypes
 import multiprocessing
 import os
-import re
 import shutil
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from traceback import extract_tb
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -71,9 +71,16 @@ def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
         items = iter(loader)
     try:
         yield from items
-    except RuntimeError as error:
-        if not re.match(r"DataLoader worker \(pid", str(error)):
+    except (RuntimeError, ConnectionError, EOFError, FileNotFoundError) as error:
+        if not _shows_lost_worker(error):
             raise
         raise UserError(
             "a data worker was killed, perhaps because memory ran out; try fewer --number_workers"
         ) from None
+
+
+def _shows_lost_worker(error: Exception) -> bool:
+    """torch may notice it, or fail to fetch the shared memory of the worker's last batch."""
+    if isinstance(error, RuntimeError):
+        return str(error).startswith(("DataLoader worker (pid", "Pin memory thread exited"))
+    return any("multiprocessing" in f.filename for f in extract_tb(error.__traceback__)[-1:])

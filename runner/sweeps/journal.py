@@ -8,6 +8,7 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
 from runner.errors import UserError
+from runner.files import check_may_write
 
 _RECORD_START = b'{"op_code"'
 
@@ -60,6 +61,7 @@ class _RepairingLock(JournalFileOpenLock):
         self._journal = path
 
     def acquire(self) -> bool:
+        check_may_write(self._journal)
         super().acquire()
         try:
             with self._journal.open("r+b") as file:

@@ -10,7 +10,7 @@ import optuna
 from optuna.storages import BaseStorage, RDBStorage
 from optuna.study import StudyDirection
 
-from runner.errors import UserError
+from runner.errors import FolderLost, UserError
 from runner.sweeps.journal import open_journal
 from runner.sweeps.vetting import Goal
 
@@ -62,7 +62,7 @@ class Study:
     def _reporting(self) -> Iterator[None]:
         try:
             yield
-        except StorageError:
+        except (StorageError, FolderLost):
             raise
         except Exception as error:  # each database has its own
             raise StorageError(f"the sweep's storage {self}: {_cause(error)}") from error

@@ -1,3 +1,4 @@
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,8 @@ from torch import nn
 
 import runner
 from runner.builtin.metrics import MAE, MSE, Accuracy
-from support import result
+from runner.samples import map_tensors
+from support import Constant, result
 
 RUN = "--task generic --training_dataset Rows --validation_dataset Rows -nw 0 --optimizer_lr 0.1"
 X = np.random.default_rng(0).normal(size=(64, 2))  # float64, as tables are
@@ -197,3 +199,74 @@ def test_mistakes_in_a_plugin_s_own_parts(cli):
     assert "--task: its prepare() must return a runner.Sample" in cli.refusal(flags, "--task Pairs")
     assert "Misspelt is never called" in cli(flags, "--callback Misspelt").err
     assert "--plugin mine.py" in cli.refusal("--model mine.py")
+
+
+class Segmenter(nn.Module):
+    """Says class 1 of 3 everywhere."""
+
+    def __init__(self):
+        super().__init__()
+        self.logits = nn.Parameter(torch.tensor([0.0, 9, 0]))
+
+    def forward(self, images):
+        return self.logits.view(1, 3, 1).expand(len(images), 3, 4)
+
+
+@pytest.mark.parametrize("ignored", [-100, 255, 0])
+def test_accuracy_leaves_out_what_the_loss_ignores(cli, ignored):
+    runner.register(Segmenter)
+    rows(lambda x, y: (x, torch.tensor([1, 2, ignored, ignored])))
+    flags = "--model Segmenter --loss CrossEntropyLoss --metrics accuracy --total_epochs 1"
+    screen = cli(RUN, flags, f"--optimizer_lr 0 --loss_ignore_index {ignored}")
+    assert result()["metrics"]["accuracy"] == 50 and not screen.err
+
+
+def test_accuracy_warns_of_targets_that_are_no_class(capsys):
+    metric = Accuracy()
+    metric.update(torch.eye(3), torch.tensor([0, 2, 255]))
+    assert metric.compute() == 50 and "none of the model's 3 classes" in capsys.readouterr().err
+
+
+def test_a_flow_metric_scores_flow_under_this_task_too(cli):
+    runner.register(Constant)
+    rows(lambda x, y: (torch.zeros(3, 8, 8), torch.tensor([3.0, 4]).view(2, 1, 1).expand(2, 8, 8)))
+    cli(RUN, "--model Constant --loss MSELoss --metrics EPE --total_epochs 1 --optimizer_lr 0")
+    assert result()["metrics"]["EPE"] == 5
+
+
+@pytest.mark.parametrize(("metric", "task"), [("EPE", "flow"), ("mAP50", "detect")])
+def test_another_task_s_metric_that_cannot_score_says_so(cli, metric, task):
+    runner.register(Line)
+    rows(lambda x, y: (x, y))
+    refusal = cli.refusal(RUN, "--model Line --loss MSELoss --total_epochs 1 --metrics", metric)
+    assert f"--metrics {metric} is for --task {task}, and cannot score" in refusal
+
+
+def test_inference_without_a_writer_announces_no_results(cli):
+    class Mute(runner.Task):
+        def prepare(self, item, phase):
+            return runner.Sample(torch.zeros(2))
+
+    runner.register(Mute, name="mute")
+    runner.register(Line)
+    rows(lambda x, y: x)
+    screen = cli("--task mute --inference --model Line --inference_dataset Rows -nw 0")
+    assert "has no writer()" in screen.err
+    assert "No predictions were written" in screen.out and "Results are in" not in screen.out
+
+
+Parts = namedtuple("Parts", "value twice")
+
+
+def test_named_tuples_are_mapped_and_saved(cli):
+    class Two(Line):
+        def forward(self, inputs):
+            return Parts(super().forward(inputs), 2 * super().forward(inputs))
+
+    mapped = map_tensors(torch.Tensor.tolist, Parts(torch.ones(1), [torch.zeros(1)]))
+    assert type(mapped) is Parts and [type(each) for each in mapped] == [list, list]
+    runner.register(Two)
+    rows(lambda x, y: x)
+    cli("--task generic --inference --model Two --inference_dataset Rows -nw 0")
+    saved = np.load(min(Path("work/inference").glob("*/*.npz")))
+    assert saved["1"] == 2 * saved["0"]

@@ -1,10 +1,12 @@
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 from torch import nn
 
 import runner
@@ -107,3 +109,15 @@ def test_what_timm_or_the_hub_lacks(cli, fake_timm, monkeypatch):
     assert "the download failed" in cli.refusal(command, "flat")
     monkeypatch.setitem(sys.modules, "timm", None)
     assert "pip install timm" in cli.refusal(command, "flat")
+
+
+def test_the_advice_after_a_failed_download_keeps_the_preprocessing(cli, fake_timm, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", "cache")
+    fake_timm[1].hf_hub_id = "timm/absent"
+    command = "export a.safetensors --model timm --model_name flat --pretrained"
+    place = Path(cli.refusal(command).rpartition("save it as ")[2])
+    assert place == Path("cache/hub/checkpoints/timm--absent--model.safetensors")
+    place.parent.mkdir(parents=True)
+    save_file(fake_timm[0].state_dict(), place)
+    cli(command)
+    assert runner.load_predictor(weights="a.safetensors").settings["std"] == [0.25] * 3

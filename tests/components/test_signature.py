@@ -1,7 +1,10 @@
+import sys
 from dataclasses import dataclass, field
 
+import pytest
 from torch import nn
 
+import runner
 from runner.components.signature import REQUIRED, parameters_of, summary_of
 from runner.components.text import Words
 
@@ -78,3 +81,16 @@ def test_a_dataclass_field_s_factory_gives_its_default():
         widths: list[int] = field(default_factory=lambda: [1, 2])
 
     assert parameters_of(Widths)["widths"].default == [1, 2]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from Python 3.14")
+def test_a_lazy_annotation_may_name_what_only_a_type_checker_imports():
+    class Lazy(nn.Module):
+        def __init__(self, sizes: Absent = 3, rate: float = 1): ...  # noqa: F821
+
+        def forward(self, frames: Absent): ...  # noqa: F821
+
+    runner.register(Lazy)
+    parameters = parameters_of(Lazy)
+    assert [each.default for each in parameters.values()] == [3, 1]
+    assert all(each.type for each in parameters.values())

@@ -213,3 +213,31 @@ def test_rare_and_badly_found_classes_are_drawn_more():
         [0.25, 0.25, 0.5, 0.25]
     )
     assert picture_weights(data, {0: 1.0, 1: 1.0}).tolist() == [1] * 5
+
+
+def crowd_scores(kept=300, **options):
+    """Of a perfect detector that may return `kept` boxes, on 256 objects of one class."""
+    boxes = [[x, y, x + 5, y + 5] for x in range(0, 96, 6) for y in range(0, 96, 6)]
+    found = torch.tensor([[*box, 0.9, 0] for box in boxes] + [[0] * 6] * 44)[None, :kept]
+    extras = {"placement": torch.tensor([[0, 0, 100, 100, 100, 100]])}
+    batch = Batch(None, targets([[*box, 0, 0] for box in boxes]), extras, [0])
+    metrics = {name: build(**options) for name, build in METRICS.items()}
+    for metric in metrics.values():
+        metric.update(found, batch)
+    return {name: metric.compute() for name, metric in metrics.items()}
+
+
+def test_only_average_precision_has_coco_s_cap_and_it_says_so(capsys):
+    capped = {"mAP50": 40 / 101, "mAP": 40 / 101}
+    assert crowd_scores() == pytest.approx(dict.fromkeys(METRICS, 1) | capped)
+    assert "--ap_detections counts more" in capsys.readouterr().err
+
+
+def test_the_cap_can_be_raised(capsys):
+    assert crowd_scores(ap_detections=300) == pytest.approx(dict.fromkeys(METRICS, 1))
+    assert not capsys.readouterr().err
+
+
+def test_more_objects_than_kept_detections_get_a_warning(capsys):
+    assert crowd_scores(kept=64)["recall"] == 0.25
+    assert "raise --most_detections" in capsys.readouterr().err

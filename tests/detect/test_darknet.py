@@ -45,7 +45,7 @@ def test_it_scores_as_opencv_does(cli, shared, name, scores):
         shared / "data/detection/tiny_coco",
     )
     file = shared / f"data/darknet/yolo-fastest-{name}.weights"
-    cli("--evaluate --resize stretch -nw 0 --weights", file, *data)
+    cli("--evaluate -nw 0 --weights", file, *data)
     assert [result()["metrics"][key] for key in ("mAP50", "mAP")] == pytest.approx(scores, abs=0.01)
 
 
@@ -224,3 +224,10 @@ def test_names_beside_the_cfg(capsys):
     assert "obj.names is taken to name the classes" in capsys.readouterr().err
     Path("small.names").write_text("cat\ndog\n")
     assert runner.load_predictor(weights="small.weights").facts["classes"] == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(("line", "resize"), [("", "stretch"), ("letter_box=1\n", "letterbox")])
+def test_a_cfg_stretches_unless_it_says_otherwise(line, resize):
+    Path("a.cfg").write_text(CFG.replace("[net]\n", f"[net]\n{line}"))
+    assert Darknet.task_defaults({"cfg": Path("a.cfg")})["resize"] == resize
+    assert {model.task_defaults({})["resize"] for model in (YOLOv3, YOLOv3Tiny)} == {"letterbox"}

@@ -138,7 +138,7 @@ def test_any_text_is_read_or_refused(words):
         ("train: images/train\nnc: 3\n" + NAMES, "counts 3 classes and names 2"),
         ("train: images/train\nnames: {1: cat, 2: dog}", "numbered from 0"),
         ("train: images/train\nnames:\n- cat\n-", "`names` is empty"),
-        ("train: images/train\nval: /other/images", "val: '/other/images' does not exist"),
+        ("train: /other/images\nval: images/val", "train: '/other/images' does not exist"),
         ("train: [", "line 1"),
         ("- a", "names no pictures"),
         ("val: images/val", "no part for training"),
@@ -263,3 +263,55 @@ def test_generated_boxes_are_tight_and_validation_is_unseen():
             assert np.ptp(rows) >= bottom - top - 2 and np.ptp(columns) >= right - left - 2
             bright[top:bottom, left:right] = False
         assert not bright.any()
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "train: images/train\nval: /mnt/benchmark/images/val",
+        "path: /mnt/benchmark\ntrain: images/train\nval: images/val",
+        "train: images/train\nval: D:\\mnt\\benchmark\\images\\val",
+    ],
+)
+def test_a_local_stand_in_for_an_absolute_path_is_named_beside_it(capsys, lines):
+    (make_yolo() / "data.yaml").write_text(lines)
+    assert files(YoloDataset(Path("set"), slot=VALIDATION))[0] == "set/images/val/0.png"
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "/mnt/benchmark" in warning and str(Path("set").absolute()) in warning
+
+
+def test_a_list_from_another_machine_gets_one_warning(capsys):
+    (make_yolo() / "list.txt").write_text("/old/images/val/0.png\n/old/images/val/1.png\n")
+    (Path("set/data.yaml")).write_text("train: list.txt")
+    assert len(YoloDataset(Path("set"))) == 2
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "line 1: /old/images/val/0.png does not exist" in warning
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "train: images/val\nval: /mnt/benchmark/images/val",
+        "train: /mnt/benchmark/images/val\nval: images/val",
+        "train: images/train\nval: [images/val, /mnt/benchmark/images/val]",
+        "train: images/train\nval: [/mnt/a/images/val, /mnt/benchmark/images/val]",
+    ],
+)
+def test_two_entries_may_not_become_one(lines):
+    (make_yolo() / "data.yaml").write_text(lines)
+    with pytest.raises(UserError, match="/mnt/benchmark/images/val does not exist, and set/images"):
+        YoloDataset(Path("set"))
+
+
+@pytest.mark.parametrize("place", ["datasets", "project/datasets"])
+def test_a_set_in_ultralytics_s_datasets_folder(capsys, place):
+    make_yolo(f"{place}/coco8")
+    Path("project").mkdir(exist_ok=True)
+    Path("project/coco8.yaml").write_text("path: coco8\ntrain: images/train\nval: images/val")
+    assert files(YoloDataset(Path("project/coco8.yaml")))[0] == f"{place}/coco8/images/train/0.png"
+    assert not capsys.readouterr().err
+
+
+def test_scoring_needs_no_training_pictures():
+    (make_yolo() / "data.yaml").write_text("train: images/absent\nval: images/val")
+    assert len(YoloDataset(Path("set"), slot=VALIDATION)) == 2

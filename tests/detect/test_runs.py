@@ -158,3 +158,30 @@ def test_weighted_sampling_needs_a_dataset_s_labels(cli, monkeypatch):
     assert (
         "give ScatteredShapes a method labels(index)" in line and not Path("work/args.txt").exists()
     )
+
+
+def test_an_absent_validation_part_can_be_held_out_instead(cli):
+    (make_yolo(each=4) / "data.yaml").write_text("train: images/train\nval: images/absent")
+    flags = f"{small_darknet()} --training_dataset_root set --total_epochs 1 -nw 0"
+    refusal = cli.refusal(flags)
+    assert "'images/absent' does not exist; --training_dataset_validation_share" in refusal
+    cli(flags, "--training_dataset_validation_share 0.25")
+    assert result()["samples"] == 1
+
+
+def test_a_real_export_without_its_validation_part_trains(cli, shared):
+    flags = "--training_dataset_validation_share 0.2 --total_epochs 1 -nw 0 --training_dataset_root"
+    screen = cli(small_darknet(), flags, shared / "cases/yolo-without-val")
+    assert "a single picture cannot be split" in screen.err
+    assert [row["phase"] for row in logged()] == ["training"]
+
+
+def test_a_short_fine_tuning_keeps_what_the_weights_know(cli, shared):
+    cli(
+        "--config detect/finetune --total_steps 12 -b 4 -nw 0 --save work --weights",
+        shared / "data/darknet/yolo-fastest-1.1.weights",
+        "--training_dataset_root",
+        shared / "data/detection/coco128/data.yaml",
+    )
+    before, after = logged(phase="validation")
+    assert after["step"] == 12 and after["mAP50"] > 0.9 * before["mAP50"] > 0.3

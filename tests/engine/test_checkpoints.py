@@ -1,4 +1,7 @@
 import io
+import os
+import sys
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -131,3 +134,85 @@ def test_a_folder_without_a_checkpoint_is_refused(cli):
     assert "holds no <Model>_checkpoint.pth.tar" in cli.refusal("--resume .")
     assert "--evaluate: typo holds no" in cli.refusal("--evaluate --save typo")
     assert "--resume: work holds no" in cli.refusal("--resume")
+
+
+def loaded(contents, **options):
+    torch.save(contents, "a.pth", **options)
+    return read_checkpoint(Path("a.pth"), "weights")
+
+
+@given(st.integers(0, 4 * 64 - 1), st.integers(0, 7))
+def test_one_flipped_bit_in_a_tensor_is_noticed(offset, bit):
+    tensor = torch.arange(64.0)
+    data = bytearray(as_bytes({"flow": tensor}))
+    data[data.index(tensor.numpy().tobytes()) + offset] ^= 1 << bit
+    Path("a.pth").write_bytes(data)
+    with pytest.raises(UserError, match="does not match its checksum"):
+        read_checkpoint(Path("a.pth"), "weights")
+
+
+def test_a_file_that_was_saved_without_checksums_loads():
+    torch.serialization.set_crc32_options(False)
+    try:
+        assert loaded(WEIGHTS).weights["flow"].tolist() == [3, 0]
+    finally:
+        torch.serialization.set_crc32_options(True)
+
+
+PLAIN = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False)
+    | st.text()
+    | st.binary(),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner),
+    max_leaves=12,
+)
+
+
+@given(PLAIN, st.integers(3, 5), st.booleans())
+def test_newer_pickle_protocols_give_the_same_values(value, protocol, zipped):
+    contents = {"runner_format": 1, "state_dict": WEIGHTS, "config": {"a": value, "b": value}}
+    checkpoint = loaded(contents, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    assert checkpoint.config == contents["config"]
+    assert checkpoint.weights["flow"].tolist() == [3, 0]
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_what_training_scripts_save_beside_the_weights_loads(protocol):
+    arguments = Namespace(lr=0.1, data=Path("/data"), sizes=[1, 2], skip={"a"})
+    model = torch.nn.BatchNorm1d(2).state_dict()
+    contents = {"state_dict": model, "args": arguments, "metric": np.float64(1)}
+    assert loaded(contents, pickle_protocol=protocol).weights.keys() == model.keys()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_no_protocol_runs_code(protocol, zipped):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    contents = {"state_dict": WEIGHTS, "args": Namespace(hook=Payload())}
+    with pytest.raises(UserError, match="mkdir"):
+        loaded(contents, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mapped files from /proc")
+@pytest.mark.parametrize(("platform", "is_mapped"), [("linux", True), ("win32", False)])
+def test_on_windows_the_file_is_not_kept_mapped(monkeypatch, platform, is_mapped):
+    torch.save(WEIGHTS, "a.pth")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        checkpoint = read_checkpoint(Path("a.pth"), "resume")
+    assert (str(Path("a.pth").absolute()) in Path("/proc/self/maps").read_text()) == is_mapped
+    assert checkpoint.weights
+
+
+def test_a_mid_epoch_checkpoint_has_one_epoch_number(cli, signal_at):
+    stopped = cli.attempt(QUICK, "--total_epochs 2", signal_at(4))
+    assert logged()[-1]["epoch"] == 2 and stopped.status == 143
+    assert "Epoch 2, step 4" in cli(f"inspect work/{LATEST}").out
+    assert "(epoch 2)" in cli(f"--evaluate -nw 0 --weights work/{LATEST}").out

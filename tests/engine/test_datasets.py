@@ -44,7 +44,8 @@ def test_validation_is_left_out_if_nothing_is_held_back(cli, marks, more):
 
 
 def test_validation_data_is_never_trained_on(cli):
-    assert "training is left out" in cli(BRIEF, "--validation_dataset_root", make_sintel()).out
+    screen = cli("--model TinyFlow -nw 0 --validation_dataset_root", make_sintel())
+    assert "training is left out" in screen.out
     assert [row["phase"] for row in logged()] == ["validation"]
 
 
@@ -153,3 +154,15 @@ def test_new_training_data_on_resume_brings_its_own_validation(cli):
         make_sintel(),
     )
     assert result()["best"]["metrics"]["zero_flow_EPE"] == 5
+
+
+@pytest.mark.parametrize("flag", ["--total_steps 20", "--optimizer_lr 0.1", "--optimizer SGD"])
+def test_training_flags_need_training_data(cli, flag):
+    scoring = f"--model TinyFlow -nw 0 --validation_dataset_root {make_sintel()} {flag}"
+    assert "is for training, and there is no training data" in cli.refusal(scoring)
+    assert not Path("work/result.json").exists()
+
+
+def test_beside_weights_idle_training_flags_get_a_warning(cli):
+    scoring = f"--model TinyFlow --pretrained -nw 0 --validation_dataset_root {make_sintel()}"
+    assert "--total_steps has no effect" in cli(scoring, "--total_steps 20").err

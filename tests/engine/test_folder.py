@@ -1,11 +1,13 @@
+import errno
 import shutil
+from itertools import count
 from pathlib import Path
 
 import pytest
 import yaml
 
 from runner_flow.models import TinyFlow
-from support import BEST, LATEST, QUICK, contents, result, write_frame
+from support import BEST, LATEST, QUICK, contents, result, same_weights, write_frame
 
 INFER = "--inference --resume work --save_flow --inference_dataset SyntheticFlow -nw 0"
 
@@ -122,3 +124,49 @@ def test_save_must_be_a_folder(cli):
     write_frame("a.png")
     assert "this is a file" in cli.refusal(QUICK, "--save a.png")
     assert "cannot write a.png/b" in cli.refusal(QUICK, "--save a.png/b")
+
+
+def test_a_run_whose_folder_was_moved_leaves_the_new_run_there_alone(cli, register):
+    class Mover:
+        def logged(self, record):
+            if (record.phase, record.step) == ("training", 2):
+                Path("work").rename("work_old")
+                shutil.copytree("other", "work")
+
+    register("callback", Mover)
+    cli(QUICK, "--seed 2 --save other")
+    cli(QUICK, "--total_epochs 2 --save whole")
+    screen = cli.attempt(QUICK, "--total_epochs 2 --callback Mover")
+    assert contents("work") == contents("other")
+    assert screen.status == 1 and "work was moved or deleted" in screen.err
+    (rescued,) = Path().glob("work-rescued-*")
+    assert f"--resume {rescued.absolute()}" in screen.err
+    cli("--resume", rescued)
+    assert same_weights(f"whole/{LATEST}", rescued / LATEST)
+
+
+@pytest.mark.parametrize("moved", [1, 4, 7])
+def test_a_kill_while_an_earlier_run_moves_aside_does_not_split_it(cli, monkeypatch, moved):
+    cli(QUICK)
+    earlier, rename, calls = contents("work"), Path.rename, count()
+
+    def killed_midway(path, target):
+        if "previous" in str(target) and next(calls) == moved:
+            raise SystemExit
+        return rename(path, target)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Path, "rename", killed_midway)
+        cli(QUICK, "--seed 2")
+    cli(QUICK, "--seed 2")
+    assert [path.name for path in Path("work/previous").iterdir()] == ["1"]
+    assert contents("work/previous/1") == earlier
+
+
+def test_a_file_system_without_locks_gets_a_warning(cli, monkeypatch):
+    def flock(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    assert "this file system has no locks" in cli(QUICK).err
+    assert Path("work", LATEST).exists()

@@ -163,3 +163,10 @@ def test_data_parallel_and_nccl_agree_with_one_gpu(cli, precision):
         torch.testing.assert_close(
             weights(f"one/{LATEST}"), weights(f"{other}/{LATEST}"), rtol=0, atol=1e-4
         )
+
+
+@pytest.mark.parametrize(("has_nccl", "backend"), [(True, "nccl"), (False, "gloo")])
+def test_gpus_talk_through_gloo_where_there_is_no_nccl(monkeypatch, has_nccl, backend):
+    monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: has_nccl)
+    monkeypatch.setattr("torch.distributed.new_group", lambda backend: backend)
+    assert World().gpu_group == backend

@@ -16,6 +16,7 @@ from support import (
     same_weights,
     start,
     wait_for_steps,
+    write_flo,
 )
 
 
@@ -201,3 +202,21 @@ def test_a_config_may_hold_both_first_weights_and_resume(cli):
     for epochs in (1, 2):
         cli(QUICK, f"--config job.yaml --total_epochs {epochs}")
     assert [row["epoch"] for row in logged("work/job", "validation")] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        (lambda: None, ""),
+        (lambda: make_sintel(scenes=[("b", 3)]), "it had 4 samples and now has 6"),
+        (
+            lambda: write_flo("sintel/training/flow/a/frame_0001.flo", vector=(6, 8)),
+            "samples differ",
+        ),
+    ],
+)
+def test_a_resume_on_changed_data_gets_a_warning(cli, towards_3_4, change, warning):
+    cli(towards_3_4, "--total_epochs 1 --skip_validation")
+    change()
+    said = cli("--resume --total_epochs 2").err
+    assert warning in said and ("training data has changed" in said) == bool(warning)

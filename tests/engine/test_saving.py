@@ -1,11 +1,14 @@
 """Which checkpoints a run keeps."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 from support import flow_in, logged, make_sintel, result, write_flo
+
+LATEST = "Constant_checkpoint.pth.tar"
 
 
 def kept():
@@ -90,3 +93,39 @@ def test_a_stripped_checkpoint_resumes_with_a_warning(cli, towards_3_4):
     torch.save(checkpoint, "small.pth")
     assert "holds no training state" in cli("--resume small.pth --total_epochs 2").err
     assert {row["epoch"] for row in logged(phase="training")} == {2}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "--evaluate -nw 0 --weights work",
+        "--inference -nw 0 --resume work --inference_dataset_root sintel",
+        "export a.safetensors --overwrite --weights work",
+    ],
+)
+def test_a_best_checkpoint_that_was_never_trained_says_so(cli, towards_3_4, command):
+    torch.save({"flow": torch.tensor([3.0, 3.9])}, "good.pth")
+    training = cli(towards_3_4, "--weights good.pth --optimizer_lr 5 --total_steps 1")
+    assert "no validation beat the starting weights" in training.err
+    warning = cli(command).err
+    assert "holds the weights that its run started from" in warning
+    assert "name work/Constant_checkpoint.pth.tar" in warning
+    assert "started from" not in cli(command.replace(" work", " work/" + LATEST)).err
+
+
+def test_a_finished_run_s_resume_repairs_a_stale_best(cli, towards_3_4):
+    cli(
+        towards_3_4,
+        "--optimizer_lr 0.5 --total_epochs 2 --validation_frequency 1 --keep_checkpoints all",
+    )
+    for name in (
+        "model_best",
+        "train-checkpoint",
+    ):  # as a kill right after the last save leaves them
+        Path(f"work/Constant_{name}.pth.tar").unlink()
+        shutil.copy("work/Constant_epoch-1.pth.tar", f"work/Constant_{name}.pth.tar")
+    Path("work/Constant_epoch-2.pth.tar").unlink()
+    cli("--resume")
+    for name in ("model_best", "train-checkpoint", "epoch-2"):
+        assert flow_in(f"Constant_{name}.pth.tar") == [1, 1]
+    assert "up to date" not in cli("--resume").out

@@ -274,3 +274,14 @@ def test_profile_times_each_part_and_leaves_the_run_alone(cli):
         event.get("name") for event in trace["traceEvents"]
     }
     assert before.items() <= contents("work").items()
+
+
+def test_a_hook_with_other_parameters_gets_a_warning(cli, register, towards_3_4):
+    class Annealed(nn.L1Loss):
+        def training_progressed(self, step, total): ...
+
+    register("loss", Annealed)
+    warning = cli(towards_3_4, "--loss Annealed --total_epochs 1").err
+    assert (
+        "Annealed.training_progressed is never called" in warning and "take 1 argument" in warning
+    )

@@ -1,4 +1,5 @@
 import shutil
+import sys
 import threading
 import time
 from pathlib import Path
@@ -194,3 +195,22 @@ def test_a_task_keeps_its_own_flag_called_upload(cli, register):
 def test_refusals(cli, flags, cause):
     line = cli.refusal(QUICK, flags)
     assert cause in line and "secret" not in line and not Path("work").exists()
+
+
+def test_an_object_store_gets_nothing_but_files_put(cli, monkeypatch, memory):
+    class PutOnly(MemoryFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("s3://"))
+
+        def makedirs(self, *arguments, **options):
+            raise PermissionError("Access Denied")
+
+        def put_file(self, source, path):
+            self.pipe_file(path, Path(source).read_bytes())
+
+        mv = rm_file = cp_file = makedirs
+
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "s3", PutOnly)
+    cli(LONG, "--upload", memory.replace("memory", "s3"))
+    assert uploaded(memory)[BEST] == contents("work")[BEST]

@@ -16,6 +16,7 @@ from support import (
     make_spring,
     make_things,
     result,
+    write_flo,
     write_frame,
     write_truth,
 )
@@ -267,3 +268,34 @@ def test_a_training_split_reaches_validation(cli, flags, samples):
     assert result()["samples"] == samples and ("are trained on" in screen.out) == (samples == 3)
     cli("--resume work --total_epochs 2")
     assert result()["samples"] == samples
+
+
+def test_saved_flow_that_is_not_finite_gets_a_warning(cli, register):
+    class Broken(Constant):
+        def forward(self, frames):
+            return super().forward(frames) / 0
+
+    register("model", Broken)
+    flags = "--inference --save_flow --model Broken -nw 0 --inference_dataset_root"
+    assert "NaN or infinite" in cli(flags, make_sintel()).err
+
+
+def test_one_s_own_pairs_count_as_seen_once_they_are_trained_on(cli, register):
+    register("model", Constant)
+    for name in "abcd":
+        write_frame(f"own/{name}/1.png"), write_frame(f"own/{name}/2.png")
+        write_flo(f"own/{name}/1.flo")
+    for table, names in (("ab", "ab"), ("cd", "cd")):
+        rows = [f"{name}/1.png,{name}/2.png,{name}/1.flo" for name in names]
+        Path(f"own/{table}.csv").write_text("\n".join(["frame1,frame2,flow", *rows]))
+
+    def is_seen(training, validation):
+        flags = "--model Constant --crop_size 8 8 -b 1 -nw 0 --total_epochs 1"
+        cli(flags, "--training_dataset FlowPairs --training_dataset_root", training)
+        cli("--evaluate -nw 0 --weights work --validation_dataset FlowPairs", validation)
+        return result("work/evaluation")["sets"]["validation"]["seen"]
+
+    root, share = "--validation_dataset_root", "_dataset_validation_share 0.5"
+    assert is_seen("own/ab.csv", f"{root} {Path('own/ab.csv').absolute()}")
+    assert not is_seen("own/ab.csv", f"{root} own/cd.csv")
+    assert not is_seen(f"own/ab.csv --training{share}", f"{root} own/ab.csv --validation{share}")

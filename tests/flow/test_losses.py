@@ -2,11 +2,12 @@ import pytest
 import torch
 from torch import nn
 
-from runner_flow.losses import L1Loss, L2Loss, MultiScale, RobustLoss
+from runner import UserError
+from runner_flow.losses import L1Loss, L2Loss, MultiScale, RobustLoss, SequenceLoss
 from runner_flow.padding import Padding
 from runner_flow.predictions import Predictions
 from runner_flow.task import FlowTask
-from support import QUICK, SYNTHETIC, Constant
+from support import QUICK, SYNTHETIC, Constant, logged, write_flo
 
 TARGET = torch.tensor([6.0, 8.0]).view(1, 2, 1, 1).expand(1, 2, 64, 64)
 ZEROS = tuple(torch.zeros(1, 2, side, side) for side in (16, 8, 4, 2, 1))
@@ -84,3 +85,63 @@ def test_the_robust_loss_holds_a_cell_to_its_middle_and_skips_padding_and_gaps()
         loss.item() == pytest.approx(0, abs=1e-6) and not torch.autograd.grad(loss, exact)[0].any()
     )
     assert RobustLoss()(flow, target, valid & False)["Robust"] == 0
+
+
+class WithConfidence(Constant):
+    def forward(self, frames):
+        flow = super().forward(frames)
+        return flow, flow[:, :1].sigmoid()
+
+
+@pytest.mark.parametrize("loss", ["L1Loss", "MultiScale", "SequenceLoss", "RobustLoss"])
+def test_flow_beside_its_confidence_is_in_pixels(cli, register, towards_3_4, loss):
+    register("model", WithConfidence)
+    flags = "--model WithConfidence --model_u 3 --model_v 3 --optimizer_lr 0 --total_epochs 1"
+    cli(towards_3_4, flags, "--loss", loss)
+    assert {row["phase"]: row["EPE"] for row in logged()} == {"training": 1, "validation": 1}
+
+
+def test_a_loss_that_reads_all_predictions_gets_the_confidence():
+    _, predictions = FlowTask().forward(WithConfidence().train(), torch.zeros(1, 3, 2, 8, 8))
+    assert [each.shape[1] for each in predictions] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "value", "warning"),
+    [
+        (lambda flow: (flow, flow[:, 0]), 1, ""),
+        (lambda flow: (flow, 2 * flow), 1, "return runner_flow.Predictions(flows)"),
+        (lambda flow: (flow[..., :4, :4], flow[..., :2, :2]), 20, ""),
+        (lambda flow: (flow,), 20, "it is multiplied by 20"),
+    ],
+)
+def test_only_what_can_be_a_pyramid_is_read_as_one(capsys, wrap, value, warning):
+    model = Constant(1.0, 1.0).eval()
+    model.register_forward_hook(lambda module, inputs, flow: wrap(flow))
+    flow, _ = FlowTask().forward(model, torch.zeros(1, 3, 2, 16, 16))
+    assert flow.shape == (1, 2, 16, 16) and (flow == value).all()
+    said = capsys.readouterr().err
+    assert warning in said and bool(said) == bool(warning)
+
+
+def test_small_flow_beside_its_confidence_is_refused():
+    model = WithConfidence().eval()
+    model.register_forward_hook(lambda module, inputs, out: [each[..., :4, :4] for each in out])
+    with pytest.raises(UserError, match="That is 1/4 of the size"):
+        FlowTask().forward(model, torch.zeros(1, 3, 2, 16, 16))
+
+
+@pytest.mark.parametrize("loss", [L1Loss, MultiScale, SequenceLoss, RobustLoss])
+def test_the_logged_epe_leaves_out_images_without_valid_pixels(loss):
+    output, target = Predictions([torch.zeros(2, 2, 64, 64)]), TARGET.expand(2, -1, -1, -1)
+    valid = torch.tensor([True, False]).view(2, 1, 1).expand(2, 64, 64)
+    assert loss()(output, target, valid)["EPE"] == 10
+    assert loss()(output, target, valid & False)["EPE"].isnan()
+
+
+def test_a_step_without_valid_pixels_logs_no_epe(cli, towards_3_4):
+    write_flo("sintel/training/flow/a/frame_0002.flo", vector=(1e10, 1e10))
+    screen = cli(towards_3_4, "-b 1 --total_epochs 1 --optimizer_lr 0 --metrics zero_flow_EPE")
+    assert sorted(row.get("EPE", -1) for row in logged(phase="training")) == [-1, 5, 5, 5]
+    assert logged(phase="validation")[-1]["EPE"] == 5
+    assert "EPE 5.0000" in next(line for line in screen.out.splitlines() if "Epoch 1/1:" in line)

@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
+from torch.torch_version import TorchVersion
 
 from runner import UserError
+from runner_flow.models import TinyFlow
 from runner_flow.task import FlowTask
 
 GRID = torch.stack(torch.meshgrid(torch.arange(10.0), torch.arange(12.0), indexing="ij"))
@@ -62,3 +66,14 @@ def test_frames_are_padded_to_a_model_s_smallest_size(least, seen):
             return frames[:, :2, 0]
 
     assert torch.equal(FlowTask().forward(Echo(), FRAMES[None])[0][0], GRID)
+
+
+@pytest.mark.parametrize(
+    ("version", "trains", "needed"),
+    [("2.9.1", False, "2.11 to run"), ("2.12.0", True, "2.13 to train")],
+)
+def test_tinyflow_names_the_torch_that_mps_needs(monkeypatch, version, trains, needed):
+    model = TinyFlow().train(trains)
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    with pytest.raises(UserError, match=f"needs torch {needed} on MPS"):
+        model(SimpleNamespace(device=torch.device("mps")))

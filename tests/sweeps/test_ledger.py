@@ -71,3 +71,37 @@ def test_what_is_no_storage_is_left_alone(monkeypatch, place, cause):
     with pytest.raises(UserError, match=cause) as refusal:
         ledger_on(place)
     assert "secret" not in str(refusal.value) and Path("notes.txt").read_text() == "mine"
+
+
+HALF = b'{"op_code":8,"worker_id":"6f'
+
+
+def claimed():
+    return [trial.values["x"] for trial in ledger_on()[0].trials()]
+
+
+@pytest.mark.parametrize("reopens", [True, False])
+def test_half_a_line_from_a_full_disk_does_not_spoil_the_next(reopens):
+    ledger, _ = ledger_on()
+    ledger.claim({"x": 1})
+    with Path("study.log").open("ab") as file:
+        file.write(HALF)
+    (ledger_on()[0] if reopens else ledger).claim({"x": 2})
+    assert claimed() == [1, 2]
+
+
+def test_a_journal_with_a_record_glued_to_half_a_line_opens():
+    ledger, _ = ledger_on()
+    ledger.claim({"x": 1}), ledger.claim({"x": 2})
+    first, second, *rest = Path("study.log").read_bytes().splitlines(keepends=True)
+    Path("study.log").write_bytes(b"".join([first, HALF, second, *rest]))
+    assert claimed() == [1, 2]
+
+
+def test_a_journal_that_is_cut_anywhere_goes_on():
+    ledger_on()[0].claim({"x": 1})
+    whole = Path("study.log").read_bytes()
+    for length in range(1, len(whole), 23):
+        Path("study.log").write_bytes(whole[:length])
+        ledger_on()[0].claim({"x": 2})
+        assert claimed()[-1] == 2

@@ -338,3 +338,14 @@ def test_an_old_copy_of_a_run_does_not_displace_its_upload(cli, bowl):
     for flags in ("--evaluate", "--total_epochs 2"):
         assert "has gone on there" in cli.refusal("--resume a", flags, "--upload", url)
     assert result("copy")["epoch"] == 3
+
+
+def test_a_sweep_with_nothing_to_train_on_is_refused(cli):
+    flags = "--model TinyFlow --total_steps 20 --validation_dataset SyntheticFlow"
+    data = "--validation_dataset_length 1 --validation_dataset_size 24 32 -nw 0"
+    assert "no training data" in cli.refusal("sweep", flags, data, "--vary optimizer_lr=0.1,0.2")
+
+
+def test_each_warning_of_the_trials_is_shown_once(cli, bowl):
+    screen = cli("sweep", bowl, "--model_fault warning --vary model_x=1,2")
+    assert screen.err.count("the bowl is cracked") == 1

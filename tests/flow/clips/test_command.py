@@ -189,3 +189,10 @@ def test_refusals(cli, register, words, cause):
     Path("notes.mp4").write_text("no video")
     Path("out").mkdir()
     assert cause in cli.refusal("flow", words)
+
+
+def test_a_frame_that_is_a_dead_link_is_reported(cli, ruler):
+    write_frames(PLACES)
+    Path("frames/2.png").unlink()
+    Path("frames/2.png").symlink_to("gone.png")
+    assert "1 unreadable picture, such as frames/2.png" in cli("flow frames", FLOW).err

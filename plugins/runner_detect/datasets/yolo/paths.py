@@ -67,7 +67,7 @@ class PathFinder:
         return _existing([folder / end for end in ends for folder in self._folders])
 
     def _warn_if_moved(self, given: Path, found: Path, context: str) -> None:
-        if PureWindowsPath(given).root and not _existing([given]):  # absolute on any system
+        if PureWindowsPath(str(given)).root and not _existing([given]):  # absolute on any system
             self._has_warned = True
             warn(f"{context}: {given} does not exist, so {found.absolute()} is read in its place")
 

@@ -1,0 +1,14 @@
+# More training for classes that the weights know, so gently that a short run does no harm.
+# New classes get new heads, which learn far faster without this recipe.
+# Name the weights with --weights, and the pictures with --training_dataset_root.
+task: detect
+optimizer_lr: 1e-4
+scheduler:
+  class: WarmupCosine       # the default's warm-up starts the biases at ten times the rate
+  warmup: 0.2
+freeze_batch_norm: true     # statistics of a few augmented batches would replace the trained ones
+no_bias_decay: true
+mosaic: 0
+scale: 0.2
+total_epochs: 30
+log_frequency: 10

@@ -1,0 +1,150 @@
+"""Runs whose shared memory, workers, memory or stdout fail."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils.data import get_worker_info
+
+from runner.cli import main
+from runner_flow.datasets import SyntheticFlow
+from runner_flow.models import TinyFlow
+from support import LATEST, QUICK, same_weights, start, wait_for_steps, write_plugin
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/shm and /dev/full")
+
+LONGER = f"{QUICK} --training_dataset_length 16 --training_dataset_size 24 32"
+TOO_MUCH = 2**60
+
+
+@pytest.mark.parametrize("steps_that_fit", [0, 3])
+def test_small_shared_memory_means_fewer_workers_and_the_same_weights(
+    cli, monkeypatch, register, steps_that_fit
+):
+    class Filling:
+        def logged(self, record):
+            if record.step == steps_that_fit:
+                Path("full").touch()
+
+    register("callback", Filling)
+    cli(LONGER, "--save whole")
+    if not steps_that_fit:
+        Path("full").touch()
+    free = {True: 1000, False: 2**40}
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: SimpleNamespace(free=free[Path("full").exists()])
+    )
+    screen = cli(LONGER, "-nw 1 --callback Filling")
+    assert "/dev/shm is too small for training batches" in screen.err
+    assert same_weights(f"whole/{LATEST}", f"work/{LATEST}")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "a data worker was killed"),
+        (lambda: torch.empty(TOO_MUCH, dtype=torch.uint8), "the CPU's memory ran out"),
+    ],
+)
+def test_a_worker_s_end_costs_no_finished_step(cli, register, fault, cause):
+    class Fragile(SyntheticFlow):
+        calls = 0
+
+        def __getitem__(self, index):
+            self.calls += 1
+            if get_worker_info() and self.calls > 12 and Path("fail").exists():
+                fault()
+            return super().__getitem__(index)
+
+    register("dataset", Fragile)
+    flags = LONGER.replace("--training_dataset SyntheticFlow", "--training_dataset Fragile")
+    cli(flags, "--save whole")
+    Path("fail").touch()
+    refusal = cli.refusal(flags, "-nw 1")
+    assert cause in refusal and "Saved at step" in refusal
+    cli("--resume -nw 0")
+    assert same_weights(f"whole/{LATEST}", f"work/{LATEST}")
+
+
+def test_a_step_that_runs_out_of_memory_saves_those_before(cli, register):
+    class Greedy(TinyFlow):
+        calls = 0
+
+        def forward(self, frames):
+            self.calls += self.training
+            if self.calls == 3 and Path("fail").exists():
+                torch.empty(TOO_MUCH, dtype=torch.uint8)
+            return super().forward(frames)
+
+    register("model", Greedy)
+    cli(LONGER, "--model Greedy --save whole")
+    Path("fail").touch()
+    refusal = cli.refusal(LONGER, "--model Greedy")
+    assert "the CPU's memory ran out; lower --batch_size" in refusal and "at step 2" in refusal
+    Path("fail").unlink()
+    cli("--resume")
+    assert same_weights("whole/Greedy_checkpoint.pth.tar", "work/Greedy_checkpoint.pth.tar")
+
+
+def in_shell(command, **environment):
+    line = f'"{sys.executable}" -m runner {command}'
+    return subprocess.run(line, shell=True, capture_output=True, env=os.environ | environment)
+
+
+@pytest.mark.parametrize(("redirection", "lines"), [("> /dev/full", 1), (">&-", 0)])
+def test_a_run_outlives_its_stdout(redirection, lines):
+    done = in_shell(f"{QUICK} {redirection}")
+    assert (done.returncode, len(done.stderr.splitlines())) == (0, lines), done.stderr
+    assert Path("work", LATEST).exists() and "Results are in" in Path("work/log.txt").read_text()
+
+
+def test_a_command_whose_only_output_is_lost_fails_in_one_line():
+    done = in_shell("--version > /dev/full")
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and b"cannot write to stdout (No space left" in line
+
+
+def test_help_goes_through_a_pipe_of_any_encoding(cli, register, monkeypatch):
+    class Signs(TinyFlow):
+        """Takes 1 − x to → ∞."""
+
+    register("model", Signs)
+    with Path("help.txt").open("w", encoding="cp1252") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert main(["--model", "Signs", "--help"]) == 0
+    assert "Takes 1 \\u2212 x" in Path("help.txt").read_text("cp1252")
+
+
+def test_a_slow_step_saves_after_a_job_wide_sigterm():
+    """The workers must outlive it, which those of Python 3.14's fork server do not."""
+    write_plugin(
+        """
+        import time
+        from pathlib import Path
+
+        class Slow:
+            def logged(self, record):
+                while not Path("go").exists():
+                    time.sleep(0.01)
+        """
+    )
+    process = start(f"{LONGER} -nw 1 --callback Slow", start_new_session=True)
+    try:
+        wait_for_steps(process, 1)
+        os.killpg(process.pid, signal.SIGTERM)
+        time.sleep(0.5)
+        Path("go").touch()
+        _, said = process.communicate(timeout=120)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == 143 and "Traceback" not in said, said
+    assert Path("work", LATEST).exists()

@@ -66,7 +66,7 @@ def joined_world() -> Iterator[World]:
     # A group that outlives the run aborts the process, now and then, as Python exits. Imported
     # later, as the first optimizer does, this module would hold it for good in default arguments.
     import_module("torch.distributed.nn")
-    dist.init_process_group("gloo")
+    _connect()
     local_rank, local_size = os.environ["LOCAL_RANK"], os.environ.get("LOCAL_WORLD_SIZE", 1)
     world = World(dist.get_rank(), size, int(local_rank), int(local_size))
     console.rank = world.rank
@@ -76,6 +76,18 @@ def joined_world() -> Iterator[World]:
     finally:
         gc.collect()  # DDP holds the group too, from inside a reference cycle
         dist.destroy_process_group()
+
+
+def _connect() -> None:
+    try:
+        dist.init_process_group("gloo")
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0].rpartition("] ")[2]
+        raise UserError(
+            f"cannot reach the run's other processes ({cause}). Name the network device in "
+            "GLOO_SOCKET_IFNAME; with --max-restarts, start torchrun with --rdzv_backend c10d and "
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, or it keeps the dead processes' addresses"
+        ) from error
 
 
 @contextmanager

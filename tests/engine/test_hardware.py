@@ -170,3 +170,14 @@ def test_gpus_talk_through_gloo_where_there_is_no_nccl(monkeypatch, has_nccl, ba
     monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: has_nccl)
     monkeypatch.setattr("torch.distributed.new_group", lambda backend: backend)
     assert World().gpu_group == backend
+
+
+def test_processes_that_cannot_connect_say_what_to_set(cli, monkeypatch):
+    def refused(backend):
+        raise RuntimeError("Gloo connectFullMesh failed with [pair.cc:152] Connection refused")
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setattr("torch.distributed.init_process_group", refused)
+    refusal = cli.refusal(QUICK)
+    assert "(Connection refused)" in refusal and "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in refusal

@@ -130,15 +130,27 @@ def test_a_slow_step_saves_after_a_job_wide_sigterm():
         import time
         from pathlib import Path
 
-        class Slow:
-            def logged(self, record):
-                while not Path("go").exists():
+        from torch.utils.data import _utils, get_worker_info
+
+        from runner_flow.datasets import SyntheticFlow
+
+        _utils.MP_STATUS_CHECK_INTERVAL = 0.05  # how long a loader waits until it looks at them
+
+        class Slow(SyntheticFlow):
+            calls = 0
+
+            def __getitem__(self, index):
+                self.calls += 1
+                while get_worker_info() and self.calls > 6 and not Path("go").exists():
                     time.sleep(0.01)
+                return super().__getitem__(index)
         """
     )
-    process = start(f"{LONGER} -nw 1 --callback Slow", start_new_session=True)
+    flags = LONGER.replace("--training_dataset SyntheticFlow", "--training_dataset Slow")
+    process = start(f"{flags} -nw 1", start_new_session=True)
     try:
         wait_for_steps(process, 1)
+        time.sleep(0.5)
         os.killpg(process.pid, signal.SIGTERM)
         time.sleep(0.5)
         Path("go").touch()

@@ -56,8 +56,9 @@ def scores(weights: Path, given: argparse.Namespace) -> str:
     cells = []
     for name, (kind, root) in sets.items():
         data = ("--validation_dataset", kind, "--validation_dataset_root", root)
+        view = ("--image_size", given.size, "--resize", "letterbox")
         folder = given.save / "scores"
-        finish("--evaluate", "--weights", weights, "--image_size", given.size, *data, "-s", folder)
+        finish("--evaluate", "--weights", weights, *view, *data, "--save", folder)
         found = json.loads((folder / "result.json").read_text())["metrics"]
         cells.append(f"{name}: mAP50 {found['mAP50']:.4f}, mAP {found['mAP']:.4f}")
     return "; ".join(cells)
@@ -77,6 +78,7 @@ def main() -> None:
         "model_cfg": given.darknet / "yolo-fastest-1.1.cfg",
         "training_dataset_root": given.coco128,
         "image_size": given.size,
+        "resize": "letterbox",
         "optimizer_lr": 5e-3,
         "validation_frequency": 10,
         "number_workers": 0,

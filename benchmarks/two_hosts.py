@@ -108,7 +108,7 @@ def train(folder: Path, is_broken: bool) -> dict[str, torch.Tensor]:
         for launcher in launchers:
             launcher.wait(PATIENCE)
         launchers = [start(host, folder) for host in (0, 1)]
-    if any([launcher.wait(PATIENCE) for launcher in launchers]):
+    if any(launcher.wait(PATIENCE) for launcher in launchers):
         sys.exit(f"the run failed; see {folder}-host*.txt")
     checkpoint = torch.load(folder / "TinyFlow_checkpoint.pth.tar", weights_only=True)
     weights: dict[str, torch.Tensor] = checkpoint["state_dict"]

@@ -12,6 +12,7 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torch import nn
@@ -27,6 +28,10 @@ SYNTHETIC = (
 QUICK = f"{SMALL} {SYNTHETIC}"
 LATEST = "TinyFlow_checkpoint.pth.tar"
 BEST = "TinyFlow_model_best.pth.tar"
+
+exports_onnx = pytest.mark.skipif(
+    torch.__version__ < "2.10", reason="older tracers fix the batch's size, or cannot export"
+)
 
 
 class Constant(nn.Module):

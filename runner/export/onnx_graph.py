@@ -20,6 +20,7 @@ from runner.samples import Sample, map_tensors, tensors_in
 from runner.task import Task
 
 _OPSET = 20
+_OLDEST_TORCH = "2.7"
 _RELATIVE_TOLERANCE = 1e-3
 _LARGEST_FILE = 2**31 - 2**26
 #: A batch's tensors, and what PyTorch makes of them.
@@ -44,6 +45,11 @@ def write_onnx(
     path: Path, model: nn.Module, task: Task, samples: Sequence[Sample], facts: Mapping[str, Any]
 ) -> None:
     """Each of `facts` becomes an entry of the file's metadata, in JSON."""
+    if torch.__version__ < _OLDEST_TORCH:  # torch's version compares by number
+        raise UserError(
+            f"ONNX export needs torch {_OLDEST_TORCH}, and this is {torch.__version__}; upgrade "
+            "it, or export .safetensors"
+        )
     for library in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(library, "export")
     if sum(tensor.nbytes for tensor in tensors_in(model.state_dict())) > _LARGEST_FILE:

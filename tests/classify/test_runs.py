@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import runner
 from runner_classify.datasets import Shapes
 from support import (
+    exports_onnx,
     logged,
     make_classes,
     on_two_ranks,
@@ -191,6 +192,7 @@ def test_two_processes_train_score_and_infer(cli):
     assert result()["metrics"] == pytest.approx(result("alone")["metrics"])
 
 
+@exports_onnx
 @pytest.mark.draws
 def test_plots_profile_and_export(cli):
     flags = f"{ONCE} --training_dataset Shapes --training_dataset_length 4 --validation_n_batches 1"

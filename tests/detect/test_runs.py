@@ -13,7 +13,7 @@ import runner
 from boxed import CFG, SHAPES, Middle, make_coco, make_yolo, small_darknet
 from runner_detect.datasets import ScatteredShapes
 from runner_detect.loss import YoloLoss
-from support import logged, result, same_weights, write_frame
+from support import exports_onnx, logged, result, same_weights, write_frame
 
 LATEST = "Darknet_checkpoint.pth.tar"
 
@@ -140,6 +140,7 @@ def test_check_passes_and_explains(cli, register):
     assert "5 + classes for each anchor" in cli.attempt("check --model Narrow --task detect").out
 
 
+@exports_onnx
 def test_export_gives_the_boxes_before_suppression(cli, middle):
     said = cli("export middle.onnx --weights middle.pth").out
     assert "×1×7, float" in said and "agrees" in said

@@ -7,12 +7,13 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.torch_version import TorchVersion
 
 import runner
 from footage import texture
 from runner_flow import estimate_flow
 from runner_flow.models import RAFT
-from support import QUICK
+from support import QUICK, exports_onnx
 
 
 class Mixer(nn.Module):
@@ -50,6 +51,7 @@ def run_onnx(**inputs):
     return onnxruntime.InferenceSession("a.onnx").run(None, inputs)
 
 
+@exports_onnx
 @pytest.mark.parametrize(
     "flags",
     [
@@ -69,6 +71,7 @@ def test_a_flow_model_with_its_padding(cli, flags):
     assert sys.prefix.encode() not in Path("a.onnx").read_bytes()
 
 
+@exports_onnx
 def test_several_inputs_and_outputs_from_a_dataset(cli, mixer):
     assert "needs an example input" in cli.refusal(mixer)
     cli(mixer, "--inference_dataset Rows")
@@ -76,11 +79,13 @@ def test_several_inputs_and_outputs_from_a_dataset(cli, mixer):
     assert mixed.shape == (5, 2) and (mixed > 8).all() and (doubled == 2 * mixed).all()
 
 
+@exports_onnx
 def test_code_that_fixes_the_batch_size_takes_one_sample(cli, mixer):
     assert "one sample at a time" in cli(mixer, "--size 3 --model_fault fixed").out
     assert run_onnx(input=np.zeros((1, 3), "f4"))[0].shape == (1, 2)
 
 
+@exports_onnx
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -95,9 +100,15 @@ def test_a_failure_leaves_no_file(cli, mixer, flags, cause):
     assert not list(Path().iterdir())
 
 
+@exports_onnx
 def test_a_missing_library_is_named(cli, mixer, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "pip install onnxruntime" in cli.refusal(mixer, "--size 3")
+
+
+def test_a_torch_that_is_too_old_is_named(cli, mixer, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.6.0"))
+    assert "ONNX export needs torch 2.7, and this is 2.6.0" in cli.refusal(mixer, "--size 3")
 
 
 def test_safetensors_bring_their_model_along(cli):

@@ -44,7 +44,7 @@ test-integration: .envs/integration/installed
 
 # The suite with every requirement pinned to its lower bound in setup.py.
 test-oldest: .envs/oldest/installed
-	OMP_NUM_THREADS=1 .envs/oldest/bin/python $(PYTEST)
+	OMP_NUM_THREADS=1 CONDA_PREFIX=$(CURDIR)/$(<D) $(<D)/bin/python $(PYTEST)
 
 .envs/oldest/installed: setup.py
 	rm -rf $(@D) && mkdir -p .envs
@@ -56,7 +56,7 @@ test-oldest: .envs/oldest/installed
 
 # The suite on the newest Python that has a build of torch.
 test-newest: .envs/newest/installed
-	OMP_NUM_THREADS=1 .envs/newest/bin/python $(PYTEST)
+	OMP_NUM_THREADS=1 CONDA_PREFIX=$(CURDIR)/$(<D) $(<D)/bin/python $(PYTEST)
 
 .envs/newest/installed: setup.py
 	rm -rf $(@D)

@@ -56,7 +56,7 @@ setup(
         "Pillow>=11",
         "docstring-parser>=0.16",
         "natsort>=8",
-        "filelock>=3.13",
+        "filelock>=3.30",  # before it, a killed run's data workers kept its lock
         "av>=17",
         "fsspec>=2025.9",
     ],

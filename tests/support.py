@@ -195,7 +195,11 @@ def launch(flags):
 
 def on_two_ranks(flags):
     process = launch(flags)
-    out, err = process.communicate(timeout=180)
+    try:
+        out, err = process.communicate(timeout=180)
+    finally:
+        process.terminate()  # after a timeout; torchrun then stops its ranks
+        process.wait()
     assert process.returncode == 0, err
     return out
 

@@ -24,6 +24,8 @@ from runner.task import Task
 #: The one key of a layer that is not a flag. `stages.py` reads it.
 STAGES = "stages"
 _CLASS_NAME = values.union([values.TEXT, values.NONE])
+#: Parameters of optimizers and schedulers that only some versions of torch have, and their default.
+_OF_OTHER_TORCH = {"decoupled_weight_decay": "false", "verbose": "deprecated"}
 
 
 def resolve(layers: Sequence[Layer]) -> Config:
@@ -63,7 +65,7 @@ def resolve(layers: Sequence[Layer]) -> Config:
     config = Config(tuple(layers), settings, task_class, slots, factories, metrics, dropped=dropped)
     for layer in stack:
         for flag in layer.values:
-            if flag not in settings and flag != STAGES:
+            if flag not in settings and flag != STAGES and not _is_of_other_torch(flag, layer):
                 cause = explain_unknown(flag, config)
                 error = UnknownFlag(f"{context_of(flag, layer.source)}: {cause}")
                 error.flag, error.known = flag, tuple(settings)
@@ -144,6 +146,15 @@ def _choose(slot: Slot, stack: list[Layer]) -> tuple[Setting, list[Layer]]:
     kept = weight_flags(slot)  # as --weights outlasts a change of --model
     lower = [layer.without(lambda f: slot.owns(f) and f not in kept) for layer in stack[:since]]
     return chosen, lower + stack[since:]
+
+
+def _is_of_other_torch(flag: str, layer: Layer) -> bool:
+    """Whether a run under another version of torch has stored this default, which does nothing."""
+    return layer.source != COMMAND_LINE and any(
+        flag.endswith((f"optimizer_{name}", f"scheduler_{name}"))
+        and str(layer.values[flag]).lower() == default
+        for name, default in _OF_OTHER_TORCH.items()
+    )
 
 
 def _dropped(

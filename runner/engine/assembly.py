@@ -191,5 +191,6 @@ def _compile(model: nn.Module, devices: Devices) -> None:
     try:  # a missing compiler would otherwise show only at the first step
         torch.compile(torch.neg)(torch.ones(2, device=devices.main))
     except RuntimeError as error:
-        raise UserError(f"--compile: it does not work here: {str(error).splitlines()[0]}") from None
+        cause = " ".join(str(error).partition("\n\n")[0].split())
+        raise UserError(f"--compile: it does not work here: {cause:.300}") from None
     model.compile()  # in place, so that the weights keep their names

@@ -48,9 +48,13 @@ class World:
     def highest(self, number: int) -> int:
         if self.size == 1:
             return number
-        tensor = torch.tensor(number)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        return int(tensor)
+        dist.all_reduce(self._number.fill_(number), dist.ReduceOp.MAX)
+        return int(self._number)
+
+    @cached_property
+    def _number(self) -> torch.Tensor:
+        """It outlives the group. torch 2.6 may hang if gloo frees a tensor as the group ends."""
+        return torch.tensor(0)
 
     def wait_for_all(self) -> None:
         self.highest(0)

@@ -3,6 +3,7 @@ import sys
 from importlib.metadata import entry_points
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,6 +12,8 @@ from runner.cli.arguments import split_command
 from runner.components.registry import components
 from runner.components.signature import summary_of
 from support import write_plugin
+
+MUON = "Muon, " if hasattr(torch.optim, "Muon") else ""
 
 
 @pytest.mark.parametrize(
@@ -52,7 +55,7 @@ def test_any_command_line_is_split_or_refused(arguments):
         ("--loss_norm L2", "it is a flag of MultiScale, but this run has --loss L1Loss"),
         (
             "--optimizer_momentum 1",
-            "a flag of ConvMuon, Muon, RMSprop, SGD, but this run has --optimizer Adam",
+            f"a flag of ConvMuon, {MUON}RMSprop, SGD, but this run has --optimizer Adam",
         ),
         ("-b x", "--batch_size: expected a whole number, at least 1; got x"),
         ("-b 0", "at least 1; got 0"),

@@ -3,6 +3,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 
 from support import (
     BEST,
@@ -220,3 +221,17 @@ def test_a_resume_on_changed_data_gets_a_warning(cli, towards_3_4, change, warni
     change()
     said = cli("--resume --total_epochs 2").err
     assert warning in said and ("training data has changed" in said) == bool(warning)
+
+
+def test_a_run_goes_on_under_a_torch_whose_classes_have_other_parameters(cli):
+    cli(QUICK, "--optimizer SGD --scheduler StepLR --scheduler_step_size 1")
+    stored = torch.load(f"work/{LATEST}", weights_only=True)
+    for config in (stored["config"], stored["training"]["config"]):
+        config |= {"scheduler_verbose": "deprecated", "optimizer_decoupled_weight_decay": False}
+    torch.save(stored, "other.pth")
+    cli("--resume other.pth --total_epochs 2 --save other")
+    assert result("other")["epoch"] == 2
+
+    stored["training"]["config"]["optimizer_decoupled_weight_decay"] = True  # which would matter
+    torch.save(stored, "other.pth")
+    assert "decoupled_weight_decay" in cli.refusal("--resume other.pth --total_epochs 2")

@@ -23,6 +23,8 @@ HERE = Path(__file__).parent
 STOPPED, FINISHED = HERE / "f26cb28" / "stopped", HERE / "f26cb28" / "finished"
 #: These differ between machines, or between two starts of a run. They only have to be there.
 VARYING = {"load", "checksum", "validation_data"}
+#: Endings of keys that torch's own optimizers and schedulers write, but not in older versions.
+OF_NEWER_TORCH = ("decoupled_weight_decay", "_is_initial")
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +38,8 @@ def stopped_jobs(isolated, monkeypatch):
 def differences(released, current, where=""):
     """What `current` lacks of `released`, or has otherwise. It may have more keys."""
     if isinstance(released, dict) and isinstance(current, dict):
-        found = [f"{where}/{key} is gone" for key in released if key not in current]
+        gone = [key for key in released if key not in current]
+        found = [f"{where}/{key} is gone" for key in gone if not str(key).endswith(OF_NEWER_TORCH)]
         for key in released.keys() & current.keys() - VARYING:
             found += differences(released[key], current[key], f"{where}/{key}")
         return found

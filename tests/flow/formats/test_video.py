@@ -15,6 +15,9 @@ def numbered(count):
     return [np.full((32, 48, 3), 6 * number, np.uint8) for number in range(count)]
 
 
+@pytest.mark.skipif(
+    not hasattr(av.VideoStream, "set_display_rotation"), reason="this PyAV cannot write the file"
+)
 @pytest.mark.parametrize("degrees", [0, 90, 180, -90])
 @pytest.mark.parametrize("mirrored", [False, True])
 def test_frames_are_turned_as_players_turn_them(degrees, mirrored):

@@ -1,4 +1,4 @@
-# More training for classes that the weights know, so gently that a short run does no harm.
+# More training for classes that the weights know, so gently that a short run keeps their skill.
 # New classes get new heads, which learn far faster without this recipe.
 # Name the weights with --weights, and the pictures with --training_dataset_root.
 task: detect

@@ -2,6 +2,7 @@
 
 import csv
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -145,7 +146,7 @@ def test_torchrun_passes_every_flag_on():
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads threads' names in /proc")
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="these threads have no names there")
+@pytest.mark.skipif(Path(sys.prefix, "conda-meta").exists(), reason="conda's gloo names no threads")
 def test_no_gloo_thread_outlives_the_run():
     Path("watch.py").write_text(
         "import atexit, pathlib\n"

@@ -1,5 +1,6 @@
 """What `runner flow` reads, writes and refuses."""
 
+import sys
 from pathlib import Path
 
 import av
@@ -165,7 +166,11 @@ def test_what_cannot_fit_is_refused_before_any_work(cli, ruler, monkeypatch):
     ("words", "cause"),
     [
         ("absent.mp4", "absent.mp4 does not exist"),
-        pytest.param("x" * 300, "name too long", id="long"),
+        pytest.param(
+            "x" * 300,
+            "name too long" if sys.version_info < (3, 14) else "does not exist",
+            id="long",
+        ),
         ("frames/0.png", "counts as one picture"),
         ("frames/0.png small.png", "sizes in a pair differ"),
         ("--stride 2 frames", "flags come last"),

@@ -25,6 +25,7 @@ demo: install
 	@echo "For curves and pictures: $(BIN)/tensorboard --logdir work/demo"
 
 test: install
+	$(BIN)/python -m compileall -q runner plugins  # once, for the many processes that tests start
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
 lint: install
@@ -32,8 +33,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The second suite, against heavy libraries: timm, and s3fs with moto as its server.
-test-integration: .envs/integration/installed
+# The second suite, against heavy libraries: the ONNX tracer, inductor, timm, and s3fs with moto.
+test-integration: install .envs/integration/installed
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m heavy
 	.envs/integration/bin/python -m pytest tests/integration
 
 .envs/integration/installed: setup.py

@@ -1,3 +1,5 @@
+import gc
+import os
 import signal
 import sys
 from dataclasses import dataclass
@@ -24,6 +26,16 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def less_garbage_collection():
+    """Here, and in the processes that tests start. startup/sitecustomize.py says why."""
+    gc.freeze()
+    gc.set_threshold(100_000)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("startup")), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(autouse=True)

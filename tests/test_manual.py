@@ -41,13 +41,13 @@ def test_your_own_model(cli):
     assert result("work/script")["step"] == 5
 
 
-def test_packaging_a_plugin():
-    environment = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
+def test_packaging_a_plugin(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()), prepend=os.pathsep)
     for program, *words in follow("packaging.md"):
         if program == "pip":  # beside the environment, and with nothing to fetch
             words += ["--target", "site", "--no-deps", "--no-index", "--no-build-isolation"]
         command = [sys.executable, "-m", program, *words]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
     assert result("work/quick")["metrics"]["accuracy"] == 100
     assert "total" in logged("work/quick", "training")[0]

@@ -99,6 +99,7 @@ class Pointwise(nn.Conv2d):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.heavy
 def test_compile_runs_the_compiled_model_and_keeps_its_names(cli, register):
     register("model", Pointwise)
     flags = (

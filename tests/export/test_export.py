@@ -56,8 +56,10 @@ def run_onnx(**inputs):
     "flags",
     [
         {"model": "TinyFlow", "model_design": "basic", "model_levels": 1},
-        {"model": "TinyFlow", "pretrained": True, "model_levels": 3},
-        {"weights": "raft.pth", "model_iterations": 1},
+        pytest.param(
+            {"model": "TinyFlow", "pretrained": True, "model_levels": 3}, marks=pytest.mark.heavy
+        ),
+        pytest.param({"weights": "raft.pth", "model_iterations": 1}, marks=pytest.mark.heavy),
     ],
 )
 def test_a_flow_model_with_its_padding(cli, flags):

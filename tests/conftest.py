@@ -30,7 +30,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def less_garbage_collection():
-    """Here, and in the processes that tests start. startup/sitecustomize.py says why."""
+    """Collect garbage less often, here and in subprocesses. startup/sitecustomize.py says why."""
     gc.freeze()
     gc.set_threshold(100_000)
     with pytest.MonkeyPatch.context() as patch:

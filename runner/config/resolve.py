@@ -25,7 +25,7 @@ from runner.task import Task
 STAGES = "stages"
 _CLASS_NAME = values.union([values.TEXT, values.NONE])
 #: Parameters of optimizers and schedulers that only some versions of torch have, and their default.
-_OF_OTHER_TORCH = {"decoupled_weight_decay": "false", "verbose": "deprecated"}
+_VERSION_SPECIFIC_DEFAULTS = {"decoupled_weight_decay": "false", "verbose": "deprecated"}
 
 
 def resolve(layers: Sequence[Layer]) -> Config:
@@ -65,7 +65,8 @@ def resolve(layers: Sequence[Layer]) -> Config:
     config = Config(tuple(layers), settings, task_class, slots, factories, metrics, dropped=dropped)
     for layer in stack:
         for flag in layer.values:
-            if flag not in settings and flag != STAGES and not _is_of_other_torch(flag, layer):
+            is_known = flag in settings or flag == STAGES
+            if not is_known and not _is_default_of_other_torch_version(flag, layer):
                 cause = explain_unknown(flag, config)
                 error = UnknownFlag(f"{context_of(flag, layer.source)}: {cause}")
                 error.flag, error.known = flag, tuple(settings)
@@ -148,12 +149,12 @@ def _choose(slot: Slot, stack: list[Layer]) -> tuple[Setting, list[Layer]]:
     return chosen, lower + stack[since:]
 
 
-def _is_of_other_torch(flag: str, layer: Layer) -> bool:
+def _is_default_of_other_torch_version(flag: str, layer: Layer) -> bool:
     """Whether a run under another version of torch has stored this default, which does nothing."""
     return layer.source != COMMAND_LINE and any(
         flag.endswith((f"optimizer_{name}", f"scheduler_{name}"))
         and str(layer.values[flag]).lower() == default
-        for name, default in _OF_OTHER_TORCH.items()
+        for name, default in _VERSION_SPECIFIC_DEFAULTS.items()
     )
 
 

@@ -53,7 +53,10 @@ class World:
 
     @cached_property
     def _number(self) -> torch.Tensor:
-        """It outlives the group. torch 2.6 may hang if gloo frees a tensor as the group ends."""
+        """The buffer for `highest`.
+
+        It is kept, since torch 2.6 may hang if gloo frees a tensor while the group is destroyed.
+        """
         return torch.tensor(0)
 
     def wait_for_all(self) -> None:

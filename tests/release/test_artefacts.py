@@ -23,8 +23,8 @@ HERE = Path(__file__).parent
 STOPPED, FINISHED = HERE / "f26cb28" / "stopped", HERE / "f26cb28" / "finished"
 #: These differ between machines, or between two starts of a run. They only have to be there.
 VARYING = {"load", "checksum", "validation_data"}
-#: Endings of keys that torch's own optimizers and schedulers write, but not in older versions.
-OF_NEWER_TORCH = ("decoupled_weight_decay", "_is_initial")
+#: Endings of keys that torch's own optimizers and schedulers write, which an older torch may lack.
+OF_NEWER_TORCH = ("decoupled_weight_decay", "_is_initial") if torch.__version__ < "2.13" else ()
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
-"""Python imports this in each process that a test starts, since conftest.py puts it on the path.
+"""Makes the processes that tests start collect garbage less often.
 
-A short run otherwise spends over a third of its time in the garbage collector, which walks through
-torch's modules again and again while they are imported, and once more at exit.
+conftest.py puts this on their path. The collector would otherwise walk through torch's modules
+again and again while they are imported, and once more at exit, which takes seconds.
 """
 
 import atexit

@@ -1,4 +1,4 @@
-# More training for classes that the weights know, so gently that a short run keeps their skill.
+# More training for classes that the weights know, at a rate that keeps most of their mAP.
 # New classes get new heads, which learn far faster without this recipe.
 # Name the weights with --weights, and the pictures with --training_dataset_root.
 task: detect

@@ -18,14 +18,14 @@ from runner.config.resolve import STAGES, load_plugins
 from runner.config.slots import kind_chosen_by
 from runner.console import console, open_closed_streams
 from runner.engine import run as engine
-from runner.engine.devices import Devices
-from runner.engine.origin import configure
-from runner.engine.predictor import Predictor
-from runner.engine.randomness import preserved_randomness
-from runner.engine.result import Result
-from runner.engine.weights import build_model
-from runner.engine.world import World
+from runner.engine.load import Predictor
+from runner.engine.resume import configure
+from runner.engine.run import Result
 from runner.errors import NeedsImports, UserError
+from runner.model.loading import build_model
+from runner.runtime.devices import Devices
+from runner.runtime.distributed import World
+from runner.runtime.seeding import preserved_randomness
 
 File = str | os.PathLike[str]
 

@@ -13,7 +13,7 @@ from typing import TextIO
 from colorama import Fore, Style, just_fix_windows_console
 
 from runner.errors import UserError
-from runner.files import writing_to
+from runner.storage.files import writing_to
 
 
 class Console:

@@ -15,7 +15,7 @@ from typing import Any
 
 NAME, DEVICE, PRECISION, WEIGHTS = sys.argv[1:5]
 if NAME.startswith(("runner", "bare")):
-    from runner.memory import tune_allocator
+    from runner.runtime.allocator import tune_allocator
 
     tune_allocator()  # as the command does
 

@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 
 import runner
-from runner.memory import tune_allocator
+from runner.runtime.allocator import tune_allocator
 
 STEP_SECONDS, STEPS_A_TURN, BATCH, WARMING_TURNS = 0.05, 5, 8, 3
 

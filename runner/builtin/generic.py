@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from runner.errors import UserError
-from runner.files import write_whole
 from runner.introspection import signature_of
 from runner.samples import Batch, Sample, map_tensors
+from runner.storage.files import write_whole
 from runner.task import Task, Writer
 
 _TARGET_KEYS = ("target", "targets", "label", "labels", "y")

@@ -15,7 +15,7 @@ from runner.callbacks.base import Callback
 from runner.callbacks.records import read_metrics
 from runner.console import notice
 from runner.errors import UserError
-from runner.files import write_whole
+from runner.storage.files import write_whole
 
 _MOST_POINTS = 500
 _SECONDS_BETWEEN_DRAWINGS = 300

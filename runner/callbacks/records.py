@@ -15,7 +15,7 @@ from runner.components.signature import REQUIRED
 from runner.components.text import to_text
 from runner.config import files as config_files
 from runner.config.config import Config
-from runner.files import write_text, write_whole, writing_to
+from runner.storage.files import write_text, write_whole, writing_to
 
 #: The version of the folder's layout and of the records in it.
 FORMAT = 1

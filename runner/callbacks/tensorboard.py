@@ -21,8 +21,8 @@ from runner.callbacks.records import Rewind, format_config
 from runner.components.text import to_text
 from runner.config.options import Options
 from runner.errors import UserError
-from runner.files import writing_to
 from runner.samples import Batch
+from runner.storage.files import writing_to
 from runner.task import Task
 
 _PICTURED_SAMPLES = 4

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from runner.checks.trial import Skipped, Trial, is_finite
-from runner.engine.randomness import seed_cpu
 from runner.errors import UserError, describe_fault
+from runner.runtime.seeding import seed_cpu
 from runner.samples import Sample, stack_by_shape, tensors_in
 from runner.task import Task
 
@@ -106,3 +106,19 @@ class DatasetTrials:
 def _contents(sample: Sample) -> list[bytes]:
     """As bytes, in which one NaN equals another."""
     return [tensor.detach().double().numpy().tobytes() for tensor in tensors_in(vars(sample))]
+
+
+_MOST_CHECKED = 20_000
+
+
+def read_all(dataset: Any) -> str:
+    """For `Task.dataset_trials`: all damaged items at once, where a run stops at the first."""
+    count, faults = min(len(dataset), _MOST_CHECKED), []
+    for index in range(count):
+        try:
+            dataset[index]
+        except UserError as error:
+            faults.append(str(error))
+    if faults:
+        raise UserError(f"{len(faults):,} of {count:,} cannot be read. {'. '.join(faults[:20])}")
+    return f"{'all' if count == len(dataset) else 'the first'} {count:,} can be read"

@@ -17,8 +17,8 @@ from runner.checks.trial import (
     other_sizes,
     stacked,
 )
-from runner.engine.model_and_loss import extras_for, needs_target
 from runner.errors import UserError
+from runner.model.model_and_loss import extras_for, needs_target
 from runner.samples import Batch, Sample
 from runner.task import Task
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from runner.checkpoint.io import read_checkpoint
 from runner.checks.trial import (
     Skipped,
     Trial,
@@ -19,11 +20,10 @@ from runner.checks.trial import (
     some_of,
     stacked,
 )
-from runner.engine.checkpoints import read_checkpoint
-from runner.engine.half import halve, in_half
-from runner.engine.randomness import seed_everything
-from runner.engine.weights import load_weights
 from runner.errors import UserError, describe_fault
+from runner.model.fp16 import halve, in_half
+from runner.model.loading import load_weights
+from runner.runtime.seeding import seed_everything
 from runner.samples import Sample, map_tensors, tensors_in
 from runner.task import Task
 

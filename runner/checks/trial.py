@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import torch
 
-from runner.engine.randomness import seed_everything
 from runner.errors import UserError, describe_fault
+from runner.runtime.seeding import seed_everything
 from runner.samples import Batch, Sample, stack_by_shape, tensors_in
 
 #: Of an output's largest value. Sums in another order differ by far less.

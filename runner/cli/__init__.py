@@ -10,7 +10,7 @@ from runner.cli.commands import keeping_out_local_plugins, run_command
 from runner.components.text import Words
 from runner.console import console, open_closed_streams, show_text
 from runner.errors import RunStopped, UnknownFlag, UserError, reporting_out_of_memory
-from runner.memory import tune_allocator
+from runner.runtime.allocator import tune_allocator
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -12,17 +12,17 @@ from runner.checks.loss import LossTrials
 from runner.checks.model import ModelTrials
 from runner.checks.trial import Trial, Verdict, verdicts
 from runner.cli.arguments import dataset_flags_in_full, split_command
+from runner.compat import old_args
 from runner.config.config import COMMAND_LINE, FALLBACK, Config, Layer
 from runner.config.files import with_config_files
+from runner.config.instantiate import build, build_task
 from runner.config.resolve import find_task
 from runner.config.stages import resolve_stages
 from runner.console import console, room_in_section, show_text
-from runner.engine.build import build, build_task
-from runner.engine.datasets import build_dataset, needs_labels
-from runner.engine.devices import Devices
-from runner.engine.old_args import old_args
-from runner.engine.weights import new_model
+from runner.data.datasets import build_dataset, needs_labels
 from runner.errors import RunStopped, UserError
+from runner.model.loading import new_model
+from runner.runtime.devices import Devices
 from runner.samples import Sample
 from runner.task import Task
 

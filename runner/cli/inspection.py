@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from runner.callbacks.screen import format_scores
+from runner.checkpoint.io import Checkpoint, read_checkpoint
+from runner.checkpoint.run_dir import checkpoint_at
 from runner.components.text import to_text
 from runner.config.resolve import find_task, load_plugins
 from runner.console import console, notice, show_text
-from runner.engine.checkpoints import Checkpoint, read_checkpoint
-from runner.engine.folder import checkpoint_at
 from runner.errors import UserError
 
 _USAGE = "usage: runner inspect FILE|FOLDER"

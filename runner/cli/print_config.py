@@ -8,8 +8,8 @@ from runner.components.signature import REQUIRED
 from runner.components.text import to_text
 from runner.config.config import DEFAULT, Layer, Setting
 from runner.console import console
-from runner.engine.origin import configure
-from runner.engine.world import World
+from runner.engine.resume import configure
+from runner.runtime.distributed import World
 
 
 def print_config(layers: Sequence[Layer]) -> None:

@@ -21,7 +21,7 @@ from runner.components.importing import (
     plugin_path,
     search_in,
 )
-from runner.components.recognition import kind_of, offered_by
+from runner.components.kinds import kind_of, offered_by
 from runner.components.registry import LOCAL_FOLDER, Component, plugin_of
 from runner.console import warn
 from runner.errors import UserError, describe_fault

@@ -118,7 +118,7 @@ def _register(
     plugin: str,
     yields: bool,
 ) -> Factory:
-    from runner.components.recognition import kind_of  # which imports torch
+    from runner.components.kinds import kind_of  # which imports torch
 
     kind = kind or kind_of(factory)
     if kind not in KINDS:

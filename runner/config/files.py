@@ -9,9 +9,9 @@ from runner.components.recipes import recipes
 from runner.components.signature import parameters_of
 from runner.config.config import Layer
 from runner.config.options import ALIASES, PLUGIN_FLAGS, Options
+from runner.config.parsers import parse_file
 from runner.config.resolve import STAGES, resolve_options
 from runner.config.slots import slot_of
-from runner.config.syntax import parse_file
 from runner.errors import UserError, nearest
 
 #: The version of config.yaml. A file without the key `format` is of the first.

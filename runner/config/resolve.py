@@ -12,12 +12,12 @@ from runner.components.registry import Component
 from runner.components.signature import Parameter, parameters_of
 from runner.components.text import Url, Words, to_text, to_words
 from runner.config.config import COMMAND_LINE, DEFAULT, FALLBACK, Config, Layer, Setting, asked
+from runner.config.infer_task import implied_task
+from runner.config.name_clashes import settled
 from runner.config.options import EXCLUSIVE, PLUGIN_FLAGS, YIELDING, Options
-from runner.config.settling import settled
 from runner.config.slots import Slot, slots_with
 from runner.config.strategy_slots import weight_flags, with_slots_of
-from runner.config.tasks import implied_task
-from runner.config.unknown import explain_unknown
+from runner.config.unknown_flags import explain_unknown
 from runner.errors import UnknownComponent, UnknownFlag, UserError
 from runner.task import Task
 

@@ -1,81 +1,195 @@
-"""Calling the chosen constructors."""
+"""Building one stage's objects. Bad input is found here, before the folder has been touched."""
 
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from runner.components.signature import REQUIRED, parameters_of, takes_old_args
+import torch
+from torch import nn
+
+from runner.callbacks.base import Callback
+from runner.checkpoint.io import Checkpoint
+from runner.checkpoint.model_files import defining_files
+from runner.checkpoint.run_dir import RunFolder
+from runner.components.kinds import EVENTS
 from runner.config.config import Config
-from runner.engine.devices import Devices
-from runner.engine.old_args import old_args
+from runner.config.instantiate import build, speaking_of
+from runner.config.strategy_slots import as_main_optimizer
+from runner.console import console, notice, warn
+from runner.data.loader import Feed
+from runner.engine.auxiliary import Companions
+from runner.engine.context import Parts
+from runner.engine.metrics import build_metrics
+from runner.engine.plan import Plan
+from runner.engine.state import Progress
+from runner.engine.strategy_setup import set_up
 from runner.errors import UserError
+from runner.model.loading import build_model, freeze
+from runner.model.model_and_loss import ModelAndLoss, Precision, needs_target
+from runner.model.parallel import Network
+from runner.optim.optimizer import Optimizing, build_optimizer
+from runner.optim.scheduler import Schedule
+from runner.optim.updater import Updater
+from runner.runtime.devices import Devices
+from runner.runtime.seeding import seed_everything
+from runner.samples import Batch
 from runner.task import Task
 
 
-def build_task(config: Config) -> Task:
-    flags = [flag for flag in parameters_of(config.task_class) if flag in config.settings]
+def assemble(
+    plan: Plan,
+    progress: Progress,
+    devices: Devices,
+    checkpoint: Checkpoint | None,
+    part_weights: Sequence[tuple[str, Checkpoint]] = (),
+) -> Parts:
+    config, task = plan.stages[progress.stage].config, plan.tasks[progress.stage]
+    options, datasets = config.options, plan.datasets[progress.stage]
+    trains = "training" in datasets
+    for warning in task.unused_options(tuple(datasets)):
+        warn(warning)
+    if "inference" in datasets and type(task).writer is Task.writer:
+        warn(f"--task {config['task']} has no writer(), so it saves no predictions")
+    feeds = {
+        slot.data_name: Feed(datasets[slot.data_name], slot, config, task, devices)
+        for slot in config.slots_of_kind("dataset")
+        if slot.data_name in datasets
+    }
+
+    saved = {}
+    if options.predictions:
+        saved = {name: _saved(options.predictions, task, feed) for name, feed in feeds.items()}
+        network = Network(ModelAndLoss(nn.Identity(), None, task), devices, trains=False)
+    else:
+        with console.section("Building the model"):
+            seed_everything(int(options.seed))  # so that first weights do not depend on the data
+            model = build_model(config, devices, checkpoint, part_weights, trains)
+            network = on_devices(model, config, task, devices, trains)
+            batch_size = next(iter(feeds.values())).batching.per_step
+            precision = ", in fp16" * options.fp16
+            precision += f", autocast to {options.amp}" * bool(options.amp)
+            notice(f"Effective batch size {batch_size} on {devices}{precision}")
+    if devices.world.rank:  # or every process would drop out the same units
+        seed_everything(int(options.seed) + devices.world.rank)
+
+    scored = [feed for name, feed in feeds.items() if name.startswith("validation")]
+    directions = score_directions(config, devices, scored)
+    chosen = [slot.name for slot in config.slots_of_kind("callback") if config[slot.name]]
+    callbacks = {slot: _build_callback(config, slot, devices) for slot in chosen}
+    folder = RunFolder(options.save, config["model"] or "", _role(config, list(datasets)))
+    companions = Companions({"model": network})
+    parts = Parts(
+        plan, config, task, devices, folder, feeds, network, companions, directions, callbacks
+    )
+    if not trains:
+        return replace(parts, saved_predictions=saved)
+    strategy = build(config, "strategy", devices) if config["strategy"] else None
+    set_up(strategy, parts)
+    parts = replace(parts, strategy=strategy, files=defining_files(config))
+    return replace(parts, updater=_build_updater(parts, progress))
+
+
+def score_directions(config: Config, devices: Devices, scored: Sequence[Feed]) -> dict[str, bool]:
+    """For each metric that has a best checkpoint, whether higher is better."""
+    directions = {
+        name: metric.higher_is_better
+        for name, metric in build_metrics(config, devices).items()
+        if metric.higher_is_better is not None
+    }
+    if scored and not needs_target(config.factories["loss"]) and scored[0].example().target is None:
+        return {}  # no metric can score it, so the loss picks the best checkpoint
+    if config.options.trains and config.metrics and not directions:
+        notice("No metric has `higher_is_better`, so the loss picks the best checkpoint")
+    return directions
+
+
+def on_devices(
+    model: nn.Module, config: Config, task: Task, devices: Devices, trains: bool
+) -> Network:
+    options = config.options
+    loss = None if options.inference else build(config, "loss", devices)
+    module = ModelAndLoss(model, loss, task, _precision(config, devices))
+    network = Network(module, devices, trains, freeze(model, options) if trains else [])
+    if options.compile and trains and callable(getattr(config.factories["strategy"], "set_up", 0)):
+        warn(f"--compile is left out, since --strategy {config['strategy']} reaches into the model")
+    elif options.compile:
+        _compile(model, devices)
+    return network
+
+
+def _saved(folder: Path, task: Task, feed: Feed) -> Callable[[Batch], Any]:
     try:
-        return config.task_class(**{flag: config[flag] for flag in flags})
+        return task.saved_predictions(folder, feed.dataset)
     except UserError as error:
-        raise UserError(f"--{error.parameter or 'task'}: {error}") from None
+        raise UserError(f"--predictions {folder}: {error}") from None
 
 
-def build(config: Config, slot: str, devices: Devices | None = None, /, **injected: Any) -> Any:
-    """The slot's component, from its flags and from what its signature asks the engine for."""
-    factory = config.factories[slot]
-    if factory is None:
-        raise UserError(
-            f"--{slot} is required, since --task {config['task']} has no default for it"
-        )
-    offered = {name: config[name] for name in config.task_class.shared_options} | injected
-    if config.slots[slot].kind != "dataset":
-        offered = config.all_facts | offered
-    arguments = dict(config.choice(slot).parameters)
-    args = offered.pop("args", None)
-    if takes_old_args(factory):
-        offered["is_cropped"] = config.slots[slot].phase == "training"
-        if arguments.get("args") is None:
-            offered["args"] = args or old_args(config, devices or Devices())
-    parameters = parameters_of(factory)
-    for name, parameter in parameters.items():
-        if name in offered:
-            arguments[name] = offered[name]
-        elif name not in arguments and parameter.default is REQUIRED:
-            if parameter.type is None:
-                raise UserError(f"--{slot} {config[slot]}: no flag can give its parameter {name}")
-            raise UserError(f"--{slot}_{name} is required by --{slot} {config[slot]}")
-    positional = [
-        arguments.pop(name, parameter.default)
-        for name, parameter in parameters.items()
-        if parameter.positional_only
-    ]
-    try:
-        return factory(*positional, **arguments)
-    except UserError as error:
-        raise blamed(error, config, slot) from None
-    except (ValueError, RuntimeError, ZeroDivisionError) as error:
-        # This is how torch's optimizers and schedulers refuse a setting. Elsewhere it is a bug.
-        if not factory.__module__.startswith("torch.optim"):
-            raise
-        raise UserError(f"--{slot} {config[slot]}: {error}") from None
+def _build_updater(parts: Parts, progress: Progress) -> Updater:
+    config, optimizers = parts.config, {}
+    with console.section("Building the optimizer"):
+        for slot in (slot.name for slot in config.slots_of_kind("optimizer")):
+            parameters = parts.companions.parameters(slot)
+            if slot == "optimizer":
+                parameters = parts.network.trained_parameters() | parameters
+                optimizers[slot] = _optimizing(parts, progress, config, {slot: slot}, parameters)
+            elif parameters:
+                view, slots = as_main_optimizer(config, slot)
+                with speaking_of(slots):
+                    optimizers[slot] = _optimizing(parts, progress, view, slots, parameters)
+        return Updater(config, parts.network, optimizers, parts.devices)
 
 
-def blamed(error: UserError, config: Config, slot: str) -> UserError:
-    """A component's error, starting with the flag that the user should look at."""
-    slot = error.slot or slot
-    flag = f"--{slot} {config[slot]}"
-    if error.parameter:
-        is_slot_flag = f"{slot}_{error.parameter}" in config.settings
-        flag = f"--{slot}_{error.parameter}" if is_slot_flag else f"--{error.parameter}"
-    return type(error)(f"{flag}: {error}")
+def _optimizing(
+    parts: Parts,
+    progress: Progress,
+    config: Config,
+    slots: Mapping[str, str],
+    parameters: Mapping[str, nn.Parameter],
+) -> Optimizing:
+    optimizer = build_optimizer(config, parts.network.module.model, parameters)
+    epochs, steps = parts.plan.schedule_length(progress)
+    per_epoch = parts.feeds["training"].batching.steps()
+    schedule = Schedule(config, optimizer, epochs, steps, per_epoch, parts.steers_upwards)
+    follows_score = config.options.early_stop or schedule.unit == "metric"
+    if follows_score and not any(name.startswith("validation") for name in parts.feeds):
+        flag = "early_stop" if config.options.early_stop else "scheduler"
+        raise UserError(f"--{flag} {config[flag]} needs validation, and this run has none")
+    scheduled = f", {config['scheduler']} by {schedule.unit}" if config["scheduler"] else ""
+    whose = f"{slots['optimizer']}: " * (slots["optimizer"] != "optimizer")
+    notice(f"{whose}{config['optimizer']}{scheduled}; {steps:,} step{'s' * (steps != 1)}")
+    return Optimizing(config, slots, parameters, optimizer, schedule)
 
 
-@contextmanager
-def speaking_of(slots: Mapping[str, str]) -> Iterator[None]:
-    """For code that knows only the usual slots: its errors name these in their place."""
-    try:
-        yield
-    except UserError as error:
-        usual = rf"(?<![\w/-])--({'|'.join(slots)})(?![a-z])"
-        raise UserError(re.sub(usual, lambda flag: f"--{slots[flag[1]]}", str(error))) from None
+def _build_callback(config: Config, slot: str, devices: Devices) -> Any:
+    callback, events = build(config, slot, devices), (*EVENTS, "close")
+    if all(inspect.getattr_static(callback, e, None) in (None, vars(Callback)[e]) for e in events):
+        warn(f"--{slot} {config[slot]} is never called; the events are {', '.join(events)}")
+    return callback
+
+
+def _role(config: Config, data_names: list[str]) -> str:
+    if config.options.profile:
+        return "profile"
+    if "training" in data_names:
+        return "training"
+    return "inference" if data_names == ["inference"] else "evaluation"
+
+
+def _precision(config: Config, devices: Devices) -> Precision:
+    amp = config.options.amp
+    if amp and devices.main.type == "cpu":
+        warn(f"--amp {amp} is many times slower than fp32 on a CPU that has no {amp} units")
+    return "half" if config.options.fp16 else amp or "fp32"
+
+
+def _compile(model: nn.Module, devices: Devices) -> None:
+    if len(devices.gpus) > 1:
+        raise UserError("--compile: DataParallel cannot copy a compiled model; start with torchrun")
+    try:  # a missing compiler would otherwise show only at the first step
+        torch.compile(torch.neg)(torch.ones(2, device=devices.main))
+    except RuntimeError as error:
+        cause = " ".join(str(error).partition("\n\n")[0].split())
+        raise UserError(f"--compile: it does not work here: {cause:.300}") from None
+    model.compile()  # in place, so that the weights keep their names

@@ -8,9 +8,9 @@ from torch import nn
 from runner.components.registry import components, task_of
 from runner.components.signature import REQUIRED, optional_method, parameters_of
 from runner.config.config import Config
-from runner.engine.devices import Devices
 from runner.errors import UserError
 from runner.introspection import signature_of
+from runner.runtime.devices import Devices
 from runner.samples import Batch
 
 

@@ -4,20 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from runner.checkpoint.io import Checkpoint
 from runner.components.signature import parameters_of
 from runner.config.config import COMMAND_LINE, Config
+from runner.config.instantiate import build_task
 from runner.config.options import TrainingOptions
 from runner.config.stages import Stage, stored_run
 from runner.console import console, notice, warn
-from runner.engine.batching import Batching
-from runner.engine.build import build_task
-from runner.engine.checkpoints import Checkpoint
-from runner.engine.datasets import build_datasets, wanted_slots
-from runner.engine.devices import Devices
-from runner.engine.facts import facts_in
-from runner.engine.progress import Progress, foresee
-from runner.engine.randomness import seed_everything
+from runner.data.datasets import build_datasets, wanted_slots
+from runner.data.sampler import Batching
+from runner.engine.state import Progress, foresee
 from runner.errors import UserError
+from runner.model.loading import facts_in
+from runner.runtime.devices import Devices
+from runner.runtime.seeding import seed_everything
 from runner.task import Task
 
 

@@ -1,9 +1,9 @@
 """One run from start to end: read the inputs, build, make room in the folder, go."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -11,35 +11,67 @@ from setproctitle import setproctitle
 
 from runner.callbacks.base import Callback, broadcast_to
 from runner.callbacks.screen import format_scores, show_arguments
+from runner.checkpoint.download import refuse_if_further
+from runner.checkpoint.io import Checkpoint, as_checkpoint
+from runner.checkpoint.restore_config import as_command, importing_flags
+from runner.checkpoint.run_dir import RunFolder, locked
+from runner.checkpoint.upload import Mirror, upload_target
 from runner.components.discovery import plugins
 from runner.components.text import to_text
 from runner.config.config import Layer
 from runner.config.resolve import upload_in
 from runner.config.stages import Stage
 from runner.console import console, notice, warn
-from runner.engine.assembly import assemble
-from runner.engine.checkpoints import Checkpoint, as_checkpoint
-from runner.engine.devices import choose_devices, set_determinism
-from runner.engine.folder import RunFolder, locked
-from runner.engine.history import note_data, warn_of_changed_data
-from runner.engine.inheritance import as_command, importing_flags
-from runner.engine.mirror import Mirror, upload_target
-from runner.engine.origin import Origin, configure
-from runner.engine.parts import Parts
+from runner.engine.build import assemble
+from runner.engine.checkpointer import (
+    changed_flags,
+    note_data,
+    repair_aliases,
+    restore_state,
+    snapshot,
+    warn_of_changed_data,
+)
+from runner.engine.context import Parts
+from runner.engine.evaluator import Scorer, output_folders
 from runner.engine.plan import make_plan
-from runner.engine.profiling import profile
-from runner.engine.progress import Progress, run_is_over
-from runner.engine.randomness import random_state, restore_random_state
-from runner.engine.result import Result, result_of
-from runner.engine.scoring import Scorer, output_folders
-from runner.engine.signals import StopRequest, deferred_signals
-from runner.engine.state import changed_flags, repair_aliases, restore_state, snapshot
-from runner.engine.takeover import forget_other_bests, take_over
-from runner.engine.training import Trainer
-from runner.engine.uploaded import refuse_if_further
-from runner.engine.world import World, joined_world
+from runner.engine.prepare_run_dir import forget_other_bests, take_over
+from runner.engine.profiler import profile
+from runner.engine.resume import Origin, configure
+from runner.engine.state import Progress, run_is_over
+from runner.engine.trainer import Trainer
 from runner.errors import UserError, reporting_out_of_memory, some_names
+from runner.runtime.devices import choose_devices, set_determinism
+from runner.runtime.distributed import World, joined_world
+from runner.runtime.seeding import random_state, restore_random_state
+from runner.runtime.signals import StopRequest, deferred_signals
 from runner.samples import map_tensors
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run.
+
+    Args:
+        metrics: The scores of the last validation or inference pass.
+        best: Those of the best validation, by the main metric.
+        samples: How many samples `metrics` is over.
+        epoch: The last epoch that was trained.
+        step: The training steps taken in all.
+        folder: Where the run's records are.
+        checkpoint: The latest checkpoint in the run's folder, if there is one.
+        best_checkpoint: Likewise the best.
+        outputs: The folders that inference wrote.
+    """
+
+    metrics: Mapping[str, float]
+    best: Mapping[str, float]
+    samples: int
+    epoch: int
+    step: int
+    folder: Path
+    checkpoint: Path | None
+    best_checkpoint: Path | None
+    outputs: Sequence[Path]
 
 
 def run(layers: Sequence[Layer], watchers: Sequence[Callback] = ()) -> Result:
@@ -215,3 +247,20 @@ def _conclude(parts: Parts, progress: Progress) -> Result:
         notice(f"Results are in {' and '.join(map(str, places))}")
     parts.devices.world.wait_for_all()  # so that each process finds the same files
     return result_of(progress, main, parts.folder, outputs)
+
+
+def result_of(
+    progress: Progress, main_score: str | None, folder: RunFolder, outputs: Sequence[Path]
+) -> Result:
+    scores = progress.result(main_score)
+    return Result(
+        metrics=scores["metrics"],
+        best=scores["best"]["metrics"] if scores["best"] else {},
+        samples=scores["samples"],
+        epoch=progress.latest_epoch,
+        step=progress.step,
+        folder=folder.records,
+        checkpoint=folder.latest if folder.latest.exists() else None,
+        best_checkpoint=folder.best() if folder.best().exists() else None,
+        outputs=outputs,
+    )

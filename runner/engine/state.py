@@ -1,194 +1,146 @@
-"""Saving and restoring all that a run needs to go on."""
+"""How far a run has come, and how far it has to go."""
 
 import copy
-import filecmp
 import math
-import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import nn
-
-from runner.callbacks.base import Callback
-from runner.components.lookup import is_same_choice
-from runner.config.options import STARTING
-from runner.config.stages import Stage, is_schedule_flag
-from runner.console import notice, warn
-from runner.engine.checkpoints import FORMAT, Checkpoint, write_checkpoint
-from runner.engine.folder import RunFolder, locked
-from runner.engine.parts import Parts
-from runner.engine.progress import Progress, stage_is_over
-from runner.engine.randomness import random_state, restore_random_state
-from runner.errors import RunStopped, UserError
-from runner.files import link, writing_to
+from runner.config.stages import Stage
+from runner.data.sampler import Batching
 
 
-def snapshot(parts: Parts, progress: Progress, randomness: Sequence[Any]) -> dict[str, Any]:
-    """A checkpoint's contents. `randomness` is each process's random state."""
-    assert parts.updater
-    weights, published = parts.network.weights(), parts.published_weights()
-    loss, main = parts.network.module.loss, parts.main_score(progress) or "score"
-    worst = -math.inf if parts.higher_is_better else math.inf
-    return {
-        "runner_format": FORMAT,
-        # flownet2-pytorch reads these four.
-        "arch": parts.config["model"],
-        "epoch": progress.epoch,
-        "state_dict": weights | published,
-        f"best_{main}": progress.bests[main]["metrics"][main] if main in progress.bests else worst,
-        "config": parts.plan.stored[progress.stage],
-        "fallbacks": parts.config.fallbacks,
-        "sources": {k: v for s in parts.plan.stages for k, v in s.config.sources().items()},
-        "facts": dict(parts.config.facts),
-        "files": dict(parts.files),
-        "history": [entry for entry in progress.history if entry.get("steps") != 0],
-        "scores": progress.result(main),
-        "training": {
-            "config": parts.plan.stored_run(),
-            "fallbacks": parts.plan.stages[0].config.fallbacks,
-            "progress": asdict(progress),
-            "samples_per_step": parts.feeds["training"].batching.per_step,
-            "data_fingerprint": parts.feeds["training"].fingerprint,
-            "unpublished": {name: weights[name] for name in published},
-            "updater": parts.updater.state_dict(),
-            "loss": loss.state_dict() if isinstance(loss, nn.Module) else {},
-            "callbacks": {slot: each.state_dict() for slot, each in parts.stateful().items()},
-            "companions": parts.companions.state_dict(),
-            "stage_score": parts.stage_score,
-            "state_family": _family_of(parts),
-            "random": list(randomness),
-        },
+@dataclass
+class Progress:
+    """A run's place, and its scores so far. All plain values, since checkpoints hold them.
+
+    Args:
+        epoch: The last epoch that is complete.
+        position: How many samples of the next epoch have been trained on.
+        step: How many steps have been taken in all.
+        stage: The index of the present stage.
+        stage_start: The epoch and step at which that began.
+        schedule_start: Those at which the learning rate's schedule began.
+        owes_validation: Whether the present weights are due to be validated.
+        owes_baseline: The same for loaded weights, whose score steers nothing.
+        last: The latest validation: its metrics, samples, epoch and step.
+        bests: The best validation by each score, the main one first.
+        validation_data: Each set's sample count and checksum, by the prefix of its scores.
+        to_beat: The best main score in this stage, with its sign turned so that lower is better.
+        stale: How many validations in a row have not beaten it.
+        history: The data that the weights have been trained on.
+        feedback: What the metrics have told the task, for its choice of samples.
+        best_among: What the strategy has said that the weights behind `bests` share.
+        stage_best: The step of this stage's best validation, once it has had one.
+    """
+
+    epoch: int = 0
+    position: int = 0
+    step: int = 0
+    stage: int = 0
+    stage_start: tuple[int, int] = (0, 0)
+    schedule_start: tuple[int, int] = (0, 0)
+    owes_validation: bool = False
+    owes_baseline: bool = False
+    last: dict[str, Any] = field(default_factory=dict)
+    bests: dict[str, dict[str, Any]] = field(default_factory=dict)
+    validation_data: dict[str, tuple[int, int]] = field(default_factory=dict)
+    to_beat: float = math.inf
+    stale: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list)
+    feedback: dict[str, Any] = field(default_factory=dict)
+    best_among: Any = None
+    stage_best: int | None = None
+
+    @classmethod
+    def after_epoch(cls, epoch: int) -> "Progress":
+        return cls(epoch, stage_start=(epoch, 0), schedule_start=(epoch, 0))
+
+    @property
+    def latest_epoch(self) -> int:
+        """The last epoch that has been trained, if only in part."""
+        return self.epoch + (self.position > 0)
+
+    def begin_stage(self, stage: Stage) -> None:
+        self.epoch, self.position = self.latest_epoch, 0
+        self.stage += 1
+        self.stage_start = (self.epoch, self.step)
+        if stage.sets_schedule:
+            self.schedule_start = self.stage_start
+        self.to_beat, self.stale, self.stage_best = math.inf, 0, None
+
+    def result(self, main_score: str | None) -> dict[str, Any]:
+        others = {name: best for name, best in self.bests.items() if name != main_score}
+        best = self.bests.get(main_score or "")
+        scores = {"metrics": {}, "samples": 0, **self.last, "best": best, "other_bests": others}
+        data = {
+            prefix.rstrip("/") or "validation": {"samples": samples, "checksum": checksum}
+            for prefix, (samples, checksum) in self.validation_data.items()
+        }
+        return scores | {"main": main_score, "data": data}
+
+
+def stops_early(stage: Stage, progress: Progress) -> bool:
+    return 0 < stage.config.options.early_stop <= progress.stale
+
+
+def stage_is_over(stages: Sequence[Stage], progress: Progress) -> bool:
+    stage = stages[progress.stage]
+    return stops_early(stage, progress) or _has_reached(_stage_end(stage, progress), progress)
+
+
+def run_is_over(stages: Sequence[Stage], progress: Progress) -> bool:
+    if progress.stage == len(stages) - 1:
+        return stage_is_over(stages, progress)
+    return _has_reached(_run_end(stages[progress.stage]), progress)
+
+
+def how_to_go_on(stages: Sequence[Stage], progress: Progress) -> str:
+    """What has ended a run, as the way to lift it."""
+    stage = stages[progress.stage]
+    last_epoch, last_step = _run_end(stage)
+    ends = {
+        "raise --total_epochs": progress.epoch >= last_epoch,
+        "raise --total_steps": progress.step >= last_step,
+        "raise --early_stop": stops_early(stage, progress),
     }
+    ways = [way for way, reached in ends.items() if reached]
+    return " and ".join(ways) or "give a --config with longer or more stages"
 
 
-def save_state(
-    parts: Parts, progress: Progress, randomness: Sequence[Any], callbacks: Callback
-) -> None:
-    state = [value for value in parts.network.weights().values() if torch.is_tensor(value)]
-    trained = parts.network.trained_parameters().values()
-    if any(t.isnan().any() for t in state) or not all(t.isfinite().all() for t in trained):
-        raise RunStopped(
-            f"the weights are not finite after step {progress.step}, so they were not saved; "
-            "try a lower --optimizer_lr, or --gradient_clip"
-        )
-    callbacks.saving()
-    if parts.devices.world.leads and not parts.config.options.no_checkpoints:
-        write_checkpoint(parts.folder.latest, snapshot(parts, progress, randomness))
-        link_aliases(parts, progress)
+def foresee(
+    stages: Sequence[Stage], batchings: Mapping[int, Batching], progress: Progress, last: int
+) -> Progress:
+    """Where the run will stand when the stage `last` is over, unless it stops early."""
+    place = copy.copy(progress)
+    while True:
+        batching = batchings[place.stage]
+        end_epoch, end_step = _stage_end(stages[place.stage], place)
+        per_epoch = batching.steps()
+        done = per_epoch - batching.steps(place.position)
+        left = int(max(min((end_epoch - place.epoch) * per_epoch - done, end_step - place.step), 0))
+        epochs, steps = divmod(done + left, per_epoch)
+        place.epoch, place.position = place.epoch + epochs, steps * batching.per_step
+        place.step += left
+        if place.stage == last or _has_reached(_run_end(stages[place.stage]), place):
+            return place
+        place.begin_stage(stages[place.stage + 1])
 
 
-def link_aliases(parts: Parts, progress: Progress) -> None:
-    """Give the latest checkpoint its other names, and delete the epochs that are not kept."""
-    folder, keep = parts.folder, parts.config.options.keep_checkpoints
-    main = parts.main_score(progress)
-    for alias in _aliases(folder, parts.plan.stages, progress, main, parts.stage_score):
-        link(folder.latest, alias)
-    if keep and keep != "all":
-        with writing_to(folder.root):
-            for path in folder.epoch_files()[:-keep]:
-                path.unlink()
+def _has_reached(end: tuple[float, float], progress: Progress) -> bool:
+    return progress.epoch >= end[0] or progress.step >= end[1]
 
 
-def repair_aliases(
-    folder: RunFolder, checkpoint: Checkpoint, stages: Sequence[Stage], progress: Progress
-) -> None:
-    """Make the links that a finished run lacks if it was killed right after its last save."""
-    if not (folder.latest.exists() and folder.latest.samefile(checkpoint.path)):
-        return
-    main, stage_score = checkpoint.scores.get("main"), checkpoint.training.get("stage_score")
-    for alias in _aliases(folder, stages, progress, main, stage_score):
-        if not (alias.exists() and filecmp.cmp(folder.latest, alias)):
-            with locked(folder.root):
-                link(folder.latest, alias)
-            notice(f"Brought {alias} up to date")
+def _run_end(stage: Stage) -> tuple[float, float]:
+    options = stage.config.options
+    has_other_end = options.total_steps or stage.length
+    unlimited = has_other_end and not stage.config.settings["total_epochs"].changed
+    return math.inf if unlimited else options.total_epochs, options.total_steps or math.inf
 
 
-def _aliases(
-    folder: RunFolder,
-    stages: Sequence[Stage],
-    progress: Progress,
-    main_score: str | None,
-    stage_score: str | None,
-) -> Iterator[Path]:
-    yield folder.latest_alias
-    for name, best in progress.bests.items():
-        if best["step"] == progress.step:
-            yield folder.best(None if name == main_score else name)
-    if (len(stages) > 1 or stage_score) and progress.stage_best == progress.step:
-        yield folder.best(f"stage{progress.stage + 1}")
-    ends_epoch = not progress.position or stage_is_over(stages, progress)
-    if stages[progress.stage].config.options.keep_checkpoints and progress.step and ends_epoch:
-        yield folder.of_epoch(progress.latest_epoch)
-
-
-def save_elsewhere(parts: Parts, progress: Progress) -> Path:
-    """Write the checkpoint into a new folder beside the run's, and return that folder."""
-    root = parts.folder.root.absolute()
-    with writing_to(root.parent):
-        root.parent.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=f"{root.name}-rescued-", dir=root.parent))
-    contents = snapshot(parts, progress, [random_state(parts.devices)])
-    write_checkpoint(folder / parts.folder.latest.name, contents)
-    return folder
-
-
-def changed_flags(parts: Parts, checkpoint: Checkpoint, progress: Progress) -> list[str]:
-    """Those whose values differ from the checkpoint's, with the class of each slot that is new."""
-    stored, earlier = parts.plan.stored[progress.stage], checkpoint.config
-
-    def differs(flag: str, value: Any) -> bool:
-        if slot := parts.config.slots.get(flag):
-            return not is_same_choice(slot.kind, earlier.get(flag), value)
-        return bool(earlier.get(flag, value) != value)
-
-    return [flag for flag, value in stored.items() if flag not in STARTING and differs(flag, value)]
-
-
-def _family_of(parts: Parts) -> str | None:
-    family = getattr(parts.strategy, "state_family", None)
-    return family if isinstance(family, str) else None
-
-
-def restore_state(
-    parts: Parts, checkpoint: Checkpoint, progress: Progress, new_stage: bool = False
-) -> None:
-    """Put everything back as the checkpoint's run left it, but for what flags now change."""
-    assert parts.updater
-    changed, training = changed_flags(parts, checkpoint, progress), checkpoint.training
-    stage, rank = parts.plan.stages[progress.stage], parts.devices.world.rank
-    loss = parts.network.module.loss
-    rate = parts.config.settings.get("optimizer_lr")
-    if any(map(is_schedule_flag, changed)) and rate and rate.source != str(checkpoint.path):
-        changed.append("optimizer_lr")  # given with a new schedule, it is meant from now on
-    try:
-        if rank < len(training["random"]):  # there may be more processes than before
-            restore_random_state(training["random"][rank], parts.devices)
-        if "loss" not in changed and isinstance(loss, nn.Module):
-            loss.load_state_dict(training["loss"])
-        for slot, state in training["callbacks"].items():
-            family = training.get("state_family") if slot == "strategy" else None
-            if slot in parts.stateful() and (
-                slot not in changed or (family and family == _family_of(parts))
-            ):
-                parts.stateful()[slot].load_state_dict(copy.deepcopy(state))
-            elif family and any(state.values()):
-                warn(f"the {family} of --strategy {checkpoint.config['strategy']} no longer hold")
-        parts.updater.load_state_dict(
-            training["updater"],
-            changed,
-            new_optimizer="optimizer" in changed or (new_stage and stage.sets_optimizer),
-            new_schedule=new_stage and stage.sets_schedule,
-            anew=parts.companions.load_state_dict(training.get("companions", {})),
-        )
-        if training.get("stage_score") != parts.stage_score:  # earlier scores do not compare
-            progress.to_beat, progress.stale = math.inf, 0
-            for each in parts.updater.optimizers.values():
-                each.schedule.forget_scores()
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(
-            f"{checkpoint}: its training state does not fit this run ({error!r}); "
-            "--weights takes the weights alone"
-        ) from None
+def _stage_end(stage: Stage, progress: Progress) -> tuple[float, float]:
+    (first_epoch, first_step), (last_epoch, last_step) = progress.stage_start, _run_end(stage)
+    return (
+        min(first_epoch + (stage.epochs or math.inf), last_epoch),
+        min(first_step + (stage.steps or math.inf), last_step),
+    )

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from runner.engine.parts import Parts
+from runner.engine.context import Parts
 from runner.errors import UserError, reporting_out_of_memory
 from runner.samples import Batch, map_tensors
 from runner.strategy import Losses, Outputs, Strategy

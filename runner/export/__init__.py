@@ -6,23 +6,22 @@ from typing import Any
 
 from torch import nn
 
+from runner.checkpoint import io as checkpoints
+from runner.checkpoint.io import write_safetensors
+from runner.checkpoint.model_files import defining_files
 from runner.config.config import Config, Layer
+from runner.config.instantiate import build_task
 from runner.config.resolve import load_plugins
 from runner.console import notice
-from runner.engine import checkpoints
-from runner.engine.build import build_task
-from runner.engine.datasets import build_dataset
-from runner.engine.defining_files import defining_files
-from runner.engine.devices import Devices
-from runner.engine.facts import facts_in
-from runner.engine.origin import Origin, configure
-from runner.engine.predictor import MODEL_FLAGS, refuse_other_flags
-from runner.engine.randomness import seed_everything
-from runner.engine.safetensors_files import write_safetensors
-from runner.engine.weights import build_model
-from runner.engine.world import World
+from runner.data.datasets import build_dataset
+from runner.engine.load import MODEL_FLAGS, refuse_other_flags
+from runner.engine.resume import Origin, configure
 from runner.errors import UserError
 from runner.export.onnx_graph import write_onnx
+from runner.model.loading import build_model, facts_in
+from runner.runtime.devices import Devices
+from runner.runtime.distributed import World
+from runner.runtime.seeding import seed_everything
 from runner.samples import Sample
 from runner.task import Task
 

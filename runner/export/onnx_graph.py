@@ -15,8 +15,8 @@ from torch.utils.data import default_collate
 
 from runner.console import notice
 from runner.errors import UserError, describe_fault, import_extra
-from runner.files import write_whole
 from runner.samples import Sample, map_tensors, tensors_in
+from runner.storage.files import write_whole
 from runner.task import Task
 
 _OPSET = 20

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from runner.console import notice, warn
 from runner.errors import UserError
-from runner.files import writing_to
-from runner.locks import Lock
-from runner.remote import Remote, RemoteError
+from runner.storage.files import writing_to
+from runner.storage.locks import Lock
+from runner.storage.remote import Remote, RemoteError
 from runner.sweeps.journal import whole_records
 
 JOURNAL = "study.log"

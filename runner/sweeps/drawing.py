@@ -12,7 +12,7 @@ from PIL import Image
 
 from runner.callbacks.plots import read_curves
 from runner.errors import import_extra
-from runner.files import write_whole
+from runner.storage.files import write_whole
 from runner.sweeps.axes import Axis, Range, key_of
 from runner.sweeps.comparison import Group, set_and_name
 from runner.sweeps.runs import as_text

@@ -8,7 +8,7 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
 from runner.errors import UserError
-from runner.files import check_may_write
+from runner.storage.files import check_may_write
 
 _RECORD_START = b'{"op_code"'
 

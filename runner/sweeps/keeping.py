@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from runner.checkpoint.download import Uploaded
+from runner.checkpoint.run_dir import RunFolder, is_checkpoint, locked, own_files
+from runner.checkpoint.upload import Mirror
 from runner.console import warn
-from runner.engine.folder import RunFolder, is_checkpoint, locked, own_files
-from runner.engine.mirror import Mirror
-from runner.engine.uploaded import Uploaded
 from runner.errors import UserError
-from runner.files import writing_to
-from runner.remote import Remote, RemoteError
+from runner.storage.files import writing_to
+from runner.storage.remote import Remote, RemoteError
 from runner.sweeps.ledger import Trial
 from runner.sweeps.runs import read_run
 from runner.sweeps.trial import mark_at, mark_in

@@ -7,13 +7,13 @@ from typing import Any
 
 from setproctitle import setproctitle
 
+from runner.checkpoint.upload import upload_target
 from runner.components.signature import parameters_of
 from runner.config.config import COMMAND_LINE, Layer
 from runner.config.files import default_folder, with_config_files
 from runner.config.options import DEVICE_CHOICE, Options
 from runner.config.resolve import resolve_options, upload_in
 from runner.console import console, notice, warn
-from runner.engine.mirror import upload_target
 from runner.errors import Interrupted, RunStopped, UserError
 from runner.sweeps.axes import Axis, Range, parse_axis
 from runner.sweeps.backup import JOURNAL, Backup

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from runner.files import writing_to
-from runner.locks import Lock, supports_locks
+from runner.storage.files import writing_to
+from runner.storage.locks import Lock, supports_locks
 
 SECONDS_BETWEEN_HEARTBEATS = 60
 #: Generous, since the machines' clocks may differ.

@@ -13,8 +13,8 @@ from typing import Any
 
 from runner.config.options import Options
 from runner.console import warn
-from runner.engine.devices import allowed_gpus, usable_cores
 from runner.errors import UserError
+from runner.runtime.devices import allowed_gpus, usable_cores
 from runner.sweeps.trial import Job, carry_out
 
 

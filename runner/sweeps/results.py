@@ -10,9 +10,9 @@ from colorama import Fore
 
 from runner.console import console, notice, warn
 from runner.errors import some_names
-from runner.files import write_text
-from runner.locks import Lock
-from runner.remote import Remote
+from runner.storage.files import write_text
+from runner.storage.locks import Lock
+from runner.storage.remote import Remote
 from runner.sweeps.backup import RESULTS
 from runner.sweeps.comparison import (
     Group,

@@ -17,7 +17,7 @@ from runner.config.files import read_config
 from runner.config.options import BOOKKEEPING
 from runner.config.resolve import STAGES
 from runner.errors import UserError
-from runner.files import read_text
+from runner.storage.files import read_text
 
 _DEEPEST = 3
 _MOST_RUNS = 10_000

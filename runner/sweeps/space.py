@@ -15,9 +15,9 @@ from runner.config.options import WEIGHT_SOURCES, Options
 from runner.config.resolve import load_plugins, resolve_options
 from runner.config.slots import kind_chosen_by
 from runner.config.stages import Stage
-from runner.engine.origin import Origin, configure
-from runner.engine.world import World
+from runner.engine.resume import Origin, configure
 from runner.errors import UnknownFlag, UserError
+from runner.runtime.distributed import World
 from runner.sweeps.axes import MOST_POINTS, Axis, Choices, Range, key_of
 
 #: By flag, the plain values of one trial.

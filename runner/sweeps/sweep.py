@@ -14,8 +14,8 @@ from runner.callbacks.screen import format_scores
 from runner.config.config import COMMAND_LINE, Layer
 from runner.config.options import DEVICE_CHOICE
 from runner.console import console, notice, warn
-from runner.engine.signals import StopRequest, deferred_signals
 from runner.errors import UserError
+from runner.runtime.signals import StopRequest, deferred_signals
 from runner.sweeps.backup import Backup
 from runner.sweeps.ledger import Ledger, State, Trial
 from runner.sweeps.options import SweepOptions

@@ -11,8 +11,8 @@ from colorama import Style
 
 from runner.callbacks.screen import format_value
 from runner.console import console
-from runner.files import write_text
-from runner.tables import write_table
+from runner.storage.files import write_text
+from runner.storage.tables import write_table
 
 _WIDEST_CELL = 40
 

@@ -20,16 +20,16 @@ from typing import Any
 import torch
 
 from runner.callbacks.base import Callback, Pass
+from runner.checkpoint.run_dir import TRIAL_MARK, checkpoint_in, holds_training_run
 from runner.components.discovery import local_plugins_off
 from runner.config.config import COMMAND_LINE, Layer
 from runner.config.resolve import resolve_options, upload_in
 from runner.console import console, notice
-from runner.engine.folder import TRIAL_MARK, checkpoint_in, holds_training_run
 from runner.engine.run import run
 from runner.errors import Interrupted, UserError, describe_fault
-from runner.files import write_text
-from runner.locks import Lock
-from runner.remote import Remote
+from runner.storage.files import write_text
+from runner.storage.locks import Lock
+from runner.storage.remote import Remote
 
 OUTPUT = "output.txt"
 _FORMAT = 1

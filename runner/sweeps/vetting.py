@@ -10,13 +10,13 @@ from runner.components.signature import REQUIRED
 from runner.components.text import to_text
 from runner.config.config import COMMAND_LINE, Config, Layer
 from runner.console import console, warn
-from runner.engine.assembly import score_directions
-from runner.engine.devices import Devices
-from runner.engine.feed import Feed
-from runner.engine.origin import configure
+from runner.data.loader import Feed
+from runner.engine.build import score_directions
 from runner.engine.plan import make_plan
-from runner.engine.world import World
+from runner.engine.resume import configure
 from runner.errors import UserError, some_names
+from runner.runtime.devices import Devices
+from runner.runtime.distributed import World
 from runner.sweeps.axes import Choices, Range, key_of
 from runner.sweeps.runs import as_text
 from runner.sweeps.space import Space, Values, grid_of, without_bare_resume

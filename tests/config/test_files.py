@@ -14,8 +14,8 @@ from runner.cli.arguments import split_command
 from runner.components.recipes import recipes
 from runner.config.config import COMMAND_LINE, Layer
 from runner.config.files import read_config, with_config_files
+from runner.config.parsers import parse_file
 from runner.config.resolve import resolve
-from runner.config.syntax import parse_file
 from support import LATEST, QUICK, SMALL, logged, make_sintel, result, same_weights
 
 YAML = """\

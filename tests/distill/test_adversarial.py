@@ -7,7 +7,7 @@ import torch
 
 import runner
 from boxed import SHAPES, small_darknet
-from runner.engine.layers import Taps
+from runner.model.feature_hooks import Taps
 from runner_distill.features import Bridge, gap
 from support import QUICK, logged, on_two_ranks, result, same_weights, weights, write_plugin
 

@@ -81,7 +81,7 @@ def test_raft_small_or_a_flag_of_its_own_takes_its_published_weights(monkeypatch
     asked, model = [], RAFTSmall()
     torch.save(model.state_dict(), "published.pth")
     monkeypatch.setattr(
-        "runner.engine.published.fetch",
+        "runner.checkpoint.pretrained.fetch",
         lambda weights: asked.append(weights) or tmp_path / "published.pth",
     )
     predictor = FlowEstimator(**flags).predictor

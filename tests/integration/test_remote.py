@@ -10,7 +10,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 from s3fs import S3FileSystem
 
-from runner.engine import mirror
+from runner.checkpoint import upload as mirror
 from support import LATEST, QUICK, contents, same_weights
 
 LONG = f"{QUICK} --total_epochs 3 --validation_frequency 1"

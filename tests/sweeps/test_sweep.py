@@ -18,7 +18,7 @@ from tensorboard.plugins.hparams import api_pb2 as hparams
 from tensorboard.plugins.hparams import backend_context, get_experiment, list_session_groups
 
 import runner
-from runner.engine import mirror
+from runner.checkpoint import upload as mirror
 from support import QUICK, logged, result, start
 
 GRID = "--vary model_x=1,2 --vary model_y=0.2,1.2"

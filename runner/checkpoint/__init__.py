@@ -1,0 +1,1 @@
+"""Checkpoint files, pretrained weights, the run folder, and its upload."""

@@ -1,0 +1,260 @@
+"""A run's folder: which files are its own, one run at a time, and nothing overwritten."""
+
+import glob
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from itertools import product
+from pathlib import Path
+
+from runner.console import notice
+from runner.errors import UserError, some_names
+from runner.storage.files import writing_to
+from runner.storage.locks import Lock
+
+_LATEST = "_checkpoint.pth.tar"
+_LATEST_ALIAS = "_train-checkpoint.pth.tar"
+_BEST = "_model_best.pth.tar"
+_CHECKPOINTS = (_LATEST, _LATEST_ALIAS, "_model_best*.pth.tar", "_epoch-*.pth.tar")
+#: In `previous/`, where files gather until they all get their number at once.
+_STAGING = ".moving"
+#: Says which trial of a sweep a run is.
+TRIAL_MARK = "trial.json"
+_RECORDS = (
+    TRIAL_MARK,
+    "args.txt",
+    "config.yaml",
+    "log.txt",
+    "metrics.jsonl",
+    "result.json",
+    "curves.png",
+    "trace.json",
+    "validation*-report",
+    # Only the events: under `--save .` these folders may well be the user's data.
+    "train/events.out.tfevents.*",
+    "validation*/events.out.tfevents.*",
+)
+
+
+class RunFolder:
+    """Where one run writes.
+
+    Args:
+        root: The folder that `--save` names.
+        model_name: The start of the checkpoints' names.
+        role: "training", "evaluation", "inference" or "profile". The last three keep out of a
+            training run's records.
+    """
+
+    def __init__(self, root: Path, model_name: str, role: str) -> None:
+        self.root = root
+        self._model_name = model_name.rpartition(".")[2]
+        self.latest = root / f"{self._model_name}{_LATEST}"
+        self.latest_alias = root / f"{self._model_name}{_LATEST_ALIAS}"
+        self.role = role
+        self._trains = role == "training"
+        keeps_out = role == "profile" or (not self._trains and holds_training_run(root))
+        self.records = root / role if keeps_out else root
+
+    def best(self, score: str | None = None) -> Path:
+        """The best checkpoint by the main score, or by another one."""
+        suffix = "" if score is None else "-" + re.sub(r"[^\w.@]", "-", score)
+        return self.root / f"{self._model_name}_model_best{suffix}.pth.tar"
+
+    def of_epoch(self, epoch: int) -> Path:
+        return self.root / f"{self._model_name}_epoch-{epoch}.pth.tar"
+
+    def epoch_files(self) -> list[Path]:
+        """Oldest first."""
+        pattern = re.compile(rf"{re.escape(self._model_name)}_epoch-(\d+)\.pth\.tar")
+        matches = filter(None, (pattern.fullmatch(path.name) for path in self.root.iterdir()))
+        return [self.root / match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
+
+    def report(self, data_name: str) -> Path:
+        return self.records / f"{data_name}-report"
+
+    def output_stem(self, name: str, epoch: int) -> Path:
+        return self.root / "inference" / f"{name}.epoch-{epoch}"
+
+    def has_as_latest(self, checkpoint: Path) -> bool:
+        names = (self.latest, self.latest_alias)
+        return any(name.exists() and name.samefile(checkpoint) for name in names)
+
+    def make_room(self, outputs: Sequence[Path]) -> dict[Path, Path]:
+        """Move an earlier run's files aside, with any that `outputs` would overwrite."""
+        earlier = [*_records_in(self.records), *outputs]
+        if self._trains:
+            names = [self._model_name]
+            if holds_training_run(self.root) and (recorded := _recorded_model(self.root)):
+                names.append(recorded)
+            for name, pattern in product(names, _CHECKPOINTS):
+                earlier += sorted(self.root.glob(glob.escape(name) + pattern))
+            for side in (self.root / "evaluation", self.root / "inference"):
+                if (side / "args.txt").exists():
+                    earlier += [*_records_in(side), side / "previous"]
+            earlier += self.root.glob("inference/*.epoch-*")
+        had_run = (self.records / "args.txt").exists()
+        what = "An earlier run's files" if had_run else "Files that this run would overwrite"
+        return self.move_aside(earlier, what)
+
+    def move_aside(self, paths: Sequence[Path], what: str) -> dict[Path, Path]:
+        """Move those of `paths` that exist to a new `previous/<n>/`, and return where each went."""
+        present = [path for path in dict.fromkeys(paths) if path.exists() or path.is_symlink()]
+        if not present:
+            return {}
+        shelf = self.records / "previous"
+        destination = shelf / next_number(old.name for old in shelf.glob("*"))
+        moves = {}
+        with writing_to(destination):
+            for path in present:
+                base = self.records if path.is_relative_to(self.records) else self.root
+                moves[path] = destination / path.relative_to(base)
+                staged = shelf / _STAGING / path.relative_to(base)
+                staged.parent.mkdir(parents=True, exist_ok=True)
+                path.rename(staged)
+            (shelf / _STAGING).rename(destination)
+        notice(f"{what} moved to {destination}")
+        return moves
+
+
+@contextmanager
+def locked(root: Path) -> Iterator[None]:
+    """Hold the folder for one run. The system lets go of it when the process dies."""
+    if root.exists() and not root.is_dir():
+        raise UserError(f"--save {root}: this is a file, not a folder")
+    if any(root.glob(f"trial-*/{TRIAL_MARK}")):
+        raise UserError(f"--save {root}: it holds a sweep; name a folder of the run's own")
+    lock = Lock(root / ".lock", guards=root)
+    with writing_to(root):
+        root.mkdir(parents=True, exist_ok=True)
+        if not lock.acquire(timeout=0):
+            raise UserError(
+                f"--save {root}: another run is using this folder; wait for it or name another"
+            )
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def undo_interrupted_move(root: Path) -> None:
+    """Put back the files of a run that was on its way to `previous/` when the mover was killed."""
+    staging = root / "previous" / _STAGING
+    if not staging.is_dir():
+        return
+    with locked(root), writing_to(root):
+        _merge(staging, root)
+    notice(f"A move to {staging.parent} was cut short, so its files are back in {root}")
+
+
+def _merge(source: Path, target: Path) -> None:
+    if source.is_dir() and target.is_dir():
+        for inner in list(source.iterdir()):
+            _merge(inner, target / inner.name)
+        source.rmdir()
+    else:
+        source.rename(target)
+
+
+def holds_training_run(root: Path) -> bool:
+    return any(root.glob("train/events.out.tfevents.*")) or (
+        (root / "args.txt").exists() and any(root.glob(f"*{_LATEST_ALIAS}"))
+    )
+
+
+def checkpoint_in(root: Path, best: bool) -> Path | None:
+    """The folder's best or latest checkpoint; failing that the other one."""
+    names = [path.name for path in root.glob("*.pth.tar")]
+    name = checkpoint_among(names, _recorded_model(root), best, str(root))
+    return root / name if name else None
+
+
+def checkpoint_among(names: Sequence[str], model: str | None, best: bool, where: str) -> str | None:
+    for ending in (_BEST, _LATEST) if best else (_LATEST, _BEST):
+        found = sorted(name for name in names if name.endswith(ending) and name[0] != ".")
+        found = [name for name in found if name == f"{model}{ending}"] or found
+        if len(found) > 1:
+            raise UserError(f"{where} holds several checkpoints ({', '.join(found)}); name one")
+        if found:
+            return found[0]
+    return None
+
+
+def checkpoint_at(path: Path, best: bool, context: str = "") -> Path:
+    """The file itself, or the checkpoint in a folder."""
+    found = checkpoint_in(path, best) if path.is_dir() else path
+    if found is None:
+        raise no_checkpoint_in(path, context)
+    return found
+
+
+def no_checkpoint_in(root: Path | str, context: str = "") -> UserError:
+    below = sorted(root.glob(f"*/*{_LATEST}")) if isinstance(root, Path) else []
+    runs = some_names(list(dict.fromkeys(str(path.parent) for path in below)))
+    return UserError(f"{context}{root} holds no <Model>{_LATEST}" + f"; see {runs}" * bool(below))
+
+
+def next_number(taken: Iterable[str]) -> str:
+    """The name of a new folder in `previous/`."""
+    return str(max((int(name) for name in taken if name.isdecimal()), default=0) + 1)
+
+
+def own_files(root: Path) -> list[str]:
+    """The records and checkpoints of the run in a folder, by relative name."""
+    model = _recorded_model(root) if holds_training_run(root) else None
+    paths = [*_records_in(root), *root.glob("validation*-report/**/*"), *root.glob("*.pth.tar")]
+    names = [path.relative_to(root).as_posix() for path in paths if path.is_file()]
+    return [name for name in names if is_own(name, model)]
+
+
+def is_own(name: str, model: str | None) -> bool:
+    """Whether a relative name is that of a record, or of one of the model's checkpoints."""
+    checkpoints = [glob.escape(model) + ending for ending in _CHECKPOINTS] if model else []
+    patterns = (*_RECORDS, "validation*-report/*", *checkpoints)
+    return "/." not in name and any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def holds_records(subfolder: str) -> bool:
+    return re.fullmatch(r"train|validation\d*(-report)?", subfolder) is not None
+
+
+def is_events(name: str) -> bool:
+    return "/events.out.tfevents." in name
+
+
+def is_checkpoint(name: str) -> bool:
+    return name.endswith(".pth.tar")
+
+
+def latest_beside(best: Path) -> Path | None:
+    """The path of the latest checkpoint of a best checkpoint's run. None for any other file."""
+    match = re.fullmatch(r"(.+)_model_best.*\.pth\.tar", best.name)
+    return best.with_name(match[1] + _LATEST) if match else None
+
+
+def is_latest(name: str) -> bool:
+    return name.endswith((_LATEST, _LATEST_ALIAS))
+
+
+def epoch_of(name: str) -> int | None:
+    """For a file of --keep_checkpoints."""
+    match = re.search(r"_epoch-(\d+)\.pth\.tar$", name)
+    return int(match[1]) if match else None
+
+
+def model_named_in(arguments: str) -> str | None:
+    """From the text of args.txt."""
+    line = re.search(r"^model: ([^/\\\n]+)$", arguments, re.MULTILINE)
+    return line[1].rpartition(".")[2] if line else None
+
+
+def _records_in(folder: Path) -> list[Path]:
+    return [path for pattern in _RECORDS for path in sorted(folder.glob(pattern))]
+
+
+def _recorded_model(root: Path) -> str | None:
+    try:
+        return model_named_in((root / "args.txt").read_text(encoding="utf-8", errors="replace"))
+    except OSError:
+        return None

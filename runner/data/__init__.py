@@ -1,0 +1,1 @@
+"""From datasets to batches: building datasets, sampling, and loading."""

@@ -1,0 +1,62 @@
+"""`--profile`: where a training step's time goes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+
+from torch import profiler
+
+from runner.console import console, notice
+from runner.engine.context import Parts
+from runner.engine.step import take_step
+from runner.storage.files import writing_to
+
+_WARM_UP_STEPS = 2
+_TIMED_STEPS = 8
+_TRACED_STEPS = 2
+
+
+def profile(parts: Parts) -> None:
+    feed = parts.feeds["training"]
+    steps = (batches for epoch in count(1) for batches in feed.steps(epoch))
+    numbers = count(1)
+    seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def timer(name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        with profiler.record_function(name):
+            yield
+            parts.devices.synchronize()  # or a GPU's work would be counted where it is next awaited
+        seconds[name] += time.perf_counter() - start
+
+    def take_steps(number: int) -> None:
+        for _ in range(number):
+            with timer("loading"):
+                batches = next(steps)
+            with timer("step"):
+                take_step(parts, batches, next(numbers), timer=timer)
+
+    parts.network.train()
+    parts.companions.set_training(True)
+    take_steps(_WARM_UP_STEPS)
+    seconds.clear()
+    take_steps(_TIMED_STEPS)  # without the tracer, which slows small operations down
+    total = seconds["loading"] + seconds["step"]
+    seconds["update"] = seconds["step"] - seconds["forward"] - seconds["backward"]
+    with console.section(f"One step, as the mean of {_TIMED_STEPS}", timed=False):
+        for name in ("loading", "forward", "backward", "update"):
+            mean = 1000 * seconds[name] / _TIMED_STEPS
+            notice(f"{name:<9}{mean:10.1f} ms{seconds[name] / total:6.0%}")
+        rate = feed.batching.per_step * _TIMED_STEPS / total
+        notice(f"{'total':<9}{1000 * total / _TIMED_STEPS:10.1f} ms, {rate:.1f} samples a second")
+
+    with profiler.profile(acc_events=True) as tracer:
+        take_steps(_TRACED_STEPS)
+    if parts.devices.world.leads:
+        trace = parts.folder.records / "trace.json"
+        with writing_to(trace):
+            tracer.export_chrome_trace(str(trace))
+        notice(f"{trace} traces {_TRACED_STEPS} more steps; Perfetto or chrome://tracing opens it")

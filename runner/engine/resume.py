@@ -1,0 +1,246 @@
+"""Where a run starts from: its config files, its checkpoints, and the settings in them."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from runner.checkpoint.download import downloaded_checkpoint, restore_run
+from runner.checkpoint.io import Checkpoint, read_checkpoint
+from runner.checkpoint.model_files import with_own_files
+from runner.checkpoint.pretrained import chosen_weights, history_of, published_checkpoint
+from runner.checkpoint.restore_config import inherited_layers, needing_imports
+from runner.checkpoint.run_dir import (
+    checkpoint_at,
+    checkpoint_in,
+    holds_training_run,
+    no_checkpoint_in,
+    undo_interrupted_move,
+)
+from runner.components.text import Url
+from runner.config.config import DEFAULT, Config, Layer
+from runner.config.files import default_folder, read_config, with_config_files
+from runner.config.options import Options
+from runner.config.resolve import STAGES, load_plugins, resolve_options, upload_in
+from runner.config.stages import Stage, resolve_stages
+from runner.console import notice, warn
+from runner.engine.state import Progress, how_to_go_on, run_is_over
+from runner.errors import UnknownComponent, UserError
+from runner.runtime.distributed import World
+from runner.storage.remote import Remote
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A run's start.
+
+    Args:
+        part_weights: The name of a part of the model, with its checkpoint.
+        has_finished: True for a resumed run that has nothing left to train.
+        is_idle: True if it has nothing to validate on either.
+    """
+
+    stages: Sequence[Stage]
+    progress: Progress
+    checkpoint: Checkpoint | None = None
+    part_weights: Sequence[tuple[str, Checkpoint]] = ()
+    has_finished: bool = False
+    is_idle: bool = False
+
+    @property
+    def config(self) -> Config:
+        return self.stages[self.progress.stage].config
+
+
+def configure(given: Sequence[Layer], world: World) -> Origin:
+    """Resolve the user's flags on top of config files, and those on top of a checkpoint."""
+    users = with_config_files(given)
+    layers = _without_first_weights(users)
+    names = resolve_options(layers).config
+    defaults = [Layer("the configs' names", {"save": default_folder(names)})] if names else []
+    options = resolve_options([*defaults, *layers])
+    if world.leads:
+        for folder in (options.save, options.resume, options.weights):
+            if isinstance(folder, Path):
+                undo_interrupted_move(folder)
+    world.wait_for_all()
+    if _restores_upload(options, layers, world):
+        users = [*users, Layer(str(options.resume), {"resume": True})]
+        layers, options = _without_first_weights(users), replace(options, resume=True)
+
+    flag, path = _find_checkpoint(options, layers)
+    if path is None:
+        if options.resume:
+            return _start_again([*defaults, *users], options, world)
+        return _origin([*defaults, *layers], None, world)
+
+    load_plugins(layers)  # which may bring its format
+    checkpoint = with_own_files(read_checkpoint(path, flag))
+    if options.resume and _is_saved_beside(checkpoint, options):
+        defaults.append(Layer(str(path), {"save": path.parent}))
+    try:
+        layers = [*defaults, *inherited_layers(checkpoint, options, layers), *layers]
+        if not _sets(layers, "model"):
+            raise UserError(f"{checkpoint}: its architecture is unknown; name it with --model")
+        origin = _origin(layers, checkpoint, world)
+    except UnknownComponent as error:
+        raise needing_imports(str(checkpoint), checkpoint.config, given) or error from None
+    if options.profile or not (options.trains and flag == "resume"):
+        return origin
+    if origin.progress.owes_validation or not run_is_over(origin.stages, origin.progress):
+        if not checkpoint.training:
+            warn(f"{path} holds no training state, so the optimizer and its schedule start anew")
+        return origin
+    return _finished(origin, layers, path)
+
+
+def _restores_upload(options: Options, layers: Sequence[Layer], world: World) -> bool:
+    """Training goes on in a folder, so an uploaded run first comes back into --save."""
+    if not options.trains or options.print_config or options.profile:
+        return False
+    upload = upload_in(layers)
+    if options.resume is True and upload:
+        restore_run(Remote(upload, "upload"), options.save, world, is_required=False)
+    if not isinstance(options.resume, Url):
+        return False
+    is_run = restore_run(Remote(options.resume, "resume"), options.save, world, is_required=True)
+    if is_run and not upload:
+        notice(f"That copy stays as it is; --upload {options.resume} would keep it up to date")
+    return is_run
+
+
+def _sets(layers: Sequence[Layer], flag: str) -> bool:
+    return any(flag in layer.values for layer in layers)
+
+
+def _without_first_weights(layers: Sequence[Layer]) -> list[Layer]:
+    """A command or config that starts from `--weights` can be given again with `--resume`."""
+    resume = resolve_options([layer.without(lambda f: f != "resume") for layer in layers]).resume
+    if not resume:
+        return list(layers)
+    giver = max(index for index, layer in enumerate(layers) if "resume" in layer.values)
+    return [
+        layer.without(lambda flag: flag == "weights") if resume is True or index < giver else layer
+        for index, layer in enumerate(layers)
+    ]
+
+
+def _find_checkpoint(options: Options, layers: Sequence[Layer]) -> tuple[str, Path | None]:
+    flag = "weights" if options.weights else "resume"
+    path = options.weights or options.resume
+    best = flag == "weights" or not options.trains
+    if path is None and (options.is_pretrained or options.predictions):
+        return flag, None
+    if path is None or path is True:
+        found = checkpoint_in(options.save, best) if path or options.evaluate else None
+        if options.evaluate and not (found or _sets(layers, "model")):
+            raise no_checkpoint_in(options.save, "--evaluate: ")
+        return flag, found
+    if isinstance(path, Url):
+        return flag, downloaded_checkpoint(Remote(path, flag), best)
+    if not path.is_dir():
+        return flag, path
+    found = checkpoint_in(path, best)
+    if found is None and (best or not holds_training_run(path)):
+        raise no_checkpoint_in(path, f"--{flag}: ")
+    return flag, found
+
+
+def _is_saved_beside(checkpoint: Checkpoint, options: Options) -> bool:
+    """Whether `--save` defaults to the checkpoint's folder."""
+    if isinstance(options.resume, Path) and options.resume.is_dir():
+        return True
+    return options.trains and checkpoint.is_resumed and holds_training_run(checkpoint.path.parent)
+
+
+def _start_again(layers: Sequence[Layer], options: Options, world: World) -> Origin:
+    """`--resume` found no checkpoint: the run was killed before its first, or has yet to start."""
+    folder = options.resume if isinstance(options.resume, Path) else options.save
+    recorded = folder / "config.yaml"
+    has_run = holds_training_run(folder) and recorded.exists()
+    stored = read_config(recorded, str(recorded)) if has_run else {}
+    if not options.trains or not (stored or _sets(layers, "model") or _sets(layers, STAGES)):
+        raise no_checkpoint_in(folder, "--resume: ")
+    notice(f"{folder} holds no checkpoint yet, so the run starts from its beginning")
+    below = Layer(str(recorded), stored | {"save": folder}, trusted=False)
+    above = [layer.without(lambda flag: flag in ("resume", "config")) for layer in layers]
+    if stored.get("resume"):  # it had itself started from another run's checkpoint
+        above.append(Layer(str(recorded), {"resume": stored["resume"]}))
+    try:
+        return configure([below.without(lambda flag: flag == "plugin"), *above], world)
+    except UnknownComponent as error:
+        raise needing_imports(f"--resume {folder}", stored, layers) or error from None
+
+
+def _finished(origin: Origin, layers: Sequence[Layer], path: Path) -> Origin:
+    config = origin.config
+    is_idle = config.options.skip_validation or config["validation_dataset"] is None
+    notice(
+        f"{path} has finished, at epoch {origin.progress.latest_epoch}"
+        f"{'' if is_idle else ', so it is only validated'}. "
+        f"To go on, {how_to_go_on(origin.stages, origin.progress)}; or start anew with --weights."
+    )
+    scoring = {"skip_training": True, "seed": config["seed"]}
+    stages = resolve_stages([*layers, Layer(str(path), scoring)])
+    return replace(origin, stages=stages, has_finished=True, is_idle=is_idle)
+
+
+def _origin(layers: Sequence[Layer], checkpoint: Checkpoint | None, world: World) -> Origin:
+    options = resolve_options(layers)
+    resumed = checkpoint if checkpoint and checkpoint.is_resumed and options.trains else None
+    if options.seed == "random":
+        seed = resumed.config.get("seed") if resumed else world.gather(secrets.randbelow(2**31))[0]
+        layers = [*layers, Layer("--seed random", {"seed": seed})]
+    stages = resolve_stages(layers)
+    if resumed:
+        if resumed.config.get("plugin") and not options.plugin:
+            raise UnknownComponent(f"{resumed}: its run used --plugin")
+        return Origin(stages, _stored_progress(resumed, stages), resumed)
+
+    if options.is_pretrained and not checkpoint:
+        name, weights = chosen_weights(stages[0].config)
+        # A model's flags count only from the layer that names it.
+        settings = {"model": stages[0].config["model"], **weights.settings}
+        stages = resolve_stages([Layer(f"the weights {name}", settings), *layers])
+        checkpoint = None if options.print_config else published_checkpoint(stages[0].config)
+    first, last = options.start_epoch, options.total_epochs
+    if options.trains and first > last:
+        raise UserError(f"--start_epoch {first} is past --total_epochs {last}")
+    progress = Progress.after_epoch(_epochs_done(checkpoint, stages[0].config))
+    progress.stage = 0 if options.trains else len(stages) - 1
+    # A run that is resumed, if only to be scored, has its parts in its checkpoint.
+    has_parts = checkpoint and checkpoint.flag == "resume"
+    parts = [] if has_parts else [_read_part(text) for text in options.part_weights]
+    for part, source in [*([("", checkpoint)] if checkpoint else []), *parts]:
+        history = history_of(source, stages[0].config)
+        progress.history += [entry | ({"part": part} if part else {}) for entry in history]
+    return Origin(stages, progress, checkpoint, parts)
+
+
+def _read_part(specification: str) -> tuple[str, Checkpoint]:
+    part, equals, name = specification.partition("=")
+    if not equals or "/" in part:
+        part, name = "", specification
+    found = checkpoint_at(Path(name).expanduser(), best=True, context="--part_weights: ")
+    return part, read_checkpoint(found, "part_weights")
+
+
+def _stored_progress(checkpoint: Checkpoint, stages: Sequence[Stage]) -> Progress:
+    try:
+        progress = Progress(**checkpoint.training["progress"])
+    except (KeyError, TypeError):
+        raise UserError(f"{checkpoint}: its stored progress is damaged; try --weights") from None
+    progress.stage = min(progress.stage, len(stages) - 1)
+    start = stages[0].config.settings["start_epoch"]
+    if start.source != DEFAULT and start.value != checkpoint.config.get("start_epoch"):
+        progress.epoch, progress.position = start.value - 1, 0
+    return progress
+
+
+def _epochs_done(checkpoint: Checkpoint | None, config: Config) -> int:
+    """The number of the epoch before the first one that this run trains."""
+    given = config.settings["start_epoch"].source != DEFAULT or config.options.inference
+    if given or not checkpoint or checkpoint.flag != "resume":
+        return config.options.start_epoch - 1
+    # flownet2-pytorch resumes at the stored epoch, and we after it.
+    return checkpoint.latest_epoch if checkpoint.config else max(checkpoint.epoch - 1, 0)

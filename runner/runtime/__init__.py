@@ -1,0 +1,1 @@
+"""The process and its hardware: devices, distributed training, seeds and signals."""

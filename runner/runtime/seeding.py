@@ -1,0 +1,57 @@
+"""The global random generators of Python, NumPy and torch, handled as one."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.runtime.devices import Devices
+
+
+def seed_cpu(seed: int) -> None:
+    """Cheap enough to call for every sample, which `torch.manual_seed` is not."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    seed_cpu(seed)
+
+
+@contextmanager
+def preserved_randomness() -> Iterator[None]:
+    """Undo whatever the block draws on the CPU."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+
+
+def random_state(devices: Devices) -> dict[str, Any]:
+    """Every generator's state, in the plain values that a weights-only load accepts."""
+    numpy: Any = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (numpy[0], numpy[1].tolist(), *numpy[2:]),
+        "torch": torch.get_rng_state(),
+        "mps": [torch.mps.get_rng_state()] if devices.mps else [],
+        "cuda": [torch.cuda.get_rng_state(gpu) for gpu in devices.gpus],
+    }
+
+
+def restore_random_state(state: dict[str, Any], devices: Devices) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"].clone())
+    for gpu, generator in zip(devices.gpus, state["cuda"], strict=False):
+        torch.cuda.set_rng_state(generator.clone(), gpu)
+    if devices.mps and state["mps"]:
+        torch.mps.set_rng_state(state["mps"][0].clone())

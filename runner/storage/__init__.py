@@ -1,0 +1,1 @@
+"""Files: atomic writes, locks, CSV tables and remote file systems."""

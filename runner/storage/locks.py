@@ -1,0 +1,86 @@
+"""File locks, which the system releases when their process dies."""
+
+import errno
+import os
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from runner.console import console, warn
+from runner.errors import FolderLost
+from runner.storage.files import write_checks
+
+
+class Lock:
+    """A lock on a file. `with Lock(path):` waits for it.
+
+    On a file system without locks it warns, and every process gets it.
+
+    Args:
+        path: The lock's file. Its folder must exist.
+        guards: A folder that belongs to the holder. If that is moved or replaced meanwhile,
+            `write_whole` refuses to write to its old path, where another process may now work.
+    """
+
+    def __init__(self, path: Path, guards: Path | None = None) -> None:
+        self._path, self._guarded = path, guards
+        self._held = ExitStack()
+
+    def acquire(self, timeout: float = -1) -> bool:
+        """Returns False if another process holds it for `timeout` seconds. -1 waits for ever."""
+        if supports_locks(self._path.parent):
+            try:
+                self._held.enter_context(FileLock(self._path).acquire(timeout))
+            except Timeout:
+                return False
+        else:
+            warn(
+                "this file system has no locks, so nothing keeps two runs from using one folder; "
+                "on Lustre, mount it with -o flock"
+            )
+        if self._guarded:
+            # Kept open, so that no new file can get its inode number.
+            self._file = self._held.enter_context(self._path.open("ab"))
+            write_checks.append(self._check)
+            self._held.callback(write_checks.remove, self._check)
+        return True
+
+    def release(self) -> None:
+        self._held.close()
+
+    def __enter__(self) -> Self:
+        self.acquire()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def _check(self, target: Path) -> None:
+        assert self._guarded
+        if not target.absolute().is_relative_to(self._guarded.absolute()):
+            return
+        is_there = self._path.exists()
+        if not (is_there and os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))):
+            console.stop_logging()  # the log at that path may be another run's
+            raise FolderLost(
+                f"{self._guarded} was moved or deleted while it was in use, so nothing more is "
+                "written there"
+            )
+
+
+def supports_locks(folder: Path) -> bool:
+    """Tries one. filelock would fall back to a marker file, which outlives a killed process."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".lock-") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
+    return True

@@ -1,0 +1,54 @@
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from runner.errors import UserError
+from runner.storage.files import write_whole, writing_to
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def write_table(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    """A CSV in UTF-8. Text that a spreadsheet would run as a formula gets an apostrophe."""
+    table = io.StringIO()
+    csv.writer(table).writerows([_as_text(cell) for cell in row] for row in rows)
+    with write_whole(path) as file:
+        file.write(table.getvalue().encode("utf-8", "surrogateescape"))
+
+
+def _as_text(cell: Any) -> Any:
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS)
+    return f"'{cell}" if is_formula else cell
+
+
+class Notes:
+    """Each process notes its rows in a hidden file in `folder`, and the first one joins them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file: Path | None = None
+
+    def add(self, indices: Sequence[int], rows: Sequence[Any]) -> None:
+        """A row of plain values for each sample."""
+        mode = "a" if self._file else "w"
+        self._file = self._file or self._folder / f".from-{indices[0]}.jsonl"
+        with writing_to(self._file):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with self._file.open(mode) as file:
+                file.writelines(f"{json.dumps(pair)}\n" for pair in zip(indices, rows, strict=True))
+
+    @contextmanager
+    def joined(self, indices: Sequence[int]) -> Iterator[list[Any]]:
+        """These samples' rows. The notes are deleted once the block has succeeded."""
+        files = sorted(self._folder.glob(".from-*.jsonl"), key=lambda path: path.stat().st_mtime)
+        lines = (line for path in files for line in path.read_text().splitlines(keepends=True))
+        found = dict(json.loads(line) for line in lines if line.endswith("\n"))
+        if len(found.keys() & indices) < len(indices):
+            raise UserError(f"{self._folder} lacks some processes' rows; they must all share it")
+        yield [found[index] for index in indices]
+        for path in files:
+            path.unlink()

@@ -1,0 +1,1 @@
+"""What the vision plugins share: image files and folder listing."""

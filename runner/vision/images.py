@@ -1,0 +1,86 @@
+"""Picture files, as every plugin reads and writes them."""
+
+import unicodedata
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from runner.errors import UserError
+from runner.storage.files import write_whole
+
+# Not all of Pillow's formats: it reads EPS by running Ghostscript.
+_FORMATS = ("PNG", "JPEG", "PPM", "BMP", "TIFF", "WEBP", "GIF")
+_MOST_PIXELS = 80_000_000
+_CHANNELS = (1, 3, 4)
+_LONGEST_NAME = 22
+
+
+@contextmanager
+def open_picture(path: str | Path) -> Iterator[Image.Image]:
+    """A picture of a common kind. Damage, also that which shows on decoding, is a `UserError`."""
+    too_large = UserError(f"{path}: it is over the limit of {_MOST_PIXELS:,} pixels")
+    try:
+        # Pillow warns of palette transparency, odd EXIF data and size; none changes the result.
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > _MOST_PIXELS:
+                raise too_large
+            yield image
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except UnidentifiedImageError:
+        raise UserError(f"{path}: not a picture ({', '.join(_FORMATS)}), or damaged") from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        reason = getattr(error, "strerror", None) or f"the picture is damaged ({error})"
+        raise UserError(f"{path}: {reason[0].lower()}{reason[1:]}") from None
+
+
+def read_picture(path: Path) -> Image.Image:
+    """Upright, as 8-bit RGB."""
+    with open_picture(path) as image:
+        if image.mode == "F":
+            raise UserError(f"{path}: floating-point pixels have no fixed range; save 8 or 16 bits")
+        return as_rgb(ImageOps.exif_transpose(image))
+
+
+def as_rgb(given: Any) -> Image.Image:
+    """From a Pillow image, or bytes of H×W×3, 3×H×W or H×W."""
+    if isinstance(given, torch.Tensor) and given.dtype == torch.uint8:
+        given = given.numpy()
+    if isinstance(given, np.ndarray) and given.dtype == np.uint8:
+        if given.ndim == 3 and given.shape[2] not in _CHANNELS:
+            given = given.transpose(1, 2, 0)
+        if given.ndim == 2 or (given.ndim == 3 and given.shape[2] in _CHANNELS):
+            given = Image.fromarray(given[..., 0] if given.shape[2:] == (1,) else given)
+    if not isinstance(given, Image.Image):
+        kind = f"{getattr(given, 'dtype', '')} {type(given).__name__}".strip()
+        raise UserError(
+            f"a picture is a Pillow image, or uint8 of H×W×3 or 3×H×W, not this {kind}; leave "
+            "scaling and normalising to the task, or use --task generic"
+        )
+    if given.mode.startswith("I"):  # 16-bit grey, which convert() would clip
+        given = Image.fromarray((np.asarray(given) / 257).round().clip(0, 255).astype(np.uint8))
+    return given if given.mode == "RGB" else given.convert("RGB")
+
+
+def write_picture(path: str | Path, picture: np.ndarray) -> None:
+    """Save an H×W×3 or H×W uint8 array as a PNG, or as a JPEG if the path's extension says so."""
+    with write_whole(Path(path)) as file:
+        if Path(path).suffix.lower() in (".jpg", ".jpeg"):
+            Image.fromarray(picture).save(file, "JPEG", quality=95)
+        else:
+            Image.fromarray(picture).save(file, "PNG", compress_level=3)
+
+
+def drawable(name: str, number: int) -> str:
+    """Pillow's own font has little but ASCII, so accents go and other scripts become numbers."""
+    letters = unicodedata.normalize("NFKD", " ".join(name.split()))
+    name = "".join(letter for letter in letters if not unicodedata.combining(letter))
+    if not name.isascii():
+        name = f"#{number} {name.encode('ascii', 'replace').decode()}"
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."

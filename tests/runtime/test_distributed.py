@@ -1,0 +1,159 @@
+"""Two gloo ranks, started by torchrun."""
+
+import csv
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.run import get_args_parser
+
+from runner.config.options import ALIASES, Options
+from runner.config.resolve import resolve
+from runner.data.sampler import Batching
+from runner.runtime.devices import Devices
+from runner.runtime.distributed import World
+from support import (
+    LATEST,
+    QUICK,
+    SMALL,
+    launch,
+    logged,
+    make_sintel,
+    on_two_ranks,
+    result,
+    same_weights,
+    wait_for_steps,
+    weights,
+)
+
+SGD = f"{QUICK} --training_dataset_length 12 --total_epochs 2 --optimizer SGD --optimizer_lr 1e-3"
+SGD += " --optimizer_momentum 0.9 --gradient_clip 20 --devices cpu"
+PLUGIN = """
+import runner
+from torch import nn
+
+class Awkward(nn.Module):
+    size_multiple = 1
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(6, 4, 1), nn.BatchNorm2d(4), nn.Dropout())
+        self.head = nn.Conv2d(4, 2, 1)
+        self.unused = nn.Linear(1, 1)
+
+    def forward(self, frames):
+        return self.head(self.body(frames.flatten(1, 2) / 255))
+
+runner.register(Awkward, kind="model")
+"""
+
+
+def assert_close_weights(first, second):
+    first, second = weights(f"{first}/{LATEST}"), weights(f"{second}/{LATEST}")
+    torch.testing.assert_close(first, second, rtol=0, atol=1e-5)
+
+
+def test_ranks_and_accumulation_equal_one_larger_batch(cli):
+    cli(SGD, "-b 4 --save one")
+    cli(SGD, "-b 2 --accumulate 2 --save accumulated")
+    out = on_two_ranks(f"{SGD} -b 2 --save ranks")
+    assert out.count("Results are in") == 1 and "Effective batch size 4 on 2 processes" in out
+    for other in ("accumulated", "ranks"):
+        assert_close_weights("one", other)
+        losses = [[row["L1"] for row in logged(folder)] for folder in ("one", other)]
+        assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+    cli(SGD, "-b 2 --save smaller")
+    with pytest.raises(AssertionError):  # the tolerance can tell runs apart
+        assert_close_weights("one", "smaller")
+
+
+def test_fp16_gradients_are_shared_when_accumulated_over_uneven_ranks(cli):
+    flags = f"{SGD} --fp16 --fp16_scale 8 --training_dataset_length 3 --total_epochs 1 -b 1"
+    cli(flags, "--accumulate 4 --save one")
+    on_two_ranks(f"{flags} --accumulate 2 --save ranks --validation_dataset_length 1")
+    assert_close_weights("one", "ranks")
+    assert result("ranks")["samples"] == 1  # the second rank had none
+
+
+def test_seven_pairs_are_each_scored_and_written_once(cli):
+    root = make_sintel(scenes=[("a", 8)])
+    flags = f"--model TinyFlow -nw 0 --validation_dataset_root {root} --skip_training"
+    flags += " --render_validation -b 3 --inference_batch_size 3 --devices cpu"
+    cli(flags, "--save one")
+    on_two_ranks(f"{flags} --save ranks")
+    assert result("ranks")["samples"] == 7
+    assert result("ranks")["metrics"] == pytest.approx(result("one")["metrics"], rel=1e-6)
+    one, ranks = (sorted(Path(run, "validation-report").iterdir()) for run in ("one", "ranks"))
+    assert [path.name for path in ranks] == [path.name for path in one] and len(ranks) == 6
+    assert len(ranks[0].read_text().splitlines()) == 1 + 7
+    fields = Path("ranks/inference/run.epoch-0-flow-field")
+    names = [f"{index:06d}.flo" for index in range(7)]
+    assert sorted(path.name for path in fields.glob("*.flo")) == names
+    with (fields / "index.csv").open() as index:
+        assert [row["file"] for row in csv.DictReader(index)] == names
+
+
+def test_a_stopped_run_goes_on_exactly_through_a_stage_that_unfreezes(cli):
+    Path("awkward_plugin.py").write_text(PLUGIN)
+    Path("stages.yaml").write_text("stages: [{steps: 200, freeze: head}, {steps: 5, freeze: none}]")
+    flags = f"{QUICK} --plugin awkward_plugin.py --model Awkward --config stages.yaml"
+    flags = (
+        flags.replace("--model_levels 2", "")
+        + " --total_epochs 10000 --training_dataset_length 400"
+    )
+    on_two_ranks(f"{flags} --save whole")
+    process = launch(f"{flags} --save work")
+    wait_for_steps(process, 2)
+    process.send_signal(signal.SIGTERM)
+    err = process.communicate(timeout=60)[1]
+    assert err.count("to go on: torchrun --nproc_per_node 2 -m runner --resume work --plugin") == 1
+    assert len(logged()) < 200
+    on_two_ranks("--resume work --plugin awkward_plugin.py -nw 0")
+    name = "Awkward_checkpoint.pth.tar"
+    assert same_weights(f"whole/{name}", f"work/{name}")
+    # BatchNorm's statistics differ by rank; the score must be that of the saved ones.
+    on_two_ranks("--evaluate --plugin awkward_plugin.py -nw 0 -b 1 --resume work/" + name)
+    trained, evaluated = result()["metrics"], result("work/evaluation")["metrics"]
+    assert {name: evaluated[name] for name in trained} == pytest.approx(trained, rel=1e-6)
+
+
+def test_a_bad_file_on_one_rank_ends_both_with_its_cause():
+    root = make_sintel(scenes=[("a", 5)])
+    last = root / "final/a/frame_0005.png"
+    last.write_bytes(last.read_bytes()[:200])
+    process = launch(f"{SMALL} -b 1 --training_dataset_root {root}")
+    err = process.communicate(timeout=120)[1]
+    assert process.returncode and f"{last}: the picture is damaged" in err
+    assert "runner/engine" not in err
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
+@pytest.mark.parametrize(("limit", "expected"), [(-1, 7), (1, None)])
+def test_shards_hold_each_sample_once(ranks, limit, expected):
+    options = Options(batch_size=2, validation_n_batches=limit)
+    shards = [
+        Batching.of(7, "validation", options, Devices(world=World(r, ranks))) for r in range(ranks)
+    ]
+    indices = [index for shard in shards for picks in shard.picks(1, 0, 0) for index, _ in picks]
+    assert sorted(indices) == list(range(expected or min(7, 2 * ranks)))
+
+
+def test_torchrun_passes_every_flag_on():
+    flags = [*(f"--{flag}" for flag in resolve([]).settings), *ALIASES]
+    assert get_args_parser().parse_args(["-m", "runner", *flags]).training_script_args == flags
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads threads' names in /proc")
+@pytest.mark.skipif(Path(sys.prefix, "conda-meta").exists(), reason="conda's gloo names no threads")
+def test_no_gloo_thread_outlives_the_run():
+    Path("watch.py").write_text(
+        "import atexit, pathlib\n"
+        "names = lambda: [p.read_text() for p in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
+        "count = lambda when: print(when + ' ' + str(sum('gloo' in n for n in names())))\n"
+        "count('during')\n"
+        "atexit.register(count, 'after')\n"
+    )
+    out = on_two_ranks(f"{QUICK} --plugin watch.py")
+    assert "during 0" not in out and out.count("after 0") == 2

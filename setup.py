@@ -44,7 +44,7 @@ setup(
     ],
     package_dir={"runner": "runner"}
     | {package: f"plugins/{package}" for package in PLUGINS.values()},
-    package_data={"": ["py.typed", "recipes/*", "weights/*.pth", "*.txt", "*.cfg"]},
+    package_data={"": ["py.typed", "*.pyi", "recipes/*", "weights/*.pth", "*.txt", "*.cfg"]},
     install_requires=[
         "torch>=2.6,<3",
         "numpy>=1.26",
@@ -55,6 +55,7 @@ setup(
         "PyYAML>=6",
         "Pillow>=11",
         "docstring-parser>=0.16",
+        "lazy-loader>=0.4",
         "natsort>=8",
         "filelock>=3.30",  # before it, a killed run's data workers kept its lock
         "av>=17",

@@ -15,7 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from runner import write_whole
+from runner import atomic_write
 
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
 
@@ -33,7 +33,7 @@ def finish(*words: object) -> None:
 def train(folder: Path, settings: dict[str, object], kills: list[int]) -> float:
     """Returns the minutes. `kills` are the epochs in which the run gets SIGKILL."""
     config, metrics = folder.with_suffix(".json"), folder / "metrics.jsonl"
-    with write_whole(config) as file:
+    with atomic_write(config) as file:
         file.write(json.dumps(settings, default=str).encode())
     words, started = ("--config", config, "--save", folder, "--resume"), time.monotonic()
     for epoch in kills:

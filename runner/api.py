@@ -19,13 +19,13 @@ from runner.config.slots import kind_chosen_by
 from runner.console import console, open_closed_streams
 from runner.engine import run as engine
 from runner.engine.load import Predictor
-from runner.engine.resume import configure
+from runner.engine.resume import find_resume_point
 from runner.engine.run import Result
 from runner.errors import NeedsImports, UserError
 from runner.model.loading import build_model
 from runner.runtime.devices import Devices
 from runner.runtime.distributed import World
-from runner.runtime.seeding import preserved_randomness
+from runner.runtime.seeding import preserve_rng_state
 
 File = str | os.PathLike[str]
 
@@ -61,9 +61,9 @@ def load_model(checkpoint: File, **flags: Any) -> nn.Module:
         flags: Such as `model`, for bare weights, or `plugin`.
     """
     layers = _layers({**flags, "weights": checkpoint, "inference": True})
-    with console.muted(but_warnings=True), preserved_randomness(), _advice_for_python():
-        origin = configure(layers, World())
-        model = build_model(origin.config, Devices(), origin.checkpoint, origin.part_weights, False)
+    with console.muted(but_warnings=True), preserve_rng_state(), _advice_for_python():
+        start = find_resume_point(layers, World())
+        model = build_model(start.config, Devices(), start.checkpoint, start.part_weights, False)
     return model.eval()
 
 

@@ -1,25 +1,73 @@
-"""The `args` that a class written for flownet2-pytorch takes first."""
+"""Backward compatibility: flownet2-pytorch's conventions, and older spellings of our own names."""
 
+import functools
+import inspect
 from argparse import Namespace
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
-from runner.components.signature import REQUIRED
-from runner.components.text import to_plain
-from runner.config.config import Config
-from runner.runtime.devices import Devices
+Factory = TypeVar("Factory", bound=Callable[..., Any])
+
+#: Public names of earlier releases, which still work, with their current names.
+OLD_NAMES = {
+    "Notes": "RowCollector",
+    "drawable": "ascii_label",
+    "is_named_by": "name_matches",
+    "is_picture": "is_image_file",
+    "names_in": "list_folder",
+    "open_picture": "open_image",
+    "pictures_in": "list_images",
+    "read_all": "check_readable",
+    "read_picture": "read_image",
+    "side_of_split": "hash_split",
+    "some_names": "format_names",
+    "write_picture": "write_image",
+    "write_whole": "atomic_write",
+}
 
 
-def old_args(config: Config, devices: Devices) -> Namespace:
-    """A new one at each call, with lists for tuples: datasets write into `inference_size`."""
-    options, copies = config.options, devices.count
-    flags = {f: to_plain(s.value) for f, s in config.settings.items() if s.value is not REQUIRED}
+def renamed(**new_names: str) -> Callable[[Factory], Factory]:
+    """Decorate a class or function so that the old names of its parameters keep working.
+
+    After `@renamed(size="width")`, `size` is accepted wherever `width` is: as a keyword, an
+    attribute, a flag, and a key in config files and checkpoints.
+    """
+
+    def accepting_old_names(function: Any) -> Any:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **{new_names.get(k, k): value for k, value in kwargs.items()})
+
+        return wrapper
+
+    def decorate(factory: Any) -> Any:
+        if inspect.isclass(factory):
+            constructor = accepting_old_names(factory.__init__)
+            factory.__init__ = constructor  # type: ignore[method-assign]
+            for old, new in new_names.items():
+                setattr(factory, old, _attribute_alias(new))
+        else:
+            factory = accepting_old_names(factory)
+        factory.renamed_parameters = getattr(factory, "renamed_parameters", {}) | new_names
+        return factory
+
+    return decorate
+
+
+def _attribute_alias(name: str) -> property:
+    return property(lambda self: getattr(self, name), lambda self, v: setattr(self, name, v))
+
+
+def flownet2_args(flags: Mapping[str, Any], gpus: int, on_cpu: bool) -> Namespace:
+    """Make the `args` namespace that a class written for flownet2-pytorch takes first."""
     derived = {
         # Models cast to half themselves when it is set. On a CPU, and under --amp, they must not.
-        "fp16": options.fp16 and devices.main.type != "cpu",
-        "cuda": bool(devices.gpus),
-        "number_gpus": len(devices.gpus),
-        "effective_batch_size": options.batch_size * copies,
-        "effective_inference_batch_size": options.inference_batch_size * copies,
-        "effective_number_workers": options.number_workers,
+        "fp16": flags["fp16"] and not on_cpu,
+        "cuda": gpus > 0,
+        "number_gpus": gpus,
+        "effective_batch_size": flags["batch_size"] * max(gpus, 1),
+        "effective_inference_batch_size": flags["inference_batch_size"] * max(gpus, 1),
+        "effective_number_workers": flags["number_workers"],
         "grads": {},
     }
-    return Namespace(**flags | derived)
+    return Namespace(**{**flags, **derived})

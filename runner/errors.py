@@ -121,7 +121,7 @@ def describe_fault(error: BaseException) -> str:
     return f"{summary} ({Path(file).name}, line {line})"
 
 
-def some_names(names: Sequence[str]) -> str:
+def format_names(names: Sequence[str]) -> str:
     """All of a few, or the first of many, for a message."""
     return (
         ", ".join(names)

@@ -72,6 +72,8 @@ class Step(Models, Protocol):
     #: Counted from 1 over the whole run.
     number: int
     #: How much of its stage is done with this step, from 0 to 1.
+    fraction: float
+    #: The old name of `fraction`.
     share: float
 
     def forward(self, batch: Batch) -> tuple[dict[str, torch.Tensor], Any]:

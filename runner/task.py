@@ -201,9 +201,13 @@ class Task:
         """What a message calls a sample."""
         return str(index)
 
-    def pictures(self, prediction: Any, batch: Batch, row: int) -> dict[str, np.ndarray]:
-        """Named H×W×3 uint8 pictures of one row of a batch, for TensorBoard."""
+    def preview_images(self, prediction: Any, batch: Batch, row: int) -> dict[str, np.ndarray]:
+        """Draw one sample of a batch for TensorBoard, as H×W×3 uint8 images by name."""
         return {}
+
+    def pictures(self, prediction: Any, batch: Batch, row: int) -> dict[str, np.ndarray]:
+        """The old name of `preview_images`. The engine calls it, so that overrides still work."""
+        return self.preview_images(prediction, batch, row)
 
     def report(self) -> Report | None:
         return None

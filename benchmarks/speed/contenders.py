@@ -190,12 +190,12 @@ def ptlflow_step() -> Work:
 
 def runner_picture(keeps: str) -> Work:
     from runner_flow.colours import colour_flow
-    from runner_flow.formats import write_picture
+    from runner_flow.formats import write_image
 
     flow = F.interpolate(torch.randn(1, 2, 17, 30), (1080, 1920), mode="bicubic")[0]
     flow = (10 * flow + 0.05 * torch.randn_like(flow)).numpy()
     if keeps == "png":
-        return lambda: write_picture(Path(WEIGHTS, "picture.png"), colour_flow(flow, 25))
+        return lambda: write_image(Path(WEIGHTS, "picture.png"), colour_flow(flow, 25))
     return lambda: colour_flow(flow, 25)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runner_flow.formats import write_flow, write_picture
+from runner_flow.formats import write_flow, write_image
 
 LISTED = (2_000, 20_000, 200_000)
 STEPS = (100, 1_000, 5_000, 10_000)
@@ -48,7 +48,7 @@ def add_pairs(folder: Path, numbers: range) -> None:
                     os.link(source, path)
             else:
                 for path in paths[:2]:
-                    write_picture(path, rng.integers(0, 256, (32, 32, 3), np.uint8))
+                    write_image(path, rng.integers(0, 256, (32, 32, 3), np.uint8))
                 write_flow(paths[2], np.ones((2, 32, 32), np.float32))
                 sources = paths
             print(*(path.relative_to(folder) for path in paths), sep=",", file=listing)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runner import UserError, notice, some_names
+from runner import UserError, format_names, notice
 from runner_classify import imagenet
 from runner_classify.datasets import ImageFolder
 
@@ -27,7 +27,7 @@ def settle_classes(
     whose = "the training data" if taught and not are_fixed else "these weights"
     for slot, names in labelled.items():
         _renumber(datasets[slot], slot, names, classes, whose)
-    notice(f"{len(classes):,} classes: {some_names([*map(imagenet.readable, classes)])}")
+    notice(f"{len(classes):,} classes: {format_names([*map(imagenet.readable, classes)])}")
     is_validated = any(slot.startswith("validation") for slot in datasets)
     if isinstance(datasets.get("training_dataset"), ImageFolder) and not is_validated:
         notice("To validate, hold some pictures out with --training_dataset_validation_share 0.2")
@@ -78,11 +78,11 @@ def _classes_of_bare_weights(listings: Sequence[Sequence[str]], count: Any) -> l
 
 def _renumber(dataset: Any, slot: str, names: list[str], classes: list[str], whose: str) -> None:
     if unknown := [name for name in names if name not in classes]:
-        known = some_names([*map(imagenet.readable, classes)])
+        known = format_names([*map(imagenet.readable, classes)])
         advice = "; --weights starts a training on new classes" * slot.startswith("training")
         advice = advice or f"; name other data with --{slot}_root"
         raise UserError(
-            f"--{slot} {type(dataset).__name__}: its classes include {some_names(unknown)}, but "
+            f"--{slot} {type(dataset).__name__}: its classes include {format_names(unknown)}, but "
             f"those of {whose} are {known}{advice}"
         )
     if hasattr(dataset, "renumber"):

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from runner import drawable
+from runner import ascii_label
 from runner_classify.imagenet import readable
 
 _MOST_CLASSES_SHOWN = 30
@@ -80,4 +80,4 @@ def preview(
 
 
 def _short(number: int, classes: Sequence[str] | None) -> str:
-    return drawable(name_of(number, classes), number)
+    return ascii_label(name_of(number, classes), number)

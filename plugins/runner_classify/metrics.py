@@ -57,7 +57,7 @@ class Confusion:
 
     def compute(self) -> None: ...
 
-    def draw_pictures(self) -> dict[str, np.ndarray]:
+    def draw_images(self) -> dict[str, np.ndarray]:
         return {"confusion": confusion_picture(self.counts, self.classes)} if self.counts else {}
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from runner import Batch, write_picture, write_table
+from runner import Batch, write_image, write_table
 from runner_classify.drawing import name_of
 from runner_classify.metrics import Confusion
 
@@ -36,5 +36,5 @@ class ClassReport:
             share = round(100 * counts[true] / counts.total(), 2)
             rows.append((true, name_of(true, classes), counts.total(), share, other))
         write_table(folder / "classes.csv", rows)
-        for name, picture in self._confusion.draw_pictures().items():
-            write_picture(folder / f"{name}.png", picture)
+        for name, picture in self._confusion.draw_images().items():
+            write_image(folder / f"{name}.png", picture)

@@ -23,7 +23,7 @@ from runner import (
     as_rgb,
     at_least,
     between,
-    read_all,
+    check_readable,
 )
 from runner_classify import imagenet
 from runner_classify.classes import settle_classes
@@ -120,7 +120,7 @@ class ClassifyTask(Task):
         return {"validation_share": theirs["validation_share"]} if is_same else {}
 
     def dataset_trials(self) -> Mapping[str, Callable[[Any], str | None]]:
-        return {"pictures": read_all}
+        return {"pictures": check_readable}
 
     def fallback_dataset(self, slot: str, named: Mapping[str, Choice]) -> Choice | None:
         return None if named else Choice("runner_classify.Shapes")
@@ -185,7 +185,7 @@ class ClassifyTask(Task):
             f"{index} ({dataset.file_name(index)})" if hasattr(dataset, "file_name") else str(index)
         )
 
-    def pictures(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
+    def preview_images(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
         truth = None if batch.target is None else int(batch.target[row])
         return {"prediction": preview(batch.inputs[row], prediction[row], truth, self._classes)}
 

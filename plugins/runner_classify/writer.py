@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from runner import Batch, Notes, write_table
+from runner import Batch, RowCollector, write_table
 from runner_classify.drawing import name_of
 
 
@@ -14,7 +14,7 @@ class ClassWriter:
     def __init__(self, stem: Path, dataset: Any, classes: Sequence[str] | None, top: int) -> None:
         self.folders = [Path(f"{stem}-classes")]
         self._dataset, self._classes, self._top = dataset, classes, top
-        self._notes = Notes(self.folders[0])
+        self._notes = RowCollector(self.folders[0])
 
     def write(self, prediction: Tensor, batch: Batch) -> None:
         chances, numbers = prediction.softmax(1).topk(min(self._top, prediction.shape[1]))

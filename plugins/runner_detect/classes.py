@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runner import UserError, notice, some_names, warn
+from runner import UserError, format_names, notice, warn
 from runner_detect.coco import key_of
 
 SINGLE = ["object"]
@@ -35,7 +35,7 @@ def settle_classes(
     for slot, names in own.items():
         _renumber(datasets[slot], slot, names, classes, whose)
     if classes:
-        notice(f"{len(classes):,} class{'es' * (len(classes) > 1)}: {some_names(classes)}")
+        notice(f"{len(classes):,} class{'es' * (len(classes) > 1)}: {format_names(classes)}")
     return classes or None
 
 
@@ -81,8 +81,8 @@ def _renumber(dataset: Any, slot: str, names: list[str], classes: list[str], who
     if unknown := [name for name, place in zip(names, places, strict=True) if place is None]:
         advice = "; --weights starts a training on new classes" * slot.startswith("training")
         raise UserError(
-            f"--{slot} {type(dataset).__name__}: its classes include {some_names(unknown)}, but "
-            f"those of {whose} are {some_names(classes)}{advice}"
+            f"--{slot} {type(dataset).__name__}: its classes include {format_names(unknown)}, but "
+            f"those of {whose} are {format_names(classes)}{advice}"
         )
     if hasattr(dataset, "renumber"):
         dataset.renumber(places)

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from runner import drawable
+from runner import ascii_label
 from runner_detect.scoring import ClassScores
 from runner_detect.targets import CLASS, CROWD, without_padding
 
@@ -67,7 +67,7 @@ def _with_boxes(
             round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.8 - number % 3 * 0.22, 1)
         )
         pen.rectangle((left, top, right, bottom), outline=colour, width=line)
-        text = drawable(name_of(number, classes), number) + remark
+        text = ascii_label(name_of(number, classes), number) + remark
         width, height = pen.textlength(text, font) + 2 * line, 7 * line
         x, y = max(min(left, page.width - width), 0), max(top - height, 0)
         pen.rectangle((x, y, x + width, y + height), colour)
@@ -84,7 +84,7 @@ def class_bars(scores: Mapping[int, ClassScores], classes: Sequence[str] | None)
     pen.text((_NAME, _LINE), "AP50 (light) and AP (dark), from 0 to 1", "dimgray", font, "lm")
     for row, number in enumerate(sorted(common, key=lambda n: -scores[n].AP50), start=2):
         each, top = scores[number], row * _LINE - 4
-        name, middle = drawable(name_of(number, classes), number), top + _LINE // 2
+        name, middle = ascii_label(name_of(number, classes), number), top + _LINE // 2
         pen.text((_NAME - 6, middle), f"{name} ({each.objects})", "black", font, "rm")
         for share, colour in ((1, "whitesmoke"), (each.AP50, "lightskyblue"), (each.AP, "navy")):
             pen.rectangle((_NAME, top + 2, _NAME + _BAR * share, top + _LINE - 2), colour)

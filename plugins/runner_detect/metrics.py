@@ -92,7 +92,7 @@ class MeanAP50(_AveragePrecision):
 
     _field = "AP50"
 
-    def draw_pictures(self) -> dict[str, np.ndarray]:
+    def draw_images(self) -> dict[str, np.ndarray]:
         scores = self.by_class()
         return {"AP by class": class_bars(scores, self.classes)} if scores else {}
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from runner import write_picture, write_table
+from runner import write_image, write_table
 from runner_detect.drawing import name_of
 from runner_detect.metrics import MeanAP50
 
@@ -20,5 +20,5 @@ class DetectionReport(MeanAP50):
             for number, each in self.by_class().items()
         )
         write_table(folder / "classes.csv", [("index", "class", *_COLUMNS), *rows])
-        for picture in self.draw_pictures().values():
-            write_picture(folder / "classes.png", picture)
+        for picture in self.draw_images().values():
+            write_image(folder / "classes.png", picture)

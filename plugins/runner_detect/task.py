@@ -20,9 +20,9 @@ from runner import (
     UserError,
     Writer,
     between,
+    check_readable,
     import_extra,
     notice,
-    read_all,
 )
 from runner_detect import coco
 from runner_detect.classes import SINGLE, numbered, settle_classes
@@ -154,7 +154,7 @@ class DetectTask(Task):
         return None if named else Choice("runner_detect.ScatteredShapes")
 
     def dataset_trials(self) -> Mapping[str, Callable[[Any], str | None]]:
-        return {"pictures": read_all}
+        return {"pictures": check_readable}
 
     def trial_items(self) -> dict[str, list[Any]]:
         shapes = ScatteredShapes(slot="validation_dataset")
@@ -229,7 +229,7 @@ class DetectTask(Task):
         has_files = hasattr(dataset, "file_name")
         return f"{index} ({dataset.file_name(index)})" if has_files else str(index)
 
-    def pictures(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
+    def preview_images(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
         if batch.target is None:
             return {}
         if not prediction.shape[1]:

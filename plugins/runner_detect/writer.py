@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from runner import Batch, Notes, notice, some_names, write_picture, write_whole
+from runner import Batch, RowCollector, atomic_write, format_names, notice, write_image
 from runner_detect import coco
 from runner_detect.drawing import with_detections
 from runner_detect.targets import scene_of
@@ -21,7 +21,7 @@ class DetectionWriter:
     ) -> None:
         self.folders = [Path(f"{stem}-detections")]
         self._dataset, self._classes, self._shown_score = dataset, classes, shown_score
-        self._notes, self._draws = Notes(self.folders[0]), draws
+        self._notes, self._draws = RowCollector(self.folders[0]), draws
 
     def write(self, prediction: Tensor, batch: Batch) -> None:
         rows, placements = [], batch.extras["placement"].cpu()
@@ -34,7 +34,7 @@ class DetectionWriter:
             if self._draws:
                 picture = scene_of(self._dataset[index], None).picture
                 drawn = with_detections(picture, found, self._classes, self._shown_score)
-                write_picture(self._picture_path(index), drawn)
+                write_image(self._picture_path(index), drawn)
         self._notes.add(batch.indices, rows)
 
     def finish(self, indices: list[int]) -> None:
@@ -55,11 +55,11 @@ class DetectionWriter:
             ending = "" if len(indices) == len(self._dataset) else "-partial"
             index_file = {"info": {}, "images": images, "categories": kinds, "annotations": []}
             for name, contents in (("images", index_file), ("detections", results)):
-                with write_whole(self.folders[0] / f"{name}{ending}.json") as file:
+                with atomic_write(self.folders[0] / f"{name}{ending}.json") as file:
                     file.write(json.dumps(contents).encode() + b"\n")
         shown = (row for _, found in rows for row in found if row[4] >= self._shown_score)
         counts = Counter(self._classes[int(row[5])] for row in shown)
-        listed = some_names([f"{count:,} {name}" for name, count in counts.most_common()])
+        listed = format_names([f"{count:,} {name}" for name, count in counts.most_common()])
         notice(f"With a score of {self._shown_score:g} or more: {listed or 'nothing'}")
 
     def _file_name(self, index: int) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import runner
-from runner import UserError, notice, write_whole
+from runner import UserError, atomic_write, notice
 from runner_distill.masks import by_magnitude, prunable, sparsity_of
 from runner_distill.pruning import Sparsity, warn_of_empty_layers
 
@@ -43,7 +43,7 @@ def mask(
     if not (share := float(sparsity_of(masks, tensors))):
         raise UserError(f"{weights} holds no zeros; say how much to take out with --sparsity")
     warn_of_empty_layers(masks)
-    with write_whole(file) as output:
+    with atomic_write(file) as output:
         torch.save({"runner_format": FORMAT, "state_dict": masks}, output)
     notice(f"Wrote {file}, which takes out {share:.1%} of the weights of {len(masks):,} tensors")
 

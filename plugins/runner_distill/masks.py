@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from runner import UserError, is_named_by
+from runner import UserError, name_matches
 
 Masks = dict[str, Tensor]
 #: Each layer keeps at least this much of the share that the whole model keeps.
@@ -17,7 +17,7 @@ def prunable(model: nn.Module, spared: Sequence[str] = ()) -> dict[str, Tensor]:
     """Kernels and matrices, and so no biases or norms. `spared` is as --freeze takes them."""
     weights: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.ndim > 1}
     for pattern in spared:
-        names = [name for name, _ in model.named_parameters() if is_named_by(name, [pattern])]
+        names = [name for name, _ in model.named_parameters() if name_matches(name, [pattern])]
         if not names:
             raise UserError(f"{pattern} matches no parameter", parameter="spare")
         weights = {name: weight for name, weight in weights.items() if name not in names}

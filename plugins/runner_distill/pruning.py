@@ -18,8 +18,8 @@ from runner import (
     Strategy,
     UserError,
     between,
+    format_names,
     notice,
-    some_names,
     warn,
 )
 from runner_distill.gates import Gates
@@ -91,7 +91,7 @@ class Prune(Strategy):
 
         def pruned(batch: Batch) -> dict[str, Tensor]:
             gates = (
-                self._gates(self._sharpness ** max(2 * step.share - 1, 0)) if self._gates else {}
+                self._gates(self._sharpness ** max(2 * step.fraction - 1, 0)) if self._gates else {}
             )
             factors = self._masks | {n: gate * self._masks.get(n, 1) for n, gate in gates.items()}
             weights = {name: self._weights[name] * factor for name, factor in factors.items()}
@@ -110,7 +110,7 @@ class Prune(Strategy):
             live[name].mul_(mask)
         sparsity = self._logged_sparsity()
         step.measure(lambda batch: sparsity)
-        if self._gates and step.share == 1:
+        if self._gates and step.fraction == 1:
             notice(
                 f"The sparsity ends at {sparsity['sparsity']:.1%}; a higher "
                 "--strategy_penalty closes more gates"
@@ -183,7 +183,7 @@ def read_masks(
 
 def warn_of_empty_layers(masks: Masks) -> None:
     if empty := [name for name, mask in masks.items() if not mask.any()]:
-        warn(f"the mask leaves nothing of {some_names(empty)}; see --strategy_spare")
+        warn(f"the mask leaves nothing of {format_names(empty)}; see --strategy_spare")
 
 
 def _joined(first: Masks, second: Masks) -> Masks:

@@ -13,7 +13,7 @@ from runner import UserError, between, notice
 from runner_flow.colours import colour_flow
 from runner_flow.datasets.pairs import check_same_size
 from runner_flow.drawing import Captioner, Length, common_scale, legend, reach
-from runner_flow.formats import flow_size, kitti, read_flow, write_flow, write_picture
+from runner_flow.formats import flow_size, kitti, read_flow, write_flow, write_image
 from runner_flow.formats.flow_files import FORMATS
 from runner_flow.formats.mp4 import write_mp4
 from runner_flow.progress import Progress, how_many
@@ -66,11 +66,11 @@ def convert(
     else:
         for flow, path in zip(_each_flow(files), targets, strict=True):
             if kind == "picture":
-                write_picture(path, colour_flow(flow, scale))
+                write_image(path, colour_flow(flow, scale))
             else:
                 write_flow(path, flow)
     for path in legends:
-        write_picture(path, legend(scale))
+        write_image(path, legend(scale))
     notice(
         f"Converted {how_many(len(files), 'file')} to {target}"
         + f"; full colour stands for {scale:g} px" * bool(scale)
@@ -110,7 +110,7 @@ def _flow_files(folder: Path, target: Path) -> list[Path]:
 def _is_flow(path: Path) -> bool:
     if path.name.startswith(".") or path.suffix.lower() not in FORMATS or not path.is_file():
         return False
-    return path.suffix.lower() != ".png" or not kitti.is_picture(path)
+    return path.suffix.lower() != ".png" or not kitti.is_image_file(path)
 
 
 def _of_another_series(files: Sequence[Path]) -> Path | None:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from runner import Batch, warn
-from runner_flow.formats import write_picture
+from runner_flow.formats import write_image
 from runner_flow.metrics import METRICS, Pixels
 from runner_flow.previews import previews, sheet
 from runner_flow.writer import frame_names, write_table
@@ -62,7 +62,7 @@ class FlowReport:
                 "prediction": f"prediction, EPE {self._rows[index]['EPE']:.3f}",
             }
             page = sheet({titles.get(key, key): picture for key, picture in pictures.items()})
-            write_picture(folder / f"worst-{rank}-pair-{index:06d}.png", page)
+            write_image(folder / f"worst-{rank}-pair-{index:06d}.png", page)
 
     def scores(self) -> dict[str, float]:
         computed = {name: total.compute() for name, total in self._totals.items()}

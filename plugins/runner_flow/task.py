@@ -186,7 +186,7 @@ class FlowTask(Task):
         has_files = hasattr(dataset, "frame_paths")
         return f"{index} ({dataset.frame_paths(index)[0]})" if has_files else str(index)
 
-    def pictures(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
+    def preview_images(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
         return previews(prediction, batch, row, _WIDEST_PREVIEW)
 
     def report(self) -> Report:

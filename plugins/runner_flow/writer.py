@@ -9,7 +9,7 @@ from torch import Tensor
 from runner import Batch, UserError, warn
 from runner import write_table as write_table
 from runner_flow.colours import colour_flow
-from runner_flow.formats import write_flow, write_picture
+from runner_flow.formats import write_flow, write_image
 
 
 class FlowWriter:
@@ -31,7 +31,7 @@ class FlowWriter:
             if self._fields:
                 write_flow(self._fields / f"{index:06d}.flo", flow)
             if self._pictures:
-                write_picture(self._pictures / f"{index:06d}-vis.png", colour_flow(flow))
+                write_image(self._pictures / f"{index:06d}-vis.png", colour_flow(flow))
             if self._submission:
                 name = self._dataset.submission_name(index)
                 if not np.isfinite(flow).all():

@@ -11,7 +11,7 @@ from torch import nn
 from runner.errors import UserError
 from runner.introspection import signature_of
 from runner.samples import Batch, Sample, map_tensors
-from runner.storage.files import write_whole
+from runner.storage.files import atomic_write
 from runner.task import Task, Writer
 
 _TARGET_KEYS = ("target", "targets", "label", "labels", "y")
@@ -108,7 +108,7 @@ class ArrayWriter:
         arrays = map_tensors(lambda tensor: tensor.cpu().numpy(), prediction)
         is_single = isinstance(arrays, np.ndarray)
         for row, index in enumerate(batch.indices):
-            with write_whole(
+            with atomic_write(
                 self.folders[0] / f"{index:06d}.np{'y' if is_single else 'z'}"
             ) as file:
                 if is_single:

@@ -15,7 +15,7 @@ from runner.callbacks.base import Callback
 from runner.callbacks.records import read_metrics
 from runner.console import notice
 from runner.errors import UserError
-from runner.storage.files import write_whole
+from runner.storage.files import atomic_write
 
 _MOST_POINTS = 500
 _SECONDS_BETWEEN_DRAWINGS = 300
@@ -60,7 +60,7 @@ class Plots(Callback):
                 )
             axes.grid(alpha=0.3)
             axes.legend(loc="upper right")
-        with write_whole(self._folder / "curves.png") as file:
+        with atomic_write(self._folder / "curves.png") as file:
             figure.savefig(file, format="png", dpi=100)
 
 

@@ -15,7 +15,7 @@ from runner.components.signature import REQUIRED
 from runner.components.text import to_text
 from runner.config import files as config_files
 from runner.config.config import Config
-from runner.storage.files import write_text, write_whole, writing_to
+from runner.storage.files import atomic_write, write_text, writing_to
 
 #: The version of the folder's layout and of the records in it.
 FORMAT = 1
@@ -50,7 +50,7 @@ class Records(Callback):
         write_text(folder / "args.txt", _format_arguments(config))
         write_text(folder / "config.yaml", format_config(stored_config))
         if rewind:
-            with write_whole(self._metrics) as file:
+            with atomic_write(self._metrics) as file:
                 for row in read_metrics(self._metrics):
                     if row["step"] < rewind.first_repeated(row["phase"]):
                         file.write(json.dumps(row).encode() + b"\n")

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from runner.checkpoint import run_dir
-from runner.checkpoint.run_dir import RunFolder
+from runner.checkpoint.run_dir import RunDir
 from runner.console import notice, warn
 from runner.errors import UserError
 from runner.runtime.distributed import World
@@ -21,7 +21,7 @@ _LONGEST_ARGUMENTS = 2**20
 
 
 @dataclass(frozen=True)
-class Uploaded:
+class RemoteRun:
     """What is there now.
 
     Args:
@@ -36,7 +36,7 @@ class Uploaded:
     names: list[str]
 
     @classmethod
-    def at(cls, remote: Remote) -> "Uploaded":
+    def at(cls, remote: Remote) -> "RemoteRun":
         sizes = remote.sizes(run_dir.holds_records)
         arguments = (remote / "args.txt").start(_LONGEST_ARGUMENTS) if "args.txt" in sizes else b""
         model = run_dir.model_named_in(arguments.decode(errors="replace"))
@@ -61,7 +61,7 @@ class Uploaded:
 def downloaded_checkpoint(remote: Remote, best: bool) -> Path:
     """The file, or the one of a run's folder, in a cache that follows its changes."""
     if _info(remote)["type"] == "directory":
-        run = Uploaded.at(remote)
+        run = RemoteRun.at(remote)
         name = run_dir.checkpoint_among(run.names, run.model, best, remote.url)
         if name is None:
             raise run_dir.no_checkpoint_in(str(remote))
@@ -87,7 +87,7 @@ def restore_run(remote: Remote, root: Path, world: World, is_required: bool) -> 
     """
     outcome: bool | UserError = False
     try:
-        outcome = world.leads and _restore(remote, root, is_required)
+        outcome = world.is_main_process and _restore(remote, root, is_required)
     except UserError as error:
         outcome = error  # the other processes are waiting
     outcome = world.gather(outcome)[0]
@@ -99,7 +99,7 @@ def restore_run(remote: Remote, root: Path, world: World, is_required: bool) -> 
 def refuse_if_further(remote: Remote, root: Path) -> None:
     """A copy of the run in `root` that has gone on elsewhere must not give way to its past."""
     with suppress(RemoteError):  # which the upload itself will warn of
-        run = Uploaded.at(remote)
+        run = RemoteRun.at(remote)
         if run.is_training_run and _shares_a_start(run, root) and not run.is_past_of(root):
             raise UserError(
                 f"{remote}: the run has gone on there since {root} was written; fetch it with "
@@ -119,7 +119,7 @@ def _restore(remote: Remote, root: Path, is_required: bool) -> bool:
     try:
         if is_required and _info(remote)["type"] != "directory":
             return False
-        run = Uploaded.at(remote)
+        run = RemoteRun.at(remote)
     except RemoteError as error:
         if is_required or not has_checkpoint:  # to start anew could throw away days
             raise
@@ -135,13 +135,13 @@ def _restore(remote: Remote, root: Path, is_required: bool) -> bool:
     return True
 
 
-def _shares_a_start(run: Uploaded, root: Path) -> bool:
+def _shares_a_start(run: RemoteRun, root: Path) -> bool:
     return any((root / name).exists() for name in run.sizes if run_dir.is_events(name))
 
 
-def _download(run: Uploaded, root: Path) -> None:
+def _download(run: RemoteRun, root: Path) -> None:
     notice(f"Downloading the run at {run.remote.url} into {root}")
-    folder, staging = RunFolder(root, run.model or "", "training"), root / ".download"
+    folder, staging = RunDir(root, run.model or "", "training"), root / ".download"
     # The latest first: a run that is still live must not have records that end before it.
     names = sorted({*run.sizes} - {folder.latest_alias.name}, key=lambda n: n != folder.latest.name)
     try:

@@ -19,7 +19,7 @@ import torch
 from runner.checkpoint.pickle_protocols import in_protocol_2
 from runner.components.registry import components
 from runner.errors import UserError, import_extra
-from runner.storage.files import write_whole
+from runner.storage.files import atomic_write
 
 FORMAT = 1
 # Each with its type, and that of its keys or items.
@@ -88,7 +88,7 @@ class Checkpoint:
 
 
 def write_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
-    with write_whole(path, durable=True) as file:
+    with atomic_write(path, durable=True) as file:
         torch.save(dict(contents), file)
 
 
@@ -254,7 +254,7 @@ def write_safetensors(path: Path, weights: Mapping[str, Any], others: Mapping[st
         raise UserError(f"safetensors holds only tensors, and the model's {odd[0]} is none")
     # Copies, since the format refuses two names for one tensor.
     tensors = {n: w.clone(memory_format=torch.contiguous_format) for n, w in weights.items()}
-    with write_whole(path) as file:
+    with atomic_write(path) as file:
         file.write(library.save(tensors, {"format": "pt", _OWN_METADATA: json.dumps(others)}))
 
 

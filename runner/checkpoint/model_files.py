@@ -11,7 +11,7 @@ import torch
 from runner.checkpoint.io import Checkpoint
 from runner.config.config import Config
 from runner.errors import UserError
-from runner.storage.files import write_whole
+from runner.storage.files import atomic_write
 
 #: It maps each byte to a letter, so any file survives as text in JSON.
 _BYTES_AS_TEXT = "latin-1"
@@ -48,6 +48,6 @@ def _holding(stored: Any, contents: bytes) -> str:
         )
         if is_alike and path.read_bytes() == contents:
             return str(path.absolute())
-    with write_whole(copy) as file:
+    with atomic_write(copy) as file:
         file.write(contents)
     return str(copy)

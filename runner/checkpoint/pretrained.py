@@ -21,7 +21,7 @@ from runner.config.config import Config
 from runner.config.instantiate import blamed
 from runner.console import notice
 from runner.errors import UserError, import_extra
-from runner.storage.files import write_whole, writing_to
+from runner.storage.files import atomic_write, writing_to
 from runner.storage.locks import Lock
 
 _HUB = "hf://"
@@ -110,7 +110,7 @@ def _from_hub(weights: Pretrained) -> Path:
 
 def _download(weights: Pretrained) -> None:
     notice(f"Downloading {weights.url}")
-    with write_whole(weights.path) as file:
+    with atomic_write(weights.path) as file:
         try:
             checksum = _copy(str(weights.url), file)
             cause = "" if checksum.startswith(weights.sha256.lower()) else "the checksum is wrong"

@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 
 from runner.console import notice
-from runner.errors import UserError, some_names
+from runner.errors import UserError, format_names
 from runner.storage.files import writing_to
 from runner.storage.locks import Lock
 
@@ -37,7 +37,7 @@ _RECORDS = (
 )
 
 
-class RunFolder:
+class RunDir:
     """Where one run writes.
 
     Args:
@@ -191,7 +191,7 @@ def checkpoint_at(path: Path, best: bool, context: str = "") -> Path:
 
 def no_checkpoint_in(root: Path | str, context: str = "") -> UserError:
     below = sorted(root.glob(f"*/*{_LATEST}")) if isinstance(root, Path) else []
-    runs = some_names(list(dict.fromkeys(str(path.parent) for path in below)))
+    runs = format_names(list(dict.fromkeys(str(path.parent) for path in below)))
     return UserError(f"{context}{root} holds no <Model>{_LATEST}" + f"; see {runs}" * bool(below))
 
 

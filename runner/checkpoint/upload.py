@@ -13,8 +13,8 @@ from typing import Any
 
 from runner.callbacks.base import Callback
 from runner.checkpoint import run_dir
-from runner.checkpoint.download import Uploaded
-from runner.checkpoint.run_dir import RunFolder
+from runner.checkpoint.download import RemoteRun
+from runner.checkpoint.run_dir import RunDir
 from runner.console import notice, warn
 from runner.errors import FolderLost, UserError
 from runner.storage.files import check_may_write, link
@@ -39,10 +39,10 @@ def upload_target(url: str, root: Path) -> Remote:
     return remote
 
 
-class Mirror(Callback):
+class Uploader(Callback):
     """Training never waits for it: of the checkpoints written meanwhile, it takes the newest."""
 
-    def __init__(self, remote: Remote, folder: RunFolder) -> None:
+    def __init__(self, remote: Remote, folder: RunDir) -> None:
         self._remote, self._root = remote, folder.root
         self._places = [_Place(folder.root, remote, folder.role)]
         if folder.records != folder.root:
@@ -166,10 +166,10 @@ class _Place:
 
     def _make_room(self, say: _Say) -> None:
         """As in the run's own folder, nothing of another run is overwritten."""
-        there = Uploaded.at(self._remote)
+        there = RemoteRun.at(self._remote)
         if there.is_training_run and not run_dir.holds_training_run(self._local):
             self._remote = self._remote / self._role
-            there = Uploaded.at(self._remote)
+            there = RemoteRun.at(self._remote)
         if there.is_past_of(self._local):
             epochs = [name for name in there.sizes if run_dir.epoch_of(name) is not None]
             for name in sorted(epochs, key=_turn)[:-1]:  # which never change again

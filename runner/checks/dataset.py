@@ -111,7 +111,7 @@ def _contents(sample: Sample) -> list[bytes]:
 _MOST_CHECKED = 20_000
 
 
-def read_all(dataset: Any) -> str:
+def check_readable(dataset: Any) -> str:
     """For `Task.dataset_trials`: all damaged items at once, where a run stops at the first."""
     count, faults = min(len(dataset), _MOST_CHECKED), []
     for index in range(count):

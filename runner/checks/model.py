@@ -21,7 +21,7 @@ from runner.checks.trial import (
     stacked,
 )
 from runner.errors import UserError, describe_fault
-from runner.model.fp16 import halve, in_half
+from runner.model.fp16 import convert_to_half, to_half
 from runner.model.loading import load_weights
 from runner.runtime.seeding import seed_everything
 from runner.samples import Sample, map_tensors, tensors_in
@@ -185,8 +185,8 @@ class ModelTrials:
     def _half(self) -> None:
         model = self._build(True)
         model.load_state_dict(self._model.state_dict(), strict=False)
-        halve(model, buffers=True)
-        inputs = in_half(self._first.inputs)
+        convert_to_half(model, buffers=True)
+        inputs = to_half(self._first.inputs)
         try:
             with _WideConvolutions():
                 prediction = self._predict(model, Sample(inputs), Sample(inputs))

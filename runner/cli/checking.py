@@ -12,10 +12,9 @@ from runner.checks.loss import LossTrials
 from runner.checks.model import ModelTrials
 from runner.checks.trial import Trial, Verdict, verdicts
 from runner.cli.arguments import dataset_flags_in_full, split_command
-from runner.compat import old_args
 from runner.config.config import COMMAND_LINE, FALLBACK, Config, Layer
 from runner.config.files import with_config_files
-from runner.config.instantiate import build, build_task
+from runner.config.instantiate import args_namespace, build, build_task
 from runner.config.resolve import find_task
 from runner.config.stages import resolve_stages
 from runner.console import console, room_in_section, show_text
@@ -81,7 +80,7 @@ def _check_network(
     failures: list[str] = []
 
     def build_model(half: bool = False) -> nn.Module:
-        args = old_args(config, Devices())
+        args = args_namespace(config, Devices())
         args.fp16 = half
         return new_model(config, Devices(), args=args)
 

@@ -8,12 +8,12 @@ from runner.components.signature import REQUIRED
 from runner.components.text import to_text
 from runner.config.config import DEFAULT, Layer, Setting
 from runner.console import console
-from runner.engine.resume import configure
+from runner.engine.resume import find_resume_point
 from runner.runtime.distributed import World
 
 
 def print_config(layers: Sequence[Layer]) -> None:
-    stages = configure(layers, World()).stages
+    stages = find_resume_point(layers, World()).stages
     for flag, setting in stages[0].config.settings.items():
         if flag != "print_config":
             _show(flag, setting)

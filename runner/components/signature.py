@@ -72,7 +72,7 @@ def variadic_of(function: Callable[..., Any]) -> Parameter | None:
     return None
 
 
-def takes_old_args(factory: Callable[..., Any]) -> bool:
+def takes_flownet2_args(factory: Callable[..., Any]) -> bool:
     """Whether its first parameter is flownet2-pytorch's `args`, and not a flag of that name."""
     first = next(iter(parameters_of(factory).values()), None)
     if first is None or first.name != "args":

@@ -1,12 +1,14 @@
 """Calling the chosen constructors."""
 
 import re
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from runner.compat import old_args
-from runner.components.signature import REQUIRED, parameters_of, takes_old_args
+from runner.compat import flownet2_args
+from runner.components.signature import REQUIRED, parameters_of, takes_flownet2_args
+from runner.components.text import to_plain
 from runner.config.config import Config
 from runner.errors import UserError
 from runner.runtime.devices import Devices
@@ -33,10 +35,10 @@ def build(config: Config, slot: str, devices: Devices | None = None, /, **inject
         offered = config.all_facts | offered
     arguments = dict(config.choice(slot).parameters)
     args = offered.pop("args", None)
-    if takes_old_args(factory):
+    if takes_flownet2_args(factory):
         offered["is_cropped"] = config.slots[slot].phase == "training"
         if arguments.get("args") is None:
-            offered["args"] = args or old_args(config, devices or Devices())
+            offered["args"] = args or args_namespace(config, devices or Devices())
     parameters = parameters_of(factory)
     for name, parameter in parameters.items():
         if name in offered:
@@ -59,6 +61,12 @@ def build(config: Config, slot: str, devices: Devices | None = None, /, **inject
         if not factory.__module__.startswith("torch.optim"):
             raise
         raise UserError(f"--{slot} {config[slot]}: {error}") from None
+
+
+def args_namespace(config: Config, devices: Devices) -> Namespace:
+    """Make a new flownet2-pytorch `args`, with lists for tuples: its datasets write into them."""
+    flags = {f: to_plain(s.value) for f, s in config.settings.items() if s.value is not REQUIRED}
+    return flownet2_args(flags, len(devices.gpus), on_cpu=devices.main.type == "cpu")
 
 
 def blamed(error: UserError, config: Config, slot: str) -> UserError:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from runner.components.registry import components
-from runner.components.signature import REQUIRED, Parameter, parameters_of, takes_old_args
+from runner.components.signature import REQUIRED, Parameter, parameters_of, takes_flownet2_args
 
 if TYPE_CHECKING:  # a bare --help must not import torch
     from runner.task import Task
@@ -59,7 +59,7 @@ class Slot:
             injected += tuple(task.facts)
         if self.kind == "dataset" and self.phase != "training":
             injected += tuple(getattr(factory, "training_only", ()))
-        if takes_old_args(factory):  # `args=None` may also be meant as a flag, and stays one
+        if takes_flownet2_args(factory):  # `args=None` may also be meant as a flag, and stays one
             is_required = parameters_of(factory)["args"].default is REQUIRED
             injected += ("is_cropped", *["args"] * is_required)
         return {

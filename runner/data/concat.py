@@ -8,7 +8,7 @@ from typing import Any
 from runner.errors import UserError
 
 
-class Mixture:
+class ConcatDataset:
     """Their samples one after another, which an epoch shuffles together.
 
     Args:
@@ -36,14 +36,14 @@ class Mixture:
 
 
 def members_of(training_set: Any) -> Mapping[str, Any]:
-    if isinstance(training_set, Mixture):
+    if isinstance(training_set, ConcatDataset):
         return training_set.members
     return {"training_dataset": training_set}
 
 
 def locate(training_set: Any, index: int) -> tuple[Any, int]:
     """The dataset that a sample comes from, and its index there."""
-    if not isinstance(training_set, Mixture):
+    if not isinstance(training_set, ConcatDataset):
         return training_set, index
     slot, own_index = training_set.locate(index)
     return training_set.members[slot], own_index

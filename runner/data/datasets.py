@@ -16,11 +16,11 @@ from runner.config.instantiate import blamed, build
 from runner.config.resolve import resolve
 from runner.config.slots import Slot
 from runner.console import notice, warn
-from runner.data.concat import Mixture, members_of
+from runner.data.concat import ConcatDataset, members_of
 from runner.errors import MissingData, UserError
 from runner.model.model_and_loss import needs_target
 from runner.runtime.devices import Devices
-from runner.runtime.seeding import preserved_randomness
+from runner.runtime.seeding import preserve_rng_state
 from runner.samples import Sample
 from runner.task import Task
 
@@ -94,8 +94,8 @@ def _note_overlaps(datasets: Mapping[str, Any]) -> None:
             notice(f"{name.capitalize()} has scenes that are trained on, which flatters its scores")
 
 
-def _mixed(members: dict[str, Any], config: Config) -> Mixture:
-    mixture = Mixture(members)
+def _mixed(members: dict[str, Any], config: Config) -> ConcatDataset:
+    mixture = ConcatDataset(members)
     if len(mixture) > MOST_SAMPLES:
         raise UserError(
             f"the training sets together are over the limit of {MOST_SAMPLES:,} samples"
@@ -186,7 +186,7 @@ def _describe(dataset: Any, config: Config, task: Task, slot: Slot, is_essential
     """Show the dataset's size and first sample. False if it is of no use to its phase."""
     chosen = config[slot.name]
     try:
-        with preserved_randomness():
+        with preserve_rng_state():
             sample = task.prepare(dataset[0], slot.phase)
         if not isinstance(sample, Sample):
             raise UserError("its prepare() must return a runner.Sample", parameter="task")

@@ -19,7 +19,7 @@ from runner.config.instantiate import blamed
 from runner.config.slots import Slot
 from runner.console import warn
 from runner.data.concat import members_of
-from runner.data.sampler import Batching, Picks
+from runner.data.sampler import BatchSampler, StepIndices
 from runner.data.workers import (
     NoSharedMemory,
     check_shared_memory,
@@ -30,12 +30,12 @@ from runner.data.workers import (
 )
 from runner.errors import UserError, reporting_out_of_memory
 from runner.runtime.devices import Devices, usable_cores
-from runner.runtime.seeding import preserved_randomness, seed_cpu
+from runner.runtime.seeding import preserve_rng_state, seed_cpu
 from runner.samples import Batch, map_tensors, stack_by_shape, tensors_in
 from runner.task import Task
 
 
-class Feed:
+class Loader:
     """One dataset's steps. Each is a list of batches: more than one if they are accumulated, or
     if the samples differ in shape."""
 
@@ -45,15 +45,15 @@ class Feed:
         options, phase = config.options, slot.phase
         self.dataset = dataset
         self.name = slot.data_name
-        self.batching = Batching.of(len(dataset), phase, options, devices)
+        self.sampler = BatchSampler.of(len(dataset), phase, options, devices)
         self._slot, self._config, self._task, self._device = slot, config, task, devices.main
-        self._fetcher = _Fetcher(dataset, task, phase, self.batching.per_call)
+        self._fetcher = _Fetcher(dataset, task, phase, self.sampler.per_call)
         self._plan = _Plan()
         self._pins_memory, self._processes = bool(devices.gpus), devices.world.local_size
         cores = max(usable_cores() // devices.world.local_size, 1)
         offer = optional_method(dataset, "batch_maker", 1) if phase == "training" else None
         self._make_batch = offer(devices.main) if offer else None
-        self._open_loader(min(options.number_workers, cores, self.batching.steps()))
+        self._open_loader(min(options.number_workers, cores, self.sampler.steps()))
 
     def _open_loader(self, workers: int) -> None:
         self._workers = workers
@@ -67,7 +67,7 @@ class Feed:
             num_workers=workers,
             worker_init_fn=partial(leave_signals_to_the_run, self._closed),
             multiprocessing_context=start_method() if workers else None,
-            persistent_workers=self.batching.trains and workers > 0,
+            persistent_workers=self.sampler.trains and workers > 0,
             pin_memory=self._pins_memory,
             generator=torch.Generator(),  # or starting the workers would draw from the global one
         )
@@ -77,10 +77,10 @@ class Feed:
     ) -> Iterator[list[Batch]]:
         """One pass on the device, without its first `skip` samples."""
         weights, seed = None, int(self._config.options.seed)
-        if self.batching.trains:
+        if self.sampler.trains:
             members = [*members_of(self.dataset).values()]
             weights = self._task.sampling_weights(members, feedback or {})
-        self._plan.picks = partial(self.batching.picks, seed, epoch, skip, weights)
+        self._plan.picks = partial(self.sampler.picks, seed, epoch, skip, weights)
         if self._make_batch:
             return map(self._made, self._plan)
         if self._device.type == "cuda":
@@ -98,7 +98,9 @@ class Feed:
         """The mean size of the values in the first, middle and last samples; empty if they fail."""
         size = len(self.dataset)
         try:
-            batches = self._checked(self._fetcher[Picks((n, 0) for n in (0, size // 2, size - 1))])
+            batches = self._checked(
+                self._fetcher[StepIndices((n, 0) for n in (0, size // 2, size - 1))]
+            )
         except Exception:  # training will come to that sample, and report it
             return []
         tensors = tensors_in([(batch.inputs, batch.target) for batch in batches])
@@ -106,19 +108,19 @@ class Feed:
 
     def example(self) -> Batch:
         """The first sample, alike in every process."""
-        (batch,) = self._checked(self._fetcher[Picks([(0, 0)])])
+        (batch,) = self._checked(self._fetcher[StepIndices([(0, 0)])])
         return batch
 
     def close(self) -> None:
         self._closed.value = True
         self._loader = None  # which ends its workers
 
-    def _made(self, picks: Picks) -> list[Batch]:
+    def _made(self, picks: StepIndices) -> list[Batch]:
         """By the dataset itself and on the device, so that no worker ever starts."""
         assert self._make_batch
         batches = []
-        for start in range(0, len(picks), self.batching.per_call):
-            indices, seeds = map(list, zip(*picks[start:][: self.batching.per_call], strict=True))
+        for start in range(0, len(picks), self.sampler.per_call):
+            indices, seeds = map(list, zip(*picks[start:][: self.sampler.per_call], strict=True))
             made = self._make_batch(indices, seeds)
             batches.append(Batch(made.inputs, made.target, made.extras, indices).to(self._device))
         return batches
@@ -180,11 +182,11 @@ def _prefetched(steps: Iterator[list[Batch]], device: torch.device) -> Iterator[
 class _Plan:
     """The sampler. It changes in place, since workers that persist keep their loader."""
 
-    picks: Callable[[], Iterator[Picks]]
+    picks: Callable[[], Iterator[StepIndices]]
     #: The steps that an earlier loader has given in this pass.
     done = 0
 
-    def __iter__(self) -> Iterator[Picks]:
+    def __iter__(self) -> Iterator[StepIndices]:
         return islice(self.picks(), self.done, None)
 
 
@@ -194,14 +196,14 @@ class _Fetcher(Dataset[Any]):
         #: How many workers on this machine may fill shared memory at once.
         self.sharing_workers = 1
 
-    def __getitem__(self, picks: Picks) -> list[Batch] | Exception:
+    def __getitem__(self, picks: StepIndices) -> list[Batch] | Exception:
         try:
             with reporting_out_of_memory("lower --batch_size or --number_workers"):
                 return self._fetch(picks)
         except (UserError, NoSharedMemory) as error:
             return error  # raised, it would leave a worker with a traceback in its message
 
-    def _fetch(self, picks: Picks) -> list[Batch]:
+    def _fetch(self, picks: StepIndices) -> list[Batch]:
         samples = []
         with nullcontext() if get_worker_info() else _as_in_a_worker():
             for index, seed in picks:
@@ -223,7 +225,7 @@ def _as_in_a_worker() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with preserved_randomness():
+        with preserve_rng_state():
             yield
     finally:
         torch.set_num_threads(threads)

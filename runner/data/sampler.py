@@ -12,14 +12,14 @@ from runner.runtime.devices import Devices
 from runner.runtime.distributed import World
 
 
-class Picks(list[tuple[int, int]]):
+class StepIndices(list[tuple[int, int]]):
     """One process's samples for one step: each one's index, and the seed of its random choices."""
 
     step_seed = 0
 
 
 @dataclass(frozen=True)
-class Batching:
+class BatchSampler:
     """How one phase goes through its dataset.
 
     Args:
@@ -37,7 +37,7 @@ class Batching:
     world: World
 
     @classmethod
-    def of(cls, size: int, phase: str, options: Options, devices: Devices) -> "Batching":
+    def of(cls, size: int, phase: str, options: Options, devices: Devices) -> "BatchSampler":
         per_device, calls, limit = {
             "training": (options.batch_size, options.accumulate, options.train_n_batches),
             "validation": (options.batch_size, 1, options.validation_n_batches),
@@ -63,7 +63,7 @@ class Batching:
 
     def picks(
         self, seed: int, epoch: int, skip: int, weights: np.ndarray | None = None
-    ) -> Iterator[Picks]:
+    ) -> Iterator[StepIndices]:
         """A sample's place and seed depend on neither the batch size nor the processes."""
         generator = np.random.default_rng([seed, epoch])
         order = generator.permutation(self.size) if self.trains else np.arange(self.size)
@@ -75,6 +75,6 @@ class Batching:
         for step in range(self.steps(skip)):
             start = skip + step * stride
             own = slice(start + self.world.rank, min(start + stride, self.samples), self.world.size)
-            picks = Picks(zip(order[own].tolist(), seeds[own].tolist(), strict=True))
+            picks = StepIndices(zip(order[own].tolist(), seeds[own].tolist(), strict=True))
             picks.step_seed = int(seeds[start])
             yield picks

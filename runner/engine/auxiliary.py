@@ -10,13 +10,13 @@ from torch import nn
 
 from runner.console import notice, warn
 from runner.errors import UserError
-from runner.model.parallel import Network
+from runner.model.parallel import ParallelModel
 from runner.samples import Batch
 from runner.strategy import Outputs
 
 
 @dataclass
-class Companions:
+class AuxiliaryModels:
     """Its `run` is that of `runner.Models`.
 
     Args:
@@ -25,7 +25,7 @@ class Companions:
         trained: By name, each module with the slot of its optimizer.
     """
 
-    networks: dict[str, Network]
+    networks: dict[str, ParallelModel]
     digests: dict[str, str] = field(default_factory=dict)
     trained: dict[str, tuple[nn.Module, str]] = field(default_factory=dict)
 

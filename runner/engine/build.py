@@ -12,24 +12,24 @@ from torch import nn
 from runner.callbacks.base import Callback
 from runner.checkpoint.io import Checkpoint
 from runner.checkpoint.model_files import defining_files
-from runner.checkpoint.run_dir import RunFolder
+from runner.checkpoint.run_dir import RunDir
 from runner.components.kinds import EVENTS
 from runner.config.config import Config
 from runner.config.instantiate import build, speaking_of
 from runner.config.strategy_slots import as_main_optimizer
 from runner.console import console, notice, warn
-from runner.data.loader import Feed
-from runner.engine.auxiliary import Companions
-from runner.engine.context import Parts
+from runner.data.loader import Loader
+from runner.engine.auxiliary import AuxiliaryModels
+from runner.engine.context import Context
 from runner.engine.metrics import build_metrics
 from runner.engine.plan import Plan
-from runner.engine.state import Progress
+from runner.engine.state import TrainerState
 from runner.engine.strategy_setup import set_up
 from runner.errors import UserError
 from runner.model.loading import build_model, freeze
 from runner.model.model_and_loss import ModelAndLoss, Precision, needs_target
-from runner.model.parallel import Network
-from runner.optim.optimizer import Optimizing, build_optimizer
+from runner.model.parallel import ParallelModel
+from runner.optim.optimizer import ScheduledOptimizer, build_optimizer
 from runner.optim.scheduler import Schedule
 from runner.optim.updater import Updater
 from runner.runtime.devices import Devices
@@ -38,60 +38,73 @@ from runner.samples import Batch
 from runner.task import Task
 
 
-def assemble(
+def build_context(
     plan: Plan,
-    progress: Progress,
+    state: TrainerState,
     devices: Devices,
     checkpoint: Checkpoint | None,
     part_weights: Sequence[tuple[str, Checkpoint]] = (),
-) -> Parts:
-    config, task = plan.stages[progress.stage].config, plan.tasks[progress.stage]
-    options, datasets = config.options, plan.datasets[progress.stage]
+) -> Context:
+    config, task = plan.stages[state.stage].config, plan.tasks[state.stage]
+    options, datasets = config.options, plan.datasets[state.stage]
     trains = "training" in datasets
     for warning in task.unused_options(tuple(datasets)):
         warn(warning)
     if "inference" in datasets and type(task).writer is Task.writer:
         warn(f"--task {config['task']} has no writer(), so it saves no predictions")
-    feeds = {
-        slot.data_name: Feed(datasets[slot.data_name], slot, config, task, devices)
+    loaders = {
+        slot.data_name: Loader(datasets[slot.data_name], slot, config, task, devices)
         for slot in config.slots_of_kind("dataset")
         if slot.data_name in datasets
     }
 
     saved = {}
     if options.predictions:
-        saved = {name: _saved(options.predictions, task, feed) for name, feed in feeds.items()}
-        network = Network(ModelAndLoss(nn.Identity(), None, task), devices, trains=False)
+        saved = {
+            name: _saved(options.predictions, task, loader) for name, loader in loaders.items()
+        }
+        parallel_model = ParallelModel(
+            ModelAndLoss(nn.Identity(), None, task), devices, trains=False
+        )
     else:
         with console.section("Building the model"):
             seed_everything(int(options.seed))  # so that first weights do not depend on the data
             model = build_model(config, devices, checkpoint, part_weights, trains)
-            network = on_devices(model, config, task, devices, trains)
-            batch_size = next(iter(feeds.values())).batching.per_step
+            parallel_model = on_devices(model, config, task, devices, trains)
+            batch_size = next(iter(loaders.values())).sampler.per_step
             precision = ", in fp16" * options.fp16
             precision += f", autocast to {options.amp}" * bool(options.amp)
             notice(f"Effective batch size {batch_size} on {devices}{precision}")
     if devices.world.rank:  # or every process would drop out the same units
         seed_everything(int(options.seed) + devices.world.rank)
 
-    scored = [feed for name, feed in feeds.items() if name.startswith("validation")]
+    scored = [loader for name, loader in loaders.items() if name.startswith("validation")]
     directions = score_directions(config, devices, scored)
     chosen = [slot.name for slot in config.slots_of_kind("callback") if config[slot.name]]
     callbacks = {slot: _build_callback(config, slot, devices) for slot in chosen}
-    folder = RunFolder(options.save, config["model"] or "", _role(config, list(datasets)))
-    companions = Companions({"model": network})
-    parts = Parts(
-        plan, config, task, devices, folder, feeds, network, companions, directions, callbacks
+    folder = RunDir(options.save, config["model"] or "", _role(config, list(datasets)))
+    auxiliary = AuxiliaryModels({"model": parallel_model})
+    context = Context(
+        plan,
+        config,
+        task,
+        devices,
+        folder,
+        loaders,
+        parallel_model,
+        auxiliary,
+        directions,
+        callbacks,
     )
     if not trains:
-        return replace(parts, saved_predictions=saved)
+        return replace(context, saved_predictions=saved)
     strategy = build(config, "strategy", devices) if config["strategy"] else None
-    set_up(strategy, parts)
-    parts = replace(parts, strategy=strategy, files=defining_files(config))
-    return replace(parts, updater=_build_updater(parts, progress))
+    set_up(strategy, context)
+    context = replace(context, strategy=strategy, files=defining_files(config))
+    return replace(context, updater=_build_updater(context, state))
 
 
-def score_directions(config: Config, devices: Devices, scored: Sequence[Feed]) -> dict[str, bool]:
+def score_directions(config: Config, devices: Devices, scored: Sequence[Loader]) -> dict[str, bool]:
     """For each metric that has a best checkpoint, whether higher is better."""
     directions = {
         name: metric.higher_is_better
@@ -107,59 +120,61 @@ def score_directions(config: Config, devices: Devices, scored: Sequence[Feed]) -
 
 def on_devices(
     model: nn.Module, config: Config, task: Task, devices: Devices, trains: bool
-) -> Network:
+) -> ParallelModel:
     options = config.options
     loss = None if options.inference else build(config, "loss", devices)
     module = ModelAndLoss(model, loss, task, _precision(config, devices))
-    network = Network(module, devices, trains, freeze(model, options) if trains else [])
+    parallel_model = ParallelModel(
+        module, devices, trains, freeze(model, options) if trains else []
+    )
     if options.compile and trains and callable(getattr(config.factories["strategy"], "set_up", 0)):
         warn(f"--compile is left out, since --strategy {config['strategy']} reaches into the model")
     elif options.compile:
         _compile(model, devices)
-    return network
+    return parallel_model
 
 
-def _saved(folder: Path, task: Task, feed: Feed) -> Callable[[Batch], Any]:
+def _saved(folder: Path, task: Task, loader: Loader) -> Callable[[Batch], Any]:
     try:
-        return task.saved_predictions(folder, feed.dataset)
+        return task.saved_predictions(folder, loader.dataset)
     except UserError as error:
         raise UserError(f"--predictions {folder}: {error}") from None
 
 
-def _build_updater(parts: Parts, progress: Progress) -> Updater:
-    config, optimizers = parts.config, {}
+def _build_updater(context: Context, state: TrainerState) -> Updater:
+    config, optimizers = context.config, {}
     with console.section("Building the optimizer"):
         for slot in (slot.name for slot in config.slots_of_kind("optimizer")):
-            parameters = parts.companions.parameters(slot)
+            parameters = context.auxiliary.parameters(slot)
             if slot == "optimizer":
-                parameters = parts.network.trained_parameters() | parameters
-                optimizers[slot] = _optimizing(parts, progress, config, {slot: slot}, parameters)
+                parameters = context.parallel_model.trained_parameters() | parameters
+                optimizers[slot] = _optimizing(context, state, config, {slot: slot}, parameters)
             elif parameters:
                 view, slots = as_main_optimizer(config, slot)
                 with speaking_of(slots):
-                    optimizers[slot] = _optimizing(parts, progress, view, slots, parameters)
-        return Updater(config, parts.network, optimizers, parts.devices)
+                    optimizers[slot] = _optimizing(context, state, view, slots, parameters)
+        return Updater(config, context.parallel_model, optimizers, context.devices)
 
 
 def _optimizing(
-    parts: Parts,
-    progress: Progress,
+    context: Context,
+    state: TrainerState,
     config: Config,
     slots: Mapping[str, str],
     parameters: Mapping[str, nn.Parameter],
-) -> Optimizing:
-    optimizer = build_optimizer(config, parts.network.module.model, parameters)
-    epochs, steps = parts.plan.schedule_length(progress)
-    per_epoch = parts.feeds["training"].batching.steps()
-    schedule = Schedule(config, optimizer, epochs, steps, per_epoch, parts.steers_upwards)
+) -> ScheduledOptimizer:
+    optimizer = build_optimizer(config, context.parallel_model.module.model, parameters)
+    epochs, steps = context.plan.schedule_length(state)
+    per_epoch = context.loaders["training"].sampler.steps()
+    schedule = Schedule(config, optimizer, epochs, steps, per_epoch, context.steers_upwards)
     follows_score = config.options.early_stop or schedule.unit == "metric"
-    if follows_score and not any(name.startswith("validation") for name in parts.feeds):
+    if follows_score and not any(name.startswith("validation") for name in context.loaders):
         flag = "early_stop" if config.options.early_stop else "scheduler"
         raise UserError(f"--{flag} {config[flag]} needs validation, and this run has none")
     scheduled = f", {config['scheduler']} by {schedule.unit}" if config["scheduler"] else ""
     whose = f"{slots['optimizer']}: " * (slots["optimizer"] != "optimizer")
     notice(f"{whose}{config['optimizer']}{scheduled}; {steps:,} step{'s' * (steps != 1)}")
-    return Optimizing(config, slots, parameters, optimizer, schedule)
+    return ScheduledOptimizer(config, slots, parameters, optimizer, schedule)
 
 
 def _build_callback(config: Config, slot: str, devices: Devices) -> Any:

@@ -15,7 +15,7 @@ from torch import nn
 
 from runner.callbacks.base import Callback
 from runner.checkpoint.io import FORMAT, Checkpoint, write_checkpoint
-from runner.checkpoint.run_dir import RunFolder, locked
+from runner.checkpoint.run_dir import RunDir, locked
 from runner.components.lookup import is_same_choice
 from runner.components.signature import parameters_of
 from runner.config.config import Config
@@ -24,72 +24,72 @@ from runner.config.stages import Stage, is_schedule_flag
 from runner.console import notice, warn
 from runner.data.concat import members_of
 from runner.data.datasets import labels_of
-from runner.engine.context import Parts
-from runner.engine.state import Progress, stage_is_over
+from runner.engine.context import Context
+from runner.engine.state import TrainerState, stage_is_over
 from runner.errors import RunStopped, UserError
-from runner.runtime.seeding import random_state, restore_random_state
+from runner.runtime.seeding import get_rng_state, set_rng_state
 from runner.storage.files import link, writing_to
 
 
-def snapshot(parts: Parts, progress: Progress, randomness: Sequence[Any]) -> dict[str, Any]:
+def snapshot(context: Context, state: TrainerState, randomness: Sequence[Any]) -> dict[str, Any]:
     """A checkpoint's contents. `randomness` is each process's random state."""
-    assert parts.updater
-    weights, published = parts.network.weights(), parts.published_weights()
-    loss, main = parts.network.module.loss, parts.main_score(progress) or "score"
-    worst = -math.inf if parts.higher_is_better else math.inf
+    assert context.updater
+    weights, published = context.parallel_model.weights(), context.published_weights()
+    loss, main = context.parallel_model.module.loss, context.main_score(state) or "score"
+    worst = -math.inf if context.higher_is_better else math.inf
     return {
         "runner_format": FORMAT,
         # flownet2-pytorch reads these four.
-        "arch": parts.config["model"],
-        "epoch": progress.epoch,
+        "arch": context.config["model"],
+        "epoch": state.epoch,
         "state_dict": weights | published,
-        f"best_{main}": progress.bests[main]["metrics"][main] if main in progress.bests else worst,
-        "config": parts.plan.stored[progress.stage],
-        "fallbacks": parts.config.fallbacks,
-        "sources": {k: v for s in parts.plan.stages for k, v in s.config.sources().items()},
-        "facts": dict(parts.config.facts),
-        "files": dict(parts.files),
-        "history": [entry for entry in progress.history if entry.get("steps") != 0],
-        "scores": progress.result(main),
+        f"best_{main}": state.bests[main]["metrics"][main] if main in state.bests else worst,
+        "config": context.plan.stored[state.stage],
+        "fallbacks": context.config.fallbacks,
+        "sources": {k: v for s in context.plan.stages for k, v in s.config.sources().items()},
+        "facts": dict(context.config.facts),
+        "files": dict(context.files),
+        "history": [entry for entry in state.history if entry.get("steps") != 0],
+        "scores": state.result(main),
         "training": {
-            "config": parts.plan.stored_run(),
-            "fallbacks": parts.plan.stages[0].config.fallbacks,
-            "progress": asdict(progress),
-            "samples_per_step": parts.feeds["training"].batching.per_step,
-            "data_fingerprint": parts.feeds["training"].fingerprint,
+            "config": context.plan.stored_run(),
+            "fallbacks": context.plan.stages[0].config.fallbacks,
+            "progress": asdict(state),
+            "samples_per_step": context.loaders["training"].sampler.per_step,
+            "data_fingerprint": context.loaders["training"].fingerprint,
             "unpublished": {name: weights[name] for name in published},
-            "updater": parts.updater.state_dict(),
+            "updater": context.updater.state_dict(),
             "loss": loss.state_dict() if isinstance(loss, nn.Module) else {},
-            "callbacks": {slot: each.state_dict() for slot, each in parts.stateful().items()},
-            "companions": parts.companions.state_dict(),
-            "stage_score": parts.stage_score,
-            "state_family": _family_of(parts),
+            "callbacks": {slot: each.state_dict() for slot, each in context.stateful().items()},
+            "companions": context.auxiliary.state_dict(),
+            "stage_score": context.stage_score,
+            "state_family": _family_of(context),
             "random": list(randomness),
         },
     }
 
 
 def save_state(
-    parts: Parts, progress: Progress, randomness: Sequence[Any], callbacks: Callback
+    context: Context, state: TrainerState, randomness: Sequence[Any], callbacks: Callback
 ) -> None:
-    state = [value for value in parts.network.weights().values() if torch.is_tensor(value)]
-    trained = parts.network.trained_parameters().values()
-    if any(t.isnan().any() for t in state) or not all(t.isfinite().all() for t in trained):
+    tensors = [v for v in context.parallel_model.weights().values() if torch.is_tensor(v)]
+    trained = context.parallel_model.trained_parameters().values()
+    if any(t.isnan().any() for t in tensors) or not all(t.isfinite().all() for t in trained):
         raise RunStopped(
-            f"the weights are not finite after step {progress.step}, so they were not saved; "
+            f"the weights are not finite after step {state.step}, so they were not saved; "
             "try a lower --optimizer_lr, or --gradient_clip"
         )
     callbacks.saving()
-    if parts.devices.world.leads and not parts.config.options.no_checkpoints:
-        write_checkpoint(parts.folder.latest, snapshot(parts, progress, randomness))
-        link_aliases(parts, progress)
+    if context.devices.world.is_main_process and not context.config.options.no_checkpoints:
+        write_checkpoint(context.folder.latest, snapshot(context, state, randomness))
+        link_aliases(context, state)
 
 
-def link_aliases(parts: Parts, progress: Progress) -> None:
+def link_aliases(context: Context, state: TrainerState) -> None:
     """Give the latest checkpoint its other names, and delete the epochs that are not kept."""
-    folder, keep = parts.folder, parts.config.options.keep_checkpoints
-    main = parts.main_score(progress)
-    for alias in _aliases(folder, parts.plan.stages, progress, main, parts.stage_score):
+    folder, keep = context.folder, context.config.options.keep_checkpoints
+    main = context.main_score(state)
+    for alias in _aliases(folder, context.plan.stages, state, main, context.stage_score):
         link(folder.latest, alias)
     if keep and keep != "all":
         with writing_to(folder.root):
@@ -98,13 +98,13 @@ def link_aliases(parts: Parts, progress: Progress) -> None:
 
 
 def repair_aliases(
-    folder: RunFolder, checkpoint: Checkpoint, stages: Sequence[Stage], progress: Progress
+    folder: RunDir, checkpoint: Checkpoint, stages: Sequence[Stage], state: TrainerState
 ) -> None:
     """Make the links that a finished run lacks if it was killed right after its last save."""
     if not (folder.latest.exists() and folder.latest.samefile(checkpoint.path)):
         return
     main, stage_score = checkpoint.scores.get("main"), checkpoint.training.get("stage_score")
-    for alias in _aliases(folder, stages, progress, main, stage_score):
+    for alias in _aliases(folder, stages, state, main, stage_score):
         if not (alias.exists() and filecmp.cmp(folder.latest, alias)):
             with locked(folder.root):
                 link(folder.latest, alias)
@@ -112,85 +112,85 @@ def repair_aliases(
 
 
 def _aliases(
-    folder: RunFolder,
+    folder: RunDir,
     stages: Sequence[Stage],
-    progress: Progress,
+    state: TrainerState,
     main_score: str | None,
     stage_score: str | None,
 ) -> Iterator[Path]:
     yield folder.latest_alias
-    for name, best in progress.bests.items():
-        if best["step"] == progress.step:
+    for name, best in state.bests.items():
+        if best["step"] == state.step:
             yield folder.best(None if name == main_score else name)
-    if (len(stages) > 1 or stage_score) and progress.stage_best == progress.step:
-        yield folder.best(f"stage{progress.stage + 1}")
-    ends_epoch = not progress.position or stage_is_over(stages, progress)
-    if stages[progress.stage].config.options.keep_checkpoints and progress.step and ends_epoch:
-        yield folder.of_epoch(progress.latest_epoch)
+    if (len(stages) > 1 or stage_score) and state.stage_best == state.step:
+        yield folder.best(f"stage{state.stage + 1}")
+    ends_epoch = not state.position or stage_is_over(stages, state)
+    if stages[state.stage].config.options.keep_checkpoints and state.step and ends_epoch:
+        yield folder.of_epoch(state.latest_epoch)
 
 
-def save_elsewhere(parts: Parts, progress: Progress) -> Path:
+def save_elsewhere(context: Context, state: TrainerState) -> Path:
     """Write the checkpoint into a new folder beside the run's, and return that folder."""
-    root = parts.folder.root.absolute()
+    root = context.folder.root.absolute()
     with writing_to(root.parent):
         root.parent.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=f"{root.name}-rescued-", dir=root.parent))
-    contents = snapshot(parts, progress, [random_state(parts.devices)])
-    write_checkpoint(folder / parts.folder.latest.name, contents)
+    contents = snapshot(context, state, [get_rng_state(context.devices)])
+    write_checkpoint(folder / context.folder.latest.name, contents)
     return folder
 
 
-def changed_flags(parts: Parts, checkpoint: Checkpoint, progress: Progress) -> list[str]:
+def changed_flags(context: Context, checkpoint: Checkpoint, state: TrainerState) -> list[str]:
     """Those whose values differ from the checkpoint's, with the class of each slot that is new."""
-    stored, earlier = parts.plan.stored[progress.stage], checkpoint.config
+    stored, earlier = context.plan.stored[state.stage], checkpoint.config
 
     def differs(flag: str, value: Any) -> bool:
-        if slot := parts.config.slots.get(flag):
+        if slot := context.config.slots.get(flag):
             return not is_same_choice(slot.kind, earlier.get(flag), value)
         return bool(earlier.get(flag, value) != value)
 
     return [flag for flag, value in stored.items() if flag not in STARTING and differs(flag, value)]
 
 
-def _family_of(parts: Parts) -> str | None:
-    family = getattr(parts.strategy, "state_family", None)
+def _family_of(context: Context) -> str | None:
+    family = getattr(context.strategy, "state_family", None)
     return family if isinstance(family, str) else None
 
 
 def restore_state(
-    parts: Parts, checkpoint: Checkpoint, progress: Progress, new_stage: bool = False
+    context: Context, checkpoint: Checkpoint, state: TrainerState, new_stage: bool = False
 ) -> None:
     """Put everything back as the checkpoint's run left it, but for what flags now change."""
-    assert parts.updater
-    changed, training = changed_flags(parts, checkpoint, progress), checkpoint.training
-    stage, rank = parts.plan.stages[progress.stage], parts.devices.world.rank
-    loss = parts.network.module.loss
-    rate = parts.config.settings.get("optimizer_lr")
+    assert context.updater
+    changed, training = changed_flags(context, checkpoint, state), checkpoint.training
+    stage, rank = context.plan.stages[state.stage], context.devices.world.rank
+    loss = context.parallel_model.module.loss
+    rate = context.config.settings.get("optimizer_lr")
     if any(map(is_schedule_flag, changed)) and rate and rate.source != str(checkpoint.path):
         changed.append("optimizer_lr")  # given with a new schedule, it is meant from now on
     try:
         if rank < len(training["random"]):  # there may be more processes than before
-            restore_random_state(training["random"][rank], parts.devices)
+            set_rng_state(training["random"][rank], context.devices)
         if "loss" not in changed and isinstance(loss, nn.Module):
             loss.load_state_dict(training["loss"])
-        for slot, state in training["callbacks"].items():
+        for slot, saved in training["callbacks"].items():
             family = training.get("state_family") if slot == "strategy" else None
-            if slot in parts.stateful() and (
-                slot not in changed or (family and family == _family_of(parts))
+            if slot in context.stateful() and (
+                slot not in changed or (family and family == _family_of(context))
             ):
-                parts.stateful()[slot].load_state_dict(copy.deepcopy(state))
-            elif family and any(state.values()):
+                context.stateful()[slot].load_state_dict(copy.deepcopy(saved))
+            elif family and any(saved.values()):
                 warn(f"the {family} of --strategy {checkpoint.config['strategy']} no longer hold")
-        parts.updater.load_state_dict(
+        context.updater.load_state_dict(
             training["updater"],
             changed,
             new_optimizer="optimizer" in changed or (new_stage and stage.sets_optimizer),
             new_schedule=new_stage and stage.sets_schedule,
-            anew=parts.companions.load_state_dict(training.get("companions", {})),
+            anew=context.auxiliary.load_state_dict(training.get("companions", {})),
         )
-        if training.get("stage_score") != parts.stage_score:  # earlier scores do not compare
-            progress.to_beat, progress.stale = math.inf, 0
-            for each in parts.updater.optimizers.values():
+        if training.get("stage_score") != context.stage_score:  # earlier scores do not compare
+            state.to_beat, state.stale = math.inf, 0
+            for each in context.updater.optimizers.values():
                 each.schedule.forget_scores()
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(
@@ -199,31 +199,34 @@ def restore_state(
         ) from None
 
 
-def note_data(parts: Parts, progress: Progress) -> None:
+def note_data(context: Context, state: TrainerState) -> None:
     """Start a new entry in the weights' history, unless the last is of the same data."""
-    stored, members = parts.plan.stored[progress.stage], members_of(parts.feeds["training"].dataset)
-    entry, *others = (_entry(slot, data, stored, parts.config) for slot, data in members.items())
+    stored, members = (
+        context.plan.stored[state.stage],
+        members_of(context.loaders["training"].dataset),
+    )
+    entry, *others = (_entry(slot, data, stored, context.config) for slot, data in members.items())
     entry |= {"mixed_with": others} if others else {}
     if covers := labels_of(members.values()):
         entry["covers"] = covers
     entry["steps"] = 0
-    if not (progress.step and progress.history and progress.history[-1] | {"steps": 0} == entry):
-        progress.history.append(entry)
+    if not (state.step and state.history and state.history[-1] | {"steps": 0} == entry):
+        state.history.append(entry)
 
 
-def warn_of_changed_data(parts: Parts, checkpoint: Checkpoint, progress: Progress) -> None:
+def warn_of_changed_data(context: Context, checkpoint: Checkpoint, state: TrainerState) -> None:
     """Warn if the same flags now give other training data than when the checkpoint was saved."""
-    feed, config = parts.feeds["training"], parts.config
-    for flag in changed_flags(parts, checkpoint, progress):
+    loader, config = context.loaders["training"], context.config
+    for flag in changed_flags(context, checkpoint, state):
         slot = config.slot_of(flag)
         if (slot and slot.base == "training_dataset") or flag in parameters_of(config.task_class):
             return  # the run has said which flags differ
     stored = checkpoint.training.get("data_fingerprint")
-    entry = progress.history[-1] if progress.history else {}
+    entry = state.history[-1] if state.history else {}
     samples = sum(each.get("samples", 0) for each in (entry, *entry.get("mixed_with", ())))
-    if samples and samples != len(feed.dataset):
-        change = f"it had {samples:,} samples and now has {len(feed.dataset):,}"
-    elif stored and feed.fingerprint and not _is_close(stored, feed.fingerprint):
+    if samples and samples != len(loader.dataset):
+        change = f"it had {samples:,} samples and now has {len(loader.dataset):,}"
+    elif stored and loader.fingerprint and not _is_close(stored, loader.fingerprint):
         change = "its samples differ"
     else:
         return

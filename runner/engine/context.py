@@ -5,14 +5,14 @@ from typing import Any
 import torch
 
 from runner.callbacks.base import broadcast_to
-from runner.checkpoint.run_dir import RunFolder
+from runner.checkpoint.run_dir import RunDir
 from runner.components.signature import optional_method
 from runner.config.config import Config
-from runner.data.loader import Feed
-from runner.engine.auxiliary import Companions
+from runner.data.loader import Loader
+from runner.engine.auxiliary import AuxiliaryModels
 from runner.engine.plan import Plan
-from runner.engine.state import Progress
-from runner.model.parallel import Network
+from runner.engine.state import TrainerState
+from runner.model.parallel import ParallelModel
 from runner.optim.updater import Updater
 from runner.runtime.devices import Devices
 from runner.samples import Batch
@@ -21,7 +21,7 @@ from runner.task import Task
 
 
 @dataclass(frozen=True)
-class Parts:
+class Context:
     """A stage's objects.
 
     Args:
@@ -38,10 +38,10 @@ class Parts:
     config: Config
     task: Task
     devices: Devices
-    folder: RunFolder
-    feeds: Mapping[str, Feed]
-    network: Network
-    companions: Companions
+    folder: RunDir
+    loaders: Mapping[str, Loader]
+    parallel_model: ParallelModel
+    auxiliary: AuxiliaryModels
     directions: Mapping[str, bool]
     callbacks: Mapping[str, Any]
     updater: Updater | None = None
@@ -68,14 +68,14 @@ class Parts:
         """Scores compete only while this stays the same, as a pruned model's sparsity does."""
         return (optional_method(self.strategy, "best_among", 0) or (lambda: None))()
 
-    def main_score(self, progress: Progress) -> str | None:
+    def main_score(self, state: TrainerState) -> str | None:
         """The first metric's name, or else the loss's label once that is known."""
-        return next(iter(self.directions or progress.bests), None)
+        return next(iter(self.directions or state.bests), None)
 
-    def result(self, progress: Progress) -> dict[str, Any]:
+    def result(self, state: TrainerState) -> dict[str, Any]:
         """What result.json holds."""
         direction = {"higher_is_better": self.higher_is_better}
-        return progress.result(self.main_score(progress)) | direction
+        return state.result(self.main_score(state)) | direction
 
     def stateful(self) -> dict[str, Any]:
         """The callbacks and the strategy that have something to resume, by slot."""
@@ -87,12 +87,12 @@ class Parts:
         for callback in self.callbacks.values():
             weights |= getattr(callback, "published_weights", dict)()
         if publish := optional_method(self.strategy, "publish", 1):
-            weights |= publish(self.network.weights() | weights)
+            weights |= publish(self.parallel_model.weights() | weights)
         return weights
 
     def close(self) -> None:
-        for feed in self.feeds.values():
-            feed.close()
+        for loader in self.loaders.values():
+            loader.close()
         broadcast_to(self.callbacks.values()).close()
 
     def free_memory(self) -> None:
@@ -100,10 +100,10 @@ class Parts:
         assert self.updater
         for each in self.updater.optimizers.values():
             each.optimizer.state.clear()
-        self.companions.networks.clear()
+        self.auxiliary.networks.clear()
         for parameter in [
-            *self.network.module.parameters(),
-            *self.network.trained_parameters().values(),
+            *self.parallel_model.module.parameters(),
+            *self.parallel_model.trained_parameters().values(),
         ]:
             parameter.grad = None
             parameter.data = parameter.new_empty(0)

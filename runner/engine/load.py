@@ -13,12 +13,12 @@ from runner.config.instantiate import build_task
 from runner.config.options import DEVICE_CHOICE, PLUGIN_FLAGS, WEIGHT_SOURCES
 from runner.console import notice
 from runner.engine.build import on_devices
-from runner.engine.resume import Origin, configure
+from runner.engine.resume import ResumePoint, find_resume_point
 from runner.errors import UserError, reporting_out_of_memory
-from runner.model.loading import build_model, digest_of, facts_in
+from runner.model.loading import build_model, facts_in, weights_sha256
 from runner.runtime.devices import choose_devices, set_determinism
 from runner.runtime.distributed import World
-from runner.runtime.seeding import preserved_randomness, seed_everything
+from runner.runtime.seeding import preserve_rng_state, seed_everything
 from runner.samples import Batch, map_tensors, tensors_in
 
 #: Besides the model's own flags and some of the task's, what says which model is meant.
@@ -39,26 +39,26 @@ class Predictor:
     """
 
     def __init__(self, layers: Sequence[Layer]) -> None:
-        origin = configure(layers, World())
-        if not (origin.checkpoint or origin.part_weights):
-            origin = _published(origin, layers)
-        config, options = origin.config, origin.config.options
+        start = find_resume_point(layers, World())
+        if not (start.checkpoint or start.part_weights):
+            start = _published(start, layers)
+        config, options = start.config, start.config.options
         refuse_other_flags(config, layers, (*MODEL_FLAGS, *_HARDWARE_FLAGS))
         devices = choose_devices(options, World())
         if options.deterministic:
             set_determinism(True)
         self.task = build_task(config)
-        with preserved_randomness():
+        with preserve_rng_state():
             seed_everything(int(options.seed))
-            self.model = build_model(config, devices, origin.checkpoint, origin.part_weights, False)
+            self.model = build_model(config, devices, start.checkpoint, start.part_weights, False)
         flags = (*_deciding_flags(config), "fp16", "amp")
         self.settings: dict[str, Any] = {flag: to_plain(config[flag]) for flag in flags}
-        self.facts = facts_in(origin.checkpoint, config)
-        self.weights_file: Path | None = origin.checkpoint.path if origin.checkpoint else None
-        self.weights_sha256 = digest_of(self.model)
+        self.facts = facts_in(start.checkpoint, config)
+        self.weights_file: Path | None = start.checkpoint.path if start.checkpoint else None
+        self.weights_sha256 = weights_sha256(self.model)
         self.device = devices.main
-        self._network = on_devices(self.model, config, self.task, devices, trains=False)
-        self._network.module.eval()
+        self._parallel_model = on_devices(self.model, config, self.task, devices, trains=False)
+        self._parallel_model.module.eval()
         notice(f"Running on {devices}")
 
     def __call__(self, inputs: Any) -> Any:
@@ -66,7 +66,7 @@ class Predictor:
             raise UserError(f"a predictor takes a batch of tensors, not {type(inputs).__name__}")
         batch = Batch(inputs, None, {}, [*range(len(tensors[0]))]).to(self.device)
         with torch.no_grad(), reporting_out_of_memory("use smaller inputs"):
-            return map_tensors(torch.Tensor.cpu, self._network(batch)[1])
+            return map_tensors(torch.Tensor.cpu, self._parallel_model(batch)[1])
 
 
 def _deciding_flags(config: Config) -> list[str]:
@@ -84,15 +84,17 @@ def refuse_other_flags(config: Config, layers: Sequence[Layer], wanted: Sequence
             raise UserError(f"--{flag}: it is a flag of runs, and has no effect here")
 
 
-def _published(origin: Origin, layers: Sequence[Layer]) -> Origin:
-    config = origin.config
+def _published(start: ResumePoint, layers: Sequence[Layer]) -> ResumePoint:
+    config = start.config
     if not offered_for(config):
-        return origin
+        return start
     needed = chosen_weights(config)[1].settings
     for flag in config.slot_settings("model"):
         if (
             config.settings[flag].source != DEFAULT
             and needed.get(flag, config[flag]) != config[flag]
         ):
-            return origin  # they are for another architecture
-    return configure([Layer("no weights being named", {"pretrained": True}), *layers], World())
+            return start  # they are for another architecture
+    return find_resume_point(
+        [Layer("no weights being named", {"pretrained": True}), *layers], World()
+    )

@@ -19,7 +19,7 @@ class Row(NamedTuple):
     indices: list[int]
 
 
-class Window:
+class Meter:
     def __init__(self) -> None:
         self._rows: list[Row] = []
         self._start = time.perf_counter()

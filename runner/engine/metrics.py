@@ -14,11 +14,11 @@ from runner.runtime.devices import Devices
 from runner.samples import Batch
 
 
-def build_metrics(config: Config, devices: Devices) -> dict[str, "Adapted"]:
-    return {name: Adapted(name, config, devices) for name in config.metrics}
+def build_metrics(config: Config, devices: Devices) -> dict[str, "MetricAdapter"]:
+    return {name: MetricAdapter(name, config, devices) for name in config.metrics}
 
 
-class Adapted:
+class MetricAdapter:
     def __init__(self, name: str, config: Config, devices: Devices) -> None:
         factory = config.metrics[name]
         parameters = parameters_of(factory)
@@ -60,6 +60,7 @@ class Adapted:
 
     def pictures(self) -> dict[str, np.ndarray]:
         draw = getattr(self._metric, "draw_pictures", None)
+        draw = draw or getattr(self._metric, "draw_images", None)
         return draw() if draw else {}
 
     def feedback(self) -> dict[str, Any]:

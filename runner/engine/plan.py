@@ -12,8 +12,8 @@ from runner.config.options import TrainingOptions
 from runner.config.stages import Stage, stored_run
 from runner.console import console, notice, warn
 from runner.data.datasets import build_datasets, wanted_slots
-from runner.data.sampler import Batching
-from runner.engine.state import Progress, foresee
+from runner.data.sampler import BatchSampler
+from runner.engine.state import TrainerState, projected_end
 from runner.errors import UserError
 from runner.model.loading import facts_in
 from runner.runtime.devices import Devices
@@ -37,12 +37,12 @@ class Plan:
     stored: Sequence[dict[str, Any]]
     tasks: Mapping[int, Task]
     datasets: Mapping[int, Mapping[str, Any]]
-    batchings: Mapping[int, Batching]
+    samplers: Mapping[int, BatchSampler]
     resume_command: str
 
     def stored_run(self) -> dict[str, Any]:
         """What config.yaml holds. A run that does not train has no use for stages."""
-        if self.batchings:
+        if self.samplers:
             return stored_run(self.stages, self.stored)
         return self.stored[min(self.datasets)]
 
@@ -50,16 +50,16 @@ class Plan:
         for stored in self.stored:
             stored[flag] = value
 
-    def foresee(self, progress: Progress, last: int = -1) -> Progress:
-        return foresee(self.stages, self.batchings, progress, last % len(self.stages))
+    def projected_end(self, state: TrainerState, last: int = -1) -> TrainerState:
+        return projected_end(self.stages, self.samplers, state, last % len(self.stages))
 
-    def schedule_length(self, progress: Progress) -> tuple[int, int]:
+    def schedule_length(self, state: TrainerState) -> tuple[int, int]:
         """The epochs and steps from the schedule's start to the next stage that sets its own."""
-        last = progress.stage
+        last = state.stage
         while last + 1 < len(self.stages) and not self.stages[last + 1].sets_schedule:
             last += 1
-        end = foresee(self.stages, self.batchings, progress, last)
-        return end.latest_epoch - progress.schedule_start[0], end.step - progress.schedule_start[1]
+        end = projected_end(self.stages, self.samplers, state, last)
+        return end.latest_epoch - state.schedule_start[0], end.step - state.schedule_start[1]
 
 
 def make_plan(
@@ -73,7 +73,7 @@ def make_plan(
     are_fixed = (
         bool(checkpoint and checkpoint.is_resumed) or not stages[first].config.options.trains
     )
-    stages, tasks, datasets, batchings = list(stages), {}, {}, {}
+    stages, tasks, datasets, samplers = list(stages), {}, {}, {}
     for index in range(first, len(stages) if stages[first].config.options.trains else first + 1):
         stage, options = stages[index], stages[index].config.options
         title = f" of stage {index + 1}" if len(stages) > 1 else ""
@@ -89,7 +89,7 @@ def make_plan(
         stages[index] = replace(stage, config=config)
         if "training" in datasets[index]:
             size = len(datasets[index]["training"])
-            batchings[index] = Batching.of(size, "training", options, devices)
+            samplers[index] = BatchSampler.of(size, "training", options, devices)
         elif options.trains and (stage.length or options.profile):
             raise UserError(f"--training_dataset: there is no data for the training{title}")
         elif options.trains and (flags := _training_flags(config)):
@@ -105,7 +105,7 @@ def make_plan(
         )
         for index, stage in enumerate(stages)
     ]
-    return Plan(stages, stored, tasks, datasets, batchings, resume_command)
+    return Plan(stages, stored, tasks, datasets, samplers, resume_command)
 
 
 def _training_flags(config: Config) -> list[str]:

@@ -9,7 +9,7 @@ from itertools import count
 from torch import profiler
 
 from runner.console import console, notice
-from runner.engine.context import Parts
+from runner.engine.context import Context
 from runner.engine.step import take_step
 from runner.storage.files import writing_to
 
@@ -18,9 +18,9 @@ _TIMED_STEPS = 8
 _TRACED_STEPS = 2
 
 
-def profile(parts: Parts) -> None:
-    feed = parts.feeds["training"]
-    steps = (batches for epoch in count(1) for batches in feed.steps(epoch))
+def profile(context: Context) -> None:
+    loader = context.loaders["training"]
+    steps = (batches for epoch in count(1) for batches in loader.steps(epoch))
     numbers = count(1)
     seconds: dict[str, float] = defaultdict(float)
 
@@ -29,7 +29,7 @@ def profile(parts: Parts) -> None:
         start = time.perf_counter()
         with profiler.record_function(name):
             yield
-            parts.devices.synchronize()  # or a GPU's work would be counted where it is next awaited
+            context.devices.synchronize()  # or GPU time is counted in a later phase
         seconds[name] += time.perf_counter() - start
 
     def take_steps(number: int) -> None:
@@ -37,10 +37,10 @@ def profile(parts: Parts) -> None:
             with timer("loading"):
                 batches = next(steps)
             with timer("step"):
-                take_step(parts, batches, next(numbers), timer=timer)
+                take_step(context, batches, next(numbers), timer=timer)
 
-    parts.network.train()
-    parts.companions.set_training(True)
+    context.parallel_model.train()
+    context.auxiliary.set_training(True)
     take_steps(_WARM_UP_STEPS)
     seconds.clear()
     take_steps(_TIMED_STEPS)  # without the tracer, which slows small operations down
@@ -50,13 +50,13 @@ def profile(parts: Parts) -> None:
         for name in ("loading", "forward", "backward", "update"):
             mean = 1000 * seconds[name] / _TIMED_STEPS
             notice(f"{name:<9}{mean:10.1f} ms{seconds[name] / total:6.0%}")
-        rate = feed.batching.per_step * _TIMED_STEPS / total
+        rate = loader.sampler.per_step * _TIMED_STEPS / total
         notice(f"{'total':<9}{1000 * total / _TIMED_STEPS:10.1f} ms, {rate:.1f} samples a second")
 
     with profiler.profile(acc_events=True) as tracer:
         take_steps(_TRACED_STEPS)
-    if parts.devices.world.leads:
-        trace = parts.folder.records / "trace.json"
+    if context.devices.world.is_main_process:
+        trace = context.folder.records / "trace.json"
         with writing_to(trace):
             tracer.export_chrome_trace(str(trace))
         notice(f"{trace} traces {_TRACED_STEPS} more steps; Perfetto or chrome://tracing opens it")

@@ -24,14 +24,14 @@ from runner.config.options import Options
 from runner.config.resolve import STAGES, load_plugins, resolve_options, upload_in
 from runner.config.stages import Stage, resolve_stages
 from runner.console import notice, warn
-from runner.engine.state import Progress, how_to_go_on, run_is_over
+from runner.engine.state import TrainerState, how_to_go_on, run_is_over
 from runner.errors import UnknownComponent, UserError
 from runner.runtime.distributed import World
 from runner.storage.remote import Remote
 
 
 @dataclass(frozen=True)
-class Origin:
+class ResumePoint:
     """A run's start.
 
     Args:
@@ -41,7 +41,7 @@ class Origin:
     """
 
     stages: Sequence[Stage]
-    progress: Progress
+    state: TrainerState
     checkpoint: Checkpoint | None = None
     part_weights: Sequence[tuple[str, Checkpoint]] = ()
     has_finished: bool = False
@@ -49,21 +49,21 @@ class Origin:
 
     @property
     def config(self) -> Config:
-        return self.stages[self.progress.stage].config
+        return self.stages[self.state.stage].config
 
 
-def configure(given: Sequence[Layer], world: World) -> Origin:
+def find_resume_point(given: Sequence[Layer], world: World) -> ResumePoint:
     """Resolve the user's flags on top of config files, and those on top of a checkpoint."""
     users = with_config_files(given)
     layers = _without_first_weights(users)
     names = resolve_options(layers).config
     defaults = [Layer("the configs' names", {"save": default_folder(names)})] if names else []
     options = resolve_options([*defaults, *layers])
-    if world.leads:
+    if world.is_main_process:
         for folder in (options.save, options.resume, options.weights):
             if isinstance(folder, Path):
                 undo_interrupted_move(folder)
-    world.wait_for_all()
+    world.barrier()
     if _restores_upload(options, layers, world):
         users = [*users, Layer(str(options.resume), {"resume": True})]
         layers, options = _without_first_weights(users), replace(options, resume=True)
@@ -82,16 +82,16 @@ def configure(given: Sequence[Layer], world: World) -> Origin:
         layers = [*defaults, *inherited_layers(checkpoint, options, layers), *layers]
         if not _sets(layers, "model"):
             raise UserError(f"{checkpoint}: its architecture is unknown; name it with --model")
-        origin = _origin(layers, checkpoint, world)
+        start = _origin(layers, checkpoint, world)
     except UnknownComponent as error:
         raise needing_imports(str(checkpoint), checkpoint.config, given) or error from None
     if options.profile or not (options.trains and flag == "resume"):
-        return origin
-    if origin.progress.owes_validation or not run_is_over(origin.stages, origin.progress):
+        return start
+    if start.state.owes_validation or not run_is_over(start.stages, start.state):
         if not checkpoint.training:
             warn(f"{path} holds no training state, so the optimizer and its schedule start anew")
-        return origin
-    return _finished(origin, layers, path)
+        return start
+    return _finished(start, layers, path)
 
 
 def _restores_upload(options: Options, layers: Sequence[Layer], world: World) -> bool:
@@ -153,7 +153,7 @@ def _is_saved_beside(checkpoint: Checkpoint, options: Options) -> bool:
     return options.trains and checkpoint.is_resumed and holds_training_run(checkpoint.path.parent)
 
 
-def _start_again(layers: Sequence[Layer], options: Options, world: World) -> Origin:
+def _start_again(layers: Sequence[Layer], options: Options, world: World) -> ResumePoint:
     """`--resume` found no checkpoint: the run was killed before its first, or has yet to start."""
     folder = options.resume if isinstance(options.resume, Path) else options.save
     recorded = folder / "config.yaml"
@@ -167,25 +167,25 @@ def _start_again(layers: Sequence[Layer], options: Options, world: World) -> Ori
     if stored.get("resume"):  # it had itself started from another run's checkpoint
         above.append(Layer(str(recorded), {"resume": stored["resume"]}))
     try:
-        return configure([below.without(lambda flag: flag == "plugin"), *above], world)
+        return find_resume_point([below.without(lambda flag: flag == "plugin"), *above], world)
     except UnknownComponent as error:
         raise needing_imports(f"--resume {folder}", stored, layers) or error from None
 
 
-def _finished(origin: Origin, layers: Sequence[Layer], path: Path) -> Origin:
-    config = origin.config
+def _finished(start: ResumePoint, layers: Sequence[Layer], path: Path) -> ResumePoint:
+    config = start.config
     is_idle = config.options.skip_validation or config["validation_dataset"] is None
     notice(
-        f"{path} has finished, at epoch {origin.progress.latest_epoch}"
+        f"{path} has finished, at epoch {start.state.latest_epoch}"
         f"{'' if is_idle else ', so it is only validated'}. "
-        f"To go on, {how_to_go_on(origin.stages, origin.progress)}; or start anew with --weights."
+        f"To go on, {how_to_go_on(start.stages, start.state)}; or start anew with --weights."
     )
     scoring = {"skip_training": True, "seed": config["seed"]}
     stages = resolve_stages([*layers, Layer(str(path), scoring)])
-    return replace(origin, stages=stages, has_finished=True, is_idle=is_idle)
+    return replace(start, stages=stages, has_finished=True, is_idle=is_idle)
 
 
-def _origin(layers: Sequence[Layer], checkpoint: Checkpoint | None, world: World) -> Origin:
+def _origin(layers: Sequence[Layer], checkpoint: Checkpoint | None, world: World) -> ResumePoint:
     options = resolve_options(layers)
     resumed = checkpoint if checkpoint and checkpoint.is_resumed and options.trains else None
     if options.seed == "random":
@@ -195,7 +195,7 @@ def _origin(layers: Sequence[Layer], checkpoint: Checkpoint | None, world: World
     if resumed:
         if resumed.config.get("plugin") and not options.plugin:
             raise UnknownComponent(f"{resumed}: its run used --plugin")
-        return Origin(stages, _stored_progress(resumed, stages), resumed)
+        return ResumePoint(stages, _stored_progress(resumed, stages), resumed)
 
     if options.is_pretrained and not checkpoint:
         name, weights = chosen_weights(stages[0].config)
@@ -206,15 +206,15 @@ def _origin(layers: Sequence[Layer], checkpoint: Checkpoint | None, world: World
     first, last = options.start_epoch, options.total_epochs
     if options.trains and first > last:
         raise UserError(f"--start_epoch {first} is past --total_epochs {last}")
-    progress = Progress.after_epoch(_epochs_done(checkpoint, stages[0].config))
-    progress.stage = 0 if options.trains else len(stages) - 1
+    state = TrainerState.after_epoch(_epochs_done(checkpoint, stages[0].config))
+    state.stage = 0 if options.trains else len(stages) - 1
     # A run that is resumed, if only to be scored, has its parts in its checkpoint.
     has_parts = checkpoint and checkpoint.flag == "resume"
-    parts = [] if has_parts else [_read_part(text) for text in options.part_weights]
-    for part, source in [*([("", checkpoint)] if checkpoint else []), *parts]:
+    context = [] if has_parts else [_read_part(text) for text in options.part_weights]
+    for part, source in [*([("", checkpoint)] if checkpoint else []), *context]:
         history = history_of(source, stages[0].config)
-        progress.history += [entry | ({"part": part} if part else {}) for entry in history]
-    return Origin(stages, progress, checkpoint, parts)
+        state.history += [entry | ({"part": part} if part else {}) for entry in history]
+    return ResumePoint(stages, state, checkpoint, context)
 
 
 def _read_part(specification: str) -> tuple[str, Checkpoint]:
@@ -225,16 +225,16 @@ def _read_part(specification: str) -> tuple[str, Checkpoint]:
     return part, read_checkpoint(found, "part_weights")
 
 
-def _stored_progress(checkpoint: Checkpoint, stages: Sequence[Stage]) -> Progress:
+def _stored_progress(checkpoint: Checkpoint, stages: Sequence[Stage]) -> TrainerState:
     try:
-        progress = Progress(**checkpoint.training["progress"])
+        state = TrainerState(**checkpoint.training["progress"])
     except (KeyError, TypeError):
         raise UserError(f"{checkpoint}: its stored progress is damaged; try --weights") from None
-    progress.stage = min(progress.stage, len(stages) - 1)
+    state.stage = min(state.stage, len(stages) - 1)
     start = stages[0].config.settings["start_epoch"]
     if start.source != DEFAULT and start.value != checkpoint.config.get("start_epoch"):
-        progress.epoch, progress.position = start.value - 1, 0
-    return progress
+        state.epoch, state.position = start.value - 1, 0
+    return state
 
 
 def _epochs_done(checkpoint: Checkpoint | None, config: Config) -> int:

@@ -14,15 +14,15 @@ from runner.callbacks.screen import format_scores, show_arguments
 from runner.checkpoint.download import refuse_if_further
 from runner.checkpoint.io import Checkpoint, as_checkpoint
 from runner.checkpoint.restore_config import as_command, importing_flags
-from runner.checkpoint.run_dir import RunFolder, locked
-from runner.checkpoint.upload import Mirror, upload_target
+from runner.checkpoint.run_dir import RunDir, locked
+from runner.checkpoint.upload import Uploader, upload_target
 from runner.components.discovery import plugins
 from runner.components.text import to_text
 from runner.config.config import Layer
 from runner.config.resolve import upload_in
 from runner.config.stages import Stage
 from runner.console import console, notice, warn
-from runner.engine.build import assemble
+from runner.engine.build import build_context
 from runner.engine.checkpointer import (
     changed_flags,
     note_data,
@@ -31,18 +31,18 @@ from runner.engine.checkpointer import (
     snapshot,
     warn_of_changed_data,
 )
-from runner.engine.context import Parts
-from runner.engine.evaluator import Scorer, output_folders
+from runner.engine.context import Context
+from runner.engine.evaluator import Evaluator, output_folders
 from runner.engine.plan import make_plan
-from runner.engine.prepare_run_dir import forget_other_bests, take_over
+from runner.engine.prepare_run_dir import forget_other_bests, prepare_run_dir
 from runner.engine.profiler import profile
-from runner.engine.resume import Origin, configure
-from runner.engine.state import Progress, run_is_over
+from runner.engine.resume import ResumePoint, find_resume_point
+from runner.engine.state import TrainerState, run_is_over
 from runner.engine.trainer import Trainer
-from runner.errors import UserError, reporting_out_of_memory, some_names
+from runner.errors import UserError, format_names, reporting_out_of_memory
 from runner.runtime.devices import choose_devices, set_determinism
-from runner.runtime.distributed import World, joined_world
-from runner.runtime.seeding import random_state, restore_random_state
+from runner.runtime.distributed import World, process_group
+from runner.runtime.seeding import get_rng_state, set_rng_state
 from runner.runtime.signals import StopRequest, deferred_signals
 from runner.samples import map_tensors
 
@@ -77,71 +77,71 @@ class Result:
 def run(layers: Sequence[Layer], watchers: Sequence[Callback] = ()) -> Result:
     """`watchers` get the events that the records get, and are no part of the run's config."""
     advice = "lower --batch_size (--accumulate makes up for it) or --inference_batch_size"
-    with joined_world() as world, reporting_out_of_memory(advice):
+    with process_group() as world, reporting_out_of_memory(advice):
         return _run(layers, world, watchers)
 
 
 def _run(layers: Sequence[Layer], world: World, watchers: Sequence[Callback]) -> Result:
     with ExitStack() as cleanup:
-        origin = configure(layers, world)
+        start = find_resume_point(layers, world)
         _say_plugins()
-        progress, options = origin.progress, origin.config.options
-        url = upload_in(origin.config.layers)
-        remote = upload_target(url, options.save) if url and world.leads else None
+        state, options = start.state, start.config.options
+        url = upload_in(start.config.layers)
+        remote = upload_target(url, options.save) if url and world.is_main_process else None
         if remote and (options.resume or not options.trains):
             refuse_if_further(remote, options.save)
-        if origin.has_finished and origin.checkpoint and world.leads:
-            folder = RunFolder(options.save, origin.config["model"], "training")
-            repair_aliases(folder, origin.checkpoint, origin.stages, progress)
-        if origin.is_idle:
-            folder = RunFolder(options.save, origin.config["model"], "training")
+        if start.has_finished and start.checkpoint and world.is_main_process:
+            folder = RunDir(options.save, start.config["model"], "training")
+            repair_aliases(folder, start.checkpoint, start.stages, state)
+        if start.is_idle:
+            folder = RunDir(options.save, start.config["model"], "training")
             if remote:
                 cleanup.enter_context(locked(options.save))
-                Mirror(remote, folder).close()
-            return result_of(progress, next(iter(progress.bests), None), folder, [])
+                Uploader(remote, folder).close()
+            return result_of(state, next(iter(state.bests), None), folder, [])
         setproctitle(str(options.save))
-        if world.leads:
+        if world.is_main_process:
             cleanup.enter_context(locked(options.save))
-        parts = _set_up(origin, world)
-        cleanup.callback(lambda: parts.close())  # whichever stage's they are by then
-        recorders = [*take_over(parts, origin), *watchers]
-        recorders += [Mirror(remote, parts.folder)] if remote else []  # last, to find all closed
+        context = _set_up(start, world)
+        cleanup.callback(lambda: context.close())  # whichever stage's they are by then
+        recorders = [*prepare_run_dir(context, start), *watchers]
+        recorders += (
+            [Uploader(remote, context.folder)] if remote else []
+        )  # last, to find all closed
         cleanup.callback(broadcast_to(recorders).close)
-        del origin  # its checkpoint can be gigabytes
+        del start  # its checkpoint can be gigabytes
 
         if options.profile:
             set_determinism(options.deterministic)
-            profile(parts)
+            profile(context)
         else:
             with deferred_signals() as stop:
-                _run_stage(parts, progress, recorders, stop)
-                while parts.updater and not run_is_over(parts.plan.stages, progress):
-                    parts = _next_stage(parts, progress)
-                    _run_stage(parts, progress, recorders, stop)
-        return _conclude(parts, progress)
+                _run_stage(context, state, recorders, stop)
+                while context.updater and not run_is_over(context.plan.stages, state):
+                    context = _next_stage(context, state)
+                    _run_stage(context, state, recorders, stop)
+        return _conclude(context, state)
 
 
-def _set_up(origin: Origin, world: World) -> Parts:
-    config, progress, checkpoint = origin.config, origin.progress, origin.checkpoint
+def _set_up(start: ResumePoint, world: World) -> Context:
+    config, state, checkpoint = start.config, start.state, start.checkpoint
     devices = choose_devices(config.options, world)
-    plan = make_plan(
-        origin.stages, progress.stage, devices, checkpoint, _resume_command(origin, world)
-    )
-    show_arguments(plan.stages[progress.stage].config, tuple(plan.datasets[progress.stage]))
-    parts = assemble(plan, progress, devices, checkpoint, origin.part_weights)
-    _warn_of_dropped_settings(origin.stages)
-    if parts.updater:
-        _rehearse_later_stages(parts, progress)
+    plan = make_plan(start.stages, state.stage, devices, checkpoint, _resume_command(start, world))
+    show_arguments(plan.stages[state.stage].config, tuple(plan.datasets[state.stage]))
+    context = build_context(plan, state, devices, checkpoint, start.part_weights)
+    _warn_of_dropped_settings(start.stages)
+    if context.updater:
+        _rehearse_later_stages(context, state)
         if checkpoint and checkpoint.is_resumed:
-            restore_state(parts, checkpoint, progress)
-            _report_changes(parts, checkpoint, progress)
-            warn_of_changed_data(parts, checkpoint, progress)
+            restore_state(context, checkpoint, state)
+            _report_changes(context, checkpoint, state)
+            warn_of_changed_data(context, checkpoint, state)
             was = checkpoint.training.get("samples_per_step")
-            if was != (now := parts.feeds["training"].batching.per_step):
+            if was != (now := context.loaders["training"].sampler.per_step):
                 warn(f"the effective batch size was {was} and is now {now}")
-            rate = parts.updater.rates()["lr"]
-            notice(f"Going on from step {progress.step}, at learning rate {rate:.3g}")
-    return parts
+            rate = context.updater.rates()["lr"]
+            notice(f"Going on from step {state.step}, at learning rate {rate:.3g}")
+    return context
 
 
 def _warn_of_dropped_settings(stages: Sequence[Stage]) -> None:
@@ -149,12 +149,12 @@ def _warn_of_dropped_settings(stages: Sequence[Stage]) -> None:
         for (slot, source), flags in stage.config.dropped.items():
             warn(
                 f"--{slot} {to_text(stage.config[slot])} replaces the {slot} of {source}, so these "
-                f"settings there are left out: {some_names(flags)}"
+                f"settings there are left out: {format_names(flags)}"
             )
 
 
-def _resume_command(origin: Origin, world: World) -> str:
-    config = origin.config
+def _resume_command(start: ResumePoint, world: World) -> str:
+    config = start.config
     flags = {"resume": [str(config.options.save)], **importing_flags(config.stored(()))}
     flags |= {"no_local_plugins": []} if config.options.no_local_plugins else {}
     flags |= {"upload": [url]} if (url := upload_in(config.layers)) else {}
@@ -164,57 +164,62 @@ def _resume_command(origin: Origin, world: World) -> str:
     return f"torchrun {machines}--nproc_per_node {world.local_size} -m {as_command(flags)}"
 
 
-def _rehearse_later_stages(parts: Parts, progress: Progress) -> None:
+def _rehearse_later_stages(context: Context, state: TrainerState) -> None:
     """Build each and drop it, so that a slip in the last shows before the first."""
-    plan, place = parts.plan, copy.copy(progress)
-    alone, randomness = replace(parts.devices, world=World()), random_state(parts.devices)
-    for index in range(progress.stage + 1, len(plan.stages)):
+    plan, place = context.plan, copy.copy(state)
+    alone, randomness = replace(context.devices, world=World()), get_rng_state(context.devices)
+    for index in range(state.stage + 1, len(plan.stages)):
         place.begin_stage(plan.stages[index])
         so_far = Checkpoint(
-            "", Path("the weights so far"), parts.network.weights(), facts=dict(parts.config.facts)
+            "",
+            Path("the weights so far"),
+            context.parallel_model.weights(),
+            facts=dict(context.config.facts),
         )
         try:
             with console.muted():
-                assemble(plan, place, alone, so_far).close()
+                build_context(plan, place, alone, so_far).close()
         except UserError as error:
             raise UserError(f"stage {index + 1}: {error}") from None
-    restore_random_state(randomness, parts.devices)
+    set_rng_state(randomness, context.devices)
 
 
-def _next_stage(parts: Parts, progress: Progress) -> Parts:
+def _next_stage(context: Context, state: TrainerState) -> Context:
     """A new stage is a resume, from a checkpoint that never leaves memory."""
-    plan, devices = parts.plan, parts.devices
-    state = snapshot(parts, progress, devices.world.gather(random_state(devices)))
-    checkpoint = as_checkpoint(map_tensors(torch.Tensor.cpu, state), parts.folder.latest, "resume")
-    del state
-    parts.close()
-    parts.free_memory()
-    progress.begin_stage(plan.stages[progress.stage + 1])
-    with console.section(f"Stage {progress.stage + 1} of {len(plan.stages)}"):
+    plan, devices = context.plan, context.devices
+    contents = snapshot(context, state, devices.world.gather(get_rng_state(devices)))
+    checkpoint = as_checkpoint(
+        map_tensors(torch.Tensor.cpu, contents), context.folder.latest, "resume"
+    )
+    del contents
+    context.close()
+    context.free_memory()
+    state.begin_stage(plan.stages[state.stage + 1])
+    with console.section(f"Stage {state.stage + 1} of {len(plan.stages)}"):
         with console.muted(but_warnings=True):
-            parts = assemble(plan, progress, devices, checkpoint)
-        restore_state(parts, checkpoint, progress, new_stage=True)
-        _report_changes(parts, checkpoint, progress)
-        forget_other_bests(parts, progress, checkpoint)
-    return parts
+            context = build_context(plan, state, devices, checkpoint)
+        restore_state(context, checkpoint, state, new_stage=True)
+        _report_changes(context, checkpoint, state)
+        forget_other_bests(context, state, checkpoint)
+    return context
 
 
-def _report_changes(parts: Parts, checkpoint: Checkpoint, progress: Progress) -> None:
-    for flag in changed_flags(parts, checkpoint, progress):
-        was, now = checkpoint.config.get(flag), parts.plan.stored[progress.stage][flag]
+def _report_changes(context: Context, checkpoint: Checkpoint, state: TrainerState) -> None:
+    for flag in changed_flags(context, checkpoint, state):
+        was, now = checkpoint.config.get(flag), context.plan.stored[state.stage][flag]
         notice(f"--{flag} was {to_text(was) or 'empty'} and is now {to_text(now) or 'empty'}")
 
 
 def _run_stage(
-    parts: Parts, progress: Progress, recorders: list[Callback], stop: StopRequest
+    context: Context, state: TrainerState, recorders: list[Callback], stop: StopRequest
 ) -> None:
-    callbacks = broadcast_to([*recorders, *parts.callbacks.values()])
-    set_determinism(parts.config.options.deterministic)
-    if parts.updater:
-        note_data(parts, progress)
-        Trainer(parts, progress, callbacks, stop).train()
+    callbacks = broadcast_to([*recorders, *context.callbacks.values()])
+    set_determinism(context.config.options.deterministic)
+    if context.updater:
+        note_data(context, state)
+        Trainer(context, state, callbacks, stop).train()
     else:
-        Scorer(parts, callbacks, stop).validate(progress)
+        Evaluator(context, callbacks, stop).validate(state)
 
 
 def _say_plugins() -> None:
@@ -222,43 +227,45 @@ def _say_plugins() -> None:
         notice(f"Imported plugins: {', '.join(own)}")
 
 
-def _conclude(parts: Parts, progress: Progress) -> Result:
-    main = parts.main_score(progress)
-    best = progress.bests.get(main or "")
-    stages = len(parts.plan.stages)
-    if parts.updater and progress.stage + 1 < stages and not parts.config.options.profile:
+def _conclude(context: Context, state: TrainerState) -> Result:
+    main = context.main_score(state)
+    best = state.bests.get(main or "")
+    stages = len(context.plan.stages)
+    if context.updater and state.stage + 1 < stages and not context.config.options.profile:
         notice(
-            f"The run has ended in stage {progress.stage + 1} of {stages}; "
+            f"The run has ended in stage {state.stage + 1} of {stages}; "
             "--stage_steps rehearses them all"
         )
-    if parts.updater and best:
+    if context.updater and best:
         notice(f"Best at epoch {best['epoch']}: {format_scores(best['metrics'])}")
-    if parts.updater and best and best["step"] == 0 and parts.folder.latest.exists():
+    if context.updater and best and best["step"] == 0 and context.folder.latest.exists():
         warn(
-            f"no validation beat the starting weights, so {parts.folder.best()} holds those; the "
-            f"trained ones are in {parts.folder.latest}"
+            f"no validation beat the starting weights, so {context.folder.best()} holds those; the "
+            f"trained ones are in {context.folder.latest}"
         )
-    outputs = [] if parts.updater else output_folders(parts, progress.latest_epoch)
-    reports = [f for f in map(parts.folder.report, parts.feeds) if f.exists() and not parts.updater]
-    places = [*(outputs or [parts.folder.records]), *reports]
-    if parts.config.options.inference and not outputs:
-        notice(f"No predictions were written; the log is in {parts.folder.records}")
+    outputs = [] if context.updater else output_folders(context, state.latest_epoch)
+    reports = [
+        f for f in map(context.folder.report, context.loaders) if f.exists() and not context.updater
+    ]
+    places = [*(outputs or [context.folder.records]), *reports]
+    if context.config.options.inference and not outputs:
+        notice(f"No predictions were written; the log is in {context.folder.records}")
     else:
         notice(f"Results are in {' and '.join(map(str, places))}")
-    parts.devices.world.wait_for_all()  # so that each process finds the same files
-    return result_of(progress, main, parts.folder, outputs)
+    context.devices.world.barrier()  # so that each process finds the same files
+    return result_of(state, main, context.folder, outputs)
 
 
 def result_of(
-    progress: Progress, main_score: str | None, folder: RunFolder, outputs: Sequence[Path]
+    state: TrainerState, main_score: str | None, folder: RunDir, outputs: Sequence[Path]
 ) -> Result:
-    scores = progress.result(main_score)
+    scores = state.result(main_score)
     return Result(
         metrics=scores["metrics"],
         best=scores["best"]["metrics"] if scores["best"] else {},
         samples=scores["samples"],
-        epoch=progress.latest_epoch,
-        step=progress.step,
+        epoch=state.latest_epoch,
+        step=state.step,
         folder=folder.records,
         checkpoint=folder.latest if folder.latest.exists() else None,
         best_checkpoint=folder.best() if folder.best().exists() else None,

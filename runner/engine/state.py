@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runner.config.stages import Stage
-from runner.data.sampler import Batching
+from runner.data.sampler import BatchSampler
 
 
 @dataclass
-class Progress:
+class TrainerState:
     """A run's place, and its scores so far. All plain values, since checkpoints hold them.
 
     Args:
@@ -53,7 +53,7 @@ class Progress:
     stage_best: int | None = None
 
     @classmethod
-    def after_epoch(cls, epoch: int) -> "Progress":
+    def after_epoch(cls, epoch: int) -> "TrainerState":
         return cls(epoch, stage_start=(epoch, 0), schedule_start=(epoch, 0))
 
     @property
@@ -80,55 +80,55 @@ class Progress:
         return scores | {"main": main_score, "data": data}
 
 
-def stops_early(stage: Stage, progress: Progress) -> bool:
-    return 0 < stage.config.options.early_stop <= progress.stale
+def stops_early(stage: Stage, state: TrainerState) -> bool:
+    return 0 < stage.config.options.early_stop <= state.stale
 
 
-def stage_is_over(stages: Sequence[Stage], progress: Progress) -> bool:
-    stage = stages[progress.stage]
-    return stops_early(stage, progress) or _has_reached(_stage_end(stage, progress), progress)
+def stage_is_over(stages: Sequence[Stage], state: TrainerState) -> bool:
+    stage = stages[state.stage]
+    return stops_early(stage, state) or _has_reached(_stage_end(stage, state), state)
 
 
-def run_is_over(stages: Sequence[Stage], progress: Progress) -> bool:
-    if progress.stage == len(stages) - 1:
-        return stage_is_over(stages, progress)
-    return _has_reached(_run_end(stages[progress.stage]), progress)
+def run_is_over(stages: Sequence[Stage], state: TrainerState) -> bool:
+    if state.stage == len(stages) - 1:
+        return stage_is_over(stages, state)
+    return _has_reached(_run_end(stages[state.stage]), state)
 
 
-def how_to_go_on(stages: Sequence[Stage], progress: Progress) -> str:
+def how_to_go_on(stages: Sequence[Stage], state: TrainerState) -> str:
     """What has ended a run, as the way to lift it."""
-    stage = stages[progress.stage]
+    stage = stages[state.stage]
     last_epoch, last_step = _run_end(stage)
     ends = {
-        "raise --total_epochs": progress.epoch >= last_epoch,
-        "raise --total_steps": progress.step >= last_step,
-        "raise --early_stop": stops_early(stage, progress),
+        "raise --total_epochs": state.epoch >= last_epoch,
+        "raise --total_steps": state.step >= last_step,
+        "raise --early_stop": stops_early(stage, state),
     }
     ways = [way for way, reached in ends.items() if reached]
     return " and ".join(ways) or "give a --config with longer or more stages"
 
 
-def foresee(
-    stages: Sequence[Stage], batchings: Mapping[int, Batching], progress: Progress, last: int
-) -> Progress:
+def projected_end(
+    stages: Sequence[Stage], samplers: Mapping[int, BatchSampler], state: TrainerState, last: int
+) -> TrainerState:
     """Where the run will stand when the stage `last` is over, unless it stops early."""
-    place = copy.copy(progress)
+    place = copy.copy(state)
     while True:
-        batching = batchings[place.stage]
+        sampler = samplers[place.stage]
         end_epoch, end_step = _stage_end(stages[place.stage], place)
-        per_epoch = batching.steps()
-        done = per_epoch - batching.steps(place.position)
+        per_epoch = sampler.steps()
+        done = per_epoch - sampler.steps(place.position)
         left = int(max(min((end_epoch - place.epoch) * per_epoch - done, end_step - place.step), 0))
         epochs, steps = divmod(done + left, per_epoch)
-        place.epoch, place.position = place.epoch + epochs, steps * batching.per_step
+        place.epoch, place.position = place.epoch + epochs, steps * sampler.per_step
         place.step += left
         if place.stage == last or _has_reached(_run_end(stages[place.stage]), place):
             return place
         place.begin_stage(stages[place.stage + 1])
 
 
-def _has_reached(end: tuple[float, float], progress: Progress) -> bool:
-    return progress.epoch >= end[0] or progress.step >= end[1]
+def _has_reached(end: tuple[float, float], state: TrainerState) -> bool:
+    return state.epoch >= end[0] or state.step >= end[1]
 
 
 def _run_end(stage: Stage) -> tuple[float, float]:
@@ -138,8 +138,8 @@ def _run_end(stage: Stage) -> tuple[float, float]:
     return math.inf if unlimited else options.total_epochs, options.total_steps or math.inf
 
 
-def _stage_end(stage: Stage, progress: Progress) -> tuple[float, float]:
-    (first_epoch, first_step), (last_epoch, last_step) = progress.stage_start, _run_end(stage)
+def _stage_end(stage: Stage, state: TrainerState) -> tuple[float, float]:
+    (first_epoch, first_step), (last_epoch, last_step) = state.stage_start, _run_end(stage)
     return (
         min(first_epoch + (stage.epochs or math.inf), last_epoch),
         min(first_step + (stage.steps or math.inf), last_step),

@@ -15,7 +15,7 @@ from runner.config.resolve import load_plugins
 from runner.console import notice
 from runner.data.datasets import build_dataset
 from runner.engine.load import MODEL_FLAGS, refuse_other_flags
-from runner.engine.resume import Origin, configure
+from runner.engine.resume import ResumePoint, find_resume_point
 from runner.errors import UserError
 from runner.export.onnx_graph import write_onnx
 from runner.model.loading import build_model, facts_in
@@ -30,25 +30,25 @@ _OWN_EXTENSIONS = (".onnx", ".safetensors")
 
 def export_model(path: Path, layers: Sequence[Layer], size: tuple[int, ...] | None) -> None:
     """As ONNX, safetensors or a plugin's format, by the path's extension."""
-    origin = configure(layers, World())
-    config = origin.config
+    start = find_resume_point(layers, World())
+    config = start.config
     data_flags = [
         f for slot in config.slots_of_kind("dataset") for f in config.slot_settings(slot.name)
     ]
     refuse_other_flags(config, layers, (*MODEL_FLAGS, *data_flags))
-    if origin.checkpoint and origin.checkpoint.path.resolve() == path.resolve():
+    if start.checkpoint and start.checkpoint.path.resolve() == path.resolve():
         raise UserError(f"{path} is the checkpoint itself; name another file")
     task = build_task(config)
     seed_everything(int(config.options.seed))
-    model = build_model(config, Devices(), origin.checkpoint, origin.part_weights, False).eval()
+    model = build_model(config, Devices(), start.checkpoint, start.part_weights, False).eval()
     if path.suffix.lower() == ".onnx":
         samples = task.example_samples(size) or _from_data(config, task)
-        write_onnx(path, model, task, samples, facts_in(origin.checkpoint, config))
+        write_onnx(path, model, task, samples, facts_in(start.checkpoint, config))
     elif path.suffix.lower() == ".safetensors":
-        _write_weights(path, model, origin)
+        _write_weights(path, model, start)
     else:
         settings = {flag: config[flag] for flag in task.weight_options}
-        _format_of(path).write(path, model, settings | facts_in(origin.checkpoint, config))
+        _format_of(path).write(path, model, settings | facts_in(start.checkpoint, config))
     notice(f"Wrote {path}, {path.stat().st_size / 1e6:,.2f} MB")
 
 
@@ -70,9 +70,9 @@ def _format_of(path: Path) -> Any:
     return writers[path.suffix.lower()]
 
 
-def _write_weights(path: Path, model: nn.Module, origin: Origin) -> None:
+def _write_weights(path: Path, model: nn.Module, start: ResumePoint) -> None:
     """With what it takes to build the model again, and nothing of this machine's paths."""
-    config = origin.config
+    config = start.config
     stored, wanted = (
         config.stored(()),
         ("task", *config.slot_settings("model"), *config.task_class.weight_options),
@@ -83,9 +83,9 @@ def _write_weights(path: Path, model: nn.Module, origin: Origin) -> None:
         "runner_format": checkpoints.FORMAT,
         "config": {flag: stored[flag] for flag in wanted if flag in stored},
         "sources": config.sources(),
-        "facts": facts_in(origin.checkpoint, config),
+        "facts": facts_in(start.checkpoint, config),
         "files": files,
-        "history": [_without_paths(entry) for entry in origin.progress.history],
+        "history": [_without_paths(entry) for entry in start.state.history],
     }
     write_safetensors(path, model.state_dict(), others)
 

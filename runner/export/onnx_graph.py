@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 from runner.console import notice
 from runner.errors import UserError, describe_fault, import_extra
 from runner.samples import Sample, map_tensors, tensors_in
-from runner.storage.files import write_whole
+from runner.storage.files import atomic_write
 from runner.task import Task
 
 _OPSET = 20
@@ -64,7 +64,7 @@ def write_onnx(
     except UserError:  # such as from len(batch), which the tracer takes for a constant
         graph, session, difference = _checked(whole, [_trial(whole, [one]) for one in three], task)
         notice("The model's code fixes the size of a batch, so the file takes one sample at a time")
-    with write_whole(path) as file:
+    with atomic_write(path) as file:
         file.write(graph + _metadata(facts))  # protobuf merges messages that follow each other
     for each in (*session.get_inputs(), *session.get_outputs()):
         notice(f"{each.name}: {'×'.join(map(str, each.shape))}, {each.type[len('tensor(') : -1]}")

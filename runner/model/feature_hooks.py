@@ -14,7 +14,7 @@ from runner.errors import UserError, nearest
 from runner.samples import tensors_in
 
 
-class Taps:
+class FeatureHooks:
     """Copies of the model share its hooks, so each thread keeps what its own copy gives."""
 
     def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
@@ -42,7 +42,7 @@ class Taps:
             own[place] = tensors[0].to(torch.float32, copy=True)
 
 
-def is_named_by(name: str, patterns: Sequence[str]) -> bool:
+def name_matches(name: str, patterns: Sequence[str]) -> bool:
     """Whether a pattern, with * and ?, names this tensor or a submodule that it is in."""
     return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
 

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from runner.samples import map_tensors
 
 
-def halve(model: nn.Module, buffers: bool) -> None:
+def convert_to_half(model: nn.Module, buffers: bool) -> None:
     """Store the model in fp16, except BatchNorm, whose statistics need the range."""
     for module in model.modules():
         if isinstance(module, _BatchNorm):
@@ -21,7 +21,7 @@ def halve(model: nn.Module, buffers: bool) -> None:
                 tensor.data = tensor.data.half()
 
 
-def in_half(inputs: Any) -> Any:
+def to_half(inputs: Any) -> Any:
     return map_tensors(lambda t: t.half() if t.is_floating_point() else t, inputs)
 
 

@@ -19,9 +19,9 @@ from runner.config.instantiate import build
 from runner.config.options import Options
 from runner.console import notice, warn
 from runner.errors import UserError, nearest
-from runner.model.feature_hooks import is_named_by
+from runner.model.feature_hooks import name_matches
 from runner.runtime.devices import Devices
-from runner.runtime.seeding import preserved_randomness, random_state, restore_random_state
+from runner.runtime.seeding import get_rng_state, preserve_rng_state, set_rng_state
 from runner.samples import tensors_in
 
 
@@ -170,7 +170,7 @@ def freeze(model: nn.Module, options: Options) -> list[nn.Module]:
     """Stop the chosen parameters from learning. Returns the BatchNorms to keep in eval mode."""
     patterns = options.freeze or ()
     for pattern in patterns:
-        matched = [p for name, p in model.named_parameters() if is_named_by(name, [pattern])]
+        matched = [p for name, p in model.named_parameters() if name_matches(name, [pattern])]
         if not matched:
             raise UserError(
                 f"--freeze {pattern}: it matches no parameter; {_advice(pattern, model)}"
@@ -185,7 +185,7 @@ def freeze(model: nn.Module, options: Options) -> list[nn.Module]:
         module
         for name, module in model.named_modules()
         if isinstance(module, _BatchNorm)
-        and (options.freeze_batch_norm or is_named_by(f"{name}.running_mean", patterns))
+        and (options.freeze_batch_norm or name_matches(f"{name}.running_mean", patterns))
     ]
 
 
@@ -195,7 +195,7 @@ def _advice(mistake: str, model: nn.Module) -> str:
     return f"did you mean {match}?" if match else f"the model's parts are {parts[:300]}"
 
 
-def digest_of(model: nn.Module) -> str:
+def weights_sha256(model: nn.Module) -> str:
     digest = hashlib.sha256()
     for tensor in tensors_in(model.state_dict()):
         digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
@@ -222,7 +222,7 @@ def sized_by_facts(
 ) -> list[str]:
     """The tensors whose shapes follow a count. A second model shows which: no name tells."""
     larger = {name: _one_more(value) for name, value in config.facts.items()}
-    with preserved_randomness():
+    with preserve_rng_state():
         other = build(replace(config, facts=larger)).state_dict()
     shapes = {name: getattr(value, "shape", None) for name, value in model.state_dict().items()}
     return [name for name in shapes if getattr(other.get(name), "shape", None) != shapes[name]]
@@ -247,7 +247,7 @@ _WORTH_SKIPPING = 1_000_000
 
 def uninitialised(build: Callable[[], nn.Module]) -> nn.Module:
     """Its parameters may be zero. If anything else could come out differently, it is built anew."""
-    before = random_state(Devices())
+    before = get_rng_state(Devices())
     with _NoDraws() as mode:
         model = build()
     if not mode.skipped:
@@ -257,7 +257,7 @@ def uninitialised(build: Callable[[], nn.Module]) -> nn.Module:
     stored = {*map(id, model.state_dict(keep_vars=True).values())}
     if not drew_more and mode.skipped.keys() <= stored:
         return model
-    restore_random_state(before, Devices())
+    set_rng_state(before, Devices())
     return build()
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.func import functional_call
 
-from runner.model.feature_hooks import Taps
-from runner.model.fp16 import in_half
+from runner.model.feature_hooks import FeatureHooks
+from runner.model.fp16 import to_half
 from runner.samples import map_tensors
 from runner.task import Task
 
@@ -44,7 +44,7 @@ class Request:
 
     predicts: bool = True
     weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    taps: Taps | None = None
+    taps: FeatureHooks | None = None
 
 
 class ModelAndLoss(nn.Module):
@@ -94,7 +94,7 @@ class ModelAndLoss(nn.Module):
             # Most CPUs convolve halves some 60 times slower, so they are widened for each call.
             given = map_tensors(_widened, dict(self.model.named_parameters()) | given)
         elif self.precision == "half":
-            inputs = in_half(inputs)
+            inputs = to_half(inputs)
         # Entered here, since DataParallel's threads would forget the type.
         dtype = _AUTOCAST.get(self.precision)
         with torch.autocast(device_type, dtype) if dtype else nullcontext():

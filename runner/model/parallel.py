@@ -11,15 +11,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.errors import UserError
-from runner.model.feature_hooks import Taps
-from runner.model.fp16 import Fp32Copy, halve
+from runner.model.feature_hooks import FeatureHooks
+from runner.model.fp16 import Fp32Copy, convert_to_half
 from runner.model.model_and_loss import ModelAndLoss, Request
 from runner.runtime.devices import Devices
 from runner.samples import Batch, map_tensors
 from runner.strategy import Outputs
 
 
-class Network:
+class ParallelModel:
     """Calling it gives a batch's mean losses by label, and its prediction.
 
     Args:
@@ -41,12 +41,12 @@ class Network:
         self._always_in_eval = always_in_eval
         self._distributed = devices.world.size > 1
         self._group = devices.world.gpu_group if self._distributed and devices.gpus else None
-        self.take_from_leader([*module.parameters(), *module.buffers()])
+        self.broadcast([*module.parameters(), *module.buffers()])
 
         is_half = module.precision == "half"
         self.fp32_copy = Fp32Copy(module) if is_half and trains else None  # before any rounding
         if is_half:
-            halve(module.model, buffers=devices.main.type != "cpu")
+            convert_to_half(module.model, buffers=devices.main.type != "cpu")
 
         # With a single GPU the wrapper only calls the module; on a CPU it would move it to one.
         self._local = nn.DataParallel(module, devices.gpus) if devices.gpus else module
@@ -72,7 +72,7 @@ class Network:
         layers: Sequence[str] = (),
         weights: Mapping[str, torch.Tensor] | None = None,
     ) -> Outputs:
-        taps = Taps(self.module.model, layers)
+        taps = FeatureHooks(self.module.model, layers)
         request = Request(predicts, weights or {}, taps)
         wrapped = self._ddp if self._ddp and self.module.training else self._local
         rows = torch.empty(len(batch), device=self._devices.main)
@@ -126,7 +126,7 @@ class Network:
         try:
             for name, weight in weights.items():
                 state[name].copy_(weight)
-            self.take_from_leader(list(self.module.buffers()))  # statistics drift apart
+            self.broadcast(list(self.module.buffers()))  # statistics drift apart
             with torch.no_grad():
                 yield
         finally:
@@ -145,6 +145,6 @@ class Network:
         copy_of = self.fp32_copy.copy_of if self.fp32_copy else {}
         return map_tensors(lambda tensor: copy_of.get(tensor, tensor).detach(), state)
 
-    def take_from_leader(self, tensors: Sequence[torch.Tensor]) -> None:
+    def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
         for tensor in tensors if self._distributed else ():
             dist.broadcast(tensor.detach(), src=0, group=self._group)

@@ -83,7 +83,7 @@ def trial_state(config: Config, device: torch.device) -> set[str]:
     return set(optimizer.state[toy])
 
 
-class Optimizing:
+class ScheduledOptimizer:
     """An optimizer.
 
     Args:

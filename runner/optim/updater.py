@@ -8,8 +8,8 @@ import torch
 from runner.config.config import Config
 from runner.console import notice
 from runner.errors import UserError
-from runner.model.parallel import Network
-from runner.optim.optimizer import Optimizing
+from runner.model.parallel import ParallelModel
+from runner.optim.optimizer import ScheduledOptimizer
 from runner.runtime.devices import Devices
 
 
@@ -19,8 +19,8 @@ class Updater:
     def __init__(
         self,
         config: Config,
-        network: Network,
-        optimizers: Mapping[str, Optimizing],
+        network: ParallelModel,
+        optimizers: Mapping[str, ScheduledOptimizer],
         devices: Devices,
     ) -> None:
         options = config.options

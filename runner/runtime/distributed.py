@@ -28,7 +28,7 @@ class World:
     local_size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main_process(self) -> bool:
         """Whether this is the process that writes records and checkpoints."""
         return self.rank == 0
 
@@ -45,7 +45,7 @@ class World:
         dist.all_gather_object(values, value)
         return values
 
-    def highest(self, number: int) -> int:
+    def all_reduce_max(self, number: int) -> int:
         if self.size == 1:
             return number
         dist.all_reduce(self._number.fill_(number), dist.ReduceOp.MAX)
@@ -53,18 +53,18 @@ class World:
 
     @cached_property
     def _number(self) -> torch.Tensor:
-        """The buffer for `highest`.
+        """The buffer for `all_reduce_max`.
 
         It is kept, since torch 2.6 may hang if gloo frees a tensor while the group is destroyed.
         """
         return torch.tensor(0)
 
-    def wait_for_all(self) -> None:
-        self.highest(0)
+    def barrier(self) -> None:
+        self.all_reduce_max(0)
 
 
 @contextmanager
-def joined_world() -> Iterator[World]:
+def process_group() -> Iterator[World]:
     # Cluster shells export WORLD_SIZE to anything; torchrun also sets LOCAL_RANK.
     size = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
     if size == 1:

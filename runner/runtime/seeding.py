@@ -24,7 +24,7 @@ def seed_everything(seed: int) -> None:
 
 
 @contextmanager
-def preserved_randomness() -> Iterator[None]:
+def preserve_rng_state() -> Iterator[None]:
     """Undo whatever the block draws on the CPU."""
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
@@ -35,7 +35,7 @@ def preserved_randomness() -> Iterator[None]:
         torch.set_rng_state(cpu)
 
 
-def random_state(devices: Devices) -> dict[str, Any]:
+def get_rng_state(devices: Devices) -> dict[str, Any]:
     """Every generator's state, in the plain values that a weights-only load accepts."""
     numpy: Any = np.random.get_state()
     return {
@@ -47,7 +47,7 @@ def random_state(devices: Devices) -> dict[str, Any]:
     }
 
 
-def restore_random_state(state: dict[str, Any], devices: Devices) -> None:
+def set_rng_state(state: dict[str, Any], devices: Devices) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"].clone())

@@ -60,7 +60,7 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def write_whole(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
     """Open a binary file that takes the place of `path` only once it is complete.
 
     Args:
@@ -75,7 +75,7 @@ def write_whole(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with write_whole(path) as file:
+    with atomic_write(path) as file:
         file.write(text.encode("utf-8", "backslashreplace"))
 
 

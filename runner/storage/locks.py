@@ -23,7 +23,7 @@ class Lock:
     Args:
         path: The lock's file. Its folder must exist.
         guards: A folder that belongs to the holder. If that is moved or replaced meanwhile,
-            `write_whole` refuses to write to its old path, where another process may now work.
+            `atomic_write` refuses to write to its old path, where another process may now work.
     """
 
     def __init__(self, path: Path, guards: Path | None = None) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import UserError
-from runner.storage.files import write_whole, writing_to
+from runner.storage.files import atomic_write, writing_to
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -16,7 +16,7 @@ def write_table(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     """A CSV in UTF-8. Text that a spreadsheet would run as a formula gets an apostrophe."""
     table = io.StringIO()
     csv.writer(table).writerows([_as_text(cell) for cell in row] for row in rows)
-    with write_whole(path) as file:
+    with atomic_write(path) as file:
         file.write(table.getvalue().encode("utf-8", "surrogateescape"))
 
 
@@ -25,7 +25,7 @@ def _as_text(cell: Any) -> Any:
     return f"'{cell}" if is_formula else cell
 
 
-class Notes:
+class RowCollector:
     """Each process notes its rows in a hidden file in `folder`, and the first one joins them."""
 
     def __init__(self, folder: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from natsort import natsorted
 
 from runner.config.slots import slot_of
-from runner.errors import UserError, nearest, some_names
+from runner.errors import UserError, format_names, nearest
 from runner.sweeps.axes import key_of
 from runner.sweeps.runs import Run
 from runner.sweeps.table import Cell, Score, Table
@@ -76,7 +76,7 @@ def score_labels(runs: Sequence[Run], wanted: Sequence[str] = ()) -> list[str]:
         return known
     for label in (label for label in wanted if label not in known):
         match = nearest(label, known)
-        advice = f"did you mean {match}?" if match else f"they have {some_names(known) or 'none'}"
+        advice = f"did you mean {match}?" if match else f"they have {format_names(known) or 'none'}"
         raise UserError(f"--scores {label}: no run has such a score; {advice}")
     asked = {name for run in runs for name in (run.main, *run.metrics)}
     return [*wanted] or [label for label in known if set_and_name(label)[1] in asked]
@@ -111,13 +111,13 @@ def caveats(groups: Sequence[Group]) -> list[str]:
     """Why the scores may not compare."""
     runs = [run for group in groups for run in group.runs if run.data]
     found = [
-        f"{some_names([run.name for run in group.runs])} are averaged, but have trained for "
+        f"{format_names([run.name for run in group.runs])} are averaged, but have trained for "
         "different numbers of steps"
         for group in groups
         if len({run.steps for run in group.runs}) > 1
     ]
     found += [
-        f"{some_names([run.name for run in twins])} have the same seed, so their spread says little"
+        f"{format_names([run.name for run in twins])} share a seed, so their spread says little"
         for group in groups
         for twins in _sorted_into(group.runs, lambda run: run.settings.get("seed", run.name))
         if len(twins) > 1
@@ -171,7 +171,7 @@ def _described(kind: Sequence[Run], kinds: Sequence[Sequence[Run]], name: str) -
     samples = data.get("samples")
     count = f"{samples} sample{'s' * (samples != 1)} of " if samples else ""
     details = f" ({', '.join(apart)})" * bool(apart)
-    return f"{some_names([run.name for run in kind])} on {count}{own['']}{details}"
+    return f"{format_names([run.name for run in kind])} on {count}{own['']}{details}"
 
 
 def _is_path(parameter: str, text: str) -> bool:

@@ -12,7 +12,7 @@ from PIL import Image
 
 from runner.callbacks.plots import read_curves
 from runner.errors import import_extra
-from runner.storage.files import write_whole
+from runner.storage.files import atomic_write
 from runner.sweeps.axes import Axis, Range, key_of
 from runner.sweeps.comparison import Group, set_and_name
 from runner.sweeps.runs import as_text
@@ -152,7 +152,7 @@ def _figure(panels: int, extra_height: float) -> tuple[Any, list[Any]]:
 
 
 def _save(figure: Any, path: Path) -> None:
-    with write_whole(path) as file, warnings.catch_warnings():
+    with atomic_write(path) as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # of letters that its font lacks
         kind = path.suffix[1:].lower()
         signed = {"metadata": {"Software": _SIGNATURE}} if kind == "png" else {}

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from runner.checkpoint.download import Uploaded
-from runner.checkpoint.run_dir import RunFolder, is_checkpoint, locked, own_files
-from runner.checkpoint.upload import Mirror
+from runner.checkpoint.download import RemoteRun
+from runner.checkpoint.run_dir import RunDir, is_checkpoint, locked, own_files
+from runner.checkpoint.upload import Uploader
 from runner.console import warn
 from runner.errors import UserError
 from runner.storage.files import writing_to
@@ -65,7 +65,7 @@ class Keeper:
         def is_there() -> bool:
             if mark_at(remote).get("token") != trial.token:
                 return False
-            there = Uploaded.at(remote).sizes
+            there = RemoteRun.at(remote).sizes
             if not self._is_as_it_ended(trial):
                 return any(map(is_checkpoint, there))
             own = filter(is_checkpoint, own_files(folder))
@@ -74,7 +74,7 @@ class Keeper:
         if trial.number not in self._uploaded and not is_there():
             if self._is_as_it_ended(trial):
                 with suppress(UserError), locked(folder):
-                    Mirror(remote, RunFolder(folder, "", "training")).close()
+                    Uploader(remote, RunDir(folder, "", "training")).close()
             if not is_there():
                 return False
         self._uploaded.add(trial.number)
@@ -86,6 +86,6 @@ class Keeper:
             return
         is_untouched = self._is_as_it_ended(trial) or not (self.folder / trial.name).exists()
         if is_untouched and mark_at(remote).get("token") == trial.token:
-            for name in filter(is_checkpoint, Uploaded.at(remote).sizes):
+            for name in filter(is_checkpoint, RemoteRun.at(remote).sizes):
                 (remote / name).remove()
         self._dropped_there.add(trial.number)

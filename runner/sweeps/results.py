@@ -9,7 +9,7 @@ from pathlib import Path
 from colorama import Fore
 
 from runner.console import console, notice, warn
-from runner.errors import some_names
+from runner.errors import format_names
 from runner.storage.files import write_text
 from runner.storage.locks import Lock
 from runner.storage.remote import Remote
@@ -113,7 +113,7 @@ class Results:
             and grouped([self._run(trial)], self.space.flags)[0].settings in averaged
         ]
         if lost:
-            warn(f"these means leave out the seeds of {some_names(lost)}")
+            warn(f"these means leave out the seeds of {format_names(lost)}")
 
     def _whereabouts(self, trial: Trial, has_others: bool) -> str:
         folder = Path(self._run(trial).folder or Path(trial.notes["owner"]["sign"]).parents[1])

@@ -15,7 +15,7 @@ from runner.config.options import WEIGHT_SOURCES, Options
 from runner.config.resolve import load_plugins, resolve_options
 from runner.config.slots import kind_chosen_by
 from runner.config.stages import Stage
-from runner.engine.resume import Origin, configure
+from runner.engine.resume import ResumePoint, find_resume_point
 from runner.errors import UnknownFlag, UserError
 from runner.runtime.distributed import World
 from runner.sweeps.axes import MOST_POINTS, Axis, Choices, Range, key_of
@@ -121,10 +121,10 @@ class Space:
     def stages(self, values: Values) -> Sequence[Stage]:
         return self._origin(self.layers(values)).stages
 
-    def _origin(self, layers: Sequence[Layer]) -> Origin:
+    def _origin(self, layers: Sequence[Layer]) -> ResumePoint:
         """Nothing is downloaded or written for it, but a checkpoint behind a URL."""
         only_looking = Layer(COMMAND_LINE, {"save": self._nowhere, "print_config": True})
-        return configure([*without_bare_resume(layers), only_looking], World())
+        return find_resume_point([*without_bare_resume(layers), only_looking], World())
 
     def _typed_with(self, values: Values) -> dict[str, Any]:
         added = {f: [*self._fixed.get(f, ()), *values[f]] for f in _ADDED_TO if f in values}

@@ -10,11 +10,11 @@ from runner.components.signature import REQUIRED
 from runner.components.text import to_text
 from runner.config.config import COMMAND_LINE, Config, Layer
 from runner.console import console, warn
-from runner.data.loader import Feed
+from runner.data.loader import Loader
 from runner.engine.build import score_directions
 from runner.engine.plan import make_plan
-from runner.engine.resume import configure
-from runner.errors import UserError, some_names
+from runner.engine.resume import find_resume_point
+from runner.errors import UserError, format_names
 from runner.runtime.devices import Devices
 from runner.runtime.distributed import World
 from runner.sweeps.axes import Choices, Range, key_of
@@ -72,10 +72,12 @@ def _warn_of_lost_settings(space: Space) -> None:
     ]
     apart = [f for f in typed if any(each.get(f) != files[0].get(f) for each in files)]
     if apart:
-        warn(f"the varied files differ in {some_names(apart)}, but the command line wins over them")
+        warn(
+            f"the varied files differ in {format_names(apart)}, but the command line wins over them"
+        )
     stages = space.stages(space.applied(next(_telling_points(space))))
     if lost := [f for f in space.flags if any(f in stage.overridden for stage in stages)]:
-        warn(f"the varied {some_names(lost)} holds in every stage, whatever the stages say")
+        warn(f"the varied {format_names(lost)} holds in every stage, whatever the stages say")
 
 
 def _among(values: Values, error: UserError) -> UserError:
@@ -128,16 +130,16 @@ def _data_key(config: Config) -> str:
 def _goal(space: Space, values: Values, nowhere: Path) -> Goal:
     layers = [*without_bare_resume(space.layers(values)), Layer(COMMAND_LINE, {"save": nowhere})]
     try:
-        origin, cpu = configure(layers, World()), Devices()
+        origin, cpu = find_resume_point(layers, World()), Devices()
         with console.muted(but_warnings=True):
-            plan = make_plan(origin.stages, origin.progress.stage, cpu, origin.checkpoint, "")
+            plan = make_plan(origin.stages, origin.state.stage, cpu, origin.checkpoint, "")
         last = max(plan.datasets)
         config, datasets = plan.stages[last].config, plan.datasets[last]
         slots = [s for s in config.slots_of_kind("dataset") if s.data_name in datasets]
         slot = next((slot for slot in slots if slot.phase == "validation"), None)
         if slot is None:
             raise UserError("a sweep needs scores; name data with --validation_dataset")
-        feed = Feed(datasets[slot.data_name], slot, config, plan.tasks[last], cpu)
+        feed = Loader(datasets[slot.data_name], slot, config, plan.tasks[last], cpu)
         directions = score_directions(config, cpu, [feed])
     except UserError as error:
         raise _among(values, error) from None

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from natsort import natsorted, ns
 
+from runner.compat import renamed
 from runner.console import warn
 from runner.errors import UserError
 
@@ -19,7 +20,7 @@ _DEEPEST = 16
 _LITTER = ("__MACOSX", "@eaDir")
 
 
-def names_in(folder: Path) -> list[str]:
+def list_folder(folder: Path) -> list[str]:
     """In natural order (2 before 10), without hidden files. Empty unless `folder` is one."""
     try:
         names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
@@ -28,29 +29,30 @@ def names_in(folder: Path) -> list[str]:
     return natsorted(sorted(name for name in names if not name.startswith(".")), alg=ns.IGNORECASE)
 
 
-def is_picture(name: str) -> bool:
+def is_image_file(name: str) -> bool:
     return _PICTURE.search(name) is not None
 
 
-def pictures_in(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
+def list_images(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
     """At any depth, as paths from `folder`. Links are followed, but not in a circle."""
     files: list[str] = []
     if (place := folder.resolve()) in above or len(above) > _DEEPEST:
         return files
-    for name in names_in(folder):
-        if is_picture(name) and not (folder / name).is_dir():
+    for name in list_folder(folder):
+        if is_image_file(name) and not (folder / name).is_dir():
             files.append(name)
         elif (extension := Path(name).suffix.lower()) in _UNREADABLE:
             warn(f"{extension} files cannot be read, and are left out; save them as JPEG")
         elif name not in _LITTER and (folder / name).is_dir():
-            files += [f"{name}/{file}" for file in pictures_in(folder / name, (*above, place))]
+            files += [f"{name}/{file}" for file in list_images(folder / name, (*above, place))]
     return files
 
 
-def side_of_split(
-    files: Sequence[File], share: float, trains: bool, name: Callable[[File], str] = str
+@renamed(share="fraction", trains="training")
+def hash_split(
+    files: Sequence[File], fraction: float, training: bool, name: Callable[[File], str] = str
 ) -> list[File]:
     """Those kept for training, or the share held out: by a hash of names, so alike in every run."""
     shuffled = sorted(files, key=lambda file: hashlib.sha256(os.fsencode(name(file))).digest())
-    held = {*shuffled[: min(max(round(share * len(files)), 1), len(files) - 1)]}
-    return [file for file in files if (file in held) != trains]
+    held = {*shuffled[: min(max(round(fraction * len(files)), 1), len(files) - 1)]}
+    return [file for file in files if (file in held) != training]

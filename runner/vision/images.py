@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from runner.compat import renamed
 from runner.errors import UserError
-from runner.storage.files import write_whole
+from runner.storage.files import atomic_write
 
 # Not all of Pillow's formats: it reads EPS by running Ghostscript.
 _FORMATS = ("PNG", "JPEG", "PPM", "BMP", "TIFF", "WEBP", "GIF")
@@ -22,7 +23,7 @@ _LONGEST_NAME = 22
 
 
 @contextmanager
-def open_picture(path: str | Path) -> Iterator[Image.Image]:
+def open_image(path: str | Path) -> Iterator[Image.Image]:
     """A picture of a common kind. Damage, also that which shows on decoding, is a `UserError`."""
     too_large = UserError(f"{path}: it is over the limit of {_MOST_PIXELS:,} pixels")
     try:
@@ -40,9 +41,9 @@ def open_picture(path: str | Path) -> Iterator[Image.Image]:
         raise UserError(f"{path}: {reason[0].lower()}{reason[1:]}") from None
 
 
-def read_picture(path: Path) -> Image.Image:
+def read_image(path: Path) -> Image.Image:
     """Upright, as 8-bit RGB."""
-    with open_picture(path) as image:
+    with open_image(path) as image:
         if image.mode == "F":
             raise UserError(f"{path}: floating-point pixels have no fixed range; save 8 or 16 bits")
         return as_rgb(ImageOps.exif_transpose(image))
@@ -68,16 +69,17 @@ def as_rgb(given: Any) -> Image.Image:
     return given if given.mode == "RGB" else given.convert("RGB")
 
 
-def write_picture(path: str | Path, picture: np.ndarray) -> None:
+@renamed(picture="image")
+def write_image(path: str | Path, image: np.ndarray) -> None:
     """Save an H×W×3 or H×W uint8 array as a PNG, or as a JPEG if the path's extension says so."""
-    with write_whole(Path(path)) as file:
+    with atomic_write(Path(path)) as file:
         if Path(path).suffix.lower() in (".jpg", ".jpeg"):
-            Image.fromarray(picture).save(file, "JPEG", quality=95)
+            Image.fromarray(image).save(file, "JPEG", quality=95)
         else:
-            Image.fromarray(picture).save(file, "PNG", compress_level=3)
+            Image.fromarray(image).save(file, "PNG", compress_level=3)
 
 
-def drawable(name: str, number: int) -> str:
+def ascii_label(name: str, number: int) -> str:
     """Pillow's own font has little but ASCII, so accents go and other scripts become numbers."""
     letters = unicodedata.normalize("NFKD", " ".join(name.split()))
     name = "".join(letter for letter in letters if not unicodedata.combining(letter))

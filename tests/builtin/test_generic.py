@@ -255,16 +255,16 @@ def test_inference_without_a_writer_announces_no_results(cli):
     assert "No predictions were written" in screen.out and "Results are in" not in screen.out
 
 
-Parts = namedtuple("Parts", "value twice")
+Context = namedtuple("Context", "value twice")
 
 
 def test_named_tuples_are_mapped_and_saved(cli):
     class Two(Line):
         def forward(self, inputs):
-            return Parts(super().forward(inputs), 2 * super().forward(inputs))
+            return Context(super().forward(inputs), 2 * super().forward(inputs))
 
-    mapped = map_tensors(torch.Tensor.tolist, Parts(torch.ones(1), [torch.zeros(1)]))
-    assert type(mapped) is Parts and [type(each) for each in mapped] == [list, list]
+    mapped = map_tensors(torch.Tensor.tolist, Context(torch.ones(1), [torch.zeros(1)]))
+    assert type(mapped) is Context and [type(each) for each in mapped] == [list, list]
     runner.register(Two)
     rows(lambda x, y: x)
     cli("--task generic --inference --model Two --inference_dataset Rows -nw 0")

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from runner import UserError, read_picture
+from runner import UserError, read_image
 from runner_classify import imagenet
 from runner_classify.classes import settle_classes
 from runner_classify.datasets import CIFAR10, CIFAR100, ImageFolder, Shapes
@@ -88,14 +88,14 @@ def test_a_share_of_each_class_is_held_out():
 )
 def test_each_kind_of_colour(mode, name, expected):
     Image.new("RGB", (8, 8), "red").convert(mode).save(name)
-    assert read_picture(Path(name)).getpixel((4, 4)) == pytest.approx(expected, abs=2)
+    assert read_image(Path(name)).getpixel((4, 4)) == pytest.approx(expected, abs=2)
 
 
 def test_deep_grey_and_exif():
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(np.full((4, 8), 257 * 90, np.uint16)).save("a.png", exif=exif)
-    picture = read_picture(Path("a.png"))
+    picture = read_image(Path("a.png"))
     assert (picture.size, picture.getpixel((0, 0))) == ((4, 8), (90, 90, 90))
 
 

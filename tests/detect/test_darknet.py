@@ -27,7 +27,7 @@ def write_weights(path="small.weights", count=FLOATS, header=(0, 2, 0, 9, 0)):
 
 def test_it_matches_opencv(shared):
     model, task = runner.load_model(shared / "data/darknet/yolo-fastest-1.1.weights"), DetectTask()
-    frame = np.array(runner.read_picture(shared / "parity/frames/frame_1.png"))
+    frame = np.array(runner.read_image(shared / "parity/frames/frame_1.png"))
     with torch.no_grad():
         output = task.forward(model, torch.from_numpy(frame).permute(2, 0, 1)[None].float())
     found, theirs = task.raw_prediction(output)[0], np.load(shared / "parity/yolo-fastest-1.1.npz")

@@ -5,7 +5,7 @@ import pytest
 
 from runner import UserError
 from runner_flow.datasets import FlyingChairs, Kitti2015, Middlebury, MpiSintelFinal, SyntheticFlow
-from runner_flow.formats import write_flow, write_picture
+from runner_flow.formats import write_flow, write_image
 from runner_flow.label_check import judge_labels
 from runner_flow.task import FlowTask
 
@@ -17,7 +17,7 @@ def write_pairs(mistake):
     for number in range(len(SCENES)):
         frames, flow = SCENES[number]
         for name, frame in zip("ab", frames.byte().permute(1, 2, 3, 0).numpy(), strict=True):
-            write_picture(f"{number}{name}.png", frame)
+            write_image(f"{number}{name}.png", frame)
         write_flow(f"{number}.flo", mistake(flow.numpy()))
     Path("pairs.csv").write_text("".join(f"{n}a.png,{n}b.png,{n}.flo\n" for n in range(3)))
 

@@ -2,13 +2,13 @@ import pytest
 import torch
 from torch import nn
 
-from runner.model.fp16 import halve
+from runner.model.fp16 import convert_to_half
 from support import LATEST, QUICK, Constant, logged, make_sintel, result, same_weights, weights
 
 
 def test_batch_norm_stays_in_fp32():
     model = nn.Sequential(nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1))
-    halve(model, buffers=True)
+    convert_to_half(model, buffers=True)
     assert model[0].weight.dtype == torch.float16
     assert model[1].weight.dtype == model[1].running_var.dtype == torch.float32
 

@@ -43,6 +43,7 @@ def signature_of(function):
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return None
+    old_names = {new: old for old, new in getattr(function, "renamed_parameters", {}).items()}
     words = []
     for parameter in parameters:
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -52,7 +53,8 @@ def signature_of(function):
         else:
             if parameter.kind is parameter.KEYWORD_ONLY and "*" not in words:
                 words.append("*")
-            words.append(parameter.name + ("" if parameter.default is parameter.empty else "="))
+            name = old_names.get(parameter.name, parameter.name)
+            words.append(name + ("" if parameter.default is parameter.empty else "="))
     return " ".join(words)
 
 
@@ -102,7 +104,7 @@ def flags_of(factory):
         if parameter.type:
             choices = ",".join(re.findall(r"\{(.*?)\}", parameter.type.metavar))
             flags += [name, *(f"{name}={choice}" for choice in choices.split(",") if choice)]
-    return flags
+    return [*flags, *getattr(factory, "renamed_parameters", {})]
 
 
 def public_flags():

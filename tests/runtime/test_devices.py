@@ -11,7 +11,7 @@ from torch import nn
 from runner import Batch, Task, UserError
 from runner.config.options import Options
 from runner.model.model_and_loss import ModelAndLoss
-from runner.model.parallel import Network
+from runner.model.parallel import ParallelModel
 from runner.runtime.devices import Devices, choose_devices
 from runner.runtime.distributed import World
 from support import LATEST, QUICK, SYNTHETIC, logged, result, same_weights, start, weights
@@ -124,7 +124,9 @@ def test_all_gpus_on_an_uneven_batch_agree_with_the_cpu(precision):
     model, devices = nn.Linear(4, 1), Devices(list(range(torch.cuda.device_count())))
     batch = Batch(torch.randn(7, 4), torch.randn(7, 1), {}, list(range(7)))
     expected = nn.L1Loss()(model(batch.inputs), batch.target).item()
-    network = Network(ModelAndLoss(model, nn.L1Loss(), Task(), precision), devices, trains=True)
+    network = ParallelModel(
+        ModelAndLoss(model, nn.L1Loss(), Task(), precision), devices, trains=True
+    )
     losses, _ = network(batch.to(devices.main))
     assert losses["L1Loss"].item() == pytest.approx(
         expected, rel=1e-3 if precision == "fp32" else 2e-2

@@ -11,7 +11,7 @@ from torch.distributed.run import get_args_parser
 
 from runner.config.options import ALIASES, Options
 from runner.config.resolve import resolve
-from runner.data.sampler import Batching
+from runner.data.sampler import BatchSampler
 from runner.runtime.devices import Devices
 from runner.runtime.distributed import World
 from support import (
@@ -134,7 +134,8 @@ def test_a_bad_file_on_one_rank_ends_both_with_its_cause():
 def test_shards_hold_each_sample_once(ranks, limit, expected):
     options = Options(batch_size=2, validation_n_batches=limit)
     shards = [
-        Batching.of(7, "validation", options, Devices(world=World(r, ranks))) for r in range(ranks)
+        BatchSampler.of(7, "validation", options, Devices(world=World(r, ranks)))
+        for r in range(ranks)
     ]
     indices = [index for shard in shards for picks in shard.picks(1, 0, 0) for index, _ in picks]
     assert sorted(indices) == list(range(expected or min(7, 2 * ranks)))

@@ -2,13 +2,13 @@ from pathlib import Path
 
 import pytest
 
-from runner import UserError, write_whole
+from runner import UserError, atomic_write
 from runner.storage.files import link, write_text
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter():
     write_text(Path("a"), "old")
-    with pytest.raises(ZeroDivisionError), write_whole(Path("a")) as file:
+    with pytest.raises(ZeroDivisionError), atomic_write(Path("a")) as file:
         file.write(b"half")
         raise ZeroDivisionError
     assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("a", "old")]

@@ -58,7 +58,7 @@ def test_the_best_come_first_and_a_seed_counted_twice_is_named(cli, bowl, metric
     for name, x in zip("abc", (5, 4, 6), strict=True):
         cli(bowl, f"--model_x {x} --metrics {metric} --save work/{name}")
     shutil.copytree("work/c", "work/d")
-    assert "c, d have the same seed" in cli("compare work --csv a.csv --plot none").err
+    assert "c, d share a seed" in cli("compare work --csv a.csv --plot none").err
     assert "".join(row["run"][0] for row in rows()) == order
 
 

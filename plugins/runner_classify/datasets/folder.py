@@ -14,12 +14,12 @@ from runner import (
     MissingData,
     Rule,
     UserError,
-    is_picture,
-    names_in,
+    hash_split,
+    is_image_file,
+    list_folder,
+    list_images,
     notice,
-    pictures_in,
-    read_picture,
-    side_of_split,
+    read_image,
     warn,
 )
 from runner_classify.datasets.labelled import INFERENCE, TRAINING, Labelled
@@ -55,7 +55,7 @@ class ImageFolder(Labelled):
             if validation_share:
                 raise UserError("inference takes all pictures", parameter="validation_share")
             self._root = root if root.is_dir() else root.parent
-            by_class = {"": pictures_in(root) if root.is_dir() else [root.name]}
+            by_class = {"": list_images(root) if root.is_dir() else [root.name]}
             if not by_class[""]:
                 raise UserError(f"{root} holds no pictures", parameter="root")
         else:
@@ -65,7 +65,7 @@ class ImageFolder(Labelled):
             label = f"folder {hashlib.sha256(os.fsencode(self._root.resolve())).hexdigest()[:12]}"
             if validation_share:
                 by_class = {
-                    name: side_of_split(files, validation_share, slot == TRAINING)
+                    name: hash_split(files, validation_share, slot == TRAINING)
                     for name, files in by_class.items()
                 }
                 label += "/kept" if slot == TRAINING else "/held out"
@@ -76,7 +76,7 @@ class ImageFolder(Labelled):
         super().__init__([] if slot == INFERENCE else [*by_class], labels)
 
     def picture(self, index: int) -> Image.Image:
-        return read_picture(self._root / self.file_name(index))
+        return read_image(self._root / self.file_name(index))
 
     def file_name(self, index: int) -> str:
         """From the root."""
@@ -90,10 +90,12 @@ def validation_folder(root: Path) -> Path | None:
 
 
 def _child(folder: Path, forms: tuple[str, ...]) -> Path | None:
-    names = names_in(folder)
+    names = list_folder(folder)
     found = (folder / n for form in forms for n in names if re.fullmatch(form, n, re.IGNORECASE))
     # "train" is also a class, beside "car" and "boat". Then it holds pictures, and no folders.
-    return next((f for f in found if any((f / name).is_dir() for name in names_in(f)[:100])), None)
+    return next(
+        (f for f in found if any((f / name).is_dir() for name in list_folder(f)[:100])), None
+    )
 
 
 def _part(root: Path, trains: bool) -> Path:
@@ -114,8 +116,8 @@ def _part(root: Path, trains: bool) -> Path:
 
 def _refuse_classes_beside(part: Path) -> None:
     known = "|".join((*_TRAINING_PARTS, *_VALIDATION_PARTS, *_LITTER))
-    for other in (part.parent / name for name in names_in(part.parent)):
-        if other.is_dir() and not re.fullmatch(known, other.name, re.I) and pictures_in(other):
+    for other in (part.parent / name for name in list_folder(part.parent)):
+        if other.is_dir() and not re.fullmatch(known, other.name, re.I) and list_images(other):
             raise UserError(
                 f"{part.name} may be a class beside {other.name}, or hold the classes; name {part} "
                 "itself, or rename the class",
@@ -125,15 +127,15 @@ def _refuse_classes_beside(part: Path) -> None:
 
 def _by_class(root: Path) -> dict[str, list[str]]:
     """In the order of their names' letters, as torchvision numbers them."""
-    names = [name for name in sorted(names_in(root)) if name not in _LITTER]
+    names = [name for name in sorted(list_folder(root)) if name not in _LITTER]
     by_class: dict[str, list[str]] = {}
     for name in (name for name in names if (root / name).is_dir()):
-        if files := [f"{name}/{file}" for file in pictures_in(root / name)]:
+        if files := [f"{name}/{file}" for file in list_images(root / name)]:
             # macOS stores accents apart from their letters.
             by_class.setdefault(unicodedata.normalize("NFC", name), []).extend(files)
         else:
             warn(f"{root / name} holds no pictures, so it is no class")
-    loose = [name for name in names if is_picture(name) and (root / name).is_file()]
+    loose = [name for name in names if is_image_file(name) and (root / name).is_file()]
     if not by_class:
         advice = "; for pictures without classes, use --inference" * bool(loose)
         raise UserError(f"{root} has no folder of pictures for each class{advice}", "root")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from runner import UserError, as_rgb, names_in, open_picture, read_picture, read_text, warn
+from runner import UserError, as_rgb, list_folder, open_image, read_image, read_text, warn
 from runner_detect.datasets.boxed import INFERENCE, TRAINING, Boxed, by_part, existing
 
 _LARGEST_FILE = 2**31
@@ -57,9 +57,9 @@ class CocoDetection(Boxed):
 
     def __getitem__(self, index: int) -> tuple[Image.Image, np.ndarray | None]:
         path, size = self.path(index), self._sizes[index]
-        picture = read_picture(path)
+        picture = read_image(path)
         if all(type(side) in (int, float) and side > 0 for side in size) and picture.size != size:
-            with open_picture(path) as unturned:  # some tools label it without its EXIF rotation
+            with open_image(path) as unturned:  # some tools label it without its EXIF rotation
                 if unturned.size != size:
                     raise UserError(
                         f"{path} is {picture.width}×{picture.height}, but its boxes are for "
@@ -71,8 +71,8 @@ class CocoDetection(Boxed):
 
 def annotation_files(root: Path) -> dict[str, list[Path]]:
     """By part, which a file's name tells or else its folder's. Under "" if none does."""
-    folders = [root, *(root / name for name in names_in(root) if (root / name).is_dir())]
-    files = [f / name for f in folders for name in names_in(f) if name.lower().endswith(".json")]
+    folders = [root, *(root / name for name in list_folder(root) if (root / name).is_dir())]
+    files = [f / name for f in folders for name in list_folder(f) if name.lower().endswith(".json")]
     files = [file for file in files if file.name.startswith("instances")] or files
     by_name = by_part(files, [file.stem for file in files])
     return by_name or by_part(files, [file.parent.name for file in files]) or {"": files}

@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from runner import UserError, write_whole
+from runner import UserError, atomic_write
 from runner_flow.clips.folder import KINDS
 from runner_flow.clips.job import Job
 from runner_flow.clips.sources import file_digest
@@ -57,7 +57,7 @@ class Index:
 
     def write(self, root: Path) -> None:
         contents = {"made_by": _MAKER, "format": FORMAT, "units": _UNITS, **vars(self)}
-        with write_whole(root / NAME, durable=True) as file:
+        with atomic_write(root / NAME, durable=True) as file:
             for piece in json.JSONEncoder(indent=1).iterencode(contents):
                 file.write(piece.encode())
 

@@ -20,7 +20,7 @@ from runner_flow.clips.painting import Entry, Painter
 from runner_flow.clips.sources import Frame, Source
 from runner_flow.colours import colour_flow
 from runner_flow.estimator import FlowEstimator
-from runner_flow.formats import write_flow, write_picture
+from runner_flow.formats import write_flow, write_image
 from runner_flow.occlusion import fails_round_trip
 from runner_flow.ops import warp
 from runner_flow.progress import Progress
@@ -132,12 +132,10 @@ class Job:
             write_flow(path("backward", first.name), backward)
         if "occlusion" in self.kinds:
             hidden = fails_round_trip(forward, torch.from_numpy(backward)[None])[0, 0]
-            write_picture(path("occlusion", first.name), 255 * hidden.byte().numpy())
+            write_image(path("occlusion", first.name), 255 * hidden.byte().numpy())
         if "warped" in self.kinds:
             warped = warp(torch.from_numpy(second.pixels)[None].float(), forward)[0]
-            write_picture(
-                path("warped", first.name), warped.round().byte().permute(1, 2, 0).numpy()
-            )
+            write_image(path("warped", first.name), warped.round().byte().permute(1, 2, 0).numpy())
         self.folder.write_flow(first.name, flow)
 
     def _write_and_foretell(

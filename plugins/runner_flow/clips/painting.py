@@ -13,7 +13,7 @@ from runner_flow.clips.folder import Folder, is_written
 from runner_flow.clips.overlap import mapped
 from runner_flow.colours import colour_flow
 from runner_flow.drawing import Captioner, common_scale, legend, reach
-from runner_flow.formats import read_frame, write_picture
+from runner_flow.formats import read_frame, write_image
 from runner_flow.formats.mp4 import mp4_writer
 
 _MOST_PAINTERS = 4
@@ -38,7 +38,7 @@ class Painter:
         self, entries: Iterable[Entry], scale: float, keep: bool, video: bool
     ) -> Iterator[Entry]:
         """Each entry, once it is drawn. Pictures that are there already must be of this scale."""
-        write_picture(self.folder.place("legend"), legend(scale))
+        write_image(self.folder.place("legend"), legend(scale))
         pictures = mapped(partial(_picture, self.folder, scale, keep), entries, self._painters)
         writer = mp4_writer(self.folder.place("video"), self.rate) if video else nullcontext()
         with closing(pictures), writer as add:
@@ -56,7 +56,7 @@ def _picture(folder: Folder, scale: float, keep: bool, entry: Entry) -> tuple[En
         return entry, read_frame(path).transpose(1, 2, 0).astype(np.uint8)
     picture = colour_flow(folder.read_flow(entry["name"]), scale)
     if keep:
-        write_picture(path, picture)
+        write_image(path, picture)
     return entry, picture
 
 

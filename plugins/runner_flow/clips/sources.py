@@ -14,7 +14,7 @@ from natsort import natsort_keygen, ns
 
 from runner import UserError, warn
 from runner_flow.datasets.pairs import check_same_size
-from runner_flow.datasets.roots import names_in
+from runner_flow.datasets.roots import list_folder
 from runner_flow.formats import frame_size, read_frame
 from runner_flow.formats.frames import EXTENSIONS
 from runner_flow.formats.video import VideoFile
@@ -143,7 +143,7 @@ def _is_other_than_file(path: Path) -> bool:
 
 
 def _folder(folder: Path, rate: float | None) -> _Pictures:
-    listed = [folder / name for name in names_in(folder)]
+    listed = [folder / name for name in list_folder(folder)]
     sizes, faults = {}, []
     for path in (path for path in listed if _is_picture(path) and not _is_other_than_file(path)):
         try:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from runner import UserError, notice
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, warn_of_incomplete
-from runner_flow.datasets.roots import find_root, names_in
+from runner_flow.datasets.roots import find_root, list_folder
 
 SPLIT_FILE = "FlyingChairs_train_val.txt"
 _MARKS = {"train": "1", "validation": "2"}
@@ -37,7 +37,7 @@ class FlyingChairs(PairFiles):
     ) -> None:
         root = find_root(
             Path(root),
-            lambda folder: any(map(_FILE.fullmatch, names_in(folder))),
+            lambda folder: any(map(_FILE.fullmatch, list_folder(folder))),
             "00001_img1.ppm, 00001_img2.ppm and 00001_flow.flo",
             usual=("data", "FlyingChairs_release/data"),
         )
@@ -58,7 +58,7 @@ class FlyingChairs(PairFiles):
 
 
 def _list_pairs(root: Path) -> dict[int, Pair]:
-    names = names_in(root)
+    names = list_folder(root)
     present = set(names)
     pairs, missing = {}, []
     for number in dict.fromkeys(match[1] for match in map(_FILE.fullmatch, names) if match):

@@ -5,7 +5,7 @@ from typing import Any
 
 from runner import UserError, notice
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, label_of_files
-from runner_flow.datasets.roots import find_root, names_in
+from runner_flow.datasets.roots import find_root, list_folder
 from runner_flow.formats.frames import EXTENSIONS
 
 
@@ -28,13 +28,13 @@ class ImagesFromFolder(PairFiles):
         wanted = iext.lstrip("*.").lower() if iext else None
         extensions = (*EXTENSIONS, wanted) if wanted else EXTENSIONS
 
-        def pictures_in(folder: Path) -> list[Path]:
-            paths = (folder / name for name in names_in(folder))
+        def list_images(folder: Path) -> list[Path]:
+            paths = (folder / name for name in list_folder(folder))
             return [path for path in paths if _extension(path) in extensions and not path.is_dir()]
 
         sought = f"pictures ({', '.join(dict.fromkeys(extensions))})"
-        root = find_root(Path(root), lambda folder: bool(pictures_in(folder)), sought)
-        pictures = pictures_in(root)
+        root = find_root(Path(root), lambda folder: bool(list_images(folder)), sought)
+        pictures = list_images(root)
         counts = Counter(map(_extension, pictures))
         # On a tie PNG wins, as flownet2-pytorch's default.
         chosen = wanted or max(

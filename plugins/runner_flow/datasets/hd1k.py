@@ -5,7 +5,7 @@ from typing import Any
 
 from runner_flow.datasets.listing import Numbered, neighbours, whole_pairs
 from runner_flow.datasets.pairs import TRAINING, PairFiles, Replicates
-from runner_flow.datasets.roots import find_root, names_in
+from runner_flow.datasets.roots import find_root, list_folder
 
 
 class HD1K(PairFiles):
@@ -29,7 +29,7 @@ class HD1K(PairFiles):
         inner = ("hd1k_input", "hd1k_flow_gt")
         root = find_root(Path(root), lambda folder: (folder / inner[0]).is_dir(), sought, (), inner)
         frames, flows = root / "hd1k_input/image_2", root / "hd1k_flow_gt/flow_occ"
-        frame_names, flow_names = names_in(frames), names_in(flows)
+        frame_names, flow_names = list_folder(frames), list_folder(flows)
         sequences = dict.fromkeys(name.partition("_")[0] for name in frame_names)
         patterns = [rf"{sequence}_(\d+)\.png" for sequence in sequences if sequence.isdecimal()]
         pairs = (

@@ -7,7 +7,7 @@ from typing import Literal
 
 from runner import UserError
 from runner_flow.datasets.pairs import Pair, warn_of_incomplete
-from runner_flow.datasets.roots import names_in
+from runner_flow.datasets.roots import list_folder
 
 Cameras = Literal["left", "right", "both"]
 Directions = Literal["forward", "backward", "both"]
@@ -28,7 +28,7 @@ class Numbered(dict[int, Path]):
     """
 
     def __init__(self, folder: Path, pattern: str, names: list[str] | None = None) -> None:
-        names = names_in(folder) if names is None else names
+        names = list_folder(folder) if names is None else names
         matches = (re.fullmatch(pattern, name, re.IGNORECASE) for name in names)
         self._folder, self._matches = folder, [match for match in matches if match]
         super().__init__({int(match[1]): folder / match[0] for match in self._matches})

@@ -5,7 +5,7 @@ from typing import Any
 
 from runner_flow.datasets.listing import existing, whole_pairs
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates
-from runner_flow.datasets.roots import find_root, names_in
+from runner_flow.datasets.roots import find_root, list_folder
 
 
 class Middlebury(PairFiles):
@@ -30,7 +30,7 @@ class Middlebury(PairFiles):
         frames, flows = (root / name for name in inner)
         pairs = (
             Pair(frames / s / "frame10.png", frames / s / "frame11.png", flows / s / "flow10.flo")
-            for s in names_in(flows)
+            for s in list_folder(flows)
             if (flows / s).is_dir()
         )
         super().__init__(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from runner import MissingData, UserError, notice
-from runner import names_in as names_in
+from runner import list_folder as list_folder
 
 
 def find_root(
@@ -35,7 +35,7 @@ def find_root(
     likely = [root / path for path in usual]
     likely += [root.absolute().parent] if root.absolute().name in inner else []
     found = [folder for folder in likely if holds_data(folder)][:1]
-    found = found or [root / name for name in names_in(root) if _holds(holds_data, root / name)]
+    found = found or [root / name for name in list_folder(root) if _holds(holds_data, root / name)]
     if not found:
         cause = f"found no {sought} in {root} or one level from it"
         raise UserError(f"{cause}; {advice}" if advice else cause, parameter="root")

@@ -17,7 +17,7 @@ from runner_flow.datasets.pairs import (
     check_same_size,
     warn_of_incomplete,
 )
-from runner_flow.datasets.roots import find_root, names_in
+from runner_flow.datasets.roots import find_root, list_folder
 from runner_flow.formats import read_frame
 
 DEFAULT_ROOT = Path("MPI-Sintel/flow/training")
@@ -118,7 +118,7 @@ def _place(frame: Path) -> tuple[str, int]:
 def _list_pairs(root: Path, dstype: str) -> list[Pair]:
     labelled = (root / "flow").is_dir()
     pairs, missing = [], []
-    for scene in names_in(root / dstype):
+    for scene in list_folder(root / dstype):
         frames = _by_number(root / dstype / scene, "png")
         flows = _by_number(root / "flow" / scene, "flo")
         starts = {(prefix, n) for prefix, n in frames if (prefix, n + 1) in frames}
@@ -140,5 +140,5 @@ def _list_pairs(root: Path, dstype: str) -> list[Pair]:
 def _by_number(folder: Path, extension: str) -> dict[tuple[str, int], Path]:
     # Any prefix, as in flownet2-pytorch: people lay their own data out like Sintel's.
     pattern = re.compile(rf"(.*?)(\d+)\.{extension}", re.IGNORECASE)
-    matches = filter(None, map(pattern.fullmatch, names_in(folder)))
+    matches = filter(None, map(pattern.fullmatch, list_folder(folder)))
     return {(match[1], int(match[2])): folder / match[0] for match in matches}

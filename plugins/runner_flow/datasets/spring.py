@@ -15,7 +15,7 @@ from runner_flow.datasets.listing import (
     whole_pairs,
 )
 from runner_flow.datasets.pairs import TRAINING, PairFiles, Replicates
-from runner_flow.datasets.roots import find_root, names_in
+from runner_flow.datasets.roots import find_root, list_folder
 
 _TOWARDS = {1: "FW", -1: "BW"}
 _HELD_OUT = ("0045", "0047")
@@ -51,7 +51,9 @@ class Spring(PairFiles):
             Path(root), lambda folder: any(folder.glob("*/frame_*/")), sought, usual=("train",)
         )
         labelled, trains = any(root.glob("*/flow_*/")), slot == TRAINING
-        scenes = [root / s for s in names_in(root) if split == "all" or (s in _HELD_OUT) != trains]
+        scenes = [
+            root / s for s in list_folder(root) if split == "all" or (s in _HELD_OUT) != trains
+        ]
         views = list(product(each_camera(cameras), STEPS[directions]))
         pairs = (pair for s in scenes for view in views for pair in _list(s, *view, labelled))
         sought += f", for the split {split}," * (split != "all")

@@ -19,7 +19,7 @@ from runner_flow.datasets.listing import (
     whole_pairs,
 )
 from runner_flow.datasets.pairs import TRAINING, PairFiles, Replicates
-from runner_flow.datasets.roots import find_root, names_in
+from runner_flow.datasets.roots import find_root, list_folder
 
 _FRAME, _FLOW = r"(\d+)\.(?:png|webp)", r"\D*(\d+)(?:_[LR])?\.(?:pfm|flo)"
 _TOWARDS = {1: "into_future", -1: "into_past"}
@@ -102,8 +102,8 @@ def _steps_in(flows: Path, depth: str, directions: Directions) -> Sequence[int]:
 
 
 def _full(frames: Path, flows: Path, views: list[tuple[str, int]]) -> Listing:
-    for group in names_in(frames):
-        for scene, (camera, step) in product(names_in(frames / group), views):
+    for group in list_folder(frames):
+        for scene, (camera, step) in product(list_folder(frames / group), views):
             truth = Numbered(flows / group / scene / _TOWARDS[step] / camera, _FLOW)
             shots = Numbered(frames / group / scene / camera, _FRAME)
             yield from neighbours(shots, truth, step, has_spare_flow=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runner import write_whole
+from runner import atomic_write
 from runner_flow.formats.headers import check_length
 
 MAGIC = b"PIEH"
@@ -33,6 +33,6 @@ def read(path: Path) -> np.ndarray:
 
 
 def write(path: Path, field: np.ndarray) -> None:
-    with write_whole(path) as file:
+    with atomic_write(path) as file:
         file.write(_HEADER.pack(MAGIC, field.shape[1], field.shape[0]))
         file.write(np.nan_to_num(field, nan=_UNKNOWN).astype("<f4").tobytes())

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from runner import UserError, write_whole
+from runner import UserError, atomic_write
 from runner_flow.formats.headers import check_size
 
 MAGIC = b"\x89HDF"
@@ -28,7 +28,7 @@ def write(path: Path, field: np.ndarray) -> None:
     contents = io.BytesIO()
     with _h5py(path).File(contents, "w") as container:
         container.create_dataset("flow", data=field, compression="gzip", compression_opts=5)
-    with write_whole(path) as file:
+    with atomic_write(path) as file:
         file.write(contents.getbuffer())
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from runner import UserError, open_picture
-from runner import write_picture as write_picture
+from runner import UserError, open_image
+from runner import write_image as write_image
 from runner_flow.formats.deep_png import decode_deep_png
 
 EXTENSIONS = ("png", "jpg", "jpeg", "ppm", "pgm", "bmp", "tif", "tiff", "webp", "gif")
@@ -16,7 +16,7 @@ _PNG_BIT_DEPTH_OFFSET = 24
 
 def frame_size(path: str | Path) -> tuple[int, int]:
     """Height and width as `read_frame` gives them, from the header alone."""
-    with open_picture(path) as image:
+    with open_image(path) as image:
         # Pillow turns a TIFF itself, and would decode a whole PNG in search of EXIF data.
         has_exif = "exif" in image.info and image.format != "TIFF"
         on_its_side = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
@@ -25,7 +25,7 @@ def frame_size(path: str | Path) -> tuple[int, int]:
 
 def read_frame(path: str | Path) -> np.ndarray:
     """3×H×W float32, upright. Grey is repeated, alpha is dropped, 16 bits keep their precision."""
-    with open_picture(path) as image:
+    with open_image(path) as image:
         if image.mode == "F":
             raise UserError(f"{path}: floating-point pixels have no fixed range; save 8 or 16 bits")
         if _is_deep_colour_png(image, path) and "exif" not in image.info:

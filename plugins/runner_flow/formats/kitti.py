@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runner import warn, write_whole
+from runner import atomic_write, warn
 from runner_flow.formats.deep_png import decode_deep_png, encode_deep_png
 from runner_flow.formats.headers import check_size
 
@@ -28,7 +28,7 @@ def size(path: Path) -> tuple[int, int]:
     return height, width
 
 
-def is_picture(path: Path) -> bool:
+def is_image_file(path: Path) -> bool:
     """Whether it is a sound PNG of another kind, as a frame or a mask is."""
     with suppress(OSError), path.open("rb") as file:
         chunk, _, _, *kind = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
@@ -53,5 +53,5 @@ def write(path: Path, field: np.ndarray) -> None:
     if steps.min() < 0 or steps.max() > _HIGHEST:
         folder = path.absolute().parent  # not the file, or each would have a line of its own
         warn(f"{folder}: KITTI's PNG holds flow only from -512 to 512; the rest is clamped")
-    with write_whole(path) as file:
+    with atomic_write(path) as file:
         file.write(encode_deep_png(np.concatenate([steps.clip(0, _HIGHEST), valid], axis=2)))

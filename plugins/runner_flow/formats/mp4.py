@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runner import UserError, write_whole
+from runner import UserError, atomic_write
 
 _TICKS = 90_000
 #: Level 5.1's, beyond which many hardware decoders refuse.
@@ -29,7 +29,7 @@ def mp4_writer(path: Path, rate: float) -> Iterator[Callable[[float, np.ndarray]
 
     if "libx264" not in av.codecs_available:
         raise UserError(f"{path}: this build of PyAV has no H.264 encoder; install it with pip")
-    with write_whole(path) as file, av.open(file, "w", format="mp4") as container:
+    with atomic_write(path) as file, av.open(file, "w", format="mp4") as container:
         # A short look-ahead, since each frame in it is held in memory.
         options = {"crf": "18", "preset": "veryfast", "threads": "2"}
         stream = container.add_stream("libx264", Fraction(rate).limit_denominator(1001), options)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runner import warn, write_whole
+from runner import atomic_write, warn
 from runner_flow.formats.headers import check_size
 
 MAGIC = b"\x93NUMPY"
@@ -37,5 +37,5 @@ def read(path: Path) -> np.ndarray:
 
 
 def write(path: Path, field: np.ndarray) -> None:
-    with write_whole(path) as file:
+    with atomic_write(path) as file:
         np.save(file, np.ascontiguousarray(field))

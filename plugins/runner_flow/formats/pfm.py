@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runner import write_whole
+from runner import atomic_write
 from runner_flow.formats.headers import check_length
 
 MAGIC = (b"PF", b"Pf")
@@ -25,7 +25,7 @@ def read(path: Path) -> np.ndarray:
 
 
 def write(path: Path, field: np.ndarray) -> None:
-    with write_whole(path) as file:
+    with atomic_write(path) as file:
         file.write(f"PF\n{field.shape[1]} {field.shape[0]}\n-1.0\n".encode())
         file.write(np.pad(field[::-1], ((0, 0), (0, 0), (0, 1))).astype("<f4").tobytes())
 

@@ -11,12 +11,12 @@ from PIL import Image
 from runner import (
     Rule,
     UserError,
-    is_picture,
+    format_names,
+    hash_split,
+    is_image_file,
+    list_images,
     notice,
-    pictures_in,
-    read_picture,
-    side_of_split,
-    some_names,
+    read_image,
     warn,
 )
 from runner_detect.classes import numbered
@@ -61,13 +61,13 @@ class YoloDataset(Boxed):
             raise UserError(cause, parameter="root")
         paths = _pictures(sources)
         if sources != [root]:
-            notice(f"Found the data in {some_names([*map(str, sources)])}")
+            notice(f"Found the data in {format_names([*map(str, sources)])}")
         if validation_share and len(paths) < 2:
             if slot != TRAINING:
                 raise UserError("a single picture cannot be split", parameter="validation_share")
             warn("a single picture cannot be split, so none is held out for validation")
         elif validation_share:
-            paths = side_of_split(paths, validation_share, slot == TRAINING, lambda path: path.name)
+            paths = hash_split(paths, validation_share, slot == TRAINING, lambda path: path.name)
         if slot == INFERENCE:
             super().__init__(paths, [], [])
             return
@@ -86,7 +86,7 @@ class YoloDataset(Boxed):
         super().__init__(paths, layout.names or numbered(highest + 1), objects)
 
     def __getitem__(self, index: int) -> tuple[Image.Image, np.ndarray | None]:
-        picture = read_picture(self.path(index))
+        picture = read_image(self.path(index))
         if not self._is_labelled:
             return picture, None
         objects = self.objects(index)
@@ -120,8 +120,8 @@ def _pictures(sources: list[Path]) -> list[Path]:
 
 def _listed(source: Path) -> Iterator[Path]:
     if source.is_dir():
-        yield from (source / name for name in pictures_in(source))
-    elif is_picture(source.name):
+        yield from (source / name for name in list_images(source))
+    elif is_image_file(source.name):
         yield source
     elif source.suffix.lower() in (".txt", ".list"):
         finder = PathFinder(source)

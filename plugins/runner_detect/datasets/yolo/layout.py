@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runner import UserError, names_in, read_yaml
+from runner import UserError, list_folder, read_yaml
 from runner_detect.classes import numbered
 from runner_detect.datasets.boxed import by_part
 from runner_detect.datasets.yolo.labels import MOST_CLASSES
@@ -34,7 +34,7 @@ class Layout:
 def find_layout(root: Path) -> Layout:
     if root.suffix.lower() in DESCRIPTIONS and not root.is_dir():
         return _described(root)
-    files = [root / name for name in names_in(root) if name.lower().endswith(DESCRIPTIONS)]
+    files = [root / name for name in list_folder(root) if name.lower().endswith(DESCRIPTIONS)]
     files = [f for f in files if f.stem.lower() in ("data", "dataset")] or [
         *filter(_describes, files)
     ]
@@ -42,8 +42,8 @@ def find_layout(root: Path) -> Layout:
         raise UserError(f"{root} holds {files[0].name} and {files[1].name}; name one", "root")
     if files:
         return _described(files[0])
-    pictures = next((root / n for n in names_in(root) if n.lower() == "images"), root)
-    folders = [pictures / name for name in names_in(pictures) if (pictures / name).is_dir()]
+    pictures = next((root / n for n in list_folder(root) if n.lower() == "images"), root)
+    folders = [pictures / name for name in list_folder(pictures) if (pictures / name).is_dir()]
     if parts := by_part(folders, [folder.name for folder in folders]):
         return Layout(parts.get("training", []), parts.get("validation", []), _names_near(root))
     return Layout([pictures], [], _names_near(root), only=[pictures])
@@ -119,7 +119,9 @@ def _names_near(root: Path) -> list[str] | None:
         else (root.parent,)
     ):
         found = [
-            n for n in names_in(folder) if n == "classes.txt" or n.endswith((".names", ".labels"))
+            n
+            for n in list_folder(folder)
+            if n == "classes.txt" or n.endswith((".names", ".labels"))
         ]
         if len(found) == 1:
             return read_names(folder / found[0]) or None

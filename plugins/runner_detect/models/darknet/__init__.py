@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from runner import UserError, names_in, warn
+from runner import UserError, list_folder, warn
 from runner_detect import coco
 from runner_detect.heads import start_biases
 from runner_detect.models.darknet.cfg import Section, read_cfg
@@ -132,7 +132,7 @@ def _shapes(layout: list[Layer]) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 def _names_beside(cfg: Path, count: int) -> list[str] | None:
     """Those of the file of the same name, or else of the only one with as many."""
-    paths = [cfg.parent / name for name in names_in(cfg.parent) if name.endswith(".names")]
+    paths = [cfg.parent / name for name in list_folder(cfg.parent) if name.endswith(".names")]
     fitting = {}
     for path in [path for path in paths if path.stem == cfg.stem] or paths:
         with suppress(UserError):

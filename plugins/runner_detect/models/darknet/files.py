@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from runner import UserError, notice, write_whole
+from runner import UserError, atomic_write, notice
 from runner_detect.models.darknet import FLOATS, Darknet
 from runner_detect.models.darknet.cfg import format_cfg, read_cfg
 from runner_detect.names import read_names
@@ -64,13 +64,13 @@ class DarknetWeights:
                 raise UserError(
                     f"{other} is there and does not go with these weights; name another file"
                 )
-        with write_whole(path) as file:
+        with atomic_write(path) as file:
             file.write(
                 _VERSION.pack(0, 2, 0) + bytes(8) + model.floats().numpy().astype("<f4").tobytes()
             )
         for other, text in texts.items():
             if not other.exists():
-                with write_whole(other) as file:
+                with atomic_write(other) as file:
                     file.write(text.encode("utf-8", "backslashreplace"))
                 notice(f"Wrote {other}")
 

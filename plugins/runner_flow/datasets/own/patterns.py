@@ -8,7 +8,7 @@ from pathlib import Path
 from runner import UserError
 from runner_flow.datasets.own.entry import Entry
 from runner_flow.datasets.pairs import Pair, warn_of_incomplete
-from runner_flow.datasets.roots import names_in
+from runner_flow.datasets.roots import list_folder
 
 _MOST_STARS_IN_A_NAME = 3
 #: By what a pattern's stars stand for.
@@ -62,7 +62,7 @@ def _matches(root: Path, pattern: str, parameter: str) -> _Matches:
         places = {
             (*key, *match.groups()): place / name
             for key, place in places.items()
-            for name in names_in(place)
+            for name in list_folder(place)
             if (match := form.fullmatch(name))
         }
     files = {key: path for key, path in places.items() if path.is_file()}

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
-from runner import UserError, pictures_in, read_picture
+from runner import UserError, list_images, read_image
 
 TEXTURE_SIDE = 576
 MOST_PHOTOS = 1000
@@ -32,7 +32,7 @@ class Materials:
         kinds = (_heap, _noise, _heap, _tiles)
         textures = [kinds[n % len(kinds)](rng) for n in range(_PATTERNS)]
         square = (TEXTURE_SIDE, TEXTURE_SIDE)
-        cut = [np.asarray(ImageOps.fit(read_picture(path), square)) for path in photos]
+        cut = [np.asarray(ImageOps.fit(read_image(path), square)) for path in photos]
         textures += cut * math.ceil(_PHOTOS_A_PATTERN * _PATTERNS / max(len(cut), 1))
         outlines = np.stack([_outline(rng) for _ in range(_OUTLINES)])
         stock = torch.from_numpy(np.stack(textures)).permute(0, 3, 1, 2).contiguous()
@@ -45,7 +45,7 @@ class Materials:
 def photos_in(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder", parameter="textures")
-    names = pictures_in(folder)
+    names = list_images(folder)
     if not 0 < len(names) <= MOST_PHOTOS:
         raise UserError(
             f"{folder} holds {len(names):,} pictures; it takes 1 to {MOST_PHOTOS:,}", "textures"

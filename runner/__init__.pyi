@@ -24,6 +24,7 @@ from .errors import MissingData as MissingData
 from .errors import UserError as UserError
 from .errors import format_names as format_names
 from .errors import import_extra as import_extra
+from .errors import pluralize as pluralize
 from .introspection import signature_of as signature_of
 from .model.feature_hooks import name_matches as name_matches
 from .samples import Batch as Batch

@@ -128,3 +128,8 @@ def format_names(names: Sequence[str]) -> str:
         if len(names) <= 10
         else f"{', '.join(names[:5])} and {len(names) - 5:,} more"
     )
+
+
+def pluralize(count: int, noun: str) -> str:
+    """Format a count with its noun, as in "1 sample" and "2,000 samples"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -16,7 +16,7 @@ from typing import Any
 from unittest.mock import patch
 
 from runner.cli import main as runner
-from runner.sweeps.evolution import Evolution
+from runner.sweeps.samplers import Evolution
 
 PLUGIN = Path(__file__).resolve().parents[1] / "tests" / "bowl.py"
 SWEEP = (

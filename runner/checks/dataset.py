@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.checks.trial import Skipped, Trial, is_finite
+from runner.checks.base import Check, Skipped, is_finite
 from runner.errors import UserError, describe_fault
 from runner.runtime.seeding import seed_cpu
 from runner.samples import Sample, stack_by_shape, tensors_in
@@ -16,7 +16,7 @@ from runner.task import Task
 _SAMPLES = 6
 
 
-class DatasetTrials:
+class DatasetChecks:
     """`samples` holds those that were read, once the trials have been made."""
 
     def __init__(
@@ -27,18 +27,18 @@ class DatasetTrials:
         self._dataset: Any = None
         self.samples: dict[int, Sample] = {}
 
-    def all(self) -> list[Trial]:
+    def all(self) -> list[Check]:
         return [
-            Trial("builds", self._builds, is_basic=True),
-            Trial("samples", self._read_some, is_basic=True),
-            Trial("values", self._values),
+            Check("builds", self._builds, is_basic=True),
+            Check("samples", self._read_some, is_basic=True),
+            Check("values", self._values),
             *(
-                Trial(title, partial(self._try, attempt))
+                Check(title, partial(self._try, attempt))
                 for title, attempt in self._task.dataset_trials().items()
             ),
-            Trial("batches", self._batches, "A sample may hold tensors, arrays, numbers and text."),
-            Trial("repeatable", self._repeatable),
-            Trial(
+            Check("batches", self._batches, "A sample may hold tensors, arrays, numbers and text."),
+            Check("repeatable", self._repeatable),
+            Check(
                 "workers",
                 self._pickles,
                 "On macOS and Windows a worker gets a pickled copy: open files in __getitem__, "

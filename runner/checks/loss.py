@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.checks.model import awaken
-from runner.checks.trial import (
+from runner.checks.base import (
+    Check,
     Skipped,
-    Trial,
     are_close,
     floats_in,
     is_finite,
     other_sizes,
     stacked,
 )
+from runner.checks.model import awaken
 from runner.errors import UserError
 from runner.model.model_and_loss import extras_for, needs_target
 from runner.samples import Batch, Sample
@@ -25,7 +25,7 @@ from runner.task import Task
 _AT_ZERO = "add a small constant under any root, logarithm or divisor"
 
 
-class LossTrials:
+class LossChecks:
     def __init__(
         self,
         build: Callable[[], Any],
@@ -37,15 +37,15 @@ class LossTrials:
         self._first = next(iter(samples.values()))[0]
         self._model, self._loss = nn.Module(), nn.Module()
 
-    def all(self) -> list[Trial]:
+    def all(self) -> list[Check]:
         how = "Its forward gets the model's output and the target, and returns a batch mean."
         return [
-            Trial("builds", self._builds, is_basic=True),
-            Trial("value", self._value, how, is_basic=True),
-            Trial("odd sizes", self._odd_sizes, "It must take every size that the model does."),
-            Trial("gradients", self._gradients),
-            Trial("batch independence", self._is_a_mean),
-            Trial("perfect prediction", self._perfect),
+            Check("builds", self._builds, is_basic=True),
+            Check("value", self._value, how, is_basic=True),
+            Check("odd sizes", self._odd_sizes, "It must take every size that the model does."),
+            Check("gradients", self._gradients),
+            Check("batch independence", self._is_a_mean),
+            Check("perfect prediction", self._perfect),
         ]
 
     def _builds(self) -> None:

@@ -10,9 +10,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from runner.checkpoint.io import read_checkpoint
-from runner.checks.trial import (
+from runner.checks.base import (
+    Check,
     Skipped,
-    Trial,
     are_close,
     floats_in,
     is_finite,
@@ -37,7 +37,7 @@ def awaken(model: nn.Module) -> nn.Module:
     return model
 
 
-class ModelTrials:
+class ModelChecks:
     """The trials share one model, with the weights that it starts from.
 
     Args:
@@ -55,19 +55,19 @@ class ModelTrials:
         self._first, *self._others = next(iter(samples.values()))
         self._model = nn.Module()
 
-    def all(self) -> list[Trial]:
+    def all(self) -> list[Check]:
         return [
-            Trial("builds", self._builds, is_basic=True),
-            Trial("output shape", self._output, self._task.input_advice, is_basic=True),
-            Trial("odd sizes", self._odd_sizes),
-            Trial("gradients", self._gradients, "Look for tensors that are changed in place."),
-            Trial(
+            Check("builds", self._builds, is_basic=True),
+            Check("output shape", self._output, self._task.input_advice, is_basic=True),
+            Check("odd sizes", self._odd_sizes),
+            Check("gradients", self._gradients, "Look for tensors that are changed in place."),
+            Check(
                 "batch independence",
                 self._independence,
                 "Look for a fixed batch size, or a squeeze() that names no dimension.",
             ),
-            Trial("save and load", self._save_and_load),
-            Trial(
+            Check("save and load", self._save_and_load),
+            Check(
                 "half precision",
                 self._half,
                 "Make new tensors like the input, as x.new_zeros(...) and .to(x) do, and keep "

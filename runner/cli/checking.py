@@ -7,10 +7,10 @@ from functools import partial
 from colorama import Fore
 from torch import nn
 
-from runner.checks.dataset import DatasetTrials
-from runner.checks.loss import LossTrials
-from runner.checks.model import ModelTrials
-from runner.checks.trial import Trial, Verdict, verdicts
+from runner.checks.base import Check, Verdict, verdicts
+from runner.checks.dataset import DatasetChecks
+from runner.checks.loss import LossChecks
+from runner.checks.model import ModelChecks
 from runner.cli.arguments import dataset_flags_in_full, split_command
 from runner.config.config import COMMAND_LINE, FALLBACK, Config, Layer
 from runner.config.files import with_config_files
@@ -65,10 +65,10 @@ def _check(config: Config, named: list[str]) -> list[str]:
         raise UserError(f"--task {config['task']} has no data of its own; name some with --dataset")
     for slot in datasets:
         make = partial(build_dataset, config, task, slot, Devices())
-        trials = DatasetTrials(make, task, slot.phase, needs_labels(config, slot))
-        failures += _report(config, slot.name, trials.all())
-        if trials.samples and not samples:
-            samples = {config[slot.name]: list(trials.samples.values())[:3]}
+        checks = DatasetChecks(make, task, slot.phase, needs_labels(config, slot))
+        failures += _report(config, slot.name, checks.all())
+        if checks.samples and not samples:
+            samples = {config[slot.name]: list(checks.samples.values())[:3]}
     if samples:
         failures += _check_network(config, task, named, samples)
     return failures
@@ -85,17 +85,17 @@ def _check_network(
         return new_model(config, Devices(), args=args)
 
     if "model" in named:
-        failures += _report(config, "model", ModelTrials(build_model, task, samples).all())
+        failures += _report(config, "model", ModelChecks(build_model, task, samples).all())
     if "loss" in named and not failures:  # which would only repeat the model's
-        trials = LossTrials(partial(build, config, "loss"), build_model, task, samples)
-        failures += _report(config, "loss", trials.all())
+        checks = LossChecks(partial(build, config, "loss"), build_model, task, samples)
+        failures += _report(config, "loss", checks.all())
     return failures
 
 
-def _report(config: Config, slot: str, trials: Sequence[Trial]) -> list[str]:
+def _report(config: Config, slot: str, checks: Sequence[Check]) -> list[str]:
     failures = []
     with console.section(f"--{slot} {config[slot]}, for --task {config['task']}", timed=False):
-        for verdict in verdicts(trials):
+        for verdict in verdicts(checks):
             _show(verdict)
             failures += [f"{verdict.title} of {config[slot]}"] * (verdict.outcome == "FAILED")
     return failures

@@ -9,7 +9,7 @@ from runner.cli.commands import call_with
 from runner.console import notice, warn
 from runner.errors import UserError
 from runner.sweeps import comparison
-from runner.sweeps.drawing import draw_curves, is_ours
+from runner.sweeps.plots import draw_curves, is_ours
 from runner.sweeps.runs import Run, find_runs, read_run
 
 _PICTURE = Path("compare.png")

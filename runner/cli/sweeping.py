@@ -19,7 +19,7 @@ def sweep(arguments: Sequence[str]) -> None:
     if not options.vary:
         raise UserError("say what to vary, as in --vary optimizer_lr=1e-4,1e-3")
     import_extra("optuna", "optuna")
-    from runner.sweeps.launch import launch
+    from runner.sweeps.sweep import launch
 
     try:
         launch(options, flags)

@@ -9,7 +9,7 @@ from runner.errors import UserError
 from runner.storage.files import writing_to
 from runner.storage.locks import Lock
 from runner.storage.remote import Remote, RemoteError
-from runner.sweeps.journal import whole_records
+from runner.sweeps.store import whole_records
 
 JOURNAL = "study.log"
 RESULTS = ("trials.csv", "best.yaml", "scores.png", "curves.png")

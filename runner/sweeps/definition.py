@@ -8,11 +8,10 @@ from runner.components.text import Words, to_text, to_words
 from runner.config.options import BOOKKEEPING, DEVICE_CHOICE
 from runner.errors import UserError
 from runner.sweeps.axes import key_of
-from runner.sweeps.keeping import Keep
-from runner.sweeps.ledger import Ledger
+from runner.sweeps.preflight import Objective
+from runner.sweeps.retention import Keep
 from runner.sweeps.space import Space, without_bare_resume
-from runner.sweeps.storage import Study
-from runner.sweeps.vetting import Goal
+from runner.sweeps.store import Study, TrialStore
 
 #: The version of what a sweep keeps in its study, and of its folder.
 FORMAT = 1
@@ -20,7 +19,7 @@ _ATTRIBUTE = "runner"
 _FREE = (*BOOKKEEPING, *DEVICE_CHOICE, "save", "upload", "config", "no_local_plugins")
 
 
-def definition_of(space: Space, goal: Goal, gpus: int) -> dict[str, Any]:
+def definition_of(space: Space, objective: Objective, gpus: int) -> dict[str, Any]:
     """As it was typed, since resolved paths differ between machines. `gpus` are a trial's."""
     fixed = {
         flag: _plainly(raw)
@@ -29,10 +28,10 @@ def definition_of(space: Space, goal: Goal, gpus: int) -> dict[str, Any]:
         if flag not in (*_FREE, *space.flags)
     }
     fixed["trial_gpus"] = str(gpus)
-    return {"format": FORMAT, "goal": str(goal), "varied": sorted(space.flags), "fixed": fixed}
+    return {"format": FORMAT, "goal": str(objective), "varied": sorted(space.flags), "fixed": fixed}
 
 
-def agree_on(definition: Mapping[str, Any], study: Study, ledger: Ledger, way_out: str) -> None:
+def agree_on(definition: Mapping[str, Any], study: Study, store: TrialStore, way_out: str) -> None:
     """Give a new study its definition, or hold an old one to it."""
     with study.opened() as (storage, number):
         stored = storage.get_study_user_attrs(number).get(_ATTRIBUTE)
@@ -46,16 +45,16 @@ def agree_on(definition: Mapping[str, Any], study: Study, ledger: Ledger, way_ou
             f"{study}: its format ({stored['format']}) is newer than this runner's ({FORMAT})"
         )
     if difference := _difference(stored, definition):
-        trials = ledger.trials()
+        trials = store.trials()
         if not trials or any(trial.state != "failed" for trial in trials):
             raise UserError(f"{study} holds a sweep {difference}; {way_out}")
         study.start_anew()  # the command has been mended, and there is nothing to keep
-        agree_on(definition, study, ledger, way_out)
+        agree_on(definition, study, store, way_out)
 
 
-def agree_on_files(space: Space, study: Study, ledger: Ledger) -> None:
+def agree_on_files(space: Space, study: Study, store: TrialStore) -> None:
     """Trials know a varied config file by its name, so it must stay what it was for them."""
-    used = {key_of(t.values.get("config")) for t in ledger.trials() if t.state != "failed"}
+    used = {key_of(t.values.get("config")) for t in store.trials() if t.state != "failed"}
     for names, files in space.varied_files():
         now = {flag: _plainly(raw) for file in files for flag, raw in file.values.items()}
         now = {flag: text for flag, text in now.items() if flag not in _FREE}

@@ -15,21 +15,23 @@ from runner.storage.locks import Lock
 from runner.storage.remote import Remote
 from runner.sweeps.backup import RESULTS
 from runner.sweeps.comparison import (
+    Cell,
     Group,
+    Score,
+    Table,
     best_first,
     caveats,
     comparison_table,
     grouped,
     score_labels,
 )
-from runner.sweeps.drawing import draw_curves, draw_scores
-from runner.sweeps.keeping import Keeper
-from runner.sweeps.ledger import Ledger, Trial
+from runner.sweeps.plots import draw_curves, draw_scores
+from runner.sweeps.preflight import Objective, described
+from runner.sweeps.process import mark_in
+from runner.sweeps.retention import Retention
 from runner.sweeps.runs import Run, as_text
 from runner.sweeps.space import Space
-from runner.sweeps.table import Cell, Score, Table
-from runner.sweeps.trial import mark_in
-from runner.sweeps.vetting import Goal, described
+from runner.sweeps.store import Trial, TrialStore
 
 _MOST_SHOWN = 20
 _MOST_CURVES = 50
@@ -46,19 +48,23 @@ class Results:
 
     folder: Path
     space: Space
-    goal: Goal
-    ledger: Ledger
-    keeper: Keeper
+    objective: Objective
+    store: TrialStore
+    retention: Retention
     upload: Remote | None
 
     def ranked(self) -> list[Trial]:
         """The best first, and those that are done before all others."""
 
         def place(trial: Trial) -> tuple[int, bool, float]:
-            return _ORDER.index(trial.state), trial.score is None, self.goal.cost(trial.score or 0)
+            return (
+                _ORDER.index(trial.state),
+                trial.score is None,
+                self.objective.cost(trial.score or 0),
+            )
 
         # One that has never started is from a race for the last place.
-        return sorted((t for t in self.ledger.trials() if "is_spare" not in t.notes), key=place)
+        return sorted((t for t in self.store.trials() if "is_spare" not in t.notes), key=place)
 
     def update(self) -> list[Trial]:
         """The table, the best config and the checkpoints, as the trials stand now."""
@@ -66,9 +72,11 @@ class Results:
             ranked = self.ranked()
             self._table(ranked, with_causes=True).write_csv(self.folder / "trials.csv")
             if done := [trial for trial in ranked if trial.state == "done"]:
-                title = f"# {done[0].name}, with {self.goal} of the {len(done):,} that are done\n"
+                title = (
+                    f"# {done[0].name}, with {self.objective} of the {len(done):,} that are done\n"
+                )
                 write_text(self.folder / "best.yaml", title + done[0].notes["config"])
-            self.keeper.tidy(ranked)
+            self.retention.tidy(ranked)
         return ranked
 
     def conclude(self) -> list[Trial]:
@@ -99,7 +107,9 @@ class Results:
         for caveat in caveats(groups):
             warn(caveat)
         best = ranked[0]
-        line = f"{best.name} has {self.goal}, {Score(best.score or 0)}: {described(best.values)}"
+        line = (
+            f"{best.name} has {self.objective}, {Score(best.score or 0)}: {described(best.values)}"
+        )
         console.say(line, Fore.GREEN)
         notice(self._whereabouts(best, has_others=len(ranked) > 1))
 
@@ -123,9 +133,9 @@ class Results:
             return f"It was run on {trial.notes['owner']['host']}, in {folder / trial.name}"
         if not any(folder.glob("*.pth.tar")):
             return f"Its records are in {folder}"
-        deleted = f"; all but the best {self.keeper.keep} lose theirs (--keep)"
+        deleted = f"; all but the best {self.retention.keep} lose theirs (--keep)"
         return f"Its checkpoints are in {folder}" + deleted * (
-            has_others and self.keeper.keep != "all"
+            has_others and self.retention.keep != "all"
         )
 
     def _table(self, trials: Sequence[Trial], with_causes: bool) -> Table:
@@ -153,7 +163,7 @@ class Results:
         if not find_spec("matplotlib"):
             notice("Install matplotlib to get scores.png and curves.png as well")
             return
-        label = self.goal.name or groups[0].runs[0].main or "loss"
+        label = self.objective.name or groups[0].runs[0].main or "loss"
         scored = [trial for trial in ranked if trial.score is not None]
         failed = [trial for trial in ranked if trial.state == "failed"]
         with self._alone():

@@ -5,35 +5,34 @@ from pathlib import Path
 import pytest
 
 from runner import UserError
-from runner.sweeps.ledger import Ledger
-from runner.sweeps.presence import Presence
-from runner.sweeps.storage import Study
-from runner.sweeps.vetting import Goal
+from runner.sweeps.heartbeat import Heartbeat
+from runner.sweeps.preflight import Objective
+from runner.sweeps.store import Study, TrialStore
 
 
-def ledger_on(place="study.log", host=None):
-    presence = Presence(Path("sweep"))
+def store_on(place="study.log", host=None):
+    presence = Heartbeat(Path("sweep"))
     presence.owner["host"] = host or presence.owner["host"]
-    return Ledger(Study(place, "sweep", Goal("EPE", False)), presence), presence
+    return TrialStore(Study(place, "sweep", Objective("EPE", False)), presence), presence
 
 
 @pytest.mark.parametrize("place", ["study.log", "sqlite:///study.db"])
 def test_of_several_claims_at_once_one_wins(place):
-    ledgers = [ledger_on(place)[0] for _ in range(3)]
+    stores = [store_on(place)[0] for _ in range(3)]
 
-    def claim_all(ledger):
-        return [trial for x in range(6) if (trial := ledger.claim({"x": x}))]
+    def claim_all(store):
+        return [trial for x in range(6) if (trial := store.claim({"x": x}))]
 
     with ThreadPoolExecutor(3) as pool:
-        won = [trial for trials in pool.map(claim_all, ledgers) for trial in trials]
+        won = [trial for trials in pool.map(claim_all, stores) for trial in trials]
     assert sorted((t.number, t.values["x"]) for t in won) == [(x + 1, x) for x in range(6)]
-    ledgers[0].finish(won[0], "stopped")
-    again = [ledger.claim(won[0].values, won[0]) for ledger in ledgers]
+    stores[0].finish(won[0], "stopped")
+    again = [store.claim(won[0].values, won[0]) for store in stores]
     assert [t and (t.number, t.token) for t in again] == [(won[0].number, won[0].token), None, None]
 
 
 def test_on_its_machine_a_trial_is_abandoned_as_soon_as_its_process_is_gone():
-    (first, presence), (second, _) = ledger_on(), ledger_on()
+    (first, presence), (second, _) = store_on(), store_on()
     with pytest.raises(ZeroDivisionError), presence.shown():
         left, finished = first.claim({"x": 1}), first.claim({"x": 2})
         assert not second.is_abandoned(left)
@@ -43,7 +42,7 @@ def test_on_its_machine_a_trial_is_abandoned_as_soon_as_its_process_is_gone():
 
 
 def test_another_machine_s_trial_is_taken_over_after_a_long_silence(monkeypatch):
-    (there, _), (here, _) = ledger_on(host="elsewhere"), ledger_on()
+    (there, _), (here, _) = store_on(host="elsewhere"), store_on()
     trial, start = there.claim({"x": 1}), time.time()
     there.report(trial, 3, 0.5)
     monkeypatch.setattr(time, "time", lambda: start + 500)
@@ -69,7 +68,7 @@ def test_what_is_no_storage_is_left_alone(monkeypatch, place, cause):
     Path("notes.txt").write_text("mine")
     Path("a.db").write_text("SQLite format 3")
     with pytest.raises(UserError, match=cause) as refusal:
-        ledger_on(place)
+        store_on(place)
     assert "secret" not in str(refusal.value) and Path("notes.txt").read_text() == "mine"
 
 
@@ -77,31 +76,31 @@ HALF = b'{"op_code":8,"worker_id":"6f'
 
 
 def claimed():
-    return [trial.values["x"] for trial in ledger_on()[0].trials()]
+    return [trial.values["x"] for trial in store_on()[0].trials()]
 
 
 @pytest.mark.parametrize("reopens", [True, False])
 def test_half_a_line_from_a_full_disk_does_not_spoil_the_next(reopens):
-    ledger, _ = ledger_on()
-    ledger.claim({"x": 1})
+    store, _ = store_on()
+    store.claim({"x": 1})
     with Path("study.log").open("ab") as file:
         file.write(HALF)
-    (ledger_on()[0] if reopens else ledger).claim({"x": 2})
+    (store_on()[0] if reopens else store).claim({"x": 2})
     assert claimed() == [1, 2]
 
 
 def test_a_journal_with_a_record_glued_to_half_a_line_opens():
-    ledger, _ = ledger_on()
-    ledger.claim({"x": 1}), ledger.claim({"x": 2})
+    store, _ = store_on()
+    store.claim({"x": 1}), store.claim({"x": 2})
     first, second, *rest = Path("study.log").read_bytes().splitlines(keepends=True)
     Path("study.log").write_bytes(b"".join([first, HALF, second, *rest]))
     assert claimed() == [1, 2]
 
 
 def test_a_journal_that_is_cut_anywhere_goes_on():
-    ledger_on()[0].claim({"x": 1})
+    store_on()[0].claim({"x": 1})
     whole = Path("study.log").read_bytes()
     for length in range(1, len(whole), 23):
         Path("study.log").write_bytes(whole[:length])
-        ledger_on()[0].claim({"x": 2})
+        store_on()[0].claim({"x": 2})
         assert claimed()[-1] == 2

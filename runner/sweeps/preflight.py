@@ -26,7 +26,7 @@ _MOST_READINGS = 20
 
 
 @dataclass(frozen=True)
-class Goal:
+class Objective:
     """The main metric; or, without a name, the validation loss."""
 
     name: str | None
@@ -39,7 +39,7 @@ class Goal:
         return -score if self.higher_is_better else score
 
 
-def vet(space: Space, nowhere: Path) -> Goal:
+def preflight(space: Space, nowhere: Path) -> Objective:
     """Resolve the flags with each of their values, and look at each set of data."""
     by_data: dict[str, Values] = {}
     for values in {key_of(v): v for v in map(space.applied, _telling_points(space))}.values():
@@ -49,15 +49,15 @@ def vet(space: Space, nowhere: Path) -> Goal:
         except UserError as error:
             raise _among(values, error) from None
         by_data.setdefault(_data_key(config), values)
-    goals = {_goal(space, v, nowhere) for v in islice(by_data.values(), _MOST_READINGS)}
-    if len(goals) > 1:
-        names = " and ".join(sorted(map(str, goals)))
+    objectives = {_goal(space, v, nowhere) for v in islice(by_data.values(), _MOST_READINGS)}
+    if len(objectives) > 1:
+        names = " and ".join(sorted(map(str, objectives)))
         raise UserError(f"the trials would aim at {names}; put the same one first in --metrics")
-    (goal,) = goals
+    (objective,) = objectives
     _warn_of_lost_settings(space)
-    if not goal.name and any(flag.partition("_")[0] == "loss" for flag in space.flags):
+    if not objective.name and any(flag.partition("_")[0] == "loss" for flag in space.flags):
         warn("the trials are ranked by losses that differ; name a score with --metrics")
-    return goal
+    return objective
 
 
 def described(values: Values) -> str:
@@ -127,7 +127,7 @@ def _data_key(config: Config) -> str:
     return key_of([*telling, config["task"], *config.metrics])
 
 
-def _goal(space: Space, values: Values, nowhere: Path) -> Goal:
+def _goal(space: Space, values: Values, nowhere: Path) -> Objective:
     layers = [*without_bare_resume(space.layers(values)), Layer(COMMAND_LINE, {"save": nowhere})]
     try:
         origin, cpu = find_resume_point(layers, World()), Devices()
@@ -143,4 +143,4 @@ def _goal(space: Space, values: Values, nowhere: Path) -> Goal:
         directions = score_directions(config, cpu, [feed])
     except UserError as error:
         raise _among(values, error) from None
-    return Goal(*next(iter(directions.items()), (None, False)))
+    return Objective(*next(iter(directions.items()), (None, False)))

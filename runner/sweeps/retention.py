@@ -13,15 +13,15 @@ from runner.console import warn
 from runner.errors import UserError
 from runner.storage.files import writing_to
 from runner.storage.remote import Remote, RemoteError
-from runner.sweeps.ledger import Trial
+from runner.sweeps.process import mark_at, mark_in
 from runner.sweeps.runs import read_run
-from runner.sweeps.trial import mark_at, mark_in
+from runner.sweeps.store import Trial
 
 Keep = int | Literal["all"]
 
 
 @dataclass
-class Keeper:
+class Retention:
     """A trial that has failed keeps its own, for --retry to go on from."""
 
     folder: Path

@@ -19,7 +19,7 @@ class Skipped(Exception):
 
 
 @dataclass(frozen=True)
-class Trial:
+class Check:
     """A trial fails by raising `UserError`, and may return a few words on what it saw.
 
     Args:
@@ -40,24 +40,24 @@ class Verdict:
     text: str
 
 
-def verdicts(trials: Sequence[Trial]) -> Iterator[Verdict]:
-    for trial in trials:
-        verdict = _judge(trial)
+def verdicts(checks: Sequence[Check]) -> Iterator[Verdict]:
+    for check in checks:
+        verdict = _judge(check)
         yield verdict
-        if trial.is_basic and verdict.outcome == "FAILED":
+        if check.is_basic and verdict.outcome == "FAILED":
             return
 
 
-def _judge(trial: Trial) -> Verdict:
+def _judge(check: Check) -> Verdict:
     seed_everything(0)
     try:
-        return Verdict(trial.title, "ok", trial.attempt() or "")
+        return Verdict(check.title, "ok", check.attempt() or "")
     except Skipped as reason:
-        return Verdict(trial.title, "skipped", str(reason))
+        return Verdict(check.title, "skipped", str(reason))
     except UserError as error:
-        return Verdict(trial.title, "FAILED", str(error))
+        return Verdict(check.title, "FAILED", str(error))
     except Exception as error:
-        return Verdict(trial.title, "FAILED", f"{describe_fault(error)}. {trial.advice}".strip())
+        return Verdict(check.title, "FAILED", f"{describe_fault(error)}. {check.advice}".strip())
 
 
 def stacked(*samples: Sample) -> Batch:

@@ -9,13 +9,12 @@ import pytest
 from runner.cli.arguments import split_command
 from runner.config.config import COMMAND_LINE, Layer
 from runner.config.options import Options
-from runner.sweeps import processes
+from runner.sweeps import process
 from runner.sweeps.axes import Range, key_of, parse_axis
-from runner.sweeps.evolution import Evolution
-from runner.sweeps.ledger import Trial
-from runner.sweeps.sampling import Sampler, usual_method
+from runner.sweeps.preflight import Objective
+from runner.sweeps.samplers import Evolution, Sampler, usual_method
 from runner.sweeps.space import Space
-from runner.sweeps.vetting import Goal
+from runner.sweeps.store import Trial
 
 PLANE = ("model_x=0.1..10", "model_y=0.01..5")
 WIDE = Range("a", 1e-9, 1e9)
@@ -31,7 +30,10 @@ def distance(values):
 
 
 def search(space, method, count, seed=0, evolution=None, higher=False):
-    sampler, trials = Sampler(space, Goal("", higher), method, seed, evolution or Evolution()), []
+    sampler, trials = (
+        Sampler(space, Objective("", higher), method, seed, evolution or Evolution()),
+        [],
+    )
     while len(trials) < count and (values := sampler.propose(trials)):
         trials.append(Trial(len(trials) + 1, values, "done", distance(values) * (-1) ** higher))
     assert len({key_of(trial.values) for trial in trials}) == len(trials)
@@ -121,5 +123,5 @@ def test_the_usual_sampler(bowl, varied, method):
     [(None, 1, [(1,), (2,), (5,)]), (None, 2, [(1, 2)]), (4, 1, [(1,), (2,), (5,), (1,)])],
 )
 def test_trials_share_out_the_gpus(monkeypatch, parallel, each, expected):
-    monkeypatch.setattr(processes, "allowed_gpus", lambda options: [1, 2, 5])
-    assert [seat.gpus for seat in processes.seats_for(Options(), parallel, each)] == expected
+    monkeypatch.setattr(process, "allowed_gpus", lambda options: [1, 2, 5])
+    assert [seat.gpus for seat in process.seats_for(Options(), parallel, each)] == expected

@@ -16,7 +16,7 @@ SECONDS_BETWEEN_HEARTBEATS = 60
 SECONDS_OF_SILENCE = 600
 
 
-class Presence:
+class Heartbeat:
     """On its own machine a process shows by a lock, and on others by its trials' heartbeats."""
 
     def __init__(self, folder: Path) -> None:

@@ -18,7 +18,7 @@ from runner.sweeps.comparison import Group, set_and_name
 from runner.sweeps.runs import as_text
 
 if TYPE_CHECKING:  # comparing needs no Optuna
-    from runner.sweeps.ledger import Trial
+    from runner.sweeps.store import Trial
 
 _SIGNATURE = "runner compare"
 _MOST_IN_COLOUR = 10

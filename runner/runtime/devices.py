@@ -2,13 +2,24 @@
 
 import os
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 
-from runner.config.options import Options
 from runner.console import warn
 from runner.errors import UserError
 from runner.runtime.distributed import World
+
+
+class DeviceFlags(Protocol):
+    """The flags of a run that choose its devices."""
+
+    @property
+    def devices(self) -> str | tuple[int, ...] | None: ...
+    @property
+    def number_gpus(self) -> int: ...
+    @property
+    def no_cuda(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -42,7 +53,7 @@ class Devices:
             torch.mps.synchronize()
 
 
-def choose_devices(options: Options, world: World) -> Devices:
+def choose_devices(options: DeviceFlags, world: World) -> Devices:
     if options.devices == "mps":
         if not torch.backends.mps.is_available():
             raise UserError("--devices mps: this machine or this build of torch has no Apple GPU")
@@ -62,7 +73,7 @@ def choose_devices(options: Options, world: World) -> Devices:
     return Devices(gpus, world=world)
 
 
-def allowed_gpus(options: Options) -> list[int]:
+def allowed_gpus(options: DeviceFlags) -> list[int]:
     if options.no_cuda or options.number_gpus == 0 or options.devices == "cpu":
         return []
     present = torch.cuda.device_count() if torch.cuda.is_available() else 0

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner_flow.ops import correlate
-from runner_flow.ops.shortcuts import joined, through
+from runner_flow.ops.cpu_fastpath import joined, through
 
 _SLOPE = 0.1
 _CORRELATION_RADIUS = 10

@@ -13,7 +13,7 @@ from runner import Pretrained, between
 from runner_flow.models import raft_weights
 from runner_flow.models.raft_parts import Encoder, UpdateBlock, in_context
 from runner_flow.ops import CorrelationPyramid, OnDemandPyramid
-from runner_flow.ops.shortcuts import is_watched
+from runner_flow.ops.cpu_fastpath import is_watched
 from runner_flow.predictions import Predictions
 
 _LEVELS = 4

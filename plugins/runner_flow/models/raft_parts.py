@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runner_flow.ops.shortcuts import (
+from runner_flow.ops.cpu_fastpath import (
     convolve,
     infers_on_a_cpu,
     is_untouched,

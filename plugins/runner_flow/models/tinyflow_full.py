@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner_flow.models.tinyflow_parts import Polisher, Searcher, blend, layer
-from runner_flow.ops.shortcuts import joined
+from runner_flow.ops.cpu_fastpath import joined
 from runner_flow.predictions import Predictions
 
 _FINE_WIDTH, _COARSE_WIDTH = 48, 80

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from runner_flow.ops.cpu_fastpath import joined
+from runner_flow.ops.lucas_kanade import Patches
 from runner_flow.ops.matching import Level, Window
-from runner_flow.ops.patches import Patches
-from runner_flow.ops.shortcuts import joined
 
 _RADIUS, _MATCHED = 3, 32
 #: The neighbours whose flow a cell tries out, as (dx, dy).

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner_flow.ops.shortcuts import infers_on_a_cpu
+from runner_flow.ops.cpu_fastpath import infers_on_a_cpu
 
 #: Columns in one matrix product, whose memory grows with their square.
 _STRIP = 128

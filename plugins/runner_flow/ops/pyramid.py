@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner_flow.ops.shortcuts import infers_on_a_cpu
+from runner_flow.ops.cpu_fastpath import infers_on_a_cpu
 
 #: Cells that are matched together. Smaller blocks waste fewer products, but take more calls.
 _BLOCK = (16, 32)

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize, prune
 
 from runner_flow import models
 from runner_flow.ops import winograd
-from runner_flow.ops.shortcuts import rectified, through
+from runner_flow.ops.cpu_fastpath import rectified, through
 
 
 @contextmanager

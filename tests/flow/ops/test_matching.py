@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from runner_flow.ops import correlate, warp
+from runner_flow.ops.lucas_kanade import Patches
 from runner_flow.ops.matching import Level, Window
-from runner_flow.ops.patches import Patches
 
 
 @pytest.mark.parametrize("size", [(1, 1), (8, 16), (11, 19)])

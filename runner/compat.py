@@ -3,7 +3,7 @@
 import functools
 import inspect
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
@@ -56,6 +56,34 @@ def renamed(**new_names: str) -> Callable[[Factory], Factory]:
 
 def _attribute_alias(name: str) -> property:
     return property(lambda self: getattr(self, name), lambda self, v: setattr(self, name, v))
+
+
+def parameter_aliases(factory: Any, parameters: Collection[str]) -> dict[str, str]:
+    """Map the other spelling of each renamed parameter to the one that `factory` has."""
+    aliases = {}
+    for old, new in getattr(factory, "renamed_parameters", {}).items():
+        if new in parameters and old not in parameters:
+            aliases[old] = new
+        elif old in parameters and new not in parameters:  # a subclass that kept the old name
+            aliases[new] = old
+    return aliases
+
+
+class AliasDict(dict[str, Any]):
+    """A dict in which a key can also be looked up by an alias."""
+
+    def __init__(self, items: Mapping[str, Any], aliases: Mapping[str, str]) -> None:
+        super().__init__(items)
+        self.aliases = aliases
+
+    def __getitem__(self, key: str) -> Any:
+        return super().__getitem__(self.aliases.get(key, key))
+
+    def __contains__(self, key: Any) -> bool:
+        return super().__contains__(self.aliases.get(key, key))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return super().get(self.aliases.get(key, key), default)
 
 
 def flownet2_args(flags: Mapping[str, Any], gpus: int, on_cpu: bool) -> Namespace:

@@ -7,6 +7,7 @@ from typing import Any
 
 from runner.checkpoint.io import Checkpoint
 from runner.components.lookup import candidates
+from runner.components.signature import aliases_of
 from runner.components.text import to_words
 from runner.config.config import COMMAND_LINE, FALLBACK, Layer
 from runner.config.options import DEVICE_CHOICE, MODE, STARTING, UNSTORED, Options
@@ -46,9 +47,12 @@ def inherited_layers(
         ]
 
     # Scoring and inference take the run's model and data, but none of its limits.
+    aliases = aliases_of(task)
+    weight_options = [aliases.get(flag, flag) for flag in task.weight_options]
+
     def is_wanted(flag: str) -> bool:
         slot = slot_of(flag)
-        if flag in ("task", *task.weight_options) or (slot and slot.kind == "model"):
+        if aliases.get(flag, flag) in ("task", *weight_options) or (slot and slot.kind == "model"):
             return True
         if checkpoint.flag != "resume":
             return False

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from runner.components.signature import REQUIRED, Parameter, parameters_of, variadic_of
+from runner.components.signature import REQUIRED, Parameter, aliases_of, parameters_of, variadic_of
 from runner.components.text import Words
 from runner.config.options import PLUGIN_FLAGS
 from runner.errors import UnknownFlag, UserError, nearest
@@ -44,7 +44,9 @@ class CommandSignature:
         if is_short and any(flags.values()):  # which have taken the words for their values
             raise UserError(f"{self.usage}; flags come last")
         keywords: dict[str, Any] = {}
-        for flag, raw in flags.items():
+        aliases = aliases_of(self.function)
+        for spelling, raw in flags.items():
+            flag = aliases.get(spelling, spelling)
             if flag in self.flags:
                 keywords[flag] = _read(f"--{flag}", self.flags[flag], raw)
             elif self._takes_any_flag:  # as they were typed, which `runner.run` reads

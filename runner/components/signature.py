@@ -16,6 +16,7 @@ from typing import Any
 
 import docstring_parser
 
+from runner.compat import parameter_aliases
 from runner.components import values
 from runner.components.annotations import type_of_annotation, type_of_default
 from runner.components.values import ValueType
@@ -62,6 +63,12 @@ def _read_parameters(factory: Callable[..., Any]) -> dict[str, Parameter]:
     return parameters
 
 
+def aliases_of(factory: Callable[..., Any], prefix: str = "") -> dict[str, str]:
+    """Map the other spellings of a factory's flags to its own. See `runner.renamed`."""
+    aliases = parameter_aliases(factory, parameters_of(factory))
+    return {prefix + alias: prefix + name for alias, name in aliases.items()}
+
+
 def variadic_of(function: Callable[..., Any]) -> Parameter | None:
     """A function's `*rest`, with the type of one of its values."""
     for declared in signature_of(function).parameters.values():
@@ -101,7 +108,8 @@ def _declared_parameters(
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared):
             return
         fixed_positions, keywords = _passed_to_parent(function)
-        fixed_names |= keywords
+        new_names = getattr(factory, "renamed_parameters", {})
+        fixed_names |= keywords | {new_names.get(keyword, keyword) for keyword in keywords}
 
 
 def _constructors(factory: Callable[..., Any]) -> list[Callable[..., Any]]:

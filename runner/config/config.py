@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from runner.compat import AliasDict
 from runner.components.importing import plugin_path
 from runner.components.lookup import candidates
 from runner.components.registry import Choice
-from runner.components.signature import REQUIRED, Parameter, parameters_of
+from runner.components.signature import REQUIRED, Parameter, aliases_of, parameters_of
 from runner.components.text import to_plain
 from runner.config.options import UNSTORED, YIELDING, Options
 from runner.config.slots import Slot, slot_of
@@ -42,6 +43,10 @@ class Layer:
     def without(self, unwanted: Callable[[str], bool]) -> "Layer":
         return replace(self, values={k: v for k, v in self.values.items() if not unwanted(k)})
 
+    def respelled(self, aliases: Mapping[str, str]) -> "Layer":
+        """Return the layer with each alias replaced by the flag that it stands for."""
+        return replace(self, values={aliases.get(k, k): v for k, v in self.values.items()})
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -71,6 +76,7 @@ class Config:
     metrics: Mapping[str, Callable[..., Any]]
     facts: Mapping[str, Any] = field(default_factory=dict)
     dropped: Mapping[tuple[str, str], list[str]] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
     def __getitem__(self, flag: str) -> Any:
         return self.settings[flag].value
@@ -100,7 +106,8 @@ class Config:
             for flag, setting in self.slot_settings(slot).items()
             if flag != slot and setting.value is not REQUIRED
         }
-        return Choice(self[slot], parameters)
+        factory = self.factories[slot]
+        return Choice(self[slot], AliasDict(parameters, aliases_of(factory) if factory else {}))
 
     def left_alone(self, slot: str) -> bool:
         sources = {setting.source for setting in self.slot_settings(slot).values()}

@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
+from runner.compat import AliasDict
 from runner.components import values
 from runner.components.discovery import discover
 from runner.components.importing import import_dotted
 from runner.components.lookup import candidates, find, is_same_choice, name_for, refuse_broken
 from runner.components.registry import Component
-from runner.components.signature import Parameter, parameters_of
+from runner.components.signature import Parameter, aliases_of, parameters_of
 from runner.components.text import Url, Words, to_text, to_words
 from runner.config.config import COMMAND_LINE, DEFAULT, FALLBACK, Config, Layer, Setting, asked
 from runner.config.infer_task import implied_task
@@ -31,7 +32,8 @@ _VERSION_SPECIFIC_DEFAULTS = {"decoupled_weight_decay": "false", "verbose": "dep
 def resolve(layers: Sequence[Layer]) -> Config:
     task = _choose_task(layers)
     task_class, task_name = cast(type[Task], task.factory), name_for(task, None)
-    stack = [settled(layer, task) for layer in (_defaults(task), *layers)]
+    aliases = aliases_of(task_class)
+    stack = [settled(layer, task).respelled(aliases) for layer in (_defaults(task), *layers)]
     task_flags = {name: p for name, p in parameters_of(task_class).items() if p.type}
     settings = _settings({**parameters_of(Options), **task_flags}, stack)
     if settings["predictions"].value:  # which stand for the model, and leave nothing for a loss
@@ -53,16 +55,28 @@ def resolve(layers: Sequence[Layer]) -> Config:
             if chosen.value is None
             else _find(slot.kind, slot.name, chosen.value, stack, task_name).factory
         )
+        if factory:
+            aliases |= aliases_of(factory, f"{slot.name}_")
+            stack = [layer.respelled(aliases) for layer in stack]
         own_flags = slot.flags_of(factory, task_class) if factory else {}
         settings |= _settings(own_flags | weight_flags(slot), stack)
         if slot.name == "strategy":
             added, stack = with_slots_of(factory, stack, earlier, settings)
             stack, waiting = [settled(layer, task, added) for layer in stack], added + waiting
-    if suited := _suited(factories, settings, task_flags):
-        stack[0] = replace(stack[0], values={**stack[0].values, **suited})
+    if suited := _suited(factories, settings, AliasDict(task_flags, aliases)):
+        stack[0] = replace(stack[0], values={**stack[0].values, **suited}).respelled(aliases)
         settings |= _settings(task_flags, stack)
 
-    config = Config(tuple(layers), settings, task_class, slots, factories, metrics, dropped=dropped)
+    config = Config(
+        tuple(layers),
+        AliasDict(settings, aliases),
+        task_class,
+        slots,
+        factories,
+        metrics,
+        dropped=dropped,
+        aliases=aliases,
+    )
     for layer in stack:
         for flag in layer.values:
             is_known = flag in settings or flag == STAGES

@@ -75,6 +75,7 @@ def resolve_stages(layers: Sequence[Layer]) -> list[Stage]:
             raise UserError(f"{source}: {fixed[0]} holds for the whole run{advice}")
         below.append(overlay)
         config = resolve([*below, *above])
+        overlay = overlay.respelled(config.aliases)
         own = tuple(flag for flag, setting in config.settings.items() if setting.source == source)
         lost = tuple(flag for flag in overlay.values if flag not in own)
         length, cut = _length(entry, source), config.options.stage_steps

@@ -142,7 +142,10 @@ def save_elsewhere(context: Context, state: TrainerState) -> Path:
 
 def changed_flags(context: Context, checkpoint: Checkpoint, state: TrainerState) -> list[str]:
     """Those whose values differ from the checkpoint's, with the class of each slot that is new."""
-    stored, earlier = context.plan.stored[state.stage], checkpoint.config
+    stored, earlier = (
+        context.plan.stored[state.stage],
+        {context.config.aliases.get(f, f): v for f, v in checkpoint.config.items()},
+    )
 
     def differs(flag: str, value: Any) -> bool:
         if slot := context.config.slots.get(flag):

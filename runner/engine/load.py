@@ -73,6 +73,7 @@ def _deciding_flags(config: Config) -> list[str]:
     """The model's flags, and those of the task that its predictions depend on."""
     task = config.task_class
     own = [f for f in (*task.weight_options, *task.prediction_options) if f in config.settings]
+    own += [other for pair in config.aliases.items() if {*pair} & {*own} for other in pair]
     return [*config.slot_settings("model"), *own]
 
 

@@ -23,6 +23,8 @@ class MetricAdapter:
         factory = config.metrics[name]
         parameters = parameters_of(factory)
         flags = [*config.task_class.metric_options, *config.slot_settings("loss")]
+        flags += [alias for alias, flag in config.aliases.items() if flag in flags]
+        flags += [config.aliases[flag] for flag in flags if flag in config.aliases]
         offered = config.all_facts | {flag: config[flag] for flag in flags}
         facts = {fact: value for fact, value in offered.items() if fact in parameters}
         if needed := [n for n, p in parameters.items() if p.default is REQUIRED and n not in facts]:

@@ -43,6 +43,8 @@ from .task import Metric as Metric
 from .task import Report as Report
 from .task import Task as Task
 from .task import Writer as Writer
+from .vision.classes import ClassNames as ClassNames
+from .vision.folders import ValidationFraction as ValidationFraction
 from .vision.folders import hash_split as hash_split
 from .vision.folders import is_image_file as is_image_file
 from .vision.folders import list_folder as list_folder
@@ -52,3 +54,4 @@ from .vision.images import ascii_label as ascii_label
 from .vision.images import open_image as open_image
 from .vision.images import read_image as read_image
 from .vision.images import write_image as write_image
+from .vision.task import VisionTask as VisionTask

@@ -1,94 +1,72 @@
-"""One numbering of the classes for a run's datasets and its weights."""
+"""Decides on one numbering of the classes for a run's datasets and its weights."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runner import UserError, format_names, notice
+from runner import ClassNames, UserError, format_names, notice
 from runner_classify import imagenet
-from runner_classify.datasets import ImageFolder
 
 
-def settle_classes(
+def resolve_classes(
     datasets: Mapping[str, Any], known: Mapping[str, Any], are_fixed: bool
 ) -> list[str] | None:
-    """The run's classes, which each dataset is then told. None if nothing says what they are."""
-    own = {slot: _classes_of(data, slot) for slot, data in datasets.items()}
-    labelled = {slot: names for slot, names in own.items() if names}
-    taught = [names for slot, names in labelled.items() if slot.startswith("training")]
-    stored, count = _stored_classes(known), known.get("num_classes")
+    """Return the run's class names, and renumber each dataset's labels to match them.
+
+    The arguments are those of `Task.learn_facts`. Returns None if nothing defines the classes.
+    """
+    found = ClassNames(datasets, known, are_fixed)
+    for slot, dataset in datasets.items():
+        _check_unique(dataset, slot)
+    labeled = {slot: names for slot, names in found.by_slot.items() if names}
     classes: list[str] | None
-    if taught and not are_fixed:
-        found = _joined(taught)
-        classes = stored if stored and {*stored} == {*found} else found
+    if any(found.training):
+        classes = _union(found.training)
+        if found.stored and set(found.stored) == set(classes):
+            classes = found.stored
     else:
-        classes = stored or _classes_of_bare_weights([*labelled.values()], count)
+        classes = found.stored or _guess_classes(list(labeled.values()), known.get("num_classes"))
     if classes is None:
         return None
-    whose = "the training data" if taught and not are_fixed else "these weights"
-    for slot, names in labelled.items():
-        _renumber(datasets[slot], slot, names, classes, whose)
-    notice(f"{len(classes):,} classes: {format_names([*map(imagenet.readable, classes)])}")
-    is_validated = any(slot.startswith("validation") for slot in datasets)
-    if isinstance(datasets.get("training_dataset"), ImageFolder) and not is_validated:
-        notice("To validate, hold some pictures out with --training_dataset_validation_share 0.2")
+    display_names = [imagenet.display_name(name) for name in classes]
+    index_of = {name: index for index, name in enumerate(classes)}
+    for slot, names in labeled.items():
+        indices = [index_of.get(name) for name in names]
+        found.check_mapping(slot, indices, display_names, "renumber(classes)")
+        if hasattr(datasets[slot], "renumber"):
+            datasets[slot].renumber(classes)
+    notice(f"{len(classes):,} classes: {format_names(display_names)}")
     return classes
 
 
-def _classes_of(dataset: Any, slot: str) -> list[str]:
+def _check_unique(dataset: Any, slot: str) -> None:
     names = getattr(dataset, "classes", None)
-    if names is None and not slot.startswith("inference"):
-        raise UserError(f"--{slot}: give {type(dataset).__name__} a list of names, as `classes`")
-    if names is not None and len({*map(str, names)}) < len(names):
-        raise UserError(f"--{slot}: two of the classes of {type(dataset).__name__} have one name")
-    return [] if names is None or slot.startswith("inference") else [*map(str, names)]
+    if names is not None and len(set(map(str, names))) < len(names):
+        raise UserError(f"--{slot}: two classes of {type(dataset).__name__} have the same name")
 
 
-def _stored_classes(known: Mapping[str, Any]) -> list[str] | None:
-    classes = known.get("classes")
-    if classes is None:
-        return None
-    if not (isinstance(classes, list | tuple) and all(type(name) is str for name in classes)):
-        raise UserError("the checkpoint's stored classes are damaged")
-    return list(classes)
-
-
-def _joined(listings: Sequence[Sequence[str]]) -> list[str]:
-    classes = list(dict.fromkeys(name for names in listings for name in names))
-    if {*classes} <= {*imagenet.IDS}:
+def _union(name_lists: Sequence[Sequence[str]]) -> list[str]:
+    """Merge lists of names in order. Any subset of ImageNet's ids gives all 1,000 of them."""
+    classes = list(dict.fromkeys(name for names in name_lists for name in names))
+    if set(classes) <= set(imagenet.IDS):
         return list(imagenet.IDS)
     if len(classes) < 2:
-        raise UserError(f"there is only one class, {classes[0]}; name the folder that holds all")
+        raise UserError(
+            f"there is only one class, {classes[0]}; name the folder that holds all classes"
+        )
     return classes
 
 
-def _classes_of_bare_weights(listings: Sequence[Sequence[str]], count: Any) -> list[str] | None:
-    """Such weights tell how many classes they have, but not which."""
-    if listings:
-        classes = _joined(listings)
-        if count not in (None, len(classes)):
+def _guess_classes(name_lists: Sequence[Sequence[str]], num_classes: Any) -> list[str] | None:
+    """Name the classes of weights that store only how many they have."""
+    if name_lists:
+        classes = _union(name_lists)
+        if num_classes not in (None, len(classes)):
             raise UserError(
-                f"the weights have {count:,} classes without names, and the data {len(classes):,}"
+                f"the weights have {num_classes:,} classes without names, and the data has "
+                f"{len(classes):,}"
             )
         return classes
-    if count == len(imagenet.IDS):
-        notice("The weights do not name their 1,000 classes, which are taken for ImageNet's")
+    if num_classes == len(imagenet.IDS):
+        notice("The weights do not name their 1,000 classes, so ImageNet's are assumed")
         return list(imagenet.IDS)
-    return [str(number) for number in range(count)] if count else None
-
-
-def _renumber(dataset: Any, slot: str, names: list[str], classes: list[str], whose: str) -> None:
-    if unknown := [name for name in names if name not in classes]:
-        known = format_names([*map(imagenet.readable, classes)])
-        advice = "; --weights starts a training on new classes" * slot.startswith("training")
-        advice = advice or f"; name other data with --{slot}_root"
-        raise UserError(
-            f"--{slot} {type(dataset).__name__}: its classes include {format_names(unknown)}, but "
-            f"those of {whose} are {known}{advice}"
-        )
-    if hasattr(dataset, "renumber"):
-        dataset.renumber(classes)
-    elif names != classes[: len(names)]:
-        raise UserError(
-            f"--{slot}: it numbers its classes in another order than {whose}; give it a method "
-            "renumber(classes)"
-        )
+    return [str(index) for index in range(num_classes)] if num_classes else None

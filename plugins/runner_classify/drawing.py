@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from runner import ascii_label
-from runner_classify.imagenet import readable
+from runner_classify.imagenet import display_name
 
 _MOST_CLASSES_SHOWN = 30
 _CELL, _MARGIN = 30, 170
@@ -17,7 +17,7 @@ _PREVIEW, _LINE = 192, 20
 
 
 def name_of(number: int, classes: Sequence[str] | None) -> str:
-    return readable(classes[number]) if classes else str(number)
+    return display_name(classes[number]) if classes else str(number)
 
 
 def confusion_picture(

@@ -8,6 +8,6 @@ IDS = tuple(_NAMES)
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def readable(label: str) -> str:
+def display_name(label: str) -> str:
     """What people call a class: "tench" for n01440764, and any other as it is."""
     return _NAMES.get(label, label)

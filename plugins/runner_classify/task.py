@@ -17,17 +17,18 @@ from runner import (
     Report,
     Rule,
     Sample,
-    Task,
     UserError,
+    VisionTask,
     Writer,
     as_rgb,
     at_least,
     between,
     check_readable,
+    notice,
 )
 from runner_classify import imagenet
-from runner_classify.classes import settle_classes
-from runner_classify.datasets import Shapes, companion_dataset
+from runner_classify.classes import resolve_classes
+from runner_classify.datasets import ImageFolder, Shapes, companion_dataset
 from runner_classify.drawing import preview
 from runner_classify.report import ClassReport
 from runner_classify.views import Crop, Interpolation, Views, variations
@@ -38,7 +39,7 @@ Mean = Annotated[float, between(0, 1)]
 Deviation = Annotated[float, Rule("above 0", lambda value: 0 < value < math.inf)]
 
 
-class ClassifyTask(Task):
+class ClassifyTask(VisionTask):
     """One class for each picture.
 
     Args:
@@ -72,6 +73,8 @@ class ClassifyTask(Task):
     weight_options = ("image_size", "centre_share", "interpolation", "mean", "std")
     prediction_options = ("tta",)
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "CifarResNet"}
+    synthetic_dataset = "runner_classify.Shapes"
+    source_parameters = ("root",)
     input_advice = "forward gets B×3×H×W normalised pictures, and returns B×num_classes logits."
 
     def __init__(
@@ -106,24 +109,17 @@ class ClassifyTask(Task):
     def learn_facts(
         self, datasets: Mapping[str, Any], known: Mapping[str, Any], are_fixed: bool
     ) -> dict[str, Any]:
-        classes = self._classes = settle_classes(datasets, known, are_fixed)
+        classes = self._classes = resolve_classes(datasets, known, are_fixed)
+        has_validation = any(slot.startswith("validation") for slot in datasets)
+        if isinstance(datasets.get("training_dataset"), ImageFolder) and not has_validation:
+            notice("To validate, hold some images out with --training_dataset_validation_share 0.2")
         return {"num_classes": len(classes), "classes": classes} if classes else {}
 
     def held_out(self, training: Choice) -> Choice | None:
         return companion_dataset(training)
 
-    def matching_settings(self, validation: Choice, training: Choice) -> Mapping[str, Any]:
-        ours, theirs = validation.parameters, training.parameters
-        is_same = "validation_share" in ours.keys() & theirs and ours.get("root") == theirs.get(
-            "root"
-        )
-        return {"validation_share": theirs["validation_share"]} if is_same else {}
-
     def dataset_trials(self) -> Mapping[str, Callable[[Any], str | None]]:
         return {"pictures": check_readable}
-
-    def fallback_dataset(self, slot: str, named: Mapping[str, Choice]) -> Choice | None:
-        return None if named else Choice("runner_classify.Shapes")
 
     def trial_items(self) -> dict[str, list[Any]]:
         shapes = Shapes(slot="validation_dataset")
@@ -179,11 +175,6 @@ class ClassifyTask(Task):
                 f"({len(pictures)}, {width or 'classes'}); a parameter `num_classes` gets the count"
             )
         return logits
-
-    def describe_sample(self, dataset: Any, index: int) -> str:
-        return (
-            f"{index} ({dataset.file_name(index)})" if hasattr(dataset, "file_name") else str(index)
-        )
 
     def preview_images(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
         truth = None if batch.target is None else int(batch.target[row])

@@ -1,93 +1,83 @@
-"""One numbering of the classes for a run's datasets and its weights."""
+"""Decides on one numbering of the classes for a run's datasets and its weights."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runner import UserError, format_names, notice, warn
-from runner_detect.coco import key_of
+from runner import ClassNames, UserError, format_names, notice, warn
+from runner_detect.coco import canonical_name
 
-SINGLE = ["object"]
-
-
-def numbered(count: int) -> list[str]:
-    """The names of classes that have none."""
-    return [str(number) for number in range(count)]
+#: The class names under --single_class.
+SINGLE_CLASS = ["object"]
 
 
-def settle_classes(
+def default_names(num_classes: int) -> list[str]:
+    """Return "0", "1" and so on, as names for classes that have none."""
+    return [str(index) for index in range(num_classes)]
+
+
+def resolve_classes(
     datasets: Mapping[str, Any], known: Mapping[str, Any], are_fixed: bool
 ) -> list[str] | None:
-    """The run's classes, which each dataset is then told. None if nothing says what they are."""
-    own = {s: _names_of(data, s) for s, data in datasets.items() if not s.startswith("inference")}
-    taught = [names for slot, names in own.items() if slot.startswith("training")]
-    stored = classes_in(known)
-    if taught and not are_fixed:
-        # Classes without names are as many as any of the sets counts.
-        unnamed = [names for names in own.values() if _is_unnamed(names)]
-        classes = _joined([*taught, *unnamed] if all(map(_is_unnamed, taught)) else taught)
-        if stored and sorted(map(key_of, stored)) == sorted(map(key_of, classes)):
+    """Return the run's class names, and renumber each dataset's labels to match them.
+
+    The arguments are those of `Task.learn_facts`. Returns None if nothing defines the classes.
+    """
+    found, stored = ClassNames(datasets, known, are_fixed), stored_classes(known)
+    name_lists = list(found.by_slot.values())
+    if found.training:
+        classes = _union(found.training)
+        if all(map(_is_unnamed, found.training)):
+            # The highest label may occur only in the validation set.
+            classes = _union([classes, *filter(_is_unnamed, name_lists)])
+        if stored and sorted(map(canonical_name, stored)) == sorted(map(canonical_name, classes)):
             classes = stored
-    elif stored and _is_unnamed(stored) and len(found := _joined([*own.values()])) == len(stored):
-        classes = found
     else:
-        classes = stored or _joined([*own.values()])
-    whose = "the training data" if taught and not are_fixed else "these weights"
-    for slot, names in own.items():
-        _renumber(datasets[slot], slot, names, classes, whose)
+        classes = _union(name_lists)
+        data_names_them = stored and _is_unnamed(stored) and len(classes) == len(stored)
+        if stored and not data_names_them:
+            classes = stored
+    for slot, dataset in datasets.items():
+        if slot in found.by_slot:
+            _renumber(dataset, slot, found, classes)
     if classes:
-        notice(f"{len(classes):,} class{'es' * (len(classes) > 1)}: {format_names(classes)}")
+        noun = "class" if len(classes) == 1 else "classes"
+        notice(f"{len(classes):,} {noun}: {format_names(classes)}")
     return classes or None
 
 
-def classes_in(facts: Mapping[str, Any]) -> list[str] | None:
-    classes, count = facts.get("classes"), facts.get("num_classes")
-    if classes is None and count is None:
-        return None
-    if classes is None and type(count) is int and 0 < count <= 10**6:
-        return numbered(count)
-    if not (isinstance(classes, list) and all(type(name) is str for name in classes)):
+def stored_classes(facts: Mapping[str, Any]) -> list[str] | None:
+    """Return the class names stored with weights, or default names if only their count is."""
+    names, count = ClassNames({}, facts, are_fixed=True).stored, facts.get("num_classes")
+    if names is not None or count is None:
+        return names
+    if type(count) is not int or not 0 < count <= 10**6:
         raise UserError("the checkpoint's stored classes are damaged")
-    return classes
+    return default_names(count)
 
 
 def _is_unnamed(names: Sequence[str]) -> bool:
-    return list(names) == numbered(len(names))
+    return list(names) == default_names(len(names))
 
 
-def _names_of(dataset: Any, slot: str) -> list[str]:
-    if not hasattr(dataset, "classes"):
-        raise UserError(f"--{slot}: give {type(dataset).__name__} a list of names, as `classes`")
-    return [*map(str, dataset.classes)]
-
-
-def _joined(listings: Sequence[Sequence[str]]) -> list[str]:
-    """The first listing as it is, and then what the others add."""
-    classes = list(listings[0]) if listings else []
-    for names in listings[1:]:
-        present = {*map(key_of, classes)}
-        classes += [name for name in names if key_of(name) not in present]
+def _union(name_lists: Sequence[Sequence[str]]) -> list[str]:
+    """Return the first list unchanged, followed by the names that the others add."""
+    classes = list(name_lists[0]) if name_lists else []
+    for names in name_lists[1:]:
+        present = set(map(canonical_name, classes))
+        classes += [name for name in names if canonical_name(name) not in present]
     return classes
 
 
-def _renumber(dataset: Any, slot: str, names: list[str], classes: list[str], whose: str) -> None:
-    is_by_place = _is_unnamed(names) or _is_unnamed(classes) or names == classes[: len(names)]
-    if is_by_place and len(names) <= len(classes):
+def _renumber(dataset: Any, slot: str, found: ClassNames, classes: list[str]) -> None:
+    names = found.by_slot[slot]
+    match_by_index = _is_unnamed(names) or _is_unnamed(classes) or names == classes[: len(names)]
+    if match_by_index and len(names) <= len(classes):
         if _is_unnamed(names) and not _is_unnamed(classes):
-            warn(f"--{slot} has no names for its classes, which are matched by their numbers")
+            warn(f"--{slot} has no names for its classes, so they are matched by their numbers")
         return
-    by_name = {key_of(name): n for n, name in enumerate(classes)}
-    by_name |= {name: n for n, name in enumerate(classes)}  # "A" and "a" may both be classes
-    places = [by_name.get(name, by_name.get(key_of(name))) for name in names]
-    if unknown := [name for name, place in zip(names, places, strict=True) if place is None]:
-        advice = "; --weights starts a training on new classes" * slot.startswith("training")
-        raise UserError(
-            f"--{slot} {type(dataset).__name__}: its classes include {format_names(unknown)}, but "
-            f"those of {whose} are {format_names(classes)}{advice}"
-        )
+    index_of = {canonical_name(name): index for index, name in enumerate(classes)}
+    index_of |= {name: index for index, name in enumerate(classes)}  # "A" and "a" may both exist
+    indices = [index_of.get(name, index_of.get(canonical_name(name))) for name in names]
+    found.check_mapping(slot, indices, classes, "renumber(indices)")
     if hasattr(dataset, "renumber"):
-        dataset.renumber(places)
-    elif places != [*range(len(names))]:
-        raise UserError(
-            f"--{slot}: it numbers its classes in another order than {whose}; give it a method "
-            "renumber(places)"
-        )
+        dataset.renumber(indices)

@@ -17,11 +17,11 @@ IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 
 _SYNONYMS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}
 
 
-def key_of(name: str) -> str:
+def canonical_name(name: str) -> str:
     """Equal for two spellings of one class."""
     key = re.sub(r"[\s_]", "", unicodedata.normalize("NFC", name).casefold())
     return _SYNONYMS.get(key, key)
 
 
 def is_coco(names: list[str]) -> bool:
-    return [*map(key_of, names)] == [*map(key_of, NAMES)]
+    return [*map(canonical_name, names)] == [*map(canonical_name, NAMES)]

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from runner import Batch, warn
-from runner_detect.classes import SINGLE
+from runner_detect.classes import SINGLE_CLASS
 from runner_detect.drawing import class_bars
 from runner_detect.scoring import COCO_CAP, ClassScores, Outcome, score
 from runner_detect.targets import CROWD, without_padding
@@ -31,7 +31,7 @@ class DetectionMetric:
         single_class: bool = False,
         ap_detections: int = COCO_CAP,
     ) -> None:
-        self.classes = SINGLE if single_class else classes
+        self.classes = SINGLE_CLASS if single_class else classes
         self._shown_score, self._weights = shown_score, fitness_weights
         self._cap = ap_detections
         self._outcomes: dict[int, Outcome] = {}

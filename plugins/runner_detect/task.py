@@ -16,8 +16,8 @@ from runner import (
     Report,
     Rule,
     Sample,
-    Task,
     UserError,
+    VisionTask,
     Writer,
     between,
     check_readable,
@@ -25,7 +25,7 @@ from runner import (
     notice,
 )
 from runner_detect import coco
-from runner_detect.classes import SINGLE, numbered, settle_classes
+from runner_detect.classes import SINGLE_CLASS, default_names, resolve_classes
 from runner_detect.datasets import ScatteredShapes, YoloDataset, companion_dataset
 from runner_detect.drawing import as_picture, batch_sheet, with_detections, with_objects
 from runner_detect.heads import CLASSES, candidates, detections, heads_of
@@ -47,7 +47,7 @@ Share = Annotated[float, between(0, 1)]
 Weight = Annotated[float, between(0, 1e6)]
 
 
-class DetectTask(Task):
+class DetectTask(VisionTask):
     """A box and a class for each object.
 
     Args:
@@ -90,6 +90,7 @@ class DetectTask(Task):
     weight_options = ("image_size", "validation_image_size", "resize", "single_class")
     prediction_options = ("least_score", "nms_iou", "most_detections")
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "YoloNano", "model_width": 0.25}
+    synthetic_dataset = "runner_detect.ScatteredShapes"
     input_advice = "forward gets B×3×H×W pictures from 0 to 1, and returns a map for each scale."
 
     def __init__(
@@ -129,7 +130,7 @@ class DetectTask(Task):
 
     @property
     def _names(self) -> list[str] | None:
-        return SINGLE if self._single_class else self._classes
+        return SINGLE_CLASS if self._single_class else self._classes
 
     def learn_facts(
         self, datasets: Mapping[str, Any], known: Mapping[str, Any], are_fixed: bool
@@ -139,19 +140,18 @@ class DetectTask(Task):
         elif isinstance(datasets.get("training_dataset"), YoloDataset):
             notice("To validate, hold pictures out with --training_dataset_validation_share 0.2")
         if not self._single_class:
-            self._classes = settle_classes(datasets, known, are_fixed)
+            self._classes = resolve_classes(datasets, known, are_fixed)
         else:
-            self._classes = (settle_classes({}, known, True) if are_fixed else None) or SINGLE
+            self._classes = (
+                resolve_classes({}, known, True) if are_fixed else None
+            ) or SINGLE_CLASS
         if self._weighted:
             require_labels(data for slot, data in datasets.items() if slot.startswith("training"))
-        classes = self._classes = self._classes or numbered(self.facts["num_classes"])
+        classes = self._classes = self._classes or default_names(self.facts["num_classes"])
         return {"num_classes": len(classes), "classes": classes}
 
     def held_out(self, training: Choice) -> Choice | None:
         return companion_dataset(training)
-
-    def fallback_dataset(self, slot: str, named: Mapping[str, Choice]) -> Choice | None:
-        return None if named else Choice("runner_detect.ScatteredShapes")
 
     def dataset_trials(self) -> Mapping[str, Callable[[Any], str | None]]:
         return {"pictures": check_readable}
@@ -224,10 +224,6 @@ class DetectTask(Task):
         self, loss: nn.Module, output: Any, target: Any, extras: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         return super().compute_loss(loss, output["heads"], target, extras)
-
-    def describe_sample(self, dataset: Any, index: int) -> str:
-        has_files = hasattr(dataset, "file_name")
-        return f"{index} ({dataset.file_name(index)})" if has_files else str(index)
 
     def preview_images(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
         if batch.target is None:

@@ -81,8 +81,13 @@ class DetectionWriter:
         return numbers if len({*numbers}) == len(stems) else range(1, len(stems) + 1)
 
     def _class_ids(self) -> list[int]:
-        own = {coco.key_of(k): n for k, n in getattr(self._dataset, "category_ids", {}).items()}
+        own = {
+            coco.canonical_name(k): n for k, n in getattr(self._dataset, "category_ids", {}).items()
+        }
         if own:  # a class that the dataset lacks gets an id that it does not use
             spare = max(own.values()) + 1
-            return [own.get(coco.key_of(name), spare + n) for n, name in enumerate(self._classes)]
+            return [
+                own.get(coco.canonical_name(name), spare + n)
+                for n, name in enumerate(self._classes)
+            ]
         return coco.IDS if coco.is_coco(self._classes) else [*range(len(self._classes))]

@@ -1,1 +1,1 @@
-"""What the vision plugins share: image files and folder listing."""
+"""What the vision plugins share: image files, folder listing, class names and a base task."""

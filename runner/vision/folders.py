@@ -1,27 +1,32 @@
+"""Listing folders of images, and splitting them into training and validation."""
+
 import hashlib
 import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 from natsort import natsorted, ns
 
 from runner.compat import renamed
+from runner.components.values import Rule
 from runner.console import warn
 from runner.errors import UserError
 
 File = TypeVar("File")
+#: The type of a dataset's `validation_fraction` parameter.
+ValidationFraction = Annotated[float, Rule("from 0 to below 1", lambda value: 0 <= value < 1)]
 
-_PICTURE = re.compile(r"\.(png|jpe?g|jfif|p[pg]m|bmp|tiff?|webp|gif)\Z", re.IGNORECASE)
-_UNREADABLE = (".heic", ".heif", ".avif", ".jxl", ".dng")
-_DEEPEST = 16
-#: What macOS and Synology leave among the folders.
-_LITTER = ("__MACOSX", "@eaDir")
+_IMAGE_NAME = re.compile(r"\.(png|jpe?g|jfif|p[pg]m|bmp|tiff?|webp|gif)\Z", re.IGNORECASE)
+_UNSUPPORTED = (".heic", ".heif", ".avif", ".jxl", ".dng")
+_MAX_DEPTH = 16
+#: Folders that macOS and Synology add.
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 
 
 def list_folder(folder: Path) -> list[str]:
-    """In natural order (2 before 10), without hidden files. Empty unless `folder` is one."""
+    """List a folder's visible names in natural order (2 before 10); [] if it is not a folder."""
     try:
         names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
     except OSError as error:
@@ -30,21 +35,22 @@ def list_folder(folder: Path) -> list[str]:
 
 
 def is_image_file(name: str) -> bool:
-    return _PICTURE.search(name) is not None
+    """Tell whether a file name has the extension of a supported image format."""
+    return _IMAGE_NAME.search(name) is not None
 
 
 def list_images(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
-    """At any depth, as paths from `folder`. Links are followed, but not in a circle."""
+    """List the images under `folder` as relative paths. Follows links, except in a cycle."""
     files: list[str] = []
-    if (place := folder.resolve()) in above or len(above) > _DEEPEST:
+    if (resolved := folder.resolve()) in above or len(above) > _MAX_DEPTH:
         return files
     for name in list_folder(folder):
         if is_image_file(name) and not (folder / name).is_dir():
             files.append(name)
-        elif (extension := Path(name).suffix.lower()) in _UNREADABLE:
-            warn(f"{extension} files cannot be read, and are left out; save them as JPEG")
-        elif name not in _LITTER and (folder / name).is_dir():
-            files += [f"{name}/{file}" for file in list_images(folder / name, (*above, place))]
+        elif (extension := Path(name).suffix.lower()) in _UNSUPPORTED:
+            warn(f"{extension} files cannot be read and are skipped; save them as JPEG")
+        elif name not in _SYSTEM_FOLDERS and (folder / name).is_dir():
+            files += [f"{name}/{file}" for file in list_images(folder / name, (*above, resolved))]
     return files
 
 
@@ -52,7 +58,7 @@ def list_images(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
 def hash_split(
     files: Sequence[File], fraction: float, training: bool, name: Callable[[File], str] = str
 ) -> list[File]:
-    """Those kept for training, or the share held out: by a hash of names, so alike in every run."""
+    """Return the training files, or the held-out `fraction`. Hashing names makes it repeatable."""
     shuffled = sorted(files, key=lambda file: hashlib.sha256(os.fsencode(name(file))).digest())
-    held = {*shuffled[: min(max(round(fraction * len(files)), 1), len(files) - 1)]}
-    return [file for file in files if (file in held) != training]
+    held_out = set(shuffled[: min(max(round(fraction * len(files)), 1), len(files) - 1)])
+    return [file for file in files if (file in held_out) != training]

@@ -1,4 +1,4 @@
-"""Picture files, as every plugin reads and writes them."""
+"""Reading and writing image files."""
 
 import unicodedata
 import warnings
@@ -17,32 +17,32 @@ from runner.storage.files import atomic_write
 
 # Not all of Pillow's formats: it reads EPS by running Ghostscript.
 _FORMATS = ("PNG", "JPEG", "PPM", "BMP", "TIFF", "WEBP", "GIF")
-_MOST_PIXELS = 80_000_000
+_MAX_PIXELS = 80_000_000
 _CHANNELS = (1, 3, 4)
-_LONGEST_NAME = 22
+_MAX_LABEL_LENGTH = 22
 
 
 @contextmanager
 def open_image(path: str | Path) -> Iterator[Image.Image]:
-    """A picture of a common kind. Damage, also that which shows on decoding, is a `UserError`."""
-    too_large = UserError(f"{path}: it is over the limit of {_MOST_PIXELS:,} pixels")
+    """Open an image file with Pillow. A damaged file raises `UserError`, also while decoding."""
+    too_large = UserError(f"{path}: the image is over the limit of {_MAX_PIXELS:,} pixels")
     try:
         # Pillow warns of palette transparency, odd EXIF data and size; none changes the result.
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > _MOST_PIXELS:
+            if image.width * image.height > _MAX_PIXELS:
                 raise too_large
             yield image
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
-        raise UserError(f"{path}: not a picture ({', '.join(_FORMATS)}), or damaged") from None
+        raise UserError(f"{path}: not an image ({', '.join(_FORMATS)}), or damaged") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        reason = getattr(error, "strerror", None) or f"the picture is damaged ({error})"
+        reason = getattr(error, "strerror", None) or f"the image is damaged ({error})"
         raise UserError(f"{path}: {reason[0].lower()}{reason[1:]}") from None
 
 
 def read_image(path: Path) -> Image.Image:
-    """Upright, as 8-bit RGB."""
+    """Read an image file as 8-bit RGB, rotated as its EXIF orientation says."""
     with open_image(path) as image:
         if image.mode == "F":
             raise UserError(f"{path}: floating-point pixels have no fixed range; save 8 or 16 bits")
@@ -50,7 +50,7 @@ def read_image(path: Path) -> Image.Image:
 
 
 def as_rgb(given: Any) -> Image.Image:
-    """From a Pillow image, or bytes of H×W×3, 3×H×W or H×W."""
+    """Convert a Pillow image, or a uint8 array or tensor of H×W×3, 3×H×W or H×W, to Pillow RGB."""
     if isinstance(given, torch.Tensor) and given.dtype == torch.uint8:
         given = given.numpy()
     if isinstance(given, np.ndarray) and given.dtype == np.uint8:
@@ -61,7 +61,7 @@ def as_rgb(given: Any) -> Image.Image:
     if not isinstance(given, Image.Image):
         kind = f"{getattr(given, 'dtype', '')} {type(given).__name__}".strip()
         raise UserError(
-            f"a picture is a Pillow image, or uint8 of H×W×3 or 3×H×W, not this {kind}; leave "
+            f"an image must be a Pillow image, or uint8 of H×W×3 or 3×H×W, not this {kind}; leave "
             "scaling and normalising to the task, or use --task generic"
         )
     if given.mode.startswith("I"):  # 16-bit grey, which convert() would clip
@@ -80,9 +80,9 @@ def write_image(path: str | Path, image: np.ndarray) -> None:
 
 
 def ascii_label(name: str, number: int) -> str:
-    """Pillow's own font has little but ASCII, so accents go and other scripts become numbers."""
+    """Shorten a class name to ASCII for Pillow's font. Names in other scripts get `number`."""
     letters = unicodedata.normalize("NFKD", " ".join(name.split()))
     name = "".join(letter for letter in letters if not unicodedata.combining(letter))
     if not name.isascii():
         name = f"#{number} {name.encode('ascii', 'replace').decode()}"
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+    return name if len(name) <= _MAX_LABEL_LENGTH else f"{name[: _MAX_LABEL_LENGTH - 3]}..."

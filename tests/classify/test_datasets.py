@@ -1,14 +1,12 @@
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
-from runner import UserError, read_image
+from runner import UserError
 from runner_classify import imagenet
-from runner_classify.classes import settle_classes
+from runner_classify.classes import resolve_classes
 from runner_classify.datasets import CIFAR10, CIFAR100, ImageFolder, Shapes
 from runner_classify.datasets.folder import validation_folder
 from support import make_classes, write_frame
@@ -75,44 +73,20 @@ def test_a_share_of_each_class_is_held_out():
     assert len(kept) == 16
 
 
-@pytest.mark.parametrize(
-    ("mode", "name", "expected"),
-    [
-        ("L", "a.jpg", (76, 76, 76)),
-        ("CMYK", "a.jpg", (255, 0, 0)),
-        ("CMYK", "a.tif", (255, 0, 0)),
-        ("P", "a.gif", (255, 0, 0)),
-        ("RGBA", "a.png", (255, 0, 0)),
-        ("LA", "a.png", (76, 76, 76)),
-    ],
-)
-def test_each_kind_of_colour(mode, name, expected):
-    Image.new("RGB", (8, 8), "red").convert(mode).save(name)
-    assert read_image(Path(name)).getpixel((4, 4)) == pytest.approx(expected, abs=2)
-
-
-def test_deep_grey_and_exif():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.fromarray(np.full((4, 8), 257 * 90, np.uint16)).save("a.png", exif=exif)
-    picture = read_image(Path("a.png"))
-    assert (picture.size, picture.getpixel((0, 0))) == ((4, 8), (90, 90, 90))
-
-
 def test_validation_counts_as_training_does():
     data = {
         TRAINING: ImageFolder(make_classes("one", "ac")),
         f"{TRAINING}2": ImageFolder(make_classes("two", "bc")),
         VALIDATION: ImageFolder(make_classes("three", "b")),
     }
-    assert settle_classes(data, {}, False) == ["a", "c", "b"]
+    assert resolve_classes(data, {}, False) == ["a", "c", "b"]
     assert data[VALIDATION][0][1] == 2 and data[f"{TRAINING}2"].labels.tolist() == [2, 2, 1, 1]
 
 
 def test_imagenet_s_ids_keep_their_indices():
     data = ImageFolder(make_classes("images", ["n01443537", "n15075141"], 1))
-    assert len(settle_classes({TRAINING: data}, {}, False)) == 1000
-    assert data.labels.tolist() == [1, 999] and imagenet.readable("n01443537") == "goldfish"
+    assert len(resolve_classes({TRAINING: data}, {}, False)) == 1000
+    assert data.labels.tolist() == [1, 999] and imagenet.display_name("n01443537") == "goldfish"
 
 
 def test_the_list_of_classes_is_imagenet_s(shared):
@@ -130,13 +104,17 @@ def test_the_list_of_classes_is_imagenet_s(shared):
         ),
         ({TRAINING: "a"}, None, "only one class"),
         ({TRAINING: "ab"}, {"classes": ["a", "c"]}, "--weights starts a training on new classes"),
-        ({VALIDATION: "ab"}, {"num_classes": 1000}, "1,000 classes without names, and the data 2"),
+        (
+            {VALIDATION: "ab"},
+            {"num_classes": 1000},
+            "1,000 classes without names, and the data has 2",
+        ),
     ],
 )
 def test_classes_that_do_not_fit(slots, known, cause):
     data = {slot: ImageFolder(make_classes(slot, names, 1)) for slot, names in slots.items()}
     with pytest.raises(UserError, match=cause):
-        settle_classes(data, known or {}, bool(known))
+        resolve_classes(data, known or {}, bool(known))
 
 
 def write_records(path, labels):

@@ -87,7 +87,7 @@ def test_damaged_pictures_are_named_and_cost_no_finished_step(cli):
     )
     refusal, steps = cli.refusal(ONCE, data, "-b 2"), len(logged())
     assert (
-        "images/b/2.png: the picture is damaged" in refusal and f"Saved at step {steps};" in refusal
+        "images/b/2.png: the image is damaged" in refusal and f"Saved at step {steps};" in refusal
     )
     cli.refusal(
         "--inference --resume work --inference_dataset_root images --inference_batch_size 4"

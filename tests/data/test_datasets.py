@@ -100,7 +100,7 @@ def claim_huge_size(path):
             "sizes in a pair differ",
         ),
         ("clean/cave/frame_0002.png", lambda path: write_frame(path, (20, 31)), "is 20×31"),
-        ("clean/cave/frame_0002.png", lambda path: path.write_text("<html>"), "not a picture"),
+        ("clean/cave/frame_0002.png", lambda path: path.write_text("<html>"), "not an image"),
     ],
 )
 def test_a_bad_file_is_found_before_training(cli, file, damage, cause):

@@ -10,7 +10,7 @@ from PIL import Image
 from boxed import make_coco, make_yolo
 from runner import UserError
 from runner_detect import coco
-from runner_detect.classes import settle_classes
+from runner_detect.classes import resolve_classes
 from runner_detect.datasets import CocoDetection, ScatteredShapes, YoloDataset
 from runner_detect.datasets.yolo.labels import read_labels
 
@@ -239,10 +239,10 @@ def test_coco_boxes_are_for_the_picture_as_its_stated_size_has_it():
 
 def test_classes_go_by_name_in_any_spelling():
     dataset = CocoDetection(make_coco(), slot=VALIDATION)
-    settle_classes({VALIDATION: dataset}, {"classes": ["Dog", "fox", "cat"]}, True)
+    resolve_classes({VALIDATION: dataset}, {"classes": ["Dog", "fox", "cat"]}, True)
     assert (dataset[0][1][0, 4], dataset[1][1][0, 4]) == (0, 2)
     with pytest.raises(UserError, match="include cat, but those of these weights are dog, fox"):
-        settle_classes({VALIDATION: dataset}, {"classes": ["dog", "fox"]}, True)
+        resolve_classes({VALIDATION: dataset}, {"classes": ["dog", "fox"]}, True)
 
 
 def test_coco_s_names_and_ids_are_those_of_its_files(shared):

@@ -133,7 +133,7 @@ def test_a_bad_validation_file_is_one_line_and_costs_no_training(cli, workers):
     whole = damaged.read_bytes()
     damaged.write_bytes(whole[:200])  # its header is fine
     line = cli.refusal(SMALL, f"--training_dataset_root {root} -nw {workers}")
-    assert f"--validation_dataset MpiSintelClean: {damaged}: the picture is damaged" in line
+    assert f"--validation_dataset MpiSintelClean: {damaged}: the image is damaged" in line
     damaged.write_bytes(whole)
     cli("--resume work")
     assert [(row["phase"], row["step"]) for row in logged()] == [("training", 1), ("validation", 1)]

@@ -125,7 +125,7 @@ def test_a_bad_file_on_one_rank_ends_both_with_its_cause():
     last.write_bytes(last.read_bytes()[:200])
     process = launch(f"{SMALL} -b 1 --training_dataset_root {root}")
     err = process.communicate(timeout=120)[1]
-    assert process.returncode and f"{last}: the picture is damaged" in err
+    assert process.returncode and f"{last}: the image is damaged" in err
     assert "runner/engine" not in err
 
 

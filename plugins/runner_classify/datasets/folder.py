@@ -5,15 +5,14 @@ import os
 import re
 import unicodedata
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
 from PIL import Image
 
 from runner import (
     MissingData,
-    Rule,
     UserError,
+    ValidationFraction,
     hash_split,
     is_image_file,
     list_folder,
@@ -43,7 +42,7 @@ class ImageFolder(Labelled):
     def __init__(
         self,
         root: Path | None = None,
-        validation_share: Annotated[float, Rule("from 0 to below 1", lambda s: 0 <= s < 1)] = 0.0,
+        validation_share: ValidationFraction = 0.0,
         slot: str = TRAINING,
     ) -> None:
         if root is None:

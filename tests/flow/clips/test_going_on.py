@@ -102,7 +102,7 @@ def test_a_refusal_deletes_nothing_and_a_budget_counts_by_its_tiles(cli):
 def test_a_damaged_frame_costs_no_finished_pair(cli, ruler):
     broken = write_frames(PLACES) / "3.png"
     broken.write_bytes(broken.read_bytes()[:60])
-    assert "3.png: the picture is damaged" in cli.refusal("flow frames", FLOW)
+    assert "3.png: the image is damaged" in cli.refusal("flow frames", FLOW)
     broken.unlink()
     assert "2 finished earlier" in cli("flow frames", FLOW).out
     assert motions() == {"0.flo": (1, 0), "1.flo": (2, 1), "2.flo": (7, -3)}

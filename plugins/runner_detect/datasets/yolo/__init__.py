@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
 from PIL import Image
 
 from runner import (
-    Rule,
     UserError,
+    ValidationFraction,
     format_names,
     hash_split,
     is_image_file,
@@ -19,7 +18,7 @@ from runner import (
     read_image,
     warn,
 )
-from runner_detect.classes import numbered
+from runner_detect.classes import default_names
 from runner_detect.datasets.boxed import INFERENCE, TRAINING, Boxed, existing
 from runner_detect.datasets.coco import annotation_files
 from runner_detect.datasets.yolo.labels import label_file, read_labels
@@ -42,7 +41,7 @@ class YoloDataset(Boxed):
     def __init__(
         self,
         root: Path | None = None,
-        validation_share: Annotated[float, Rule("from 0 to below 1", lambda s: 0 <= s < 1)] = 0.0,
+        validation_share: ValidationFraction = 0.0,
         slot: str = TRAINING,
     ) -> None:
         root = existing(root)
@@ -83,7 +82,7 @@ class YoloDataset(Boxed):
         count = len(layout.names) if layout.names else None
         objects = [read_labels(file, count, layout.has_keypoints) for file in files]
         highest = max(int(each[:, CLASS].max(initial=0)) for each in objects)
-        super().__init__(paths, layout.names or numbered(highest + 1), objects)
+        super().__init__(paths, layout.names or default_names(highest + 1), objects)
 
     def __getitem__(self, index: int) -> tuple[Image.Image, np.ndarray | None]:
         picture = read_image(self.path(index))

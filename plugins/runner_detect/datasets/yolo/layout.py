@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner import UserError, list_folder, read_yaml
-from runner_detect.classes import numbered
+from runner_detect.classes import default_names
 from runner_detect.datasets.boxed import by_part
 from runner_detect.datasets.yolo.labels import MOST_CLASSES
 from runner_detect.datasets.yolo.paths import Absent, PathFinder
@@ -99,16 +99,16 @@ def _names(entries: dict[str, Any], path: Path, finder: PathFinder) -> list[str]
     if isinstance(names, str):
         names = read_names(finder.find(names, f"{path}: names"))
     elif isinstance(names, dict):
-        if {*names} != {*numbered(len(names))}:
+        if {*names} != {*default_names(len(names))}:
             raise UserError(f"{path}: `names` must be numbered from 0, without gaps", "root")
-        names = [names[key] for key in numbered(len(names))]
+        names = [names[key] for key in default_names(len(names))]
     if names and not all(name and isinstance(name, str) for name in names):
         raise UserError(f"{path}: one of its `names` is empty, or is no text", parameter="root")
     if count and not (count.isdecimal() and len(count) < 10 and 0 < int(count) <= MOST_CLASSES):
         raise UserError(f"{path}: {count[:40]!r} is no number of classes", parameter="root")
     if names and count and len(names) != int(count):
         raise UserError(f"{path}: it counts {count} classes and names {len(names)}", "root")
-    return [*map(str, names)] if names else numbered(int(count or 0)) or None
+    return [*map(str, names)] if names else default_names(int(count or 0)) or None
 
 
 def _names_near(root: Path) -> list[str] | None:

@@ -1,0 +1,39 @@
+"""A base class for tasks whose samples come from image files."""
+
+from collections.abc import Mapping
+from itertools import product
+from typing import Any, ClassVar
+
+from runner.components.registry import Choice
+from runner.task import Task
+
+#: A user's dataset may still have the parameter under its older name.
+_FRACTION_NAMES = ("validation_fraction", "validation_share")
+
+
+class VisionTask(Task):
+    """A task that falls back on synthetic data, and names a sample's file in messages."""
+
+    #: The dataset to use when the user names none and the default folder does not exist.
+    synthetic_dataset: ClassVar[str | None] = None
+    #: The dataset parameters that select its files. A validation set with the same values as a
+    #: training set gets its `validation_fraction`, so that the two do not overlap.
+    source_parameters: ClassVar[tuple[str, ...]] = ()
+
+    def fallback_dataset(self, slot: str, named: Mapping[str, Choice]) -> Choice | None:
+        return Choice(self.synthetic_dataset) if self.synthetic_dataset and not named else None
+
+    def matching_settings(self, validation: Choice, training: Choice) -> Mapping[str, Any]:
+        ours, theirs, keys = validation.parameters, training.parameters, self.source_parameters
+        if not keys or any(ours.get(key) != theirs.get(key) for key in keys):
+            return {}
+        spellings = product(_FRACTION_NAMES, repeat=2)
+        return {a: theirs[b] for a, b in spellings if a in ours and b in theirs}
+
+    def sample_file(self, dataset: Any, index: int) -> Any:
+        """Return the name of a sample's file, or None if the dataset has no `file_name(index)`."""
+        return dataset.file_name(index) if hasattr(dataset, "file_name") else None
+
+    def describe_sample(self, dataset: Any, index: int) -> str:
+        file = self.sample_file(dataset, index)
+        return str(index) if file is None else f"{index} ({file})"

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
-from runner_classify.drawing import confusion_picture
+from runner_classify.viz import draw_confusion_matrix
 
 
 class Top1:
@@ -58,7 +58,9 @@ class Confusion:
     def compute(self) -> None: ...
 
     def draw_images(self) -> dict[str, np.ndarray]:
-        return {"confusion": confusion_picture(self.counts, self.classes)} if self.counts else {}
+        return (
+            {"confusion": draw_confusion_matrix(self.counts, self.classes)} if self.counts else {}
+        )
 
 
 METRICS = {"top1": Top1, "top5": Top5, "confusion": Confusion}

@@ -8,8 +8,8 @@ from typing import Any, Self
 from torch import Tensor
 
 from runner import Batch, write_image, write_table
-from runner_classify.drawing import name_of
 from runner_classify.metrics import Confusion
+from runner_classify.viz import class_name
 
 
 class ClassReport:
@@ -32,9 +32,9 @@ class ClassReport:
         rows: list[Sequence[Any]] = [("index", "class", "pictures", "top1", "most_taken_for")]
         classes = self._confusion.classes
         for true, counts in taken_for.items():
-            other = next((name_of(n, classes) for n, _ in counts.most_common() if n != true), "")
+            other = next((class_name(n, classes) for n, _ in counts.most_common() if n != true), "")
             share = round(100 * counts[true] / counts.total(), 2)
-            rows.append((true, name_of(true, classes), counts.total(), share, other))
+            rows.append((true, class_name(true, classes), counts.total(), share, other))
         write_table(folder / "classes.csv", rows)
         for name, picture in self._confusion.draw_images().items():
             write_image(folder / f"{name}.png", picture)

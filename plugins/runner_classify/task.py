@@ -28,10 +28,10 @@ from runner import (
 )
 from runner_classify import imagenet
 from runner_classify.classes import resolve_classes
-from runner_classify.datasets import ImageFolder, Shapes, companion_dataset
-from runner_classify.drawing import preview
+from runner_classify.datasets import ImageFolder, Shapes, default_validation_set
 from runner_classify.report import ClassReport
-from runner_classify.views import Crop, Interpolation, Views, variations
+from runner_classify.transforms import Crop, Interpolation, Transforms, tta_variants
+from runner_classify.viz import draw_prediction
 from runner_classify.writer import ClassWriter
 
 _LONGEST_SIDE = 4096
@@ -91,7 +91,7 @@ class ClassifyTask(VisionTask):
         tta: Literal["flip", "shifts"] | None = None,
         top_classes: Annotated[int, at_least(1)] = 5,
     ) -> None:
-        self._views = Views(
+        self._transforms = Transforms(
             image_size, centre_share, interpolation, crop, least_area, flip, lighting
         )
         self._mean, self._std, self._tta, self._top_classes = mean, std, tta, top_classes
@@ -116,26 +116,36 @@ class ClassifyTask(VisionTask):
         return {"num_classes": len(classes), "classes": classes} if classes else {}
 
     def held_out(self, training: Choice) -> Choice | None:
-        return companion_dataset(training)
+        return default_validation_set(training)
 
     def dataset_trials(self) -> Mapping[str, Callable[[Any], str | None]]:
         return {"pictures": check_readable}
 
     def trial_items(self) -> dict[str, list[Any]]:
         shapes = Shapes(slot="validation_dataset")
-        return {str(self._views.size): [shapes[index] for index in range(3)]}
+        return {str(self._transforms.size): [shapes[index] for index in range(3)]}
 
     def example_samples(self, size: tuple[int, ...] | None) -> list[Sample]:
         if size and (len(size) > 2 or max(size) > _LONGEST_SIDE):
             raise UserError(f"--size: give a side, or a height and a width, up to {_LONGEST_SIDE}")
-        height, width = (size[0], size[-1]) if size else (self._views.size,) * 2
-        views, (items,) = replace(self._views, size=max(height, width)), self.trial_items().values()
-        return [Sample(views.plain(as_rgb(picture))[:, :height, :width]) for picture, _ in items]
+        height, width = (size[0], size[-1]) if size else (self._transforms.size,) * 2
+        views, (items,) = (
+            replace(self._transforms, size=max(height, width)),
+            self.trial_items().values(),
+        )
+        return [
+            Sample(views.for_evaluation(as_rgb(picture))[:, :height, :width])
+            for picture, _ in items
+        ]
 
     def prepare(self, item: Any, phase: str) -> Sample:
         """A dataset gives a picture, or a picture and the place of its class in `classes`."""
         picture, label = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
-        view = (self._views.random if phase == "training" else self._views.plain)(as_rgb(picture))
+        view = (
+            self._transforms.for_training
+            if phase == "training"
+            else self._transforms.for_evaluation
+        )(as_rgb(picture))
         if label is None or phase == "inference":
             return Sample(view)
         try:
@@ -155,7 +165,7 @@ class ClassifyTask(VisionTask):
         pictures = (inputs - mean) / std
         if model.training or not self._tta:
             return self._logits(model, pictures)
-        each = [self._logits(model, view).float() for view in variations(pictures, self._tta)]
+        each = [self._logits(model, view).float() for view in tta_variants(pictures, self._tta)]
         return torch.stack(each).log_softmax(2).logsumexp(0) - math.log(len(each))
 
     def _logits(self, model: nn.Module, pictures: Tensor) -> Tensor:
@@ -178,7 +188,9 @@ class ClassifyTask(VisionTask):
 
     def preview_images(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
         truth = None if batch.target is None else int(batch.target[row])
-        return {"prediction": preview(batch.inputs[row], prediction[row], truth, self._classes)}
+        return {
+            "prediction": draw_prediction(batch.inputs[row], prediction[row], truth, self._classes)
+        }
 
     def report(self) -> Report:
         return ClassReport(self._classes)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from runner import Batch, RowCollector, write_table
-from runner_classify.drawing import name_of
+from runner_classify.viz import class_name
 
 
 class ClassWriter:
@@ -35,4 +35,4 @@ class ClassWriter:
 
     def _cells(self, numbers: list[int], chances: list[float]) -> list[Any]:
         pairs = zip(numbers, chances, strict=True)
-        return [cell for n, p in pairs for cell in (name_of(n, self._classes), f"{p:.6f}")]
+        return [cell for n, p in pairs for cell in (class_name(n, self._classes), f"{p:.6f}")]

@@ -11,7 +11,7 @@ from runner_detect.datasets import DATASETS
 from runner_detect.loss import YoloLoss
 from runner_detect.metrics import METRICS
 from runner_detect.models import MODELS
-from runner_detect.models.darknet.files import DarknetWeights
+from runner_detect.models.darknet.weights import DarknetWeights
 from runner_detect.task import DetectTask
 
 # These names are common in people's own plugins, so they give way to those.

@@ -8,11 +8,11 @@ _TINY = 1e-9
 _BLOCK = 512
 
 
-def corners(centres: Tensor, sizes: Tensor) -> Tensor:
+def to_corners(centres: Tensor, sizes: Tensor) -> Tensor:
     return torch.cat([centres - sizes / 2, centres + sizes / 2], -1)
 
 
-def sizes_of(boxes: Tensor) -> Tensor:
+def box_sizes(boxes: Tensor) -> Tensor:
     return boxes[..., 2:4] - boxes[..., :2]
 
 
@@ -32,14 +32,14 @@ def giou(first: Tensor, second: Tensor) -> Tensor:
 def _overlap_and_union(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     sides = first[..., 2:].minimum(second[..., 2:]) - first[..., :2].maximum(second[..., :2])
     overlap = _area(sides.clamp(min=0))
-    return overlap, _area(sizes_of(first)) + _area(sizes_of(second)) - overlap + _TINY
+    return overlap, _area(box_sizes(first)) + _area(box_sizes(second)) - overlap + _TINY
 
 
 def _area(sides: Tensor) -> Tensor:
     return sides[..., 0] * sides[..., 1]
 
 
-def suppress(boxes: Tensor, classes: Tensor, threshold: float, most: int) -> Tensor:
+def nms(boxes: Tensor, classes: Tensor, threshold: float, most: int) -> Tensor:
     """Greedy non-maximum suppression within each class: the places of the first `most` it keeps.
 
     The boxes come best first. A box stays unless a better one that stays overlaps it; applied to a

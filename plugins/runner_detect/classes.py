@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner import ClassNames, UserError, format_names, notice, warn
-from runner_detect.coco import canonical_name
+from runner_detect.coco_classes import canonical_name
 
 #: The class names under --single_class.
 SINGLE_CLASS = ["object"]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from runner import UserError
-from runner_detect.boxes import corners, suppress
+from runner_detect.boxes import nms, to_corners
 
 #: Where each of an anchor's values is; its classes follow.
 CENTRE, SIZE, OBJECTNESS, CLASSES = slice(0, 2), slice(2, 4), 4, slice(5, None)
@@ -26,7 +26,7 @@ class Head(TypedDict):
     scale_xy: float
 
 
-def start_biases(layer: nn.Conv2d, anchors: int) -> None:
+def init_head_biases(layer: nn.Conv2d, anchors: int) -> None:
     """Few cells hold an object. Starting at even odds would swamp the first steps' gradients."""
     assert layer.bias is not None
     biases = layer.bias.detach().view(anchors, -1)
@@ -34,7 +34,9 @@ def start_biases(layer: nn.Conv2d, anchors: int) -> None:
     biases[:, CLASSES] = -math.log(max(biases.shape[1] - 6, 1))
 
 
-def heads_of(model: nn.Module, maps: Any, size: Sequence[int], classes: int | None) -> list[Head]:
+def split_heads(
+    model: nn.Module, maps: Any, size: Sequence[int], classes: int | None
+) -> list[Head]:
     anchors: Any = getattr(model, "anchors", None)
     name = f"--model {type(model).__name__}"
     if not isinstance(maps, list | tuple):
@@ -67,10 +69,10 @@ def decode(head: Head, logits: Tensor, cells: Tensor, anchors: Tensor) -> Tensor
     """Boxes in the input's pixels. `cells` are columns and rows."""
     scale = head["scale_xy"]
     centres = (logits[..., CENTRE].sigmoid() * scale - (scale - 1) / 2 + cells) * head["stride"]
-    return corners(centres, logits[..., SIZE].clamp(max=_LARGEST_EXPONENT).exp() * anchors)
+    return to_corners(centres, logits[..., SIZE].clamp(max=_LARGEST_EXPONENT).exp() * anchors)
 
 
-def candidates(heads: Sequence[Head]) -> Tensor:
+def decode_heads(heads: Sequence[Head]) -> Tensor:
     """B×N×(5 + classes): box, objectness and each class's chance; by head, row, column, anchor."""
     found = []
     for head in heads:
@@ -82,7 +84,7 @@ def candidates(heads: Sequence[Head]) -> Tensor:
     return torch.cat(found, 1)
 
 
-def detections(found: Tensor, least_score: float, overlap: float, most: int) -> Tensor:
+def select_detections(found: Tensor, least_score: float, overlap: float, most: int) -> Tensor:
     """B×most×6, best first. A box may stand for several classes."""
     chosen = found.new_zeros(len(found), most, 6)
     for rows, each in zip(chosen, found, strict=True):
@@ -91,6 +93,6 @@ def detections(found: Tensor, least_score: float, overlap: float, most: int) -> 
         places, classes = (scores > least_score).nonzero().unbind(1)
         best, order = scores[places, classes].topk(min(len(places), _MOST_CANDIDATES))
         boxes, classes = each[places[order], :4], classes[order]
-        kept = suppress(boxes, classes, overlap, most)
+        kept = nms(boxes, classes, overlap, most)
         rows[: len(kept)] = torch.column_stack([boxes, best, classes])[kept]
     return chosen

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner import between
-from runner_detect.boxes import corners, giou, iou, sizes_of
+from runner_detect.boxes import box_sizes, giou, iou, to_corners
 from runner_detect.heads import CLASSES, OBJECTNESS, Head, decode
 from runner_detect.targets import CLASS, CROWD
 
@@ -47,7 +47,7 @@ class YoloLoss(nn.Module):
     def forward(self, heads: Sequence[Head], target: Tensor) -> dict[str, Tensor]:
         pictures, rows = ((target[..., CLASS] >= 0) & (target[..., CROWD] == 0)).nonzero().unbind(1)
         objects = target[pictures, rows]
-        matches = self._matches(heads, sizes_of(objects))
+        matches = self._matches(heads, box_sizes(objects))
         # Each picture counts alike, so that a batch may be split over devices and steps.
         counts = target.new_zeros(len(target)).index_add(0, pictures, matches.sum(1).to(target))
         shares = 1 / (counts[pictures] * len(target))
@@ -68,7 +68,7 @@ class YoloLoss(nn.Module):
         """Objects by the anchors of all heads."""
         anchors = torch.cat([head["anchors"] for head in heads])
         origin = sizes.new_zeros(2)
-        fits = iou(corners(origin, sizes)[:, None], corners(origin, anchors))
+        fits = iou(to_corners(origin, sizes)[:, None], to_corners(origin, anchors))
         return (fits > self._anchor_iou).scatter(1, fits.argmax(1, keepdim=True), True)
 
     def _terms(

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from runner import Batch, warn
 from runner_detect.classes import SINGLE_CLASS
-from runner_detect.drawing import class_bars
-from runner_detect.scoring import COCO_CAP, ClassScores, Outcome, score
-from runner_detect.targets import CROWD, without_padding
-from runner_detect.views import in_picture
+from runner_detect.coco_eval import COCO_MAX_DETECTIONS, ClassScores, ImageResult, score
+from runner_detect.targets import CROWD, unpad_objects
+from runner_detect.transforms import to_original_pixels
+from runner_detect.viz import draw_class_scores
 
 FITNESS_WEIGHTS = (0.0, 0.01, 0.99, 0.0, 0.0)
 #: The cap on detections gets a warning if it costs this much AP.
@@ -29,23 +29,25 @@ class DetectionMetric:
         shown_score: float = 0.25,
         fitness_weights: Sequence[float] = FITNESS_WEIGHTS,
         single_class: bool = False,
-        ap_detections: int = COCO_CAP,
+        ap_detections: int = COCO_MAX_DETECTIONS,
     ) -> None:
         self.classes = SINGLE_CLASS if single_class else classes
         self._shown_score, self._weights = shown_score, fitness_weights
         self._cap = ap_detections
-        self._outcomes: dict[int, Outcome] = {}
+        self._outcomes: dict[int, ImageResult] = {}
 
     def update(self, prediction: Tensor, batch: Batch) -> None:
         parts = (each.cpu() for each in (prediction, batch.target, batch.extras["placement"]))
         for index, found, target, placement in zip(batch.indices, *parts, strict=True):
-            rows = found[found[:, 4] > 0], without_padding(target)
+            rows = found[found[:, 4] > 0], unpad_objects(target)
             if len(found) == len(rows[0]) < (rows[1][:, CROWD] == 0).sum():
                 warn(
                     f"a picture has more objects than the {len(found)} detections that are kept, "
                     "which lowers the scores; raise --most_detections"
                 )
-            self._outcomes[index] = Outcome(*(in_picture(r, placement).numpy() for r in rows))
+            self._outcomes[index] = ImageResult(
+                *(to_original_pixels(r, placement).numpy() for r in rows)
+            )
 
     def merge(self, other: Self) -> None:
         self._outcomes |= other._outcomes
@@ -82,7 +84,7 @@ class _AveragePrecision(DetectionMetric):
         if losses and fmean(losses) >= _NOTICEABLE:
             warn(
                 f"mAP counts only a picture's {self._cap} best detections of a class (COCO counts "
-                f"{COCO_CAP}), which lowers it on this data; --ap_detections counts more"
+                f"{COCO_MAX_DETECTIONS}), which lowers it on this data; --ap_detections counts more"
             )
         return super().compute()
 
@@ -94,7 +96,7 @@ class MeanAP50(_AveragePrecision):
 
     def draw_images(self) -> dict[str, np.ndarray]:
         scores = self.by_class()
-        return {"AP by class": class_bars(scores, self.classes)} if scores else {}
+        return {"AP by class": draw_class_scores(scores, self.classes)} if scores else {}
 
 
 class MeanAP(_AveragePrecision):

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from runner import write_image, write_table
-from runner_detect.drawing import name_of
 from runner_detect.metrics import MeanAP50
+from runner_detect.viz import class_name
 
 _COLUMNS = ("objects", "precision", "recall", "F1", "AP50", "AP")
 
@@ -16,7 +16,11 @@ class DetectionReport(MeanAP50):
 
     def finish(self, folder: Path, dataset: Any) -> None:
         rows = (
-            (number, name_of(number, self.classes), *(round(getattr(each, c), 4) for c in _COLUMNS))
+            (
+                number,
+                class_name(number, self.classes),
+                *(round(getattr(each, c), 4) for c in _COLUMNS),
+            )
             for number, each in self.by_class().items()
         )
         write_table(folder / "classes.csv", [("index", "class", *_COLUMNS), *rows])

@@ -18,7 +18,7 @@ def require_labels(datasets: Iterable[Any]) -> None:
             raise UserError(f"--weighted_sampling: give {name} a method labels(index)")
 
 
-def picture_weights(datasets: Sequence[Any], average_precision: Mapping[int, float]) -> np.ndarray:
+def image_weights(datasets: Sequence[Any], average_precision: Mapping[int, float]) -> np.ndarray:
     """The sum over a picture's objects of (1 − AP)² ÷ the number of objects of that class.
 
     A class that no validation has scored counts as having the mean AP.

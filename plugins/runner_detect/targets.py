@@ -15,18 +15,18 @@ CLASS, CROWD = 4, 5
 _ROWS = 512
 
 
-class Scene(NamedTuple):
+class AnnotatedImage(NamedTuple):
     """A picture with N×6 objects in its pixels, or None if it has no labels."""
 
     picture: Image.Image
     objects: Tensor | None
 
 
-def scene_of(item: Any, classes: int | None) -> Scene:
+def parse_item(item: Any, classes: int | None) -> AnnotatedImage:
     """From a picture alone, or a picture and N×5 or N×6 objects."""
     picture, given = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
     if given is None:
-        return Scene(as_rgb(picture), None)
+        return AnnotatedImage(as_rgb(picture), None)
     try:
         objects = torch.tensor(np.asarray(given, np.float32))
     except (TypeError, ValueError):
@@ -41,15 +41,17 @@ def scene_of(item: Any, classes: int | None) -> Scene:
         raise UserError("a box ends before it starts; give left, top, right and bottom, not a size")
     if objects.shape[1] == 5 and objects[:, :4].max() <= 1:
         raise UserError("all boxes lie within the first pixel; give pixels, not shares")
-    return Scene(as_rgb(picture), torch.nn.functional.pad(objects, (0, 6 - objects.shape[1])))
+    return AnnotatedImage(
+        as_rgb(picture), torch.nn.functional.pad(objects, (0, 6 - objects.shape[1]))
+    )
 
 
-def padded(objects: Tensor) -> Tensor:
+def pad_objects(objects: Tensor) -> Tensor:
     target = objects.new_zeros(max(-(-len(objects) // _ROWS), 1) * _ROWS, 6)
     target[:, CLASS] = -1
     target[: len(objects)] = objects
     return target
 
 
-def without_padding(target: Tensor) -> Tensor:
+def unpad_objects(target: Tensor) -> Tensor:
     return target[target[:, CLASS] >= 0]

@@ -24,17 +24,17 @@ from runner import (
     import_extra,
     notice,
 )
-from runner_detect import coco
+from runner_detect import coco_classes
 from runner_detect.classes import SINGLE_CLASS, default_names, resolve_classes
-from runner_detect.datasets import ScatteredShapes, YoloDataset, companion_dataset
-from runner_detect.drawing import as_picture, batch_sheet, with_detections, with_objects
-from runner_detect.heads import CLASSES, candidates, detections, heads_of
+from runner_detect.coco_eval import COCO_MAX_DETECTIONS
+from runner_detect.datasets import ScatteredShapes, YoloDataset, default_validation_set
+from runner_detect.heads import CLASSES, decode_heads, select_detections, split_heads
 from runner_detect.metrics import FITNESS_WEIGHTS, METRICS
 from runner_detect.report import DetectionReport
-from runner_detect.sampling import picture_weights, require_labels
-from runner_detect.scoring import COCO_CAP
-from runner_detect.targets import CLASS, Scene, padded, scene_of
-from runner_detect.views import Resize, Views
+from runner_detect.sampling import image_weights, require_labels
+from runner_detect.targets import CLASS, AnnotatedImage, pad_objects, parse_item
+from runner_detect.transforms import Resize, Transforms
+from runner_detect.viz import draw_batch, draw_detections, draw_objects, to_pil_image
 from runner_detect.writer import DetectionWriter
 
 _STEP, _LONGEST_SIDE = 32, 4096
@@ -85,7 +85,7 @@ class DetectTask(VisionTask):
         "batch_size": 16,
         "total_epochs": 100,
     }
-    facts: ClassVar[Mapping[str, Any]] = {"num_classes": len(coco.NAMES), "classes": None}
+    facts: ClassVar[Mapping[str, Any]] = {"num_classes": len(coco_classes.NAMES), "classes": None}
     metric_options = ("shown_score", "fitness_weights", "single_class", "ap_detections")
     weight_options = ("image_size", "validation_image_size", "resize", "single_class")
     prediction_options = ("least_score", "nms_iou", "most_detections")
@@ -112,11 +112,11 @@ class DetectTask(VisionTask):
         most_detections: Annotated[int, between(1, 10_000)] = 300,
         fitness_weights: tuple[Weight, Weight, Weight, Weight, Weight] = FITNESS_WEIGHTS,
         no_pictures: bool = False,
-        ap_detections: Annotated[int, between(1, 10_000)] = COCO_CAP,
+        ap_detections: Annotated[int, between(1, 10_000)] = COCO_MAX_DETECTIONS,
     ) -> None:
         if not any(fitness_weights):
             raise UserError("give one of them a weight above 0", parameter="fitness_weights")
-        self._views = Views(resize, hsv, flip, translate, scale)
+        self._transforms = Transforms(resize, hsv, flip, translate, scale)
         self._size, self._scored_size = image_size, validation_image_size or image_size
         steps = image_size // _STEP
         varied = range(math.ceil(steps / 1.5) * _STEP, int(steps * 1.5) * _STEP + 1, _STEP)
@@ -151,7 +151,7 @@ class DetectTask(VisionTask):
         return {"num_classes": len(classes), "classes": classes}
 
     def held_out(self, training: Choice) -> Choice | None:
-        return companion_dataset(training)
+        return default_validation_set(training)
 
     def dataset_trials(self) -> Mapping[str, Callable[[Any], str | None]]:
         return {"pictures": check_readable}
@@ -167,15 +167,18 @@ class DetectTask(VisionTask):
             )
         height, width = (size[0], size[-1]) if size else (self._scored_size,) * 2
         (items,) = self.trial_items().values()
-        views = [self._views.plain(self._scene(item), max(height, width))[0] for item in items]
+        views = [
+            self._transforms.for_evaluation(self._scene(item), max(height, width))[0]
+            for item in items
+        ]
         return [Sample(view[:, :height, :width].float()) for view in views]
 
     def prepare(self, item: Any, phase: str) -> Sample:
         scene = self._scene(item)
         if phase == "training":
-            return _sample(*self._views.random([scene], self._size))
-        scene = Scene(scene.picture, None) if phase == "inference" else scene
-        canvas, objects, placement = self._views.plain(scene, self._scored_size)
+            return _sample(*self._transforms.for_training([scene], self._size))
+        scene = AnnotatedImage(scene.picture, None) if phase == "inference" else scene
+        canvas, objects, placement = self._transforms.for_evaluation(scene, self._scored_size)
         return _sample(canvas, objects, placement=placement)
 
     def read_sample(self, dataset: Any, index: int, phase: str, step_seed: int) -> Sample:
@@ -186,10 +189,12 @@ class DetectTask(VisionTask):
             indices += random.choices(range(len(dataset)), k=3)
             random.shuffle(indices)
         scenes = [self._scene(dataset[each]) for each in indices]
-        return _sample(*self._views.random(scenes, random.Random(step_seed).choice(self._sizes)))
+        return _sample(
+            *self._transforms.for_training(scenes, random.Random(step_seed).choice(self._sizes))
+        )
 
-    def _scene(self, item: Any) -> Scene:
-        scene = scene_of(item, len(self._classes or ()) * (not self._single_class))
+    def _scene(self, item: Any) -> AnnotatedImage:
+        scene = parse_item(item, len(self._classes or ()) * (not self._single_class))
         if self._single_class and scene.objects is not None:
             scene.objects[:, CLASS] = 0
         return scene
@@ -197,7 +202,7 @@ class DetectTask(VisionTask):
     def sampling_weights(
         self, datasets: Sequence[Any], feedback: Mapping[str, Any]
     ) -> np.ndarray | None:
-        return picture_weights(datasets, feedback.get("AP50", {})) if self._weighted else None
+        return image_weights(datasets, feedback.get("AP50", {})) if self._weighted else None
 
     def forward(self, model: nn.Module, inputs: Tensor) -> dict[str, Any]:
         if inputs.ndim != 4 or inputs.shape[1] != 3 or any(n % _STEP for n in inputs.shape[2:]):
@@ -205,11 +210,11 @@ class DetectTask(VisionTask):
                 f"a batch of pictures is B×3×H×W in multiples of {_STEP}, not {tuple(inputs.shape)}"
             )
         count = len(self._classes) if self._classes else None
-        heads = heads_of(model, model(inputs / 255), inputs.shape[2:], count)
+        heads = split_heads(model, model(inputs / 255), inputs.shape[2:], count)
         return {"heads": heads, "trains": model.training}
 
     def raw_prediction(self, output: Mapping[str, Any]) -> Tensor:
-        found = candidates(output["heads"])
+        found = decode_heads(output["heads"])
         if not self._single_class:
             return found
         return torch.cat([found[..., :5], found[..., CLASSES].amax(-1, keepdim=True)], -1)
@@ -218,7 +223,7 @@ class DetectTask(VisionTask):
         if output["trains"]:  # where suppression would take longer than a small model does
             logits: Tensor = output["heads"][0]["logits"]
             return logits.new_zeros(len(logits), 0, 6)
-        return detections(self.raw_prediction(output), *self._choice)
+        return select_detections(self.raw_prediction(output), *self._choice)
 
     def compute_loss(
         self, loss: nn.Module, output: Any, target: Any, extras: Mapping[str, Tensor]
@@ -229,11 +234,11 @@ class DetectTask(VisionTask):
         if batch.target is None:
             return {}
         if not prediction.shape[1]:
-            return {"batch": batch_sheet(batch.inputs, batch.target, self._names)}
-        picture = as_picture(batch.inputs[row])
+            return {"batch": draw_batch(batch.inputs, batch.target, self._names)}
+        picture = to_pil_image(batch.inputs[row])
         return {
-            "prediction": with_detections(picture, prediction[row], self._names, self._shown_score),
-            "truth": with_objects(picture, batch.target[row], self._names),
+            "prediction": draw_detections(picture, prediction[row], self._names, self._shown_score),
+            "truth": draw_objects(picture, batch.target[row], self._names),
         }
 
     def report(self) -> Report:
@@ -245,4 +250,4 @@ class DetectTask(VisionTask):
 
 
 def _sample(canvas: Tensor, objects: Tensor | None, **extras: Tensor) -> Sample:
-    return Sample(canvas.float(), None if objects is None else padded(objects), extras)
+    return Sample(canvas.float(), None if objects is None else pad_objects(objects), extras)

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from runner import Batch, RowCollector, atomic_write, format_names, notice, write_image
-from runner_detect import coco
-from runner_detect.drawing import with_detections
-from runner_detect.targets import scene_of
-from runner_detect.views import in_picture
+from runner_detect import coco_classes
+from runner_detect.targets import parse_item
+from runner_detect.transforms import to_original_pixels
+from runner_detect.viz import draw_detections
 
 
 class DetectionWriter:
@@ -28,12 +28,12 @@ class DetectionWriter:
         for index, found, placement in zip(
             batch.indices, prediction.cpu(), placements, strict=True
         ):
-            found = in_picture(found[found[:, 4] > 0], placement)
+            found = to_original_pixels(found[found[:, 4] > 0], placement)
             found = found[(found[:, 2:4] > found[:, :2]).all(1)]  # not those in the margins
             rows.append([placement[4:].tolist(), found.tolist()])
             if self._draws:
-                picture = scene_of(self._dataset[index], None).picture
-                drawn = with_detections(picture, found, self._classes, self._shown_score)
+                picture = parse_item(self._dataset[index], None).picture
+                drawn = draw_detections(picture, found, self._classes, self._shown_score)
                 write_image(self._picture_path(index), drawn)
         self._notes.add(batch.indices, rows)
 
@@ -82,12 +82,17 @@ class DetectionWriter:
 
     def _class_ids(self) -> list[int]:
         own = {
-            coco.canonical_name(k): n for k, n in getattr(self._dataset, "category_ids", {}).items()
+            coco_classes.canonical_name(k): n
+            for k, n in getattr(self._dataset, "category_ids", {}).items()
         }
         if own:  # a class that the dataset lacks gets an id that it does not use
             spare = max(own.values()) + 1
             return [
-                own.get(coco.canonical_name(name), spare + n)
+                own.get(coco_classes.canonical_name(name), spare + n)
                 for n, name in enumerate(self._classes)
             ]
-        return coco.IDS if coco.is_coco(self._classes) else [*range(len(self._classes))]
+        return (
+            coco_classes.IDS
+            if coco_classes.is_coco(self._classes)
+            else [*range(len(self._classes))]
+        )

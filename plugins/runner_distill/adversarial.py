@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner import Batch, Models, Outputs, Setup, Slot, Step, UserError, notice
-from runner_distill.features import Bridge, gap, layers_of
-from runner_distill.masks import by_magnitude, prunable, sparsity_of
+from runner_distill.features import FeatureAligner, feature_gap, parse_pair
+from runner_distill.masks import magnitude_masks, prunable_weights, sparsity_of
 from runner_distill.pruning import (
     Prune,
     Sparsity,
@@ -79,13 +79,13 @@ class Adversarial(Prune):
             )
         if not pairs:
             raise UserError("name at least one layer", parameter="pairs")
-        self._pairs = list(dict.fromkeys(map(layers_of, pairs))) if feature_weight else []
+        self._pairs = list(dict.fromkeys(map(parse_pair, pairs))) if feature_weight else []
         self._teacher_layers = [teacher for teacher, _ in self._pairs]
         self._student_layers = [student for _, student in self._pairs]
         self._feature_weight, self._task_weight = feature_weight, task_weight
         self._mimic_weight = mimic_weight
         self._teacher_sparsity, self._teacher_mask = teacher_sparsity, teacher_mask
-        self._bridges: list[Bridge] = []
+        self._aligners: list[FeatureAligner] = []
         self._discriminators: list[nn.Module] = []
         # The task's scores mean nothing while the student's head is untrained.
         self.stage_score = None if task_weight else "feature_gap"
@@ -103,13 +103,13 @@ class Adversarial(Prune):
                     f"{' and '.join(pair)} give unequally many maps for a sample",
                     "pairs",
                 )
-            self._bridges.append(bridge := Bridge(teacher, student))
-            self._discriminators.append(setup.build("discriminator", channels=bridge.channels))
-            setup.train(f"adapter {':'.join(pair)}", bridge)
+            self._aligners.append(aligner := FeatureAligner(teacher, student))
+            self._discriminators.append(setup.build("discriminator", channels=aligner.channels))
+            setup.train(f"adapter {':'.join(pair)}", aligner)
             setup.train(f"discriminator {':'.join(pair)}", self._discriminators[-1], "d_optimizer")
             sides = zip(pair, (teacher.shape, student.shape), strict=True)
             its, own = (f"{name} ({'×'.join(map(str, shape[1:]))})" for name, shape in sides)
-            adapted = ", through an adapter" * isinstance(bridge.adapter, nn.Conv2d)
+            adapted = ", through an adapter" * isinstance(aligner.adapter, nn.Conv2d)
             notice(f"Matching the teacher's {its} with the student's {own}{adapted}")
 
     def take_step(self, step: Step) -> None:
@@ -149,7 +149,7 @@ class Adversarial(Prune):
             return scores
         ours = models.run(batch, layers=self._student_layers).features
         return scores | {
-            "feature_gap": _mean(gap(*pair) for pair in self._features(models, batch, ours))
+            "feature_gap": _mean(feature_gap(*pair) for pair in self._features(models, batch, ours))
         }
 
     def _with_task(self, losses: dict[str, Tensor], outputs: Outputs) -> dict[str, Tensor]:
@@ -161,7 +161,7 @@ class Adversarial(Prune):
 
     def _features(self, models: Models, batch: Batch, ours: Sequence[Tensor]) -> _Features:
         theirs = models.run(batch, "teacher", self._teacher_layers).features
-        return [bridge(t, s) for bridge, t, s in zip(self._bridges, theirs, ours, strict=True)]
+        return [aligner(t, s) for aligner, t, s in zip(self._aligners, theirs, ours, strict=True)]
 
     def _judge(self, features: _Features, side: int) -> list[Tensor]:
         """Each discriminator's logits for the teacher's features (0) or the student's (1)."""
@@ -172,9 +172,9 @@ class Adversarial(Prune):
     def _prune_teacher(self, setup: Setup, teacher: nn.Module) -> None:
         if not (self._teacher_sparsity or self._teacher_mask):
             return
-        weights = prunable(teacher)
+        weights = prunable_weights(teacher)
         masks = read_masks(setup, teacher, self._teacher_mask, weights, "teacher_mask")
-        masks = by_magnitude(weights, self._teacher_sparsity, masks, self._per_layer)
+        masks = magnitude_masks(weights, self._teacher_sparsity, masks, self._per_layer)
         warn_of_empty_layers(masks)
         for name, mask in masks.items():
             weights[name].mul_(mask)

@@ -7,7 +7,7 @@ import torch
 
 import runner
 from runner import UserError, atomic_write, notice
-from runner_distill.masks import by_magnitude, prunable, sparsity_of
+from runner_distill.masks import magnitude_masks, prunable_weights, sparsity_of
 from runner_distill.pruning import Sparsity, warn_of_empty_layers
 
 #: A mask file is a checkpoint of this version, of booleans.
@@ -38,8 +38,8 @@ def mask(
         raise UserError(f"{file} is there, and is no mask; name another file")
     if file.exists() and not overwrite:
         raise UserError(f"{file} is there already; add --overwrite to replace it")
-    tensors = prunable(runner.load_model(weights, **flags), spare)
-    masks = by_magnitude(tensors, sparsity, {n: t != 0 for n, t in tensors.items()}, per_layer)
+    tensors = prunable_weights(runner.load_model(weights, **flags), spare)
+    masks = magnitude_masks(tensors, sparsity, {n: t != 0 for n, t in tensors.items()}, per_layer)
     if not (share := float(sparsity_of(masks, tensors))):
         raise UserError(f"{weights} holds no zeros; say how much to take out with --sparsity")
     warn_of_empty_layers(masks)

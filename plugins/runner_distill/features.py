@@ -35,7 +35,7 @@ class PatchDiscriminator(nn.Module):
         return self.layers(features)
 
 
-class Bridge(nn.Module):
+class FeatureAligner(nn.Module):
     """Brings both layers' outputs to one width and size, on a scale of about 1."""
 
     scale: Tensor
@@ -60,14 +60,14 @@ class Bridge(nn.Module):
         return teacher / self.scale, self.adapter(student / self.scale)
 
 
-def gap(teacher: Tensor, student: Tensor) -> Tensor:
+def feature_gap(teacher: Tensor, student: Tensor) -> Tensor:
     """1 − their correlation, after each channel's mean over the places is taken off."""
     if teacher[0, 0].numel() > 1:
         teacher, student = (each - each.mean((2, 3), keepdim=True) for each in (teacher, student))
     return 1 - F.cosine_similarity(teacher.flatten(1), student.flatten(1)).mean()
 
 
-def layers_of(pair: str) -> tuple[str, str]:
+def parse_pair(pair: str) -> tuple[str, str]:
     """The teacher's and the student's."""
     if not (match := re.fullmatch(r"\s*([^:\s,]+)\s*(?::\s*([^:\s,]+)\s*)?", pair)):
         raise UserError(f"expected TEACHER:STUDENT or one name for both, not {pair!r}", "pairs")

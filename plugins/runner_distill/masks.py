@@ -13,7 +13,7 @@ Masks = dict[str, Tensor]
 _FLOOR = 0.25
 
 
-def prunable(model: nn.Module, spared: Sequence[str] = ()) -> dict[str, Tensor]:
+def prunable_weights(model: nn.Module, spared: Sequence[str] = ()) -> dict[str, Tensor]:
     """Kernels and matrices, and so no biases or norms. `spared` is as --freeze takes them."""
     weights: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.ndim > 1}
     for pattern in spared:
@@ -26,7 +26,7 @@ def prunable(model: nn.Module, spared: Sequence[str] = ()) -> dict[str, Tensor]:
     return weights
 
 
-def by_magnitude(
+def magnitude_masks(
     weights: Mapping[str, Tensor], sparsity: float, earlier: Masks, per_layer: bool
 ) -> Masks:
     """Without that share of the weights: first those that `earlier` lacks, then the smallest."""
@@ -54,7 +54,7 @@ def by_magnitude(
     return masks
 
 
-def masks_in(stored: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> Masks:
+def masks_from_state_dict(stored: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> Masks:
     """A file's zeros. It may hold masks, pruned weights, or `*_mask` from torch.nn.utils.prune."""
     masks = {}
     for name, weight in weights.items():
@@ -78,3 +78,26 @@ def sparsity_of(masks: Masks, weights: Mapping[str, Tensor]) -> Tensor:
     """The share of `weights` that the masks take out."""
     gone = torch.stack([mask.numel() - mask.count_nonzero() for mask in masks.values()]).sum()
     return gone / sum(weight.numel() for weight in weights.values())
+
+
+#: Each gate starts 95 % open, so that trained weights go on working.
+_FIRST_LOGIT = 3.0
+
+
+class Gates(nn.Module):
+    """A sigmoid for each weight."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._names = list(weights)
+        logits = (torch.full(weight.shape, _FIRST_LOGIT) for weight in weights.values())
+        self.logits = nn.ParameterList(logits)
+
+    def forward(self, sharpness: float) -> dict[str, Tensor]:
+        return {
+            n: (sharpness * logit).sigmoid()
+            for n, logit in zip(self._names, self.logits, strict=True)
+        }
+
+    def hardened(self) -> Masks:
+        return {n: logit.detach() > 0 for n, logit in zip(self._names, self.logits, strict=True)}

@@ -22,8 +22,14 @@ from runner import (
     notice,
     warn,
 )
-from runner_distill.gates import Gates
-from runner_distill.masks import Masks, by_magnitude, masks_in, prunable, sparsity_of
+from runner_distill.masks import (
+    Gates,
+    Masks,
+    magnitude_masks,
+    masks_from_state_dict,
+    prunable_weights,
+    sparsity_of,
+)
 
 Sparsity = Annotated[float, Rule("a share from 0 to below 1", lambda share: 0 <= share < 1)]
 Weight = Annotated[float, between(0, 1e9)]
@@ -74,7 +80,7 @@ class Prune(Strategy):
     def set_up(self, setup: Setup) -> None:
         self._model = setup.model
         if self._sparsity or self._file or self._is_soft:
-            self._weights = prunable(setup.model, self._spared)
+            self._weights = prunable_weights(setup.model, self._spared)
             self._from_file = read_masks(setup, setup.model, self._file, self._weights, "mask")
             self._settle({})
         if self._is_soft:
@@ -140,7 +146,7 @@ class Prune(Strategy):
         """What has been taken out stays out, and counts towards a new sparsity."""
         earlier = state["masks" if self._is_soft else "hard"]
         if earlier:
-            self._weights = prunable(self._model, self._spared)
+            self._weights = prunable_weights(self._model, self._spared)
         earlier = {
             n: m.to(self._weights[n].device) for n, m in earlier.items() if n in self._weights
         }
@@ -149,7 +155,9 @@ class Prune(Strategy):
     def _settle(self, earlier: Masks) -> None:
         self._masks = _joined(earlier, self._from_file)
         if self._sparsity:
-            self._masks = by_magnitude(self._weights, self._sparsity, self._masks, self._per_layer)
+            self._masks = magnitude_masks(
+                self._weights, self._sparsity, self._masks, self._per_layer
+            )
         warn_of_empty_layers(self._masks)
 
     def _logged_sparsity(self) -> dict[str, Tensor]:
@@ -176,7 +184,7 @@ def read_masks(
     except UserError as error:
         raise UserError(str(error), parameter) from None
     try:
-        return masks_in(getattr(model, "translate_weights", dict)(stored), weights)
+        return masks_from_state_dict(getattr(model, "translate_weights", dict)(stored), weights)
     except UserError as error:
         raise UserError(f"{path}: {error}", parameter) from None
 

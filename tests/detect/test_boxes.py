@@ -7,14 +7,14 @@ import torch
 from PIL import Image
 
 from runner import Batch, UserError
-from runner_detect.boxes import corners, giou, iou, suppress
-from runner_detect.heads import Head, candidates, detections
+from runner_detect.boxes import giou, iou, nms, to_corners
+from runner_detect.heads import Head, decode_heads, select_detections
 from runner_detect.loss import YoloLoss
 from runner_detect.metrics import METRICS
-from runner_detect.sampling import picture_weights
-from runner_detect.targets import padded, scene_of, without_padding
+from runner_detect.sampling import image_weights
+from runner_detect.targets import pad_objects, parse_item, unpad_objects
 from runner_detect.task import DetectTask
-from runner_detect.views import in_picture
+from runner_detect.transforms import to_original_pixels
 
 
 def head(batch=1, anchors=((16, 16),), scale_xy=1.0):
@@ -25,7 +25,7 @@ def head(batch=1, anchors=((16, 16),), scale_xy=1.0):
 
 
 def targets(*pictures):
-    return torch.stack([padded(torch.tensor(rows).float().view(-1, 6)) for rows in pictures])
+    return torch.stack([pad_objects(torch.tensor(rows).float().view(-1, 6)) for rows in pictures])
 
 
 def test_overlaps_by_hand():
@@ -37,25 +37,25 @@ def test_overlaps_by_hand():
 @pytest.mark.parametrize("count", [0, 1, 40, 1300])
 def test_suppression_is_the_greedy_one(count):
     torch.manual_seed(count)
-    boxes = corners(torch.rand(count, 2) * 60, torch.rand(count, 2) * 20 + 10)
+    boxes = to_corners(torch.rand(count, 2) * 60, torch.rand(count, 2) * 20 + 10)
     classes, kept = torch.randint(3, (count,)), []
     hides = ((iou(boxes[:, None], boxes) > 0.4) & (classes[:, None] == classes)).numpy()
     for place in range(count):
         kept += [place] * (not hides[kept, place].any())
-    assert suppress(boxes, classes, 0.4, 10_000).tolist() == kept
-    assert suppress(boxes, classes, 0.4, 5).tolist() == kept[:5]
+    assert nms(boxes, classes, 0.4, 10_000).tolist() == kept
+    assert nms(boxes, classes, 0.4, 5).tolist() == kept[:5]
 
 
 def test_a_centre_may_leave_its_cell_by_scale_xy():
     stretched = head(scale_xy=1.5)
     stretched["logits"].data[0, 0, 1, 0, :4] = torch.tensor([50, -50, math.log(2), 0])
-    assert candidates([stretched])[0, 1, :4].tolist() == pytest.approx([20, -12, 52, 4])
+    assert decode_heads([stretched])[0, 1, :4].tolist() == pytest.approx([20, -12, 52, 4])
 
 
 def test_detections_are_scored_sorted_and_padded():
     found = torch.tensor([[[0, 0, 9, 9, 0.5, 0.8, 0.4], [0, 0, 9, 8, 1, 0.1, 0.9], [math.nan] * 7]])
     expected = [[0, 0, 9, 8, 0.9, 1], [0, 0, 9, 9, 0.4, 0], [0] * 6]
-    torch.testing.assert_close(detections(found, 0.05, 0.6, 3), torch.tensor([expected]))
+    torch.testing.assert_close(select_detections(found, 0.05, 0.6, 3), torch.tensor([expected]))
 
 
 def test_the_loss_by_hand():
@@ -151,9 +151,9 @@ def white_box(size=(120, 60), box=(10, 20, 70, 50)):
 )
 def test_a_plain_view_and_the_way_back(resize, box):
     sample = DetectTask(64, 96, resize).prepare(white_box(), "validation")
-    objects = without_padding(sample.target)
+    objects = unpad_objects(sample.target)
     assert sample.inputs.shape == (3, 96, 96) and objects[0, :4].tolist() == pytest.approx(box)
-    assert in_picture(objects, sample.extras["placement"])[0, :4].tolist() == pytest.approx(
+    assert to_original_pixels(objects, sample.extras["placement"])[0, :4].tolist() == pytest.approx(
         [10, 20, 70, 50]
     )
     assert sample.inputs[0, 0, 0] == (114 if resize == "letterbox" else 0)
@@ -169,7 +169,7 @@ def test_boxes_follow_the_pixels_through_augmentation(mosaic):
     for seed in range(40):
         random.seed(seed)
         sample = task.read_sample([white_box()], 0, "training", seed)
-        objects = without_padding(sample.target)
+        objects = unpad_objects(sample.target)
         counts.add(len(objects))
         for left, top, right, bottom in objects[:, :4].round().int().tolist():
             assert (sample.inputs[:, top + 1 : bottom - 1, left + 1 : right - 1] > 200).all()
@@ -200,7 +200,7 @@ def test_a_step_has_one_size_from_two_thirds_to_one_and_a_half():
 )
 def test_a_dataset_s_mistakes(objects, cause):
     with pytest.raises(UserError, match=cause):
-        scene_of((Image.new("RGB", (9, 9)), objects), 2)
+        parse_item((Image.new("RGB", (9, 9)), objects), 2)
 
 
 def test_rare_and_badly_found_classes_are_drawn_more():
@@ -208,11 +208,11 @@ def test_rare_and_badly_found_classes_are_drawn_more():
         labels = list.__getitem__
 
     data = [Listed([[0], [0]]), Listed([[0, 0], [1], []])]
-    assert picture_weights(data, {}).tolist() == pytest.approx([0.25, 0.25, 0.5, 1, 0.04])
-    assert picture_weights(data, {0: 0.0, 1: 0.5})[:4].tolist() == pytest.approx(
+    assert image_weights(data, {}).tolist() == pytest.approx([0.25, 0.25, 0.5, 1, 0.04])
+    assert image_weights(data, {0: 0.0, 1: 0.5})[:4].tolist() == pytest.approx(
         [0.25, 0.25, 0.5, 0.25]
     )
-    assert picture_weights(data, {0: 1.0, 1: 1.0}).tolist() == [1] * 5
+    assert image_weights(data, {0: 1.0, 1: 1.0}).tolist() == [1] * 5
 
 
 def crowd_scores(kept=300, **options):

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import runner
-from boxed import CFG, SHAPES, small_darknet
+from detection_support import CFG, SHAPES, small_darknet
 from runner_detect.models import Darknet, YoloNano, YOLOv3, YOLOv3Tiny
 from runner_detect.models.darknet.cfg import format_cfg, parse_cfg
+from runner_detect.models.darknet.layer_specs import build_specs
 from runner_detect.models.darknet.layers import ACTIVATIONS, MaxPool, Route
-from runner_detect.models.darknet.layout import lay_out
 from runner_detect.task import DetectTask
 from support import result, weights
 
@@ -207,7 +207,7 @@ def test_a_changed_line_is_refused_or_runs(place, text):
     lines = CFG.splitlines()
     lines[place] = f"{lines[place].partition('=')[0]}={text}" if text else ""
     try:
-        layout = lay_out(parse_cfg("\n".join(lines)))
+        layout = build_specs(parse_cfg("\n".join(lines)))
     except runner.UserError:
         return
     if max(layer.channels for layer in layout) < 100:

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from boxed import make_coco, make_yolo
+from detection_support import make_coco, make_yolo
 from runner import UserError
-from runner_detect import coco
+from runner_detect import coco_classes
 from runner_detect.classes import resolve_classes
 from runner_detect.datasets import CocoDetection, ScatteredShapes, YoloDataset
 from runner_detect.datasets.yolo.labels import read_labels
@@ -247,10 +247,10 @@ def test_classes_go_by_name_in_any_spelling():
 
 def test_coco_s_names_and_ids_are_those_of_its_files(shared):
     theirs = CocoDetection(shared / "data/detection/tiny_coco", slot=VALIDATION).category_ids
-    assert dict(zip(coco.NAMES, coco.IDS, strict=True)) == theirs
-    assert coco.is_coco((shared / "data/darknet/coco.names").read_text().splitlines())
+    assert dict(zip(coco_classes.NAMES, coco_classes.IDS, strict=True)) == theirs
+    assert coco_classes.is_coco((shared / "data/darknet/coco.names").read_text().splitlines())
     training = YoloDataset(shared / "data/detection/coco128")
-    assert len(training) == 128 and training.classes == coco.NAMES
+    assert len(training) == 128 and training.classes == coco_classes.NAMES
 
 
 def test_generated_boxes_are_tight_and_validation_is_unseen():

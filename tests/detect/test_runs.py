@@ -10,7 +10,7 @@ from pycocotools.coco import COCO
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import runner
-from boxed import CFG, SHAPES, Middle, make_coco, make_yolo, small_darknet
+from detection_support import CFG, SHAPES, Middle, make_coco, make_yolo, small_darknet
 from runner_detect.datasets import ScatteredShapes
 from runner_detect.loss import YoloLoss
 from support import exports_onnx, logged, result, same_weights, write_frame

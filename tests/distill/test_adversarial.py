@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import runner
-from boxed import SHAPES, small_darknet
+from detection_support import SHAPES, small_darknet
 from runner.model.feature_hooks import Taps
-from runner_distill.features import Bridge, gap
+from runner_distill.features import FeatureAligner, feature_gap
 from support import QUICK, logged, on_two_ranks, result, same_weights, weights, write_plugin
 
 LATEST = "Net_checkpoint.pth.tar"
@@ -220,10 +220,10 @@ def test_features_of_any_layout_are_bridged():
         ((7, 5), (7, 3), (5, 7, 1)),
     ]:
         teacher, student = torch.randn(2, *theirs) * 9, torch.randn(2, *ours)
-        bridged = Bridge(teacher, student)(teacher, student)
+        bridged = FeatureAligner(teacher, student)(teacher, student)
         assert [each.shape[1:] for each in bridged] == [shape] * 2
     assert bridged[0].square().mean().item() == pytest.approx(1)
-    assert [gap(bridged[0], n * bridged[0]).item() for n in (3, -1)] == pytest.approx(
+    assert [feature_gap(bridged[0], n * bridged[0]).item() for n in (3, -1)] == pytest.approx(
         [0, 2], abs=1e-6
     )
 

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from boxed import SHAPES, small_darknet
-from runner_distill.masks import by_magnitude
+from detection_support import SHAPES, small_darknet
+from runner_distill.masks import magnitude_masks
 from support import logged, result, same_weights, weights
 
 LATEST = "Net_checkpoint.pth.tar"
@@ -19,7 +19,7 @@ def test_magnitude_by_hand():
     tensors = {"a": torch.tensor([[1.0, -9, 2, 3]]), "b": torch.tensor([[-20.0, 30, 40, 50]])}
 
     def stays(*settings):
-        return torch.cat([*by_magnitude(tensors, *settings).values()]).int().tolist()
+        return torch.cat([*magnitude_masks(tensors, *settings).values()]).int().tolist()
 
     assert stays(0.25, {}, False) == [[0, 1, 0, 1], [1, 1, 1, 1]]
     assert stays(0.5, {}, False) == [[0, 1, 0, 0], [0, 1, 1, 1]]  # no layer vanishes

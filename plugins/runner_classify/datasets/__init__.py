@@ -5,10 +5,18 @@ from runner_classify.datasets.shapes import Shapes
 
 DATASETS = (ImageFolder, CIFAR10, CIFAR100, Shapes)
 
-__all__ = ["CIFAR10", "CIFAR100", "DATASETS", "ImageFolder", "Shapes", "companion_dataset"]
+__all__ = [
+    "CIFAR10",
+    "CIFAR100",
+    "DATASETS",
+    "ImageFolder",
+    "Shapes",
+    "companion_dataset",
+    "default_validation_set",
+]
 
 
-def companion_dataset(training: Choice) -> Choice | None:
+def default_validation_set(training: Choice) -> Choice | None:
     """The data that goes with a training set for validation.
 
     A plugin's dataset may have one of these names, so the flags have to fit too.
@@ -24,3 +32,6 @@ def companion_dataset(training: Choice) -> Choice | None:
     if name == "Shapes" and "kinds" in given:
         return Choice(training.name, {"kinds": given["kinds"]})
     return None
+
+
+companion_dataset = default_validation_set  # its name in earlier releases

@@ -7,19 +7,19 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from runner import MissingData, UserError
-from runner_classify.datasets.labelled import TRAINING, Labelled
+from runner_classify.datasets.base import TRAINING, ClassificationDataset
 
-SMALL_PICTURES = {"image_size": 32, "crop": "padded", "centre_share": 1.0}
+CIFAR_DEFAULTS = {"image_size": 32, "crop": "padded", "centre_share": 1.0}
 Split = Literal["train", "test"]
 _PIXELS = 3 * 32 * 32
 _LARGEST_FILE = 2**30
 _TEN = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
 
-class _Cifar(Labelled):
+class _Cifar(ClassificationDataset):
     """A record is its label or labels, a byte each, then 1,024 bytes of red, green and blue."""
 
-    task_defaults: ClassVar[Mapping[str, Any]] = SMALL_PICTURES
+    task_defaults: ClassVar[Mapping[str, Any]] = CIFAR_DEFAULTS
 
     def _read(
         self, paths: Sequence[Path], label_bytes: int, label: int, classes: Sequence[str]
@@ -30,7 +30,7 @@ class _Cifar(Labelled):
                 raise UserError(f"{path} has the label {highest}, of {len(classes)} classes")
         joined = np.concatenate(records)
         self._pixels = joined[:, label_bytes:].reshape(-1, 3, 32, 32)
-        Labelled.__init__(self, classes, joined[:, label])
+        ClassificationDataset.__init__(self, classes, joined[:, label])
 
     def picture(self, index: int) -> np.ndarray:
         return np.asarray(self._pixels[index]).transpose(1, 2, 0)

@@ -21,7 +21,7 @@ from runner import (
     read_image,
     warn,
 )
-from runner_classify.datasets.labelled import INFERENCE, TRAINING, Labelled
+from runner_classify.datasets.base import INFERENCE, TRAINING, ClassificationDataset
 
 _TRAINING_PARTS = (r"(.*[_-])?train(ing)?\d*",)
 #: The first that is there wins.
@@ -30,7 +30,7 @@ _VALIDATION_PARTS = (r"(.*[_-])?(val|valid|validation|eval)\d*", r"(.*[_-])?test
 _LITTER = ("__MACOSX", "@eaDir")
 
 
-class ImageFolder(Labelled):
+class ImageFolder(ClassificationDataset):
     """A folder for each class, with its pictures at any depth. For inference, any pictures.
 
     Args:

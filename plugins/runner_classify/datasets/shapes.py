@@ -5,14 +5,14 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from runner import between
-from runner_classify.datasets.cifar import SMALL_PICTURES
-from runner_classify.datasets.labelled import TRAINING, Labelled
+from runner_classify.datasets.base import TRAINING, ClassificationDataset
+from runner_classify.datasets.cifar import CIFAR_DEFAULTS
 
 _KINDS = ("disc", "cross", "triangle", "ring", "square", "stripes")
 _SIDE = 64
 
 
-class Shapes(Labelled):
+class Shapes(ClassificationDataset):
     """A bright shape on dark noise, made from no files. Validation has pictures of its own.
 
     Args:
@@ -20,7 +20,7 @@ class Shapes(Labelled):
         kinds: How many classes.
     """
 
-    task_defaults: ClassVar[Mapping[str, Any]] = SMALL_PICTURES
+    task_defaults: ClassVar[Mapping[str, Any]] = CIFAR_DEFAULTS
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 
-class Layer(NamedTuple):
+class ConvSpec(NamedTuple):
     channels: int
     kernel: int
     stride: int = 1
@@ -14,32 +14,32 @@ class Layer(NamedTuple):
 
 
 #: From a stage's number, counted from 0, and a block's stride to the layers of its branch.
-Branch = Callable[[int, int], Sequence[Layer]]
+Branch = Callable[[int, int], Sequence[ConvSpec]]
 
 
-def conv(inputs: int, layer: Layer) -> nn.Conv2d:
+def conv(inputs: int, layer: ConvSpec) -> nn.Conv2d:
     channels, kernel, stride, groups = layer
     made = nn.Conv2d(inputs, channels, kernel, stride, kernel // 2, groups=groups, bias=False)
     nn.init.kaiming_normal_(made.weight, mode="fan_out", nonlinearity="relu")
     return made
 
 
-def plain(width: int) -> Branch:
-    return lambda stage, stride: [Layer(width << stage, 3, stride), Layer(width << stage, 3)]
+def basic_branch(width: int) -> Branch:
+    return lambda stage, stride: [ConvSpec(width << stage, 3, stride), ConvSpec(width << stage, 3)]
 
 
-def bottleneck(waist: int, width: int, groups: int = 1) -> Branch:
+def bottleneck_branch(waist: int, width: int, groups: int = 1) -> Branch:
     return lambda stage, stride: [
-        Layer(waist << stage, 1),
-        Layer(waist << stage, 3, stride, groups),
-        Layer(width << stage, 1),
+        ConvSpec(waist << stage, 1),
+        ConvSpec(waist << stage, 3, stride, groups),
+        ConvSpec(width << stage, 1),
     ]
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     """Convolutions that are each followed by a BatchNorm, beside a shortcut."""
 
-    def __init__(self, inputs: int, layers: Sequence[Layer]) -> None:
+    def __init__(self, inputs: int, layers: Sequence[ConvSpec]) -> None:
         super().__init__()
         self._depth, channels = len(layers), inputs
         for number, layer in enumerate(layers, start=1):
@@ -49,7 +49,7 @@ class Block(nn.Module):
         self.downsample: nn.Module = nn.Identity()
         stride = max(layer.stride for layer in layers)
         if (stride, channels) != (1, inputs):
-            shortcut = conv(inputs, Layer(channels, 1, stride))
+            shortcut = conv(inputs, ConvSpec(channels, 1, stride))
             self.downsample = nn.Sequential(shortcut, nn.BatchNorm2d(channels))
 
     def forward(self, features: Tensor) -> Tensor:
@@ -60,16 +60,16 @@ class Block(nn.Module):
         return (branch + self.downsample(features)).relu_()
 
 
-class Residual(nn.Module):
+class BaseResNet(nn.Module):
     """A stem, stages of blocks that halve the size from the second on, and a linear head."""
 
     def __init__(
         self,
-        stem: Layer,
+        stem: ConvSpec,
         depths: Sequence[int],
         branch: Branch,
         num_classes: int,
-        block: Callable[[int, Sequence[Layer]], nn.Module] = Block,
+        block: Callable[[int, Sequence[ConvSpec]], nn.Module] = ResidualBlock,
     ) -> None:
         super().__init__()
         self.conv1, self.bn1 = conv(3, stem), nn.BatchNorm2d(stem.channels)
@@ -86,9 +86,9 @@ class Residual(nn.Module):
 
     def forward(self, pictures: Tensor) -> Tensor:
         stem = self.maxpool(self.bn1(self.conv1(pictures)).relu_())
-        return self.fc(self.through_stages(stem).mean((2, 3)))
+        return self.fc(self.forward_stages(stem).mean((2, 3)))
 
-    def through_stages(self, features: Tensor) -> Tensor:
+    def forward_stages(self, features: Tensor) -> Tensor:
         for stage in range(self._stages):
             features = getattr(self, f"layer{stage + 1}")(features)
         return features

@@ -7,21 +7,27 @@ from typing import Annotated, Any, ClassVar
 from torch import Tensor, nn
 
 from runner import Rule, between
-from runner_classify.datasets.cifar import SMALL_PICTURES
-from runner_classify.models.blocks import Layer, Residual, bottleneck, conv, plain
+from runner_classify.datasets.cifar import CIFAR_DEFAULTS
+from runner_classify.models.blocks import (
+    BaseResNet,
+    ConvSpec,
+    basic_branch,
+    bottleneck_branch,
+    conv,
+)
 
 
-def _sixes_and(rest: int) -> Rule:
+def _depth_rule(rest: int) -> Rule:
     return Rule(
         f"6n + {rest}, such as {18 + rest}, up to 1202", lambda n: 6 < n <= 1202 and n % 6 == rest
     )
 
 
-class _Small(Residual):
-    task_defaults: ClassVar[Mapping[str, Any]] = SMALL_PICTURES
+class _CifarModel(BaseResNet):
+    task_defaults: ClassVar[Mapping[str, Any]] = CIFAR_DEFAULTS
 
 
-class CifarResNet(_Small):
+class CifarResNet(_CifarModel):
     """The narrow ResNet of He et al. (CVPR 2016), with 1×1 shortcuts where the size halves.
 
     Args:
@@ -31,14 +37,14 @@ class CifarResNet(_Small):
 
     def __init__(
         self,
-        depth: Annotated[int, _sixes_and(2)] = 20,
+        depth: Annotated[int, _depth_rule(2)] = 20,
         width: Annotated[int, between(1, 1024)] = 16,
         num_classes: int = 10,
     ) -> None:
-        super().__init__(Layer(width, 3), [depth // 6] * 3, plain(width), num_classes)
+        super().__init__(ConvSpec(width, 3), [depth // 6] * 3, basic_branch(width), num_classes)
 
 
-class ResNeXt29(_Small):
+class ResNeXt29(_CifarModel):
     """Three stages of three grouped bottlenecks (Xie et al., CVPR 2017).
 
     Args:
@@ -52,11 +58,11 @@ class ResNeXt29(_Small):
         width: Annotated[int, between(1, 128)] = 64,
         num_classes: int = 10,
     ) -> None:
-        branch = bottleneck(cardinality * width, 256, groups=cardinality)
-        super().__init__(Layer(64, 3), [3] * 3, branch, num_classes)
+        branch = bottleneck_branch(cardinality * width, 256, groups=cardinality)
+        super().__init__(ConvSpec(64, 3), [3] * 3, branch, num_classes)
 
 
-class WideResNet(_Small):
+class WideResNet(_CifarModel):
     """Few and wide blocks, each normalised first (Zagoruyko and Komodakis, BMVC 2016).
 
     Args:
@@ -67,28 +73,32 @@ class WideResNet(_Small):
 
     def __init__(
         self,
-        depth: Annotated[int, _sixes_and(4)] = 28,
+        depth: Annotated[int, _depth_rule(4)] = 28,
         width: Annotated[int, between(1, 32)] = 10,
         dropout: Annotated[float, between(0, 1)] = 0.0,
         num_classes: int = 10,
     ) -> None:
-        block = partial(_NormFirstBlock, dropout=dropout)
-        super().__init__(Layer(16, 3), [depth // 6] * 3, plain(16 * width), num_classes, block)
+        block = partial(_PreActBlock, dropout=dropout)
+        super().__init__(
+            ConvSpec(16, 3), [depth // 6] * 3, basic_branch(16 * width), num_classes, block
+        )
         self.bn1 = nn.BatchNorm2d(self.fc.in_features)  # at the end, not after the stem
 
     def forward(self, pictures: Tensor) -> Tensor:
-        return self.fc(self.bn1(self.through_stages(self.conv1(pictures))).relu_().mean((2, 3)))
+        return self.fc(self.bn1(self.forward_stages(self.conv1(pictures))).relu_().mean((2, 3)))
 
 
-class _NormFirstBlock(nn.Module):
-    def __init__(self, inputs: int, layers: Sequence[Layer], dropout: float) -> None:
+class _PreActBlock(nn.Module):
+    def __init__(self, inputs: int, layers: Sequence[ConvSpec], dropout: float) -> None:
         super().__init__()
         first, second = layers
         self.bn1, self.conv1 = nn.BatchNorm2d(inputs), conv(inputs, first)
         self.bn2, self.conv2 = nn.BatchNorm2d(first.channels), conv(first.channels, second)
         self.dropout = nn.Dropout(dropout)
         changes = (first.stride, second.channels) != (1, inputs)
-        self.downsample = conv(inputs, Layer(second.channels, 1, first.stride)) if changes else None
+        self.downsample = (
+            conv(inputs, ConvSpec(second.channels, 1, first.stride)) if changes else None
+        )
 
     def forward(self, features: Tensor) -> Tensor:
         active = self.bn1(features).relu_()

@@ -5,10 +5,16 @@ from typing import Any, ClassVar
 
 from runner import Pretrained
 from runner_classify import imagenet
-from runner_classify.models.blocks import Branch, Layer, Residual, bottleneck, plain
+from runner_classify.models.blocks import (
+    BaseResNet,
+    Branch,
+    ConvSpec,
+    basic_branch,
+    bottleneck_branch,
+)
 
 
-def _timms(name: str, licence: str = "Apache-2.0", **settings: Any) -> dict[str, Pretrained]:
+def _timm_weights(name: str, licence: str = "Apache-2.0", **settings: Any) -> dict[str, Pretrained]:
     usual = {"image_size": 224, "centre_share": 0.95, "interpolation": "bicubic"}
     weights = Pretrained(
         url=f"hf://timm/{name}/model.safetensors",
@@ -21,57 +27,66 @@ def _timms(name: str, licence: str = "Apache-2.0", **settings: Any) -> dict[str,
     return {name.partition(".")[2]: weights}
 
 
-class _ResNet(Residual):
+class _ResNet(BaseResNet):
     """The subclasses are named as torchvision and timm name theirs, and load the same weights."""
 
     pretrained: ClassVar[Mapping[str, Pretrained]]
     _layout: ClassVar[tuple[Sequence[int], Branch]]
 
     def __init__(self, num_classes: int = 1000) -> None:
-        super().__init__(Layer(64, 7, stride=2), *self._layout, num_classes)
+        super().__init__(ConvSpec(64, 7, stride=2), *self._layout, num_classes)
 
 
 class resnet18(_ResNet):
     """18 layers (12 M parameters)."""
 
-    _layout, pretrained = ((2, 2, 2, 2), plain(64)), _timms("resnet18.a1_in1k")
+    _layout, pretrained = ((2, 2, 2, 2), basic_branch(64)), _timm_weights("resnet18.a1_in1k")
 
 
 class resnet34(_ResNet):
     """34 layers (22 M parameters)."""
 
-    _layout, pretrained = ((3, 4, 6, 3), plain(64)), _timms("resnet34.a1_in1k")
+    _layout, pretrained = ((3, 4, 6, 3), basic_branch(64)), _timm_weights("resnet34.a1_in1k")
 
 
 class resnet50(_ResNet):
     """50 layers, in bottlenecks (26 M parameters)."""
 
-    _layout, pretrained = ((3, 4, 6, 3), bottleneck(64, 256)), _timms("resnet50.a1_in1k")
+    _layout, pretrained = (
+        ((3, 4, 6, 3), bottleneck_branch(64, 256)),
+        _timm_weights("resnet50.a1_in1k"),
+    )
 
 
 class resnet101(_ResNet):
     """101 layers, in bottlenecks (45 M parameters)."""
 
-    _layout, pretrained = ((3, 4, 23, 3), bottleneck(64, 256)), _timms("resnet101.a1h_in1k")
+    _layout, pretrained = (
+        ((3, 4, 23, 3), bottleneck_branch(64, 256)),
+        _timm_weights("resnet101.a1h_in1k"),
+    )
 
 
 class resnet152(_ResNet):
     """152 layers, in bottlenecks (60 M parameters)."""
 
-    _layout, pretrained = ((3, 8, 36, 3), bottleneck(64, 256)), _timms("resnet152.a1h_in1k")
+    _layout, pretrained = (
+        ((3, 8, 36, 3), bottleneck_branch(64, 256)),
+        _timm_weights("resnet152.a1h_in1k"),
+    )
 
 
 class resnext50_32x4d(_ResNet):
     """50 layers, in 32 groups of 4 channels (25 M parameters)."""
 
-    _layout = (3, 4, 6, 3), bottleneck(32 * 4, 256, groups=32)
-    pretrained = _timms("resnext50_32x4d.a1h_in1k")
+    _layout = (3, 4, 6, 3), bottleneck_branch(32 * 4, 256, groups=32)
+    pretrained = _timm_weights("resnext50_32x4d.a1h_in1k")
 
 
 class resnext101_32x8d(_ResNet):
     """101 layers, in 32 groups of 8 channels (89 M parameters)."""
 
-    _layout = (3, 4, 23, 3), bottleneck(32 * 8, 256, groups=32)
-    pretrained = _timms(
+    _layout = (3, 4, 23, 3), bottleneck_branch(32 * 8, 256, groups=32)
+    pretrained = _timm_weights(
         "resnext101_32x8d.tv_in1k", "BSD-3-Clause", centre_share=0.875, interpolation="bilinear"
     )

@@ -12,14 +12,20 @@ import numpy as np
 from PIL import Image
 
 from runner import UserError, as_rgb, list_folder, open_image, read_image, read_text, warn
-from runner_detect.datasets.boxed import INFERENCE, TRAINING, Boxed, by_part, existing
+from runner_detect.datasets.base import (
+    INFERENCE,
+    TRAINING,
+    DetectionDataset,
+    group_by_split,
+    require_root,
+)
 
-_LARGEST_FILE = 2**31
+_MAX_FILE_SIZE = 2**31
 _WHOLE_NUMBERS = {"id", "image_id", "category_id", "width", "height"}
 _WHOLE = re.compile(r"(0|[1-9]\d{0,17})(\.0)?")
 
 
-class CocoDetection(Boxed):
+class CocoDetection(DetectionDataset):
     """COCO's layout. Crowds are neither objects to find nor background.
 
     Args:
@@ -30,10 +36,10 @@ class CocoDetection(Boxed):
     def __init__(
         self, root: Path | None = None, annotations: Path | None = None, slot: str = TRAINING
     ) -> None:
-        root = existing(root)
+        root = require_root(root)
         file = Path(annotations) if annotations else _file_in(root, slot == TRAINING)
         try:
-            contents = json.loads(read_text(file, _LARGEST_FILE), object_hook=_tidied)
+            contents = json.loads(read_text(file, _MAX_FILE_SIZE), object_hook=_tidied)
             images, categories, objects = _checked(contents)
         except (UserError, ValueError, RecursionError) as error:
             cause = error if isinstance(error, UserError) else f"not valid JSON: {error}"
@@ -74,8 +80,8 @@ def annotation_files(root: Path) -> dict[str, list[Path]]:
     folders = [root, *(root / name for name in list_folder(root) if (root / name).is_dir())]
     files = [f / name for f in folders for name in list_folder(f) if name.lower().endswith(".json")]
     files = [file for file in files if file.name.startswith("instances")] or files
-    by_name = by_part(files, [file.stem for file in files])
-    return by_name or by_part(files, [file.parent.name for file in files]) or {"": files}
+    by_name = group_by_split(files, [file.stem for file in files])
+    return by_name or group_by_split(files, [file.parent.name for file in files]) or {"": files}
 
 
 def _file_in(root: Path, trains: bool) -> Path:

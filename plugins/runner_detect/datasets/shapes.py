@@ -6,11 +6,11 @@ from PIL import Image, ImageDraw
 from torch.utils.data import Dataset
 
 from runner import between
-from runner_detect.datasets.boxed import TRAINING
+from runner_detect.datasets.base import TRAINING
 from runner_detect.targets import CLASS
 
 _KINDS = ("oval", "box", "triangle", "cross")
-_MOST_OBJECTS = 4
+_MAX_OBJECTS = 4
 
 
 class ScatteredShapes(Dataset[tuple[Image.Image, np.ndarray]]):
@@ -66,7 +66,7 @@ class ScatteredShapes(Dataset[tuple[Image.Image, np.ndarray]]):
         generator = np.random.default_rng([self._trains, range(self._length)[index]])
         size = self._size, round(self._size * generator.uniform(0.75, 1))
         objects = np.zeros((0, 5), int)
-        for _ in range(_MOST_OBJECTS):
+        for _ in range(_MAX_OBJECTS):
             sides = generator.uniform(0.14, 0.42) * generator.uniform(0.75, 1.25, 2) * self._size
             start = generator.integers(size - sides.astype(int))
             end = start + sides.astype(int)

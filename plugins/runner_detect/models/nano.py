@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner import UserError, between
-from runner_detect.heads import start_biases
+from runner_detect.heads import init_head_biases
 
 Size = Annotated[float, between(0.01, 1e5)]
 #: YOLOv3's, for COCO at 416 pixels.
@@ -101,7 +101,7 @@ class YoloNano(nn.Module):
         for lateral, neck in zip(widths[::-1], map(scaled, _NECK), strict=False):
             self.necks.append(nn.Sequential(_conv(lateral + coarser, neck), _Residual(neck)))
             last = nn.Conv2d(neck, each * (5 + num_classes), 1)
-            start_biases(last, each)
+            init_head_biases(last, each)
             self.heads.append(nn.Sequential(_expand_project(neck, neck, neck), last))
             coarser = neck
 

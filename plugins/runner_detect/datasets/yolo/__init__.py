@@ -19,16 +19,16 @@ from runner import (
     warn,
 )
 from runner_detect.classes import default_names
-from runner_detect.datasets.boxed import INFERENCE, TRAINING, Boxed, existing
+from runner_detect.datasets.base import INFERENCE, TRAINING, DetectionDataset, require_root
 from runner_detect.datasets.coco import annotation_files
 from runner_detect.datasets.yolo.labels import label_file, read_labels
-from runner_detect.datasets.yolo.layout import DESCRIPTIONS, find_layout
+from runner_detect.datasets.yolo.layout import CONFIG_SUFFIXES, find_layout
 from runner_detect.datasets.yolo.paths import PathFinder
-from runner_detect.names import read_lines
 from runner_detect.targets import CLASS
+from runner_detect.text_files import read_lines
 
 
-class YoloDataset(Boxed):
+class YoloDataset(DetectionDataset):
     """YOLO's layout: a line of class, centre and size for each object. For inference, any pictures.
 
     Args:
@@ -44,9 +44,9 @@ class YoloDataset(Boxed):
         validation_share: ValidationFraction = 0.0,
         slot: str = TRAINING,
     ) -> None:
-        root = existing(root)
+        root = require_root(root)
         self._is_labelled = slot != INFERENCE
-        if slot == INFERENCE and root.suffix.lower() not in DESCRIPTIONS:
+        if slot == INFERENCE and root.suffix.lower() not in CONFIG_SUFFIXES:
             super().__init__(_pictures([root]), [], [])
             return
         layout = find_layout(root)
@@ -93,7 +93,7 @@ class YoloDataset(Boxed):
         return picture, objects
 
 
-def has_validation_part(root: Path, share: float) -> bool:
+def has_validation_split(root: Path, share: float) -> bool:
     """True also if it is named and absent, which the validation set then reports."""
     layout = find_layout(root)
     if share:

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from runner import UserError
-from runner_detect.names import read_lines
+from runner_detect.text_files import read_lines
 
-MOST_CLASSES = 100_000
-PICTURE_FOLDERS = ("images", "jpegimages")
-_LARGEST_FILE = 2**24
+MAX_CLASSES = 100_000
+IMAGE_FOLDERS = ("images", "jpegimages")
+_MAX_FILE_SIZE = 2**24
 #: Tools let a box hang a little over the picture's edge.
 _OVERHANG = 0.1
 
@@ -20,7 +20,7 @@ def label_file(picture: Path) -> Path | None:
     """Under labels/ in place of the last images/, or else beside the picture."""
     parts, options = picture.absolute().parent.parts, [picture.parent]
     for place, part in enumerate(parts):
-        if part.lower() in PICTURE_FOLDERS:
+        if part.lower() in IMAGE_FOLDERS:
             options[:-1] = [
                 Path(*parts[:place], word, *parts[place + 1 :]) for word in ("labels", "Labels")
             ]
@@ -33,7 +33,7 @@ def label_file(picture: Path) -> Path | None:
 def read_labels(path: Path | None, classes: int | None, has_keypoints: bool = False) -> np.ndarray:
     """N×6, with boxes in shares. Repeated lines and boxes without an area are left out."""
     rows = []
-    for number, line in read_lines(path, _LARGEST_FILE) if path else ():
+    for number, line in read_lines(path, _MAX_FILE_SIZE) if path else ():
         if line := line.partition("#")[0].strip():
             try:
                 rows.append(_row(line, classes, has_keypoints))
@@ -55,9 +55,9 @@ def _row(line: str, classes: int | None, has_keypoints: bool) -> tuple[float, ..
     values = values[:4] if has_keypoints else values
     if len(values) < 4 or len(values) % 2 or not all(map(math.isfinite, (label, *values))):
         raise UserError(f"expected the numbers class, x, y, width and height, not {line[:80]!r}")
-    if label % 1 or not 0 <= label < (classes or MOST_CLASSES):
+    if label % 1 or not 0 <= label < (classes or MAX_CLASSES):
         raise UserError(
-            f"classes run from 0 to {(classes or MOST_CLASSES) - 1:,}, and this is {label:g}"
+            f"classes run from 0 to {(classes or MAX_CLASSES) - 1:,}, and this is {label:g}"
         )
     if not -_OVERHANG <= min(values) <= max(values) <= 1 + _OVERHANG:
         raise UserError(f"expected shares of the picture from 0 to 1, not pixels: {line[:80]!r}")

@@ -7,12 +7,12 @@ from typing import Any
 
 from runner import UserError, list_folder, read_yaml
 from runner_detect.classes import default_names
-from runner_detect.datasets.boxed import by_part
-from runner_detect.datasets.yolo.labels import MOST_CLASSES
-from runner_detect.datasets.yolo.paths import Absent, PathFinder
-from runner_detect.names import read_lines, read_names
+from runner_detect.datasets.base import group_by_split
+from runner_detect.datasets.yolo.labels import MAX_CLASSES
+from runner_detect.datasets.yolo.paths import PathFinder, PathNotFound
+from runner_detect.text_files import read_lines, read_names
 
-DESCRIPTIONS = (".yaml", ".yml", ".data")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".data")
 _KEYS = {"training": ("train",), "validation": ("val", "valid", "validation", "test")}
 
 
@@ -32,9 +32,9 @@ class Layout:
 
 
 def find_layout(root: Path) -> Layout:
-    if root.suffix.lower() in DESCRIPTIONS and not root.is_dir():
+    if root.suffix.lower() in CONFIG_SUFFIXES and not root.is_dir():
         return _described(root)
-    files = [root / name for name in list_folder(root) if name.lower().endswith(DESCRIPTIONS)]
+    files = [root / name for name in list_folder(root) if name.lower().endswith(CONFIG_SUFFIXES)]
     files = [f for f in files if f.stem.lower() in ("data", "dataset")] or [
         *filter(_describes, files)
     ]
@@ -44,7 +44,7 @@ def find_layout(root: Path) -> Layout:
         return _described(files[0])
     pictures = next((root / n for n in list_folder(root) if n.lower() == "images"), root)
     folders = [pictures / name for name in list_folder(pictures) if (pictures / name).is_dir()]
-    if parts := by_part(folders, [folder.name for folder in folders]):
+    if parts := group_by_split(folders, [folder.name for folder in folders]):
         return Layout(parts.get("training", []), parts.get("validation", []), _names_near(root))
     return Layout([pictures], [], _names_near(root), only=[pictures])
 
@@ -85,7 +85,7 @@ def _described(path: Path) -> Layout:
             listed = entries[key] if isinstance(entries[key], list) else [entries[key]]
             try:
                 parts[part] = [finder.find(str(each), f"{path}: {key}") for each in listed]
-            except Absent as error:  # a fault only for a run that needs this part
+            except PathNotFound as error:  # a fault only for a run that needs this part
                 absent[part] = str(error)
     if not any(parts.values()):
         nothing = f"{path} names no pictures under `train` or `val`"
@@ -104,7 +104,7 @@ def _names(entries: dict[str, Any], path: Path, finder: PathFinder) -> list[str]
         names = [names[key] for key in default_names(len(names))]
     if names and not all(name and isinstance(name, str) for name in names):
         raise UserError(f"{path}: one of its `names` is empty, or is no text", parameter="root")
-    if count and not (count.isdecimal() and len(count) < 10 and 0 < int(count) <= MOST_CLASSES):
+    if count and not (count.isdecimal() and len(count) < 10 and 0 < int(count) <= MAX_CLASSES):
         raise UserError(f"{path}: {count[:40]!r} is no number of classes", parameter="root")
     if names and count and len(names) != int(count):
         raise UserError(f"{path}: it counts {count} classes and names {len(names)}", "root")

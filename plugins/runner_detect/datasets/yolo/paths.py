@@ -4,12 +4,12 @@ import os
 from pathlib import Path, PureWindowsPath
 
 from runner import UserError, warn
-from runner_detect.datasets.yolo.labels import PICTURE_FOLDERS
+from runner_detect.datasets.yolo.labels import IMAGE_FOLDERS
 
-_LONGEST_PATH = 4096
+_MAX_PATH_LENGTH = 4096
 
 
-class Absent(UserError):
+class PathNotFound(UserError):
     """A path that is named cannot be found."""
 
 
@@ -41,7 +41,7 @@ class PathFinder:
         whole = self._whole(given)
         found = whole or self._shortened(given)
         if not found:
-            raise Absent(f"{context}: {text[:200]!r} does not exist", parameter="root")
+            raise PathNotFound(f"{context}: {text[:200]!r} does not exist", parameter="root")
         other, was_shortened = self._entries.setdefault(found.absolute(), (given, not whole))
         if other != given and (was_shortened or not whole):
             lost, kept = (other, given) if whole else (given, other)
@@ -63,7 +63,7 @@ class PathFinder:
     def _shortened(self, given: Path) -> Path | None:
         ends = [Path(*given.parts[skipped:]) for skipped in range(1, len(given.parts))]
         # Any set has a folder of that name, and it holds all parts.
-        ends = [end for end in ends if str(end).lower() not in PICTURE_FOLDERS]
+        ends = [end for end in ends if str(end).lower() not in IMAGE_FOLDERS]
         return _existing([folder / end for end in ends for folder in self._folders])
 
     def _warn_if_moved(self, given: Path, found: Path, context: str) -> None:
@@ -73,8 +73,8 @@ class PathFinder:
 
 
 def _as_path(text: str) -> Path:
-    if len(text) > _LONGEST_PATH:
-        raise UserError(f"a path is over the limit of {_LONGEST_PATH:,} characters", "root")
+    if len(text) > _MAX_PATH_LENGTH:
+        raise UserError(f"a path is over the limit of {_MAX_PATH_LENGTH:,} characters", "root")
     return Path(os.path.expanduser(text.strip("\"'").replace("\\", "/")))  # noqa: PTH111
 
 

@@ -10,12 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from runner import UserError, list_folder, warn
-from runner_detect import coco
-from runner_detect.heads import start_biases
+from runner_detect import coco_classes
+from runner_detect.heads import init_head_biases
 from runner_detect.models.darknet.cfg import Section, read_cfg
+from runner_detect.models.darknet.layer_specs import (
+    LayerSpec,
+    build_specs,
+    num_classes_of,
+    resize_heads,
+)
 from runner_detect.models.darknet.layers import Convolution
-from runner_detect.models.darknet.layout import Layer, classes_of, lay_out, with_classes
-from runner_detect.names import read_names
+from runner_detect.text_files import read_names
 
 #: The one tensor of a .weights file, which only a .cfg can cut up.
 FLOATS = "darknet floats"
@@ -35,10 +40,10 @@ class Darknet(nn.Module):
         super().__init__()
         with _blaming(Path(cfg)):
             self.sections = read_cfg(Path(cfg))
-            self._as_written = self._layout = lay_out(self.sections)
+            self._as_written = self._layout = build_specs(self.sections)
             if num_classes:
-                self.sections = with_classes(self.sections, num_classes)
-                self._layout = lay_out(self.sections)
+                self.sections = resize_heads(self.sections, num_classes)
+                self._layout = build_specs(self.sections)
         self.layers = nn.ModuleList(layer.build() for layer in self._layout)
         self._heads = [number for number, layer in enumerate(self._layout) if layer.anchors]
         self.anchors = [self._layout[number].anchors for number in self._heads]
@@ -47,7 +52,7 @@ class Darknet(nn.Module):
         for number, anchors in zip(self._heads, self.anchors, strict=True):
             last = self.layers[number - 1]
             if isinstance(last, Convolution) and last.conv.bias is not None:
-                start_biases(last.conv, len(anchors))
+                init_head_biases(last.conv, len(anchors))
 
     def forward(self, pictures: Tensor) -> list[Tensor]:
         # A training step on a CPU is faster in this layout.
@@ -98,9 +103,12 @@ class Darknet(nn.Module):
         yolos = [section for section in cls._sections(flags) if section.kind == "yolo"]
         if not yolos:
             return {}
-        count = classes_of(yolos[0])
+        count = num_classes_of(yolos[0])
         names = _names_beside(flags["cfg"], count) if "cfg" in flags else None
-        return {"num_classes": count, "classes": names or (coco.NAMES if count == 80 else None)}
+        return {
+            "num_classes": count,
+            "classes": names or (coco_classes.NAMES if count == 80 else None),
+        }
 
     @classmethod
     def _sections(cls, flags: Mapping[str, Any]) -> list[Section]:
@@ -124,7 +132,7 @@ class YOLOv3Tiny(YOLOv3):
     _own_cfg = Path(__file__).with_name("yolov3-tiny.cfg")
 
 
-def _shapes(layout: list[Layer]) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _shapes(layout: list[LayerSpec]) -> Iterator[tuple[str, tuple[int, ...]]]:
     for number, layer in enumerate(layout):
         for name, shape in layer.shapes.items():
             yield f"layers.{number}.{name}", shape
@@ -141,8 +149,8 @@ def _names_beside(cfg: Path, count: int) -> list[str] | None:
     if len(fitting) != 1:
         return None
     ((found, path),) = fitting.items()
-    if coco.is_coco([*found]):
-        return coco.NAMES
+    if coco_classes.is_coco([*found]):
+        return coco_classes.NAMES
     if path.stem != cfg.stem:
         warn(f"{path} is taken to name the classes of {cfg.name}; {cfg.stem}.names would win")
     return [*found]

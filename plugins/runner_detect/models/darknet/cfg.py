@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from runner import UserError, read_text
 
-_LARGEST_FILE = 2**20
+_MAX_FILE_SIZE = 2**20
 _ALIASES = {"network": "net", "conv": "convolutional", "max": "maxpool"}
 Number = TypeVar("Number", int, float)
 
@@ -21,7 +21,7 @@ class Section:
     line: int
     options: dict[str, tuple[str, int]] = field(default_factory=dict)
 
-    def fault(self, cause: str, key: str = "") -> UserError:
+    def error_at(self, cause: str, key: str = "") -> UserError:
         return UserError(f"line {self.options.get(key, ('', self.line))[1]}: {cause}")
 
     def text(self, key: str, default: str = "") -> str:
@@ -40,7 +40,7 @@ class Section:
         ):
             whole = "whole " * (kind is int)
             got = f", not {self.text(key)[:60]!r}" * (key in self.options)
-            raise self.fault(
+            raise self.error_at(
                 f"[{self.kind}] needs {key}, in {whole}numbers from {low:,} to {high:,}{got}", key
             )
         return numbers
@@ -50,12 +50,12 @@ class Section:
             return default
         first, *others = self.numbers(key, type(default), low, high)
         if others:
-            raise self.fault(f"{key} takes one number, not {self.text(key)[:60]!r}", key)
+            raise self.error_at(f"{key} takes one number, not {self.text(key)[:60]!r}", key)
         return first
 
 
 def read_cfg(path: Path) -> list[Section]:
-    return parse_cfg(read_text(path, _LARGEST_FILE))
+    return parse_cfg(read_text(path, _MAX_FILE_SIZE))
 
 
 def parse_cfg(text: str) -> list[Section]:

@@ -9,12 +9,12 @@ from PIL import Image
 from torch import nn
 
 from runner import UserError
-from runner_classify.drawing import confusion_picture
 from runner_classify.metrics import Confusion, Top1, Top5
 from runner_classify.task import ClassifyTask
-from runner_classify.views import Views
+from runner_classify.transforms import Transforms
+from runner_classify.viz import draw_confusion_matrix
 
-PLAIN = Views(16, 1.0, "nearest", "centre", 0.08, flip=False, lighting=0.0)
+PLAIN = Transforms(16, 1.0, "nearest", "centre", 0.08, flip=False, lighting=0.0)
 
 
 def graded(width, height):
@@ -25,17 +25,21 @@ def graded(width, height):
 
 def draws(views, picture, count=200):
     torch.manual_seed(0)
-    return torch.stack([views.random(picture) for _ in range(count)])
+    return torch.stack([views.for_training(picture) for _ in range(count)])
 
 
 def test_the_centre_crop():
-    view = replace(PLAIN, centre_share=0.5).plain(graded(64, 32))
+    view = replace(PLAIN, centre_share=0.5).for_evaluation(graded(64, 32))
     assert view[:2, 0, 0].tolist() == [24, 8] and view[:2, -1, -1].tolist() == [39, 23]
 
 
 @given(st.integers(1, 3000), st.integers(1, 40), st.sampled_from(["resized", "padded"]))
 def test_any_shape_becomes_the_square(width, height, crop):
-    assert replace(PLAIN, crop=crop).random(Image.new("RGB", (width, height))).shape == (3, 16, 16)
+    assert replace(PLAIN, crop=crop).for_training(Image.new("RGB", (width, height))).shape == (
+        3,
+        16,
+        16,
+    )
 
 
 def test_padded_crops_shift_by_up_to_an_eighth_and_half_are_mirrored():
@@ -103,6 +107,6 @@ def test_the_metrics_over_two_processes():
 
 
 def test_the_confusion_matrix_has_true_classes_in_rows():
-    picture = confusion_picture({(0, 1): 3, (1, 1): 1, (1, 0): 1}, ["a", "b"])
+    picture = draw_confusion_matrix({(0, 1): 3, (1, 1): 1, (1, 0): 1}, ["a", "b"])
     assert picture[-57::30, -57::30, 0].tolist() == [[255, 8], [131, 131]]
-    assert max(confusion_picture({(n, n): 1 for n in range(1000)}, None).shape) < 1100
+    assert max(draw_confusion_matrix({(n, n): 1 for n in range(1000)}, None).shape) < 1100

@@ -12,8 +12,8 @@ from runner import UserError
 from runner_detect.models.darknet import layers
 from runner_detect.models.darknet.cfg import Section
 
-_MOST_LAYERS, _MOST_CHANNELS, _MOST_WEIGHTS = 2000, 2**20, 10**9
-_LARGEST_KERNEL = 255
+_MAX_LAYERS, _MAX_CHANNELS, _MAX_WEIGHTS = 2000, 2**20, 10**9
+_MAX_KERNEL = 255
 #: Sizes are followed for a picture of this side, to find layers that do not fit together.
 _SIDE = 1024
 #: Keys of other Darknets that change what a layer computes, with the values that do not.
@@ -27,7 +27,7 @@ _NEUTRAL = {
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerSpec:
     """One layer.
 
     Args:
@@ -45,46 +45,46 @@ class Layer:
     scale_xy: float = 1.0
 
 
-def lay_out(sections: list[Section]) -> list[Layer]:
+def build_specs(sections: list[Section]) -> list[LayerSpec]:
     net, *others = sections
-    if net.number("channels", 3, 1, _MOST_CHANNELS) != 3:
-        raise net.fault("pictures have 3 channels here", "channels")
-    if len(others) > _MOST_LAYERS:
-        raise UserError(f"it is over the limit of {_MOST_LAYERS:,} layers")
-    built: list[Layer] = []
+    if net.number("channels", 3, 1, _MAX_CHANNELS) != 3:
+        raise net.error_at("pictures have 3 channels here", "channels")
+    if len(others) > _MAX_LAYERS:
+        raise UserError(f"it is over the limit of {_MAX_LAYERS:,} layers")
+    built: list[LayerSpec] = []
     for section in others:
         if section.kind not in _KINDS:
-            raise section.fault(
+            raise section.error_at(
                 f"the section [{section.kind[:40]}] is unknown; these work: {', '.join(_KINDS)}"
             )
         for key, neutral in _NEUTRAL.items():
             if section.text(key, neutral) not in (neutral, f"{neutral}.0"):
-                raise section.fault(f"{key}={section.text(key)[:40]} is not supported", key)
+                raise section.error_at(f"{key}={section.text(key)[:40]} is not supported", key)
         channels, side = (built[-1].channels, built[-1].side) if built else (3, _SIDE)
         layer = _KINDS[section.kind](
-            section, Layer(nn.Identity, [len(built) - 1], channels, side), built
+            section, LayerSpec(nn.Identity, [len(built) - 1], channels, side), built
         )
-        if not (0 < layer.side <= 16 * _SIDE and layer.channels <= _MOST_CHANNELS):
-            raise section.fault("this layer's output is empty, or far larger than the picture")
+        if not (0 < layer.side <= 16 * _SIDE and layer.channels <= _MAX_CHANNELS):
+            raise section.error_at("this layer's output is empty, or far larger than the picture")
         built.append(layer)
-    if sum(math.prod(shape) for layer in built for shape in layer.shapes.values()) > _MOST_WEIGHTS:
-        raise UserError(f"it is over the limit of {_MOST_WEIGHTS:,} weights")
-    if len({classes_of(s) for s in others if s.kind == "yolo"}) != 1:
+    if sum(math.prod(shape) for layer in built for shape in layer.shapes.values()) > _MAX_WEIGHTS:
+        raise UserError(f"it is over the limit of {_MAX_WEIGHTS:,} weights")
+    if len({num_classes_of(s) for s in others if s.kind == "yolo"}) != 1:
         raise UserError("a detector needs [yolo] sections, all with the same number of classes")
     return built
 
 
-def classes_of(yolo: Section) -> int:
+def num_classes_of(yolo: Section) -> int:
     return yolo.number("classes", 20, 1, 100_000)
 
 
-def with_classes(sections: list[Section], count: int) -> list[Section]:
+def resize_heads(sections: list[Section], count: int) -> list[Section]:
     """With heads for another number of classes. The sections have to be sound."""
     changed = [replace(section, options=dict(section.options)) for section in sections]
     for before, section in pairwise(changed):
-        if section.kind == "yolo" and classes_of(section) != count:
+        if section.kind == "yolo" and num_classes_of(section) != count:
             if before.kind != "convolutional":
-                raise section.fault(
+                raise section.error_at(
                     "its classes cannot be changed, since it follows no convolution"
                 )
             before.options["filters"] = (str(len(_anchors(section)) * (5 + count)), before.line)
@@ -92,13 +92,13 @@ def with_classes(sections: list[Section], count: int) -> list[Section]:
     return changed
 
 
-def _convolutional(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
-    filters, groups = (section.number(key, 1, 1, _MOST_CHANNELS) for key in ("filters", "groups"))
-    size, stride = (section.number(key, 1, 1, _LARGEST_KERNEL) for key in ("size", "stride"))
-    padding = section.number("padding", 0, 0, _LARGEST_KERNEL)
-    padding = size // 2 if section.number("pad", 0, 0, _LARGEST_KERNEL) else padding
+def _convolutional(section: Section, same: LayerSpec, earlier: list[LayerSpec]) -> LayerSpec:
+    filters, groups = (section.number(key, 1, 1, _MAX_CHANNELS) for key in ("filters", "groups"))
+    size, stride = (section.number(key, 1, 1, _MAX_KERNEL) for key in ("size", "stride"))
+    padding = section.number("padding", 0, 0, _MAX_KERNEL)
+    padding = size // 2 if section.number("pad", 0, 0, _MAX_KERNEL) else padding
     if same.channels % groups or filters % groups:
-        raise section.fault(
+        raise section.error_at(
             f"{groups} groups do not divide {same.channels} inputs and {filters} filters", "groups"
         )
     has_bias, activation = (
@@ -116,50 +116,52 @@ def _convolutional(section: Section, same: Layer, earlier: list[Layer]) -> Layer
         return layers.Convolution(conv, activation)
 
     side = (same.side + 2 * padding - size) // stride + 1
-    return Layer(build, same.sources, filters, side, shapes)
+    return LayerSpec(build, same.sources, filters, side, shapes)
 
 
-def _maxpool(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
-    stride = section.number("stride", 1, 1, _LARGEST_KERNEL)
-    size = section.number("size", stride, 1, _LARGEST_KERNEL)
-    if section.number("padding", size - 1, 0, _LARGEST_KERNEL) != size - 1:
-        raise section.fault("a padding other than size − 1 is not supported", "padding")
+def _maxpool(section: Section, same: LayerSpec, earlier: list[LayerSpec]) -> LayerSpec:
+    stride = section.number("stride", 1, 1, _MAX_KERNEL)
+    size = section.number("size", stride, 1, _MAX_KERNEL)
+    if section.number("padding", size - 1, 0, _MAX_KERNEL) != size - 1:
+        raise section.error_at("a padding other than size − 1 is not supported", "padding")
     return replace(same, build=partial(layers.MaxPool, size, stride), side=-(-same.side // stride))
 
 
-def _upsample(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
-    stride = section.number("stride", 2, 1, _LARGEST_KERNEL)
+def _upsample(section: Section, same: LayerSpec, earlier: list[LayerSpec]) -> LayerSpec:
+    stride = section.number("stride", 2, 1, _MAX_KERNEL)
     return replace(same, build=partial(nn.Upsample, scale_factor=stride), side=same.side * stride)
 
 
-def _route(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
+def _route(section: Section, same: LayerSpec, earlier: list[LayerSpec]) -> LayerSpec:
     sources = _sources(section, "layers", earlier)
-    groups = section.number("groups", 1, 1, _MOST_CHANNELS)
+    groups = section.number("groups", 1, 1, _MAX_CHANNELS)
     if len({earlier[source].side for source in sources}) > 1:
-        raise section.fault("these layers differ in size", "layers")
+        raise section.error_at("these layers differ in size", "layers")
     if any(earlier[source].channels % groups for source in sources):
-        raise section.fault(f"{groups} groups do not divide these layers' channels", "groups")
+        raise section.error_at(f"{groups} groups do not divide these layers' channels", "groups")
     build = partial(layers.Route, groups, section.number("group_id", 0, 0, groups - 1))
     channels = sum(earlier[source].channels for source in sources) // groups
-    return Layer(build, sources, channels, earlier[sources[0]].side)
+    return LayerSpec(build, sources, channels, earlier[sources[0]].side)
 
 
-def _shortcut(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
+def _shortcut(section: Section, same: LayerSpec, earlier: list[LayerSpec]) -> LayerSpec:
     sources = _sources(section, "from", earlier)
     if any((earlier[n].channels, earlier[n].side) != (same.channels, same.side) for n in sources):
-        raise section.fault("that layer differs from the previous one in size or channels", "from")
+        raise section.error_at(
+            "that layer differs from the previous one in size or channels", "from"
+        )
     build = partial(layers.Shortcut, _activation(section, "linear"))
     return replace(same, build=build, sources=[*same.sources, *sources])
 
 
-def _dropout(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
+def _dropout(section: Section, same: LayerSpec, earlier: list[LayerSpec]) -> LayerSpec:
     return replace(same, build=partial(nn.Dropout, section.number("probability", 0.5, 0, 1)))
 
 
-def _yolo(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
-    anchors, classes = _anchors(section), classes_of(section)
+def _yolo(section: Section, same: LayerSpec, earlier: list[LayerSpec]) -> LayerSpec:
+    anchors, classes = _anchors(section), num_classes_of(section)
     if same.channels != (needed := len(anchors) * (5 + classes)):
-        raise section.fault(
+        raise section.error_at(
             f"{len(anchors)} anchors and {classes} classes need filters={needed} in the layer "
             f"before, which has {same.channels}. Neither needs editing: the heads follow the data"
         )
@@ -169,16 +171,16 @@ def _yolo(section: Section, same: Layer, earlier: list[Layer]) -> Layer:
 def _anchors(yolo: Section) -> list[tuple[float, float]]:
     sides = yolo.numbers("anchors", float, 0, 100_000)
     if len(sides) % 2:
-        raise yolo.fault("anchors are pairs of a width and a height", "anchors")
+        raise yolo.error_at("anchors are pairs of a width and a height", "anchors")
     pairs = list(zip(sides[::2], sides[1::2], strict=True))
     if "mask" not in yolo.options:
         return pairs
     return [pairs[place] for place in yolo.numbers("mask", int, 0, len(pairs) - 1)]
 
 
-def _sources(section: Section, key: str, earlier: list[Layer]) -> list[int]:
+def _sources(section: Section, key: str, earlier: list[LayerSpec]) -> list[int]:
     if not earlier:
-        raise section.fault(f"[{section.kind}] cannot be the first layer")
+        raise section.error_at(f"[{section.kind}] cannot be the first layer")
     return [n % len(earlier) for n in section.numbers(key, int, -len(earlier), len(earlier) - 1)]
 
 
@@ -186,7 +188,7 @@ def _activation(section: Section, default: str) -> str:
     name = section.text("activation", default)
     if name not in layers.ACTIVATIONS:
         known = ", ".join(layers.ACTIVATIONS)
-        raise section.fault(
+        raise section.error_at(
             f"the activation {name[:40]!r} is unknown; these work: {known}", "activation"
         )
     return name

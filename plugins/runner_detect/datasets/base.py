@@ -16,7 +16,7 @@ TRAINING, INFERENCE = "training_dataset", "inference_dataset"
 _PARTS = {"training": "train(ing)?", "validation": "val|valid|validation", "test": "test(ing)?"}
 
 
-class Boxed(Dataset[tuple[Image.Image, np.ndarray | None]]):
+class DetectionDataset(Dataset[tuple[Image.Image, np.ndarray | None]]):
     """Picture files with objects. A dataset itself only lists those, and reads an item.
 
     Args:
@@ -63,7 +63,7 @@ class Boxed(Dataset[tuple[Image.Image, np.ndarray | None]]):
         self._objects[:, CLASS] = np.asarray(places)[self._objects[:, CLASS].astype(int)]
 
 
-def existing(root: Path | None) -> Path:
+def require_root(root: Path | None) -> Path:
     if root is None:
         raise MissingData("name the data's folder or file", parameter="root")
     if not Path(root).exists():
@@ -71,7 +71,7 @@ def existing(root: Path | None) -> Path:
     return Path(root)
 
 
-def by_part(paths: Sequence[Path], names: Sequence[str]) -> dict[str, list[Path]]:
+def group_by_split(paths: Sequence[Path], names: Sequence[str]) -> dict[str, list[Path]]:
     """Paths by the part that their names tell: "training" or "validation", which may be a test."""
     found = {
         part: [

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from runner import UserError, read_text
 
-_LARGEST_FILE = 2**28
+_MAX_FILE_SIZE = 2**28
 
 
-def read_lines(path: Path, limit: int = _LARGEST_FILE) -> list[tuple[int, str]]:
+def read_lines(path: Path, limit: int = _MAX_FILE_SIZE) -> list[tuple[int, str]]:
     """Those that are not blank, with their numbers."""
     try:
         lines = re.split(r"\r\n?|\n", read_text(path, limit).replace("\ufeff", "").rstrip("\x1a"))

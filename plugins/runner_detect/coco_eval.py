@@ -13,10 +13,10 @@ from runner import import_extra
 from runner_detect.targets import CLASS, CROWD
 
 #: COCO's AP counts this many detections of a class in one picture.
-COCO_CAP = 100
+COCO_MAX_DETECTIONS = 100
 
 
-class Outcome(NamedTuple):
+class ImageResult(NamedTuple):
     """One picture's N×6 detections and M×6 objects, in its own pixels."""
 
     found: np.ndarray
@@ -48,7 +48,7 @@ _latest: dict[bytes, dict[int, ClassScores]] = {}
 
 
 def score(
-    outcomes: Mapping[int, Outcome], shown_score: float, cap: int = COCO_CAP
+    outcomes: Mapping[int, ImageResult], shown_score: float, cap: int = COCO_MAX_DETECTIONS
 ) -> dict[int, ClassScores]:
     """By class, for those that have objects. Each metric asks, so the last answer is kept."""
     ordered = [outcomes[index] for index in sorted(outcomes)]
@@ -62,7 +62,7 @@ def score(
 
 
 def _evaluate(
-    outcomes: list[Outcome], shown_score: float, cap: int
+    outcomes: list[ImageResult], shown_score: float, cap: int
 ) -> Iterator[tuple[int, ClassScores]]:
     classes = sorted({int(r[CLASS]) for each in outcomes for r in each.truth if not r[CROWD]})
     if not classes:

@@ -7,7 +7,7 @@ from torch.utils.data import Dataset
 TRAINING, INFERENCE = "training_dataset", "inference_dataset"
 
 
-class Labelled(Dataset[tuple[Any, int | None]]):
+class ClassificationDataset(Dataset[tuple[Any, int | None]]):
     """Pictures with classes. A dataset itself only lists those, and reads a picture.
 
     Args:

@@ -16,11 +16,11 @@ _DEEP_BLUE = np.array([8, 48, 107])
 _PREVIEW, _LINE = 192, 20
 
 
-def name_of(number: int, classes: Sequence[str] | None) -> str:
+def class_name(number: int, classes: Sequence[str] | None) -> str:
     return display_name(classes[number]) if classes else str(number)
 
 
-def confusion_picture(
+def draw_confusion_matrix(
     counts: Mapping[tuple[int, int], int], classes: Sequence[str] | None
 ) -> np.ndarray:
     """A row for each true class, shaded by shares of the row. Of many, the most confused."""
@@ -60,7 +60,7 @@ def confusion_picture(
     return np.asarray(page)
 
 
-def preview(
+def draw_prediction(
     picture: Tensor, logits: Tensor, truth: int | None, classes: Sequence[str] | None
 ) -> np.ndarray:
     """3×H×W from 0 to 255 beside bars of its probabilities. The true class's is green."""
@@ -80,4 +80,4 @@ def preview(
 
 
 def _short(number: int, classes: Sequence[str] | None) -> str:
-    return ascii_label(name_of(number, classes), number)
+    return ascii_label(class_name(number, classes), number)

@@ -24,7 +24,7 @@ _COLOUR_SPREADS = torch.tensor([0.2175, 0.0188, 0.0045])
 
 
 @dataclass(frozen=True)
-class Views:
+class Transforms:
     """Its fields are the task's flags. Each view is 3×size×size, from 0 to 255."""
 
     size: int
@@ -35,7 +35,7 @@ class Views:
     flip: bool
     lighting: float
 
-    def plain(self, picture: Image.Image) -> Tensor:
+    def for_evaluation(self, picture: Image.Image) -> Tensor:
         """Resized whole and then cut, to the very pixels that published scores are of."""
         side = math.floor(self.size / self.centre_share)
         longest = _LONGEST_ASPECT * min(picture.size)
@@ -45,12 +45,12 @@ class Views:
         resized = picture.resize((width, height), self._filter)
         return _as_tensor(_middle(resized, self.size, self.size))
 
-    def random(self, picture: Image.Image) -> Tensor:
+    def for_training(self, picture: Image.Image) -> Tensor:
         if self.crop == "resized":
             box = _random_box(*picture.size, self.least_area)
             view = _as_tensor(picture.resize((self.size, self.size), self._filter, box))
         else:
-            view = self.plain(picture)
+            view = self.for_evaluation(picture)
         if self.crop == "padded":
             margin = self.size // 8
             top, left = torch.randint(2 * margin + 1, (2,)).tolist()
@@ -67,7 +67,7 @@ class Views:
         return Image.Resampling[self.interpolation.upper()]
 
 
-def variations(pictures: Tensor, tta: Literal["flip", "shifts"]) -> list[Tensor]:
+def tta_variants(pictures: Tensor, tta: Literal["flip", "shifts"]) -> list[Tensor]:
     """For test-time augmentation: a batch as it is and mirrored, or also shifted to each corner."""
     views = [pictures]
     if tta == "shifts":

@@ -14,10 +14,10 @@ from torch import nn
 from runner import UserError, atomic_write, notice
 from runner_detect.models.darknet import FLOATS, Darknet
 from runner_detect.models.darknet.cfg import format_cfg, read_cfg
-from runner_detect.names import read_names
+from runner_detect.text_files import read_names
 
 _VERSION = struct.Struct("<3I")
-_LARGEST_FILE = 2**32
+_MAX_FILE_SIZE = 2**32
 #: What Darknet appends to the .cfg's name as it trains.
 _STAGE_OF_TRAINING = re.compile(r"_(best|last|final|ema|\d+)$")
 
@@ -33,8 +33,8 @@ class DarknetWeights:
 
     def read(self, path: Path) -> dict[str, Any]:
         size = path.stat().st_size
-        if size > _LARGEST_FILE:
-            raise UserError(f"it is over the limit of {_LARGEST_FILE // 2**30} GiB")
+        if size > _MAX_FILE_SIZE:
+            raise UserError(f"it is over the limit of {_MAX_FILE_SIZE // 2**30} GiB")
         major, minor = np.fromfile(path, "<u4", 2)
         header = _VERSION.size + (8 if 10 * major + minor >= 2 else 4)  # with the pictures seen
         if size <= header or size % 4:

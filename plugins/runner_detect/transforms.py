@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from runner_detect.boxes import sizes_of
-from runner_detect.targets import Scene
+from runner_detect.boxes import box_sizes
+from runner_detect.targets import AnnotatedImage
 
 Resize = Literal["letterbox", "stretch"]
 _GREY = 114
@@ -22,7 +22,7 @@ _LEAST_SHARE, _LEAST_SIDE = 0.2, 2
 
 
 @dataclass(frozen=True)
-class Views:
+class Transforms:
     """See the task's flags of the same names."""
 
     resize: Resize
@@ -31,14 +31,18 @@ class Views:
     translate: float
     scale: float
 
-    def plain(self, scene: Scene, size: int) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The canvas, the objects on it, and the placement that `in_picture` undoes."""
+    def for_evaluation(
+        self, scene: AnnotatedImage, size: int
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The canvas, the objects on it, and the placement that `to_original_pixels` undoes."""
         canvas, (width, height) = _blank(size), self._fitted(scene.picture, size)
         corner = (size - width) // 2, (size - height) // 2
         objects = _paste(canvas, scene, corner, (width, height))
         return canvas, objects, torch.tensor([*corner, width, height, *scene.picture.size])
 
-    def random(self, scenes: Sequence[Scene], size: int) -> tuple[Tensor, Tensor | None]:
+    def for_training(
+        self, scenes: Sequence[AnnotatedImage], size: int
+    ) -> tuple[Tensor, Tensor | None]:
         """One scene near the middle, or a mosaic of four that meet in a point."""
         canvas, found = _blank(size), []
         zoom = random.uniform(1 - self.scale, 1 + self.scale)
@@ -77,7 +81,7 @@ class Views:
         return _as_tensor(picture.convert("RGB"))
 
 
-def in_picture(rows: Tensor, placement: Tensor) -> Tensor:
+def to_original_pixels(rows: Tensor, placement: Tensor) -> Tensor:
     """Rows that start with a box on the canvas, with it in the picture's own pixels and bounds."""
     corner, placed, own = (pair.repeat(2) for pair in placement.view(3, 2))
     boxes = ((rows[:, :4] - corner) * own / placed).clamp(min=0).minimum(own)
@@ -93,7 +97,7 @@ def _as_tensor(picture: Image.Image) -> Tensor:
 
 
 def _paste(
-    canvas: Tensor, scene: Scene, corner: tuple[int, int], size: tuple[int, int]
+    canvas: Tensor, scene: AnnotatedImage, corner: tuple[int, int], size: tuple[int, int]
 ) -> Tensor | None:
     """Returns the scene's objects in the canvas's pixels."""
     (left, top), (width, height), side = corner, size, canvas.shape[1]
@@ -114,6 +118,6 @@ def _paste(
 
 def _visible(objects: Tensor, size: int) -> Tensor:
     cut = torch.cat([objects[:, :4].clamp(0, size), objects[:, 4:]], 1)
-    before, after = sizes_of(objects), sizes_of(cut)
+    before, after = box_sizes(objects), box_sizes(cut)
     is_large = (after >= before.clamp(max=_LEAST_SIDE)).all(1)
     return cut[is_large & (after.prod(1) > _LEAST_SHARE * before.prod(1))]

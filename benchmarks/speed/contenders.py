@@ -189,8 +189,8 @@ def ptlflow_step() -> Work:
 
 
 def runner_picture(keeps: str) -> Work:
-    from runner_flow.colours import colour_flow
     from runner_flow.formats import write_image
+    from runner_flow.viz.colours import colour_flow
 
     flow = F.interpolate(torch.randn(1, 2, 17, 30), (1080, 1920), mode="bicubic")[0]
     flow = (10 * flow + 0.05 * torch.randn_like(flow)).numpy()

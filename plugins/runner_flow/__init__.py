@@ -8,8 +8,8 @@ import runner
 from runner_flow.clips import flow
 from runner_flow.conversion import convert
 from runner_flow.datasets import DATASETS, FlowPairs, Video
-from runner_flow.estimator import FlowEstimator as FlowEstimator
-from runner_flow.estimator import estimate_flow as estimate_flow
+from runner_flow.inference.estimator import FlowEstimator as FlowEstimator
+from runner_flow.inference.estimator import estimate_flow as estimate_flow
 from runner_flow.losses import L1Loss, L2Loss, MultiScale, RobustLoss, SequenceLoss
 from runner_flow.metrics import METRICS
 from runner_flow.models import MODELS

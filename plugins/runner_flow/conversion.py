@@ -10,13 +10,13 @@ import numpy as np
 from natsort import natsorted, ns
 
 from runner import UserError, between, notice
-from runner_flow.colours import colour_flow
 from runner_flow.datasets.pairs import check_same_size
-from runner_flow.drawing import Captioner, Length, common_scale, legend, reach
 from runner_flow.formats import flow_size, kitti, read_flow, write_flow, write_image
 from runner_flow.formats.flow_files import FORMATS
 from runner_flow.formats.mp4 import write_mp4
 from runner_flow.progress import Progress, how_many
+from runner_flow.viz.colours import colour_flow
+from runner_flow.viz.drawing import Captioner, Length, common_scale, legend, reach
 
 _MOST_FILES = 2_000_000
 _BY_EXTENSION = {extension: extension[1:] for extension in FORMATS}

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from runner import Rule, at_least, between
+from runner_flow.inference.occlusion import loses_its_place
 from runner_flow.losses import Output, end_point_error
-from runner_flow.occlusion import loses_its_place
 from runner_flow.ops import warp
 from runner_flow.predictions import Predictions
 

@@ -11,19 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from runner import Batch, Choice, Report, Rule, Sample, Task, UserError, Writer, between, warn
-from runner_flow import old_convention, trials
+from runner_flow import checks, compat
 from runner_flow.cropping import crop_window
 from runner_flow.datasets import companion_dataset
-from runner_flow.datasets.companions import held_out_share, matching_split
+from runner_flow.datasets.defaults import held_out_share, matching_split
 from runner_flow.datasets.pairs import PairFiles
-from runner_flow.fitting import Budget, Fitting, Scale
+from runner_flow.evaluation.report import FlowReport
+from runner_flow.evaluation.saved_predictions import SavedFlow
+from runner_flow.evaluation.writer import FlowWriter
+from runner_flow.inference.pipeline import Budget, InferencePipeline, Scale
 from runner_flow.label_check import judge_labels
 from runner_flow.models import recognise_model
 from runner_flow.predictions import Predictions, run_padded
-from runner_flow.previews import previews
-from runner_flow.report import FlowReport
-from runner_flow.saved import SavedFlow
-from runner_flow.writer import FlowWriter
+from runner_flow.viz.previews import previews
 
 Side = Annotated[int, Rule("at least 1 or -1 for the whole", lambda n: n >= 1 or n == -1)]
 _WIDEST_PREVIEW = 512
@@ -83,7 +83,7 @@ class FlowTask(Task):
         inference_scale: Scale = 1.0,
         memory_budget: Budget | None = None,
     ) -> None:
-        self.fitting = Fitting(inference_scale, memory_budget)
+        self.inference = InferencePipeline(inference_scale, memory_budget)
         if submission and tuple(inference_size) != (-1, -1):
             raise UserError("a submission needs whole frames", parameter="inference_size")
         self._submits, self._worst_pairs = submission, worst_pairs
@@ -112,27 +112,27 @@ class FlowTask(Task):
                 if not dataset.resizes:
                     crop_window(size, self._crops[phase], phase, str(path))
         elif phase != "inference":
-            old_convention.warn_of_zeros(dataset, phase)
+            compat.warn_of_zeros(dataset, phase)
 
     def trial_items(self) -> dict[str, list[Any]]:
-        return trials.generated_items()
+        return checks.generated_items()
 
     def example_samples(self, size: tuple[int, ...] | None) -> list[Sample]:
-        return [Sample(frames) for frames in trials.generated_frames(size or _USUAL_EXPORT_SIZE)]
+        return [Sample(frames) for frames in checks.generated_frames(size or _USUAL_EXPORT_SIZE)]
 
     def review_output(self, in_eval: Any, in_training: Any) -> None:
-        trials.review_output(*in_eval, *in_training)
+        checks.review_output(*in_eval, *in_training)
 
     def review_samples(self, samples: list[Sample]) -> None:
-        trials.review(samples)
+        checks.review(samples)
 
     def dataset_trials(self) -> Mapping[str, Callable[[Any], str | None]]:
         return {"labels": partial(judge_labels, task=self)}
 
     def prepare(self, item: Any, phase: str) -> Sample:
         """A dataset gives frames, (frames, flow) or (frames, flow, valid). Flow may be None."""
-        if old_convention.is_old_item(item):
-            item = old_convention.unwrapped(item, phase)
+        if compat.is_old_item(item):
+            item = compat.unwrapped(item, phase)
         parts = [*item, None, None] if isinstance(item, tuple | list) else [item, None, None]
         frames, flow, valid = (_as_tensor(part) for part in parts[:3])
         if frames is None or frames.ndim != 4 or frames.shape[:2] != (3, 2):
@@ -166,7 +166,7 @@ class FlowTask(Task):
         frames, start = (inputs, None) if isinstance(inputs, Tensor) else inputs
         if model.training:
             return run_padded(model, frames, start)
-        return self.fitting.run(model, frames, start)
+        return self.inference.run(model, frames, start)
 
     def prediction(self, output: tuple[Tensor, Predictions | None]) -> Tensor:
         return output[0]
@@ -176,9 +176,9 @@ class FlowTask(Task):
     ) -> dict[str, Tensor]:
         flow, predictions = output
         call = partial(super().compute_loss, loss, extras=extras)
-        if predictions is not None and old_convention.is_old_loss(loss):
+        if predictions is not None and compat.is_old_loss(loss):
             name = type(loss).__name__
-            return old_convention.call_old_loss(call, name, flow, predictions, target)
+            return compat.call_old_loss(call, name, flow, predictions, target)
         wants_all = predictions is not None and getattr(loss, "reads_all_predictions", False)
         return call(predictions if wants_all else flow, target)
 

@@ -3,7 +3,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from runner_flow.augmentation import Augmented, photometry
+from runner_flow.augmentation import Augmented, photometric
 from runner_flow.datasets import SyntheticFlow
 from runner_flow.ops import warp
 from support import LATEST, SMALL, make_sintel, same_weights
@@ -126,7 +126,7 @@ def test_colours():
         *Augmented(colour=0.4, colour_apart=1).augment(frames, FLOW)[0].unbind(1)
     )
     assert 0 < (Augmented(noise=5).augment(frames, FLOW)[0] - frames).std() <= 5
-    green = photometry.turn_hue(torch.tensor([255.0, 0, 0]), 1 / 3)
+    green = photometric.turn_hue(torch.tensor([255.0, 0, 0]), 1 / 3)
     assert green.tolist() == pytest.approx([0, 255, 0], abs=1e-4)
 
     erased = Augmented(eraser=1).augment(frames, FLOW)[0]

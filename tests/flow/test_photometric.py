@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from footage import picture, texture, write_video
-from runner_flow.occlusion import fails_round_trip, loses_its_place
+from runner_flow.inference.occlusion import fails_round_trip, loses_its_place
 from runner_flow.photometric import PhotometricLoss, census_distance, roughness
 from support import BEST, SMALL, Constant, flow_in, logged, make_sintel, result
 

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 from torch import Tensor
 
 from runner import Rule, UserError, between
-from runner_flow.augmentation import geometry, photometry
+from runner_flow.augmentation import geometric, photometric
 
 TRAINING = "training_dataset"
 Share = Annotated[float, between(0, 1)]
@@ -83,9 +83,9 @@ class Augmented:
         if self.slot != TRAINING:
             return frames, flow
         if self.colour or self.hue:
-            frames = photometry.recolour(frames, self.colour, self.hue, self.colour_apart)
+            frames = photometric.recolour(frames, self.colour, self.hue, self.colour_apart)
         if self.eraser:
-            frames = photometry.erase(frames, self.eraser)
+            frames = photometric.erase(frames, self.eraser)
         size = (frames.shape[2], frames.shape[3])
         crop = (
             size[0] if self.crop_size[0] == -1 else self.crop_size[0],
@@ -93,14 +93,14 @@ class Augmented:
         )
         fits = crop[0] <= size[0] and crop[1] <= size[1]  # if not, the task says so
         if self.resizes or (fits and any((*self.flips, *self.crop_overshoot))):
-            first = geometry.random_view(
+            first = geometric.random_view(
                 size, crop, self.scale, self.stretch, self.rotation, self.flips, self.crop_overshoot
             )
-            second = geometry.shaken(first, crop, self.shake) if self.shake else first
-            frames, flow = geometry.seen_through(
+            second = geometric.shaken(first, crop, self.shake) if self.shake else first
+            frames, flow = geometric.seen_through(
                 first, second, crop, frames, flow, self.holds_points(flow)
             )
-        return photometry.add_noise(frames, self.noise) if self.noise else frames, flow
+        return photometric.add_noise(frames, self.noise) if self.noise else frames, flow
 
 
 Augmented.training_only = tuple(field.name for field in fields(Augmented) if field.kw_only)

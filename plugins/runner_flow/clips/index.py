@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from runner import UserError, atomic_write
-from runner_flow.clips.folder import KINDS
 from runner_flow.clips.job import Job
+from runner_flow.clips.output_dir import KINDS
 from runner_flow.clips.sources import file_digest
 
 FORMAT = 1

@@ -12,18 +12,18 @@ import numpy as np
 import torch
 
 from runner import UserError, notice, warn
-from runner_flow.clips.continuity import carried_forward, is_scene_cut
-from runner_flow.clips.costs import as_duration
-from runner_flow.clips.folder import Folder, is_written
-from runner_flow.clips.overlap import mapped, read_ahead
-from runner_flow.clips.painting import Entry, Painter
+from runner_flow.clips.estimates import as_duration
+from runner_flow.clips.output_dir import Folder, is_written
+from runner_flow.clips.rendering import Entry, Painter
 from runner_flow.clips.sources import Frame, Source
-from runner_flow.colours import colour_flow
-from runner_flow.estimator import FlowEstimator
+from runner_flow.clips.temporal import carried_forward, is_scene_cut
+from runner_flow.clips.threads import mapped, read_ahead
 from runner_flow.formats import write_flow, write_image
-from runner_flow.occlusion import fails_round_trip
+from runner_flow.inference.estimator import FlowEstimator
+from runner_flow.inference.occlusion import fails_round_trip
 from runner_flow.ops import warp
 from runner_flow.progress import Progress
+from runner_flow.viz.colours import colour_flow
 
 #: A first pair that is quicker than this is timed again, since much of that was warming up.
 _SECONDS_WORTH_REPEATING = 2

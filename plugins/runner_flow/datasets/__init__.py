@@ -1,10 +1,10 @@
 from runner_flow.datasets.chairs import FlyingChairs
-from runner_flow.datasets.companions import companion_dataset
+from runner_flow.datasets.custom import FlowPairs
+from runner_flow.datasets.defaults import companion_dataset
 from runner_flow.datasets.folder import ImagesFromFolder
 from runner_flow.datasets.hd1k import HD1K
 from runner_flow.datasets.kitti import Kitti2012, Kitti2015
 from runner_flow.datasets.middlebury import Middlebury
-from runner_flow.datasets.own import FlowPairs
 from runner_flow.datasets.sdhom import ChairsSDHomTest, ChairsSDHomTrain
 from runner_flow.datasets.sintel import MpiSintel, MpiSintelClean, MpiSintelFinal
 from runner_flow.datasets.spring import Spring

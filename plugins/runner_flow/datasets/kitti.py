@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from runner_flow.augmentation.photometry import grey as as_grey
+from runner_flow.augmentation.photometric import grey as as_grey
 from runner_flow.datasets.listing import Numbered, existing, whole_pairs
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, check_same_size
 from runner_flow.datasets.roots import find_root

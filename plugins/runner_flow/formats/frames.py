@@ -7,7 +7,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from runner import UserError, open_image
 from runner import write_image as write_image
-from runner_flow.formats.deep_png import decode_deep_png
+from runner_flow.formats.png16 import decode_deep_png
 
 EXTENSIONS = ("png", "jpg", "jpeg", "ppm", "pgm", "bmp", "tif", "tiff", "webp", "gif")
 MOST_PIXELS = 80_000_000

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from runner import atomic_write, warn
-from runner_flow.formats.deep_png import decode_deep_png, encode_deep_png
 from runner_flow.formats.headers import check_size
+from runner_flow.formats.png16 import decode_deep_png, encode_deep_png
 
 MAGIC = b"\x89PNG"
 _HEADER = struct.Struct(">12x4sIIBB")

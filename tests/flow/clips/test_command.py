@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 from footage import FLOW, PLACES, clip, index, motions, picture, write_frames, write_video
-from runner_flow.clips.folder import Folder
-from runner_flow.colours import colour_flow
+from runner_flow.clips.output_dir import Folder
 from runner_flow.formats import read_flow, read_frame
+from runner_flow.viz.colours import colour_flow
 from support import Constant, contents, write_frame, write_plugin
 
 STEPS = [(1, 0), (2, 1), (3, 0), (4, -3)]

@@ -8,9 +8,10 @@ from PIL import Image
 
 from runner import UserError
 from runner_flow.datasets import SyntheticFlow
-from runner_flow.datasets.varied import materials, render_scenes
-from runner_flow.datasets.varied.materials import Materials
-from runner_flow.datasets.varied.sprites import blurred
+from runner_flow.datasets.synthetic import materials
+from runner_flow.datasets.synthetic.materials import Materials
+from runner_flow.datasets.synthetic.sprites import blurred
+from runner_flow.datasets.synthetic.varied import render_scenes
 from runner_flow.ops import warp
 from support import SMALL, result
 

@@ -6,9 +6,9 @@ import pytest
 
 from footage import picture, write_video
 from runner import UserError
-from runner_flow.drawing import Captioner
 from runner_flow.formats import mp4
 from runner_flow.formats.video import VideoFile
+from runner_flow.viz.drawing import Captioner
 
 
 def numbered(count):

@@ -1,0 +1,1 @@
+"""What `--evaluate` and `--inference` read and write for flow."""

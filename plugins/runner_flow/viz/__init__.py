@@ -1,0 +1,1 @@
+"""Flow as images: the colour coding, legends and previews."""

@@ -1,0 +1,32 @@
+import numpy as np
+
+from footage import texture
+from runner_flow.clips.temporal import carried_forward, is_scene_cut
+from runner_flow.formats.video import VideoFile
+
+
+def test_vectors_move_to_where_they_point_and_gaps_are_filled():
+    flow = np.zeros((2, 64, 256), "f4")
+    flow[0, :, :128] = 48
+    flow[0, :, 128:] = 64
+    guess = carried_forward(flow)
+    assert np.allclose(guess[0, :, :160], 48) and np.allclose(guess[0, :, 210:], 64)
+    assert not guess[1].any()
+    assert not carried_forward(flow + 1000).any()
+
+
+def test_a_pan_or_a_fade_is_no_cut():
+    scene = texture((20, 30))[0].numpy().repeat(12, 1).repeat(12, 2)
+    assert not is_scene_cut(scene[..., :-12], scene[..., 12:])
+    assert not is_scene_cut(scene, scene / 2)
+    assert is_scene_cut(scene, scene[:, ::-1, ::-1])
+
+
+def test_real_footage_has_a_cut_only_between_two_clips(shared):
+    cars, bottles = (
+        [shown.pixels.transpose(2, 0, 1) for shown in VideoFile(path).frames(range(60, 120))]
+        for path in sorted((shared / "data/videos").glob("*.mp4"))
+    )
+    for frames in (cars, bottles):
+        assert not any(map(is_scene_cut, frames, frames[1:]))
+    assert is_scene_cut(cars[0], bottles[0])

@@ -1,7 +1,7 @@
-"""Image classification: ResNets and their kin, folders of pictures, and CIFAR.
+"""Image classification: ResNets, timm's models, image folders and CIFAR.
 
-Pictures are B×3×H×W, RGB, 0 to 255, until the task normalises them for the model. A model returns
-B×classes logits.
+Images are B×3×H×W, RGB, from 0 to 255, until the task normalises them for the model. A model
+returns B×classes logits.
 """
 
 from functools import partial
@@ -12,12 +12,12 @@ from runner_classify.metrics import METRICS
 from runner_classify.models import MODELS
 from runner_classify.task import ClassifyTask
 
-# These names are common in people's own plugins, so they give way to those.
+# These names are common, so a user's plugin that has the same name wins.
 runner.register(ClassifyTask, kind="task", name="classify", yields=True)
-_offer = partial(runner.register, task="classify", yields=True)
+_register = partial(runner.register, task="classify", yields=True)
 for _name, _metric in METRICS.items():
-    _offer(_metric, kind="metric", name=_name)
+    _register(_metric, kind="metric", name=_name)
 for _model in MODELS:
-    _offer(_model, kind="model")
+    _register(_model, kind="model")
 for _dataset in DATASETS:
-    _offer(_dataset, kind="dataset")
+    _register(_dataset, kind="dataset")

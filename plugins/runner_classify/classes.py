@@ -17,19 +17,19 @@ def resolve_classes(
     found = ClassNames(datasets, known, are_fixed)
     for slot, dataset in datasets.items():
         _check_unique(dataset, slot)
-    labeled = {slot: names for slot, names in found.by_slot.items() if names}
+    labelled = {slot: names for slot, names in found.by_slot.items() if names}
     classes: list[str] | None
     if any(found.training):
         classes = _union(found.training)
         if found.stored and set(found.stored) == set(classes):
             classes = found.stored
     else:
-        classes = found.stored or _guess_classes(list(labeled.values()), known.get("num_classes"))
+        classes = found.stored or _guess_classes(list(labelled.values()), known.get("num_classes"))
     if classes is None:
         return None
     display_names = [imagenet.display_name(name) for name in classes]
     index_of = {name: index for index, name in enumerate(classes)}
-    for slot, names in labeled.items():
+    for slot, names in labelled.items():
         indices = [index_of.get(name) for name in names]
         found.check_mapping(slot, indices, display_names, "renumber(classes)")
         if hasattr(datasets[slot], "renumber"):

@@ -9,5 +9,5 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def display_name(label: str) -> str:
-    """What people call a class: "tench" for n01440764, and any other as it is."""
+    """Return the English name of an ImageNet id ("tench" for n01440764), or else the label."""
     return _NAMES.get(label, label)

@@ -1,4 +1,4 @@
-"""Scores of B×classes logits."""
+"""Classification metrics, computed from B×classes logits."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,42 +11,42 @@ from runner_classify.viz import draw_confusion_matrix
 
 
 class Top1:
-    """The percentage of pictures whose likeliest class is the true one."""
+    """Top-1 accuracy, in percent."""
 
     higher_is_better = True
-    _places = 1
+    _k = 1
 
     def __init__(self) -> None:
-        self._right = self._count = 0
+        self._correct = self._count = 0
 
     def update(self, prediction: Tensor, target: Tensor) -> None:
-        likeliest = prediction.topk(min(self._places, prediction.shape[1])).indices
-        is_right = (likeliest == target[:, None]).any(1) & ~prediction.isnan().any(1)
-        self._right += int(is_right.sum())
+        top_k = prediction.topk(min(self._k, prediction.shape[1])).indices
+        is_correct = (top_k == target[:, None]).any(1) & ~prediction.isnan().any(1)
+        self._correct += int(is_correct.sum())
         self._count += len(target)
 
     def merge(self, other: Self) -> None:
-        self._right += other._right
+        self._correct += other._correct
         self._count += other._count
 
     def compute(self) -> float | None:
-        return 100 * self._right / self._count if self._count else None
+        return 100 * self._correct / self._count if self._count else None
 
 
 class Top5(Top1):
-    """The percentage whose true class is among the five likeliest."""
+    """Top-5 accuracy, in percent."""
 
-    _places = 5
+    _k = 5
 
 
 class Confusion:
-    """No score, but a picture in TensorBoard of which classes are taken for which."""
+    """The confusion matrix, as an image in TensorBoard. It gives no score."""
 
     higher_is_better = None
 
     def __init__(self, classes: Sequence[str] | None = None) -> None:
         self.classes = classes
-        #: By true class and predicted class. A full table would be 3.8 GB for ImageNet-21k.
+        #: Counts by (true, predicted) class. A dense matrix would be 3.8 GB for ImageNet-21k.
         self.counts: Counter[tuple[int, int]] = Counter()
 
     def update(self, prediction: Tensor, target: Tensor) -> None:

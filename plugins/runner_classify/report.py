@@ -1,4 +1,4 @@
-"""What `--evaluate` adds for classification: a row for each class, and the confusion matrix."""
+"""The report that `--evaluate` writes for classification."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from runner_classify.viz import class_name
 
 
 class ClassReport:
+    """Writes classes.csv, with the accuracy of each class, and the confusion matrix."""
+
     def __init__(self, classes: Sequence[str] | None) -> None:
         self._confusion = Confusion(classes)
 
@@ -26,15 +28,16 @@ class ClassReport:
         return {}
 
     def finish(self, folder: Path, dataset: Any) -> None:
-        taken_for: dict[int, Counter[int]] = defaultdict(Counter)
+        by_class: dict[int, Counter[int]] = defaultdict(Counter)
         for (true, predicted), count in sorted(self._confusion.counts.items()):
-            taken_for[true][predicted] = count
+            by_class[true][predicted] = count
         rows: list[Sequence[Any]] = [("index", "class", "pictures", "top1", "most_taken_for")]
         classes = self._confusion.classes
-        for true, counts in taken_for.items():
-            other = next((class_name(n, classes) for n, _ in counts.most_common() if n != true), "")
-            share = round(100 * counts[true] / counts.total(), 2)
-            rows.append((true, class_name(true, classes), counts.total(), share, other))
+        for true, counts in by_class.items():
+            mistakes = [predicted for predicted, _ in counts.most_common() if predicted != true]
+            confused_with = class_name(mistakes[0], classes) if mistakes else ""
+            accuracy = round(100 * counts[true] / counts.total(), 2)
+            rows.append((true, class_name(true, classes), counts.total(), accuracy, confused_with))
         write_table(folder / "classes.csv", rows)
-        for name, picture in self._confusion.draw_images().items():
-            write_image(folder / f"{name}.png", picture)
+        for name, image in self._confusion.draw_images().items():
+            write_image(folder / f"{name}.png", image)

@@ -1,4 +1,4 @@
-"""Inference output: a CSV of each picture's likeliest classes."""
+"""The output of `--inference` for classification."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,28 +11,30 @@ from runner_classify.viz import class_name
 
 
 class ClassWriter:
-    def __init__(self, stem: Path, dataset: Any, classes: Sequence[str] | None, top: int) -> None:
+    """Writes predictions.csv, with the `top_k` most likely classes of each image."""
+
+    def __init__(self, stem: Path, dataset: Any, classes: Sequence[str] | None, top_k: int) -> None:
         self.folders = [Path(f"{stem}-classes")]
-        self._dataset, self._classes, self._top = dataset, classes, top
-        self._notes = RowCollector(self.folders[0])
+        self._dataset, self._classes, self._top_k = dataset, classes, top_k
+        self._collector = RowCollector(self.folders[0])
 
     def write(self, prediction: Tensor, batch: Batch) -> None:
-        chances, numbers = prediction.softmax(1).topk(min(self._top, prediction.shape[1]))
-        self._notes.add(batch.indices, [*zip(numbers.tolist(), chances.tolist(), strict=True)])
+        probabilities, labels = prediction.softmax(1).topk(min(self._top_k, prediction.shape[1]))
+        rows = list(zip(labels.tolist(), probabilities.tolist(), strict=True))
+        self._collector.add(batch.indices, rows)
 
     def finish(self, indices: list[int]) -> None:
-        with self._notes.joined(indices) as found:
-            places = range(1, len(found[0][0]) + 1)
-            header = ["file", *(f"{word}{n}" for n in places for word in ("class", "probability"))]
-            pairs = zip(indices, found, strict=True)
-            rows = ([self._file(index), *self._cells(*row)] for index, row in pairs)
+        with self._collector.joined(indices) as results:
+            header = ["file"]
+            for rank in range(1, len(results[0][0]) + 1):
+                header += [f"class{rank}", f"probability{rank}"]
+            rows = [self._row(i, *result) for i, result in zip(indices, results, strict=True)]
             name = "predictions" if len(indices) == len(self._dataset) else "predictions-partial"
             write_table(self.folders[0] / f"{name}.csv", [header, *rows])
 
-    def _file(self, index: int) -> str | int:
+    def _row(self, index: int, labels: list[int], probabilities: list[float]) -> list[Any]:
         has_files = hasattr(self._dataset, "file_name")
-        return str(self._dataset.file_name(index)) if has_files else index
-
-    def _cells(self, numbers: list[int], chances: list[float]) -> list[Any]:
-        pairs = zip(numbers, chances, strict=True)
-        return [cell for n, p in pairs for cell in (class_name(n, self._classes), f"{p:.6f}")]
+        row: list[Any] = [str(self._dataset.file_name(index)) if has_files else index]
+        for label, probability in zip(labels, probabilities, strict=True):
+            row += [class_name(label, self._classes), f"{probability:.6f}"]
+        return row

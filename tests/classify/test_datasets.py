@@ -19,7 +19,7 @@ def listed(data):
     return {data.file_name(n): data.classes[data[n][1]] for n in range(len(data))}
 
 
-def test_a_folder_as_people_keep_it(capsys):
+def test_hidden_files_links_and_stray_images_in_a_folder(capsys):
     for name in (
         "b/1.JPEG",
         "b/deep/2.png",
@@ -35,13 +35,14 @@ def test_a_folder_as_people_keep_it(capsys):
     Path("images/b/deep/again").symlink_to("..")
     assert listed(ImageFolder(IMAGES)) == {"a/1.bmp": "a", "b/1.JPEG": "b", "b/deep/2.png": "b"}
     warnings = capsys.readouterr().err
-    assert "empty holds no pictures" in warnings and "loose.png" in warnings and ".heic" in warnings
+    assert "empty holds no images" in warnings and "loose.png" in warnings and ".heic" in warnings
     unlabelled = ImageFolder(IMAGES, slot=INFERENCE)
     assert len(unlabelled) == 4 and unlabelled[0][1] is None
 
 
 def test_train_and_val_are_found_unless_train_is_a_class():
-    make_classes("data/train", "ab"), make_classes("data/valid", "b")
+    make_classes("data/train", "ab")
+    make_classes("data/valid", "b")
     assert ImageFolder(Path("data")).classes == ["a", "b"]
     assert ImageFolder(Path("data"), slot=VALIDATION).classes == ["b"]
     assert (
@@ -49,11 +50,9 @@ def test_train_and_val_are_found_unless_train_is_a_class():
         == validation_folder(Path("data/train"))
         == Path("data/valid")
     )
-    (
-        make_classes("seg/seg_train", "ab"),
-        make_classes("seg/seg_test", "a"),
-        write_frame("seg/x/1.png"),
-    )
+    make_classes("seg/seg_train", "ab")
+    make_classes("seg/seg_test", "a")
+    write_frame("seg/x/1.png")
     assert ImageFolder(Path("seg")).classes == ["a", "b"]
     assert validation_folder(Path("seg")) == Path("seg/seg_test")
     make_classes("vehicles", ["car", "test", "train"])
@@ -64,16 +63,16 @@ def test_train_and_val_are_found_unless_train_is_a_class():
         ImageFolder(Path("vehicles"))
 
 
-def test_a_share_of_each_class_is_held_out():
+def test_a_fraction_of_each_class_is_held_out():
     make_classes("images", "ab", 10)
     kept, held = (
-        listed(ImageFolder(IMAGES, validation_share=0.2, slot=s)) for s in (TRAINING, VALIDATION)
+        listed(ImageFolder(IMAGES, validation_fraction=0.2, slot=s)) for s in (TRAINING, VALIDATION)
     )
     assert sorted(held.values()) == list("aabb") and kept | held == listed(ImageFolder(IMAGES))
     assert len(kept) == 16
 
 
-def test_validation_counts_as_training_does():
+def test_validation_labels_are_numbered_like_the_training_labels():
     data = {
         TRAINING: ImageFolder(make_classes("one", "ac")),
         f"{TRAINING}2": ImageFolder(make_classes("two", "bc")),
@@ -83,13 +82,13 @@ def test_validation_counts_as_training_does():
     assert data[VALIDATION][0][1] == 2 and data[f"{TRAINING}2"].labels.tolist() == [2, 2, 1, 1]
 
 
-def test_imagenet_s_ids_keep_their_indices():
+def test_imagenet_ids_keep_their_indices():
     data = ImageFolder(make_classes("images", ["n01443537", "n15075141"], 1))
     assert len(resolve_classes({TRAINING: data}, {}, False)) == 1000
     assert data.labels.tolist() == [1, 999] and imagenet.display_name("n01443537") == "goldfish"
 
 
-def test_the_list_of_classes_is_imagenet_s(shared):
+def test_the_class_list_matches_imagenet(shared):
     table = (shared / "data/classification/imagenet_samples/classes_1000.tsv").read_text()
     assert tuple(line.split("\t")[1] for line in table.splitlines()) == imagenet.IDS
 
@@ -111,14 +110,14 @@ def test_the_list_of_classes_is_imagenet_s(shared):
         ),
     ],
 )
-def test_classes_that_do_not_fit(slots, known, cause):
+def test_mismatched_classes_are_refused(slots, known, cause):
     data = {slot: ImageFolder(make_classes(slot, names, 1)) for slot, names in slots.items()}
     with pytest.raises(UserError, match=cause):
         resolve_classes(data, known or {}, bool(known))
 
 
 def write_records(path, labels):
-    """Red is 10, green 20 and blue the column, as the format lays them out."""
+    """Write CIFAR records in which red is 10, green is 20 and blue is the column."""
     planes = bytes([10] * 1024 + [20] * 1024 + [*range(32)] * 32)
     Path(path).parent.mkdir(exist_ok=True)
     Path(path).write_bytes(b"".join(bytes(label) + planes for label in labels))
@@ -157,5 +156,5 @@ def test_only_whole_records_are_read(length):
         assert "test_batch.bin is truncated" in str(error) and (length % 3073 or not length)
 
 
-def test_generated_validation_is_not_training():
+def test_synthetic_validation_images_differ_from_training():
     assert Shapes()[0][0] == Shapes()[0][0] != Shapes(slot=VALIDATION)[0][0]

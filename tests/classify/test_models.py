@@ -14,7 +14,7 @@ from runner_classify import models
 from support import result
 
 # As torchvision and the papers count them.
-SIZES = [
+PARAMETER_COUNTS = [
     (models.resnet18, 11_689_512),
     (models.resnet34, 21_797_672),
     (models.resnet50, 25_557_032),
@@ -28,8 +28,8 @@ SIZES = [
 ]
 
 
-@pytest.mark.parametrize(("model", "count"), SIZES)
-def test_sizes(model, count):
+@pytest.mark.parametrize(("model", "count"), PARAMETER_COUNTS)
+def test_parameter_counts(model, count):
     with torch.device("meta"):
         assert sum(map(torch.numel, model().parameters())) == count
 
@@ -42,11 +42,11 @@ def test_sizes(model, count):
         "ResNeXt29 --model_cardinality 2 --model_width 2 --image_size 8",
     ],
 )
-def test_they_pass_the_checks(cli, flags):
+def test_the_models_pass_runner_check(cli, flags):
     assert "for --task classify" in cli("check --model", flags).out
 
 
-def test_pretrained_resnet18_gives_timm_s_logits_and_scores(cli, shared):
+def test_pretrained_resnet18_matches_timm(cli, shared):
     try:
         predictor = runner.load_predictor(model="resnet18", pretrained=True)
     except runner.UserError as error:
@@ -66,7 +66,7 @@ def test_pretrained_resnet18_gives_timm_s_logits_and_scores(cli, shared):
 
 @pytest.fixture
 def fake_timm(monkeypatch):
-    """One model whose head has a name of its own, with published weights of seven classes."""
+    """Mock timm: one model with an unusual head name, and pretrained weights of seven classes."""
 
     def create_model(name, num_classes, img_size):
         return nn.Sequential(nn.Flatten(), nn.Linear(3 * img_size**2, 4), nn.Linear(4, num_classes))
@@ -90,7 +90,7 @@ def fake_timm(monkeypatch):
     return published, described
 
 
-def test_timm_s_weights_come_with_their_preprocessing_and_get_a_new_head(cli, fake_timm):
+def test_timm_weights_bring_their_preprocessing_and_get_a_new_head(cli, fake_timm):
     flags = "--training_dataset Shapes --training_dataset_length 4 --total_epochs 1 -nw 0"
     screen = cli("--model timm --model_name flat --pretrained --optimizer_lr 0", flags)
     assert "start anew: 2.weight, 2.bias" in screen.out
@@ -101,7 +101,7 @@ def test_timm_s_weights_come_with_their_preprocessing_and_get_a_new_head(cli, fa
     assert "hf://timm/flat.a" in cli("inspect work").out
 
 
-def test_what_timm_or_the_hub_lacks(cli, fake_timm, monkeypatch):
+def test_a_missing_model_download_or_library_is_explained(cli, fake_timm, monkeypatch):
     command = "--evaluate --model timm --pretrained --model_name"
     assert "did you mean flat?" in cli.refusal(command, "flta")
     assert "timm has no model hf-hub:" in cli.refusal(command, "hf-hub:someone/else")

@@ -32,7 +32,7 @@ def table(path):
         return list(csv.reader(file))
 
 
-def test_it_learns_and_shows_what_it_confuses(cli):
+def test_a_classifier_learns_and_logs_its_confusion_matrix(cli):
     data = "--training_dataset Shapes --training_dataset_kinds 2 --training_dataset_length 128"
     cli(
         TINY,
@@ -40,8 +40,8 @@ def test_it_learns_and_shows_what_it_confuses(cli):
         "--model_width 8 --total_epochs 8 --optimizer_lr 0.01 -b 16 --scheduler Cyclical",
     )
     assert result()["metrics"]["top1"] > 90
-    pictures = EventAccumulator("work/validation").Reload().Tags()["images"]
-    assert {"confusion", "validation_sample_0/prediction"} <= {*pictures}
+    images = EventAccumulator("work/validation").Reload().Tags()["images"]
+    assert {"confusion", "validation_sample_0/prediction"} <= {*images}
     cli("--evaluate --resume work -nw 0 --tta flip")
     _, disc, cross = table("work/evaluation/validation-report/classes.csv")
     assert (disc[:3], cross[:3]) == (["0", "disc", "60"], ["1", "cross", "60"])
@@ -49,11 +49,13 @@ def test_it_learns_and_shows_what_it_confuses(cli):
     assert mean == pytest.approx(result("work/evaluation")["metrics"]["top1"], abs=0.01)
 
 
-def test_the_checkpoint_names_the_classes_and_formulas_stay_text(cli):
-    make_classes("data/train", ["=1+1", 'né, "x"', "z"]), make_classes("data/val", "z")
+def test_class_names_are_stored_and_escaped_in_the_csv(cli):
+    make_classes("data/train", ["=1+1", 'né, "x"', "z"])
+    make_classes("data/val", "z")
     cli(ONCE, "--training_dataset_root data")
     assert result()["samples"] == 2
-    write_frame("new/@a.png"), write_frame("new/deep/b.jpg", seed=1)
+    write_frame("new/@a.png")
+    write_frame("new/deep/b.jpg", seed=1)
     cli("--inference --resume work --inference_dataset_root new -nw 0 --inference_batch_size 1")
     (folder,) = Path("work/inference").glob("*-classes")
     assert [path.name for path in folder.iterdir()] == ["predictions.csv"]
@@ -68,7 +70,7 @@ def test_the_checkpoint_names_the_classes_and_formulas_stay_text(cli):
 
 
 @pytest.mark.parametrize(("names", "keeps_head"), [("ab", True), ("cd", False), ("abc", False)])
-def test_the_head_starts_anew_for_other_classes(cli, names, keeps_head):
+def test_the_head_is_reinitialised_for_other_classes(cli, names, keeps_head):
     cli(ONCE, "--optimizer_lr 0.1 --save first --training_dataset_root", make_classes("one", "ab"))
     more = f"-nw 0 --total_epochs 1 --training_dataset_root {make_classes('two', names)}"
     cli("--weights first --optimizer_lr 0", more)
@@ -78,7 +80,7 @@ def test_the_head_starts_anew_for_other_classes(cli, names, keeps_head):
     assert runner.load_model("work").fc.out_features == len(names)
 
 
-def test_damaged_pictures_are_named_and_cost_no_finished_step(cli):
+def test_a_damaged_image_is_named_and_no_finished_step_is_lost(cli):
     broken = make_classes("images", "ab", 10) / "b/2.png"
     broken.write_bytes(broken.read_bytes()[:200])
     data = "--training_dataset_root images"
@@ -99,16 +101,16 @@ def test_damaged_pictures_are_named_and_cost_no_finished_step(cli):
     assert f"Going on from step {steps}" in cli("--resume work").out
 
 
-def test_a_run_says_when_it_validates_on_what_it_trains_on(cli):
+def test_validating_on_training_images_is_reported(cli):
     make_classes("images", "ab", 5)
     data = "--training_dataset_root images --validation_dataset_root images"
     assert "flatters" in cli(ONCE, data).out
-    assert "flatters" not in cli(ONCE, data, "--training_dataset_validation_share 0.2").out
+    assert "flatters" not in cli(ONCE, data, "--training_dataset_validation_fraction 0.2").out
     assert result()["samples"] == 2
     assert "flatters" in cli("--evaluate --weights work -nw 0 --validation_dataset_root images").err
 
 
-def test_a_model_and_a_dataset_of_one_s_own(cli):
+def test_a_custom_model_and_dataset(cli):
     write_plugin("""
         import numpy as np
         from torch import nn
@@ -121,8 +123,8 @@ def test_a_model_and_a_dataset_of_one_s_own(cli):
                 super().__init__()
                 self.layer = nn.Linear(3 * image_size**2, len(classes) + extra)
 
-            def forward(self, pictures):
-                return self.layer(pictures.flatten(1))
+            def forward(self, images):
+                return self.layer(images.flatten(1))
 
         class Shapes:
             classes = ["dark", "bright"]
@@ -140,12 +142,13 @@ def test_a_model_and_a_dataset_of_one_s_own(cli):
 
 
 @pytest.mark.parametrize("step", [3, 6, 7])
-def test_growing_pictures_resume_exactly_in_half_precision(cli, signal_at, step):
-    make_classes("small", "abc", 4), make_classes("large", "ac", 6)
+def test_progressive_resizing_resumes_exactly_in_half_precision(cli, signal_at, step):
+    make_classes("small", "abc", 4)
+    make_classes("large", "ac", 6)
     Path("grow.yaml").write_text("""
         scheduler: {class: Cyclical, cycle_epochs: 1.5}
         optimizer: {class: SGD, lr: 0.1, momentum: 0.9}
-        training_dataset_validation_share: 0.01
+        training_dataset_validation_fraction: 0.01
         stages:
           - {epochs: 2, image_size: 8, batch_size: 3, training_dataset_root: small}
           - {epochs: 2, image_size: 16, batch_size: 5, training_dataset_root: large}
@@ -160,7 +163,7 @@ def test_growing_pictures_resume_exactly_in_half_precision(cli, signal_at, step)
     assert rates[0] == rates[1] and len(rates[0]) == 10 and rates[0][8] == pytest.approx(0.01)
 
 
-def test_a_longer_last_stage_keeps_the_place_in_the_cycle(cli):
+def test_extending_the_last_stage_keeps_the_position_in_the_cycle(cli):
     def train(last, flags):
         stages = [{"epochs": 2, "batch_size": 2}, {"epochs": last, "batch_size": 4}]
         Path("a.json").write_text(json.dumps({"stages": stages}))
@@ -168,7 +171,9 @@ def test_a_longer_last_stage_keeps_the_place_in_the_cycle(cli):
         cycles = "--scheduler Cyclical --scheduler_cycle_epochs 4"
         cli("--config a.json --image_size 8", TINY, data, cycles, flags)
 
-    train(3, "--save whole"), train(1, "--save work"), train(3, "--resume work")
+    train(3, "--save whole")
+    train(1, "--save work")
+    train(3, "--resume work")
     rates = [[row["lr"] for row in logged(folder)] for folder in ("whole", "work")]
     assert len(rates[0]) == 14 and rates[1] == pytest.approx(rates[0])
 
@@ -201,18 +206,19 @@ def test_plots_profile_and_export(cli):
     assert Path("work/curves.png").exists() and Path("work/profile/trace.json").exists()
     cli("export a.safetensors --weights work")
     cli("export a.onnx --weights a.safetensors")
-    session, pictures = (
+    session, images = (
         onnxruntime.InferenceSession("a.onnx"),
         torch.randint(256, (3, 3, 8, 8)).float(),
     )
-    (logits,) = session.run(None, {"input": pictures.numpy()})
-    assert np.allclose(logits, runner.load_predictor(weights="work")(pictures.byte()), atol=1e-4)
+    (logits,) = session.run(None, {"input": images.numpy()})
+    assert np.allclose(logits, runner.load_predictor(weights="work")(images.byte()), atol=1e-4)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == Shapes().classes
 
 
 @pytest.mark.parametrize("recipe", ["cifar10", "finetune", "imagenet"])
 def test_each_stage_of_a_recipe_takes_a_step(cli, recipe):
-    make_classes("data/train", "ab", 1), make_classes("data/val", "a", 1)
+    make_classes("data/train", "ab", 1)
+    make_classes("data/val", "a", 1)
     small = "--model CifarResNet --model_depth 8 --model_width 2 --pretrained false --image_size 8"
     length = "--total_steps 1" if recipe == "cifar10" else "--stage_steps 1"
     data = "--training_dataset ImageFolder --training_dataset_root data -nw 0 --save work"

@@ -14,28 +14,30 @@ from runner_classify.task import ClassifyTask
 from runner_classify.transforms import Transforms
 from runner_classify.viz import draw_confusion_matrix
 
-PLAIN = Transforms(16, 1.0, "nearest", "centre", 0.08, flip=False, lighting=0.0)
+NO_AUGMENTATION = Transforms(16, 1.0, "nearest", "centre", 0.08, flip=False, lighting=0.0)
 
 
-def graded(width, height):
-    """Red is the column and green the row."""
+def gradient_image(width, height):
+    """Make an image whose red value is the column, and whose green value is the row."""
     rows, columns = np.indices((height, width))
     return Image.fromarray(np.stack([columns, rows, 0 * rows + 128], -1).astype(np.uint8))
 
 
-def draws(views, picture, count=200):
+def augment(transforms, image, count=200):
     torch.manual_seed(0)
-    return torch.stack([views.for_training(picture) for _ in range(count)])
+    return torch.stack([transforms.for_training(image) for _ in range(count)])
 
 
 def test_the_centre_crop():
-    view = replace(PLAIN, centre_share=0.5).for_evaluation(graded(64, 32))
-    assert view[:2, 0, 0].tolist() == [24, 8] and view[:2, -1, -1].tolist() == [39, 23]
+    crop = replace(NO_AUGMENTATION, crop_pct=0.5).for_evaluation(gradient_image(64, 32))
+    assert crop[:2, 0, 0].tolist() == [24, 8] and crop[:2, -1, -1].tolist() == [39, 23]
 
 
 @given(st.integers(1, 3000), st.integers(1, 40), st.sampled_from(["resized", "padded"]))
-def test_any_shape_becomes_the_square(width, height, crop):
-    assert replace(PLAIN, crop=crop).for_training(Image.new("RGB", (width, height))).shape == (
+def test_any_image_shape_gives_a_square(width, height, crop):
+    assert replace(NO_AUGMENTATION, crop=crop).for_training(
+        Image.new("RGB", (width, height))
+    ).shape == (
         3,
         16,
         16,
@@ -43,36 +45,42 @@ def test_any_shape_becomes_the_square(width, height, crop):
 
 
 def test_padded_crops_shift_by_up_to_an_eighth_and_half_are_mirrored():
-    shifted = draws(replace(PLAIN, crop="padded"), graded(16, 16))
+    shifted = augment(replace(NO_AUGMENTATION, crop="padded"), gradient_image(16, 16))
     assert {*shifted[:, 0, 8, 8].tolist()} == {6, 7, 8, 9, 10}
-    mirrored = draws(replace(PLAIN, flip=True), graded(16, 16))[:, 0, 0, 0] == 15
+    mirrored = (
+        augment(replace(NO_AUGMENTATION, flip=True), gradient_image(16, 16))[:, 0, 0, 0] == 15
+    )
     assert 0.4 < mirrored.float().mean() < 0.6
 
 
-def test_resized_crops_cover_from_the_least_area_up():
-    views = draws(replace(PLAIN, size=100, crop="resized", least_area=0.25), graded(200, 200))
+def test_resized_crops_cover_at_least_min_area():
+    crops = augment(
+        replace(NO_AUGMENTATION, size=100, crop="resized", min_area=0.25), gradient_image(200, 200)
+    )
     wide, high = (
-        (views[:, axis].amax((1, 2)) - views[:, axis].amin((1, 2)) + 2) / 200 for axis in (0, 1)
+        (crops[:, axis].amax((1, 2)) - crops[:, axis].amin((1, 2)) + 2) / 200 for axis in (0, 1)
     )
     assert 0.24 < (wide * high).min() < 0.3 and (wide * high).max() > 0.85
     assert 0.73 < (wide / high).min() < 0.8 and 1.25 < (wide / high).max() < 1.37
 
 
-def test_lighting_tints_the_whole_picture_along_the_main_axis_of_colour():
-    views = draws(replace(PLAIN, lighting=0.1), Image.new("RGB", (16, 16), (128, 128, 128)))
-    assert (views == views[..., :1, :1]).all()
-    assert views[:, 1, 0, 0].std() == pytest.approx(255 * 0.1 * 0.2175 * 0.58, rel=0.15)
+def test_lighting_tints_the_whole_image_along_the_principal_component():
+    crops = augment(
+        replace(NO_AUGMENTATION, lighting=0.1), Image.new("RGB", (16, 16), (128, 128, 128))
+    )
+    assert (crops == crops[..., :1, :1]).all()
+    assert crops[:, 1, 0, 0].std() == pytest.approx(255 * 0.1 * 0.2175 * 0.58, rel=0.15)
 
 
 @pytest.mark.parametrize(("tta", "count"), [("flip", 2), ("shifts", 10)])
-def test_views_are_averaged_as_probabilities(tta, count):
+def test_tta_averages_probabilities(tta, count):
     class Corner(nn.Module):
-        def forward(self, pictures):
-            seen.append(pictures)
-            return pictures[:, :2, 0, 0] * 50
+        def forward(self, images):
+            seen.append(images)
+            return images[:, :2, 0, 0] * 50
 
-    seen, task = [], ClassifyTask(16, centre_share=1, mean=(0, 0, 0), std=(1, 1, 1), tta=tta)
-    inputs = task.prepare(graded(16, 16), "inference").inputs[None]
+    seen, task = [], ClassifyTask(16, crop_pct=1, mean=(0, 0, 0), std=(1, 1, 1), tta=tta)
+    inputs = task.prepare(gradient_image(16, 16), "inference").inputs[None]
     found = task.forward(Corner().eval(), inputs).exp()
     assert len(torch.cat(seen).unique(dim=0)) == count
     assert torch.allclose(found, (torch.cat(seen)[:, :2, 0, 0] * 50).softmax(1).mean(0))
@@ -80,19 +88,17 @@ def test_views_are_averaged_as_probabilities(tta, count):
     assert len(seen) == count + 1
 
 
-def test_items_of_a_dataset_of_one_s_own():
-    task, pixels = ClassifyTask(16), np.asarray(graded(20, 30))
-    expected = task.prepare((graded(20, 30), 1), "validation")
-    for picture in (pixels, torch.tensor(pixels).permute(2, 0, 1)):
-        assert torch.equal(
-            task.prepare((picture, np.int32(1)), "validation").inputs, expected.inputs
-        )
+def test_arrays_and_tensors_are_accepted_as_images():
+    task, pixels = ClassifyTask(16), np.asarray(gradient_image(20, 30))
+    expected = task.prepare((gradient_image(20, 30), 1), "validation")
+    for image in (pixels, torch.tensor(pixels).permute(2, 0, 1)):
+        assert torch.equal(task.prepare((image, np.int32(1)), "validation").inputs, expected.inputs)
     for item, cause in (((pixels / 255, 1), "not this float64"), ((pixels, "cat"), "not 'cat'")):
         with pytest.raises(UserError, match=cause):
             task.prepare(item, "validation")
 
 
-def test_the_metrics_over_two_processes():
+def test_metrics_merge_across_processes():
     logits = torch.arange(6.0).repeat(4, 1)
     logits[3] = torch.nan
     target = torch.tensor([5, 1, 0, 0])
@@ -107,6 +113,6 @@ def test_the_metrics_over_two_processes():
 
 
 def test_the_confusion_matrix_has_true_classes_in_rows():
-    picture = draw_confusion_matrix({(0, 1): 3, (1, 1): 1, (1, 0): 1}, ["a", "b"])
-    assert picture[-57::30, -57::30, 0].tolist() == [[255, 8], [131, 131]]
+    image = draw_confusion_matrix({(0, 1): 3, (1, 1): 1, (1, 0): 1}, ["a", "b"])
+    assert image[-57::30, -57::30, 0].tolist() == [[255, 8], [131, 131]]
     assert max(draw_confusion_matrix({(n, n): 1 for n in range(1000)}, None).shape) < 1100

@@ -1,3 +1,5 @@
+"""Classification datasets, and the validation set that goes with each by default."""
+
 from runner import Choice
 from runner_classify.datasets.cifar import CIFAR10, CIFAR100
 from runner_classify.datasets.folder import ImageFolder, validation_folder
@@ -17,20 +19,21 @@ __all__ = [
 
 
 def default_validation_set(training: Choice) -> Choice | None:
-    """The data that goes with a training set for validation.
+    """Return the validation set that goes with a training set, or None if it has none.
 
-    A plugin's dataset may have one of these names, so the flags have to fit too.
+    A user's dataset may have the same name as one of ours, so its parameters are checked too.
     """
-    name, given = training.name.removeprefix("runner_classify."), training.parameters
-    if name == "ImageFolder" and given.get("validation_share"):
+    name, parameters = training.name.removeprefix("runner_classify."), training.parameters
+    fraction = parameters.get("validation_fraction", parameters.get("validation_share"))
+    if name == "ImageFolder" and fraction:
         return training
-    if name == "ImageFolder" and "validation_share" in given and given["root"]:
-        folder = validation_folder(given["root"])
+    if name == "ImageFolder" and fraction is not None and parameters["root"]:
+        folder = validation_folder(parameters["root"])
         return Choice(training.name, {"root": folder}) if folder else None
-    if name in ("CIFAR10", "CIFAR100") and given.get("split", "test") != "test":
-        return Choice(training.name, {**given, "split": "test"})
-    if name == "Shapes" and "kinds" in given:
-        return Choice(training.name, {"kinds": given["kinds"]})
+    if name in ("CIFAR10", "CIFAR100") and parameters.get("split", "test") != "test":
+        return Choice(training.name, {**parameters, "split": "test"})
+    if name == "Shapes" and "kinds" in parameters:
+        return Choice(training.name, {"kinds": parameters["kinds"]})
     return None
 
 

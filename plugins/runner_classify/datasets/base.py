@@ -1,3 +1,5 @@
+"""The base class of the classification datasets."""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +10,11 @@ TRAINING, INFERENCE = "training_dataset", "inference_dataset"
 
 
 class ClassificationDataset(Dataset[tuple[Any, int | None]]):
-    """Pictures with classes. A dataset itself only lists those, and reads a picture.
+    """Images with class labels. A subclass lists the labels and implements `load_image`.
 
     Args:
-        classes: Their names. Without any, the pictures have no labels.
-        labels: For each picture, the place of its class.
+        classes: The class names. If empty, the images are unlabelled.
+        labels: Each image's index into `classes`.
     """
 
     def __init__(self, classes: Sequence[str], labels: Sequence[int] | np.ndarray) -> None:
@@ -23,13 +25,14 @@ class ClassificationDataset(Dataset[tuple[Any, int | None]]):
 
     def __getitem__(self, index: int) -> tuple[Any, int | None]:
         label = int(self.labels[index])
-        return self.picture(index), label if self.classes else None
+        return self.load_image(index), label if self.classes else None
 
-    def picture(self, index: int) -> Any:
+    def load_image(self, index: int) -> Any:
+        """Return one image, as a Pillow image or a uint8 array."""
         raise NotImplementedError
 
     def renumber(self, classes: Sequence[str]) -> None:
-        """Count as the run does, whose classes may be more, or in another order."""
-        places = {name: place for place, name in enumerate(classes)}
-        self.labels = np.array([places[name] for name in self.classes])[self.labels]
+        """Map the labels to the run's `classes`, which may be more or in another order."""
+        index_of = {name: index for index, name in enumerate(classes)}
+        self.labels = np.array([index_of[name] for name in self.classes])[self.labels]
         self.classes = list(classes)

@@ -1,4 +1,4 @@
-"""A folder for each class."""
+"""ImageFolder: a dataset with one folder of images for each class."""
 
 import hashlib
 import os
@@ -19,125 +19,137 @@ from runner import (
     list_images,
     notice,
     read_image,
+    renamed,
     warn,
 )
 from runner_classify.datasets.base import INFERENCE, TRAINING, ClassificationDataset
 
-_TRAINING_PARTS = (r"(.*[_-])?train(ing)?\d*",)
-#: The first that is there wins.
-_VALIDATION_PARTS = (r"(.*[_-])?(val|valid|validation|eval)\d*", r"(.*[_-])?test(ing)?\d*")
-#: What macOS and Synology leave among the folders.
-_LITTER = ("__MACOSX", "@eaDir")
+_TRAINING_PATTERNS = (r"(.*[_-])?train(ing)?\d*",)
+#: In order of preference.
+_VALIDATION_PATTERNS = (r"(.*[_-])?(val|valid|validation|eval)\d*", r"(.*[_-])?test(ing)?\d*")
+#: Folders that macOS and Synology add.
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 
 
+@renamed(validation_share="validation_fraction")
 class ImageFolder(ClassificationDataset):
-    """A folder for each class, with its pictures at any depth. For inference, any pictures.
+    """One folder for each class, with images at any depth. For inference, any folder of images.
 
     Args:
-        root: The folder of the classes' folders, or the one that holds train/ and val/.
-        validation_share: This share of each class is kept out of training, and is all that
-            validation takes.
+        root: The folder that holds the class folders, or the one that holds train/ and val/.
+        validation_fraction: Hold this fraction of each class out of training, and validate on it.
     """
 
     def __init__(
         self,
         root: Path | None = None,
-        validation_share: ValidationFraction = 0.0,
+        validation_fraction: ValidationFraction = 0.0,
         slot: str = TRAINING,
     ) -> None:
         if root is None:
-            raise MissingData("name the folder of pictures", parameter="root")
+            raise MissingData("name the folder of images", parameter="root")
         root = Path(root)
         if not root.exists():
             raise MissingData(f"{root} does not exist", parameter="root")
         if slot == INFERENCE:
-            if validation_share:
-                raise UserError("inference takes all pictures", parameter="validation_share")
+            if validation_fraction:
+                raise UserError("inference uses all images", parameter="validation_fraction")
             self._root = root if root.is_dir() else root.parent
             by_class = {"": list_images(root) if root.is_dir() else [root.name]}
             if not by_class[""]:
-                raise UserError(f"{root} holds no pictures", parameter="root")
+                raise UserError(f"{root} holds no images", parameter="root")
         else:
-            self._root = _part(root, slot == TRAINING or bool(validation_share))
-            by_class = _by_class(self._root)
-            # A hash, since checkpoints keep this and are handed on.
+            self._root = _split_folder(root, slot == TRAINING or bool(validation_fraction))
+            by_class = _files_by_class(self._root)
+            # The path is hashed, since checkpoints store this and get shared.
             label = f"folder {hashlib.sha256(os.fsencode(self._root.resolve())).hexdigest()[:12]}"
-            if validation_share:
+            if validation_fraction:
                 by_class = {
-                    name: hash_split(files, validation_share, slot == TRAINING)
+                    name: hash_split(files, validation_fraction, slot == TRAINING)
                     for name, files in by_class.items()
                 }
                 label += "/kept" if slot == TRAINING else "/held out"
             self.covers = (label,)
         # One array, since each worker would end up with its own copy of a million strings.
-        self._files = np.array([os.fsencode(file) for each in by_class.values() for file in each])
-        labels = np.repeat(np.arange(len(by_class)), [*map(len, by_class.values())])
-        super().__init__([] if slot == INFERENCE else [*by_class], labels)
+        self._files = np.array([os.fsencode(file) for files in by_class.values() for file in files])
+        labels = np.repeat(np.arange(len(by_class)), [len(files) for files in by_class.values()])
+        super().__init__([] if slot == INFERENCE else list(by_class), labels)
 
-    def picture(self, index: int) -> Image.Image:
+    def load_image(self, index: int) -> Image.Image:
         return read_image(self._root / self.file_name(index))
 
     def file_name(self, index: int) -> str:
-        """From the root."""
+        """Return an image's path relative to the root."""
         return os.fsdecode(self._files[index])
 
 
 def validation_folder(root: Path) -> Path | None:
-    """The one that goes with a training root: inside it, or beside a root called train."""
-    folder = root.parent if re.fullmatch(_TRAINING_PARTS[0], root.name, re.IGNORECASE) else root
-    return _child(folder, _VALIDATION_PARTS) if _child(folder, _TRAINING_PARTS) else None
+    """Find the validation folder inside a training root, or beside it if it is called train."""
+    folder = root.parent if re.fullmatch(_TRAINING_PATTERNS[0], root.name, re.IGNORECASE) else root
+    if not _find_split(folder, _TRAINING_PATTERNS):
+        return None
+    return _find_split(folder, _VALIDATION_PATTERNS)
 
 
-def _child(folder: Path, forms: tuple[str, ...]) -> Path | None:
+def _find_split(folder: Path, patterns: tuple[str, ...]) -> Path | None:
+    """Return the first subfolder that matches a pattern and holds folders itself."""
     names = list_folder(folder)
-    found = (folder / n for form in forms for n in names if re.fullmatch(form, n, re.IGNORECASE))
-    # "train" is also a class, beside "car" and "boat". Then it holds pictures, and no folders.
-    return next(
-        (f for f in found if any((f / name).is_dir() for name in list_folder(f)[:100])), None
-    )
+    for pattern in patterns:
+        for split in (folder / n for n in names if re.fullmatch(pattern, n, re.IGNORECASE)):
+            # "train" can be a class, beside "car" and "boat". Then it holds only images.
+            if any((split / name).is_dir() for name in list_folder(split)[:100]):
+                return split
+    return None
 
 
-def _part(root: Path, trains: bool) -> Path:
+def _split_folder(root: Path, for_training: bool) -> Path:
+    """Return the train/ or val/ folder inside `root`, or `root` itself if it has neither."""
     if not root.is_dir():
         raise UserError(f"{root} is a file, not a folder", parameter="root")
-    training, validation = _child(root, _TRAINING_PARTS), _child(root, _VALIDATION_PARTS)
+    training = _find_split(root, _TRAINING_PATTERNS)
+    validation = _find_split(root, _VALIDATION_PATTERNS)
     if not (training or validation):
         return root
     if not (training and validation):
-        _refuse_classes_beside(training or validation or root)
-    part = training if trains else validation
-    if part is None:
-        wanted = "train" if trains else "val"
+        _check_no_classes_beside(training or validation or root)
+    split = training if for_training else validation
+    if split is None:
+        wanted = "train" if for_training else "val"
         raise UserError(f"{root} has no {wanted}/ with classes; name the folder itself", "root")
-    notice(f"Found the data in {part}")
-    return part
+    notice(f"Found the data in {split}")
+    return split
 
 
-def _refuse_classes_beside(part: Path) -> None:
-    known = "|".join((*_TRAINING_PARTS, *_VALIDATION_PARTS, *_LITTER))
-    for other in (part.parent / name for name in list_folder(part.parent)):
+def _check_no_classes_beside(split: Path) -> None:
+    """Refuse a single train/ or val/ beside other folders of images, since it may be a class."""
+    known = "|".join((*_TRAINING_PATTERNS, *_VALIDATION_PATTERNS, *_SYSTEM_FOLDERS))
+    for other in (split.parent / name for name in list_folder(split.parent)):
         if other.is_dir() and not re.fullmatch(known, other.name, re.I) and list_images(other):
             raise UserError(
-                f"{part.name} may be a class beside {other.name}, or hold the classes; name {part} "
-                "itself, or rename the class",
+                f"{split.name} may be a class beside {other.name}, or hold the classes; name "
+                f"{split} itself, or rename the class",
                 parameter="root",
             )
 
 
-def _by_class(root: Path) -> dict[str, list[str]]:
-    """In the order of their names' letters, as torchvision numbers them."""
-    names = [name for name in sorted(list_folder(root)) if name not in _LITTER]
+def _files_by_class(root: Path) -> dict[str, list[str]]:
+    """List each class's images. The classes are sorted by name, as torchvision numbers them."""
+    names = [name for name in sorted(list_folder(root)) if name not in _SYSTEM_FOLDERS]
     by_class: dict[str, list[str]] = {}
-    for name in (name for name in names if (root / name).is_dir()):
+    for name in names:
+        if not (root / name).is_dir():
+            continue
         if files := [f"{name}/{file}" for file in list_images(root / name)]:
             # macOS stores accents apart from their letters.
             by_class.setdefault(unicodedata.normalize("NFC", name), []).extend(files)
         else:
-            warn(f"{root / name} holds no pictures, so it is no class")
-    loose = [name for name in names if is_image_file(name) and (root / name).is_file()]
+            warn(f"{root / name} holds no images, so it is not a class")
+    unlabelled = [name for name in names if is_image_file(name) and (root / name).is_file()]
     if not by_class:
-        advice = "; for pictures without classes, use --inference" * bool(loose)
-        raise UserError(f"{root} has no folder of pictures for each class{advice}", "root")
-    if loose:
-        warn(f"pictures outside of a class's folder are left out, such as {root / loose[0]}")
+        message = f"{root} does not have a folder of images for each class"
+        if unlabelled:
+            message += "; for images without classes, use --inference"
+        raise UserError(message, parameter="root")
+    if unlabelled:
+        warn(f"images outside the class folders are skipped, such as {root / unlabelled[0]}")
     return by_class

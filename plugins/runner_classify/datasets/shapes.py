@@ -1,3 +1,5 @@
+"""Shapes: a synthetic classification dataset."""
+
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
@@ -13,11 +15,11 @@ _SIDE = 64
 
 
 class Shapes(ClassificationDataset):
-    """A bright shape on dark noise, made from no files. Validation has pictures of its own.
+    """Synthetic images of one bright shape on dark noise. Validation gets different images.
 
     Args:
-        length: How many pictures. By default 600 for training, and otherwise 120.
-        kinds: How many classes.
+        length: The number of images. By default 600 for training, and 120 otherwise.
+        kinds: The number of classes.
     """
 
     task_defaults: ClassVar[Mapping[str, Any]] = CIFAR_DEFAULTS
@@ -28,31 +30,30 @@ class Shapes(ClassificationDataset):
         kinds: Annotated[int, between(2, len(_KINDS))] = len(_KINDS),
         slot: str = TRAINING,
     ) -> None:
-        self._kinds, self._trains = kinds, slot == TRAINING
-        super().__init__(
-            _KINDS[:kinds], np.arange(length or (600 if self._trains else 120)) % kinds
-        )
+        self._kinds, self._is_training = kinds, slot == TRAINING
+        length = length or (600 if self._is_training else 120)
+        super().__init__(_KINDS[:kinds], np.arange(length) % kinds)
 
-    def picture(self, index: int) -> Image.Image:
-        index = range(len(self))[index]
-        generator = np.random.default_rng([self._trains, index])
-        picture = Image.fromarray(generator.integers(100, size=(_SIDE, _SIDE, 3), dtype=np.uint8))
-        pen, colour = ImageDraw.Draw(picture), tuple(generator.integers(140, 256, 3).tolist())
-        reach, (x, y) = int(generator.integers(14, 22)), generator.integers(24, 40, 2).tolist()
-        left, top, right, bottom = box = (x - reach, y - reach, x + reach, y + reach)
+    def load_image(self, index: int) -> Image.Image:
+        index = range(len(self))[index]  # raises IndexError, and resolves negative indices
+        generator = np.random.default_rng([self._is_training, index])
+        image = Image.fromarray(generator.integers(100, size=(_SIDE, _SIDE, 3), dtype=np.uint8))
+        draw, colour = ImageDraw.Draw(image), tuple(generator.integers(140, 256, 3).tolist())
+        radius, (x, y) = int(generator.integers(14, 22)), generator.integers(24, 40, 2).tolist()
+        left, top, right, bottom = box = (x - radius, y - radius, x + radius, y + radius)
         match _KINDS[index % self._kinds]:
             case "disc":
-                pen.ellipse(box, colour)
+                draw.ellipse(box, colour)
             case "cross":
-                pen.line((left, y, right, y), colour, 6)
-                pen.line((x, top, x, bottom), colour, 6)
+                draw.line((left, y, right, y), colour, 6)
+                draw.line((x, top, x, bottom), colour, 6)
             case "triangle":
-                pen.polygon((x, top, left, bottom, right, bottom), colour)
+                draw.polygon((x, top, left, bottom, right, bottom), colour)
             case "ring":
-                pen.ellipse(box, outline=colour, width=5)
+                draw.ellipse(box, outline=colour, width=5)
             case "square":
-                pen.rectangle(box, colour)
+                draw.rectangle(box, colour)
             case "stripes":
                 for row in range(top, bottom, 10):
-                    pen.line((left, row, right, row), colour, 4)
-        return picture
+                    draw.line((left, row, right, row), colour, 4)
+        return image

@@ -1,4 +1,4 @@
-"""Networks for pictures of about 32×32, which start at full size."""
+"""ResNets for images of about 32×32. Their stem does not downsample."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -17,10 +17,9 @@ from runner_classify.models.blocks import (
 )
 
 
-def _depth_rule(rest: int) -> Rule:
-    return Rule(
-        f"6n + {rest}, such as {18 + rest}, up to 1202", lambda n: 6 < n <= 1202 and n % 6 == rest
-    )
+def _depth_rule(remainder: int) -> Rule:
+    description = f"6n + {remainder}, such as {18 + remainder}, up to 1202"
+    return Rule(description, lambda depth: 6 < depth <= 1202 and depth % 6 == remainder)
 
 
 class _CifarModel(BaseResNet):
@@ -28,10 +27,10 @@ class _CifarModel(BaseResNet):
 
 
 class CifarResNet(_CifarModel):
-    """The narrow ResNet of He et al. (CVPR 2016), with 1×1 shortcuts where the size halves.
+    """The CIFAR ResNet of He et al. (CVPR 2016), with 1×1 shortcuts where it downsamples.
 
     Args:
-        depth: How many layers.
+        depth: The number of layers.
         width: The channels of the first of three stages.
     """
 
@@ -45,10 +44,10 @@ class CifarResNet(_CifarModel):
 
 
 class ResNeXt29(_CifarModel):
-    """Three stages of three grouped bottlenecks (Xie et al., CVPR 2017).
+    """ResNeXt-29: three stages of three grouped bottleneck blocks (Xie et al., CVPR 2017).
 
     Args:
-        cardinality: How many groups.
+        cardinality: The number of groups.
         width: The channels of a group in the first stage.
     """
 
@@ -63,12 +62,12 @@ class ResNeXt29(_CifarModel):
 
 
 class WideResNet(_CifarModel):
-    """Few and wide blocks, each normalised first (Zagoruyko and Komodakis, BMVC 2016).
+    """Wide ResNet: a few wide pre-activation blocks (Zagoruyko and Komodakis, BMVC 2016).
 
     Args:
-        depth: How many layers.
-        width: How many times as many channels as CifarResNet.
-        dropout: The share that is dropped inside each block.
+        depth: The number of layers.
+        width: The widening factor, relative to CifarResNet.
+        dropout: The dropout rate inside each block.
     """
 
     def __init__(
@@ -84,23 +83,24 @@ class WideResNet(_CifarModel):
         )
         self.bn1 = nn.BatchNorm2d(self.fc.in_features)  # at the end, not after the stem
 
-    def forward(self, pictures: Tensor) -> Tensor:
-        return self.fc(self.bn1(self.forward_stages(self.conv1(pictures))).relu_().mean((2, 3)))
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.forward_stages(self.conv1(images))
+        return self.fc(self.bn1(features).relu_().mean((2, 3)))
 
 
 class _PreActBlock(nn.Module):
-    def __init__(self, inputs: int, layers: Sequence[ConvSpec], dropout: float) -> None:
+    def __init__(self, in_channels: int, layers: Sequence[ConvSpec], dropout: float) -> None:
         super().__init__()
         first, second = layers
-        self.bn1, self.conv1 = nn.BatchNorm2d(inputs), conv(inputs, first)
+        self.bn1, self.conv1 = nn.BatchNorm2d(in_channels), conv(in_channels, first)
         self.bn2, self.conv2 = nn.BatchNorm2d(first.channels), conv(first.channels, second)
         self.dropout = nn.Dropout(dropout)
-        changes = (first.stride, second.channels) != (1, inputs)
+        changes_shape = (first.stride, second.channels) != (1, in_channels)
         self.downsample = (
-            conv(inputs, ConvSpec(second.channels, 1, first.stride)) if changes else None
+            conv(in_channels, ConvSpec(second.channels, 1, first.stride)) if changes_shape else None
         )
 
     def forward(self, features: Tensor) -> Tensor:
-        active = self.bn1(features).relu_()
-        branch = self.conv2(self.dropout(self.bn2(self.conv1(active)).relu_()))
-        return branch + (self.downsample(active) if self.downsample else features)
+        activated = self.bn1(features).relu_()
+        branch = self.conv2(self.dropout(self.bn2(self.conv1(activated)).relu_()))
+        return branch + (self.downsample(activated) if self.downsample else features)

@@ -1,4 +1,4 @@
-"""The models of timm (Wightman), which is not a dependency."""
+"""`--model timm`: an adapter for the models of timm (Wightman), an optional library."""
 
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -13,74 +13,82 @@ from runner_classify import imagenet
 
 
 def timm(name: str, num_classes: int = 1000, image_size: int = 224) -> nn.Module:
-    """Any model of the library timm, if that is installed.
+    """Any model of the timm library, which must be installed.
 
     Args:
-        name: Such as convnext_tiny or, for other weights than its usual, resnet50.tv_in1k.
+        name: timm's model name, such as convnext_tiny. A tag picks the weights: resnet50.tv_in1k.
     """
-    published = _description(name)
-    sized = {"img_size": image_size} if published and published.fixed_input_size else {}
-    model: nn.Module = _library().create_model(name, num_classes=num_classes, **sized)
+    cfg = _pretrained_cfg(name)
+    size_kwargs = {"img_size": image_size} if cfg and cfg.fixed_input_size else {}
+    model: nn.Module = _import_timm().create_model(name, num_classes=num_classes, **size_kwargs)
     shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
-    vars(model)["translate_weights"] = partial(_adapted_by_timm, name, sized, shapes)
+    vars(model)["translate_weights"] = partial(_adapt_weights, name, size_kwargs, shapes)
     return model
 
 
-def _adapted_by_timm(
-    name: str, sized: Mapping[str, int], shapes: Mapping[str, Size], weights: Mapping[str, Tensor]
+def _adapt_weights(
+    name: str,
+    size_kwargs: Mapping[str, int],
+    shapes: Mapping[str, Size],
+    weights: Mapping[str, Tensor],
 ) -> Mapping[str, Tensor]:
     """Pass weights that do not fit through the model's `pretrained_filter_fn`.
 
     That renames tensors and resizes a ViT's position embedding. timm applies it only while it
     builds a model, so a second one is built.
     """
-    published = _description(name)
-    head = getattr(published, "classifier", None) or ()
+    cfg = _pretrained_cfg(name)
+    head = getattr(cfg, "classifier", None) or ()
     head = (head,) if isinstance(head, str) else tuple(head)
-    body = [key for key in weights if key.rpartition(".")[0] not in head]
-    if not head or all(shapes.get(key) == weights[key].shape for key in body):
+    backbone = [key for key in weights if key.rpartition(".")[0] not in head]
+    if not head or all(shapes.get(key) == weights[key].shape for key in backbone):
         return weights
-    last = weights.get(f"{head[0]}.weight")
-    classes = published.num_classes if last is None else len(last)
-    source = {"state_dict": dict(weights), "num_classes": classes}
+    head_weight = weights.get(f"{head[0]}.weight")
+    classes = cfg.num_classes if head_weight is None else len(head_weight)
+    overlay = {"state_dict": dict(weights), "num_classes": classes}
     try:
         with torch.random.fork_rng(devices=[]):
-            loaded = _library().create_model(
-                name, pretrained=True, pretrained_cfg_overlay=source, num_classes=classes, **sized
+            loaded = _import_timm().create_model(
+                name,
+                pretrained=True,
+                pretrained_cfg_overlay=overlay,
+                num_classes=classes,
+                **size_kwargs,
             )
     except (RuntimeError, KeyError, ValueError, AssertionError):
-        return weights  # the caller says how they differ
+        return weights  # the caller reports the mismatch
     return dict(loaded.state_dict())
 
 
 def _pretrained(flags: Mapping[str, Any]) -> dict[str, Pretrained]:
+    """Describe timm's weights for the chosen model, with their preprocessing."""
     if "name" not in flags:
         raise UserError("it is required by --model timm", parameter="name")
-    published = _description(flags["name"])
-    if not (published and published.hf_hub_id):
+    cfg = _pretrained_cfg(flags["name"])
+    if not (cfg and cfg.hf_hub_id):
         raise UserError(f"timm has no weights for {flags['name']} on Hugging Face", "name")
-    count = published.num_classes
-    is_imagenet = count == len(imagenet.IDS) and not published.label_names
+    num_classes = cfg.num_classes
+    is_imagenet = num_classes == len(imagenet.IDS) and not cfg.label_names
     weights = Pretrained(
-        url=f"hf://{published.hf_hub_id}/{published.hf_hub_filename or 'model.safetensors'}",
+        url=f"hf://{cfg.hf_hub_id}/{cfg.hf_hub_filename or 'model.safetensors'}",
         sha256="",
-        licence=f"{published.license or 'not stated'}; the terms of their data may apply too",
+        licence=f"{cfg.license or 'not stated'}; the terms of their data may apply too",
         settings={
-            "image_size": published.input_size[-1],
-            "centre_share": min(published.crop_pct, 1),
-            **{flag: getattr(published, flag) for flag in ("interpolation", "mean", "std")},
+            "image_size": cfg.input_size[-1],
+            "crop_pct": min(cfg.crop_pct, 1),
+            **{flag: getattr(cfg, flag) for flag in ("interpolation", "mean", "std")},
         },
-        facts={"num_classes": count, "classes": list(imagenet.IDS) if is_imagenet else None},
+        facts={"num_classes": num_classes, "classes": list(imagenet.IDS) if is_imagenet else None},
     )
-    return {published.tag or "usual": weights}
+    return {cfg.tag or "usual": weights}
 
 
 vars(timm)["pretrained"] = _pretrained
 
 
-def _description(name: str) -> Any:
-    """Only of timm's own list: a name from a checkpoint must not make it fetch anything."""
-    library, architecture = _library(), name.partition(".")[0]
+def _pretrained_cfg(name: str) -> Any:
+    """Look up a model in timm's own registry. A name from a checkpoint must fetch nothing."""
+    library, architecture = _import_timm(), name.partition(".")[0]
     if not library.is_model(architecture):
         close = get_close_matches(architecture[:100], library.list_models(), 1)
         advice = f"; did you mean {close[0]}?" if close else ""
@@ -89,10 +97,10 @@ def _description(name: str) -> Any:
         return library.models.get_pretrained_cfg(name)
     except RuntimeError:
         tags = ", ".join(library.list_pretrained(f"{architecture}.*")[:8])
-        raise UserError(f"timm has no weights {name}, but {tags or 'none'}", "name") from None
+        raise UserError(f"timm has no weights {name}; it has {tags or 'none'}", "name") from None
 
 
-def _library() -> Any:
+def _import_timm() -> Any:
     try:
         import timm as library
     except ImportError as error:

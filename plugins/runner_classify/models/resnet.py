@@ -1,4 +1,4 @@
-"""ResNet (He et al., CVPR 2016) and ResNeXt (Xie et al., CVPR 2017) for ImageNet's sizes."""
+"""ResNet (He et al., CVPR 2016) and ResNeXt (Xie et al., CVPR 2017) for ImageNet."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -15,20 +15,20 @@ from runner_classify.models.blocks import (
 
 
 def _timm_weights(name: str, licence: str = "Apache-2.0", **settings: Any) -> dict[str, Pretrained]:
-    usual = {"image_size": 224, "centre_share": 0.95, "interpolation": "bicubic"}
+    defaults = {"image_size": 224, "crop_pct": 0.95, "interpolation": "bicubic"}
     weights = Pretrained(
         url=f"hf://timm/{name}/model.safetensors",
         sha256="",
         licence=f"timm's, {licence}; ImageNet's terms may apply too",
         trained_on=("ImageNet/train",),
-        settings=usual | {"mean": imagenet.MEAN, "std": imagenet.STD} | settings,
+        settings=defaults | {"mean": imagenet.MEAN, "std": imagenet.STD} | settings,
         facts={"num_classes": len(imagenet.IDS), "classes": list(imagenet.IDS)},
     )
     return {name.partition(".")[2]: weights}
 
 
 class _ResNet(BaseResNet):
-    """The subclasses are named as torchvision and timm name theirs, and load the same weights."""
+    """Base of the ImageNet models, which have the names and weights of torchvision and timm."""
 
     pretrained: ClassVar[Mapping[str, Pretrained]]
     _layout: ClassVar[tuple[Sequence[int], Branch]]
@@ -38,19 +38,21 @@ class _ResNet(BaseResNet):
 
 
 class resnet18(_ResNet):
-    """18 layers (12 M parameters)."""
+    """ResNet-18 (12 M parameters)."""
 
-    _layout, pretrained = ((2, 2, 2, 2), basic_branch(64)), _timm_weights("resnet18.a1_in1k")
+    _layout = (2, 2, 2, 2), basic_branch(64)
+    pretrained = _timm_weights("resnet18.a1_in1k")
 
 
 class resnet34(_ResNet):
-    """34 layers (22 M parameters)."""
+    """ResNet-34 (22 M parameters)."""
 
-    _layout, pretrained = ((3, 4, 6, 3), basic_branch(64)), _timm_weights("resnet34.a1_in1k")
+    _layout = (3, 4, 6, 3), basic_branch(64)
+    pretrained = _timm_weights("resnet34.a1_in1k")
 
 
 class resnet50(_ResNet):
-    """50 layers, in bottlenecks (26 M parameters)."""
+    """ResNet-50 (26 M parameters)."""
 
     _layout, pretrained = (
         ((3, 4, 6, 3), bottleneck_branch(64, 256)),
@@ -59,7 +61,7 @@ class resnet50(_ResNet):
 
 
 class resnet101(_ResNet):
-    """101 layers, in bottlenecks (45 M parameters)."""
+    """ResNet-101 (45 M parameters)."""
 
     _layout, pretrained = (
         ((3, 4, 23, 3), bottleneck_branch(64, 256)),
@@ -68,7 +70,7 @@ class resnet101(_ResNet):
 
 
 class resnet152(_ResNet):
-    """152 layers, in bottlenecks (60 M parameters)."""
+    """ResNet-152 (60 M parameters)."""
 
     _layout, pretrained = (
         ((3, 8, 36, 3), bottleneck_branch(64, 256)),
@@ -77,16 +79,16 @@ class resnet152(_ResNet):
 
 
 class resnext50_32x4d(_ResNet):
-    """50 layers, in 32 groups of 4 channels (25 M parameters)."""
+    """ResNeXt-50 with 32 groups of 4 channels (25 M parameters)."""
 
     _layout = (3, 4, 6, 3), bottleneck_branch(32 * 4, 256, groups=32)
     pretrained = _timm_weights("resnext50_32x4d.a1h_in1k")
 
 
 class resnext101_32x8d(_ResNet):
-    """101 layers, in 32 groups of 8 channels (89 M parameters)."""
+    """ResNeXt-101 with 32 groups of 8 channels (89 M parameters)."""
 
     _layout = (3, 4, 23, 3), bottleneck_branch(32 * 8, 256, groups=32)
     pretrained = _timm_weights(
-        "resnext101_32x8d.tv_in1k", "BSD-3-Clause", centre_share=0.875, interpolation="bilinear"
+        "resnext101_32x8d.tv_in1k", "BSD-3-Clause", crop_pct=0.875, interpolation="bilinear"
     )

@@ -1,5 +1,5 @@
-# A small ResNet from scratch. It reads ./cifar-10-batches-bin.
-# For folders of pictures, add --training_dataset ImageFolder and its root.
+# Train a small ResNet from scratch. It reads ./cifar-10-batches-bin.
+# For folders of images, add --training_dataset ImageFolder and its root.
 task: classify
 model: CifarResNet
 training_dataset: CIFAR10

@@ -1,10 +1,10 @@
-# Published weights on classes of your own: first the new head alone, then all of it.
-# Name the pictures with --training_dataset_root.
+# Fine-tune pretrained weights on your own classes: first the new head, then the whole model.
+# Name the images with --training_dataset_root.
 task: classify
 model: resnet18
 pretrained: true
 image_size: 128
-least_area: 0.5
+min_area: 0.5
 batch_size: 32
 loss_label_smoothing: 0.1
 optimizer:

@@ -1,4 +1,4 @@
-# ResNet-50 on pictures that grow from stage to stage, under one cycle of the rate.
+# ResNet-50 with progressive resizing, under a one-cycle learning rate schedule.
 # It reads ./imagenet/train and ./imagenet/val, each with a folder for each class.
 task: classify
 model: resnet50
@@ -24,4 +24,4 @@ stages:
   - epochs: 5
     image_size: 288
     batch_size: 128
-    least_area: 0.5
+    min_area: 0.5

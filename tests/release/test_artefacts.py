@@ -25,6 +25,16 @@ STOPPED, FINISHED = HERE / "f26cb28" / "stopped", HERE / "f26cb28" / "finished"
 VARYING = {"load", "checksum", "validation_data"}
 #: Endings of keys that torch's own optimizers and schedulers write, which an older torch may lack.
 OF_NEWER_TORCH = ("decoupled_weight_decay", "_is_initial") if torch.__version__ < "2.13" else ()
+#: Flags that are now stored under a new name. Their values are still compared.
+RENAMED_FLAGS = {
+    "centre_share": "crop_pct",
+    "least_area": "min_area",
+    "least_score": "score_threshold",
+    "most_detections": "max_detections",
+    "no_pictures": "no_images",
+    "shown_score": "display_threshold",
+    "strategy_spare": "strategy_exclude",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +48,8 @@ def stopped_jobs(isolated, monkeypatch):
 def differences(released, current, where=""):
     """What `current` lacks of `released`, or has otherwise. It may have more keys."""
     if isinstance(released, dict) and isinstance(current, dict):
+        renamed = {old: current[new] for old, new in RENAMED_FLAGS.items() if new in current}
+        current = renamed | current
         gone = [key for key in released if key not in current]
         found = [f"{where}/{key} is gone" for key in gone if not str(key).endswith(OF_NEWER_TORCH)]
         for key in released.keys() & current.keys() - VARYING:

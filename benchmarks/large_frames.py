@@ -1,6 +1,6 @@
-"""`runner flow` on a mosaic of pictures and a shifted copy: its memory, time and error.
+"""Measure the memory, time and error of `runner flow` on a large mosaic and a shifted copy.
 
-python benchmarks/large_frames.py PICTURES 2160 3840 --weights raft-small.pth
+python benchmarks/large_frames.py IMAGES 2160 3840 --weights raft-small.pth
 """
 
 import argparse
@@ -23,7 +23,7 @@ PATCH = 576
 
 
 def mosaic(folder: Path, height: int, width: int) -> np.ndarray:
-    """With a little grain, since a picture's flat parts would show no motion."""
+    """Tile a folder's images, and add a little noise, since flat areas would show no motion."""
     paths = [path for path in sorted(folder.iterdir()) if path.suffix in (".png", ".jpg")]
     page = Image.new("RGB", (width, height))
     corners = itertools.product(range(0, width, PATCH), range(0, height, PATCH))
@@ -36,15 +36,15 @@ def mosaic(folder: Path, height: int, width: int) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("pictures", type=Path)
+    parser.add_argument("images", type=Path)
     parser.add_argument("size", type=int, nargs=2)
     given, flags = parser.parse_known_args()
     height, width = given.size
-    scene = mosaic(given.pictures, height + 2 * MARGIN, width + 2 * MARGIN)
+    scene = mosaic(given.images, height + 2 * MARGIN, width + 2 * MARGIN)
     with tempfile.TemporaryDirectory() as folder:
         for name, (u, v) in {"a": (0, 0), "b": SHIFT}.items():
-            view = scene[MARGIN - v :, MARGIN - u :][:height, :width]
-            Image.fromarray(view).save(f"{folder}/{name}.png", compress_level=1)
+            frame = scene[MARGIN - v :, MARGIN - u :][:height, :width]
+            Image.fromarray(frame).save(f"{folder}/{name}.png", compress_level=1)
         words = ["flow", f"{folder}/a.png", f"{folder}/b.png", "--output", f"{folder}/out", *flags]
         started = time.perf_counter()
         subprocess.run([sys.executable, "-m", "runner", *words], check=True)

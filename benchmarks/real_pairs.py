@@ -1,8 +1,8 @@
-"""TinyFlow beside OpenCV's DIS and RAFTSmall: the EPE of each real pair in a folder of benchmarks.
+"""Compare the EPE of TinyFlow, OpenCV's DIS and RAFTSmall on each pair of real benchmarks.
 
 python benchmarks/real_pairs.py FOLDER [--weights work/tinyflow] [--raft raft-small.pth]
 
-FOLDER holds MPI-Sintel, Middlebury, KITTI2015, KITTI2012 and FlyingChairs, or cuts of them.
+FOLDER holds MPI-Sintel, Middlebury, KITTI2015, KITTI2012 and FlyingChairs, or subsets of them.
 """
 
 import argparse
@@ -19,7 +19,7 @@ Method = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def real_pairs(folder: Path) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """The set's name, 3×2×H×W frames, and flow that is NaN where it is unknown."""
+    """Yield each pair's dataset name, 3×2×H×W frames, and flow that is NaN where unknown."""
     in_grey = partial(datasets.Kitti2012, grey=True, truth="flow_noc")
     seen = set()
     for name, make, root in (
@@ -35,13 +35,14 @@ def real_pairs(folder: Path) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         for index in range(len(pairs)):
             first = pairs.frame_paths(index)[0]
             key = (name, first.name) if root == "KITTI2012" else first
-            if key not in seen:  # in colour and in grey
+            if key not in seen:  # KITTI 2012 may have a pair both in colour and in grey
                 seen.add(key)
                 frames, flow = pairs[index]
                 yield name, frames.numpy(), flow.numpy()
 
 
 def dis(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Estimate flow with OpenCV's Dense Inverse Search."""
     pixels = (frame.transpose(1, 2, 0).astype(np.uint8, order="C") for frame in (first, second))
     grey = [cv2.cvtColor(each, cv2.COLOR_RGB2GRAY) for each in pixels]
     method = cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
@@ -51,14 +52,14 @@ def dis(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--weights", type=Path, help="TinyFlow's; by default those it comes with")
-    parser.add_argument("--raft", type=Path, help="RAFTSmall's; without them it is left out")
+    parser.add_argument("--weights", type=Path, help="TinyFlow's weights; by default its own")
+    parser.add_argument("--raft", type=Path, help="RAFTSmall's weights; without them it is skipped")
     options = parser.parse_args()
     ours = {"weights": options.weights} if options.weights else {"model": "TinyFlow"}
     methods: dict[str, Method] = {
-        "TinyFlow": FlowEstimator(**ours).between,
+        "TinyFlow": FlowEstimator(**ours).estimate,
         "DIS": dis,
-        **({"RAFTSmall": FlowEstimator(weights=options.raft).between} if options.raft else {}),
+        **({"RAFTSmall": FlowEstimator(weights=options.raft).estimate} if options.raft else {}),
         "zero flow": lambda first, _: np.zeros_like(first[:2]),
     }
 

@@ -1,4 +1,4 @@
-"""Generated footage, and a model that reads its true motion off the frames."""
+"""Generated test footage, and a model that reads the true motion from its colours."""
 
 import json
 from fractions import Fraction
@@ -18,19 +18,19 @@ PLACES = [(0, 0), (1, 0), (3, 1), (6, 1), (10, -2)]
 
 
 class Ruler(nn.Module):
-    """Exact for frames whose red and green say where a point is in the scene."""
+    """An exact flow model for frames whose red and green encode scene coordinates."""
 
     size_multiple = 1
     calls: ClassVar = []
 
     def forward(self, frames, start=None):
-        if frames.any():  # not the blank ones on which its memory is measured
+        if frames.any():  # skip the blank frames that measure its memory
             Ruler.calls.append((tuple(frames.shape[-2:]), start))
         return frames[:, :2, 0] - frames[:, :2, 1]
 
 
-def picture(x=0, y=0, size=(20, 30)):
-    """H×W×3: the scene, moved to the right by x and down by y."""
+def scene_image(x=0, y=0, size=(20, 30)):
+    """Return an H×W×3 image of the scene, moved right by x and down by y."""
     rows, columns = np.indices(size)
     return np.stack([100 + columns - x, 100 + rows - y, 0 * rows], -1).astype(np.uint8)
 
@@ -39,20 +39,20 @@ def write_frames(places, folder="frames", names=None, size=(20, 30)):
     Path(folder).mkdir(exist_ok=True)
     for number, place in enumerate(places):
         name = names[number] if names else f"{number}.png"
-        Image.fromarray(picture(*place, size)).save(Path(folder, name))
+        Image.fromarray(scene_image(*place, size)).save(Path(folder, name))
     return Path(folder)
 
 
-def write_video(path, pictures, lossless=True, ticks=None, turn=None, options=None):
-    """Ten frames a second, unless `ticks` gives each one's time in hundredths."""
+def write_video(path, images, lossless=True, ticks=None, turn=None, options=None):
+    """Write ten frames per second, unless `ticks` gives each frame's time in hundredths."""
     with av.open(f"file:{path}", "w") as container:
         codec, pixels = ("libx264rgb", "rgb24") if lossless else ("libx264", "yuv420p")
         stream = container.add_stream(codec, 10, options or {"qp": "0"})
-        stream.height, stream.width, stream.pix_fmt = *pictures[0].shape[:2], pixels
+        stream.height, stream.width, stream.pix_fmt = *images[0].shape[:2], pixels
         stream.codec_context.time_base = Fraction(1, 100)
         if turn:
             stream.set_display_rotation(*turn)
-        for number, each in enumerate(pictures):
+        for number, each in enumerate(images):
             frame = av.VideoFrame.from_ndarray(each, format="rgb24")
             frame.pts = ticks[number] if ticks else 10 * number
             container.mux(stream.encode(frame))
@@ -61,14 +61,14 @@ def write_video(path, pictures, lossless=True, ticks=None, turn=None, options=No
 
 
 def motions(folder="out/flow"):
-    """Each file's one vector, by its name."""
+    """Map the name of each flow file to its vector, which must be the same at every pixel."""
     flows = {path.name: read_flow(path) for path in sorted(Path(folder).iterdir())}
     assert all((flow == flow[:, :1, :1]).all() for flow in flows.values())
     return {name: tuple(flow[:, 0, 0].tolist()) for name, flow in flows.items()}
 
 
 def texture(size, seed=0):
-    """1×3×H×W, with detail at several scales."""
+    """Return a random 1×3×H×W image with detail at several scales."""
     generator = torch.Generator().manual_seed(seed)
     layers = [
         torch.rand(1, 3, size[0] // n + 2, size[1] // n + 2, generator=generator) for n in (3, 9)
@@ -77,7 +77,7 @@ def texture(size, seed=0):
 
 
 def clip(**options):
-    return write_video("clip.mp4", [picture(*place) for place in PLACES], **options)
+    return write_video("clip.mp4", [scene_image(*place) for place in PLACES], **options)
 
 
 def index():

@@ -217,7 +217,7 @@ def runner_video(model: str, way: str) -> Work:
 
     runner.register(Elsewhere, kind="model")
     if way == "in_turn":
-        job._MOST_PIXELS_OVERLAPPED = 0
+        job._MAX_THREADED_PIXELS = 0
     folder = Path(tempfile.mkdtemp(dir=WEIGHTS))
     scene = (255 * pictures(3, 1080, 2000)).permute(1, 2, 0).byte().numpy()
     frames = ((n / 24, scene[:, 2 * n : 2 * n + 1920]) for n in range(VIDEO_PAIRS + 1))

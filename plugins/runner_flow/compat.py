@@ -1,4 +1,4 @@
-"""Datasets and losses that were written for flownet2-pytorch."""
+"""Support for datasets and losses that were written for flownet2-pytorch."""
 
 from collections.abc import Callable
 from functools import cache
@@ -12,21 +12,25 @@ from runner_flow.predictions import FLOWNET_UNIT, Predictions
 
 
 def is_old_item(item: Any) -> bool:
-    """Whether it is `[images], [flow]`."""
+    """Return whether a dataset's item has flownet2-pytorch's form, `[images], [flow]`."""
     is_pair = isinstance(item, tuple | list) and len(item) == 2
     return is_pair and all(isinstance(part, list | tuple) and len(part) == 1 for part in item)
 
 
-def unwrapped(item: Any, phase: str) -> tuple[Tensor, Tensor | None]:
-    """Zeros stand for no ground truth, unless they have a flow's shape and truth is expected."""
+def unwrap_old_item(item: Any, phase: str) -> tuple[Tensor, Tensor | None]:
+    """Turn an `[images], [flow]` item into frames and flow, or None if it has no ground truth.
+
+    An all-zero flow is a placeholder, unless it has the right shape and the phase expects labels.
+    """
     frames, flow = (torch.as_tensor(part[0]) for part in item)
-    may_be_still = phase != "inference" and flow.shape == (2, *frames.shape[-2:])
-    return frames, flow if may_be_still or flow.any() else None
+    may_be_static = phase != "inference" and flow.shape == (2, *frames.shape[-2:])
+    return frames, flow if may_be_static or flow.any() else None
 
 
-def warn_of_zeros(dataset: Any, phase: str) -> None:
+def warn_if_flow_is_zero(dataset: Any, phase: str) -> None:
+    """Warn if the dataset's flow seems to be an all-zero placeholder."""
     items = (dataset[index] for index in sorted({0, len(dataset) // 2, len(dataset) - 1}))
-    flows = (unwrapped(item, phase)[1] if is_old_item(item) else None for item in items)
+    flows = (unwrap_old_item(item, phase)[1] if is_old_item(item) else None for item in items)
     if all(flow is not None and not flow.any() for flow in flows):
         warn(
             f"the flow of {type(dataset).__name__} is zero in its first, middle and last sample. "
@@ -35,6 +39,7 @@ def warn_of_zeros(dataset: Any, phase: str) -> None:
 
 
 def is_old_loss(loss: nn.Module) -> bool:
+    """Return whether a loss is flownet2-pytorch's kind: it has `loss_labels` and takes `args`."""
     if not hasattr(loss, "loss_labels") or hasattr(loss, "reads_all_predictions"):
         return False
     loss_class: type = type(loss)
@@ -53,13 +58,17 @@ def call_old_loss(
     predictions: Predictions,
     target: Tensor,
 ) -> dict[str, Tensor]:
-    """With a plain tuple in pixels ÷ 20, as there. Nothing declares whether it can read one."""
+    """Call a flownet2-pytorch loss with what it expects: a plain tuple of flows in pixels ÷ 20.
+
+    Such a loss does not declare whether it accepts a tuple. If it fails on one, it gets the final
+    flow.
+    """
     scales = zip(predictions, predictions.units, strict=True)
-    as_before = tuple(scale * (unit / FLOWNET_UNIT) for scale, unit in scales)
+    flows = tuple(scale * (unit / FLOWNET_UNIT) for scale, unit in scales)
     if predictions.is_plain:  # the model was written for this loss
-        as_before = tuple(predictions)
+        flows = tuple(predictions)
     try:
-        return call(as_before, predictions.padding.repeat_edges(target))
+        return call(flows, predictions.padding.repeat_edges(target))
     except (TypeError, AttributeError) as error:
         if "tuple" not in str(error):
             raise

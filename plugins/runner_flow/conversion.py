@@ -1,4 +1,4 @@
-"""`runner convert`: flow files in another format, as pictures or as a video."""
+"""`runner convert`: convert flow files to another format, to images or to a video."""
 
 import os
 from collections import Counter
@@ -9,99 +9,110 @@ from typing import Annotated, Literal
 import numpy as np
 from natsort import natsorted, ns
 
-from runner import UserError, between, notice
+from runner import UserError, between, notice, pluralize
 from runner_flow.datasets.pairs import check_same_size
 from runner_flow.formats import flow_size, kitti, read_flow, write_flow, write_image
 from runner_flow.formats.flow_files import FORMATS
 from runner_flow.formats.mp4 import write_mp4
-from runner_flow.progress import Progress, how_many
+from runner_flow.progress import ProgressBar
 from runner_flow.viz.colours import colour_flow
-from runner_flow.viz.drawing import Captioner, Length, common_scale, legend, reach
+from runner_flow.viz.drawing import Captioner, Length, common_scale, legend, robust_max
 
-_MOST_FILES = 2_000_000
+_MAX_FILES = 2_000_000
 _BY_EXTENSION = {extension: extension[1:] for extension in FORMATS}
-_BY_EXTENSION |= {".jpg": "picture", ".jpeg": "picture", ".mp4": "video"}
+_BY_EXTENSION |= {".jpg": "image", ".jpeg": "image", ".mp4": "video"}
 
 
 def convert(
     source: Path,
     target: Path,
     *,
-    format: Literal["flo", "flo5", "pfm", "npy", "png", "picture"] | None = None,
+    format: Literal["flo", "flo5", "pfm", "npy", "png", "image", "picture"] | None = None,
     max_flow: Length | None = None,
     fps: Annotated[float, between(0.01, 1000)] = 24.0,
     overwrite: bool = False,
 ) -> None:
-    """Turn flow files into another format, into pictures or into a video.
+    """Convert flow files to another format, to images or to a video.
 
     Args:
-        source: A flow file, or a folder of them at any depth.
-        target: A file whose extension tells the format, a folder, or a video's .mp4.
-        format: Needed for a folder. png is KITTI's flow, and picture is a PNG to look at.
-        max_flow: The motion in pixels that gets full colour. By default one for all the files.
-        fps: The video's rate.
-        overwrite: Replace files that are there already.
+        source: A flow file, or a folder that is searched recursively.
+        target: A file whose extension gives the format, a folder, or an .mp4 for a video.
+        format: The output format; required if the target is a folder. png is KITTI's flow format.
+            image is a colour-coded PNG to look at, and picture is its older name.
+        max_flow: The motion in pixels that gets full colour. By default one scale is chosen for all
+            files.
+        fps: The video's frame rate.
+        overwrite: Replace existing files.
     """
+    if format == "picture":
+        format = "image"
     if not source.exists():
         raise UserError(f"{source} does not exist")
-    by_name = None if target.is_dir() else _BY_EXTENSION.get(target.suffix.lower())
-    kind = _kind(source, target, by_name, format)
+    by_extension = None if target.is_dir() else _BY_EXTENSION.get(target.suffix.lower())
+    kind = _output_kind(source, target, by_extension, format)
     files = _flow_files(source, target) if source.is_dir() else [source]
-    if kind == "video" and (other := _of_another_series(files)):
-        raise UserError(f"a video is of one folder and format, unlike {files[0]} and {other}")
+    if kind == "video" and (other := _first_outlier(files)):
+        raise UserError(f"a video needs one folder and format, unlike {files[0]} and {other}")
     sizes = [flow_size(file) for file in files]
-    targets = [target] if by_name else [_inside(target, source, file, kind) for file in files]
-    legends = [target / "legend.png"] * (kind == "picture" and not by_name)
+    targets = (
+        [target] if by_extension else [_target_path(target, source, file, kind) for file in files]
+    )
+    legends = [target / "legend.png"] if kind == "image" and not by_extension else []
     _check_targets(files, targets + legends, overwrite)
 
     scale = 0.0
-    if kind in ("picture", "video"):
-        scale = max_flow or common_scale(reach(read_flow(file)) for file in files)
+    if kind in ("image", "video"):
+        scale = max_flow or common_scale(robust_max(read_flow(file)) for file in files)
     if kind == "video":
         for file, size in zip(files, sizes, strict=True):
             check_same_size(files[0], sizes[0], file, size)
-        captioned = Captioner(sizes[0], scale)
-        pictures = (captioned(colour_flow(flow, scale)) for flow in _each_flow(files))
-        write_mp4(target, ((number / fps, each) for number, each in enumerate(pictures)), fps)
+        add_legend = Captioner(sizes[0], scale)
+        images = (add_legend(colour_flow(flow, scale)) for flow in _read_with_progress(files))
+        write_mp4(target, ((number / fps, each) for number, each in enumerate(images)), fps)
     else:
-        for flow, path in zip(_each_flow(files), targets, strict=True):
-            if kind == "picture":
+        for flow, path in zip(_read_with_progress(files), targets, strict=True):
+            if kind == "image":
                 write_image(path, colour_flow(flow, scale))
             else:
                 write_flow(path, flow)
     for path in legends:
         write_image(path, legend(scale))
-    notice(
-        f"Converted {how_many(len(files), 'file')} to {target}"
-        + f"; full colour stands for {scale:g} px" * bool(scale)
-        + ", as KITTI's flow; for a picture add --format picture" * (kind == "png" and not format)
-    )
+    message = f"Converted {pluralize(len(files), 'file')} to {target}"
+    if scale:
+        message += f"; full colour stands for {scale:g} px"
+    if kind == "png" and not format:
+        message += ", as KITTI's flow; for an image add --format image"
+    notice(message)
 
 
-def _kind(source: Path, target: Path, by_name: str | None, asked: str | None) -> str:
-    if by_name is None:
-        is_like_a_file = target.suffix and (source.is_file() or not asked)
+def _output_kind(
+    source: Path, target: Path, by_extension: str | None, requested: str | None
+) -> str:
+    """Return what to write, given the target's extension and `--format`, which must agree."""
+    if by_extension is None:
+        is_like_a_file = target.suffix and (source.is_file() or not requested)
         if target.is_file() or (is_like_a_file and not target.is_dir()):
             raise UserError(f"{target}: name a folder, or a file in {', '.join(_BY_EXTENSION)}")
-        if not asked:
-            raise UserError(f"say what {target} is to hold, as with --format picture or npy")
-        return asked
-    if source.is_dir() and by_name != "video":
+        if not requested:
+            raise UserError(f"choose a format for {target}, such as --format image or npy")
+        return requested
+    if source.is_dir() and by_extension != "video":
         raise UserError(f"{source} is a folder, so {target} must be a folder or an .mp4")
-    if asked and asked != by_name and (asked, by_name) != ("picture", "png"):
-        raise UserError(f"--format {asked} does not go with the name {target}")
-    return asked or by_name
+    if requested and requested != by_extension and (requested, by_extension) != ("image", "png"):
+        raise UserError(f"--format {requested} does not match the name {target}")
+    return requested or by_extension
 
 
 def _flow_files(folder: Path, target: Path) -> list[Path]:
+    """List the flow files under `folder` in natural order, skipping hidden ones and `target`."""
     files, seen = [], 0
-    for place, folders, names in os.walk(folder):
+    for parent, folders, names in os.walk(folder):
         seen += len(folders) + len(names)
-        if seen > _MOST_FILES:
-            raise UserError(f"{folder} is over the limit of {_MOST_FILES:,} files")
+        if seen > _MAX_FILES:
+            raise UserError(f"{folder} is over the limit of {_MAX_FILES:,} files")
         visible = (name for name in folders if not name.startswith("."))
-        folders[:] = [name for name in visible if Path(place, name).resolve() != target.resolve()]
-        files += [path for name in names if _is_flow(path := Path(place, name))]
+        folders[:] = [name for name in visible if Path(parent, name).resolve() != target.resolve()]
+        files += [path for name in names if _is_flow(path := Path(parent, name))]
     if not files:
         raise UserError(f"{folder} holds no flow file ({', '.join(FORMATS)})")
     return natsorted(sorted(files), key=lambda path: path.parts, alg=ns.IGNORECASE)
@@ -113,14 +124,16 @@ def _is_flow(path: Path) -> bool:
     return path.suffix.lower() != ".png" or not kitti.is_image_file(path)
 
 
-def _of_another_series(files: Sequence[Path]) -> Path | None:
+def _first_outlier(files: Sequence[Path]) -> Path | None:
+    """Return the first file whose folder or extension differs from that of `files[0]`."""
     series = (files[0].parent, files[0].suffix.lower())
     return next((file for file in files if (file.parent, file.suffix.lower()) != series), None)
 
 
-def _inside(target: Path, source: Path, file: Path, kind: str) -> Path:
+def _target_path(target: Path, source: Path, file: Path, kind: str) -> Path:
+    """Return the path in the `target` folder that `file` is converted to."""
     relative = file.relative_to(source) if source.is_dir() else Path(file.name)
-    return target / relative.with_suffix(".png" if kind == "picture" else f".{kind}")
+    return target / relative.with_suffix(".png" if kind == "image" else f".{kind}")
 
 
 def _check_targets(files: Sequence[Path], targets: Sequence[Path], overwrite: bool) -> None:
@@ -132,11 +145,11 @@ def _check_targets(files: Sequence[Path], targets: Sequence[Path], overwrite: bo
         if path.resolve() in sources:
             raise UserError(f"{path} is one of the files to convert; name another place")
         if path.exists() and not overwrite:
-            raise UserError(f"{path} is there already; add --overwrite to replace it")
+            raise UserError(f"{path} already exists; add --overwrite to replace it")
 
 
-def _each_flow(files: Sequence[Path]) -> Iterator[np.ndarray]:
-    with Progress("Converting", len(files)) as progress:
+def _read_with_progress(files: Sequence[Path]) -> Iterator[np.ndarray]:
+    with ProgressBar("Converting", len(files)) as progress:
         for file in files:
             yield read_flow(file)
             progress.advance()

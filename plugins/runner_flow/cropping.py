@@ -1,3 +1,5 @@
+"""Random crops for training, and centre crops for inference."""
+
 import torch
 
 from runner import UserError
@@ -6,13 +8,14 @@ from runner import UserError
 def crop_window(
     size: tuple[int, int], crop: tuple[int, int], phase: str, source: str
 ) -> tuple[slice, slice]:
-    """The rows and columns to keep: at a random place in training, else in the centre.
+    """Return the rows and columns of a crop, which is random in training and otherwise centred.
 
     Args:
         size: The frames' height and width.
-        crop: The height and width to keep; -1 for all of it.
-        phase: Also tells which flag an error is about.
-        source: The frames' name in an error.
+        crop: The height and width to keep; -1 keeps the whole side.
+        phase: "training", "validation" or "inference". It also selects the flag that an error
+            names.
+        source: What an error calls the frames.
     """
     if crop[0] > size[0] or crop[1] > size[1]:
         raise UserError(
@@ -21,9 +24,9 @@ def crop_window(
             parameter="crop_size" if phase == "training" else "inference_size",
         )
 
-    def window(whole: int, part: int) -> slice:
-        spare = 0 if part == -1 else whole - part
-        start = int(torch.randint(spare + 1, ())) if phase == "training" else spare // 2
-        return slice(start, start + whole - spare)
+    def window(full: int, part: int) -> slice:
+        slack = 0 if part == -1 else full - part
+        start = int(torch.randint(slack + 1, ())) if phase == "training" else slack // 2
+        return slice(start, start + full - slack)
 
     return window(size[0], crop[0]), window(size[1], crop[1])

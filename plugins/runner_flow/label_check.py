@@ -1,4 +1,7 @@
-"""Whether a dataset's flow fits its frames, or would fit better if a usual mistake were undone."""
+"""The label check of `runner check`: detect common mistakes in a dataset's flow, by warping.
+
+The labels are suspect if a correction, such as negating them, explains the frames clearly better.
+"""
 
 import copy
 import math
@@ -11,111 +14,129 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner import Sample, Task, UserError
+from runner import Sample, Task, UserError, pluralize
 from runner_flow.augmentation import Augmented
 from runner_flow.datasets.pairs import PairFiles
 from runner_flow.ops import lands_inside, warp
-from runner_flow.progress import how_many
 
-_PAIRS = 16
-_MOST_PIXELS = 120_000
-#: A mistake must leave at most this share of the labels' mismatch, and of no motion's.
+_PAIRS_CHECKED = 16
+_MAX_PIXELS = 120_000
+#: A correction counts if its error is under this fraction of both the labels' and zero flow's.
 _CLEARLY_BETTER = 0.8
-#: Under this mismatch, in grey levels, the frames are too alike or too plain to tell anything.
-_LEAST_MISMATCH = 0.3
+#: If the frames differ by fewer grey levels than this, they are too alike or too plain to judge.
+_MIN_DIFFERENCE = 0.3
+#: The key of the uncorrected labels' error, beside those of the corrections.
+_UNCHANGED = ""
+_WRONG_SCALE = "their scale is wrong, and must be the frames' pixels"
+_NOT_PIXELS = "their scale must be pixels"
 
 
-def _times(u: float, v: float) -> Callable[[Tensor], Tensor]:
+def _multiply(u: float, v: float) -> Callable[[Tensor], Tensor]:
     return lambda flow: flow * flow.new_tensor([u, v]).view(2, 1, 1)
 
 
-def _by_size(share: float) -> Callable[[Tensor], Tensor]:
-    return lambda flow: _times(share * flow.shape[3], share * flow.shape[2])(flow)
+def _multiply_by_size(fraction: float) -> Callable[[Tensor], Tensor]:
+    return lambda flow: _multiply(fraction * flow.shape[3], fraction * flow.shape[2])(flow)
 
 
-#: What undoes each mistake, by the words that say so. The commonest come first, and win a tie.
-_REMEDIES: dict[str, Callable[[Tensor], Tensor]] = {
-    "negated: they point from frame 2 to frame 1, or the frames are swapped": _times(-1, -1),
-    "with u and v swapped: the first component is to be the horizontal one": lambda f: f.flip(1),
+#: The correction for each mistake, keyed by its description. The most common come first, and win a
+#: tie.
+_CORRECTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "negated: they point from frame 2 to frame 1, or the frames are swapped": _multiply(-1, -1),
+    "with u and v swapped: the first component must be the horizontal one": lambda f: f.flip(1),
     "turned upside down: their rows run from the bottom up, as in a PFM file": lambda f: f.flip(2),
-    "with v negated: it is to be positive downwards": _times(1, -1),
-    "with u negated: it is to be positive to the right": _times(-1, 1),
-    "turned upside down, with v negated": lambda flow: _times(1, -1)(flow.flip(2)),
+    "with v negated: v must be positive downwards": _multiply(1, -1),
+    "with u negated: u must be positive to the right": _multiply(-1, 1),
+    "turned upside down, with v negated": lambda flow: _multiply(1, -1)(flow.flip(2)),
     "negated, with u and v swapped": lambda flow: -flow.flip(1),
     **{
-        f"{verb} by {factor}: their scale is wrong, and is to be the frames' pixels": _times(by, by)
+        f"{verb} by {factor}: {_WRONG_SCALE}": _multiply(by, by)
         for factor in (1.5, 2, 3, 4, 8, 20, 64)
         for verb, by in (("multiplied", factor), ("divided", 1 / factor))
     },
-    "multiplied by the frame's width and height: their scale is to be pixels": _by_size(1),
-    "multiplied by half the frame's width and height: their scale is to be pixels": _by_size(0.5),
+    f"multiplied by the frame's width and height: {_NOT_PIXELS}": _multiply_by_size(1),
+    f"multiplied by half the frame's width and height: {_NOT_PIXELS}": _multiply_by_size(0.5),
 }
 
 
-def judge_labels(dataset: Any, task: Task) -> str | None:
+def check_labels(dataset: Any, task: Task) -> str | None:
+    """Check the labels of a few pairs. Return a summary, or raise UserError if they look wrong.
+
+    Returns None if no pair can be judged.
+    """
     if isinstance(dataset, Augmented):  # a crop or a flip would disguise the mistake
         dataset = copy.copy(dataset)
         dataset.slot = "validation_dataset"
     distinct = len(dataset.pairs if isinstance(dataset, PairFiles) else dataset)
-    fits: dict[int, dict[str, float]] = {}
-    for index in dict.fromkeys(np.linspace(0, distinct - 1, _PAIRS).round().astype(int).tolist()):
+    errors_by_pair: dict[int, dict[str, float]] = {}
+    indices = np.linspace(0, distinct - 1, _PAIRS_CHECKED).round().astype(int).tolist()
+    for index in dict.fromkeys(indices):
         sample = task.prepare(dataset[index], "validation")
-        if sample.target is not None and (fit := _fits(sample)):
-            fits[index] = fit
-    if not fits:
+        if sample.target is not None and (errors := _warping_errors(sample)):
+            errors_by_pair[index] = errors
+    if not errors_by_pair:
         return None
-    tried = how_many(len(fits), "pair")
-    suspects = {index: best for index, fit in fits.items() if (best := _better_than_labels(fit))}
+    tried = pluralize(len(errors_by_pair), "pair")
+    suspects = {
+        index: best
+        for index, errors in errors_by_pair.items()
+        if (best := _best_correction(errors))
+    }
     if suspects:
-        remedy, count = Counter(suspects.values()).most_common(1)[0]
-        index = next(index for index in suspects if suspects[index] == remedy)
+        correction, count = Counter(suspects.values()).most_common(1)[0]
+        index = next(index for index in suspects if suspects[index] == correction)
         others = len(suspects) - count
-        raise UserError(
-            f"in {count} of {tried} tried they fit better {remedy}. In sample "
-            f"{task.describe_sample(dataset, index)}, warping by that leaves "
-            f"{fits[index][remedy]:.0%} of the frames' difference, and by the labels "
-            f"{fits[index]['']:.0%}"
-            + f". Other mistakes fit better in {others} more"
-            * bool(others)
+        errors = errors_by_pair[index]
+        message = (
+            f"in {count} of {tried} tried, the labels fit better {correction}. In sample "
+            f"{task.describe_sample(dataset, index)}, the corrected flow leaves "
+            f"{errors[correction]:.0%} of the frames' difference, and the labels leave "
+            f"{errors[_UNCHANGED]:.0%}"
         )
-    left = float(np.median([fit[""] for fit in fits.values()]))
-    said = f"warping by them leaves {left:.0%} of the frames' difference, in {tried}"
-    if left >= 1:
-        raise UserError(f"{said}, so they explain nothing; are they those of these frames?")
-    return said
+        if others:
+            message += f". Other mistakes fit better in {others} more"
+        raise UserError(message)
+    median_error = float(np.median([errors[_UNCHANGED] for errors in errors_by_pair.values()]))
+    summary = f"warping by them leaves {median_error:.0%} of the frames' difference, in {tried}"
+    if median_error >= 1:
+        raise UserError(f"{summary}, so they explain nothing; do they belong to these frames?")
+    return summary
 
 
-def _better_than_labels(fit: dict[str, float]) -> str | None:
-    best = min(_REMEDIES, key=fit.__getitem__)
-    return best if fit[best] < _CLEARLY_BETTER * min(fit[""], 1) else None
+def _best_correction(errors: dict[str, float]) -> str | None:
+    """Return the correction that fits clearly better than the labels, if there is one."""
+    best = min(_CORRECTIONS, key=errors.__getitem__)
+    return best if errors[best] < _CLEARLY_BETTER * min(errors[_UNCHANGED], 1) else None
 
 
-def _fits(sample: Sample) -> dict[str, float] | None:
-    """The mismatch under the labels ("") and each remedy, as a share of that under no motion."""
+def _warping_errors(sample: Sample) -> dict[str, float] | None:
+    """Return the warping error of the labels and of each correction, relative to zero flow's."""
     flow = sample.target.masked_fill(~sample.extras["valid"], math.nan)[None]
-    step = math.ceil(math.sqrt(flow[0, 0].numel() / _MOST_PIXELS))
+    step = math.ceil(math.sqrt(flow[0, 0].numel() / _MAX_PIXELS))
     grey = sample.inputs.mean(0)[:, None]
-    # Blurred a little against noise and aliasing, and less its surroundings against lighting.
-    detail = (_blurred(grey, step // 2 + 1) - _blurred(grey, 8 * step))[..., ::step, ::step]
+    # A band-pass filter: it removes noise and aliasing, and also changes in lighting.
+    detail = (_box_blur(grey, step // 2 + 1) - _box_blur(grey, 8 * step))[..., ::step, ::step]
     first, second = detail.split(1)
-    still = (first - second).abs()
+    zero_flow_error = (first - second).abs()
 
-    def share_left(candidate: Tensor) -> float:
-        thinned = candidate[..., ::step, ::step] / step
-        known = thinned[:, :1].isfinite()
-        moved = (first - warp(second, thinned)).abs()
-        return float(
-            torch.where(lands_inside(thinned), moved, still)[known].sum() / still[known].sum()
-        )
+    def relative_error(candidate: Tensor) -> float:
+        subsampled = candidate[..., ::step, ::step] / step
+        known = subsampled[:, :1].isfinite()
+        warped_error = (first - warp(second, subsampled)).abs()
+        error = torch.where(lands_inside(subsampled), warped_error, zero_flow_error)
+        return float(error[known].sum() / zero_flow_error[known].sum())
 
     known = flow[:, :1, ::step, ::step].isfinite()
-    if known.sum() < 100 or not still[known].mean() > _LEAST_MISMATCH:
+    if known.sum() < 100 or not zero_flow_error[known].mean() > _MIN_DIFFERENCE:
         return None
-    shares = {name: share_left(remedy(flow)) for name, remedy in _REMEDIES.items()}
-    return {"": share_left(flow)} | {n: s if math.isfinite(s) else 1 for n, s in shares.items()}
+    corrected = {
+        name: relative_error(correction(flow)) for name, correction in _CORRECTIONS.items()
+    }
+    finite = {name: error if math.isfinite(error) else 1 for name, error in corrected.items()}
+    return {_UNCHANGED: relative_error(flow)} | finite
 
 
-def _blurred(pictures: Tensor, radius: int) -> Tensor:
-    padded = F.pad(pictures, [radius] * 4, mode="replicate")
+def _box_blur(images: Tensor, radius: int) -> Tensor:
+    padded = F.pad(images, [radius] * 4, mode="replicate")
     side = 2 * radius + 1
     return F.avg_pool2d(F.avg_pool2d(padded, (side, 1), 1), (1, side), 1)

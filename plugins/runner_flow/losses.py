@@ -1,4 +1,7 @@
-"""Flow losses. Each gives its own value, then `EPE`, averaged per image over the valid pixels."""
+"""Supervised flow losses.
+
+Each returns its own value first, then the `EPE`, averaged per image over the valid pixels.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -10,11 +13,11 @@ from torch import Tensor, nn
 
 from runner import at_least, between, warn
 from runner_flow.ops import length
-from runner_flow.predictions import Predictions, final_flow
+from runner_flow.predictions import Predictions, as_predictions, final_flow
 
 Output = Tensor | Sequence[Tensor]
-#: In pixels. Below this an error's power is rounded off, or its slope would have no bound.
-_NEGLIGIBLE = 0.1
+#: In pixels. It smooths `RobustLoss` near zero error, where the gradient would be unbounded.
+_EPSILON = 0.1
 
 
 def _absolute(error: Tensor) -> Tensor:
@@ -25,7 +28,7 @@ _NORMS: dict[str, Callable[[Tensor], Tensor]] = {"L1": _absolute, "L2": length}
 
 
 def _mean_error(norm: str, flow: Tensor, target: Tensor, weight: Tensor | None) -> Tensor:
-    """Each image's weighted mean, averaged. An image without any weight counts as zero."""
+    """Return the mean of each image's weighted mean error. An image with no weight counts as 0."""
     errors = _NORMS[norm](flow - target)
     if weight is None:
         return errors.mean()
@@ -34,15 +37,14 @@ def _mean_error(norm: str, flow: Tensor, target: Tensor, weight: Tensor | None) 
 
 
 def end_point_error(flow: Tensor, target: Tensor, valid: Tensor | None) -> Tensor:
-    """For the log: the mean over the images that have valid pixels, and NaN if none has."""
-    weight = _weight_of(valid, target)
-    share_scored = weight.flatten(1).any(1).float().mean()
-    return (
-        _mean_error("L2", flow.detach(), target, None if valid is None else weight) / share_scored
-    )
+    """Return the mean EPE of the images that have valid pixels, or NaN. It is only for logging."""
+    weight = _pixel_weights(valid, target)
+    fraction_scored = weight.flatten(1).any(1).float().mean()
+    error = _mean_error("L2", flow.detach(), target, None if valid is None else weight)
+    return error / fraction_scored
 
 
-def _on_final_flow(
+def _final_flow_loss(
     label: str, norm: str, output: Output, target: Tensor, valid: Tensor | None
 ) -> dict[str, Tensor]:
     flow = final_flow(output, like=target)
@@ -57,27 +59,27 @@ class L1Loss(nn.Module):
     def forward(
         self, output: Output, target: Tensor, valid: Tensor | None = None
     ) -> dict[str, Tensor]:
-        return _on_final_flow("L1", "L1", output, target, valid)
+        return _final_flow_loss("L1", "L1", output, target, valid)
 
 
 class L2Loss(nn.Module):
-    """The mean length of the final flow's error, which is the EPE."""
+    """The mean end-point error (EPE) of the final flow."""
 
     def forward(
         self, output: Output, target: Tensor, valid: Tensor | None = None
     ) -> dict[str, Tensor]:
-        return _on_final_flow("L2", "L2", output, target, valid)
+        return _final_flow_loss("L2", "L2", output, target, valid)
 
 
 class MultiScale(nn.Module):
-    """A weighted sum of errors over a model's predictions, from fine to coarse.
+    """FlowNet's loss: a weighted sum of the errors of a model's predictions, fine to coarse.
 
     Args:
         startScale: The first prediction is compared with the target averaged over squares of
             this many pixels; each later one over squares twice as wide.
-        numScales: How many predictions count.
+        numScales: How many predictions are used.
         l_weight: The first prediction's weight; each later one has half as much.
-        norm: The error at each scale.
+        norm: The norm of the error at each scale.
     """
 
     reads_all_predictions = True
@@ -105,12 +107,12 @@ class MultiScale(nn.Module):
                     f"this model returns a single flow, so MultiScale is a plain {self.norm} loss: "
                     "--loss_startScale, --loss_numScales and --loss_l_weight have no effect"
                 )
-            return _on_final_flow(label, self.norm, output, target, valid)
+            return _final_flow_loss(label, self.norm, output, target, valid)
 
-        predictions = Predictions.of(output)
+        predictions = Predictions.from_output(output)
         if len(predictions) < self.scales:
             warn(f"--loss_numScales {self.scales}: the model makes only {len(predictions)} scales")
-        weight = _weight_of(valid, target)
+        weight = _pixel_weights(valid, target)
         with torch.no_grad():
             epe = end_point_error(final_flow(predictions, like=target), target, valid)
 
@@ -118,20 +120,21 @@ class MultiScale(nn.Module):
         total = target.new_zeros(())
         for level, flow in enumerate(predictions[: self.scales]):
             pooled = F.avg_pool2d(weighted, self.start_scale * 2**level, ceil_mode=True)
-            share_valid = pooled[:, 2:]
-            truth = pooled[:, :2] / share_valid.clamp_min(1e-12) / predictions.units[level]
-            error = _mean_error(self.norm, _resized(flow, like=truth), truth, share_valid)
+            fraction_valid = pooled[:, 2:]
+            truth = pooled[:, :2] / fraction_valid.clamp_min(1e-12) / predictions.units[level]
+            error = _mean_error(self.norm, _resize_like(flow, like=truth), truth, fraction_valid)
             total = total + self.first_weight / 2**level * error
         return {label: total, "EPE": epe}
 
 
 class SequenceLoss(nn.Module):
-    """RAFT's: the absolute errors of all iterations, of which the later ones weigh more.
+    """RAFT's loss: the L1 errors of all iterations, with more weight on the later ones.
 
-    As in its paper, invalid pixels count as no error, so sparse truth gives a smaller loss.
+    As in the paper, invalid pixels count as zero error, so sparse ground truth gives a smaller
+    loss.
 
     Args:
-        gamma: What each iteration weighs, as a share of the next.
+        gamma: The weight of each iteration relative to the next.
         max_flow: Pixels whose true flow is this long or longer are left out.
     """
 
@@ -148,9 +151,9 @@ class SequenceLoss(nn.Module):
     def forward(
         self, output: Output, target: Tensor, valid: Tensor | None = None
     ) -> dict[str, Tensor]:
-        given = Predictions([output]) if isinstance(output, Tensor) else Predictions.of(output)
-        flows = [given.at_full_size(n, *target.shape[-2:]) for n in range(len(given))]
-        weight = _weight_of(valid, target)
+        predictions = as_predictions(output)
+        flows = [predictions.at_full_size(n, *target.shape[-2:]) for n in range(len(predictions))]
+        weight = _pixel_weights(valid, target)
         counted = weight * (length(target) < self.max_flow)
         terms = [self.gamma**n * (counted * (f - target).abs()).mean() for n, f in enumerate(flows)]
         epe = end_point_error(flows[0], target, valid)
@@ -158,14 +161,14 @@ class SequenceLoss(nn.Module):
 
 
 class RobustLoss(nn.Module):
-    """A power of the end-point error, for every prediction at its own size.
+    """A power of the end-point error, summed over all predictions, each at its own resolution.
 
-    A coarse prediction is held to the true flow at the middle of each cell. A cell's mean would be
-    the motion of nothing where two objects meet.
+    A coarse prediction is compared with the true flow at the centre of each cell. Where two objects
+    meet, a cell's mean would be the motion of neither.
 
     Args:
-        power: Below 1, small errors count for more beside those that cannot be helped.
-        gamma: What each prediction weighs, as a share of the next.
+        power: The exponent. Below 1, large errors, which often cannot be avoided, matter less.
+        gamma: The weight of each prediction relative to the next.
     """
 
     reads_all_predictions = True
@@ -181,27 +184,30 @@ class RobustLoss(nn.Module):
     def forward(
         self, output: Output, target: Tensor, valid: Tensor | None = None
     ) -> dict[str, Tensor]:
-        given = Predictions([output]) if isinstance(output, Tensor) else Predictions.of(output)
-        weight = _weight_of(valid, target)
+        predictions = as_predictions(output)
+        weight = _pixel_weights(valid, target)
         with torch.no_grad():
-            epe = end_point_error(final_flow(given, like=target), target, valid)
-        whole = given.padding.add_zeros(torch.cat([target, weight], dim=1))
+            epe = end_point_error(final_flow(predictions, like=target), target, valid)
+        padded = predictions.padding.add_zeros(torch.cat([target, weight], dim=1))
         terms = []
-        for size, run in groupby(enumerate(given), key=lambda numbered: numbered[1].shape[-2:]):
-            truth, known = F.interpolate(whole, size, mode="nearest-exact").split([2, 1], dim=1)
-            numbers, flows = zip(*((n, flow * given.units[n]) for n, flow in run), strict=True)
+        # Consecutive predictions of one size share a resized target.
+        sizes = [flow.shape[-2:] for flow in predictions]
+        for size, group in groupby(range(len(sizes)), key=sizes.__getitem__):
+            truth, known = F.interpolate(padded, size, mode="nearest-exact").split([2, 1], dim=1)
+            indices = list(group)
+            flows = [predictions[n] * predictions.units[n] for n in indices]
             squares = (torch.stack(flows) - truth).square().sum(2, keepdim=True)
-            errors = (squares + _NEGLIGIBLE**2) ** (self.power / 2) - _NEGLIGIBLE**self.power
+            errors = (squares + _EPSILON**2) ** (self.power / 2) - _EPSILON**self.power
             means = (errors * known).mean((1, 2, 3, 4)) / known.mean().clamp_min(1e-12)
-            terms += [self.gamma**n * mean for n, mean in zip(numbers, means, strict=True)]
+            terms += [self.gamma**n * mean for n, mean in zip(indices, means, strict=True)]
         return {"Robust": torch.stack(terms).sum(), "EPE": epe}
 
 
-def _weight_of(valid: Tensor | None, target: Tensor) -> Tensor:
+def _pixel_weights(valid: Tensor | None, target: Tensor) -> Tensor:
     return torch.ones_like(target[:, :1]) if valid is None else valid[:, None].float()
 
 
-def _resized(flow: Tensor, like: Tensor) -> Tensor:
+def _resize_like(flow: Tensor, like: Tensor) -> Tensor:
     size = (like.shape[-2], like.shape[-1])
     if flow.shape[-1] >= size[1]:
         return F.adaptive_avg_pool2d(flow, size) if flow.shape[-2:] != size else flow

@@ -1,4 +1,4 @@
-"""Flow scores. Unless a class says otherwise, it pools the valid pixels of all pairs."""
+"""Flow metrics. Unless a class says otherwise, it averages over the valid pixels of all pairs."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -12,14 +12,14 @@ from runner import Batch
 
 @dataclass(frozen=True)
 class Pixels:
-    """One pair's valid pixels, in the last dimension of each tensor.
+    """The valid pixels of one pair, along the last dimension of each tensor.
 
     Args:
-        flow: 2×N, predicted.
-        truths: K×2×N. Spring has four samples for each pixel, and other sets one.
-        error: The distance to the nearest of them.
-        speeds: K×N, their lengths.
-        occluded: None if the dataset does not tell.
+        flow: The prediction, 2×N.
+        truths: The ground truth, K×2×N. K is 4 for Spring, and 1 for other datasets.
+        error: The distance to the nearest of the K true vectors.
+        speeds: The magnitudes of the true vectors, K×N.
+        occluded: The occlusion mask, or None if the dataset has none.
     """
 
     flow: Tensor
@@ -29,14 +29,15 @@ class Pixels:
     occluded: Tensor | None
 
     @classmethod
-    def of(cls, prediction: Tensor, batch: Batch, row: int) -> Self:
+    def from_batch(cls, prediction: Tensor, batch: Batch, row: int) -> Self:
+        """Collect the valid pixels of sample `row` in a batch."""
         if (
             prediction.ndim != 4
             or prediction.shape[1] != 2
             or prediction.shape != batch.target.shape
         ):
             shapes = f"{tuple(prediction.shape)} and {tuple(batch.target.shape)}"
-            raise ValueError(f"flow and its truth are both B×2×H×W, not {shapes}")
+            raise ValueError(f"flow and its truth must both be B×2×H×W, not {shapes}")
         extras = {name: tensor[row] for name, tensor in batch.extras.items()}
         truths = extras.get("fine_flow", batch.target[row, None])
         valid = truths.isfinite().flatten(0, 1).all(0) & extras.get("valid", True)
@@ -44,8 +45,9 @@ class Pixels:
         occluded = extras["occluded"][valid] if "occluded" in extras else None
         return cls(flow, truths, _lengths(flow - truths).amin(0), _lengths(truths), occluded)
 
-    def beyond(self, limit: Tensor | float) -> Tensor:
-        return ~(self.error <= limit)  # so that a prediction of NaN is an outlier
+    def exceeds(self, threshold: Tensor | float) -> Tensor:
+        """Mark the pixels whose error is over `threshold`."""
+        return ~(self.error <= threshold)  # so that a prediction of NaN is an outlier
 
 
 def _lengths(vectors: Tensor) -> Tensor:
@@ -53,7 +55,7 @@ def _lengths(vectors: Tensor) -> Tensor:
 
 
 class FlowMetric:
-    """The mean of the values that `terms` gives for each pair."""
+    """Base class of flow metrics: the mean of the values that `terms` returns for each pair."""
 
     higher_is_better: bool | None = False
 
@@ -61,6 +63,7 @@ class FlowMetric:
         self._total, self._count = 0.0, 0
 
     def terms(self, pixels: Pixels) -> Tensor:
+        """Return the values to average: one for each pixel, or one for the whole pair."""
         raise NotImplementedError
 
     def add(self, pixels: Pixels) -> None:
@@ -71,7 +74,7 @@ class FlowMetric:
 
     def update(self, prediction: Tensor, batch: Batch) -> None:
         for row in range(len(batch)):
-            self.add(Pixels.of(prediction, batch, row))
+            self.add(Pixels.from_batch(prediction, batch, row))
 
     def merge(self, other: Self) -> None:
         self._total += other._total
@@ -82,14 +85,14 @@ class FlowMetric:
 
 
 class EPE(FlowMetric):
-    """End-point error in pixels: the mean of each pair's mean."""
+    """End-point error in pixels, averaged over each pair and then over all pairs."""
 
     def terms(self, pixels: Pixels) -> Tensor:
         return pixels.error.mean()
 
 
 class ZeroFlowEPE(EPE):
-    """The EPE of predicting no motion: what a model has to beat."""
+    """The EPE of predicting no motion: the baseline that a model has to beat."""
 
     higher_is_better = None
 
@@ -98,39 +101,39 @@ class ZeroFlowEPE(EPE):
 
 
 class Fl(FlowMetric):
-    """KITTI's outliers in percent: off by over 3 px and over 5 %."""
+    """KITTI's outlier percentage: pixels whose error is over 3 px and over 5 % of the motion."""
 
     def terms(self, pixels: Pixels) -> Tensor:
-        return 100 * pixels.beyond((0.05 * pixels.speeds.amax(0)).clamp_min(3))
+        return 100 * pixels.exceeds((0.05 * pixels.speeds.amax(0)).clamp_min(3))
 
 
 class Within1px(FlowMetric):
-    """The share of pixels, from 0 to 1, that are off by under 1 px."""
+    """The fraction of pixels, from 0 to 1, whose error is under 1 px."""
 
     higher_is_better = True
-    _limit = 1
+    _threshold = 1
 
     def terms(self, pixels: Pixels) -> Tensor:
-        return pixels.error < self._limit
+        return pixels.error < self._threshold
 
 
 class Within3px(Within1px):
-    """The share that are off by under 3 px."""
+    """The fraction of pixels whose error is under 3 px."""
 
-    _limit = 3
+    _threshold = 3
 
 
 class Within5px(Within1px):
-    """The share that are off by under 5 px."""
+    """The fraction of pixels whose error is under 5 px."""
 
-    _limit = 5
+    _threshold = 5
 
 
 class Spring1px(FlowMetric):
-    """Spring's outliers in percent: off by over 1 px."""
+    """Spring's outlier percentage: pixels whose error is over 1 px."""
 
     def terms(self, pixels: Pixels) -> Tensor:
-        return 100 * pixels.beyond(1)
+        return 100 * pixels.exceeds(1)
 
 
 class WAUC(FlowMetric):
@@ -168,7 +171,7 @@ class FastEPE(SlowEPE):
 
 
 class MatchedEPE(FlowMetric):
-    """The EPE of pixels that both frames show."""
+    """The EPE of pixels that are visible in both frames."""
 
     _occluded = False
 
@@ -179,19 +182,21 @@ class MatchedEPE(FlowMetric):
 
 
 class UnmatchedEPE(MatchedEPE):
-    """The EPE of pixels that frame 2 hides or leaves out."""
+    """The EPE of pixels that are occluded in frame 2, or leave it."""
 
     _occluded = True
 
 
 class AngularError(FlowMetric):
-    """Middlebury's angle in degrees: the mean of each pair's mean."""
+    """Middlebury's angular error in degrees, averaged over each pair and then over all pairs."""
 
     def terms(self, pixels: Pixels) -> Tensor:
-        ours, true = (F.pad(f, (0, 0, 0, 1), value=1) for f in (pixels.flow[None], pixels.truths))
-        across = torch.linalg.cross(ours, true, dim=1).square().sum(1).sqrt()
+        predicted, true = (
+            F.pad(f, (0, 0, 0, 1), value=1) for f in (pixels.flow[None], pixels.truths)
+        )
+        cross_norm = torch.linalg.cross(predicted, true, dim=1).square().sum(1).sqrt()
         # Not arccos, which in fp32 cannot tell angles under 0.02 degrees from zero.
-        return torch.atan2(across, (ours * true).sum(1)).amin(0).mean().rad2deg()
+        return torch.atan2(cross_norm, (predicted * true).sum(1)).amin(0).mean().rad2deg()
 
 
 METRICS: dict[str, type[FlowMetric]] = {

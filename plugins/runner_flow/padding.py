@@ -1,3 +1,5 @@
+"""Pad frames to a size that a model accepts, and remove the padding from its flow."""
+
 from dataclasses import dataclass
 
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from runner import UserError
 
 @dataclass(frozen=True)
 class Padding:
-    """Margins that bring frames to a size that a model takes."""
+    """The margins, in pixels, that bring frames to a size that a model accepts."""
 
     left: int = 0
     right: int = 0
@@ -17,28 +19,28 @@ class Padding:
 
     @classmethod
     def to_multiple(
-        cls, height: int, width: int, multiple: int, smallest: tuple[int, int] = (1, 1)
+        cls, height: int, width: int, multiple: int, min_size: tuple[int, int] = (1, 1)
     ) -> "Padding":
-        rows, columns = (
-            max(side, least) - side + -max(side, least) % multiple
-            for side, least in zip((height, width), smallest, strict=True)
-        )
+        """Return centred margins that make each side a multiple, and at least `min_size`."""
+        rows = _round_up(max(height, min_size[0]), multiple) - height
+        columns = _round_up(max(width, min_size[1]), multiple) - width
         return cls(columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
 
     @classmethod
     def for_model(cls, model: nn.Module, height: int, width: int) -> "Padding":
-        """By its `size_multiple`, and its `smallest_size`: one side, or height and width."""
-        multiple, least = getattr(model, "size_multiple", 64), getattr(model, "smallest_size", 1)
-        smallest = tuple(least) if isinstance(least, tuple | list) else (least, least)
-        if len(smallest) != 2 or not all(type(n) is int and n > 0 for n in (multiple, *smallest)):
+        """Return the margins that the model's `size_multiple` and `smallest_size` require."""
+        multiple = getattr(model, "size_multiple", 64)
+        given = getattr(model, "smallest_size", 1)
+        min_size = tuple(given) if isinstance(given, tuple | list) else (given, given)
+        if len(min_size) != 2 or not all(type(n) is int and n > 0 for n in (multiple, *min_size)):
             raise UserError(
                 f"--model {type(model).__name__}: its size_multiple ({multiple}) and smallest_size "
-                f"({least}) must be whole numbers from 1; smallest_size may be a height and a width"
+                f"({given}) must be whole numbers from 1; smallest_size may be a height and a width"
             )
-        return cls.to_multiple(height, width, multiple, smallest)
+        return cls.to_multiple(height, width, multiple, min_size)
 
     def repeat_edges(self, frames: Tensor) -> Tensor:
-        """Pad B×3×2×H×W frames, or B×2×H×W flow."""
+        """Pad B×3×2×H×W frames, or B×2×H×W flow, by replicating the edges."""
         if self == Padding():
             return frames
         margins = (self.left, self.right, self.top, self.bottom)
@@ -46,8 +48,14 @@ class Padding:
         return padded.unflatten(1, frames.shape[1:-2])
 
     def add_zeros(self, field: Tensor) -> Tensor:
+        """Pad the last two dimensions with zeros."""
         return F.pad(field, (self.left, self.right, self.top, self.bottom))
 
     def remove(self, field: Tensor) -> Tensor:
+        """Crop the margins off the last two dimensions."""
         height, width = field.shape[-2:]
         return field[..., self.top : height - self.bottom, self.left : width - self.right]
+
+
+def _round_up(side: int, multiple: int) -> int:
+    return side + -side % multiple

@@ -1,4 +1,4 @@
-"""A loss that needs no labels: frame 2, pulled back by the flow, should look like frame 1."""
+"""An unsupervised loss: frame 2, warped back by the flow, should look like frame 1."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,24 +10,25 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from runner import Rule, at_least, between
-from runner_flow.inference.occlusion import loses_its_place
+from runner_flow.inference.occlusion import collision_occlusion
 from runner_flow.losses import Output, end_point_error
 from runner_flow.ops import warp
-from runner_flow.predictions import Predictions
+from runner_flow.predictions import as_predictions
 
 Side = Annotated[int, Rule("odd, from 3 to 15", lambda side: side % 2 == 1 and 3 <= side <= 15)]
 
 
 class PhotometricLoss(nn.Module):
-    """Census and edge-aware smoothness, without labels (after Meister, Hur and Roth, AAAI 2018).
+    """Unsupervised census loss with edge-aware smoothness (Meister, Hur and Roth, AAAI 2018).
 
     Args:
         patch: The side of the patches that are compared.
-        smoothness: The weight of the flow's smoothness.
-        order: 1 prefers constant flow, and 2 flow that changes steadily, as on a road.
-        edges: How readily an edge in frame 1 excuses one in the flow.
-        occlusion: Leave out pixels that go out of view, or behind others that match better.
-        gamma: What each of a model's earlier predictions weighs, as a share of the next.
+        smoothness: The weight of the smoothness term.
+        order: The order of the smoothness term: 1 prefers constant flow, and 2 flow that changes
+            linearly, as on a road.
+        edges: How strongly an edge in frame 1 reduces the smoothness penalty.
+        occlusion: Ignore pixels that leave the frame, or move behind pixels that match better.
+        gamma: The weight of each of a model's predictions relative to the next.
     """
 
     needs_target = False
@@ -49,13 +50,13 @@ class PhotometricLoss(nn.Module):
     def forward(
         self, output: Output, target: Tensor | None, inputs: Tensor, valid: Tensor | None = None
     ) -> dict[str, Tensor]:
-        """Labels, if there are any, serve only to log the EPE."""
-        given = Predictions([output]) if isinstance(output, Tensor) else Predictions.of(output)
-        flows = [given.at_full_size(n, *inputs.shape[-2:]) for n in range(len(given))]
+        """Compute the loss. A target, if there is one, is only used to log the EPE."""
+        predictions = as_predictions(output)
+        flows = [predictions.at_full_size(n, *inputs.shape[-2:]) for n in range(len(predictions))]
         terms = []
-        for flow, predicted in zip(flows, given, strict=True):
-            # A coarse prediction is judged on coarse frames, where it sees further.
-            factor = max(round(given[0].shape[-1] / predicted.shape[-1]), 1)
+        for flow, predicted in zip(flows, predictions, strict=True):
+            # Score a coarse prediction on downscaled frames, where gradients reach further.
+            factor = max(round(predictions[0].shape[-1] / predicted.shape[-1]), 1)
             first, second, flow = (
                 F.avg_pool2d(each, factor, ceil_mode=True) for each in (*inputs.unbind(2), flow)
             )
@@ -64,49 +65,58 @@ class PhotometricLoss(nn.Module):
         census, roughness = weights @ torch.stack(terms) / weights.sum()
         losses = {"Photometric": census + self.smoothness * roughness}
         losses |= {"census": census, "roughness": roughness}
-        return losses | (
-            {} if target is None else {"EPE": end_point_error(flows[0], target, valid)}
-        )
+        if target is not None:
+            losses["EPE"] = end_point_error(flows[0], target, valid)
+        return losses
 
     def _terms(self, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
+        """Return the census term and the smoothness term of one flow."""
         grey, other = first.mean(1, keepdim=True), second.mean(1, keepdim=True)
         compare = partial(census_distance, grey, patch=self.patch)
-        # Computed again for the gradient: kept, RAFT's twelve would take 0.8 GB for each crop.
+        # Recomputed in the backward pass: RAFT's twelve iterations would keep 0.8 GB per crop.
         mismatch = checkpoint(compare, warp(other, flow), use_reentrant=False)
-        seen = ~loses_its_place(flow, mismatch) if self.occlusion else torch.ones_like(mismatch)
-        # A root, so that pixels that cannot match do not drown the others.
+        if self.occlusion:
+            visible = ~collision_occlusion(flow, mismatch)
+        else:
+            visible = torch.ones_like(mismatch)
+        # A robust penalty, so that pixels without a match do not dominate.
         penalty = (mismatch + 0.01) ** 0.4
-        # One more pixel at the worst, or a flow that leaves the frame would have no loss at all.
+        # Add one worst-case pixel. Otherwise a flow that leaves the frame would have zero loss.
         worst = self.patch**0.8
-        census = ((penalty * seen).sum((1, 2, 3)) + worst) / (seen.sum((1, 2, 3)) + 1)
+        census = ((penalty * visible).sum((1, 2, 3)) + worst) / (visible.sum((1, 2, 3)) + 1)
         return torch.stack([census.mean(), roughness(flow, first, self.order, self.edges)])
 
 
 def census_distance(first: Tensor, second: Tensor, patch: int) -> Tensor:
-    """Of two grey B×1×H×W pictures: about how many of each pixel's neighbours are brighter than
-    it in one and not in the other. So a change of lighting hardly counts."""
+    """Compute the soft census distance at each pixel of two grey B×1×H×W images.
+
+    It is roughly the number of neighbours that are brighter than the pixel in only one of the
+    images, so a change of lighting hardly affects it.
+    """
     total = torch.zeros_like(first)
-    for ours, theirs in zip(_census(first, patch), _census(second, patch), strict=True):
-        squared = (ours - theirs).square()
+    for signs1, signs2 in zip(_census(first, patch), _census(second, patch), strict=True):
+        squared = (signs1 - signs2).square()
         total = total + (squared / (0.1 + squared)).sum(1, keepdim=True)
     return total
 
 
 def _census(grey: Tensor, patch: int) -> Iterator[Tensor]:
-    """A soft sign of each neighbour's contrast, for one row of the patch at a time."""
+    """Yield the soft sign of each neighbour's contrast, one row of the patch at a time."""
     height, width = grey.shape[2:]
     padded = F.pad(grey, [patch // 2] * 4, mode="replicate")
-    across = torch.cat([padded[..., left : left + width] for left in range(patch)], 1)
+    shifted = torch.cat([padded[..., left : left + width] for left in range(patch)], 1)
     for top in range(patch):
-        contrast = across[:, :, top : top + height] - grey
+        contrast = shifted[:, :, top : top + height] - grey
         yield contrast * (0.81 + contrast.square()).rsqrt()
 
 
 def roughness(flow: Tensor, frame: Tensor, order: int, edges: float) -> Tensor:
-    """The mean change of the flow from pixel to pixel, which counts less at the frame's edges."""
+    """Compute the edge-aware smoothness loss: the flow's mean gradient, damped at image edges."""
     total = flow.new_zeros(())
-    for axis in (axis for axis in (2, 3) if flow.shape[axis] > order):
+    for axis in (2, 3):
+        if flow.shape[axis] <= order:
+            continue
         steps = frame.diff(dim=axis).abs().mean(1, keepdim=True) / 255
-        excuse = (-edges * steps.unfold(axis, order, 1).sum(-1)).exp()
-        total = total + (excuse * flow.diff(order, axis).abs()).mean() / 2
+        edge_weight = (-edges * steps.unfold(axis, order, 1).sum(-1)).exp()
+        total = total + (edge_weight * flow.diff(order, axis).abs()).mean() / 2
     return total

@@ -1,4 +1,4 @@
-"""Several predictions of one flow, in a form that every loss can read."""
+"""Flow model outputs: the `Predictions` type, running a model with padding, and output checks."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from runner import UserError, warn
 from runner_flow.padding import Padding
 
+#: FlowNet's training outputs are in pixels divided by this.
 FLOWNET_UNIT = 20.0
 NOT_FINEST_FIRST = (
     "a plain tuple or list of flows, which is not flownet2-pytorch's (each smaller than the first, "
@@ -18,11 +19,11 @@ NOT_FINEST_FIRST = (
 
 
 class Predictions(tuple[Tensor, ...]):
-    """What a model may return in training: B×2×h×w flows of any sizes, the final one first.
+    """The flows that a model returns in training: B×2×h×w, of any sizes, the final one first.
 
     Args:
-        flows: Each spans the whole input.
-        units: How many pixels of the input a value of 1 stands for, in all flows or in each.
+        flows: The flows. Each covers the whole input.
+        units: How many input pixels a value of 1 stands for: one number, or one for each flow.
         padding: The margins that were added to the input. The task fills this in.
     """
 
@@ -45,20 +46,27 @@ class Predictions(tuple[Tensor, ...]):
         return self
 
     @classmethod
-    def of(cls, output: Sequence[Tensor]) -> "Predictions":
-        """The flows among a model's outputs. A bare FlowNet pyramid is in pixels ÷ 20."""
+    def from_output(cls, output: Sequence[Tensor]) -> "Predictions":
+        """Wrap a model's outputs, dropping any that is not a flow.
+
+        A plain tuple that looks like FlowNet's pyramid is taken to be in pixels ÷ 20.
+        """
         if not isinstance(output, Predictions):
-            output = cls(output, _plain_unit(output))
+            output = cls(output, _guess_unit(output))
         kept = [number for number, each in enumerate(output) if _is_flow(each)]
         if len(kept) == len(output):
             return output
         return cls([output[n] for n in kept], [output.units[n] for n in kept], output.padding)
 
+    #: The earlier name of `from_output`.
+    of = from_output
+
     def final(self, height: int, width: int) -> Tensor:
-        """The flow that eval mode would return for unpadded frames of this size."""
+        """Return the final flow in pixels, for unpadded frames of this size."""
         return self.at_full_size(0, height, width)
 
     def at_full_size(self, number: int, height: int, width: int) -> Tensor:
+        """Return flow `number` in pixels, upsampled and cropped to unpadded frames of this size."""
         margins = self.padding
         size = (margins.top + height + margins.bottom, margins.left + width + margins.right)
         flow = self[number] * self.units[number]
@@ -67,17 +75,25 @@ class Predictions(tuple[Tensor, ...]):
         return margins.remove(flow)
 
 
+def as_predictions(output: Tensor | Sequence[Tensor]) -> Predictions:
+    """Wrap a model's output, whether it is one flow or several."""
+    return Predictions([output]) if isinstance(output, Tensor) else Predictions.from_output(output)
+
+
 def final_flow(output: Any, like: Tensor) -> Tensor:
-    """One flow in pixels, as high and wide as `like`, from whatever a model returned."""
+    """Return the final flow of any model output, in pixels and at the size of `like`."""
     if isinstance(output, Tensor):
         return output
-    return Predictions.of(output).final(like.shape[-2], like.shape[-1])
+    return Predictions.from_output(output).final(like.shape[-2], like.shape[-1])
 
 
 def run_padded(
     model: nn.Module, frames: Tensor, start: Tensor | None = None, **keywords: Any
 ) -> tuple[Tensor, Predictions | None]:
-    """The final flow at the frames' own size, and all predictions if there are several."""
+    """Pad the frames, run the model and check its output.
+
+    Returns the final flow at the frames' own size, and all predictions if there are several.
+    """
     padding = Padding.for_model(model, *frames.shape[-2:])
     padded = padding.repeat_edges(frames)
     if start is not None:
@@ -86,25 +102,25 @@ def run_padded(
     check_output(output, padded, type(model).__name__)
     if isinstance(output, Tensor):
         return padding.remove(output), None
-    units = output.units if isinstance(output, Predictions) else _plain_unit(output)
+    units = output.units if isinstance(output, Predictions) else _guess_unit(output)
     predictions = Predictions((each.float() for each in output), units, padding)
     predictions.is_plain = not isinstance(output, Predictions)
     return final_flow(predictions, like=frames), predictions
 
 
 def check_output(output: Any, frames: Tensor, model: str) -> None:
-    """Refuse what is neither one full-size flow nor several predictions of any size."""
+    """Raise UserError unless the output is one full-size flow, or several flows of any size."""
     full = (frames.shape[0], 2, *frames.shape[-2:])
     if isinstance(output, Tensor):
         if output.shape != full:
             raise UserError(
                 f"--model {model}: it returned {tuple(output.shape)}, but full-size flow is "
-                f"{full}{_cure(tuple(output.shape), full)}"
+                f"{full}{_shape_hint(tuple(output.shape), full)}"
             )
         return
     flows: Any = output if isinstance(output, tuple | list) and output else [None]
-    are_fields = all(isinstance(flow, Tensor) for flow in flows)
-    if not (are_fields and flows[0].ndim == 4 and flows[0].shape[:2] == full[:2]):
+    are_tensors = all(isinstance(flow, Tensor) for flow in flows)
+    if not (are_tensors and flows[0].ndim == 4 and flows[0].shape[:2] == full[:2]):
         raise UserError(
             f"--model {model}: it returned a {type(output).__name__} that is not flow; return "
             f"one tensor of {full} or, in training, a tuple of B×2×h×w flows"
@@ -119,16 +135,16 @@ def check_output(output: Any, frames: Tensor, model: str) -> None:
             )
     elif is_not_finest_first(flows):
         warn(f"{model} returns {NOT_FINEST_FIRST}")
-    else:  # the flow with something else, such as its confidence
+    else:  # the flow and something else, such as its confidence
         check_output(flows[0], frames, model)
 
 
-def _plain_unit(outputs: Sequence[Tensor]) -> float:
+def _guess_unit(outputs: Sequence[Tensor]) -> float:
     return FLOWNET_UNIT if _is_pyramid(outputs) else 1.0
 
 
 def _is_pyramid(outputs: Sequence[Tensor]) -> bool:
-    """Whether they can be FlowNet's outputs: a flow, followed by smaller flows."""
+    """Return whether the outputs look like FlowNet's: a flow, followed by smaller flows."""
     return all(map(_is_flow, outputs[:2])) and not is_not_finest_first(outputs)
 
 
@@ -137,10 +153,12 @@ def _is_flow(tensor: Tensor) -> bool:
 
 
 def is_not_finest_first(flows: Sequence[Tensor]) -> bool:
+    """Return whether a later flow is at least as wide as the first."""
     return any(_is_flow(flow) and flow.shape[-1] >= flows[0].shape[-1] > 1 for flow in flows[1:])
 
 
-def _cure(shape: tuple[int, ...], full: tuple[int, ...]) -> str:
+def _shape_hint(shape: tuple[int, ...], full: tuple[int, ...]) -> str:
+    """Return advice for a flow of the wrong shape, to append to the error message."""
     if shape == (full[0], *full[2:], 2):
         return "; put u and v second, with permute(0, 3, 1, 2)"
     if len(shape) != 4 or shape[:2] != full[:2] or 0 in shape:

@@ -1,4 +1,4 @@
-"""How a long job shows that it is getting on."""
+"""Progress reports for `runner flow` and `runner convert`."""
 
 import sys
 import time
@@ -11,12 +11,13 @@ from runner import notice
 _SECONDS_BETWEEN_PLAIN_LINES = 30
 
 
-class Progress:
-    """On a terminal a bar; in a pipe or a job's log, a plain line now and then."""
+class ProgressBar:
+    """Shows a progress bar on a terminal, and a plain line every 30 seconds in a pipe or log."""
 
-    def __init__(self, title: str, total: int, left: int | None = None) -> None:
+    def __init__(self, title: str, total: int, remaining: int | None = None) -> None:
         self._title, self._total = title, total
-        self._done, self._last_line = 0 if left is None else total - left, time.monotonic()
+        self._done = 0 if remaining is None else total - remaining
+        self._last_line = time.monotonic()
         is_piped = not sys.stderr.isatty()
         self._bar = tqdm(desc=title, total=total, initial=self._done, leave=False, disable=is_piped)
 
@@ -32,7 +33,3 @@ class Progress:
         if self._bar.disable and time.monotonic() > self._last_line + _SECONDS_BETWEEN_PLAIN_LINES:
             self._last_line = time.monotonic()
             notice(f"{self._title}: {self._done:,} of {self._total:,}")
-
-
-def how_many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

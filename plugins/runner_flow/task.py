@@ -1,4 +1,4 @@
-"""How the engine trains, scores and runs flow models."""
+"""The optical flow task: how the engine trains, evaluates and runs flow models."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,42 +10,43 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner import Batch, Choice, Report, Rule, Sample, Task, UserError, Writer, between, warn
+from runner import Batch, Choice, Report, Rule, Sample, UserError, VisionTask, Writer, between, warn
 from runner_flow import checks, compat
 from runner_flow.cropping import crop_window
-from runner_flow.datasets import companion_dataset
-from runner_flow.datasets.defaults import held_out_share, matching_split
+from runner_flow.datasets import default_dataset
+from runner_flow.datasets.defaults import held_out_dataset, matching_split
 from runner_flow.datasets.pairs import PairFiles
 from runner_flow.evaluation.report import FlowReport
 from runner_flow.evaluation.saved_predictions import SavedFlow
 from runner_flow.evaluation.writer import FlowWriter
 from runner_flow.inference.pipeline import Budget, InferencePipeline, Scale
-from runner_flow.label_check import judge_labels
+from runner_flow.label_check import check_labels
 from runner_flow.models import recognise_model
 from runner_flow.predictions import Predictions, run_padded
 from runner_flow.viz.previews import previews
 
 Side = Annotated[int, Rule("at least 1 or -1 for the whole", lambda n: n >= 1 or n == -1)]
-_WIDEST_PREVIEW = 512
-_USUAL_EXPORT_SIZE = (384, 512)
+_MAX_PREVIEW_WIDTH = 512
+_DEFAULT_EXPORT_SIZE = (384, 512)
 _NOT_FLOW = "data that is not flow needs --task generic"
 
 
-class FlowTask(Task):
+class FlowTask(VisionTask):
     """Optical flow between two frames.
 
     Args:
-        crop_size: Height and width of the random crops that training sees.
-        rgb_max: What models divide colours by. Frames run from 0 to 255.
+        crop_size: Height and width of the random training crops.
+        rgb_max: The value that models divide colours by. Frames run from 0 to 255.
         inference_size: Height and width of a centre crop for inference; -1 -1 is the full frame.
         save_flow: Write a .flo file for each pair of the inference set.
-        inference_visualize: Write a picture for each pair of the inference set.
-        submission: Write the inference set's flow as the Sintel, KITTI or Spring server takes it.
-        worst_pairs: How many of the pairs with the highest EPE --evaluate pictures.
+        inference_visualize: Write a colour-coded image for each pair of the inference set.
+        submission: Write the inference set's flow in the format of the Sintel, KITTI or Spring
+            benchmark server.
+        worst_pairs: How many of the pairs with the highest EPE --evaluate saves as images.
         inference_scale: Outside training, resize frames by this factor for the model. The flow
             still has the frames' size, and is in their pixels.
-        memory_budget: Outside training, keep within this many GB: RAFT by computing correlation
-            on demand, other models by tiles. auto is 4 on a CPU, and most of a GPU's memory.
+        memory_budget: Outside training, stay within this many GB. RAFT then computes correlation on
+            demand, and other models run on tiles. auto is 4 on a CPU, and most of a GPU's memory.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -86,7 +87,7 @@ class FlowTask(Task):
         self.inference = InferencePipeline(inference_scale, memory_budget)
         if submission and tuple(inference_size) != (-1, -1):
             raise UserError("a submission needs whole frames", parameter="inference_size")
-        self._submits, self._worst_pairs = submission, worst_pairs
+        self._submission, self._worst_pairs = submission, worst_pairs
         self._crops = {"training": crop_size, "validation": (-1, -1), "inference": inference_size}
         self._save_flow = save_flow
         self._visualize = inference_visualize
@@ -96,43 +97,46 @@ class FlowTask(Task):
         return recognise_model(weights)
 
     def fallback_dataset(self, slot: str, named: Mapping[str, Choice]) -> Choice | None:
-        return companion_dataset(slot, named)
+        return default_dataset(slot, named)
 
     def held_out(self, training: Choice) -> Choice | None:
-        return held_out_share(training)
+        return held_out_dataset(training)
 
     def matching_settings(self, validation: Choice, training: Choice) -> Mapping[str, Any]:
         return matching_split(validation, training)
 
     def check_dataset(self, dataset: Any, phase: str) -> None:
-        if self._submits and phase == "inference":
+        if self._submission and phase == "inference":
             _check_submission(dataset)
         if isinstance(dataset, PairFiles):
             for path, size in dataset.check_headers():
                 if not dataset.resizes:
                     crop_window(size, self._crops[phase], phase, str(path))
         elif phase != "inference":
-            compat.warn_of_zeros(dataset, phase)
+            compat.warn_if_flow_is_zero(dataset, phase)
 
     def trial_items(self) -> dict[str, list[Any]]:
         return checks.generated_items()
 
     def example_samples(self, size: tuple[int, ...] | None) -> list[Sample]:
-        return [Sample(frames) for frames in checks.generated_frames(size or _USUAL_EXPORT_SIZE)]
+        return [Sample(frames) for frames in checks.generated_frames(size or _DEFAULT_EXPORT_SIZE)]
 
     def review_output(self, in_eval: Any, in_training: Any) -> None:
-        checks.review_output(*in_eval, *in_training)
+        checks.check_units(*in_eval, *in_training)
 
     def review_samples(self, samples: list[Sample]) -> None:
-        checks.review(samples)
+        checks.check_samples(samples)
 
     def dataset_trials(self) -> Mapping[str, Callable[[Any], str | None]]:
-        return {"labels": partial(judge_labels, task=self)}
+        return {"labels": partial(check_labels, task=self)}
 
     def prepare(self, item: Any, phase: str) -> Sample:
-        """A dataset gives frames, (frames, flow) or (frames, flow, valid). Flow may be None."""
+        """Validate and crop an item: frames, (frames, flow) or (frames, flow, valid).
+
+        The flow may be None. Unknown flow becomes zero, and false in the `valid` mask.
+        """
         if compat.is_old_item(item):
-            item = compat.unwrapped(item, phase)
+            item = compat.unwrap_old_item(item, phase)
         parts = [*item, None, None] if isinstance(item, tuple | list) else [item, None, None]
         frames, flow, valid = (_as_tensor(part) for part in parts[:3])
         if frames is None or frames.ndim != 4 or frames.shape[:2] != (3, 2):
@@ -159,9 +163,9 @@ class FlowTask(Task):
     def forward(
         self, model: nn.Module, inputs: Tensor | tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Predictions | None]:
-        """The final flow at the frames' own size, and all predictions if there are several.
+        """Return the final flow at the frames' size, and all predictions if there are several.
 
-        The inputs are frames, or frames with a first guess for a model that takes `start`.
+        `inputs` is the frames, or the frames and an initial flow for a model that takes `start`.
         """
         frames, start = (inputs, None) if isinstance(inputs, Tensor) else inputs
         if model.training:
@@ -182,12 +186,11 @@ class FlowTask(Task):
         wants_all = predictions is not None and getattr(loss, "reads_all_predictions", False)
         return call(predictions if wants_all else flow, target)
 
-    def describe_sample(self, dataset: Any, index: int) -> str:
-        has_files = hasattr(dataset, "frame_paths")
-        return f"{index} ({dataset.frame_paths(index)[0]})" if has_files else str(index)
+    def sample_file(self, dataset: Any, index: int) -> Any:
+        return dataset.frame_paths(index)[0] if hasattr(dataset, "frame_paths") else None
 
     def preview_images(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
-        return previews(prediction, batch, row, _WIDEST_PREVIEW)
+        return previews(prediction, batch, row, _MAX_PREVIEW_WIDTH)
 
     def report(self) -> Report:
         return FlowReport(self._worst_pairs)
@@ -196,16 +199,17 @@ class FlowTask(Task):
         return SavedFlow(folder, dataset)
 
     def writer(self, stem: Path, dataset: Any, rendering: bool) -> Writer | None:
-        outputs = (self._save_flow or rendering, self._visualize, self._submits)
+        outputs = (self._save_flow or rendering, self._visualize, self._submission)
         return FlowWriter(stem, dataset, *outputs) if any(outputs) else None
 
     def unused_options(self, phases: tuple[str, ...]) -> list[str]:
-        if phases == ("inference",) and not (self._save_flow or self._visualize or self._submits):
+        writes_files = self._save_flow or self._visualize or self._submission
+        if phases == ("inference",) and not writes_files:
             return ["no flow is written without --save_flow or --inference_visualize"]
         given = {
             "save_flow": self._save_flow,
             "inference_visualize": self._visualize,
-            "submission": self._submits,
+            "submission": self._submission,
             "inference_size": self._crops["inference"] != (-1, -1),
         }
         return [
@@ -224,7 +228,7 @@ def _check_submission(dataset: Any) -> None:
 
 def _as_tensor(part: Any) -> Tensor | None:
     if isinstance(part, np.ndarray):
-        part = np.ascontiguousarray(part)  # torch refuses a flipped view
+        part = np.ascontiguousarray(part)  # torch does not accept negative strides
     try:
         return None if part is None else torch.as_tensor(part)
     except (TypeError, ValueError, RuntimeError):

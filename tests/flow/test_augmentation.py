@@ -24,7 +24,7 @@ class Sparse(Augmented):
 
 
 def rebuilding_errors(frames, flow):
-    """Where the flow is known and ends inside frame 2."""
+    """Return the warping errors where the flow is known and ends inside frame 2."""
     height, width = flow.shape[1:]
     x, y = flow[0] + torch.arange(width), flow[1] + torch.arange(height)[:, None]
     rebuilt = warp(frames[None, :, 1], flow.nan_to_num()[None])[0]
@@ -56,7 +56,7 @@ def test_warping_by_the_new_flow_rebuilds_frame_1(flags, seed, has_holes):
 
 
 @given(GEOMETRY, st.integers(0, 2**32))
-def test_so_it_does_for_sparse_truth(flags, seed):
+def test_warping_by_the_new_sparse_flow_rebuilds_frame_1(flags, seed):
     torch.manual_seed(seed)
     truth = FLOW.masked_fill(torch.rand(SIZE) < 0.7, torch.nan)
     frames, flow = Sparse(**flags).augment(FRAMES, truth)
@@ -66,7 +66,7 @@ def test_so_it_does_for_sparse_truth(flags, seed):
     assert errors.max() < 0.3 and flow[0].isfinite().sum() <= truth[0].isfinite().sum()
 
 
-def test_the_measure_sees_a_flow_that_was_not_turned_or_flipped():
+def test_the_rebuilding_error_detects_a_wrongly_transformed_flow():
     assert rebuilding_errors(FRAMES.flip(3), FLOW.flip(2)).mean() > 3
     assert rebuilding_errors(FRAMES, 1.1 * FLOW).max() > 0.3
 
@@ -89,7 +89,7 @@ def test_flips_and_crops_alone_leave_pixels_sharp():
     torch.testing.assert_close(flow, -FLOW.flip(1, 2), rtol=0, atol=1e-4)
 
 
-def test_the_flags_set_the_range_of_the_draws():
+def test_the_flags_set_the_range_of_the_random_transforms():
     torch.manual_seed(0)
     right = torch.tensor([1.0, 0]).view(2, 1, 1).expand(2, *SIZE)
 
@@ -116,17 +116,17 @@ def test_a_crop_stays_inside_the_frame_and_overshoot_favours_the_bottom():
     assert tops.min() == 0 and 55 < (tops == 10).sum() < 80
 
 
-def test_colours():
+def test_photometric_augmentations():
     torch.manual_seed(0)
     frames = (64 + 128 * torch.rand(3, 1, 120, 120)).expand(3, 2, 120, 120)
     together, flow = Augmented(colour=0.4, hue=0.2).augment(frames, FLOW)
     assert flow is FLOW and (together - frames).abs().mean() > 5 and together.min() >= 0
     assert torch.equal(*together.unbind(1))
     assert not torch.equal(
-        *Augmented(colour=0.4, colour_apart=1).augment(frames, FLOW)[0].unbind(1)
+        *Augmented(colour=0.4, asymmetric_colour=1).augment(frames, FLOW)[0].unbind(1)
     )
     assert 0 < (Augmented(noise=5).augment(frames, FLOW)[0] - frames).std() <= 5
-    green = photometric.turn_hue(torch.tensor([255.0, 0, 0]), 1 / 3)
+    green = photometric.rotate_hue(torch.tensor([255.0, 0, 0]), 1 / 3)
     assert green.tolist() == pytest.approx([0, 255, 0], abs=1e-4)
 
     erased = Augmented(eraser=1).augment(frames, FLOW)[0]

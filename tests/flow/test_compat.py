@@ -1,4 +1,4 @@
-"""Classes as people wrote them for flownet2-pytorch."""
+"""Models, losses and datasets that were written for flownet2-pytorch still work."""
 
 import sys
 
@@ -85,7 +85,7 @@ def seen(isolated):
     return lambda key: sys.modules["old"].seen[key]
 
 
-def test_they_train_and_resume_together(cli, seen):
+def test_an_old_model_loss_and_dataset_train_and_resume_together(cli, seen):
     flags = "--training_dataset_replicates 5 --optimizer_lr 0.01 --rgb_max 128 --loss_l_weight 1"
     cli(RUN, flags, "--total_epochs 3 --save whole")
     first, *_, last = logged("whole", "training")
@@ -114,12 +114,12 @@ def test_a_typed_parameter_called_args_is_a_flag(cli):
 
 
 @pytest.mark.parametrize("flags", ["--fp16", "--amp bf16"])
-def test_a_model_is_not_told_to_cast_where_its_weights_are_not_halves(cli, seen, flags):
+def test_args_fp16_is_false_unless_the_weights_are_fp16(cli, seen, flags):
     cli(RUN, flags, "--devices cpu")
     assert seen("model").fp16 is False
 
 
-def test_they_pass_the_check(cli, seen):
+def test_old_classes_pass_runner_check(cli, seen):
     cli("check", RUN)
 
 
@@ -137,7 +137,7 @@ def test_a_loss_that_cannot_read_a_tuple_gets_the_final_flow(cli):
 
 
 @pytest.mark.parametrize("truth", ["none", "still"])
-def test_zeros_are_not_scored_in_inference(cli, truth):
+def test_placeholder_zeros_are_not_scored_in_inference(cli, truth):
     cli(
         "--model OldNet --inference --save_flow -nw 0 --inference_dataset OldPairs",
         "--inference_dataset_truth",
@@ -147,7 +147,7 @@ def test_zeros_are_not_scored_in_inference(cli, truth):
     assert read_flow("work/inference/run.epoch-0-flow-field/000003.flo").shape == (2, 64, 128)
 
 
-def test_zeros_are_not_trained_on_in_silence(cli):
+def test_training_on_placeholder_zeros_warns_or_is_refused(cli):
     assert "needs ground truth" in cli.refusal(RUN, "--training_dataset_truth none")
     assert "is zero in its first, middle" in cli(RUN, "--training_dataset_truth still").err
     assert not cli(RUN).err

@@ -34,7 +34,7 @@ def table(screen):
     return [" ".join(line.split()) for line in screen.out.splitlines()]
 
 
-def test_a_table_a_row_for_each_pair_and_the_worst_as_pictures(cli):
+def test_the_report_has_a_table_a_row_per_pair_and_images_of_the_worst(cli):
     write_truth(make_sintel(scenes=SCENES) / "flow/alley_1/frame_0002.flo", vector=(0, 20))
     second = f"--validation_dataset2 Kitti2015 --validation_dataset2_root {make_kitti()}"
     rows = table(cli("--evaluate --model Constant --worst_pairs 2", SINTEL, second))
@@ -49,9 +49,9 @@ def test_a_table_a_row_for_each_pair_and_the_worst_as_pictures(cli):
         ("1", 5),
     ]
     assert pairs[0]["EPE_s40"] == "" and pairs[0]["valid_pixels"] == "600"
-    pictures = sorted(Path("work/validation-report").glob("*.png"))
-    assert [p.name for p in pictures] == ["worst-1-pair-000001.png", "worst-2-pair-000000.png"]
-    assert Image.open(pictures[0]).getpixel((325, 70)) == (255, 255, 255)  # the error
+    images = sorted(Path("work/validation-report").glob("*.png"))
+    assert [p.name for p in images] == ["worst-1-pair-000001.png", "worst-2-pair-000000.png"]
+    assert Image.open(images[0]).getpixel((325, 70)) == (255, 255, 255)  # the error
 
     cli("--evaluate --model Constant --worst_pairs 0", SINTEL)
     assert [path.name for path in Path("work").glob("*-report/*")] == ["pairs.csv"]
@@ -59,7 +59,7 @@ def test_a_table_a_row_for_each_pair_and_the_worst_as_pictures(cli):
 
 
 def test_a_set_is_partial_only_if_some_of_it_is_left_out(cli):
-    make_sintel()  # one's own scenes
+    make_sintel()  # not Sintel's real scenes
     assert "partial" not in cli("--evaluate --model Constant", SINTEL).out.replace("_partial", "")
     assert not result()["partial"]
     screen = cli("--evaluate --model Constant -b 1 --validation_n_batches 2", SINTEL)
@@ -131,16 +131,16 @@ def test_our_own_output_scores_as_its_model_does(cli):
     resaved = "Title\n" + index.read_text().replace(",", ";").replace("/", "\\")
     for contents in (index.read_bytes(), resaved.encode("utf-16")):
         index.write_bytes(contents)
-        assert "Nothing but their numbers" not in cli(flags).out
+        assert "by their numbers alone" not in cli(flags).out
         assert "by its index.csv, 000000.flo is not for" in cli.refusal(other_pass)
 
 
 @pytest.mark.parametrize(
-    ("spoil", "flags", "cause"),
+    ("corrupt", "flags", "cause"),
     [
         (lambda: shutil.rmtree("theirs"), "", "--predictions theirs: there is no such folder"),
         (Path("theirs/000001.flo").unlink, "", "1 of 3 pairs have no file, such as 000001"),
-        (lambda: write_truth("theirs/000003.flo"), "", "4 numbered files are not those of 3"),
+        (lambda: write_truth("theirs/000003.flo"), "", "4 numbered files do not match the 3"),
         (lambda: write_truth("theirs/000001.flo", (5, 5)), "", "is 5×5, but its pair is 20×30"),
         (lambda: write_truth("theirs/000001.flo", vector=(np.nan, 0)), "", "no flow at 600 pixels"),
         (
@@ -154,11 +154,11 @@ def test_our_own_output_scores_as_its_model_does(cli):
         (lambda: None, "--weights a.pth", "exclude each other"),
     ],
 )
-def test_saved_predictions_that_do_not_fit(cli, spoil, flags, cause):
+def test_mismatched_saved_predictions_are_refused(cli, corrupt, flags, cause):
     make_sintel(scenes=SCENES)
     for index in range(3):
         write_truth(f"theirs/{index:06d}.flo")
-    spoil()
+    corrupt()
     assert cause in cli.refusal("--predictions theirs", SINTEL, flags)
 
 
@@ -234,7 +234,7 @@ def test_numbered_files_are_not_scored_on_pairs_that_look_alike(cli, other):
     cli(flags, "FlyingThingsClean --validation_dataset_root moved")
 
 
-def test_linked_folders_count_and_pictures_do_not(cli):
+def test_linked_folders_count_and_images_do_not(cli):
     make_kitti()
     for name in ("000000_10", "000001_10"):
         write_truth(f"elsewhere/{name}.flo", (20, 30 + int(name[5])))
@@ -242,7 +242,7 @@ def test_linked_folders_count_and_pictures_do_not(cli):
     Path("theirs/image_2").symlink_to("../elsewhere")
     Path("KITTI2015/training/flow_noc/000000_10.png").unlink()
     assert (
-        "only 1 of 2 pairs tell"
+        "only 1 of 2 pairs have an occlusion mask"
         in cli("--predictions theirs --validation_dataset Kitti2015 -nw 0").err
     )
     assert result()["metrics"]["EPE"] == 0
@@ -280,7 +280,7 @@ def test_saved_flow_that_is_not_finite_gets_a_warning(cli, register):
     assert "NaN or infinite" in cli(flags, make_sintel()).err
 
 
-def test_one_s_own_pairs_count_as_seen_once_they_are_trained_on(cli, register):
+def test_custom_pairs_count_as_seen_once_they_are_trained_on(cli, register):
     register("model", Constant)
     for name in "abcd":
         write_frame(f"own/{name}/1.png"), write_frame(f"own/{name}/2.png")
@@ -295,7 +295,9 @@ def test_one_s_own_pairs_count_as_seen_once_they_are_trained_on(cli, register):
         cli("--evaluate -nw 0 --weights work --validation_dataset FlowPairs", validation)
         return result("work/evaluation")["sets"]["validation"]["seen"]
 
-    root, share = "--validation_dataset_root", "_dataset_validation_share 0.5"
+    root, fraction = "--validation_dataset_root", "_dataset_validation_fraction 0.5"
     assert is_seen("own/ab.csv", f"{root} {Path('own/ab.csv').absolute()}")
     assert not is_seen("own/ab.csv", f"{root} own/cd.csv")
-    assert not is_seen(f"own/ab.csv --training{share}", f"{root} own/ab.csv --validation{share}")
+    assert not is_seen(
+        f"own/ab.csv --training{fraction}", f"{root} own/ab.csv --validation{fraction}"
+    )

@@ -6,7 +6,7 @@ import pytest
 from runner import UserError
 from runner_flow.datasets import FlyingChairs, Kitti2015, Middlebury, MpiSintelFinal, SyntheticFlow
 from runner_flow.formats import write_flow, write_image
-from runner_flow.label_check import judge_labels
+from runner_flow.label_check import check_labels
 from runner_flow.task import FlowTask
 
 SCENES = SyntheticFlow(3, (96, 128), max_motion=8, slot="validation_dataset")
@@ -22,13 +22,13 @@ def write_pairs(mistake):
     Path("pairs.csv").write_text("".join(f"{n}a.png,{n}b.png,{n}.flo\n" for n in range(3)))
 
 
-def test_sound_labels_pass(cli):
+def test_correct_labels_pass(cli):
     write_pairs(lambda flow: np.where(np.indices(flow.shape)[2] % 3, np.nan, flow))
     assert "ok       labels: warping by them leaves" in cli(CHECK).out
 
 
 @pytest.mark.parametrize(
-    ("mistake", "remedy"),
+    ("mistake", "correction"),
     [
         (lambda flow: -flow, "fit better negated:"),
         (lambda flow: flow[::-1], "fit better with u and v swapped"),
@@ -40,16 +40,16 @@ def test_sound_labels_pass(cli):
         (lambda flow: flow * 0 + 17, "they explain nothing"),
     ],
 )
-def test_a_mistake_is_named(cli, mistake, remedy):
+def test_a_mistake_is_named(cli, mistake, correction):
     write_pairs(mistake)
     screen = cli.attempt(CHECK)
-    assert screen.status == 1 and remedy in screen.out
+    assert screen.status == 1 and correction in screen.out
 
 
 def test_frames_without_labels_or_motion_are_not_judged():
     frames, flow = SCENES[0]
-    assert judge_labels([frames], FlowTask()) is None
-    assert judge_labels([(frames[:, [0, 0]], flow * 0)], FlowTask()) is None
+    assert check_labels([frames], FlowTask()) is None
+    assert check_labels([(frames[:, [0, 0]], flow * 0)], FlowTask()) is None
 
 
 def test_real_labels_pass_and_negated_ones_do_not(shared):
@@ -60,6 +60,6 @@ def test_real_labels_pass_and_negated_ones_do_not(shared):
         Middlebury(root / "Middlebury")[3],
         FlyingChairs(root / "FlyingChairs")[0],
     ]
-    assert "in 4 pairs" in judge_labels(real, FlowTask())
-    with pytest.raises(UserError, match="in 4 of 4 pairs tried they fit better negated"):
-        judge_labels([(frames, -flow) for frames, flow in real], FlowTask())
+    assert "in 4 pairs" in check_labels(real, FlowTask())
+    with pytest.raises(UserError, match="in 4 of 4 pairs tried, the labels fit better negated"):
+        check_labels([(frames, -flow) for frames, flow in real], FlowTask())

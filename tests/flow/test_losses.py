@@ -27,7 +27,7 @@ ZEROS = tuple(torch.zeros(1, 2, side, side) for side in (16, 8, 4, 2, 1))
     ],
 )
 @pytest.mark.parametrize("masked", [False, True])
-def test_values_and_that_invalid_pixels_do_not_count(loss, output, value, masked):
+def test_loss_values_ignore_invalid_pixels(loss, output, value, masked):
     valid = torch.ones(1, 64, 64, dtype=torch.bool)
     valid[:, :37, 5:] = not masked
     values = loss(output, TARGET.masked_fill(~valid, 999), valid)
@@ -74,7 +74,7 @@ def test_the_robust_loss_weighs_each_prediction_in_its_own_units():
     assert values["EPE"] == pytest.approx(10)
 
 
-def test_the_robust_loss_holds_a_cell_to_its_middle_and_skips_padding_and_gaps():
+def test_the_robust_loss_samples_cell_centres_and_skips_padding_and_invalid_pixels():
     target, valid = TARGET[..., :8, :16].clone(), torch.ones(1, 8, 16, dtype=torch.bool)
     target[..., :3], target[..., 8:], valid[..., 8:] = 50, 99, False
     exact = TARGET[..., :1, :3].clone()
@@ -115,13 +115,13 @@ def test_a_loss_that_reads_all_predictions_gets_the_confidence():
         (lambda flow: (flow,), 20, "it is multiplied by 20"),
     ],
 )
-def test_only_what_can_be_a_pyramid_is_read_as_one(capsys, wrap, value, warning):
+def test_only_a_tuple_of_shrinking_flows_is_read_as_a_pyramid(capsys, wrap, value, warning):
     model = Constant(1.0, 1.0).eval()
     model.register_forward_hook(lambda module, inputs, flow: wrap(flow))
     flow, _ = FlowTask().forward(model, torch.zeros(1, 3, 2, 16, 16))
     assert flow.shape == (1, 2, 16, 16) and (flow == value).all()
-    said = capsys.readouterr().err
-    assert warning in said and bool(said) == bool(warning)
+    output = capsys.readouterr().err
+    assert warning in output and bool(output) == bool(warning)
 
 
 def test_small_flow_beside_its_confidence_is_refused():

@@ -8,7 +8,7 @@ from runner_flow.metrics import METRICS
 
 
 def scores(*pairs):
-    """Each pair is a list of (true u, predicted u), and is scored by a metric of its own."""
+    """Score pairs separately and merge the results. A pair is a list of (true u, predicted u)."""
     found = {}
     for name, metric in METRICS.items():
         total = metric()
@@ -42,16 +42,16 @@ def test_epe_is_averaged_by_pair_and_fl_is_pooled():
         (0, math.nan, {"WAUC": 0, "Spring_1px": 100, "Fl": 100, "within_5px": 0}),
     ],
 )
-def test_worked_values(speed, error, expected):
+def test_metrics_match_worked_examples(speed, error, expected):
     found = scores(([(float(speed), float(speed + error))], {}))
     assert {name: found[name] for name in expected} == pytest.approx(expected, abs=0.005)
 
 
 def test_wauc_by_its_definition():
     errors = 6 * torch.rand(500, generator=torch.Generator().manual_seed(0))
-    shares = [(1 - (i - 1) / 100) * (errors <= i / 20).double().mean() for i in range(1, 101)]
+    fractions = [(1 - (i - 1) / 100) * (errors <= i / 20).double().mean() for i in range(1, 101)]
     found = scores(([(0.0, error) for error in errors.tolist()], {}))
-    assert found["WAUC"] == pytest.approx(100 * sum(shares) / 50.5)
+    assert found["WAUC"] == pytest.approx(100 * sum(fractions) / 50.5)
 
 
 def test_matched_and_unmatched():
@@ -62,5 +62,5 @@ def test_matched_and_unmatched():
 def test_spring_takes_the_nearest_of_four_samples():
     fine = [[[u, u], [0.0, v]] for u, v in ((0.0, 0), (10, 0), (50, 0), (100, math.nan))]
     found = scores(([(0.0, 14.0), (0.0, 500.0)], {"fine_flow": fine}))
-    # Fl goes by the longest of them, and the bands by their mean, which is 40.
+    # Fl uses the longest of the four, and the speed bands use their mean, which is 40.
     assert (found["EPE"], found["Fl"], found["EPE_s40"]) == (4, 0, 4)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from footage import picture, texture, write_video
-from runner_flow.inference.occlusion import fails_round_trip, loses_its_place
+from footage import scene_image, texture, write_video
+from runner_flow.inference.occlusion import collision_occlusion, forward_backward_occlusion
 from runner_flow.photometric import PhotometricLoss, census_distance, roughness
 from support import BEST, SMALL, Constant, flow_in, logged, make_sintel, result
 
@@ -17,21 +17,21 @@ def constant(u, v, size=FRAMES.shape[-2:]):
     return torch.tensor([u, v], dtype=torch.float32).view(1, 2, 1, 1).expand(1, 2, *size)
 
 
-def test_the_true_flow_has_the_least_loss_whatever_the_lighting():
+def test_the_true_flow_minimises_the_loss_under_a_lighting_change():
     relit = FRAMES * torch.tensor([1, 0.7]).view(2, 1, 1) + 20
     flows = [(u, v) for u in range(-3, 4) for v in range(-3, 4)] + [(500, 0)]
     losses = {uv: PhotometricLoss()(constant(*uv), None, relit)["Photometric"] for uv in flows}
     assert min(losses, key=losses.get) == (2, -1)
 
 
-def test_census_counts_the_neighbours_whose_order_is_turned():
+def test_census_counts_the_neighbours_whose_contrast_changes_sign():
     peak = torch.zeros(1, 1, 3, 3)
     peak[..., 1, 1] = 100
     assert census_distance(peak, -peak, 3)[0, 0, 1, 1] == pytest.approx(8 * 4 / 4.1, abs=1e-3)
     assert not census_distance(peak, peak + 50, 3).any()
 
 
-def test_an_edge_in_the_frame_excuses_one_in_the_flow():
+def test_smoothness_is_not_enforced_across_image_edges():
     step = torch.zeros(1, 3, 5, 5)
     step[..., 2:] = 1
     assert roughness(4 * step[:, :2], 0 * step, 1, 50) == pytest.approx(0.5)
@@ -46,7 +46,10 @@ def test_the_background_that_an_object_covers_is_occluded():
     forward[:, 0, :, 19] = 2
     mismatch = torch.zeros(1, 1, 1, 20)
     mismatch[..., 10:13] = 30
-    for mask in (fails_round_trip(forward, backward), loses_its_place(forward, mismatch)):
+    for mask in (
+        forward_backward_occlusion(forward, backward),
+        collision_occlusion(forward, mismatch),
+    ):
         assert mask.flatten().nonzero().flatten().tolist() == [10, 11, 12, 19]
 
 
@@ -71,7 +74,7 @@ def test_labels_are_only_logged():
 
 
 def test_without_labels_the_loss_picks_the_best_checkpoint(cli):
-    write_video("a.mp4", [picture(x) for x in range(3)])
+    write_video("a.mp4", [scene_image(x) for x in range(3)])
     data = [
         f"--{slot}_dataset Video --{slot}_dataset_root a.mp4" for slot in ("training", "validation")
     ]

@@ -14,7 +14,7 @@ from support import (
     write_frame,
 )
 
-REHEARSAL = "--stage_steps 2 --crop_size 24 32 -b 2 -nw 0 --log_frequency 1 --save work"
+SHORT_RUN = "--stage_steps 2 --crop_size 24 32 -b 2 -nw 0 --log_frequency 1 --save work"
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,7 @@ def history(model):
 
 
 def test_raft(cli, signal_at):
-    flags = f"--config flow/raft {REHEARSAL} --model_iterations 2"
+    flags = f"--config flow/raft {SHORT_RUN} --model_iterations 2"
     assert cli.attempt(flags, signal_at(5)).status == 143
     cli("--resume work --callback none")
     assert history("RAFT") == [
@@ -48,7 +48,7 @@ def test_raft(cli, signal_at):
 
 
 def test_flownet2(cli):
-    cli("--config flow/flownet2 --no_checkpoints --checkpoint_frequency 0", REHEARSAL)
+    cli("--config flow/flownet2 --no_checkpoints --checkpoint_frequency 0", SHORT_RUN)
     rows = logged(phase="training")
     assert [row["lr"] for row in rows] == [1e-4, 1e-4, 1e-5, 1e-5] and "MultiScale-L2" in rows[0]
 

@@ -36,7 +36,7 @@ def test_training_crops_frames_and_flow_alike_and_reaches_every_corner():
     assert corners == {(0, 0), (0, 1), (1, 0), (1, 1)}
 
 
-def test_inference_crops_the_centre_and_validation_nothing():
+def test_inference_crops_the_centre_and_validation_does_not_crop():
     task = FlowTask(inference_size=(4, 4))
     assert torch.equal(task.prepare((FRAMES, GRID), "inference").target, GRID[:, 3:7, 4:8])
     assert torch.equal(task.prepare((FRAMES, GRID), "validation").target, GRID)
@@ -56,10 +56,10 @@ def test_a_sample_of_the_wrong_shape_is_explained(item):
         FlowTask().prepare(item, "validation")
 
 
-@pytest.mark.parametrize(("least", "seen"), [(1, (16, 16)), (20, (24, 24)), ((8, 33), (16, 40))])
-def test_frames_are_padded_to_a_model_s_smallest_size(least, seen):
+@pytest.mark.parametrize(("min_size", "seen"), [(1, (16, 16)), (20, (24, 24)), ((8, 33), (16, 40))])
+def test_frames_are_padded_to_a_model_s_smallest_size(min_size, seen):
     class Echo(nn.Module):
-        size_multiple, smallest_size = 8, least
+        size_multiple, smallest_size = 8, min_size
 
         def forward(self, frames):
             assert frames.shape[-2:] == seen

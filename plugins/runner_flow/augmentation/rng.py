@@ -1,4 +1,4 @@
-"""Draws from torch's generator, which the engine seeds for each sample."""
+"""Random numbers from torch's global generator, which the engine seeds for each sample."""
 
 import torch
 
@@ -7,10 +7,11 @@ def uniform(low: float, high: float) -> float:
     return low + (high - low) * torch.rand(()).item()
 
 
-def happens(chance: float) -> bool:
-    return uniform(0, 1) < chance
+def bernoulli(probability: float) -> bool:
+    """Return True with the given probability."""
+    return uniform(0, 1) < probability
 
 
-def whole_number(low: int, high: int) -> int:
-    """Both ends included."""
+def randint(low: int, high: int) -> int:
+    """Return a random integer from `low` to `high`, both included."""
     return int(torch.randint(low, high + 1, ()))

@@ -1,13 +1,13 @@
-"""`runner flow`: the flow of a pair of pictures, a folder of frames or a video."""
+"""The `runner flow` command: its flags, and the job that they describe."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from runner import Url, UserError, between, notice
-from runner_flow.clips.index import describe
+from runner import Url, UserError, between, notice, renamed
+from runner_flow.clips.index import build_index
 from runner_flow.clips.job import Job
-from runner_flow.clips.output_dir import Folder
-from runner_flow.clips.resume import carry_out
+from runner_flow.clips.output_dir import OutputDir
+from runner_flow.clips.resume import run_job
 from runner_flow.clips.sources import open_source
 from runner_flow.datasets.video import Start, Stop, Stride, frame_numbers
 from runner_flow.formats.flow_files import FORMATS
@@ -16,6 +16,7 @@ from runner_flow.inference.pipeline import Budget, Scale
 from runner_flow.viz.drawing import Length
 
 
+@renamed(no_pictures="no_images")
 def flow(
     source: Path,
     *frames: Path,
@@ -34,40 +35,40 @@ def flow(
     warm_start: bool = False,
     max_flow: Length | None = None,
     fps: Annotated[float, between(0.01, 1000)] | None = None,
-    no_pictures: bool = False,
+    no_images: bool = False,
     no_video: bool = False,
     overwrite: bool = False,
     **flags: Any,
 ) -> None:
-    """Write the optical flow of a video, a folder of frames or two pictures.
+    """Write the optical flow of a video, a folder of frames or two images.
 
     Args:
-        source: A video, a folder of frames, or the first picture.
-        frames: The pictures that follow it.
-        output: The folder to write. By default work/<the source's name>-flow.
-        model: By default the one in --weights, or else TinyFlow, which is quick and needs no
+        source: A video, a folder of frames, or the first image.
+        frames: The images that follow the first.
+        output: The output folder. By default work/<the source's name>-flow.
+        model: By default the model in --weights, or else TinyFlow, which is fast and needs no
             download. For the best accuracy take RAFT; RAFTSmall lies between. Their weights are
-            downloaded once. It takes a run's flags for the model, its weights and the hardware:
+            downloaded once. The usual flags for the model, its weights and the hardware work too:
             --model_levels, --pretrained_name, --devices, --fp16 and so on.
         weights: A checkpoint, or a run's folder.
         inference_scale: Resize frames by this factor for the model; 0.5 is about four times as
             fast. The flow still has the frames' size, and is in their pixels.
-        memory_budget: Keep within this many GB: RAFT by computing correlation on demand, other
-            models by tiles. By default 4 on a CPU, and most of a GPU's memory.
+        memory_budget: Stay within this many GB. RAFT then computes correlation on demand, and other
+            models run on tiles. By default 4 on a CPU, and most of a GPU's memory.
         start: The first frame, counted from 0.
         stop: The frame to stop before.
-        stride: Take every this many frames, and pair each with the next that is taken.
-        format: Of the flow files; png is KITTI's.
+        stride: Use every n-th frame, and pair each with the next one that is used.
+        format: The format of the flow files; png is KITTI's.
         backward: Also write the flow from frame 2 to frame 1.
-        occlusion: Also write a mask that is white where frame 2 does not show frame 1.
-        warped: Also write frame 2 pulled back by the flow, which should look like frame 1.
-        warm_start: Start RAFT or TinyFlow from the last pair's flow, except at a scene cut.
-        max_flow: The motion in pixels that gets full colour. By default the clip's own.
-        fps: The rate of a series of pictures, for the index's times and for the video.
-        no_pictures: Write no picture for each pair.
-        no_video: Write no MP4.
-        overwrite: Delete what an earlier job wrote to --output and start anew, unless that is this
-            very job and was stopped.
+        occlusion: Also write a mask that is white where frame 1 is not visible in frame 2.
+        warped: Also write frame 2 warped back by the flow, which should look like frame 1.
+        warm_start: Start RAFT or TinyFlow from the previous pair's flow, except at a scene cut.
+        max_flow: The motion in pixels that gets full colour. By default it is chosen from the clip.
+        fps: The frame rate of a series of images, for the times in the index and for the video.
+        no_images: Do not write a colour-coded image for each pair.
+        no_video: Do not write an MP4.
+        overwrite: Delete what an earlier job wrote to --output and start again. An interrupted job
+            with the same settings is still resumed.
     """
     if output and output.suffix.lower() in (".mp4", *FORMATS) and not output.is_dir():
         raise UserError(f"--output {output}: name a folder, which gets the flow and flow.mp4")
@@ -75,29 +76,37 @@ def flow(
     clip = open_source(inputs, fps)
     numbers = frame_numbers(clip.length, start, stop, stride)
     name = source.resolve().name if source.is_dir() else source.stem
-    folder = Folder(output or Path("work", f"{name}-flow"), format, clip.size)
+    folder = OutputDir(output or Path("work", f"{name}-flow"), format, clip.size)
 
-    asked = {"flow": True, "backward": backward, "occlusion": occlusion, "warped": warped}
-    kinds = tuple(kind for kind in asked if asked[kind])
-    views = ["pictures"] * (not no_pictures) + ["video"] * (not no_video and len(numbers) > 2)
+    requested = {"flow": True, "backward": backward, "occlusion": occlusion, "warped": warped}
+    kinds = tuple(kind for kind in requested if requested[kind])
+    visuals = []
+    if not no_images:
+        visuals.append("pictures")
+    if not no_video and len(numbers) > 2:
+        visuals.append("video")
     if format == "none" and backward:
         raise UserError("--backward: it is a flow file, and --format none writes none")
-    if format == "none" and not (views or occlusion or warped):
-        raise UserError("--format none: without pictures or a video, nothing would be written")
+    if format == "none" and not (visuals or occlusion or warped):
+        raise UserError("--format none: without images or a video, nothing would be written")
 
-    chosen = {"model": model, "weights": weights}
-    sized = {"inference_scale": inference_scale, "memory_budget": memory_budget}
-    flags |= {flag: value for flag, value in (chosen | sized).items() if value is not None}
+    model_flags = {
+        "model": model,
+        "weights": weights,
+        "inference_scale": inference_scale,
+        "memory_budget": memory_budget,
+    }
+    flags |= {flag: value for flag, value in model_flags.items() if value is not None}
     estimator = FlowEstimator(quiet=False, **flags)
-    if warm_start and not estimator.can_start_warm:
+    if warm_start and not estimator.supports_warm_start:
         used = estimator.predictor.settings["model"]
-        raise UserError(f"--warm_start: {used} takes no first guess; RAFT and TinyFlow do")
+        raise UserError(f"--warm_start: {used} takes no initial flow; RAFT and TinyFlow do")
 
     job = Job(clip, numbers, estimator, folder, kinds, warm_start)
-    outputs = [*kinds, *views, *["legend"] * bool(views)]
-    wanted = describe(job, inputs, outputs, format, max_flow, fps)
+    outputs = [*kinds, *visuals, "legend"] if visuals else [*kinds]
+    index = build_index(job, inputs, outputs, format, max_flow, fps)
     with folder.locked():
-        carry_out(job, wanted, overwrite)
+        run_job(job, index, overwrite)
     notice(f"Results are in {folder.root}")
-    if "video" in views:
-        notice(f"To watch it, open {folder.place('video')}")
+    if "video" in visuals:
+        notice(f"To watch it, open {folder.location('video')}")

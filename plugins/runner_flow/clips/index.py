@@ -1,4 +1,4 @@
-"""index.json: what a folder of flow holds, and everything that it depends on."""
+"""index.json: a record of what an output folder holds, and of the settings that produced it."""
 
 import hashlib
 import json
@@ -15,8 +15,8 @@ from runner_flow.clips.sources import file_digest
 
 FORMAT = 1
 NAME = "index.json"
-_MAKER = "runner flow"
-_LARGEST_FILE = 2**30
+_MADE_BY = "runner flow"
+_MAX_BYTES = 2**30
 _UNITS = {
     "flow": "pixels of the upright frame, from frame1 to frame2: u to the right, then v down",
     "time": "seconds",
@@ -25,15 +25,15 @@ _UNITS = {
 
 @dataclass
 class Index:
-    """A job, as it was asked for and as far as it has got.
+    """The contents of index.json: a job's settings and progress. The field names are stored.
 
     Args:
-        settings: The flags that the flow depends on, and the size of its tiles.
-        drawing: The flags that only pictures and times depend on.
-        outputs: The kinds of file that this job makes, for every pair once it is `complete`.
-        written: Those and earlier jobs' kinds, which are all that a later job may delete.
-        max_flow: The colour scale of the pictures that are there.
-        pairs: Each has a `name` and a `fingerprint`, and the rest once all flow is known.
+        settings: The flags that the flow depends on, and the tile size.
+        drawing: The flags that only affect images and timestamps.
+        outputs: The kinds of file that this job writes. All of them exist once it is `complete`.
+        written: The kinds that this and earlier jobs wrote. A later job deletes nothing else.
+        max_flow: The colour scale of the existing images.
+        pairs: A `name` and a `fingerprint` for each pair. The other keys are added at the end.
     """
 
     inputs: list[str]
@@ -56,13 +56,13 @@ class Index:
         return {pair["name"]: pair["fingerprint"] for pair in self.pairs}
 
     def write(self, root: Path) -> None:
-        contents = {"made_by": _MAKER, "format": FORMAT, "units": _UNITS, **vars(self)}
+        contents = {"made_by": _MADE_BY, "format": FORMAT, "units": _UNITS, **vars(self)}
         with atomic_write(root / NAME, durable=True) as file:
             for piece in json.JSONEncoder(indent=1).iterencode(contents):
                 file.write(piece.encode())
 
 
-def describe(
+def build_index(
     job: Job,
     inputs: Sequence[Path],
     outputs: list[str],
@@ -70,10 +70,11 @@ def describe(
     max_flow: float | None,
     fps: float | None,
 ) -> Index:
+    """Build the index of a job that has not started yet."""
     predictor, source, numbers = job.estimator.predictor, job.source, job.numbers
     settings = {flag: v for flag, v in predictor.settings.items() if flag != "memory_budget"}
     settings |= {"start": numbers.start, "stride": numbers.step, "format": file_format}
-    tile = job.estimator.tile_for(source.size)
+    tile = job.estimator.tile_size(source.size)
     settings |= {"warm_start": job.warm_start, "tile": tile and [*tile]}
     file = predictor.weights_file
     weights = {
@@ -81,10 +82,10 @@ def describe(
         "file_sha256": file and file_digest(file),
         "tensors_sha256": predictor.weights_sha256,
     }
-    prints = (" ".join(both).encode() for both in pairwise(map(source.fingerprint, numbers)))
+    fingerprints = (" ".join(both).encode() for both in pairwise(map(source.fingerprint, numbers)))
     pairs = [
         {"name": source.name(number), "fingerprint": hashlib.sha256(both).hexdigest()[:16]}
-        for number, both in zip(numbers, prints, strict=False)
+        for number, both in zip(numbers, fingerprints, strict=False)
     ]
     return Index(
         inputs=[str(path.absolute()) for path in inputs],
@@ -101,29 +102,30 @@ def describe(
 
 
 def read_index(root: Path) -> Index | None:
+    """Read a folder's index, or return None if it has none. A damaged one raises UserError."""
     path = root / NAME
     if not path.exists():
         return None
-    foreign = UserError(
-        f"--output {root}: its {NAME} is damaged, or not of runner flow; name another folder"
+    invalid = UserError(
+        f"--output {root}: its {NAME} is damaged, or not from runner flow; name another folder"
     )
     try:
         with path.open("rb") as file:
-            contents = json.loads(file.read(_LARGEST_FILE))
-        if contents["made_by"] != _MAKER:
-            raise foreign
+            contents = json.loads(file.read(_MAX_BYTES))
+        if contents["made_by"] != _MADE_BY:
+            raise invalid
         if contents["format"] != FORMAT:
             raise UserError(f"{path}: its format is newer than this runner's ({FORMAT}); upgrade")
         index = Index(**{field.name: contents[field.name] for field in fields(Index)})
-        if not _is_sound(index):
-            raise foreign
+        if not _is_valid(index):
+            raise invalid
     except (OSError, ValueError, RecursionError, KeyError, TypeError):
-        raise foreign from None
+        raise invalid from None
     return index
 
 
-def _is_sound(index: Index) -> bool:
-    """Files are deleted by its names, so none may lead out of its folder."""
+def _is_valid(index: Index) -> bool:
+    """Validate an index. Files are deleted by its names, so none may point outside the folder."""
     parts = (index.settings, index.weights, index.drawing)
     return (
         all(isinstance(part, dict) for part in parts)

@@ -1,4 +1,4 @@
-"""One job of `runner flow`: each pair's flow, and the files that come of it."""
+"""One job of `runner flow`: estimate the flow of each pair, and write its files."""
 
 import math
 import time
@@ -12,60 +12,66 @@ import numpy as np
 import torch
 
 from runner import UserError, notice, warn
-from runner_flow.clips.estimates import as_duration
-from runner_flow.clips.output_dir import Folder, is_written
-from runner_flow.clips.rendering import Entry, Painter
+from runner_flow.clips.estimates import format_duration
+from runner_flow.clips.output_dir import OutputDir, is_written
+from runner_flow.clips.rendering import Entry, Renderer
 from runner_flow.clips.sources import Frame, Source
-from runner_flow.clips.temporal import carried_forward, is_scene_cut
-from runner_flow.clips.threads import mapped, read_ahead
+from runner_flow.clips.temporal import forward_project, is_scene_cut
+from runner_flow.clips.threads import read_ahead, threaded_map
 from runner_flow.formats import write_flow, write_image
 from runner_flow.inference.estimator import FlowEstimator
-from runner_flow.inference.occlusion import fails_round_trip
+from runner_flow.inference.occlusion import forward_backward_occlusion
 from runner_flow.ops import warp
-from runner_flow.progress import Progress
+from runner_flow.progress import ProgressBar
 from runner_flow.viz.colours import colour_flow
 
-#: A first pair that is quicker than this is timed again, since much of that was warming up.
-_SECONDS_WORTH_REPEATING = 2
-#: Drawing, compressing and encoding a pair, in units of the time that colouring it takes.
-_DRAWING_PER_COLOURING = 3
-_MOST_PIXELS_OVERLAPPED = 4_000_000
+#: If the first pair takes fewer seconds than this, it is timed again, since warm-up dominates.
+_RETIME_BELOW_SECONDS = 2
+#: The time to colour, compress and encode a pair, as a multiple of the time to colour it.
+_RENDER_TIME_FACTOR = 3
+#: Larger frames are processed without background threads.
+_MAX_THREADED_PIXELS = 4_000_000
 
 
 @dataclass(frozen=True)
 class Job:
-    """`kinds` are what each pair gets: flow, and any of backward, occlusion and warped."""
+    """Runs the model over the frames with the given `numbers`, skipping pairs that are finished.
+
+    `kinds` lists what is written for each pair: flow, and any of backward, occlusion and warped.
+    """
 
     source: Source
     numbers: range
     estimator: FlowEstimator
-    folder: Folder
+    folder: OutputDir
     kinds: tuple[str, ...]
     warm_start: bool
 
-    def lacking(self, kinds: Sequence[str]) -> list[str]:
-        """The names of the pairs that lack a file of these kinds."""
+    def unfinished_pairs(self, kinds: Sequence[str]) -> list[str]:
+        """Return the names of the pairs that lack a file of these kinds."""
         names = map(self.source.name, self.numbers[:-1])
         return [n for n in names if not all(is_written(self.folder.path(k, n)) for k in kinds)]
 
     @property
     def threads(self) -> int:
-        """For each kind of work beside the model. Huge or tiled frames leave no memory for it."""
+        """How many background threads read, write and encode: one each, or none."""
         size = self.source.size
-        return int(math.prod(size) <= _MOST_PIXELS_OVERLAPPED and not self.estimator.tile_for(size))
+        if math.prod(size) > _MAX_THREADED_PIXELS or self.estimator.tile_size(size):
+            return 0  # there is no memory for extra frames
+        return 1
 
     @property
-    def painter(self) -> Painter:
+    def renderer(self) -> Renderer:
         rate = self.source.rate / self.numbers.step
-        return Painter(self.folder, self.source.size, rate, self.threads)
+        return Renderer(self.folder, self.source.size, rate, self.threads)
 
     def entries(self) -> Generator[Entry, None, None]:
-        """Write what is missing, and give each pair's entry as soon as its files are there."""
+        """Write the missing files, and yield each pair's index entry once its files exist."""
         count = 0
-        # A warm start is read from the last pair's file.
+        # A warm start reads the previous pair's file, so writing cannot run in the background.
         writers = 0 if self.warm_start else self.threads
-        with self.estimator.remembering_frames() if self.threads else nullcontext():
-            for entry in mapped(lambda finish: finish(), self._estimated(), writers):
+        with self.estimator.cache_features() if self.threads else nullcontext():
+            for entry in threaded_map(lambda finish: finish(), self._run_model(), writers):
                 count += 1
                 yield entry
         if not count:
@@ -74,49 +80,54 @@ class Job:
             warn(f"only {count + 1:,} of {len(self.numbers):,} frames could be decoded")
 
     def estimate(self) -> list[Entry]:
+        """Write all missing files, and return the index entries of all pairs."""
         return list(self.entries())
 
     def colour_scale(self, entries: list[Entry]) -> float:
-        """The flow across a cut means nothing, so it has no say."""
+        """Choose the clip's colour scale, ignoring the meaningless flow across scene cuts."""
         counted = [entry for entry in entries if not entry["scene_cut"]] or entries
-        return self.painter.scale_of([entry["name"] for entry in counted])
+        return self.renderer.colour_scale([entry["name"] for entry in counted])
 
-    def draw(self, entries: list[Entry], scale: float, keep: bool, video: bool) -> None:
-        with Progress("Pictures", len(entries)) as progress:
-            for _ in self.painter.painted(entries, scale, keep, video):
+    def draw(self, entries: list[Entry], scale: float, save_images: bool, video: bool) -> None:
+        """Render all pairs as images, as a video, or as both."""
+        with ProgressBar("Images", len(entries)) as progress:
+            for _ in self.renderer.render(entries, scale, save_images, video):
                 progress.advance()
 
-    def _estimated(self) -> Iterator[Callable[[], Entry]]:
-        """For each pair, once the model is through with it, what does the rest."""
-        missing, is_timed, last = {*self.lacking(self.kinds)}, False, None
+    def _run_model(self) -> Iterator[Callable[[], Entry]]:
+        """Run the model on each pair, and yield a function that writes the pair's files."""
+        missing = set(self.unfinished_pairs(self.kinds))
+        is_timed, previous = False, None
         pairs = (
             (first, second, is_scene_cut(first.pixels, second.pixels))
             for first, second in pairwise(self.source.frames(self.numbers))
         )
-        with Progress("Flow", len(self.numbers) - 1, len(missing)) as progress:
+        with ProgressBar("Flow", len(self.numbers) - 1, len(missing)) as progress:
             for first, second, is_cut in read_ahead(pairs, self.threads):
                 flows = []
                 if first.name in missing:
-                    # From the file, so that a job that was killed starts from the very same.
-                    before = last if self.warm_start and not is_cut else None
+                    # The start is read from the file, so a resumed job gets the same values.
+                    start_from = previous if self.warm_start and not is_cut else None
                     if is_timed or len(missing) == 1:
-                        flows = self._flows(first, second, before)
+                        flows = self._estimate_pair(first, second, start_from)
                     else:
-                        self._write_and_foretell(first, second, before, len(missing) - 1)
+                        self._write_and_announce_eta(first, second, start_from, len(missing) - 1)
                     is_timed = True
                     progress.advance()
-                last = None if is_cut else first.name
-                yield partial(self._finished, first, second, is_cut, flows)
+                previous = None if is_cut else first.name
+                yield partial(self._finish_pair, first, second, is_cut, flows)
 
-    def _flows(self, first: Frame, second: Frame, before: str | None) -> list[np.ndarray]:
-        """Forward, and if it is needed backward."""
-        start = None if before is None else carried_forward(self.folder.read_flow(before))
-        flows = [self.estimator.between(first.pixels, second.pixels, start)]
+    def _estimate_pair(
+        self, first: Frame, second: Frame, start_from: str | None
+    ) -> list[np.ndarray]:
+        """Estimate the forward flow and, if an output needs it, the backward flow."""
+        start = None if start_from is None else forward_project(self.folder.read_flow(start_from))
+        flows = [self.estimator.estimate(first.pixels, second.pixels, start)]
         if {"backward", "occlusion"} & {*self.kinds}:
-            flows.append(self.estimator.between(second.pixels, first.pixels))
+            flows.append(self.estimator.estimate(second.pixels, first.pixels))
         return flows
 
-    def _finished(
+    def _finish_pair(
         self, first: Frame, second: Frame, is_cut: bool, flows: list[np.ndarray]
     ) -> Entry:
         if flows:
@@ -126,38 +137,44 @@ class Job:
     def _write_pair(self, first: Frame, second: Frame, flows: list[np.ndarray]) -> None:
         flow, backward = flows[0], flows[-1]
         if not np.isfinite(flow).all():
-            warn("some of the flow is not finite, and is stored as unknown; look at the weights")
+            warn("some of the flow is not finite, and is stored as unknown; check the weights")
         forward, path = torch.from_numpy(flow)[None], self.folder.path
         if "backward" in self.kinds:
             write_flow(path("backward", first.name), backward)
         if "occlusion" in self.kinds:
-            hidden = fails_round_trip(forward, torch.from_numpy(backward)[None])[0, 0]
-            write_image(path("occlusion", first.name), 255 * hidden.byte().numpy())
+            occluded = forward_backward_occlusion(forward, torch.from_numpy(backward)[None])[0, 0]
+            write_image(path("occlusion", first.name), 255 * occluded.byte().numpy())
         if "warped" in self.kinds:
             warped = warp(torch.from_numpy(second.pixels)[None].float(), forward)[0]
             write_image(path("warped", first.name), warped.round().byte().permute(1, 2, 0).numpy())
         self.folder.write_flow(first.name, flow)
 
-    def _write_and_foretell(
-        self, first: Frame, second: Frame, before: str | None, left: int
+    def _write_and_announce_eta(
+        self, first: Frame, second: Frame, start_from: str | None, remaining: int
     ) -> None:
+        """Process the first pair, and announce how long the remaining pairs will take."""
         for _ in range(2):
             started = time.perf_counter()
-            self._write_pair(first, second, self._flows(first, second, before))
-            if time.perf_counter() - started >= _SECONDS_WORTH_REPEATING or left <= 20:
+            self._write_pair(first, second, self._estimate_pair(first, second, start_from))
+            if time.perf_counter() - started >= _RETIME_BELOW_SECONDS or remaining <= 20:
                 break
         written = time.perf_counter()
         colour_flow(self.folder.read_flow(first.name))
-        drawing = _DRAWING_PER_COLOURING * (time.perf_counter() - written) * len(self.numbers)
+        rendering = _RENDER_TIME_FACTOR * (time.perf_counter() - written) * len(self.numbers)
+        duration = format_duration((written - started) * remaining + rendering)
         notice(
-            f"Time: about {as_duration((written - started) * left + drawing)} for the rest, going "
-            "by the first pair. If it is stopped, the same command goes on"
+            f"Time: about {duration} for the rest, judging by the first pair. "
+            "If it is stopped, the same command resumes it"
         )
 
 
 def _entry(first: Frame, second: Frame, is_cut: bool) -> Entry:
     times = [None if frame.time is None else round(frame.time, 6) for frame in (first, second)]
     return {
-        **{"name": first.name, "frame1": first.label, "frame2": second.label},
-        **{"time1": times[0], "time2": times[1], "scene_cut": is_cut},
+        "name": first.name,
+        "frame1": first.label,
+        "frame2": second.label,
+        "time1": times[0],
+        "time2": times[1],
+        "scene_cut": is_cut,
     }

@@ -1,4 +1,4 @@
-"""The folder that `runner flow` writes: where each of its files is."""
+"""The layout of the folder that `runner flow` writes."""
 
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,47 +10,51 @@ import numpy as np
 from runner import Lock, UserError
 from runner_flow.formats import read_flow, write_flow
 
-#: Holds the flow under --format none, until the clip's colour scale is known.
-_SCRATCH = ".flow"
+#: With --format none, this folder holds the flow until the clip's colour scale is known.
+_SCRATCH_DIR = ".flow"
+#: The kinds of output, as index.json names them. These have a subfolder, with a file per pair.
 PER_PAIR = ("flow", "backward", "occlusion", "warped", "pictures")
-_SINGLE = {"video": "flow.mp4", "legend": "legend.png"}
-KINDS = (*PER_PAIR, *_SINGLE)
+_SINGLE_FILES = {"video": "flow.mp4", "legend": "legend.png"}
+KINDS = (*PER_PAIR, *_SINGLE_FILES)
 
 
-class Folder:
-    """A pair has a file of its name in each of the folders that were asked for."""
+class OutputDir:
+    """The output folder: a subfolder for each kind of output, with a file named after each pair."""
 
     def __init__(self, root: Path, file_format: str, size: tuple[int, int]) -> None:
         self.root, self.keeps_flow = root, file_format != "none"
         self._extension = file_format if self.keeps_flow else "png"
-        # KITTI's PNG is the smallest format, but ends at 512, so the scratch files count in steps.
-        self._step = 1 if self.keeps_flow else max(max(size) / 512, 1)
+        # Scratch flow is scaled down to fit KITTI's PNG, the smallest format, which ends at 512.
+        self._unit = 1 if self.keeps_flow else max(max(size) / 512, 1)
 
-    def place(self, kind: str) -> Path:
-        """The folder or the one file of a kind of output."""
+    def location(self, kind: str) -> Path:
+        """Return the subfolder, or the single file, that holds a kind of output."""
         if kind == "flow" and not self.keeps_flow:
-            return self.root / _SCRATCH
-        return self.root / _SINGLE.get(kind, kind)
+            return self.root / _SCRATCH_DIR
+        return self.root / _SINGLE_FILES.get(kind, kind)
 
     def path(self, kind: str, name: str) -> Path:
+        """Return the path of one pair's file of this kind."""
         extension = self._extension if kind in ("flow", "backward") else "png"
-        return self.place(kind) / f"{name}.{extension}"
+        return self.location(kind) / f"{name}.{extension}"
 
     def write_flow(self, name: str, flow: np.ndarray) -> None:
-        stored = flow if self.keeps_flow else (flow / self._step).clip(-511, 511)
+        stored = flow if self.keeps_flow else (flow / self._unit).clip(-511, 511)
         write_flow(self.path("flow", name), stored)
 
     def read_flow(self, name: str) -> np.ndarray:
-        return read_flow(self.path("flow", name)) * np.float32(self._step)
+        return read_flow(self.path("flow", name)) * np.float32(self._unit)
 
     def files(self, kinds: Iterable[str], names: Sequence[str]) -> Iterator[Path]:
-        """Those that are there."""
+        """Yield the existing files of these kinds, for the pairs with these names."""
         for kind in kinds:
-            paths = (self.path(kind, n) for n in names) if kind in PER_PAIR else [self.place(kind)]
-            yield from filter(Path.exists, paths)
+            if kind in PER_PAIR:
+                yield from filter(Path.exists, (self.path(kind, name) for name in names))
+            elif self.location(kind).exists():
+                yield self.location(kind)
 
     def remove(self, kinds: Sequence[str], names: Sequence[str]) -> None:
-        """File by file, since people may have put their own beside them."""
+        """Delete outputs file by file, since the user may have put other files beside them."""
         for path in self.files(kinds, names):
             try:
                 path.unlink()
@@ -58,7 +62,7 @@ class Folder:
                 raise UserError(f"cannot remove {path}: {error.strerror}") from None
         for kind in kinds:
             with suppress(OSError):
-                self.place(kind).rmdir()
+                self.location(kind).rmdir()
 
     def free_bytes(self) -> int:
         nearest = next(p for p in (self.root, *self.root.absolute().parents) if p.exists())
@@ -66,6 +70,7 @@ class Folder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Create the folder and lock it, or raise UserError if another job holds the lock."""
         lock = Lock(self.root / ".lock", guards=self.root)
         try:
             self.root.mkdir(parents=True, exist_ok=True)
@@ -81,5 +86,5 @@ class Folder:
 
 
 def is_written(path: Path) -> bool:
-    """A power cut can leave files that have their names, and nothing in them."""
+    """Return whether a file exists and is not empty. A power cut can leave empty files."""
     return path.exists() and path.stat().st_size > 0

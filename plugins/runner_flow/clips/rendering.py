@@ -1,4 +1,4 @@
-"""A job's pictures and their video, in the scale that all pairs share."""
+"""Render a job's flow files as images and as a video, in one colour scale."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, nullcontext
@@ -9,71 +9,82 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner_flow.clips.output_dir import Folder, is_written
-from runner_flow.clips.threads import mapped
+from runner_flow.clips.output_dir import OutputDir, is_written
+from runner_flow.clips.threads import threaded_map
 from runner_flow.formats import read_frame, write_image
 from runner_flow.formats.mp4 import mp4_writer
 from runner_flow.viz.colours import colour_flow
-from runner_flow.viz.drawing import Captioner, common_scale, legend, reach
+from runner_flow.viz.drawing import Captioner, common_scale, legend, robust_max
 
-_MOST_PAINTERS = 4
+_MAX_THREADS = 4
 
-#: What the index says of a pair.
+#: One pair's entry in index.json.
 Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Painter:
-    folder: Folder
+class Renderer:
+    """Renders the flow files of an output folder."""
+
+    folder: OutputDir
     size: tuple[int, int]
     rate: float
-    #: 0 does all in the calling thread.
+    #: With 0, everything runs in the calling thread.
     threads: int
 
-    def scale_of(self, names: list[str]) -> float:
-        reaches = mapped(lambda name: reach(self.folder.read_flow(name)), names, self._painters)
-        return common_scale(reaches)
+    def colour_scale(self, names: list[str]) -> float:
+        """Choose one colour scale for the pairs with these names."""
+        maxima = threaded_map(
+            lambda name: robust_max(self.folder.read_flow(name)), names, self._render_threads
+        )
+        return common_scale(maxima)
 
-    def painted(
-        self, entries: Iterable[Entry], scale: float, keep: bool, video: bool
+    def render(
+        self, entries: Iterable[Entry], scale: float, save_images: bool, video: bool
     ) -> Iterator[Entry]:
-        """Each entry, once it is drawn. Pictures that are there already must be of this scale."""
-        write_image(self.folder.place("legend"), legend(scale))
-        pictures = mapped(partial(_picture, self.folder, scale, keep), entries, self._painters)
-        writer = mp4_writer(self.folder.place("video"), self.rate) if video else nullcontext()
-        with closing(pictures), writer as add:
+        """Render each pair, and then yield its entry. Existing images must have the same scale."""
+        write_image(self.folder.location("legend"), legend(scale))
+        images = threaded_map(
+            partial(_render_pair, self.folder, scale, save_images), entries, self._render_threads
+        )
+        writer = mp4_writer(self.folder.location("video"), self.rate) if video else nullcontext()
+        with closing(images), writer as add:
             encode = _Encoder(add, Captioner(self.size, scale), self.rate)
-            yield from mapped(encode, pictures, self.threads)
+            yield from threaded_map(encode, images, self.threads)
 
     @property
-    def _painters(self) -> int:
-        return self.threads * min(torch.get_num_threads(), _MOST_PAINTERS)
+    def _render_threads(self) -> int:
+        return self.threads * min(torch.get_num_threads(), _MAX_THREADS)
 
 
-def _picture(folder: Folder, scale: float, keep: bool, entry: Entry) -> tuple[Entry, np.ndarray]:
+def _render_pair(
+    folder: OutputDir, scale: float, save_images: bool, entry: Entry
+) -> tuple[Entry, np.ndarray]:
+    """Return an entry with its image, which is read from its file if that exists."""
     path = folder.path("pictures", entry["name"])
-    if keep and is_written(path):
+    if save_images and is_written(path):
         return entry, read_frame(path).transpose(1, 2, 0).astype(np.uint8)
-    picture = colour_flow(folder.read_flow(entry["name"]), scale)
-    if keep:
-        write_image(path, picture)
-    return entry, picture
+    image = colour_flow(folder.read_flow(entry["name"]), scale)
+    if save_images:
+        write_image(path, image)
+    return entry, image
 
 
 class _Encoder:
-    """Takes the pictures in order. Without `add` there is no video."""
+    """Adds images to the video in order. If `add` is None, no video is written."""
 
     def __init__(
-        self, add: Callable[[float, np.ndarray], None] | None, captioned: Captioner, rate: float
+        self, add: Callable[[float, np.ndarray], None] | None, add_legend: Captioner, rate: float
     ) -> None:
-        self._add, self._captioned, self._rate = add, captioned, rate
+        self._add, self._add_legend, self._rate = add, add_legend, rate
         self._count, self._first_time = 0, 0.0
 
-    def __call__(self, drawn: tuple[Entry, np.ndarray]) -> Entry:
-        entry, picture = drawn
+    def __call__(self, rendered: tuple[Entry, np.ndarray]) -> Entry:
+        entry, image = rendered
         time = self._count / self._rate if entry["time1"] is None else entry["time1"]
-        self._first_time = self._first_time if self._count else time
+        if not self._count:
+            self._first_time = time
         self._count += 1
         if self._add:
-            self._add(time - self._first_time, self._captioned(picture))
+            self._add(time - self._first_time, self._add_legend(image))
         return entry

@@ -1,4 +1,4 @@
-"""Where `runner flow` takes its frames from: a video, a folder, or pictures named one by one."""
+"""The frame sources of `runner flow`: a video, a folder, or a list of image files."""
 
 import hashlib
 import re
@@ -12,16 +12,14 @@ from typing import Protocol, TypeVar
 import numpy as np
 from natsort import natsort_keygen, ns
 
-from runner import UserError, warn
+from runner import UserError, list_folder, pluralize, warn
 from runner_flow.datasets.pairs import check_same_size
-from runner_flow.datasets.roots import list_folder
 from runner_flow.formats import frame_size, read_frame
 from runner_flow.formats.frames import EXTENSIONS
 from runner_flow.formats.video import VideoFile
-from runner_flow.progress import how_many
 
 Key = TypeVar("Key", bound=Hashable)
-_RATE_OF_PICTURES = 24.0
+_DEFAULT_FPS = 24.0
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,8 @@ class Frame:
     """One frame, with 3×H×W pixels from 0 to 255.
 
     Args:
-        label: Its number in a video, or its file.
-        time: In seconds; None for a picture, unless a rate was given.
+        label: Its number in a video, or the path of its file.
+        time: In seconds. It is None for an image, unless a frame rate was given.
     """
 
     name: str
@@ -40,35 +38,38 @@ class Frame:
 
 
 class Source(Protocol):
+    """A sequence of frames of one size."""
+
     length: int
     size: tuple[int, int]
-    #: Frames a second.
+    #: Frames per second.
     rate: float
 
     def name(self, number: int) -> str:
-        """What the files of the pair that starts at this frame are called."""
+        """Return the output file name, without extension, of the pair that starts here."""
 
     def frames(self, numbers: range) -> Iterator[Frame]: ...
 
     def fingerprint(self, number: int) -> str:
-        """Changes if the frame does, but not if its file is only moved."""
+        """Return a string that changes if the frame changes, but not if its file moves."""
 
 
 def open_source(inputs: Sequence[Path], rate: float | None) -> Source:
+    """Open the inputs of `runner flow` as one sequence of frames."""
     for path in inputs:
         if not path.exists():
             raise UserError(f"{path} does not exist")
         if not (path.is_file() or path.is_dir()):
             raise UserError(f"{path} is neither a file nor a folder")
     if len(inputs) > 1:
-        return _named_pictures(inputs, rate)
+        return _open_images(inputs, rate)
     (path,) = inputs
     if path.is_dir():
-        return _folder(path, rate)
-    if _is_picture(path) and path.suffix.lower() != ".gif":
-        raise UserError(f"{path} counts as one picture; name two, a folder, a video or a GIF")
+        return _open_folder(path, rate)
+    if _is_image(path) and path.suffix.lower() != ".gif":
+        raise UserError(f"{path} is a single image; name two, a folder, a video or a GIF")
     if rate:
-        raise UserError("--fps is for pictures; a video has times of its own")
+        raise UserError("--fps is for images; a video has its own timestamps")
     return _Video(VideoFile(path))
 
 
@@ -88,10 +89,10 @@ class _Video:
         return f"{self._digest} {number}"
 
 
-class _Pictures:
+class _Images:
     def __init__(self, paths: Sequence[Path], size: tuple[int, int], rate: float | None) -> None:
         self._paths, self._given_rate = paths, rate
-        self.length, self.size, self.rate = len(paths), size, rate or _RATE_OF_PICTURES
+        self.length, self.size, self.rate = len(paths), size, rate or _DEFAULT_FPS
         self._names = [path.stem for path in paths]
         if len({name.casefold() for name in self._names[:-1]}) < len(paths) - 1:
             self._names = [f"{number:06d}-{name}" for number, name in enumerate(self._names)]
@@ -106,7 +107,7 @@ class _Pictures:
                 pixels = read_frame(path)
             except UserError as error:
                 raise UserError(
-                    f"{error}; mend or remove it, and the same command goes on"
+                    f"{error}; fix or remove it, and the same command resumes"
                 ) from None
             check_same_size(self._paths[0], self.size, path, pixels.shape[1:])
             yield Frame(self._names[number], str(path.absolute()), time, pixels)
@@ -123,10 +124,10 @@ def file_digest(path: Path) -> str:
         raise UserError(f"{path}: {str(error.strerror).lower()}") from None
 
 
-def _named_pictures(paths: Sequence[Path], rate: float | None) -> _Pictures:
-    if others := [path for path in paths if path.is_dir() or not _is_picture(path)]:
+def _open_images(paths: Sequence[Path], rate: float | None) -> _Images:
+    if others := [path for path in paths if path.is_dir() or not _is_image(path)]:
         raise UserError(
-            f"{others[0]} is not a picture; name several pictures, or one folder or video, and "
+            f"{others[0]} is not an image; name several images, or one folder or video, and "
             "where to write with --output"
         )
     if len(paths) > 2 and (swapped := _out_of_order(paths, ns.INT)):
@@ -134,71 +135,73 @@ def _named_pictures(paths: Sequence[Path], rate: float | None) -> _Pictures:
     size = frame_size(paths[0])
     for path in paths[1:]:
         check_same_size(paths[0], size, path, frame_size(path))
-    return _Pictures(paths, size, rate)
+    return _Images(paths, size, rate)
 
 
 def _is_other_than_file(path: Path) -> bool:
-    """False for a dead link, which is a frame that cannot be read."""
+    """Return whether the path is a folder or a special file. A dead link counts as a frame."""
     return path.exists() and not path.is_file()
 
 
-def _folder(folder: Path, rate: float | None) -> _Pictures:
+def _open_folder(folder: Path, rate: float | None) -> _Images:
+    """Open a folder's frames, and warn about images that are unreadable or of another size."""
     listed = [folder / name for name in list_folder(folder)]
-    sizes, faults = {}, []
-    for path in (path for path in listed if _is_picture(path) and not _is_other_than_file(path)):
+    sizes, errors = {}, []
+    for path in listed:
+        if not _is_image(path) or _is_other_than_file(path):
+            continue
         try:
             sizes[path] = frame_size(path)
         except UserError as error:
-            faults.append(str(error))
-    if faults:
-        warn(f"left out {how_many(len(faults), 'unreadable picture')}, such as {faults[0]}")
+            errors.append(str(error))
+    if errors:
+        warn(f"left out {pluralize(len(errors), 'unreadable image')}, such as {errors[0]}")
     if len(sizes) < 2:
         inner = next((path for path in listed if path.is_dir()), None)
-        raise UserError(
-            f"flow needs at least two frames, and {folder} holds {how_many(len(sizes), 'picture')}"
-            + f"; is it {inner} that you mean?" * bool(inner)
-        )
-    size = _commonest(sizes, sizes.__getitem__)
-    if strays := [path for path in sizes if sizes[path] != size]:
+        hint = f"; did you mean {inner}?" if inner else ""
+        found = pluralize(len(sizes), "image")
+        raise UserError(f"flow needs at least two frames, and {folder} holds {found}{hint}")
+    size = _most_common(sizes, sizes.__getitem__)
+    if outliers := [path for path in sizes if sizes[path] != size]:
         warn(
-            f"left out {how_many(len(strays), 'picture')} of another size than {size[0]}×{size[1]}"
-            f", such as {strays[0]}"
+            f"left out {pluralize(len(outliers), 'image')} of another size than {size[0]}×{size[1]}"
+            f", such as {outliers[0]}"
         )
-    frames = _without_copies([path for path in sizes if sizes[path] == size])
+    frames = _drop_duplicates([path for path in sizes if sizes[path] == size])
     if swapped := _out_of_order(frames, ns.FLOAT | ns.NOEXP):
         raise UserError(
-            f"{swapped[0]} comes before {swapped[1].name} if their dots part two numbers, and "
-            "after it if they are decimal points; give all names as many digits"
+            f"{swapped[0]} comes before {swapped[1].name} if their dots separate numbers, and "
+            "after it if they are decimal points; give all names the same number of digits"
         )
-    return _Pictures(frames, size, rate)
+    return _Images(frames, size, rate)
 
 
 def _out_of_order(paths: Sequence[Path], numbers: int) -> tuple[Path, Path] | None:
-    """The first neighbours whose names' numbers fall."""
+    """Return the first two neighbouring paths whose numbers decrease, if there are any."""
     key = natsort_keygen(lambda path: path.stem, numbers | ns.IGNORECASE)
     digits = re.compile(r"\d+")
     alike = ((a, b) for a, b in pairwise(paths) if digits.split(str(a)) == digits.split(str(b)))
     return next(((a, b) for a, b in alike if a.parent == b.parent and key(a) > key(b)), None)
 
 
-def _without_copies(paths: Sequence[Path]) -> list[Path]:
-    """0001.jpg beside 0001.png is the same frame twice, and would make a pair without motion."""
-    usual = _commonest(paths, lambda path: path.suffix.lower())
+def _drop_duplicates(paths: Sequence[Path]) -> list[Path]:
+    """Keep one file per stem: 0001.jpg beside 0001.png would make a pair without motion."""
+    main_suffix = _most_common(paths, lambda path: path.suffix.lower())
     kept: dict[str, Path] = {}
     for path in paths:
-        if path.stem not in kept or path.suffix.lower() == usual:
+        if path.stem not in kept or path.suffix.lower() == main_suffix:
             kept[path.stem] = path
-    if copies := [path for path in paths if kept[path.stem] != path]:
+    if duplicates := [path for path in paths if kept[path.stem] != path]:
         warn(
-            f"left out {how_many(len(copies), 'picture')} named like another but for the "
-            f"extension, such as {copies[0]}"
+            f"left out {pluralize(len(duplicates), 'image')} whose name differs from another's "
+            f"only in the extension, such as {duplicates[0]}"
         )
     return [*kept.values()]
 
 
-def _commonest(paths: Iterable[Path], key: Callable[[Path], Key]) -> Key:
+def _most_common(paths: Iterable[Path], key: Callable[[Path], Key]) -> Key:
     return Counter(map(key, paths)).most_common(1)[0][0]
 
 
-def _is_picture(path: Path) -> bool:
+def _is_image(path: Path) -> bool:
     return path.suffix[1:].lower() in EXTENSIONS

@@ -1,4 +1,4 @@
-"""Threads that read before the model and write after it, with few frames in memory."""
+"""Background threads that overlap reading and writing with the model, with bounded memory."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -6,34 +6,34 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
+Result = TypeVar("Result")
 
 
 def read_ahead(items: Iterable[Item], threads: int = 1) -> Iterator[Item]:
-    """While one item is used, a thread makes the next. With no threads this changes nothing."""
+    """Yield the items while a thread produces the next one. With `threads=0`, just yield them."""
     if not threads:
         yield from items
         return
     boxed = ([item] for item in items)
     with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, boxed, None)
-        while box := coming.result():
-            coming = pool.submit(next, boxed, None)
+        future = pool.submit(next, boxed, None)
+        while box := future.result():
+            future = pool.submit(next, boxed, None)
             yield box.pop()
 
 
-def mapped(
-    function: Callable[[Item], Outcome], items: Iterable[Item], threads: int
-) -> Generator[Outcome, None, None]:
-    """`map`, whose calls run in threads while this one makes the next items.
+def threaded_map(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int
+) -> Generator[Result, None, None]:
+    """Like `map`, but call `function` in threads while the caller produces the next items.
 
-    If making an item fails, the calls that have begun are finished first.
+    Results keep their order. If producing an item fails, the calls that have started finish first.
     """
     if not threads:
         yield from map(function, items)
         return
     with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[Outcome]] = deque()
+        pending: deque[Future[Result]] = deque()
         for item in items:
             oldest = [pending.popleft().result()] if len(pending) == threads else []
             pending.append(pool.submit(function, item))

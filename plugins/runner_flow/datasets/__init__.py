@@ -1,6 +1,8 @@
+"""The built-in flow datasets: published benchmarks, your own files, and generated scenes."""
+
 from runner_flow.datasets.chairs import FlyingChairs
 from runner_flow.datasets.custom import FlowPairs
-from runner_flow.datasets.defaults import companion_dataset
+from runner_flow.datasets.defaults import default_dataset
 from runner_flow.datasets.folder import ImagesFromFolder
 from runner_flow.datasets.hd1k import HD1K
 from runner_flow.datasets.kitti import Kitti2012, Kitti2015
@@ -38,4 +40,8 @@ __all__ = [
     "SyntheticFlow",
     "Video",
     "companion_dataset",
+    "default_dataset",
 ]
+
+#: The earlier name of `default_dataset`.
+companion_dataset = default_dataset

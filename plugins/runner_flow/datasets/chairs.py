@@ -1,21 +1,20 @@
 """FlyingChairs (Dosovitskiy et al., ICCV 2015)."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any, Literal
 
-from runner import UserError, notice
-from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, warn_of_incomplete
-from runner_flow.datasets.roots import find_root, list_folder
+from runner import UserError, list_folder, notice, read_text
+from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, warn_incomplete_pairs
+from runner_flow.datasets.roots import find_root
 
 SPLIT_FILE = "FlyingChairs_train_val.txt"
-_MARKS = {"train": "1", "validation": "2"}
+_SPLIT_CODES = {"train": "1", "validation": "2"}
 _SPLIT_BY_SLOT = {TRAINING: "train", "validation_dataset": "validation"}
 _FILE = re.compile(r"(\d+)_(?:img1\.ppm|img2\.ppm|flow\.flo)")
 _RELEASED_PAIRS = 22_872
 _LENGTHS = {"train": 22_232, "validation": 640, "all": _RELEASED_PAIRS}
-_LARGEST_SPLIT_FILE = 16 * 2**20
+_MAX_SPLIT_FILE_BYTES = 16 * 2**20
 
 
 class FlyingChairs(PairFiles):
@@ -23,8 +22,9 @@ class FlyingChairs(PairFiles):
 
     Args:
         root: The `data` folder.
-        split: By default train for training, validation for validation and all for inference.
-            The first two need FlyingChairs_train_val.txt, in the root or up to two levels above.
+        split: By default train for training, validation for validation and all for inference. train
+            and validation need FlyingChairs_train_val.txt, in the root or up to two levels above
+            it.
     """
 
     def __init__(
@@ -67,35 +67,34 @@ def _list_pairs(root: Path) -> dict[int, Pair]:
             missing.append(root / absent[0])
         else:
             pairs[int(number)] = Pair(*(root / name for name in files))
-    warn_of_incomplete(missing)
+    warn_incomplete_pairs(missing)
     return pairs
 
 
 def _select(pairs: dict[int, Pair], split: str, split_file: Path) -> dict[int, Pair]:
-    marks = read_split_file(split_file)
-    if beyond := [number for number in pairs if not 1 <= number <= len(marks)]:
-        raise UserError(f"{split_file} lists {len(marks):,} samples, and not number {beyond[0]}")
-    chosen = {number: pair for number, pair in pairs.items() if marks[number - 1] == _MARKS[split]}
+    codes = read_split_file(split_file)
+    if unlisted := [number for number in pairs if not 1 <= number <= len(codes)]:
+        raise UserError(f"{split_file} lists {len(codes):,} samples, but not number {unlisted[0]}")
+    chosen = {
+        number: pair for number, pair in pairs.items() if codes[number - 1] == _SPLIT_CODES[split]
+    }
     if pairs and not chosen:
         raise UserError(f"{split_file} puts none of the {len(pairs):,} pairs in {split}", "split")
     return chosen
 
 
 def read_split_file(path: Path) -> list[str]:
-    """The mark of each sample in order: "1" for training and "2" for validation."""
+    """Return each sample's split in order: "1" for training and "2" for validation."""
     try:
-        if path.stat().st_size > _LARGEST_SPLIT_FILE:
-            raise UserError(f"{path} is over the limit of {_LARGEST_SPLIT_FILE // 2**20} MiB")
-        raw = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"{path}: {str(error.strerror).lower()}") from None
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = raw.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
-    marks = [line.strip() for line in text.rstrip().splitlines()]
-    # A blank line may be a lost mark, which would shift every later one, unless none is lacking.
-    if sum(map(bool, marks)) == _RELEASED_PAIRS:
-        marks = list(filter(None, marks))
-    for number, mark in enumerate(marks, start=1):
-        if mark not in _MARKS.values():
-            raise UserError(f"{path}, line {number}: expected 1 or 2, got {mark[:40]!r}")
-    return marks
+        text = read_text(path, _MAX_SPLIT_FILE_BYTES)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    codes = [line.strip() for line in text.rstrip().splitlines()]
+    # A blank line may be a lost entry, and skipping it would shift all later ones. So blank lines
+    # are only skipped if the file is complete.
+    if sum(map(bool, codes)) == _RELEASED_PAIRS:
+        codes = list(filter(None, codes))
+    for number, code in enumerate(codes, start=1):
+        if code not in _SPLIT_CODES.values():
+            raise UserError(f"{path}, line {number}: expected 1 or 2, got {code[:40]!r}")
+    return codes

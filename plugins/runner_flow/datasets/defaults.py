@@ -1,4 +1,4 @@
-"""Which data stands in for a slot that the user left alone."""
+"""Choose validation and inference data that matches the datasets that the user named."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,42 +7,51 @@ from runner import Choice
 from runner_flow.datasets.pairs import TRAINING
 
 _SINTEL = ("MpiSintel", "MpiSintelClean", "MpiSintelFinal")
-_OWN_FILES = ("root", "frames1", "frames2", "flows", "masks")
+_FILE_PARAMETERS = ("root", "frames1", "frames2", "flows", "masks")
+_FRACTION = "validation_fraction"
 
 
-def companion_dataset(slot: str, named: Mapping[str, Choice]) -> Choice | None:
+def default_dataset(slot: str, named: Mapping[str, Choice]) -> Choice | None:
+    """Return the dataset for a slot that the user left empty, given the ones they named."""
     if not named:
         return Choice("SyntheticFlow")
     if slot == TRAINING:  # data that was named for scoring is never trained on
         return None
     for other in ("validation_dataset", TRAINING, "inference_dataset"):
-        if other in named and (companion := _goes_with(named[other], other == TRAINING)):
-            return companion
+        if other in named and (dataset := _evaluation_set_for(named[other], other == TRAINING)):
+            return dataset
     return None
 
 
-def held_out_share(training: Choice) -> Choice | None:
+def held_out_dataset(training: Choice) -> Choice | None:
+    """Return the validation set that a training set's `validation_fraction` holds out, if any."""
     given = training.parameters
-    if _is_own_pairs(training) and given["validation_share"]:
-        return Choice(training.name, {key: given[key] for key in (*_OWN_FILES, "validation_share")})
+    if _is_flow_pairs(training) and given[_FRACTION]:
+        return Choice(training.name, {key: given[key] for key in (*_FILE_PARAMETERS, _FRACTION)})
     return None
 
 
 def matching_split(validation: Choice, training: Choice) -> dict[str, Any]:
+    """Return the settings that make a validation set use the training set's split."""
     names = {choice.name.removeprefix("runner_flow.") for choice in (validation, training)}
-    if _is_own_pairs(validation) and _is_own_pairs(training):
-        is_same = all(validation.parameters[k] == training.parameters[k] for k in _OWN_FILES)
-        return {"validation_share": training.parameters["validation_share"]} if is_same else {}
+    if _is_flow_pairs(validation) and _is_flow_pairs(training):
+        is_same = all(validation.parameters[k] == training.parameters[k] for k in _FILE_PARAMETERS)
+        return {_FRACTION: training.parameters[_FRACTION]} if is_same else {}
     return _split_of(training.parameters) if names <= {*_SINTEL} or names == {"Spring"} else {}
 
 
-def _goes_with(choice: Choice, is_trained_on: bool) -> Choice | None:
+def _evaluation_set_for(choice: Choice, is_trained_on: bool) -> Choice | None:
+    """Return the evaluation set that belongs to a dataset, if there is one."""
     given, name = choice.parameters, choice.name.removeprefix("runner_flow.")
     if name in _SINTEL:
         return Choice("MpiSintelClean", {"root": given["root"]} | _split_of(given))
     if is_trained_on and name in ("FlyingThingsClean", "FlyingThingsFinal"):
-        is_free = given["split"] != "test"
-        return Choice(choice.name, {"root": given["root"], "split": "test"}) if is_free else None
+        test_is_unseen = given["split"] != "test"
+        return (
+            Choice(choice.name, {"root": given["root"], "split": "test"})
+            if test_is_unseen
+            else None
+        )
     if is_trained_on and name == "ChairsSDHomTrain":
         return Choice("ChairsSDHomTest", {key: given[key] for key in ("root", "upside_down")})
     if name == "Spring" and _split_of(given):
@@ -52,14 +61,14 @@ def _goes_with(choice: Choice, is_trained_on: bool) -> Choice | None:
             return None
         return Choice(choice.name, {"root": given["root"], "split": "validation"})
     if name == "SyntheticFlow":
-        alike = ("max_motion", "layers", "seed", "scenes", "textures")
-        return Choice(choice.name, {key: given[key] for key in alike if key in given})
+        shared = ("max_motion", "layers", "seed", "scenes", "textures")
+        return Choice(choice.name, {key: given[key] for key in shared if key in given})
     return None
 
 
-def _is_own_pairs(choice: Choice) -> bool:
-    """A plugin's dataset may go by the same name."""
-    has_flags = {*_OWN_FILES, "validation_share"} <= choice.parameters.keys()
+def _is_flow_pairs(choice: Choice) -> bool:
+    """Return whether this is the built-in FlowPairs, and not a plugin's dataset of that name."""
+    has_flags = all(key in choice.parameters for key in (*_FILE_PARAMETERS, _FRACTION))
     return has_flags and choice.name.removeprefix("runner_flow.") == "FlowPairs"
 
 

@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from runner_flow.datasets.listing import Numbered, neighbours, whole_pairs
+from runner import list_folder
+from runner_flow.datasets.listing import NumberedFiles, complete_pairs, consecutive_pairs
 from runner_flow.datasets.pairs import TRAINING, PairFiles, Replicates
-from runner_flow.datasets.roots import find_root, list_folder
+from runner_flow.datasets.roots import find_root
 
 
 class HD1K(PairFiles):
-    """Grey driving sequences at 1080×2560, with sparse ground truth.
+    """HD1K: grey driving sequences at 1080×2560, with sparse ground truth.
 
     Args:
         root: The folder with hd1k_input and hd1k_flow_gt.
@@ -25,9 +26,11 @@ class HD1K(PairFiles):
         slot: str = TRAINING,
         **augmentation: Any,
     ) -> None:
-        sought = "hd1k_input/image_2/000000_0010.png with hd1k_flow_gt/flow_occ/"
+        expected = "hd1k_input/image_2/000000_0010.png with hd1k_flow_gt/flow_occ/"
         inner = ("hd1k_input", "hd1k_flow_gt")
-        root = find_root(Path(root), lambda folder: (folder / inner[0]).is_dir(), sought, (), inner)
+        root = find_root(
+            Path(root), lambda folder: (folder / inner[0]).is_dir(), expected, (), inner
+        )
         frames, flows = root / "hd1k_input/image_2", root / "hd1k_flow_gt/flow_occ"
         frame_names, flow_names = list_folder(frames), list_folder(flows)
         sequences = dict.fromkeys(name.partition("_")[0] for name in frame_names)
@@ -35,10 +38,10 @@ class HD1K(PairFiles):
         pairs = (
             pair
             for p in patterns
-            for pair in neighbours(
-                Numbered(frames, p, frame_names),
-                Numbered(flows, p, flow_names),
+            for pair in consecutive_pairs(
+                NumberedFiles(frames, p, frame_names),
+                NumberedFiles(flows, p, flow_names),
                 has_spare_flow=True,
             )
         )
-        super().__init__(whole_pairs(pairs, sought, root), replicates, slot, **augmentation)
+        super().__init__(complete_pairs(pairs, expected, root), replicates, slot, **augmentation)

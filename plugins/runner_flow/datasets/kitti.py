@@ -7,28 +7,29 @@ import torch
 from torch import Tensor
 
 from runner_flow.augmentation.photometric import grey as as_grey
-from runner_flow.datasets.listing import Numbered, existing, whole_pairs
+from runner_flow.datasets.listing import NumberedFiles, check_exist, complete_pairs
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, check_same_size
 from runner_flow.datasets.roots import find_root
 from runner_flow.formats import read_flow
 
-_FIRST = r"(\d+)_10\.png"
+_FIRST_FRAME = r"(\d+)_10\.png"
 
 
 class Kitti2015(PairFiles):
-    """Street scenes with moving cars, and sparse ground truth.
+    """KITTI 2015: street scenes with moving cars, and sparse ground truth.
 
     Args:
         root: The `training` folder, or the unlabelled `testing` one.
-        grey: Use grey frames: those of the grey camera in 2012, converted ones in 2015.
-        truth: All measured pixels, as published scores use, or those that stay visible.
+        grey: Use grey frames: the grey camera's in 2012, and converted ones in 2015.
+        truth: flow_occ has all measured pixels, as in published scores; flow_noc has only those
+            that stay visible.
     """
 
     is_sparse = True
     _year: ClassVar[int] = 2015
     _cameras: ClassVar[tuple[str, str]] = ("image_2", "image_2")  # in colour, in grey
-    _pairs: ClassVar[tuple[int, int]] = (200, 200)  # with ground truth, without
-    _submitted_in: ClassVar[str] = "flow"
+    _lengths: ClassVar[tuple[int, int]] = (200, 200)  # with ground truth, without
+    _submission_folder: ClassVar[str] = "flow"
 
     def __init__(
         self,
@@ -39,17 +40,19 @@ class Kitti2015(PairFiles):
         slot: str = TRAINING,
         **augmentation: Any,
     ) -> None:
-        camera = self._cameras[grey]
-        sought = f"{camera}/000000_10.png and 000000_11.png"
+        camera = self._cameras[1 if grey else 0]
+        expected = f"{camera}/000000_10.png and 000000_11.png"
         root = find_root(
             Path(root),
             lambda folder: (folder / camera).is_dir(),
-            sought,
+            expected,
             usual=("training",),
             inner=(*self._cameras, "flow_occ", "flow_noc"),
         )
         labelled = any((root / name).is_dir() for name in ("flow_occ", "flow_noc"))
-        firsts = Numbered(root / truth, _FIRST) | Numbered(root / camera, _FIRST)
+        firsts = NumberedFiles(root / truth, _FIRST_FRAME) | NumberedFiles(
+            root / camera, _FIRST_FRAME
+        )
         pairs = (
             Pair(
                 root / camera / name,
@@ -58,15 +61,18 @@ class Kitti2015(PairFiles):
             )
             for name in sorted(path.name for path in firsts.values())
         )
-        listed = whole_pairs(existing(pairs), sought + f" with {truth}/" * labelled, root)
+        if labelled:
+            expected += f" with {truth}/"
+        listed = complete_pairs(check_exist(pairs), expected, root)
         super().__init__(listed, replicates, slot, **augmentation)
-        self.covers, self.whole_length = (f"KITTI {self._year}",), self._pairs[not labelled]
-        self.submission_length = self._pairs[1]
-        self._converts = grey and camera == self._cameras[0]
+        self.covers = (f"KITTI {self._year}",)
+        self.whole_length = self._lengths[0 if labelled else 1]
+        self.submission_length = self._lengths[1]
+        self._converts_to_grey = grey and camera == self._cameras[0]
 
     def read_frames(self, pair: Pair) -> Tensor:
         frames = super().read_frames(pair)
-        return as_grey(frames).repeat(3, 1, 1, 1) if self._converts else frames
+        return as_grey(frames).repeat(3, 1, 1, 1) if self._converts_to_grey else frames
 
     def read_extras(self, pair: Pair, flow: Tensor) -> dict[str, Tensor]:
         assert pair.flow
@@ -78,13 +84,13 @@ class Kitti2015(PairFiles):
         return {"occluded": visible[0].isnan()}
 
     def submission_name(self, index: int) -> Path:
-        return Path(self._submitted_in, self.frame_paths(index)[0].name)
+        return Path(self._submission_folder, self.frame_paths(index)[0].name)
 
 
 class Kitti2012(Kitti2015):
-    """Street scenes in which only the camera moves, with sparse ground truth."""
+    """KITTI 2012: street scenes in which only the camera moves, with sparse ground truth."""
 
-    _year, _cameras, _pairs, _submitted_in = 2012, ("colored_0", "image_0"), (194, 195), ""
+    _year, _cameras, _lengths, _submission_folder = 2012, ("colored_0", "image_0"), (194, 195), ""
 
     def __init__(self, root: Path = Path("KITTI2012/training"), **others: Any) -> None:
         super().__init__(root, **others)

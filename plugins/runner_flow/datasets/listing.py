@@ -1,17 +1,16 @@
-"""What the datasets' listings share: numbered files, and pairs of neighbours among them."""
+"""Helpers that list a dataset's numbered files, and pair consecutive frames."""
 
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
-from runner import UserError
-from runner_flow.datasets.pairs import Pair, warn_of_incomplete
-from runner_flow.datasets.roots import list_folder
+from runner import UserError, list_folder
+from runner_flow.datasets.pairs import Pair, warn_incomplete_pairs
 
 Cameras = Literal["left", "right", "both"]
 Directions = Literal["forward", "backward", "both"]
-#: Each pair, or else a file that it lacks.
+#: Yields each complete pair, and the path of a missing file for each incomplete one.
 Listing = Iterator[Pair | Path]
 STEPS = {"forward": (1,), "backward": (-1,), "both": (1, -1)}
 
@@ -20,11 +19,11 @@ def each_camera(cameras: Cameras) -> tuple[str, ...]:
     return ("left", "right") if cameras == "both" else (cameras,)
 
 
-class Numbered(dict[int, Path]):
-    """A folder's files whose whole name matches a pattern, by the number in its group.
+class NumberedFiles(dict[int, Path]):
+    """Maps numbers to a folder's files. The one group in `pattern` captures a file's number.
 
     Args:
-        names: The folder's, if they have been listed already.
+        names: The folder's file names, if they have been listed already.
     """
 
     def __init__(self, folder: Path, pattern: str, names: list[str] | None = None) -> None:
@@ -34,46 +33,51 @@ class Numbered(dict[int, Path]):
         super().__init__({int(match[1]): folder / match[0] for match in self._matches})
 
     def __missing__(self, number: int) -> Path:
-        """Where it would be, going by another file's name."""
-        for other in self._matches[:1]:
-            digits = str(number).zfill(len(other[1]))
-            return self._folder / (other[0][: other.start(1)] + digits + other[0][other.end(1) :])
-        return self._folder
+        """Return the path that the missing file would have, judging by another file's name."""
+        if not self._matches:
+            return self._folder
+        other = self._matches[0]
+        digits = str(number).zfill(len(other[1]))
+        return self._folder / (other[0][: other.start(1)] + digits + other[0][other.end(1) :])
 
 
-def neighbours(
-    frames: Numbered,
-    flows: Numbered | None,
+def consecutive_pairs(
+    frames: NumberedFiles,
+    flows: NumberedFiles | None,
     step: int = 1,
     has_spare_flow: bool = False,
     spans_scenes: bool = False,
 ) -> Listing:
-    """Frame n with frame n + step.
+    """Pair each frame n with frame n + step, and with flow file n.
 
     Args:
-        flows: None where there is no ground truth.
-        has_spare_flow: Whether the frame at the end has a flow file too, which leads nowhere.
-        spans_scenes: Whether only a flow file tells that two frames belong together.
+        flows: None if there is no ground truth.
+        has_spare_flow: Whether the last frame has a flow file too, although no frame follows it.
+        spans_scenes: Whether the folder mixes scenes, so that only a flow file marks a pair.
     """
     starts = set() if spans_scenes else {number for number in frames if number + step in frames}
     labelled = sorted(flows or ())[::step]
-    for number in sorted(starts | {*(labelled[:-1] if has_spare_flow else labelled)}):
+    if has_spare_flow:
+        labelled = labelled[:-1]
+    for number in sorted(starts | set(labelled)):
         needed = [(frames, number), (frames, number + step)]
-        needed += [] if flows is None else [(flows, number)]
-        lacking = [files[n] for files, n in needed if n not in files]
-        yield lacking[0] if lacking else Pair(*(files[n] for files, n in needed))
+        if flows is not None:
+            needed.append((flows, number))
+        missing = [files[n] for files, n in needed if n not in files]
+        yield missing[0] if missing else Pair(*(files[n] for files, n in needed))
 
 
-def existing(pairs: Iterable[Pair]) -> Listing:
-    """For a listing that works the files' names out."""
+def check_exist(pairs: Iterable[Pair]) -> Listing:
+    """Yield each pair whose files all exist, and the first missing file of any other."""
     for pair in pairs:
         yield next((path for path in pair if path and not path.is_file()), pair)
 
 
-def whole_pairs(listing: Listing, sought: str, root: Path) -> list[Pair]:
+def complete_pairs(listing: Listing, expected: str, root: Path) -> list[Pair]:
+    """Return a listing's complete pairs. Warn about incomplete ones, and raise if none is left."""
     entries = list(listing)
     pairs = [entry for entry in entries if isinstance(entry, Pair)]
     if not pairs:
-        raise UserError(f"found no pair like {sought} in {root}", parameter="root")
-    warn_of_incomplete([entry for entry in entries if isinstance(entry, Path)])
+        raise UserError(f"found no pair like {expected} in {root}", parameter="root")
+    warn_incomplete_pairs([entry for entry in entries if isinstance(entry, Path)])
     return pairs

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from runner_flow.datasets.listing import existing, whole_pairs
+from runner import list_folder
+from runner_flow.datasets.listing import check_exist, complete_pairs
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates
-from runner_flow.datasets.roots import find_root, list_folder
+from runner_flow.datasets.roots import find_root
 
 
 class Middlebury(PairFiles):
@@ -24,9 +25,11 @@ class Middlebury(PairFiles):
         slot: str = TRAINING,
         **augmentation: Any,
     ) -> None:
-        sought = "other-data/<scene>/frame10.png with other-gt-flow/<scene>/flow10.flo"
+        expected = "other-data/<scene>/frame10.png with other-gt-flow/<scene>/flow10.flo"
         inner = ("other-data", "other-gt-flow")
-        root = find_root(Path(root), lambda folder: (folder / inner[0]).is_dir(), sought, (), inner)
+        root = find_root(
+            Path(root), lambda folder: (folder / inner[0]).is_dir(), expected, (), inner
+        )
         frames, flows = (root / name for name in inner)
         pairs = (
             Pair(frames / s / "frame10.png", frames / s / "frame11.png", flows / s / "flow10.flo")
@@ -34,5 +37,5 @@ class Middlebury(PairFiles):
             if (flows / s).is_dir()
         )
         super().__init__(
-            whole_pairs(existing(pairs), sought, root), replicates, slot, **augmentation
+            complete_pairs(check_exist(pairs), expected, root), replicates, slot, **augmentation
         )

@@ -1,4 +1,4 @@
-"""The reader behind every dataset of files. A dataset itself only lists its pairs."""
+"""`PairFiles`, the base class that reads flow datasets from files. Subclasses only list pairs."""
 
 import hashlib
 import os
@@ -24,40 +24,48 @@ _PAIRS_CHECKED_AHEAD = 2000
 
 
 def label_of_files(paths: Iterable[Path]) -> str:
-    """A label for `covers`. It is a hash, since checkpoints keep it and are handed on."""
+    """Return a label for `covers` that identifies these files.
+
+    It is a hash, because checkpoints store it and may be shared with other people.
+    """
     resolved = cache(Path.resolve)
     names = sorted(os.fsencode(resolved(path.parent) / path.name) for path in paths)
     return f"frames {hashlib.sha256(b' '.join(names)).hexdigest()[:12]}"
 
 
 class Pair(NamedTuple):
+    """The files of one sample: two frames, and the ground truth if there is any."""
+
     first: Path
     second: Path
     flow: Path | None = None
 
 
 class Item(tuple[Tensor, Tensor | None]):
-    """Frames and flow, which is how it unpacks, with further tensors of their size by name."""
+    """A (frames, flow) tuple that also carries named extra tensors of the same height and width."""
 
     extras: Mapping[str, Tensor] = {}
 
 
 class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
-    """Gives 3×2×H×W frames and 2×H×W flow, which is NaN where unknown and None if there is none.
+    """A dataset of frame and flow files.
+
+    An item is 3×2×H×W frames and 2×H×W flow. The flow is NaN where unknown, and None if the pair
+    has no ground truth.
 
     Args:
-        pairs: The files.
-        replicates: How many times an epoch of training goes through the pairs, which is also the
-            set's weight in a mixture.
+        pairs: The files of each sample.
+        replicates: How many times a training epoch goes through the pairs. This is also the
+            dataset's weight when several are combined.
     """
 
-    #: How many samples of truth a flow file may have along each side of a pixel.
+    #: How many times the frames' resolution a flow file may have (2 for Spring).
     truth_density: ClassVar[int] = 1
-    #: Labels for this data, from coarse to fine, which tell when weights have seen it.
+    #: Labels that identify this data, coarse to fine, to detect evaluation on training data.
     covers: tuple[str, ...] = ()
-    #: How many pairs the published set has.
+    #: How many pairs the complete published dataset has.
     whole_length: int | None = None
-    #: How many files its benchmark's server takes.
+    #: How many files the benchmark's server expects.
     submission_length: int | None = None
 
     def __init__(
@@ -89,19 +97,25 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
         return item
 
     def read_frames(self, pair: Pair) -> Tensor:
+        """Read a pair's frames as one 3×2×H×W tensor."""
         first, second = read_frame(pair.first), read_frame(pair.second)
         check_same_size(pair.first, first.shape[1:], pair.second, second.shape[1:])
         return torch.from_numpy(np.stack([first, second], axis=1))
 
     def read_labels(self, pair: Pair) -> np.ndarray:
+        """Read a pair's flow. Override it if the labels depend on more than the flow file."""
         assert pair.flow
         return self.read_truth(pair.flow)
 
     def read_truth(self, path: Path) -> np.ndarray:
+        """Read one flow file. Override it to decode or correct such files."""
         return read_flow(path)
 
     def read_extras(self, pair: Pair, flow: Tensor) -> dict[str, Tensor]:
-        """For scores only: `occluded`, an H×W mask of the pixels that frame 2 does not show."""
+        """Read extra tensors for the metrics.
+
+        `occluded` is an H×W mask of the pixels that are not visible in frame 2.
+        """
         return {}
 
     def frame_paths(self, index: int) -> tuple[Path, Path]:
@@ -111,7 +125,10 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
         return self._pair(index).flow
 
     def check_headers(self) -> Iterator[tuple[Path, tuple[int, int]]]:
-        """The first frame and the size of each leading pair, once its files' headers agree."""
+        """Check from file headers that sizes match, and yield each first frame's path and size.
+
+        Only the first pairs are checked here.
+        """
         for pair in self.pairs[:_PAIRS_CHECKED_AHEAD]:
             size = frame_size(pair.first)
             check_same_size(pair.first, size, pair.second, frame_size(pair.second))
@@ -120,6 +137,7 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
             yield pair.first, size
 
     def _density(self, pair: Pair, size: Sequence[int], truth_size: Sequence[int]) -> int:
+        """Return the flow file's resolution as a multiple of the frames', or raise UserError."""
         if list(truth_size) == [self.truth_density * side for side in size]:
             return self.truth_density
         check_same_size(pair.first, size, pair.flow, truth_size)
@@ -132,6 +150,7 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
 def check_same_size(
     path: Path, size: Sequence[int], other: Path | None, other_size: Sequence[int]
 ) -> None:
+    """Raise UserError if two files of a pair differ in size."""
     if tuple(size) != tuple(other_size):
         raise UserError(
             f"the sizes in a pair differ: {path} is {size[0]}×{size[1]}, "
@@ -139,7 +158,8 @@ def check_same_size(
         )
 
 
-def warn_of_incomplete(missing: Sequence[Path]) -> None:
+def warn_incomplete_pairs(missing: Sequence[Path]) -> None:
+    """Warn that pairs were skipped. `missing` holds one missing file for each."""
     if missing:
         pairs = "1 pair is" if len(missing) == 1 else f"{len(missing):,} pairs are"
-        warn(f"{pairs} left out for want of a file, such as {missing[0]}")
+        warn(f"{pairs} left out because a file is missing, such as {missing[0]}")

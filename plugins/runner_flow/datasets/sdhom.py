@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from runner import notice
-from runner_flow.datasets.listing import Numbered, existing, whole_pairs
+from runner_flow.datasets.listing import NumberedFiles, check_exist, complete_pairs
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates
 from runner_flow.datasets.roots import find_root
 from runner_flow.formats import read_flow, read_frame
@@ -17,12 +17,12 @@ _PAIRS_TRIED = 16
 
 
 class ChairsSDHomTrain(PairFiles):
-    """Chairs with small motion on plain backgrounds: the training part.
+    """ChairsSDHom's training set: chairs with small motion on plain backgrounds.
 
     Args:
         root: The `data` folder.
-        upside_down: Whether the flow's rows are stored from the bottom up, as in some copies
-            that were converted to .flo. By default warping tells.
+        upside_down: Whether the flow's rows are stored from the bottom up, as in some copies that
+            were converted to .flo. By default this is detected by warping.
     """
 
     _part: ClassVar[str] = "train"
@@ -35,17 +35,17 @@ class ChairsSDHomTrain(PairFiles):
         slot: str = TRAINING,
         **augmentation: Any,
     ) -> None:
-        sought = f"{self._part}/t0/00000.png with t1/ and flow/"
+        expected = f"{self._part}/t0/00000.png with t1/ and flow/"
         root = find_root(
             Path(root),
             lambda folder: (folder / self._part / "t0").is_dir(),
-            sought,
+            expected,
             usual=("data", "ChairsSDHom/data"),
             inner=("train", "test"),
         )
         part = root / self._part
         frames, released, converted = (
-            Numbered(part / folder, rf"(\d+)\.{extension}")
+            NumberedFiles(part / folder, rf"(\d+)\.{extension}")
             for folder, extension in (("t0", "png"), ("flow", "pfm"), ("flow", "flo"))
         )
         flows = released if len(released) >= len(converted) else converted
@@ -53,7 +53,7 @@ class ChairsSDHomTrain(PairFiles):
             Pair(frames[number], part / "t1" / frames[number].name, flows[number])
             for number in sorted({*frames, *flows})
         )
-        pairs = whole_pairs(existing(listed), sought, root)
+        pairs = complete_pairs(check_exist(listed), expected, root)
         super().__init__(pairs, replicates, slot, **augmentation)
         self.covers = (f"ChairsSDHom/{self._part}",)
         if upside_down is None:
@@ -66,18 +66,19 @@ class ChairsSDHomTrain(PairFiles):
 
 
 class ChairsSDHomTest(ChairsSDHomTrain):
-    """Chairs with small motion on plain backgrounds: the test part."""
+    """ChairsSDHom's test set: chairs with small motion on plain backgrounds."""
 
     _part = "test"
 
 
 def _fits_better_flipped(pairs: list[Pair]) -> bool:
+    """Return whether the flow explains the first few pairs better when flipped vertically."""
     errors = torch.zeros(2)
     for first, second, truth in pairs[:_PAIRS_TRIED]:
         assert truth
         one, two = (torch.from_numpy(read_frame(path))[None] for path in (first, second))
         flow = torch.from_numpy(read_flow(truth)).nan_to_num()[None]
-        if one.shape == two.shape and one.shape[2:] == flow.shape[2:]:  # else refused later
+        if one.shape == two.shape and one.shape[2:] == flow.shape[2:]:  # else reported later
             errors += torch.stack([(warp(two, f) - one).abs().mean() for f in (flow, flow.flip(2))])
     if is_flipped := bool(errors[1] < errors[0]):
         notice("These .flo files fit their frames better upside down, and are read that way")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from runner import UserError
+from runner import UserError, list_folder
 from runner_flow.datasets import sintel_splits as splits
 from runner_flow.datasets.pairs import (
     TRAINING,
@@ -15,9 +15,9 @@ from runner_flow.datasets.pairs import (
     PairFiles,
     Replicates,
     check_same_size,
-    warn_of_incomplete,
+    warn_incomplete_pairs,
 )
-from runner_flow.datasets.roots import find_root, list_folder
+from runner_flow.datasets.roots import find_root
 from runner_flow.formats import read_frame
 
 DEFAULT_ROOT = Path("MPI-Sintel/flow/training")
@@ -30,7 +30,8 @@ class MpiSintel(PairFiles):
     Args:
         root: The `training` folder, or the unlabelled `test` one.
         dstype: The rendering pass; both is clean and then final.
-        split: A published split. Training takes its training part, and all else the rest.
+        split: A published train/validation split. Training uses its training part; validation and
+            inference use the rest.
     """
 
     submission_length = 2 * splits.TEST_PAIRS
@@ -44,43 +45,53 @@ class MpiSintel(PairFiles):
         split: splits.Split = "all",
         **augmentation: Any,
     ) -> None:
-        passes, trains = ("clean", "final") if dstype == "both" else (dstype,), slot == TRAINING
-        sought = " and ".join(f"{name}/<scene>/frame_0001.png" for name in passes)
+        passes, is_training = (
+            ("clean", "final") if dstype == "both" else (dstype,),
+            slot == TRAINING,
+        )
+        expected = " and ".join(f"{name}/<scene>/frame_0001.png" for name in passes)
         root = find_root(
             Path(root),
             lambda folder: all((folder / name).is_dir() for name in passes),
-            sought,
+            expected,
             usual=("training", "flow/training"),
             inner=_FOLDERS,
             advice=f"a plain folder of frames needs --{slot} ImagesFromFolder",
         )
         listed = [pair for name in passes for pair in _list_pairs(root, name)]
         if not listed:
-            flow = " with flow/<scene>/frame_0001.flo" * (root / "flow").is_dir()
-            raise UserError(f"found no pair of frames like {sought}{flow} in {root}", "root")
-        pairs = [pair for pair in listed if splits.is_in(split, trains, *_place(pair.first))]
+            if (root / "flow").is_dir():
+                expected += " with flow/<scene>/frame_0001.flo"
+            raise UserError(f"found no pair of frames like {expected} in {root}", "root")
+        pairs = [
+            pair
+            for pair in listed
+            if splits.is_in(split, is_training, *_scene_and_number(pair.first))
+        ]
         if not pairs:
-            part = "training" if trains else "validation"
+            part = "training" if is_training else "validation"
             raise UserError(f"none of the {len(listed):,} pairs is in its {part} part", "split")
         super().__init__(pairs, replicates, slot, **augmentation)
-        places = [_place(pair.first) for pair in pairs]
-        self.covers = tuple(dict.fromkeys(splits.label_of(*place) for place in places))
-        if any(scene in splits.PAIRS for scene, _ in places):  # and not one's own, laid out alike
-            self.whole_length = len(passes) * splits.length_of(split, trains)
+        positions = [_scene_and_number(pair.first) for pair in pairs]
+        self.covers = tuple(dict.fromkeys(splits.label_of(*position) for position in positions))
+        if any(
+            scene in splits.PAIRS for scene, _ in positions
+        ):  # not the user's data in its layout
+            self.whole_length = len(passes) * splits.length_of(split, is_training)
 
     def read_extras(self, pair: Pair, flow: Tensor) -> dict[str, Tensor]:
         path = pair.first.parents[2] / "occlusions" / pair.first.parent.name / pair.first.name
         if not path.is_file():
             return {}
-        hidden = torch.from_numpy(read_frame(path)[0]) > 0
-        check_same_size(pair.first, flow.shape[1:], path, hidden.shape)
-        height, width = hidden.shape
+        occluded = torch.from_numpy(read_frame(path)[0]) > 0
+        check_same_size(pair.first, flow.shape[1:], path, occluded.shape)
+        height, width = occluded.shape
         x, y = flow[0] + torch.arange(width), flow[1] + torch.arange(height)[:, None]
-        return {"occluded": hidden | (x < 0) | (x > width - 1) | (y < 0) | (y > height - 1)}
+        return {"occluded": occluded | (x < 0) | (x > width - 1) | (y < 0) | (y > height - 1)}
 
     def submission_name(self, index: int) -> Path:
         first = self.frame_paths(index)[0]
-        scene, number = _place(first)
+        scene, number = _scene_and_number(first)
         return Path(first.parents[1].name, scene, f"frame{number:04d}.flo")
 
 
@@ -110,8 +121,8 @@ class MpiSintelFinal(MpiSintel):
         super().__init__(root, "final", replicates, slot, **others)
 
 
-def _place(frame: Path) -> tuple[str, int]:
-    """Its scene and number."""
+def _scene_and_number(frame: Path) -> tuple[str, int]:
+    """Return a frame's scene and number."""
     return frame.parent.name, int(re.findall(r"\d+", frame.stem)[-1])
 
 
@@ -125,15 +136,14 @@ def _list_pairs(root: Path, dstype: str) -> list[Pair]:
         for prefix, number in sorted(starts | (flows.keys() if frames else set())):
             this, following = (prefix, number), (prefix, number + 1)
             if this not in starts:
-                missing.append(
-                    root / dstype / scene / f"{prefix}{number + (this in frames):04d}.png"
-                )
+                absent = number + 1 if this in frames else number
+                missing.append(root / dstype / scene / f"{prefix}{absent:04d}.png")
             elif labelled and this not in flows:
                 missing.append(root / "flow" / scene / f"{prefix}{number:04d}.flo")
             else:
                 pairs.append(Pair(frames[this], frames[following], flows.get(this)))
     if pairs:
-        warn_of_incomplete(missing)
+        warn_incomplete_pairs(missing)
     return pairs
 
 

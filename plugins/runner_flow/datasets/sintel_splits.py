@@ -1,4 +1,4 @@
-"""Sintel has no official validation split. These are the ones in print."""
+"""Published train/validation splits of Sintel, which has no official one."""
 
 from typing import Literal
 
@@ -14,7 +14,7 @@ HELD_OUT: dict[str, dict[str, int]] = {
         ("ambush_2", "bamboo_2", "cave_2", "market_2", "shaman_2", "temple_2"), 1
     ),
 }
-#: The pairs in each scene that has ground truth.
+#: The number of pairs in each scene that has ground truth.
 PAIRS = {
     f"{name}_{number}": 49
     for name, numbers in {
@@ -34,20 +34,21 @@ PAIRS = {
 TEST_PAIRS = 552
 
 
-def is_in(split: Split, trains: bool, scene: str, number: int) -> bool:
-    """Whether a pair is in the split's training part or, unless `trains`, its validation part."""
+def is_in(split: Split, is_training: bool, scene: str, number: int) -> bool:
+    """Return whether a pair is in the part of the split that `is_training` selects."""
     if split == "all":
         return True
-    return (scene in HELD_OUT[split] and number >= HELD_OUT[split][scene]) != trains
+    return (scene in HELD_OUT[split] and number >= HELD_OUT[split][scene]) != is_training
 
 
-def length_of(split: Split, trains: bool) -> int:
+def length_of(split: Split, is_training: bool) -> int:
+    """Return the number of pairs in a split's training or validation part."""
     pairs = ((scene, number) for scene in PAIRS for number in range(1, PAIRS[scene] + 1))
-    return sum(is_in(split, trains, *pair) for pair in pairs)
+    return sum(is_in(split, is_training, *pair) for pair in pairs)
 
 
 def label_of(scene: str, number: int) -> str:
-    """Fine enough to tell the two parts of any split apart."""
+    """Return a pair's label for `covers`. It is fine enough to separate the parts of any split."""
     if scene not in PAIRS:
         return f"scene {scene}"
     return f"Sintel/{scene}/{'late' if number >= 25 else 'early'}"

@@ -1,3 +1,5 @@
+"""`Video`: consecutive frames of a video file as a dataset."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,17 +16,17 @@ from runner_flow.formats.video import VideoFile
 Start = Annotated[int, at_least(0)]
 Stop = Annotated[int, at_least(2)]
 Stride = Annotated[int, at_least(1)]
-_FRAMES_QUICKLY_DECODED = 500
+_MAX_FRAMES_WITHOUT_SEEKING = 500
 
 
 class Video(Augmented, Dataset[tuple[Tensor, None]]):
-    """Each frame of a video with the next one, without ground truth.
+    """Pairs of consecutive frames from a video, without ground truth.
 
     Args:
-        root: The video's file.
+        root: The video file.
         start: The first frame, counted from 0.
         stop: The frame to stop before.
-        stride: Take every this many frames, which makes the motion longer.
+        stride: Use every n-th frame, which makes the motion larger.
         replicates: How many times an epoch of training goes through the pairs.
     """
 
@@ -45,7 +47,7 @@ class Video(Augmented, Dataset[tuple[Tensor, None]]):
             raise UserError(f"found no file at {root}; ImagesFromFolder reads a folder", "root")
         self._video = VideoFile(Path(root))
         self._numbers = frame_numbers(self._video.length, start, stop, stride)
-        if not self._video.can_seek and self._numbers[-1] > _FRAMES_QUICKLY_DECODED:
+        if not self._video.can_seek and self._numbers[-1] > _MAX_FRAMES_WITHOUT_SEEKING:
             warn(f"each pair of {root} is decoded from its start, which is slow; save it as MP4")
         part = f"/{start} to {stop or 'the end'}" if start or stop else ""
         self.covers = (label_of_files([Path(root)]) + part,)
@@ -55,19 +57,20 @@ class Video(Augmented, Dataset[tuple[Tensor, None]]):
         return (len(self._numbers) - 1) * self._replicates
 
     def __getitem__(self, index: int) -> tuple[Tensor, None]:
-        place = range(len(self))[index] % (len(self._numbers) - 1)
-        pair = np.stack(self._video.at(self._numbers[place : place + 2]))
+        position = range(len(self))[index] % (len(self._numbers) - 1)
+        pair = np.stack(self._video.read_frames(self._numbers[position : position + 2]))
         frames = torch.from_numpy(pair).permute(3, 0, 1, 2).float().contiguous()
         return self.augment_frames(frames), None
 
 
 def frame_numbers(length: int, start: int, stop: int | None, stride: int) -> range:
+    """Return the selected frame numbers, or raise UserError if there are fewer than two."""
     numbers = range(start, min(stop or length, length), stride)
     if len(numbers) < 2:
-        given = {"start": start, "stop": stop, "stride": stride != 1 and stride}
+        given = {"start": start, "stop": stop, "stride": None if stride == 1 else stride}
         limits = ", ".join(f"{name} {value}" for name, value in given.items() if value)
-        raise UserError(
-            f"flow needs at least two frames, and has {len(numbers)}"
-            + f" of {length:,} with {limits}" * bool(limits)
-        )
+        message = f"flow needs at least two frames, and has {len(numbers)}"
+        if limits:
+            message += f" of {length:,} with {limits}"
+        raise UserError(message)
     return numbers

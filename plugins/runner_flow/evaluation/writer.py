@@ -1,4 +1,4 @@
-"""Inference output: flow files, pictures and a benchmark's submission, and an index of frames."""
+"""Write the output of `--inference`: flow files, images, or a benchmark submission."""
 
 from pathlib import Path
 from typing import Any
@@ -6,49 +6,52 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from runner import Batch, UserError, warn
-from runner import write_table as write_table
+from runner import Batch, UserError, warn, write_table
 from runner_flow.formats import write_flow, write_image
 from runner_flow.viz.colours import colour_flow
 
 
 class FlowWriter:
-    """Files are numbered by pair. The index names frames if `dataset` has `frame_paths(index)`."""
+    """Writes each pair's files, named by its index, and an index.csv that lists them.
+
+    The index also names the frames if the dataset has `frame_paths(index)`.
+    """
 
     def __init__(
-        self, stem: Path, dataset: Any, fields: bool, pictures: bool, submission: bool = False
+        self, stem: Path, dataset: Any, flow_files: bool, images: bool, submission: bool = False
     ) -> None:
-        self._fields = Path(f"{stem}-flow-field") if fields else None
-        self._pictures = Path(f"{stem}-flow-vis") if pictures else None
-        self._submission = Path(f"{stem}-submission") if submission else None
-        self.folders = [f for f in (self._fields, self._pictures, self._submission) if f]
+        self._flow_dir = Path(f"{stem}-flow-field") if flow_files else None
+        self._image_dir = Path(f"{stem}-flow-vis") if images else None
+        self._submission_dir = Path(f"{stem}-submission") if submission else None
+        self.folders = [f for f in (self._flow_dir, self._image_dir, self._submission_dir) if f]
         self._dataset = dataset
 
     def write(self, prediction: Tensor, batch: Batch) -> None:
         for index, flow in zip(batch.indices, prediction.cpu().numpy(), strict=True):
-            if not (self._submission or np.isfinite(flow).all()):
+            if not (self._submission_dir or np.isfinite(flow).all()):
                 warn("the model gave flow that is NaN or infinite; it is saved as it is")
-            if self._fields:
-                write_flow(self._fields / f"{index:06d}.flo", flow)
-            if self._pictures:
-                write_image(self._pictures / f"{index:06d}-vis.png", colour_flow(flow))
-            if self._submission:
+            if self._flow_dir:
+                write_flow(self._flow_dir / f"{index:06d}.flo", flow)
+            if self._image_dir:
+                write_image(self._image_dir / f"{index:06d}-vis.png", colour_flow(flow))
+            if self._submission_dir:
                 name = self._dataset.submission_name(index)
                 if not np.isfinite(flow).all():
                     raise UserError(f"--submission: the flow for {name} is not finite")
-                write_flow(self._submission / name, flow)
+                write_flow(self._submission_dir / name, flow)
 
     def finish(self, indices: list[int]) -> None:
-        for folder, ending in ((self._fields, ".flo"), (self._pictures, "-vis.png")):
+        for folder, suffix in ((self._flow_dir, ".flo"), (self._image_dir, "-vis.png")):
             if folder:
-                rows = [(i, f"{i:06d}{ending}", *frame_names(self._dataset, i)) for i in indices]
+                rows = [(i, f"{i:06d}{suffix}", *frame_names(self._dataset, i)) for i in indices]
                 write_table(folder / "index.csv", [("index", "file", "frame1", "frame2"), *rows])
         needed = getattr(self._dataset, "submission_length", None)
-        if self._submission and needed and len(indices) != needed:
+        if self._submission_dir and needed and len(indices) != needed:
             warn(f"this benchmark takes {needed:,} files, and the submission has {len(indices):,}")
 
 
 def frame_names(dataset: Any, index: int) -> list[str]:
+    """Return the absolute paths of a pair's frames, or empty strings if the dataset has none."""
     if not hasattr(dataset, "frame_paths"):
         return ["", ""]
     return [str(Path(path).absolute()) for path in dataset.frame_paths(index)]

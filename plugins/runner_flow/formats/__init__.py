@@ -1,4 +1,4 @@
-"""Flow files and frames. In memory flow is 2×H×W float32, with NaN where it is unknown."""
+"""Read and write flow files and frames. In memory, flow is 2×H×W float32, NaN where unknown."""
 
 from runner_flow.formats.flow_files import flow_size, read_flow, write_flow
 from runner_flow.formats.frames import frame_size, read_frame, write_image

@@ -1,4 +1,4 @@
-"""A frame as a Python program has it: a path, an array, a tensor or a Pillow image."""
+"""Convert a path, an array, a tensor or a Pillow image to a frame."""
 
 import os
 from typing import Any
@@ -17,22 +17,21 @@ _OVERSHOOT = 0.25
 
 
 def as_frame(given: Any, white: float | None = None) -> np.ndarray:
-    """3×H×W float32, RGB from 0 to 255. `white` is the value of full brightness in an array."""
+    """Convert to 3×H×W float32 RGB from 0 to 255. `white` is an array's full brightness."""
     if isinstance(given, str | os.PathLike):
         return read_frame(os.fspath(given))
     if isinstance(given, Image.Image):
         upright = ImageOps.exif_transpose(given)
-        is_deep = upright.mode.startswith(("I", "F"))
-        given, white = (
-            np.asarray(upright if is_deep else upright.convert("RGB")),
-            (white if is_deep else None),
-        )
+        if upright.mode.startswith(("I", "F")):  # more than 8 bits, which convert() would clip
+            given = np.asarray(upright)
+        else:
+            given, white = np.asarray(upright.convert("RGB")), None
     if isinstance(given, torch.Tensor):
         given = (given.float() if given.is_floating_point() else given).numpy(force=True)
     if not isinstance(given, np.ndarray) or given.dtype.kind not in "buif":
         raise UserError(f"a frame is a path, an array or a tensor, not {type(given).__name__}")
-    planes = _colour_planes(given)
-    white = _white_of(planes) if white is None else white
+    planes = _channels_first(given)
+    white = _infer_white(planes) if white is None else white
     frame = planes.astype(np.float32, order="C") / np.float32(white / 255)
     if not -255 * _OVERSHOOT <= frame.min() <= frame.max() <= 255 * (1 + _OVERSHOOT):
         raise UserError(
@@ -42,7 +41,8 @@ def as_frame(given: Any, white: float | None = None) -> np.ndarray:
     return frame
 
 
-def _colour_planes(array: np.ndarray) -> np.ndarray:
+def _channels_first(array: np.ndarray) -> np.ndarray:
+    """Return the array as 3×H×W, whichever layout it has."""
     shape = array.shape
     array = array[0] if array.ndim == 4 and len(array) == 1 else array
     if array.ndim == 2 and array.size:
@@ -56,12 +56,13 @@ def _colour_planes(array: np.ndarray) -> np.ndarray:
     return planes[[0, 0, 0]] if len(planes) == 1 else planes[:3]
 
 
-def _white_of(planes: np.ndarray) -> float:
+def _infer_white(planes: np.ndarray) -> float:
+    """Infer the value of full brightness from the dtype, or raise UserError if that is unclear."""
     if planes.dtype.name in _WHITE_OF_TYPE:
         return _WHITE_OF_TYPE[planes.dtype.name]
     if planes.dtype.kind == "f" and planes.any() and np.abs(planes).max() <= 4:
         raise UserError(
-            f"a frame of floats reaches only {planes.max():.3g}; say white=1 if its colours run "
+            f"a frame of floats reaches only {planes.max():.3g}; pass white=1 if its colours run "
             "from 0 to 1, or white=255 if it is that dark"
         )
     return 255

@@ -15,12 +15,12 @@ MAGIC = b"\x89HDF"
 
 
 def size(path: Path) -> tuple[int, int]:
-    with _opened(path) as stored:
+    with _open(path) as stored:
         return stored.shape[0], stored.shape[1]
 
 
 def read(path: Path) -> np.ndarray:
-    with _opened(path) as stored:
+    with _open(path) as stored:
         return np.asarray(stored[()])
 
 
@@ -33,12 +33,12 @@ def write(path: Path, field: np.ndarray) -> None:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open(path: Path) -> Iterator[Any]:
     h5py = _h5py(path)
     try:
         with h5py.File(path, "r", locking=False) as container:
-            is_here = isinstance(container.get("flow", getlink=True), h5py.HardLink)
-            stored = container["flow"] if is_here else None
+            is_local = isinstance(container.get("flow", getlink=True), h5py.HardLink)
+            stored = container["flow"] if is_local else None
             # HDF5 can keep a dataset's bytes in any other file on the machine.
             if not isinstance(stored, h5py.Dataset) or stored.external or stored.is_virtual:
                 raise ValueError("it has no dataset `flow` of its own")

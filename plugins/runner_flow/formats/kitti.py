@@ -1,4 +1,4 @@
-"""KITTI's 16-bit PNG: red is 64·u + 32768, green the same of v, and blue is 1 where valid."""
+"""KITTI's 16-bit PNG: red is 64·u + 32768, green is 64·v + 32768, and blue is 1 where valid."""
 
 import struct
 from contextlib import suppress
@@ -8,11 +8,11 @@ import numpy as np
 
 from runner import atomic_write, warn
 from runner_flow.formats.headers import check_size
-from runner_flow.formats.png16 import decode_deep_png, encode_deep_png
+from runner_flow.formats.png16 import decode_png16, encode_png16
 
 MAGIC = b"\x89PNG"
 _HEADER = struct.Struct(">12x4sIIBB")
-_STEPS_PER_PIXEL, _ZERO, _HIGHEST = 64, 2**15, 2**16 - 1
+_STEPS_PER_PIXEL, _ZERO, _MAX_VALUE = 64, 2**15, 2**16 - 1
 _RGB = 2
 
 
@@ -23,13 +23,13 @@ def size(path: Path) -> tuple[int, int]:
     if not header.startswith(MAGIC) or chunk != b"IHDR":
         raise ValueError("not a PNG file")
     if (depth, colours) != (16, _RGB):
-        raise ValueError("this PNG is a picture; KITTI's flow has three channels of 16 bits")
+        raise ValueError("this PNG is an image; KITTI's flow has three channels of 16 bits")
     check_size(height, width)
     return height, width
 
 
 def is_image_file(path: Path) -> bool:
-    """Whether it is a sound PNG of another kind, as a frame or a mask is."""
+    """Return whether the file is an ordinary PNG, such as a frame or a mask, and not flow."""
     with suppress(OSError), path.open("rb") as file:
         chunk, _, _, *kind = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
         return chunk == b"IHDR" and kind != [16, _RGB]
@@ -38,7 +38,7 @@ def is_image_file(path: Path) -> bool:
 
 def read(path: Path) -> np.ndarray:
     size(path)
-    pixels = decode_deep_png(path.read_bytes())
+    pixels = decode_png16(path.read_bytes())
     if pixels[..., 0].max() == 1 < pixels[..., 2].max():
         raise ValueError(
             "red and blue are swapped, as OpenCV's order leaves them; u belongs in red"
@@ -50,8 +50,8 @@ def read(path: Path) -> np.ndarray:
 def write(path: Path, field: np.ndarray) -> None:
     valid = np.isfinite(field[..., :1])
     steps = np.where(valid, np.rint(field * _STEPS_PER_PIXEL) + _ZERO, 0)
-    if steps.min() < 0 or steps.max() > _HIGHEST:
-        folder = path.absolute().parent  # not the file, or each would have a line of its own
+    if steps.min() < 0 or steps.max() > _MAX_VALUE:
+        folder = path.absolute().parent  # warn once per folder, not once per file
         warn(f"{folder}: KITTI's PNG holds flow only from -512 to 512; the rest is clamped")
     with atomic_write(path) as file:
-        file.write(encode_deep_png(np.concatenate([steps.clip(0, _HIGHEST), valid], axis=2)))
+        file.write(encode_png16(np.concatenate([steps.clip(0, _MAX_VALUE), valid], axis=2)))

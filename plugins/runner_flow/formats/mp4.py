@@ -1,4 +1,4 @@
-"""Pictures as an MP4 that ordinary players open: H.264, 4:2:0, with sides of even length."""
+"""Write MP4 videos that ordinary players can open: H.264, 4:2:0, with even sides."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,21 +10,21 @@ import numpy as np
 from runner import UserError, atomic_write
 
 _TICKS = 90_000
-#: Level 5.1's, beyond which many hardware decoders refuse.
-MOST_PIXELS, LONGEST_SIDE = 4096 * 2304, 4096
+#: The limits of H.264 level 5.1. Many hardware decoders refuse larger frames.
+MAX_PIXELS, MAX_SIDE = 4096 * 2304, 4096
 _BT709, _LIMITED_RANGE = 1, 1
 
 
-def write_mp4(path: Path, pictures: Iterable[tuple[float, np.ndarray]], rate: float) -> None:
-    """Each H×W×3 uint8 picture comes with its time in seconds. All are of one size."""
+def write_mp4(path: Path, images: Iterable[tuple[float, np.ndarray]], rate: float) -> None:
+    """Write a video from pairs of a time in seconds and an H×W×3 uint8 image, all of one size."""
     with mp4_writer(path, rate) as add:
-        for time, picture in pictures:
-            add(time, picture)
+        for time, image in images:
+            add(time, image)
 
 
 @contextmanager
 def mp4_writer(path: Path, rate: float) -> Iterator[Callable[[float, np.ndarray], None]]:
-    """A function that takes one time and picture after another, from any one thread."""
+    """Open a video, and yield a function `add(time, image)` for one thread to call in order."""
     import av
 
     if "libx264" not in av.codecs_available:
@@ -38,16 +38,16 @@ def mp4_writer(path: Path, rate: float) -> Iterator[Callable[[float, np.ndarray]
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range = _LIMITED_RANGE
 
-        def add(time: float, picture: np.ndarray) -> None:
+        def add(time: float, image: np.ndarray) -> None:
             nonlocal tick
-            even = np.pad(picture, [(0, side % 2) for side in picture.shape[:2]] + [(0, 0)], "edge")
+            even = np.pad(image, [(0, side % 2) for side in image.shape[:2]] + [(0, 0)], "edge")
             if tick < 0:
                 codec.height, codec.width = even.shape[:2]
             frame = av.VideoFrame.from_ndarray(even, format="rgb24").reformat(
                 format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
             )
-            asked = round(time * _TICKS)
-            tick = asked if asked > tick else tick + max(round(_TICKS / rate), 1)
+            requested = round(time * _TICKS)
+            tick = requested if requested > tick else tick + max(round(_TICKS / rate), 1)
             frame.pts, frame.time_base = tick, codec.time_base
             container.mux(stream.encode(frame))
 

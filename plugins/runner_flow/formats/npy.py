@@ -1,4 +1,4 @@
-"""NumPy's .npy, as H×W×2. A network's 2×H×W is read too, with or without a batch of one."""
+"""NumPy's .npy, written as H×W×2. Reading also accepts 2×H×W, and a leading batch of one."""
 
 import tokenize
 import warnings

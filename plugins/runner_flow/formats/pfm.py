@@ -31,6 +31,7 @@ def write(path: Path, field: np.ndarray) -> None:
 
 
 def _header(path: Path) -> tuple[int, int, int, str]:
+    """Return the height, the width, the header's length in bytes, and the dtype."""
     with path.open("rb") as file:
         start = file.read(256)
     if start.startswith(b"Pf"):

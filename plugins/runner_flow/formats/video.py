@@ -1,4 +1,4 @@
-"""A video's frames, one at a time and turned as a player shows them."""
+"""Decode a video frame by frame, rotated as a player would show it."""
 
 import math
 import re
@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runner import UserError, warn
-from runner_flow.formats.frames import MOST_PIXELS
+from runner_flow.formats.frames import MAX_PIXELS
 
-MOST_FRAMES = 2_000_000
-#: Not all of FFmpeg's: a playlist would have it open other files and addresses.
+MAX_FRAMES = 2_000_000
+#: The allowed containers. Others, such as playlists, could make FFmpeg open other files or URLs.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,mxf,dv,ivf,gif,apng,h264,hevc,yuv4mpegpipe"
-_USUAL_RATE = 25.0
-#: Their packets lack times, or have ones that a decoder does not give back in the same order.
+_DEFAULT_FPS = 25.0
+#: In these containers, packet timestamps are missing or do not match the decoder's output order.
 _UNSEEKABLE = ("avi", "mpeg", "gif", "apng", "h264", "hevc", "asf")
 
 
-class Shown(NamedTuple):
-    """A frame's place in the video from 0, its time in seconds, and H×W×3 uint8 pixels."""
+class DecodedFrame(NamedTuple):
+    """A decoded frame: its number from 0, its time in seconds, and H×W×3 uint8 pixels."""
 
     number: int
     time: float
@@ -30,74 +30,79 @@ class Shown(NamedTuple):
 
 
 class VideoFile:
-    """`length` counts packets, so a damaged file may turn out to have fewer frames."""
+    """A video file, with its `size`, frame `rate` and `length`.
+
+    `length` counts packets, so a damaged file may turn out to have fewer frames.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with self._opened() as (container, stream):
-            self.rate = float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
+        with self._open() as (container, stream):
+            self.rate = float(stream.average_rate or stream.guessed_rate or _DEFAULT_FPS)
             packets = (p for p in container.demux(stream) if p.size and not p.is_discard)
-            stamps, end = [], 0
-            for packet in islice(packets, MOST_FRAMES + 1):
-                stamps.append(packet.pts)
+            timestamps, end = [], 0
+            for packet in islice(packets, MAX_FRAMES + 1):
+                timestamps.append(packet.pts)
                 end = max(end, (packet.pts or packet.dts or 0) + (packet.duration or 0))
-            self.length = len(stamps)
-            if self.length > MOST_FRAMES:
-                raise UserError(f"{path}: it is over the limit of {MOST_FRAMES:,} frames")
-            reached, promised = float(end * (stream.time_base or 0)), _promised_seconds(stream)
-            if reached and reached * (1 + 3 / self.length) < promised:  # by over three frames
-                warn(f"{path} breaks off after {reached:.1f} of {promised:.1f} seconds")
-            can_seek = container.format.name not in _UNSEEKABLE and None not in stamps
-            self._stamps = np.sort(stamps) if can_seek else None
-        with self._opened() as (container, stream):
-            first = next(self._decoded(container, stream), None)
+            self.length = len(timestamps)
+            if self.length > MAX_FRAMES:
+                raise UserError(f"{path}: it is over the limit of {MAX_FRAMES:,} frames")
+            reached, declared = float(end * (stream.time_base or 0)), _declared_seconds(stream)
+            if reached and reached * (1 + 3 / self.length) < declared:  # by over 3 frames
+                warn(f"{path} breaks off after {reached:.1f} of {declared:.1f} seconds")
+            can_seek = container.format.name not in _UNSEEKABLE and None not in timestamps
+            self._timestamps = np.sort(timestamps) if can_seek else None
+        with self._open() as (container, stream):
+            first = next(self._decode(container, stream), None)
         if first is None:
             raise UserError(f"{path}: none of its frames can be decoded")
-        if self._stamps is not None:  # a cut may leave packets before the first key frame
-            self._stamps = self._stamps[self._stamps >= (first.pts or 0)]
-            self.length = len(self._stamps)
+        if self._timestamps is not None:  # a cut may leave packets before the first key frame
+            self._timestamps = self._timestamps[self._timestamps >= (first.pts or 0)]
+            self.length = len(self._timestamps)
         self._first_time = first.time
         self._stored_size = first.height, first.width
-        self._turn = _turn_of(first)
-        self.size: tuple[int, int] = self._upright(first).shape[:2]
+        self._orientation = _orientation_of(first)
+        self.size: tuple[int, int] = self._to_pixels(first).shape[:2]
 
     @property
     def can_seek(self) -> bool:
-        return self._stamps is not None
+        return self._timestamps is not None
 
-    def frames(self, numbers: range) -> Iterator[Shown]:
-        """Decoded from the start, so that numbers are exact in any kind of file."""
-        with self._opened() as (container, stream):
-            for number, frame in enumerate(islice(self._decoded(container, stream), numbers.stop)):
+    def frames(self, numbers: range) -> Iterator[DecodedFrame]:
+        """Yield these frames, decoding from the start so that numbers are always exact."""
+        with self._open() as (container, stream):
+            for number, frame in enumerate(islice(self._decode(container, stream), numbers.stop)):
                 if number in numbers:
                     is_timed = frame.time is not None and self._first_time is not None
                     time = frame.time - self._first_time if is_timed else number / self.rate
-                    yield Shown(number, time, self._upright(frame))
+                    yield DecodedFrame(number, time, self._to_pixels(frame))
 
-    def at(self, numbers: range) -> list[np.ndarray]:
-        """A few frames from anywhere, decoded from the key frame before them if that can be."""
-        found = self._sought(numbers)
+    def read_frames(self, numbers: range) -> list[np.ndarray]:
+        """Return a few frames from anywhere, seeking to the key frame before them if possible."""
+        found = self._read_by_seeking(numbers)
         if len(found) != len(numbers):
-            found = [shown.pixels for shown in self.frames(numbers)]
+            found = [frame.pixels for frame in self.frames(numbers)]
         if len(found) != len(numbers):
             raise UserError(f"{self.path}: frame {numbers[len(found)]} cannot be decoded")
         return found
 
-    def _sought(self, numbers: range) -> list[np.ndarray]:
-        if self._stamps is None:
+    def _read_by_seeking(self, numbers: range) -> list[np.ndarray]:
+        """Read frames by seeking. The result is incomplete if seeking is impossible or fails."""
+        if self._timestamps is None:
             return []
-        wanted = self._stamps[numbers.start : numbers.stop : numbers.step].tolist()
+        wanted = self._timestamps[numbers.start : numbers.stop : numbers.step].tolist()
         found = []
-        with self._opened() as (container, stream):
+        with self._open() as (container, stream):
             container.seek(wanted[0], stream=stream)
-            with closing(self._decoded(container, stream)) as frames:
+            with closing(self._decode(container, stream)) as frames:
                 for frame in frames:
-                    found += [self._upright(frame)] if frame.pts in wanted else []
+                    if frame.pts in wanted:
+                        found.append(self._to_pixels(frame))
                     if frame.pts is None or frame.pts >= wanted[-1]:
                         break
         return found
 
-    def _decoded(self, container: Any, stream: Any) -> Any:
+    def _decode(self, container: Any, stream: Any) -> Any:
         import av
 
         for packet in container.demux(stream):
@@ -106,19 +111,20 @@ class VideoFile:
             except av.InvalidDataError:
                 warn(f"{self.path} is damaged; frames that cannot be decoded are left out")
 
-    def _upright(self, frame: Any) -> np.ndarray:
+    def _to_pixels(self, frame: Any) -> np.ndarray:
+        """Convert a decoded frame to RGB, at the first frame's size and with its orientation."""
         from av.video.reformatter import VideoReformatter
 
         height, width = self._stored_size
         if (frame.height, frame.width) != (height, width):
             warn(f"{self.path} changes its size; all frames are resized to that of the first")
-        # A converter of its own: a forked worker would wait for ever on the shared one's threads.
+        # Use a new converter: a forked worker would deadlock on the shared one's threads.
         pixels = VideoReformatter().reformat(frame, width, height, "rgb24").to_ndarray()
-        is_mirrored, quarters = self._turn
+        is_mirrored, quarters = self._orientation
         return np.ascontiguousarray(np.rot90(pixels[::-1] if is_mirrored else pixels, quarters))
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[Any, Any]]:
+    def _open(self) -> Iterator[tuple[Any, Any]]:
         import av
 
         options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
@@ -132,8 +138,8 @@ class VideoFile:
                 streams = [s for s in container.streams.video if not s.disposition & cover]
                 if not streams or streams[0].codec_context is None:
                     raise UserError(f"{self.path}: it has no video that can be decoded")
-                if streams[0].width * streams[0].height > MOST_PIXELS:
-                    raise UserError(f"{self.path}: it is over the limit of {MOST_PIXELS:,} pixels")
+                if streams[0].width * streams[0].height > MAX_PIXELS:
+                    raise UserError(f"{self.path}: it is over the limit of {MAX_PIXELS:,} pixels")
                 streams[0].codec_context.thread_count = 1  # threads would not outlive a fork
                 yield container, streams[0]
         except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
@@ -144,16 +150,16 @@ class VideoFile:
             ) from None
 
 
-def _promised_seconds(stream: Any) -> float:
-    """By the file's header; 0 if it does not say."""
+def _declared_seconds(stream: Any) -> float:
+    """Return the duration that the file's header declares, or 0 if it has none."""
     if tag := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
         return 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])  # Matroska's way
     ticks = stream.frames if stream.container.format.name == "avi" else stream.duration
     return float((ticks or 0) * (stream.time_base or 0))
 
 
-def _turn_of(frame: Any) -> tuple[bool, int]:
-    """Whether to turn it upside down as in a mirror, and then how many quarters anticlockwise."""
+def _orientation_of(frame: Any) -> tuple[bool, int]:
+    """Return whether to flip a frame vertically, and then how many anticlockwise quarter turns."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return False, 0

@@ -1,4 +1,4 @@
-"""Which pixels of frame 1 are not seen in frame 2, as B×1×H×W masks."""
+"""Occlusion masks, B×1×H×W: true at the pixels of frame 1 that are not visible in frame 2."""
 
 import torch
 from torch import Tensor
@@ -6,20 +6,24 @@ from torch import Tensor
 from runner_flow.ops import lands_inside, splat, warp
 
 
-def fails_round_trip(forward: Tensor, backward: Tensor) -> Tensor:
-    """Those that leave the frame, or do not come back (Sundaram, Brox and Keutzer, ECCV 2010)."""
+def forward_backward_occlusion(forward: Tensor, backward: Tensor) -> Tensor:
+    """Mark pixels that leave the frame or fail the forward-backward consistency check.
+
+    The thresholds are from Sundaram, Brox and Keutzer, ECCV 2010.
+    """
     back = warp(backward, forward)
-    missed = (forward + back).square().sum(1, keepdim=True)
-    allowed = 0.01 * (forward.square() + back.square()).sum(1, keepdim=True) + 0.5
-    return ~(lands_inside(forward) & (missed <= allowed))
+    error = (forward + back).square().sum(1, keepdim=True)
+    threshold = 0.01 * (forward.square() + back.square()).sum(1, keepdim=True) + 0.5
+    return ~(lands_inside(forward) & (error <= threshold))
 
 
 @torch.no_grad()
-def loses_its_place(flow: Tensor, mismatch: Tensor) -> Tensor:
-    """Those that leave the frame, or land where others do that match better there.
+def collision_occlusion(flow: Tensor, mismatch: Tensor) -> Tensor:
+    """Mark pixels that leave the frame, or land on the same spot as better-matching pixels.
 
-    It needs no backward flow, which would double the cost of training.
+    `mismatch` is each pixel's photometric error. This needs no backward flow, which would
+    double the cost of training.
     """
     arrivals = splat(torch.cat([torch.ones_like(mismatch), mismatch], 1), flow)
-    crowd, summed = warp(arrivals, flow).split(1, 1)
-    return ~lands_inside(flow) | ((crowd > 1.5) & (mismatch * crowd > summed))
+    count, summed = warp(arrivals, flow).split(1, 1)
+    return ~lands_inside(flow) | ((count > 1.5) & (mismatch * count > summed))

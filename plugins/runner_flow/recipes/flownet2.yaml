@@ -1,5 +1,6 @@
-# FlowNet 2.0's schedule for one net (Ilg et al., CVPR 2017): S_long on FlyingChairs, then S_fine on
-# FlyingThings3D. Each dataset is read from its default folder. A stack takes it once for each net.
+# FlowNet 2.0's schedule for one network (Ilg et al., CVPR 2017): S_long on FlyingChairs, then S_fine
+# on FlyingThings3D. Each dataset is read from its default folder. To train a stack of networks, run
+# the schedule once for each.
 model: FlowNet2C
 loss: {class: MultiScale, norm: L2}
 optimizer: {class: Adam, lr: 1e-4, weight_decay: 4e-4}

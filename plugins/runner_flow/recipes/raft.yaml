@@ -1,4 +1,4 @@
-# RAFT's four stages (Teed and Deng, ECCV 2020), with the batches that its authors spread over two
+# RAFT's four stages (Teed and Deng, ECCV 2020), with the batch sizes that the authors used on two
 # GPUs. Each dataset is read from its default folder: see `runner --training_dataset NAME --help`.
 model: RAFT
 loss: SequenceLoss
@@ -27,7 +27,7 @@ stages:
       flips: [0.5, 0.1]
       colour: 0.4
       hue: 0.159
-      colour_apart: 0.2
+      asymmetric_colour: 0.2
       eraser: 0.5
     validation_dataset: {class: FlyingChairs, split: validation}
 
@@ -44,13 +44,13 @@ stages:
       flips: [0.5, 0.1]
       colour: 0.4
       hue: 0.159
-      colour_apart: 0.2
+      asymmetric_colour: 0.2
       eraser: 0.5
     training_dataset2: {<<: *things, class: FlyingThingsFinal}
     validation_dataset: MpiSintelClean
     validation_dataset2: MpiSintelFinal
 
-  # From here on the validation sets are trained on too.
+  # From this stage on, the validation sets are also in the training data.
   - steps: 100000
     crop_size: [368, 768]
     loss_gamma: 0.85
@@ -72,7 +72,7 @@ stages:
     crop_size: [288, 960]
     optimizer_weight_decay: 1e-5
     scheduler_max_lr: 1e-4
-    # Repeated only so that an epoch, and with it the time between validations, is longer.
+    # The replicates only make an epoch longer, so that validation is less frequent.
     training_dataset: {<<: *sparse, replicates: 100, scale: [-0.2, 0.4], flips: [0, 0]}
     training_dataset2: none
     training_dataset3: none

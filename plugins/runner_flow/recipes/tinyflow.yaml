@@ -1,5 +1,5 @@
-# The recipe of the weights that come with TinyFlow, for a GPU. It reads photos from ./textures;
-# `--training_dataset_textures none --validation_dataset_textures none` does without.
+# The recipe that trained TinyFlow's packaged weights. It is for a GPU, and reads photos in ./textures.
+# To train without photos, add `--training_dataset_textures none --validation_dataset_textures none`.
 model: {class: TinyFlow, design: full, passes: 3}
 training_dataset: &scenes
   class: SyntheticFlow

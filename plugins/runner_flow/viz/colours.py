@@ -1,4 +1,4 @@
-"""Flow as a picture, in the Middlebury colours (Baker et al., IJCV 2011)."""
+"""Render flow as an image, with the Middlebury colour wheel (Baker et al., IJCV 2011)."""
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ _STEPS = (15, 6, 4, 11, 13, 6)
 
 
 def _make_wheel() -> np.ndarray:
+    """Build the 3×55 table of RGB colours around the wheel, from 0 to 1."""
     corners = np.array(_CORNERS)
     segments = [
         255 * start + np.outer(255 * np.arange(steps) // steps, end - start)
@@ -19,59 +20,67 @@ def _make_wheel() -> np.ndarray:
 
 _WHEEL = _make_wheel()
 _SLOPES = np.roll(_WHEEL, -1, axis=1) - _WHEEL
-_PIXELS_AT_ONCE = 30_000
+_PIXELS_PER_CHUNK = 30_000
 
 
 def longest_vector(flow: np.ndarray) -> float:
-    """The greatest length among the known pixels of a 2×H×W flow; 0 if there is none."""
-    lengths = (_lengths(flow[:, rows]) for rows in _bands(flow))
+    """Return the largest magnitude among the finite vectors of a 2×H×W flow, or 0."""
+    lengths = (_magnitudes(flow[:, rows]) for rows in _row_chunks(flow))
     return max((float(each.max(initial=0, where=np.isfinite(each))) for each in lengths), default=0)
 
 
-def _lengths(flow: np.ndarray) -> np.ndarray:
-    """Here and for angles, torch is vectorised on any CPU, and NumPy is not."""
+def _magnitudes(flow: np.ndarray) -> np.ndarray:
+    """Return the magnitudes. Unlike NumPy's, torch's hypot and atan2 are vectorised on any CPU."""
     return torch.hypot(*torch.from_numpy(flow + np.float32(0))).numpy()
 
 
 def colour_flow(flow: np.ndarray, radius: float | None = None) -> np.ndarray:
-    """An H×W×3 uint8 picture: hue is direction, white is rest, and black is unknown (NaN).
+    """Render flow as an H×W×3 uint8 image.
+
+    Hue shows the direction. White is no motion, and black is unknown (NaN).
 
     Args:
         flow: 2×H×W.
-        radius: The length that gets full colour; by default the longest. Longer ones are darker.
+        radius: The magnitude that gets full colour; by default the largest. Longer vectors are
+            darker.
     """
     radius = (radius or longest_vector(flow)) or 1
-    picture = np.empty((*flow.shape[1:], 3), np.uint8)
-    for rows in _bands(flow):
-        _colour(flow[:, rows], radius, picture[rows])
-    return picture
+    image = np.empty((*flow.shape[1:], 3), np.uint8)
+    for rows in _row_chunks(flow):
+        _colour_into(flow[:, rows], radius, image[rows])
+    return image
 
 
-def _bands(flow: np.ndarray) -> list[slice]:
-    """Rows that stay in the processor's cache through all the steps."""
-    step = max(_PIXELS_AT_ONCE // max(flow.shape[2], 1), 1)
+def _row_chunks(flow: np.ndarray) -> list[slice]:
+    """Split the rows into chunks that are small enough to stay in the CPU cache."""
+    step = max(_PIXELS_PER_CHUNK // max(flow.shape[2], 1), 1)
     return [slice(top, top + step) for top in range(0, flow.shape[1], step)]
 
 
-def _colour(flow: np.ndarray, radius: float, picture: np.ndarray) -> None:
+def _colour_into(flow: np.ndarray, radius: float, image: np.ndarray) -> None:
+    """Write the colours of `flow` into `image`."""
     known = np.isfinite(flow[0]) & np.isfinite(flow[1])
     # Adding zero turns -0.0 into 0.0, which lies on the other side of the wheel's seam.
     flow = (flow if known.all() else np.where(known, flow, 0)) + np.float32(0)
-    reach, (u, v) = _lengths(flow) / radius, torch.from_numpy(-flow)
+    magnitude, (u, v) = _magnitudes(flow) / radius, torch.from_numpy(-flow)
     position = (torch.atan2(v, u).numpy() / np.pi + 1) / 2 * (_WHEEL.shape[1] - 1)
     below = position.astype(np.intp)
-    share = position - below.astype(np.float32)
-    # Within the radius a colour is 1 - reach·(1 - hue), and beyond it 0.75·hue.
-    is_beyond = reach > 1
-    strength, start = np.where(is_beyond, np.float32(0.75), reach), 1 - np.float32(0.25) * is_beyond
+    fraction = position - below.astype(np.float32)
+    # Within the radius a colour is 1 - magnitude·(1 - hue), and beyond it 0.75·hue.
+    is_beyond = magnitude > 1
+    strength = np.where(is_beyond, np.float32(0.75), magnitude)
+    start = 1 - np.float32(0.25) * is_beyond
     scale = np.float32(255) * known
     for channel, (hues, slopes) in enumerate(zip(_WHEEL, _SLOPES, strict=True)):
-        hue = hues.take(below) + share * slopes.take(below)
-        picture[..., channel] = scale * (start - strength * (1 - hue))
+        hue = hues.take(below) + fraction * slopes.take(below)
+        image[..., channel] = scale * (start - strength * (1 - hue))
 
 
-def colour_error(error: np.ndarray, highest: float) -> np.ndarray:
-    """An H×W error from black through red and yellow to white at `highest`. NaN is dark blue."""
+def colour_error(error: np.ndarray, max_error: float) -> np.ndarray:
+    """Render an H×W error map as a heat map, from black through red and yellow to white.
+
+    White starts at `max_error`, and NaN is dark blue.
+    """
     known = np.isfinite(error)
-    heat = np.where(known, error, 0)[..., None] / (highest or 1) * 3 - np.arange(3)
+    heat = np.where(known, error, 0)[..., None] / (max_error or 1) * 3 - np.arange(3)
     return np.where(known[..., None], 255 * heat.clip(0, 1), (0, 0, 96)).astype(np.uint8)

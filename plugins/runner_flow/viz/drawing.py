@@ -1,4 +1,4 @@
-"""Many flows in one colour scale: the scale, its legend, and the frames of a video."""
+"""A colour scale that many flows share, its legend, and video frames that show the legend."""
 
 import math
 from collections.abc import Iterable
@@ -12,29 +12,32 @@ from runner_flow.formats import mp4
 from runner_flow.viz.colours import colour_flow
 
 Length = Annotated[float, Rule("above 0", lambda pixels: 0 < pixels < math.inf)]
-#: The least motion that gets full colour, so that a still scene's noise stays pale.
-_FLOOR_IN_PIXELS, _FLOOR_OF_DIAGONAL = 2.0, 0.005
-_LEGEND_SHARE, _LOWEST_LEGEND, _LEGEND_ASPECT = 0.14, 48, 5.5
+#: Lower bounds of the colour scale, so that the noise in a still scene stays pale.
+_MIN_SCALE_IN_PIXELS, _MIN_SCALE_PER_DIAGONAL = 2.0, 0.005
+_LEGEND_FRACTION, _MIN_LEGEND_HEIGHT, _LEGEND_ASPECT = 0.14, 48, 5.5
 
 
-def reach(flow: np.ndarray) -> float:
-    """The length that all but a few stray pixels stay under, or the floor for its size."""
+def robust_max(flow: np.ndarray) -> float:
+    """Return the 99.5th percentile of the flow's magnitude, or a lower bound if that is larger."""
     step = max(round(math.sqrt(flow[0].size / 250_000)), 1)
     lengths = np.hypot(*flow[:, ::step, ::step])
     known = lengths[np.isfinite(lengths)]
-    floor = max(_FLOOR_IN_PIXELS, _FLOOR_OF_DIAGONAL * math.hypot(*flow.shape[1:]))
-    return max(float(np.percentile(known, 99.5)) if known.size else 0, floor)
+    lower_bound = max(_MIN_SCALE_IN_PIXELS, _MIN_SCALE_PER_DIAGONAL * math.hypot(*flow.shape[1:]))
+    return max(float(np.percentile(known, 99.5)) if known.size else 0, lower_bound)
 
 
-def common_scale(reaches: Iterable[float]) -> float:
-    """What nearly all pairs stay under, in two digits. One glitch would make the others pale."""
-    ordered = sorted(reaches)
+def common_scale(maxima: Iterable[float]) -> float:
+    """Choose one colour scale from the `robust_max` of each pair, rounded to two digits.
+
+    It is the 95th percentile, because with the maximum one glitch would make all other pairs pale.
+    """
+    ordered = sorted(maxima)
     chosen = ordered[len(ordered) - 1 - len(ordered) // 20]
     return float(f"{chosen:.2g}")
 
 
 def legend(scale: float, height: int = 96, width: int | None = None) -> np.ndarray:
-    """A strip with the colour wheel, and what its rim stands for."""
+    """Draw the legend: the colour wheel, and the magnitude that its rim stands for."""
     strip = Image.new("RGB", (width or round(_LEGEND_ASPECT * height), height), (32, 32, 32))
     margin = height // 12
     steps = np.linspace(-1, 1, height - 2 * margin, dtype=np.float32)
@@ -48,23 +51,23 @@ def legend(scale: float, height: int = 96, width: int | None = None) -> np.ndarr
 
 
 class Captioner:
-    """Makes a video's frames: pictures of one size that players can decode, above a legend."""
+    """Turns images into video frames: adds the legend, and shrinks those too large to play."""
 
     def __init__(self, size: tuple[int, int], scale: float) -> None:
         height, width = size
-        room = 1 + _LEGEND_SHARE
+        with_legend = 1 + _LEGEND_FRACTION
         shrink = min(
             1,
-            mp4.LONGEST_SIDE / max(room * height, width),
-            math.sqrt(mp4.MOST_PIXELS / (room * height * width)),
+            mp4.MAX_SIDE / max(with_legend * height, width),
+            math.sqrt(mp4.MAX_PIXELS / (with_legend * height * width)),
         )
         self._size = max(int(width * shrink), 1), max(int(height * shrink), 1)
-        self._width = max(self._size[0], round(_LEGEND_ASPECT * _LOWEST_LEGEND))
-        tall = min(_LEGEND_SHARE * self._size[1], self._width / _LEGEND_ASPECT)
-        self._legend = legend(scale, max(int(tall), _LOWEST_LEGEND), self._width)
+        self._width = max(self._size[0], round(_LEGEND_ASPECT * _MIN_LEGEND_HEIGHT))
+        legend_height = min(_LEGEND_FRACTION * self._size[1], self._width / _LEGEND_ASPECT)
+        self._legend = legend(scale, max(int(legend_height), _MIN_LEGEND_HEIGHT), self._width)
 
-    def __call__(self, picture: np.ndarray) -> np.ndarray:
-        if picture.shape[1::-1] != self._size:
-            picture = np.asarray(Image.fromarray(picture).resize(self._size))
-        beside = ((0, 0), (0, self._width - self._size[0]), (0, 0))
-        return np.concatenate([np.pad(picture, beside, constant_values=32), self._legend])
+    def __call__(self, image: np.ndarray) -> np.ndarray:
+        if image.shape[1::-1] != self._size:
+            image = np.asarray(Image.fromarray(image).resize(self._size))
+        margins = ((0, 0), (0, self._width - self._size[0]), (0, 0))
+        return np.concatenate([np.pad(image, margins, constant_values=32), self._legend])

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from footage import FLOW, PLACES, clip, index, motions, picture, write_frames, write_video
-from runner_flow.clips.output_dir import Folder
+from footage import FLOW, PLACES, clip, index, motions, scene_image, write_frames, write_video
+from runner_flow.clips.output_dir import OutputDir
 from runner_flow.formats import read_flow, read_frame
 from runner_flow.viz.colours import colour_flow
 from support import Constant, contents, write_frame, write_plugin
@@ -18,7 +18,7 @@ STEPS = [(1, 0), (2, 1), (3, 0), (4, -3)]
 pytestmark = pytest.mark.usefixtures("ruler")
 
 
-def test_two_pictures(cli):
+def test_two_images(cli):
     write_frames([(0, 0), (3, -4)], ".", ["a.png", "b.png"])
     cli("flow a.png b.png --model Ruler")
     assert motions("work/a-flow/flow") == {"a.flo": (3, -4)}
@@ -60,7 +60,7 @@ def test_each_format(cli, extension):
     assert motions("out/backward") == {f"0.{extension}": (-1, 0)}
 
 
-def test_without_flow_files_the_pictures_are_the_same(cli, ruler):
+def test_without_flow_files_the_images_are_the_same(cli, ruler):
     cli("flow", clip(), FLOW, "--format none")
     cli("flow clip.mp4 --model Ruler --output kept")
     kept = {name: data for name, data in contents("kept").items() if not name.endswith(".flo")}
@@ -69,7 +69,7 @@ def test_without_flow_files_the_pictures_are_the_same(cli, ruler):
     assert "finished earlier" in cli("flow clip.mp4", FLOW, "--format none").out and not ruler
 
 
-def test_a_folder_as_people_keep_it(cli):
+def test_a_folder_s_stray_files_are_skipped_with_a_warning(cli):
     folder = write_frames(PLACES, names=["f1.png", "f2.BMP", "F3.PNG", "f10.tiff", "f11.png"])
     for name in ("._f1.png", "notes.txt", "Thumbs.db", "empty.png"):
         (folder / name).write_bytes(b"")
@@ -89,7 +89,7 @@ def test_frames_of_one_name_do_not_overwrite_each_other(cli):
     assert motions() == {"000000-0.flo": (1, 0), "000001-0.flo": (2, 1)}
 
 
-def test_an_order_that_is_in_doubt(cli):
+def test_an_ambiguous_frame_order_is_refused_or_warned_of(cli):
     write_frames(PLACES[:3], "times", ["t0.05.png", "t0.1.png", "t0.15.png"])
     assert "if they are decimal points" in cli.refusal("flow times", FLOW)
     write_frames(PLACES[:3], ".", ["1.png", "10.png", "2.png"])
@@ -101,12 +101,12 @@ def test_exif_orientation(cli):
     exif = Image.Exif()
     exif[0x0112] = 6
     for name, place in (("a.png", (0, 0)), ("b.png", (3, 1))):
-        Image.fromarray(np.rot90(picture(*place))).save(name, exif=exif)
+        Image.fromarray(np.rot90(scene_image(*place))).save(name, exif=exif)
     cli("flow a.png b.png", FLOW)
     assert read_flow("out/flow/a.flo").shape == (2, 20, 30) and motions() == {"a.flo": (3, 1)}
 
 
-def test_one_colour_scale_with_a_floor(cli):
+def test_all_pairs_share_one_colour_scale(cli):
     cli("flow", write_frames([(0, 0), (2, 0), (10, 0)]), FLOW)
     slow, fast = (read_frame(f"out/pictures/{number}.png")[:, 0, 0] for number in (0, 1))
     assert (index()["max_flow"], slow.tolist(), fast.tolist()) == (8, [255, 191, 191], [255, 0, 0])
@@ -130,7 +130,7 @@ def test_the_occlusion_mask_and_the_warped_frame(cli):
     assert not Path("out/backward").exists()
 
 
-def test_a_plugin_keeps_the_names_that_it_had_first(cli):
+def test_a_user_s_plugin_wins_over_built_in_names(cli):
     write_plugin("""
         import runner
 
@@ -147,8 +147,8 @@ def test_a_plugin_keeps_the_names_that_it_had_first(cli):
 
 
 def test_a_warm_start_is_reset_at_a_cut(cli, ruler):
-    frames = [picture(*place) for place in PLACES[:3]]
-    frames += [255 - picture(x, 0) for x in (0, 1, 2)]
+    frames = [scene_image(*place) for place in PLACES[:3]]
+    frames += [255 - scene_image(x, 0) for x in (0, 1, 2)]
     screen = cli("flow", write_video("clip.mp4", frames), FLOW, "--warm_start")
     starts = [None if start is None else start[0, :, 5, 5].tolist() for _, start in ruler[-5:]]
     assert starts == [None, pytest.approx([1, 0]), None, None, pytest.approx([-1, 0])]
@@ -156,8 +156,8 @@ def test_a_warm_start_is_reset_at_a_cut(cli, ruler):
     assert "scene cut" in screen.err and index()["max_flow"] < 3
 
 
-def test_what_cannot_fit_is_refused_before_any_work(cli, ruler, monkeypatch):
-    monkeypatch.setattr(Folder, "free_bytes", lambda self: 20_000)
+def test_a_job_too_large_for_the_disk_is_refused_before_any_work(cli, ruler, monkeypatch):
+    monkeypatch.setattr(OutputDir, "free_bytes", lambda self: 20_000)
     assert "has 20 kB free" in cli.refusal("flow", clip(), FLOW)
     assert not ruler and not contents("out")
 
@@ -171,20 +171,20 @@ def test_what_cannot_fit_is_refused_before_any_work(cli, ruler, monkeypatch):
             "name too long" if sys.version_info < (3, 14) else "does not exist",
             id="long",
         ),
-        ("frames/0.png", "counts as one picture"),
+        ("frames/0.png", "is a single image"),
         ("frames/0.png small.png", "sizes in a pair differ"),
         ("--stride 2 frames", "flags come last"),
         ("frames --output a.mp4", "name a folder"),
-        ("frames out", "frames is not a picture"),
+        ("frames out", "frames is not an image"),
         ("notes.mp4", "not a video"),
-        ("out", "holds 0 pictures"),
+        ("out", "holds 0 images"),
         ("frames --model Ruler --output frames", "would mix"),
         ("frames --model Ruler --output frames/0.png/x", "not a directory"),
         ("frames --model Ruler --outptu x", "did you mean --output?"),
         ("frames --model Ruler --batch_size 2", "--batch_size: it is a flag of runs"),
-        ("frames --model Constant --warm_start", "Constant takes no first guess"),
+        ("frames --model Constant --warm_start", "Constant takes no initial flow"),
         ("frames --format none --backward", "--format none writes none"),
-        ("frames --model Ruler --task generic", "not a model of optical flow"),
+        ("frames --model Ruler --task generic", "not an optical flow model"),
     ],
 )
 def test_refusals(cli, register, words, cause):
@@ -200,4 +200,4 @@ def test_a_frame_that_is_a_dead_link_is_reported(cli, ruler):
     write_frames(PLACES)
     Path("frames/2.png").unlink()
     Path("frames/2.png").symlink_to("gone.png")
-    assert "1 unreadable picture, such as frames/2.png" in cli("flow frames", FLOW).err
+    assert "1 unreadable image, such as frames/2.png" in cli("flow frames", FLOW).err

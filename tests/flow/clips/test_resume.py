@@ -1,4 +1,4 @@
-"""`runner flow` into a folder that holds something already."""
+"""`runner flow` resumes, replaces or refuses what its output folder already holds."""
 
 import hashlib
 import json
@@ -29,7 +29,7 @@ def test_files_that_a_power_cut_left_empty_are_made_again(cli):
     "flags", ["--warm_start --backward --overwrite", "--format none --warm_start"]
 )
 @pytest.mark.parametrize("writes", [2, 5, 7, 11])
-def test_a_job_that_is_cut_off_ends_with_the_same_files(cli, register, monkeypatch, flags, writes):
+def test_an_interrupted_job_resumes_to_the_same_files(cli, register, monkeypatch, flags, writes):
     class Drifting(Ruler):
         def forward(self, frames, start=None):
             return super().forward(frames) + (0 if start is None else start / 3)
@@ -53,7 +53,7 @@ def test_a_job_that_is_cut_off_ends_with_the_same_files(cli, register, monkeypat
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
 
 
-def test_a_job_may_go_further_and_add_outputs(cli, ruler):
+def test_a_finished_job_can_get_more_frames_and_outputs(cli, ruler):
     cli("flow", write_frames(PLACES), FLOW, "--stop 3")
     stray = Path(shutil.copy("out/flow/0.flo", "out/flow/3.flo"))
     assert "it holds flow/3.flo" in cli.refusal("flow frames", FLOW, "--overwrite")
@@ -74,7 +74,7 @@ def test_a_job_may_go_further_and_add_outputs(cli, ruler):
         ("--warm_start", "--warm_start False, not True"),
     ],
 )
-def test_other_settings_do_not_mix(cli, flags, cause):
+def test_resuming_with_other_settings_is_refused(cli, flags, cause):
     cli("flow", clip(), FLOW)
     before = contents("out")
     assert cause in cli.refusal("flow clip.mp4", FLOW, flags)
@@ -88,18 +88,18 @@ def test_other_settings_do_not_mix(cli, flags, cause):
     assert contents("out") == contents("whole") | mine
 
 
-def test_a_refusal_deletes_nothing_and_a_budget_counts_by_its_tiles(cli):
+def test_a_refusal_deletes_nothing_and_a_budget_matters_only_if_the_tiles_change(cli):
     cli("flow", clip(), FLOW)
     before = contents("out")
     assert "needs at least" in cli.refusal("flow clip.mp4", FLOW, "--overwrite --memory_budget 0.1")
     assert "finished earlier" in cli("flow clip.mp4", FLOW, "--memory_budget 9").out
     assert contents("out") == before
     write_frames(PLACES[:2], size=(600, 1000))
-    cli("flow frames", FLOW, "--overwrite --no_pictures --memory_budget 0.454")
+    cli("flow frames", FLOW, "--overwrite --no_images --memory_budget 0.454")
     assert "not whole frames)" in cli.refusal("flow frames", FLOW)
 
 
-def test_a_damaged_frame_costs_no_finished_pair(cli, ruler):
+def test_finished_pairs_survive_a_damaged_frame(cli, ruler):
     broken = write_frames(PLACES) / "3.png"
     broken.write_bytes(broken.read_bytes()[:60])
     assert "3.png: the image is damaged" in cli.refusal("flow frames", FLOW)
@@ -120,7 +120,7 @@ def test_another_rate_changes_the_times_and_the_video(cli):
     assert Path("out/flow.mp4").read_text() == "mine"
 
 
-def test_other_frames_or_weights_do_not_mix(cli, register):
+def test_resuming_with_other_frames_or_weights_is_refused(cli, register):
     register("model", Constant)
     command = "flow frames --model Constant --weights w.pth --output out"
     torch.save({"flow": torch.ones(2)}, "w.pth")

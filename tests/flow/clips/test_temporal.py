@@ -1,7 +1,7 @@
 import numpy as np
 
 from footage import texture
-from runner_flow.clips.temporal import carried_forward, is_scene_cut
+from runner_flow.clips.temporal import forward_project, is_scene_cut
 from runner_flow.formats.video import VideoFile
 
 
@@ -9,10 +9,10 @@ def test_vectors_move_to_where_they_point_and_gaps_are_filled():
     flow = np.zeros((2, 64, 256), "f4")
     flow[0, :, :128] = 48
     flow[0, :, 128:] = 64
-    guess = carried_forward(flow)
-    assert np.allclose(guess[0, :, :160], 48) and np.allclose(guess[0, :, 210:], 64)
-    assert not guess[1].any()
-    assert not carried_forward(flow + 1000).any()
+    start = forward_project(flow)
+    assert np.allclose(start[0, :, :160], 48) and np.allclose(start[0, :, 210:], 64)
+    assert not start[1].any()
+    assert not forward_project(flow + 1000).any()
 
 
 def test_a_pan_or_a_fade_is_no_cut():

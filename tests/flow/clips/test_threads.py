@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from runner_flow.clips.threads import mapped, read_ahead
+from runner_flow.clips.threads import read_ahead, threaded_map
 
 
 def counting(made, fails_at=None):
@@ -14,35 +14,35 @@ def counting(made, fails_at=None):
 
 
 @pytest.mark.parametrize("threads", [0, 1, 3])
-def test_the_order_holds_and_little_is_made_ahead(threads):
+def test_results_keep_their_order_and_read_ahead_is_bounded(threads):
     def slow_if_even(number):
         time.sleep(0.01 * (1 - number % 2))
         return -number
 
     made, ahead = [], []
-    for count, outcome in enumerate(mapped(slow_if_even, read_ahead(counting(made)), threads)):
-        assert outcome == -count
+    for count, result in enumerate(threaded_map(slow_if_even, read_ahead(counting(made)), threads)):
+        assert result == -count
         ahead.append(len(made) - count)
     assert len(ahead) == 12 and max(ahead) <= threads + 2
 
 
-def test_items_that_count_as_false_are_read():
+def test_falsy_items_are_read():
     assert list(read_ahead([0, None, [], 1])) == [0, None, [], 1]
 
 
-def test_what_was_read_before_a_fault_is_written():
+def test_items_read_before_an_error_are_still_written():
     def write(number):
         time.sleep(0.01)
         written.append(number)
 
     written = []
     with pytest.raises(OSError, match="unreadable"):
-        list(mapped(write, read_ahead(counting([], fails_at=4)), 1))
+        list(threaded_map(write, read_ahead(counting([], fails_at=4)), 1))
     assert written == [0, 1, 2, 3]
 
 
-def test_a_fault_in_writing_stops_the_reading():
+def test_a_write_error_stops_the_reading():
     made = []
     with pytest.raises(ZeroDivisionError):
-        list(mapped(lambda number: 1 / (number - 2), counting(made), 1))
+        list(threaded_map(lambda number: 1 / (number - 2), counting(made), 1))
     assert made == [0, 1, 2, 3]

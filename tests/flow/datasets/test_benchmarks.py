@@ -27,7 +27,7 @@ SCORED = {"slot": "validation_dataset"}
 
 
 def numbers(dataset):
-    """Each pair's frame numbers, and its flow's first vector."""
+    """Return each pair's frame numbers, and its flow's first vector."""
     return [
         (*(int(path.stem) for path in dataset.frame_paths(index)), *flow[:, 0, 0].tolist())
         for index, (_, flow) in enumerate(dataset)
@@ -35,7 +35,7 @@ def numbers(dataset):
 
 
 @pytest.mark.parametrize("layout", [(), ("optical_flow_flo_format", ".flo")])
-def test_things(layout):
+def test_flying_things_pairs_cameras_and_directions(layout):
     root = make_things("things", *layout)
     final = datasets.FlyingThingsFinal(root)
     assert numbers(final) == [(6, 7, 6, 1), (7, 8, 7, 1), (7, 6, 7, -1), (8, 7, 8, -1)]
@@ -65,8 +65,8 @@ def test_sdhom_is_read_the_right_way_up(ending, step):
     frames, flow = datasets.SyntheticFlow(size=(48, 64), max_motion=3, **SCORED)[0]
     for time in (0, 1):
         Path(f"sd/data/test/t{time}").mkdir(parents=True)
-        picture = frames[:, time].permute(1, 2, 0).byte().numpy()
-        Image.fromarray(picture).save(f"sd/data/test/t{time}/00000.png")
+        image = frames[:, time].permute(1, 2, 0).byte().numpy()
+        Image.fromarray(image).save(f"sd/data/test/t{time}/00000.png")
     write_flow(f"sd/data/test/flow/00000{ending}", flow.numpy()[:, ::step])
     assert torch.equal(datasets.ChairsSDHomTest(Path("sd"))[0][1], flow)
     forced = datasets.ChairsSDHomTest(Path("sd"), upside_down=step == 1)
@@ -75,7 +75,7 @@ def test_sdhom_is_read_the_right_way_up(ending, step):
         datasets.ChairsSDHomTrain(Path("sd"))
 
 
-def test_kitti(capsys):
+def test_kitti_2015_masks_and_grey_frames(capsys):
     root = make_kitti(pairs=3)
     (root / "image_2/000002_11.png").unlink()
     data = datasets.Kitti2015(root.parent, **SCORED)
@@ -98,7 +98,7 @@ def test_hd1k_never_pairs_across_sequences():
     assert names == [(f"00000{s}_00{n}", f"00000{s}_00{n + 1}") for s in (0, 1) for n in (10, 11)]
 
 
-def test_middlebury_starts_from_the_truth():
+def test_middlebury_lists_only_scenes_with_ground_truth():
     for scene in ("Army", "Venus"):
         for number in (9, 10, 11):
             write_frame(f"m/other-data/{scene}/frame{number:02d}.png")
@@ -155,7 +155,7 @@ def test_sintel_s_unmatched_pixels_are_occluded_or_leave_the_frame():
 @pytest.mark.parametrize(
     "dataset", [d for d in datasets.DATASETS if d is not datasets.SyntheticFlow]
 )
-def test_a_wrong_folder_says_what_was_sought(cli, dataset):
+def test_a_wrong_folder_says_what_was_expected(cli, dataset):
     write_frame("data/other/deeper/a.png")
     line = cli.refusal("--training_dataset", dataset.__name__, "--training_dataset_root data")
     assert line.startswith("runner: --training_dataset_root: found no ")
@@ -188,7 +188,7 @@ def test_things_with_forward_flow_only(capsys):
     root = make_things()
     shutil.rmtree(root / "optical_flow/TRAIN/A/0000/into_past")
     assert len(datasets.FlyingThingsClean(root)) == 2
-    said = capsys.readouterr()
-    assert "has only into_future" in said.out and not said.err
+    output = capsys.readouterr()
+    assert "has only into_future" in output.out and not output.err
     with pytest.raises(UserError, match="has only into_future"):
         datasets.FlyingThingsClean(root, directions="backward")

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from footage import picture, write_video
+from footage import scene_image, write_video
 from runner import UserError
 from runner_flow.datasets import FlowPairs, Video
 from runner_flow.datasets.custom.entry import Entry
@@ -53,7 +53,7 @@ def lines(rows, delimiter=",", **dialect):
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
 )
-def test_a_csv_however_it_was_saved(
+def test_a_csv_is_read_in_any_dialect_and_encoding(
     title, header, gap, delimiter, slash, ending, quoting, encoding
 ):
     first, second = ([cell.replace("/", slash) for cell in row] for row in ROWS)
@@ -64,7 +64,7 @@ def test_a_csv_however_it_was_saved(
 
 @settings(max_examples=200)
 @given(st.text('frame12low,;\t"\n\r.png/\\\0~ #', max_size=60))
-def test_any_text_is_read_or_refused_in_a_line(noise):
+def test_any_text_is_read_or_refused_with_a_line_number(noise):
     try:
         assert table(lines([["frame1", "frame2", "flow"], *ROWS]) + noise).pairs == PAIRS
     except UserError as error:
@@ -87,7 +87,7 @@ def test_columns_in_any_order(capsys, names):
         ([ROWS[0][:2], ROWS[1]], "line 1 has no flow"),
         ([["frame1", "frame2"]], "it lists no pairs"),
         ([["a", "b"], ["1", "2"]], "found no row that names the columns"),
-        ([["C:\\a.png", "b.png"]], "line 1: there is no C:.a.png; paths start from"),
+        ([["C:\\a.png", "b.png"]], "line 1: there is no C:.a.png; paths are relative to"),
         ([["PK\x03\x04"]], "save the sheet as CSV"),
     ],
 )
@@ -103,13 +103,13 @@ def test_a_pair_that_lacks_a_file_is_named_and_left_out(capsys):
 
 
 @pytest.mark.parametrize("white", [1, 255])
-def test_a_mask(white):
+def test_a_mask_marks_flow_as_unknown(white):
     mask = np.zeros((20, 30), np.uint8)
     mask[:5] = white
     Image.fromarray(mask).save("data/mask.png")
     data = table(lines([[*ROWS[0], "mask.png"], ROWS[1]]))
     assert [int(data[n][1][0].isfinite().sum()) for n in (0, 1)] == [150, 24 * 26]
-    assert [data.holds_points(data[n][1]) for n in (0, 1)] == [True, False]
+    assert [data.has_sparse_flow(data[n][1]) for n in (0, 1)] == [True, False]
 
 
 def test_patterns(capsys):
@@ -123,7 +123,7 @@ def test_patterns(capsys):
         ["img9", "img10", "9"],
         ["img10", "img11", "10"],
     ]
-    with pytest.raises(UserError, match="text like 9, but those of frames1 for img9"):
+    with pytest.raises(UserError, match="text like 9, but those of frames1 match img9"):
         FlowPairs(frames1="s[1]/*.png", flows="truth/*.flo")
     with pytest.raises(UserError, match="no file matches"):
         FlowPairs(frames1="absent/*.png")
@@ -139,20 +139,20 @@ def chain(prefix, length, sequence=""):
     st.floats(0.01, 0.9),
     st.sampled_from(["folders", "shared frames", "names"]),
 )
-def test_no_sequence_is_on_both_sides(lengths, share, told_by):
+def test_no_sequence_is_in_both_training_and_validation(lengths, fraction, grouped_by):
     sequences = [
         chain(f"{n}-", length)
-        if told_by == "shared frames"
+        if grouped_by == "shared frames"
         else chain(f"{n}/", 2 * length)[::2]
-        if told_by == "folders"
+        if grouped_by == "folders"
         else chain(f"{n}-", 2 * length, f"s{n}")[::2]
         for n, length in enumerate(lengths)
     ]
     entries = [entry for sequence in sequences for entry in sequence]
-    kept, held = split_by_sequence(entries, share)
+    kept, held = split_by_sequence(entries, fraction)
     assert kept and held and sorted(kept + held) == sorted(entries)
     assert all({*each} <= {*kept} or {*each} <= {*held} for each in sequences)
-    assert abs(len(held) - share * len(entries)) <= max(lengths)
+    assert abs(len(held) - fraction * len(entries)) <= max(lengths)
 
 
 def test_folders_whose_frames_are_named_alike_are_still_shuffled():
@@ -160,7 +160,7 @@ def test_folders_whose_frames_are_named_alike_are_still_shuffled():
     assert len(held) == 4 and held[-1].pair.first.parent.name != "03"
 
 
-def test_of_one_sequence_the_end_is_held_out_past_a_gap():
+def test_a_single_sequence_holds_out_its_end_after_a_gap():
     entries = chain("a", 10)
     assert split_by_sequence(entries, 0.2) == (entries[:7], entries[8:])
 
@@ -168,21 +168,21 @@ def test_of_one_sequence_the_end_is_held_out_past_a_gap():
 @pytest.mark.parametrize(
     "more", ["", "--validation_dataset FlowPairs --validation_dataset_root data/pairs.csv"]
 )
-def test_a_csv_trains_and_validates_on_its_share(cli, more):
+def test_validation_fraction_splits_a_csv(cli, more):
     table(lines(ROWS))
-    make_sintel("MPI-Sintel/flow/training")  # the default, which the share outranks
+    make_sintel("MPI-Sintel/flow/training")  # the default, which the held-out pairs replace
     data = "--training_dataset FlowPairs --training_dataset_root data/pairs.csv"
-    screen = cli(SMALL, data, "--training_dataset_validation_share 0.5", more)
+    screen = cli(SMALL, data, "--training_dataset_validation_fraction 0.5", more)
     assert "Training: FlowPairs, 1 sample;" in screen.out and result()["samples"] == 1
     sides = [
-        table(lines(ROWS), validation_share=0.5, slot=s).pairs
+        table(lines(ROWS), validation_fraction=0.5, slot=s).pairs
         for s in ("training_dataset", VALIDATION)
     ]
     assert sorted(sides[0] + sides[1]) == sorted(PAIRS)
 
 
 def test_a_video_as_a_dataset():
-    path = write_video("a.mp4", [picture(x) for x in range(7)])
+    path = write_video("a.mp4", [scene_image(x) for x in range(7)])
     data = Video(path, start=1, stride=2, replicates=2)
     frames, flow = data[3]
     assert len(data) == 4 and flow is None
@@ -191,7 +191,7 @@ def test_a_video_as_a_dataset():
 
 
 def test_a_worker_reads_a_video_that_its_parent_has_read():
-    data = Video(write_video("a.mp4", [picture(size=(128, 128))] * 3, lossless=False))
+    data = Video(write_video("a.mp4", [scene_image(size=(128, 128))] * 3, lossless=False))
     in_parent = data[1][0]
     loader = torch.utils.data.DataLoader(data, None, num_workers=1, timeout=20)
     assert torch.equal([*loader][1][0], in_parent)

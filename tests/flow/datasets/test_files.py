@@ -44,7 +44,7 @@ def test_the_test_split_has_no_flow():
     assert [flow for _, flow in MpiSintelClean(make_sintel(flow=False))] == [None] * 3
 
 
-def test_what_was_sought_is_named():
+def test_the_error_names_the_expected_files():
     make_sintel()
     Path("sintel/training/empty").mkdir()
     with pytest.raises(
@@ -53,10 +53,10 @@ def test_what_was_sought_is_named():
         MpiSintelClean("sintel/training/empty")
 
 
-def test_two_candidates_are_not_chosen_between():
+def test_two_candidate_roots_are_refused():
     make_sintel("all/a")
     make_sintel("all/b")
-    with pytest.raises(UserError, match=r"several folders in all would do \(a, b\)"):
+    with pytest.raises(UserError, match=r"several folders in all hold data \(a, b\)"):
         MpiSintelClean("all")
 
 
@@ -101,13 +101,13 @@ def test_the_chairs_split_goes_by_sample_number(options, numbers):
     ("marks", "cause"),
     [
         (None, "validation needs FlyingChairs_train_val.txt"),
-        ("1\n2\n", "lists 2 samples, and not number 3"),
+        ("1\n2\n", "lists 2 samples, but not number 3"),
         ("1\n1\n1\n", "none of the 3 pairs"),
         ("1\n<html>", "line 2: expected 1 or 2"),
         ("1\n\n2\n1\n", "line 2: expected 1 or 2"),
     ],
 )
-def test_a_split_that_cannot_be_made(marks, cause):
+def test_an_impossible_split_is_refused(marks, cause):
     with pytest.raises(UserError, match=cause):
         FlyingChairs(make_chairs(marks=marks), split="validation")
 
@@ -123,7 +123,7 @@ def test_the_split_file_reads_however_it_was_saved(marks, ending, encoding, trai
     assert read_split_file(Path("split.txt")) == marks
 
 
-def test_blank_lines_are_skipped_if_no_mark_is_lacking():
+def test_blank_lines_are_skipped_if_the_split_file_is_complete():
     Path("split.txt").write_text("\n1\n\n2\n" * 11436)
     assert read_split_file(Path("split.txt")) == ["1", "2"] * 11436
 
@@ -144,7 +144,7 @@ def test_iext():
         ImagesFromFolder(".", iext="bmp")
 
 
-def test_any_prefix_makes_a_series_of_its_own():
+def test_each_file_name_prefix_is_its_own_sequence():
     for name in ("cam1_0001", "cam1_0002", "cam2_0002", "cam2_0003"):
         write_frame(f"mine/clean/a/{name}.png")
     assert first_frames(MpiSintelClean("mine")) == ["cam1_0001.png", "cam2_0002.png"]

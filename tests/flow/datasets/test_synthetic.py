@@ -9,7 +9,7 @@ def fixed(**options):
 
 
 def brightness_error(frames, flow):
-    """The median, which occlusions do not move."""
+    """Return the median warping error, which occlusions do not affect."""
     return (warp(frames[None, :, 1], flow[None])[0] - frames[:, 0]).abs().mean(0).median()
 
 

@@ -10,20 +10,22 @@ from runner import UserError
 from runner_flow.datasets import SyntheticFlow
 from runner_flow.datasets.synthetic import materials
 from runner_flow.datasets.synthetic.materials import Materials
-from runner_flow.datasets.synthetic.sprites import blurred
+from runner_flow.datasets.synthetic.sprites import blur
 from runner_flow.datasets.synthetic.varied import render_scenes
 from runner_flow.ops import warp
 from support import SMALL, result
 
-STOCK = functools.cache(lambda: Materials.gather([]))
+MATERIALS = functools.cache(lambda: Materials.build([]))
 
 
 def scenes(seeds, size=(96, 128), max_motion=12, objects=3):
-    return render_scenes([*map(np.random.default_rng, seeds)], STOCK(), size, max_motion, objects)
+    return render_scenes(
+        [*map(np.random.default_rng, seeds)], MATERIALS(), size, max_motion, objects
+    )
 
 
-def misfit(frames, flow):
-    """Of the detail alone, since the light may change."""
+def warping_error(frames, flow):
+    """Return the high-pass warping error, since the lighting may change."""
     difference = warp(frames[:, :, 1], flow) - frames[:, :, 0]
     return (difference - torch.nn.functional.avg_pool2d(difference, 5, 1, 2)).abs().mean(1)
 
@@ -32,7 +34,9 @@ def misfit(frames, flow):
 def test_the_flow_is_exact_to_a_fraction_of_a_pixel(objects):
     frames, flow = scenes(range(24), max_motion=40, objects=objects)
     offsets = torch.tensor([(0, 0), (0.4, 0), (-0.4, 0), (0, 0.4), (0, -0.4)]).view(5, 2, 1, 1)
-    errors = torch.stack([misfit(frames, flow + offset).clamp_max(8).mean() for offset in offsets])
+    errors = torch.stack(
+        [warping_error(frames, flow + offset).clamp_max(8).mean() for offset in offsets]
+    )
     assert errors.argmin() == 0
 
 
@@ -42,13 +46,16 @@ def test_objects_have_their_own_flow():
     edges = (flow.diff(dim=3).norm(dim=1) > 3).flatten(1).any(1)
     apart = (flow - usual).norm(dim=1) > 3
     assert edges.sum() >= 8
-    assert misfit(frames, flow)[apart].median() < 0.7 * misfit(frames, usual)[apart].median()
+    assert (
+        warping_error(frames, flow)[apart].median()
+        < 0.7 * warping_error(frames, usual)[apart].median()
+    )
 
 
 def test_a_scene_does_not_depend_on_its_batch():
     (frames, flow), alone = scenes([4, 5, 6]), scenes([5])
     torch.testing.assert_close(flow[1], alone[1][0], atol=1e-3, rtol=0)
-    assert (frames[1] - alone[0][0]).abs().max() <= 1  # of rounding to whole values
+    assert (frames[1] - alone[0][0]).abs().max() <= 1  # from rounding to integers
 
 
 def test_every_octave_of_motion_is_common():
@@ -64,20 +71,20 @@ def test_sizes_and_ranges(size, objects):
     assert flow.shape == (2, 2, *size) and not flow.any()
 
 
-def test_a_streak_spreads_a_point_along_the_motion():
+def test_motion_blur_spreads_a_point_along_the_motion():
     point = torch.zeros(1, 1, 1, 32, 32)
     point[..., 16, 16] = 9
-    streak = blurred(point, torch.tensor(9j).view(1, 1, 1, 1), torch.zeros(1, 1, 1, 1))[0, 0, 0]
+    streak = blur(point, torch.tensor(9j).view(1, 1, 1, 1), torch.zeros(1, 1, 1, 1))[0, 0, 0]
     torch.testing.assert_close(streak[13:20, 16], torch.ones(7), atol=0.1, rtol=0)
     assert streak[:, 16].sum() == pytest.approx(9) and streak[:, :16].abs().max() < 1e-5
 
 
-def test_photos_of_any_shape_make_up_most_of_the_stock():
+def test_photos_of_any_shape_make_up_most_of_the_textures():
     Path("photos/more").mkdir(parents=True)
     Image.new("RGB", (900, 40), (9, 8, 7)).save("photos/wide.png")
     Image.new("L", (3, 5), 9).save("photos/more/grey.PNG")
-    stock = Materials.gather(materials.photos_in(Path("photos"))).textures
-    assert (stock[:, 0] == 9).flatten(1).all(1).float().mean() == 0.75
+    bank = Materials.build(materials.list_photos(Path("photos"))).textures
+    assert (bank[:, 0] == 9).flatten(1).all(1).float().mean() == 0.75
 
 
 @pytest.mark.parametrize(
@@ -85,12 +92,12 @@ def test_photos_of_any_shape_make_up_most_of_the_stock():
     [
         ("plain", "photos", "no effect unless the scenes are varied"),
         ("varied", "absent", "absent is not a folder"),
-        ("varied", "empty", "holds 0 pictures"),
-        ("varied", "photos", "holds 2 pictures; it takes 1 to 1"),
+        ("varied", "empty", "holds 0 images"),
+        ("varied", "photos", "holds 2 images; it takes 1 to 1"),
     ],
 )
 def test_refused_textures(monkeypatch, scenes, folder, cause):
-    monkeypatch.setattr(materials, "MOST_PHOTOS", 1)
+    monkeypatch.setattr(materials, "MAX_PHOTOS", 1)
     for path in ("empty", "photos"):
         Path(path).mkdir()
     for name in "ab":
@@ -100,20 +107,24 @@ def test_refused_textures(monkeypatch, scenes, folder, cause):
 
 
 @pytest.fixture
-def one_stock(monkeypatch):
-    stock = STOCK()
-    monkeypatch.setattr(Materials, "gather", lambda photos: stock)
+def cached_materials(monkeypatch):
+    bank = MATERIALS()
+    monkeypatch.setattr(Materials, "build", lambda photos: bank)
 
 
 @pytest.mark.parametrize("other", [{"noise": 3}, {"size": (40, 40)}, {"scenes": "plain"}])
-def test_whole_batches_are_made_only_if_no_step_is_lost(one_stock, other):
+def test_gpu_batches_are_only_for_varied_scenes_without_augmentation_or_crops(
+    cached_materials, other
+):
     data = SyntheticFlow(**{"scenes": "varied", "crop_size": (32, 32), **other})
     assert data.batch_maker(torch.device("cuda")) is None
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_a_batch_on_the_device_has_the_scenes_that_workers_make(one_stock, monkeypatch, device):
-    if device == "cpu":  # in a GPU's stead
+def test_a_batch_on_the_device_has_the_scenes_that_workers_make(
+    cached_materials, monkeypatch, device
+):
+    if device == "cpu":  # stands in for a GPU
         monkeypatch.setattr(Materials, "to", lambda self, device: self)
     elif not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -123,10 +134,10 @@ def test_a_batch_on_the_device_has_the_scenes_that_workers_make(one_stock, monke
     frames, flow = data[7]
     assert made.inputs.device.type == device and made.extras["valid"].all()
     assert (made.target[1].cpu() - flow).abs().mean() < 1e-2
-    assert (made.inputs[1].cpu() - frames).mean((2, 3)).abs().max() < 1  # a GPU has its own grain
+    assert (made.inputs[1].cpu() - frames).mean((2, 3)).abs().max() < 1  # a GPU's noise differs
 
 
-def test_a_run_validates_on_the_kind_of_scenes_that_it_trains_on(cli, one_stock):
+def test_a_run_validates_on_the_kind_of_scenes_that_it_trains_on(cli, cached_materials):
     data = "--training_dataset SyntheticFlow --training_dataset_scenes varied"
     cli(SMALL, data, "--total_steps 1 --validation_n_batches 1")
     assert "validation_dataset_scenes: varied" in Path("work/config.yaml").read_text()

@@ -15,7 +15,7 @@ SHAPES = st.tuples(st.just(2), st.integers(1, 5), st.integers(1, 5))
 
 
 @given(arrays(np.float32, SHAPES, elements=st.floats(-1e6, 1e6, width=32)))
-def test_opencv_reads_ours_and_we_read_its(flow):
+def test_round_trip_through_opencv(flow):
     write_flow("ours.flo", flow)
     theirs = cv2.readOpticalFlow("ours.flo")
     assert np.array_equal(theirs, flow.transpose(1, 2, 0))

@@ -39,23 +39,23 @@ def test_round_trip(ending, flow):
 @ENDINGS
 @settings(max_examples=40)
 @given(st.floats(0, 1, exclude_max=True))
-def test_a_truncated_file_is_refused(ending, share):
+def test_a_truncated_file_is_refused(ending, fraction):
     path = Path(f"a{ending}")
     write_flow(path, RAMP)
     whole = path.read_bytes()
     spare = 4 * (ending == ".png")  # the checksum of its empty last chunk
-    path.write_bytes(whole[: int(share * (len(whole) - spare))])
+    path.write_bytes(whole[: int(fraction * (len(whole) - spare))])
     with pytest.raises(UserError, match=rf"^a\{ending}: "):
         read_flow(path)
 
 
 @ENDINGS
 @given(st.floats(0, 1, exclude_max=True), st.integers(1, 255))
-def test_a_damaged_byte_is_refused_or_leaves_a_flow(ending, share, flip):
+def test_a_damaged_byte_is_refused_or_leaves_a_flow(ending, fraction, flip):
     path = Path(f"a{ending}")
     write_flow(path, RAMP)
     data = bytearray(path.read_bytes())
-    data[int(share * len(data))] ^= flip
+    data[int(fraction * len(data))] ^= flip
     path.write_bytes(data)
     try:
         flow = read_flow(path)
@@ -95,7 +95,7 @@ def test_pfm_headers(header, order):
     "array",
     [FIELD, RAMP, RAMP[None], FIELD.astype(">f8"), FIELD.astype("f2"), np.asfortranarray(FIELD)],
 )
-def test_arrays_as_people_save_them(array):
+def test_npy_arrays_are_read_in_any_layout_and_dtype(array):
     np.save("a.npy", array)
     Path("a.npy").rename("a.bin")
     assert np.array_equal(read_flow("a.bin"), RAMP)
@@ -124,7 +124,7 @@ def written(name, contents):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: write_frame("a.png") is None or "a.png", "this PNG is a picture"),
+        (lambda: write_frame("a.png") is None or "a.png", "this PNG is an image"),
         (lambda: cv2.imwrite("a.png", np.uint16([[[32768, 32768, 1]]])) and "a.png", "swapped"),
         (lambda: written("a.pfm", b"Pf\n1 1\n-1\n1234"), "one channel"),
         (lambda: written("a.pfm", b"PF\n90000 90000\n-1\n"), "the limit is 80,000,000 pixels"),

@@ -16,7 +16,7 @@ from support import write_frame
 DEEP = np.random.default_rng(0).integers(0, 2**16, (5, 7, 4), dtype=np.uint16)
 
 
-def as_picture(path):
+def read_channels_last(path):
     frame = read_frame(path)
     assert frame.dtype == np.float32 and frame.shape == (3, *frame_size(path))
     return frame.transpose(1, 2, 0)
@@ -33,7 +33,7 @@ def png(width, height, depth, colour_type, data):
 def test_8_bit_modes(mode):
     colours = np.array([[(0, 0, 0), (51, 51, 51), (255, 255, 255)]], np.uint8)
     Image.fromarray(colours).convert(mode).save("a.png")
-    assert np.array_equal(as_picture("a.png"), colours)
+    assert np.array_equal(read_channels_last("a.png"), colours)
 
 
 @pytest.mark.parametrize(("colour_type", "channels"), [(0, 1), (4, 2), (2, 3), (6, 4)])
@@ -41,7 +41,7 @@ def test_16_bit_png_keeps_its_precision(colour_type, channels):
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in DEEP[..., :channels])
     Path("a.png").write_bytes(png(7, 5, 16, colour_type, rows))
     expected = DEEP[..., :3] if channels >= 3 else DEEP[..., [0, 0, 0]]
-    np.testing.assert_allclose(as_picture("a.png"), expected / 257, atol=1e-4)
+    np.testing.assert_allclose(read_channels_last("a.png"), expected / 257, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,9 @@ def test_16_bit_png_keeps_its_precision(colour_type, channels):
 def test_other_16_bit_files_have_the_same_range(name, channels):
     cv2.imwrite(name, np.ascontiguousarray(DEEP[..., :channels][..., ::-1]))
     expected = np.broadcast_to(DEEP[..., :channels] / 257, (5, 7, 3))
-    np.testing.assert_allclose(as_picture(name), expected, atol=1e-4 if channels == 1 else 1)
+    np.testing.assert_allclose(
+        read_channels_last(name), expected, atol=1e-4 if channels == 1 else 1
+    )
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif"])
@@ -60,8 +62,8 @@ def test_exif_orientation_is_applied(name):
     left_half_white = np.zeros((16, 32), np.uint8)
     left_half_white[:, :16] = 255
     Image.fromarray(left_half_white).convert("RGB").save(name, exif=exif)
-    picture = as_picture(name)
-    assert picture.shape == (32, 16, 3) and picture[:14].min() > 240 and picture[18:].max() < 15
+    image = read_channels_last(name)
+    assert image.shape == (32, 16, 3) and image[:14].min() > 240 and image[18:].max() < 15
 
 
 @pytest.mark.parametrize("side", [10_000, 1_000_000])
@@ -73,7 +75,7 @@ def test_a_header_that_claims_a_huge_size_is_refused(side):
 
 @pytest.mark.parametrize("name", ["a.png", "deep.png", "a.ppm", "a.jpg", "a.bmp"])
 @given(position=st.integers(0, 10**6), byte=st.integers(0, 255), cut=st.booleans())
-def test_a_damaged_picture_is_read_or_named(name, position, byte, cut):
+def test_a_damaged_image_is_read_or_named(name, position, byte, cut):
     cv2.imwrite(name, DEEP) if name == "deep.png" else write_frame(name, (5, 7))
     data = bytearray(Path(name).read_bytes())
     position %= len(data)

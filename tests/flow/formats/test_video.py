@@ -4,7 +4,7 @@ import av
 import numpy as np
 import pytest
 
-from footage import picture, write_video
+from footage import scene_image, write_video
 from runner import UserError
 from runner_flow.formats import mp4
 from runner_flow.formats.video import VideoFile
@@ -20,9 +20,9 @@ def numbered(count):
 )
 @pytest.mark.parametrize("degrees", [0, 90, 180, -90])
 @pytest.mark.parametrize("mirrored", [False, True])
-def test_frames_are_turned_as_players_turn_them(degrees, mirrored):
-    video = VideoFile(write_video("a.mov", [picture()] * 2, turn=(degrees, mirrored)))
-    turned = np.rot90(picture(), degrees // 90)  # anticlockwise, and then mirrored
+def test_frames_follow_the_video_s_display_rotation(degrees, mirrored):
+    video = VideoFile(write_video("a.mov", [scene_image()] * 2, turn=(degrees, mirrored)))
+    turned = np.rot90(scene_image(), degrees // 90)  # anticlockwise, and then mirrored
     expected = turned[:, ::-1] if mirrored else turned
     assert video.size == expected.shape[:2]
     assert (next(video.frames(range(1))).pixels == expected).all()
@@ -34,13 +34,13 @@ def test_any_frame_is_found_between_key_frames(name):
     video = VideoFile(write_video(name, numbered(30), lossless=False, options=options))
     assert video.length == 30
     for first in (0, 7, 8, 17, 26):
-        found = [round(frame.mean() / 6) for frame in video.at(range(first, first + 4, 3))]
+        found = [round(frame.mean() / 6) for frame in video.read_frames(range(first, first + 4, 3))]
         assert found == [first, first + 3]
     assert next(video.frames(range(5, 6))).time == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize("name", ["a.mkv", "a.avi"])
-def test_a_file_that_breaks_off_says_so(name, capsys):
+def test_a_truncated_video_warns(name, capsys):
     noise = np.random.default_rng(0).integers(256, size=(20, 32, 48, 3), dtype=np.uint8)
     whole = write_video(name, list(noise), lossless=False).read_bytes()
     assert VideoFile(Path(name)).length == 20 and not capsys.readouterr().err
@@ -57,7 +57,7 @@ def test_a_playlist_is_not_followed():
         VideoFile(Path("list.mp4"))
 
 
-def test_damaged_files_give_frames_or_one_line():
+def test_damaged_files_give_frames_or_a_user_error():
     generator = np.random.default_rng(0)
     outcomes = set()
     for name in ("a.mp4", "a.mkv", "a.ts"):
@@ -79,17 +79,17 @@ def test_damaged_files_give_frames_or_one_line():
 @pytest.mark.parametrize("size", [(1, 1), (21, 33), (4320, 7680), (7680, 300)])
 def test_a_video_s_frames_are_of_a_size_that_players_decode(size):
     height, width, _ = Captioner(size, 5)(np.zeros((*size, 3), np.uint8)).shape
-    assert max(height, width) <= mp4.LONGEST_SIDE and height * width <= mp4.MOST_PIXELS
+    assert max(height, width) <= mp4.MAX_SIDE and height * width <= mp4.MAX_PIXELS
 
 
 def test_odd_sides_are_made_even():
-    mp4.write_mp4(Path("a.mp4"), [(0, picture(size=(21, 33)))] * 3, 25)
+    mp4.write_mp4(Path("a.mp4"), [(0, scene_image(size=(21, 33)))] * 3, 25)
     video = VideoFile(Path("a.mp4"))
     assert (video.size, video.length) == ((22, 34), 3)
 
 
-def test_a_tag_that_is_not_utf_8_is_no_obstacle():
-    path = write_video("clip.mp4", [picture(), picture(1)])
+def test_a_tag_that_is_not_utf_8_is_ignored():
+    path = write_video("clip.mp4", [scene_image(), scene_image(1)])
     contents = path.read_bytes()
     assert b"VideoHandler" in contents
     path.write_bytes(contents.replace(b"VideoHandler", "Vidéo caméra".encode("latin-1")))

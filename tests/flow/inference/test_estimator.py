@@ -54,8 +54,8 @@ def test_frames_in_any_form(form, white):
 @pytest.mark.parametrize(
     ("frame", "white", "cause"),
     [
-        (PIXELS[0] / 255, None, "say white=1"),
-        (torch.tensor(PIXELS[0]) / 127.5 - 1, None, "say white=1"),
+        (PIXELS[0] / 255, None, "pass white=1"),
+        (torch.tensor(PIXELS[0]) / 127.5 - 1, None, "pass white=1"),
         (PIXELS[0] / 127.5 - 1, 1, "undo any normalisation"),
         (PIXELS[0], 1, "not from 0 to 1"),
         (PIXELS[0] * np.nan, None, "runs from nan"),
@@ -64,12 +64,12 @@ def test_frames_in_any_form(form, white):
         (None, None, "not NoneType"),
     ],
 )
-def test_what_is_ambiguous_is_refused(frame, white, cause):
+def test_an_ambiguous_frame_is_refused(frame, white, cause):
     with pytest.raises(UserError, match=cause):
         as_frame(frame, white)
 
 
-def test_frames_of_two_sizes(ruler):
+def test_frames_of_two_sizes_are_refused(ruler):
     with pytest.raises(UserError, match="40×56 and 39×56"):
         estimate_flow(PIXELS[0], PIXELS[1][1:], model="Ruler")
 
@@ -77,7 +77,7 @@ def test_frames_of_two_sizes(ruler):
 @pytest.mark.parametrize(
     "flags", [{"model": "RAFTSmall"}, {"model_iterations": 3}, {"pretrained_name": "things"}]
 )
-def test_raft_small_or_a_flag_of_its_own_takes_its_published_weights(monkeypatch, tmp_path, flags):
+def test_raft_small_and_its_flags_select_its_published_weights(monkeypatch, tmp_path, flags):
     asked, model = [], RAFTSmall()
     torch.save(model.state_dict(), "published.pth")
     monkeypatch.setattr(

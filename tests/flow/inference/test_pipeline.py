@@ -7,7 +7,7 @@ from torch import nn
 from footage import Ruler, texture
 from runner import UserError
 from runner_flow.inference.pipeline import InferencePipeline
-from runner_flow.inference.tiling import even_tile, in_tiles
+from runner_flow.inference.tiling import choose_tile_size, estimate_in_tiles
 from runner_flow.models import RAFTSmall
 from runner_flow.ops import CorrelationPyramid, OnDemandPyramid
 from support import Constant, make_sintel, result
@@ -30,7 +30,7 @@ def test_scaled_flow_is_in_the_frames_pixels(register, cli):
 
 
 @pytest.mark.parametrize("spread", [0.3, 5, 100])
-def test_correlation_on_demand_finds_the_same(spread):
+def test_on_demand_correlation_matches_the_stored_volume(spread):
     torch.manual_seed(0)
     first, second = torch.randn(2, 2, 8, 19, 37)
     flow = spread * torch.randn(2, 2, 19, 37) + 3
@@ -41,18 +41,18 @@ def test_correlation_on_demand_finds_the_same(spread):
 
 
 @torch.no_grad()
-def test_raft_on_demand_and_from_a_first_guess():
+def test_raft_runs_on_demand_and_from_an_initial_flow():
     torch.manual_seed(0)
     model, frames = RAFTSmall(2).eval(), torch.stack([texture((64, 72), n) for n in (0, 1)], 2)
     assert torch.allclose(model(frames, on_demand=True), model(frames), atol=1e-4)
     nn.init.zeros_(model.update_block.flow_head.conv2.weight)
     nn.init.zeros_(model.update_block.flow_head.conv2.bias)
-    guess = torch.tensor([12.0, -5.0]).view(1, 2, 1, 1).expand(1, 2, 64, 72)
-    assert torch.allclose(model(frames, guess), guess)
+    start = torch.tensor([12.0, -5.0]).view(1, 2, 1, 1).expand(1, 2, 64, 72)
+    assert torch.allclose(model(frames, start), start)
 
 
 @torch.no_grad()
-def test_the_plainest_plan_that_fits_is_taken_and_said(capsys):
+def test_the_simplest_plan_that_fits_is_chosen_and_announced(capsys):
     def plan(height, width, budget):
         made = InferencePipeline(budget=budget).plan(model, 1, (height, width), torch.device("cpu"))
         return made, capsys.readouterr().out
@@ -62,12 +62,12 @@ def test_the_plainest_plan_that_fits_is_taken_and_said(capsys):
             return super().forward(frames)
 
     model = RAFTSmall(1).eval()
-    whole, said = plan(436, 1024, "auto")
-    assert not (whole.on_demand or whole.tile or said)
-    full_hd, said = plan(1080, 1920, "auto")
-    assert full_hd.on_demand and not full_hd.tile and "on demand" in said
-    tight, said = plan(2160, 3840, 2)
-    assert tight.on_demand and f"tiles of {tight.tile[0]}×{tight.tile[1]}" in said
+    whole, output = plan(436, 1024, "auto")
+    assert not (whole.on_demand or whole.tile or output)
+    full_hd, output = plan(1080, 1920, "auto")
+    assert full_hd.on_demand and not full_hd.tile and "on demand" in output
+    tight, output = plan(2160, 3840, 2)
+    assert tight.on_demand and f"tiles of {tight.tile[0]}×{tight.tile[1]}" in output
     with pytest.raises(UserError, match=r"needs at least 1\.1 GB"):
         plan(2160, 3840, 1)
     model = Derived(1).eval()
@@ -76,9 +76,9 @@ def test_the_plainest_plan_that_fits_is_taken_and_said(capsys):
 
 
 @given(st.integers(1, 5000), st.integers(1, 5000), st.integers(256**2, 10**7))
-def test_a_tile_fits_the_frame_and_the_budget(height, width, most):
-    tile = even_tile((height, width), most)
-    assert tile[0] <= height and tile[1] <= width and tile[0] * tile[1] <= most
+def test_a_tile_fits_the_frame_and_the_budget(height, width, max_pixels):
+    tile = choose_tile_size((height, width), max_pixels)
+    assert tile[0] <= height and tile[1] <= width and tile[0] * tile[1] <= max_pixels
 
 
 def test_a_model_is_tiled_within_a_budget(ruler):
@@ -88,21 +88,21 @@ def test_a_model_is_tiled_within_a_budget(ruler):
 
 
 def test_tiles_follow_motion_that_is_longer_than_their_overlap():
-    def short_sighted(pair, guess):
-        """It sees 10 of its own pixels far, and reads the zoom off the frame."""
+    def short_sighted(pair, start):
+        """A model that finds motion up to 10 pixels, and reads the zoom from the frame."""
         zoom = (pair[:, 0, 0, 9, 21] - pair[:, 0, 0, 9, 11]) / 10
         return ((pair[:, :2, 0] - pair[:, :2, 1]) / zoom).clamp(-10, 10)
 
-    flow = in_tiles(short_sighted, moved((200, 400), 30, 0), None, (50, 100))
+    flow = estimate_in_tiles(short_sighted, moved((200, 400), 30, 0), None, (50, 100))
     assert torch.allclose(flow[0, 0, :, :290], torch.tensor(30.0), atol=0.1)
 
 
 def test_tiles_that_disagree_leave_no_seam():
-    def biased(pair, guess):
+    def biased(pair, start):
         return Ruler()(pair) + 0.9 * (torch.rand(1, 2, 1, 1) - 0.5)
 
     torch.manual_seed(0)
-    flow = in_tiles(biased, moved((300, 400), 0, 0), None, (120, 160))[..., 2:-2, 2:-2]
+    flow = estimate_in_tiles(biased, moved((300, 400), 0, 0), None, (120, 160))[..., 2:-2, 2:-2]
     assert flow.std() > 0.1
     # A difference of 0.9 at most, faded over 30 pixels, at twice the mean slope in the middle.
     assert max(flow.diff(dim=axis).abs().max() for axis in (2, 3)) <= 2 * 0.9 / 30

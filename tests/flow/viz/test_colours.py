@@ -27,5 +27,5 @@ def test_the_longest_known_vector_gets_full_colour():
     for seed in range(50):
         flow = np.random.default_rng(seed).normal(0, 9, (2, 4, 4)).astype(np.float32)
         flow[:, 0, 0] = np.nan
-        picture = colour_flow(flow).reshape(-1, 3)[1:]
-        assert picture.max(axis=1).min() >= 254 and picture.min() == 0
+        image = colour_flow(flow).reshape(-1, 3)[1:]
+        assert image.max(axis=1).min() >= 254 and image.min() == 0

@@ -1,3 +1,5 @@
+"""The record that the CSV reader and the pattern matcher both produce."""
+
 from pathlib import Path
 from typing import NamedTuple
 
@@ -5,7 +7,7 @@ from runner_flow.datasets.pairs import Pair
 
 
 class Entry(NamedTuple):
-    """A pair as it was listed. `sequence` is empty unless the user named one."""
+    """One listed pair with its optional mask. `sequence` is empty unless the user named one."""
 
     pair: Pair
     mask: Path | None = None

@@ -1,4 +1,7 @@
-"""Holding out whole sequences: a pair next to one that was trained on would flatter the score."""
+"""Split pairs into training and validation by whole sequences.
+
+A validation pair next to a training pair would make the score look too good.
+"""
 
 import hashlib
 from collections import defaultdict
@@ -11,57 +14,61 @@ from runner_flow.datasets.custom.entry import Entry
 _Split = tuple[list[Entry], list[Entry]]
 
 
-def split_by_sequence(entries: Sequence[Entry], share: float) -> _Split:
-    """The pairs to train on and those to validate on. It depends on nothing but the listing."""
-    sequences = _sequences(entries)
-    wanted = share * len(entries)
+def split_by_sequence(entries: Sequence[Entry], fraction: float) -> _Split:
+    """Return the training and validation pairs. The split depends only on the listing."""
+    sequences = _group_sequences(entries)
+    wanted = fraction * len(entries)
     if len(sequences) == 1:
-        return _split_end_off(entries, max(round(wanted), 1))
-    # Shuffled by name, so that new sequences mostly leave the old ones on their side.
-    sequences.sort(key=lambda members: _shuffling_key(entries[members[0]]))
+        return _hold_out_end(entries, max(round(wanted), 1))
+    # Order by a hash of the name, so that adding sequences rarely moves the existing ones.
+    sequences.sort(key=lambda members: _hash_key(entries[members[0]]))
     held: set[int] = set()
     for members in sequences:
         count = len(held) + len(members)
         if count < len(entries) and abs(count - wanted) < abs(len(held) - wanted):
             held.update(members)
     held = held or {*min(sequences, key=len)}
-    kept = [entry for place, entry in enumerate(entries) if place not in held]
-    return kept, [entries[place] for place in sorted(held)]
+    kept = [entry for index, entry in enumerate(entries) if index not in held]
+    return kept, [entries[index] for index in sorted(held)]
 
 
-def _sequences(entries: Sequence[Entry]) -> list[list[int]]:
-    """Pairs are of one sequence if they share a file, a name or, failing names, a folder."""
+def _group_sequences(entries: Sequence[Entry]) -> list[list[int]]:
+    """Group pair indices into sequences, by union-find.
+
+    Pairs belong together if they share a file or a sequence name or, without names, a folder.
+    """
     is_named = any(entry.sequence for entry in entries)
     by_folder = not is_named and len({entry.pair.first.parent for entry in entries}) > 1
-    leaders = list(range(len(entries)))
+    parents = list(range(len(entries)))
 
-    def leader_of(place: int) -> int:
-        while leaders[place] != place:
-            leaders[place] = leaders[leaders[place]]
-            place = leaders[place]
-        return place
+    def find(index: int) -> int:
+        while parents[index] != index:
+            parents[index] = parents[parents[index]]
+            index = parents[index]
+        return index
 
     first_with: dict[Path | str, int] = {}
-    for place, entry in enumerate(entries):
+    for index, entry in enumerate(entries):
         folder = entry.pair.first.parent if by_folder else None
-        marks: list[Path | str | None] = [*entry.pair, entry.sequence, folder]
-        for mark in filter(None, marks):
-            leaders[leader_of(place)] = leader_of(first_with.setdefault(mark, place))
+        keys: list[Path | str | None] = [*entry.pair, entry.sequence, folder]
+        for key in filter(None, keys):
+            parents[find(index)] = find(first_with.setdefault(key, index))
     sequences = defaultdict(list)
-    for place in range(len(entries)):
-        sequences[leader_of(place)].append(place)
+    for index in range(len(entries)):
+        sequences[find(index)].append(index)
     return [*sequences.values()]
 
 
-def _shuffling_key(entry: Entry) -> bytes:
+def _hash_key(entry: Entry) -> bytes:
     return hashlib.sha256(ascii(entry.sequence or entry.pair.first.parts[-2:]).encode()).digest()
 
 
-def _split_end_off(entries: Sequence[Entry], count: int) -> _Split:
+def _hold_out_end(entries: Sequence[Entry], count: int) -> _Split:
+    """Hold out the last `count` pairs, and drop training pairs that share a frame with them."""
     held = list(entries[-count:])
     seen = {frame for entry in held for frame in entry.pair[:2]}
     kept = [entry for entry in entries[:-count] if seen.isdisjoint(entry.pair[:2])]
     if not kept:
-        raise UserError("it leaves no pair to train on", parameter="validation_share")
-    warn("the pairs are all of one sequence, so its end is held out, which flatters the scores")
+        raise UserError("it leaves no pair to train on", parameter="validation_fraction")
+    warn("all pairs are from one sequence, so its end is held out and the scores are optimistic")
     return kept, held

@@ -1,3 +1,5 @@
+"""`SyntheticFlow`: generated scenes with exact flow, which need no files."""
+
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -11,18 +13,18 @@ from torch.utils.data import Dataset
 from runner import Sample, UserError, at_least, between
 from runner_flow.augmentation import Augmented
 from runner_flow.datasets.pairs import TRAINING, Replicates
-from runner_flow.datasets.synthetic.materials import Materials, photos_in
+from runner_flow.datasets.synthetic.materials import Materials, list_photos
 from runner_flow.datasets.synthetic.plain import render_scene
 from runner_flow.datasets.synthetic.varied import render_scenes
 
-LONGEST_SIDE = 4096
-Side = Annotated[int, between(1, LONGEST_SIDE)]
-_USUAL_SIZE = (192, 256)
-_USUAL_LENGTH = {TRAINING: 1000, "validation_dataset": 64}
+MAX_SIDE = 4096
+Side = Annotated[int, between(1, MAX_SIDE)]
+_DEFAULT_SIZE = (192, 256)
+_DEFAULT_LENGTH = {TRAINING: 1000, "validation_dataset": 64}
 
 
 class SyntheticFlow(Augmented, Dataset[tuple[Tensor, Tensor]]):
-    """Textured layers in random motion, with exact flow, made on the fly from no files.
+    """Generated scenes of textured layers in random motion, with exact flow. Needs no files.
 
     Training gets new scenes in every epoch. Validation and inference get a fixed series, which
     training never sees.
@@ -30,24 +32,24 @@ class SyntheticFlow(Augmented, Dataset[tuple[Tensor, Tensor]]):
     Args:
         length: How many pairs. By default 1000 for training, 64 for validation, 8 for inference.
         size: Height and width. By default --crop_size in training, else 192 256.
-        max_motion: The longest shift of a layer, in pixels. Turning and zooming add to it.
-        layers: The most objects in front of the background.
+        max_motion: The maximum shift of a layer, in pixels. Rotation and zoom add to it.
+        layers: The maximum number of objects in front of the background.
         seed: Picks the series of scenes.
         replicates: Multiplies the length of an epoch of training.
-        scenes: Plain ones are quick to make and to learn. Varied ones have perspective, bending,
-            thin parts, blur, fog and changing light, and teach a model real footage.
-        textures: A folder of pictures that varied scenes cut most of their layers from.
+        scenes: Plain scenes are fast to render and easy to learn. Varied ones add perspective,
+            deformation, thin parts, blur, fog and changing light, and transfer to real footage.
+        textures: A folder of photos from which varied scenes take most of their textures.
     """
 
     def __init__(
         self,
         length: Annotated[int, at_least(1)] | None = None,
         size: tuple[Side, Side] | None = None,
-        max_motion: Annotated[float, between(0, LONGEST_SIDE)] = 24.0,
+        max_motion: Annotated[float, between(0, MAX_SIDE)] = 24.0,
         layers: Annotated[int, between(0, 100)] = 4,
         seed: Annotated[int, at_least(0)] = 0,
         replicates: Replicates = 1,
-        crop_size: tuple[int, int] = _USUAL_SIZE,
+        crop_size: tuple[int, int] = _DEFAULT_SIZE,
         slot: str = TRAINING,
         *,
         scenes: Literal["plain", "varied"] = "plain",
@@ -55,36 +57,42 @@ class SyntheticFlow(Augmented, Dataset[tuple[Tensor, Tensor]]):
         **augmentation: Any,
     ) -> None:
         super().__init__(slot, crop_size, **augmentation)
-        self._trains = slot == TRAINING
-        self._length = (length or _USUAL_LENGTH.get(slot, 8)) * (replicates if self._trains else 1)
-        height, width = size or (crop_size if self._trains else _USUAL_SIZE)
-        if max(height, width) > LONGEST_SIDE:
-            raise UserError(f"SyntheticFlow's limit is {LONGEST_SIDE} pixels a side", "crop_size")
+        self._is_training = slot == TRAINING
+        self._length = length or _DEFAULT_LENGTH.get(slot, 8)
+        if self._is_training:
+            self._length *= replicates
+        height, width = size or (crop_size if self._is_training else _DEFAULT_SIZE)
+        if max(height, width) > MAX_SIDE:
+            raise UserError(f"SyntheticFlow's limit is {MAX_SIDE} pixels a side", "crop_size")
         self._size = (
-            height if height > 0 else _USUAL_SIZE[0],
-            width if width > 0 else _USUAL_SIZE[1],
+            height if height > 0 else _DEFAULT_SIZE[0],
+            width if width > 0 else _DEFAULT_SIZE[1],
         )
         self._max_motion, self._layers, self._seed = max_motion, layers, seed
         if textures and scenes != "varied":
             raise UserError("it has no effect unless the scenes are varied", parameter="textures")
-        photos = photos_in(Path(textures)) if textures else []
-        self._materials = Materials.gather(photos) if scenes == "varied" else None
+        photos = list_photos(Path(textures)) if textures else []
+        self._materials = Materials.build(photos) if scenes == "varied" else None
 
     def __len__(self) -> int:
         return self._length
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        generator, spread = self._generator(index), (self._size, self._max_motion, self._layers)
+        generator, settings = self._generator(index), (self._size, self._max_motion, self._layers)
         if self._materials is None:
-            return self.augment(*render_scene(generator, *spread))
-        frames, flow = render_scenes([generator], self._materials, *spread)
+            return self.augment(*render_scene(generator, *settings))
+        frames, flow = render_scenes([generator], self._materials, *settings)
         return self.augment(frames[0], flow[0])
 
     def batch_maker(self, device: torch.device) -> Callable[[list[int], list[int]], Sample] | None:
-        """On a GPU, which workers could not keep up with, varied scenes are made right there."""
-        is_changed = any(getattr(self, f.name) != f.default for f in fields(self) if f.kw_only)
+        """Return a function that renders batches of varied scenes on the GPU, or None.
+
+        Loader workers could not keep up with a GPU. It is not used with augmentation or cropping,
+        which it would skip.
+        """
+        is_augmented = any(getattr(self, f.name) != f.default for f in fields(self) if f.kw_only)
         is_cropped = any(c not in (-1, s) for c, s in zip(self.crop_size, self._size, strict=True))
-        if self._materials is None or device.type != "cuda" or is_changed or is_cropped:
+        if self._materials is None or device.type != "cuda" or is_augmented or is_cropped:
             return None
         materials = self._materials.to(device)
 
@@ -100,5 +108,5 @@ class SyntheticFlow(Augmented, Dataset[tuple[Tensor, Tensor]]):
 
     def _generator(self, index: int, source: torch.Generator | None = None) -> np.random.Generator:
         # The engine seeds torch for each sample, from the run's seed and the epoch.
-        series = int(torch.randint(1, 2**62, (), generator=source)) if self._trains else 0
+        series = int(torch.randint(1, 2**62, (), generator=source)) if self._is_training else 0
         return np.random.default_rng([self._seed, range(len(self))[index], series])

@@ -1,4 +1,4 @@
-"""What layers are cut from: a stock of textures, and one of outlines."""
+"""The textures and shape masks from which varied scenes build their layers."""
 
 import math
 from dataclasses import dataclass
@@ -13,48 +13,50 @@ from torch import Tensor
 from runner import UserError, list_images, read_image
 
 TEXTURE_SIDE = 576
-MOST_PHOTOS = 1000
-_OUTLINE_SIDE, _OUTLINES, _PATTERNS = 256, 400, 24
-#: Photos are repeated until the stock has this many for each pattern.
-_PHOTOS_A_PATTERN = 3
+MAX_PHOTOS = 1000
+_MASK_SIDE, _NUM_MASKS, _NUM_PATTERNS = 256, 400, 24
+#: Photos are repeated until there are this many for each generated pattern.
+_PHOTOS_PER_PATTERN = 3
 
 
 @dataclass(frozen=True)
 class Materials:
-    """N×3×S×S textures and M×1×s×s outlines, both from 0 to 255."""
+    """A bank of N×3×S×S textures and M×1×s×s shape masks, both from 0 to 255."""
 
     textures: Tensor
-    outlines: Tensor
+    masks: Tensor
 
     @classmethod
-    def gather(cls, photos: list[Path]) -> "Materials":
+    def build(cls, photos: list[Path]) -> "Materials":
+        """Generate the textures and masks, which are always the same, and add the photos."""
         rng = np.random.default_rng(0)
-        kinds = (_heap, _noise, _heap, _tiles)
-        textures = [kinds[n % len(kinds)](rng) for n in range(_PATTERNS)]
+        kinds = (_dead_leaves, _noise, _dead_leaves, _stripes)
+        textures = [kinds[n % len(kinds)](rng) for n in range(_NUM_PATTERNS)]
         square = (TEXTURE_SIDE, TEXTURE_SIDE)
-        cut = [np.asarray(ImageOps.fit(read_image(path), square)) for path in photos]
-        textures += cut * math.ceil(_PHOTOS_A_PATTERN * _PATTERNS / max(len(cut), 1))
-        outlines = np.stack([_outline(rng) for _ in range(_OUTLINES)])
-        stock = torch.from_numpy(np.stack(textures)).permute(0, 3, 1, 2).contiguous()
-        return cls(stock, torch.from_numpy(outlines)[:, None])
+        crops = [np.asarray(ImageOps.fit(read_image(path), square)) for path in photos]
+        textures += crops * math.ceil(_PHOTOS_PER_PATTERN * _NUM_PATTERNS / max(len(crops), 1))
+        masks = np.stack([_random_mask(rng) for _ in range(_NUM_MASKS)])
+        bank = torch.from_numpy(np.stack(textures)).permute(0, 3, 1, 2).contiguous()
+        return cls(bank, torch.from_numpy(masks)[:, None])
 
     def to(self, device: torch.device) -> "Materials":
-        return Materials(self.textures.to(device), self.outlines.to(device))
+        return Materials(self.textures.to(device), self.masks.to(device))
 
 
-def photos_in(folder: Path) -> list[Path]:
+def list_photos(folder: Path) -> list[Path]:
+    """List the images in the `textures` folder."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder", parameter="textures")
     names = list_images(folder)
-    if not 0 < len(names) <= MOST_PHOTOS:
+    if not 0 < len(names) <= MAX_PHOTOS:
         raise UserError(
-            f"{folder} holds {len(names):,} pictures; it takes 1 to {MOST_PHOTOS:,}", "textures"
+            f"{folder} holds {len(names):,} images; it takes 1 to {MAX_PHOTOS:,}", "textures"
         )
     return [folder / name for name in names]
 
 
 def _noise(rng: np.random.Generator) -> np.ndarray:
-    """Like clouds or, with edges, like stone."""
+    """Generate multi-scale noise that looks like clouds or, with sharp edges, like stone."""
     field, roughness, strength = torch.zeros(1, 3, 3, 3), rng.uniform(0.55, 1), 1.0
     for side in (9, 18, 36, 72, 144, 288, TEXTURE_SIDE):
         field = F.interpolate(field, (side, side), mode="bilinear")
@@ -65,55 +67,61 @@ def _noise(rng: np.random.Generator) -> np.ndarray:
     return (128 + 35 * (grey + 0.3 * field)).clip(0, 255).astype(np.uint8).transpose(1, 2, 0)
 
 
-def _heap(rng: np.random.Generator) -> np.ndarray:
-    """Shapes of all sizes on top of each other, which has the statistics of photographs."""
-    picture = Image.fromarray(_noise(rng))
-    pen, smallest = ImageDraw.Draw(picture, "RGBA"), rng.uniform(2, 10)
+def _dead_leaves(rng: np.random.Generator) -> np.ndarray:
+    """Generate a dead-leaves texture: piled shapes of all sizes, with the statistics of photos."""
+    image = Image.fromarray(_noise(rng))
+    draw, smallest = ImageDraw.Draw(image, "RGBA"), rng.uniform(2, 10)
     for _ in range(int(8000 / smallest)):
         centre, radius = rng.uniform(0, TEXTURE_SIDE, 2), smallest / rng.uniform(0.002, 1) ** 0.5
         colour = (*(rng.uniform(20, 235) + rng.uniform(-40, 40, 3)).clip(0, 255).astype(int), 220)
         corners = centre + radius * rng.normal(size=(rng.integers(2, 5), 2))
         if len(corners) == 2:
-            pen.line(corners.ravel().tolist(), colour, int(rng.integers(1, 4)))
+            draw.line(corners.ravel().tolist(), colour, int(rng.integers(1, 4)))
         else:
-            pen.polygon(corners.ravel().tolist(), colour)
-    return np.asarray(picture)
+            draw.polygon(corners.ravel().tolist(), colour)
+    return np.asarray(image)
 
 
-def _tiles(rng: np.random.Generator) -> np.ndarray:
-    """Stripes or a grid, where many places look alike."""
-    places = np.arange(TEXTURE_SIDE)
-    across, down = (places % rng.integers(8, 64) < rng.integers(2, 7) for _ in range(2))
+def _stripes(rng: np.random.Generator) -> np.ndarray:
+    """Generate stripes or a grid, in which many positions look alike."""
+    positions = np.arange(TEXTURE_SIDE)
+    across, down = (positions % rng.integers(8, 64) < rng.integers(2, 7) for _ in range(2))
     lines = across[None, :] | (down[:, None] & (rng.random() < 0.6))
     faded = 128 + rng.uniform(0.1, 0.6) * (_noise(rng) - 128.0)
     return (faded + rng.uniform(-100, 100) * lines[..., None]).clip(0, 255).astype(np.uint8)
 
 
-def _outline(rng: np.random.Generator) -> np.ndarray:
-    """A body, limbs or both, perhaps with holes. A tenth stays free on each side, for blur."""
-    side = 2 * _OUTLINE_SIDE  # and then halved, for smooth edges
-    picture = Image.new("L", (side, side))
-    pen, kind = ImageDraw.Draw(picture), rng.random()
+def _random_mask(rng: np.random.Generator) -> np.ndarray:
+    """Generate a mask of a body, limbs or both, perhaps with holes.
+
+    A tenth of each side stays empty, to leave room for blur.
+    """
+    side = 2 * _MASK_SIDE  # and then halved, for smooth edges
+    image = Image.new("L", (side, side))
+    draw, kind = ImageDraw.Draw(image), rng.random()
 
     def pixels(points: np.ndarray) -> list[float]:
         pairs = np.stack([points.real, points.imag], -1).clip(-1, 1)
         return list((side * (0.5 + 0.4 * pairs)).ravel())
 
     if kind < 0.85:
-        pen.polygon(pixels(_body(rng) * (1 if kind < 0.55 else rng.uniform(0.3, 0.7))), 255)
-    for _ in range(rng.integers(2, 9) if kind >= 0.55 else 0):
+        draw.polygon(pixels(_body(rng) * (1 if kind < 0.55 else rng.uniform(0.3, 0.7))), 255)
+    limbs = rng.integers(2, 9) if kind >= 0.55 else 0
+    for _ in range(limbs):
         turns = rng.uniform(0, math.tau) + rng.normal(0, 0.6, 3).cumsum()
         steps = np.append(
             complex(*rng.normal(0, 0.2, 2)), rng.uniform(0.2, 0.5) * np.exp(1j * turns)
         )
-        pen.line(pixels(steps.cumsum()), 255, int(side * 2 ** rng.uniform(-6, -3)), "curve")
-    for _ in range(rng.integers(1, 4) if rng.random() < 0.25 else 0):
-        pen.polygon(pixels(_body(rng) * rng.uniform(0.1, 0.4) + complex(*rng.normal(0, 0.3, 2))), 0)
-    return np.asarray(picture.reduce(2))
+        draw.line(pixels(steps.cumsum()), 255, int(side * 2 ** rng.uniform(-6, -3)), "curve")
+    holes = rng.integers(1, 4) if rng.random() < 0.25 else 0
+    for _ in range(holes):
+        hole = _body(rng) * rng.uniform(0.1, 0.4) + complex(*rng.normal(0, 0.3, 2))
+        draw.polygon(pixels(hole), 0)
+    return np.asarray(image.reduce(2))
 
 
 def _body(rng: np.random.Generator) -> np.ndarray:
-    """The complex corners of a polygon or of a smooth blob, within 1 of zero."""
+    """Return the complex vertices of a random polygon or smooth blob, within radius 1."""
     if rng.random() < 0.5:
         count = rng.integers(3, 12)
         angles = (np.arange(count) + rng.uniform(0, 0.8, count)) * math.tau / count

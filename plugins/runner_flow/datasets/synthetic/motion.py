@@ -1,62 +1,71 @@
-"""Each layer's flow, as complex numbers x + iy on a coarse grid of `nodes` around zero."""
+"""The random flow of each layer, as complex numbers x + iy on a coarse, centred grid of `nodes`."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner_flow.datasets.synthetic.rng import Dice
+from runner_flow.datasets.synthetic.rng import BatchedRNG
 
 #: The slowest scenes move this many octaves less than the fastest.
 _OCTAVES = 7
 
 
-def scene_speed(dice: Dice, max_motion: float, *shape: int) -> Tensor:
-    """Every octave is common, and the fast ones a little more so."""
-    return max_motion * 2 ** (-_OCTAVES * dice.share(*shape) ** 1.5)
+def scene_speed(rng: BatchedRNG, max_motion: float, *shape: int) -> Tensor:
+    """Sample a speed in pixels. Every octave is common, and the fast ones a little more so."""
+    return max_motion * 2 ** (-_OCTAVES * rng.rand(*shape) ** 1.5)
 
 
-def camera_flow(dice: Dice, nodes: Tensor, speed: Tensor) -> Tensor:
-    """B×1×h×w: a pan, turn, zoom and shear, and a move through a room of three planes."""
-    one = (1, 1, 1)
-    places = nodes / nodes[-1, -1].abs().clamp_min(1)
-    flow = dice.direction(*one) * dice.share(*one) ** 1.5
-    flow = flow + dice.share(*one) * (
-        0.25 * dice.scatter(*one) * places + 0.1 * dice.scatter(*one) * places.conj()
-    )
+def camera_flow(rng: BatchedRNG, nodes: Tensor, speed: Tensor) -> Tensor:
+    """Sample the background's flow, B×1×h×w.
 
-    ahead = places - 0.2 * dice.scatter(*one)
-    floor = (1j + 0.2 * dice.scatter(*one)) * dice.between(0, 2, *one)
-    slopes = torch.cat([floor, 0.5 * dice.scatter(2, 1, 1)], 1)
-    nearness = (ahead * slopes.conj()).real.amax(1, keepdim=True).relu() + 0.2 * dice.share(*one)
-    parallax = nearness * (0.3 * dice.scatter(*one) + dice.between(-0.4, 1.2, *one) * ahead)
-    travels = dice.happens(0.45, *one)
-    flow = flow.where(~travels, flow * dice.share(*one) ** 2 + parallax)
+    It combines a pan, rotation, zoom and shear with the parallax of moving through a room of three
+    planes.
+    """
+    per_scene = (1, 1, 1)
+    positions = nodes / nodes[-1, -1].abs().clamp_min(1)
+    flow = rng.unit_complex(*per_scene) * rng.rand(*per_scene) ** 1.5
+    strength = rng.rand(*per_scene)
+    rotation_and_zoom = 0.25 * rng.complex_normal(*per_scene) * positions
+    shear = 0.1 * rng.complex_normal(*per_scene) * positions.conj()
+    flow = flow + strength * (rotation_and_zoom + shear)
 
-    sway = _bending(dice, 1, nodes, speed) * dice.happens(0.4, *one)
-    return (speed * flow + sway) * dice.happens(0.88, *one)  # or it stands on a tripod
+    ahead = positions - 0.2 * rng.complex_normal(*per_scene)
+    floor = (1j + 0.2 * rng.complex_normal(*per_scene)) * rng.uniform(0, 2, *per_scene)
+    slopes = torch.cat([floor, 0.5 * rng.complex_normal(2, 1, 1)], 1)
+    inverse_depth = (ahead * slopes.conj()).real.amax(1, keepdim=True).relu()
+    inverse_depth = inverse_depth + 0.2 * rng.rand(*per_scene)
+    sideways = 0.3 * rng.complex_normal(*per_scene)
+    parallax = inverse_depth * (sideways + rng.uniform(-0.4, 1.2, *per_scene) * ahead)
+    travels = rng.bernoulli(0.45, *per_scene)
+    flow = flow.where(~travels, flow * rng.rand(*per_scene) ** 2 + parallax)
+
+    sway = _deformation(rng, 1, nodes, speed) * rng.bernoulli(0.4, *per_scene)
+    return (speed * flow + sway) * rng.bernoulli(0.88, *per_scene)  # else the camera is static
 
 
 def object_flows(
-    dice: Dice, nodes: Tensor, camera: Tensor, speed: Tensor, centres: Tensor, radii: Tensor
+    rng: BatchedRNG, nodes: Tensor, camera: Tensor, speed: Tensor, centres: Tensor, radii: Tensor
 ) -> Tensor:
-    """B×L×h×w. Some objects are part of the set, and differ from it by being nearer."""
-    each = (centres.shape[1], 1, 1)
-    speed = speed * dice.share(*each) ** 1.3
-    spin = (0.35 * speed / radii).clamp_max(0.22) * dice.share(*each)
+    """Sample the objects' flows, B×L×h×w. Some objects are static, and move only by parallax."""
+    per_layer = (centres.shape[1], 1, 1)
+    speed = speed * rng.rand(*per_layer) ** 1.3
+    spin = (0.35 * speed / radii).clamp_max(0.22) * rng.rand(*per_layer)
     around = nodes - centres
-    own = speed * dice.direction(*each) + _bending(dice, each[0], nodes, speed)
-    own = own + spin * (dice.scatter(*each) * around + 0.5 * dice.scatter(*each) * around.conj())
-    is_fixed = dice.happens(0.25, *each)
-    follows = dice.between(1, 1.6, *each).where(is_fixed, dice.happens(0.6, *each))
-    return follows * camera + own * (1 - 0.9 * is_fixed)
+    own = speed * rng.unit_complex(*per_layer) + _deformation(rng, per_layer[0], nodes, speed)
+    rotation_and_zoom = rng.complex_normal(*per_layer) * around
+    shear = 0.5 * rng.complex_normal(*per_layer) * around.conj()
+    own = own + spin * (rotation_and_zoom + shear)
+    is_static = rng.bernoulli(0.25, *per_layer)
+    follows = rng.uniform(1, 1.6, *per_layer).where(is_static, rng.bernoulli(0.6, *per_layer))
+    return follows * camera + own * (1 - 0.9 * is_static)
 
 
-def _bending(dice: Dice, layers: int, nodes: Tensor, speed: Tensor) -> Tensor:
-    """Smooth motion that is not rigid, too weak to fold a layer."""
+def _deformation(rng: BatchedRNG, layers: int, nodes: Tensor, speed: Tensor) -> Tensor:
+    """Sample a smooth non-rigid deformation that is too weak to fold a layer."""
     total = torch.zeros_like(nodes)
     for knots in (4, 9):
-        field = dice.normal(2 * layers, knots, knots)
+        field = rng.normal(2 * layers, knots, knots)
         field = F.interpolate(field, nodes.shape, mode="bicubic", align_corners=True)
-        most = (0.8 * speed / knots).minimum(0.25 * nodes[-1, -1].abs() / knots)
-        total = total + torch.complex(*field.chunk(2, 1)) * most * dice.share(layers, 1, 1) ** 2
+        limit = (0.8 * speed / knots).minimum(0.25 * nodes[-1, -1].abs() / knots)
+        total = total + torch.complex(*field.chunk(2, 1)) * limit * rng.rand(layers, 1, 1) ** 2
     return total

@@ -1,6 +1,6 @@
-"""Rendering a random scene of flat layers twice, before and after each has moved.
+"""Plain synthetic scenes: flat textured layers, rendered before and after a random motion.
 
-Points are complex numbers, x + iy, so that turning and zooming are one multiplication.
+Points are complex numbers, x + iy, so that rotation and zoom are one multiplication.
 """
 
 import cmath
@@ -17,7 +17,7 @@ _TEXTURE_SIDE = 128
 
 @dataclass(frozen=True)
 class _Motion:
-    """A turn and zoom about `centre`, then a shift."""
+    """A rotation and zoom about `centre`, followed by a shift."""
 
     centre: complex
     factor: complex
@@ -31,31 +31,31 @@ class _Motion:
 
 
 def render_scene(
-    rng: np.random.Generator, size: tuple[int, int], max_motion: float, most_objects: int
+    rng: np.random.Generator, size: tuple[int, int], max_motion: float, max_objects: int
 ) -> tuple[Tensor, Tensor]:
-    """3×2×H×W frames from 0 to 255, and the 2×H×W flow of the layer on top in the first."""
+    """Render one scene: 3×2×H×W frames from 0 to 255, and the 2×H×W flow of the top layer."""
     height, width = size
     points = torch.arange(width)[None, :] + 1j * torch.arange(height)[:, None]
     texture = _random_texture(rng)
     extent = math.sqrt(height * width)
 
     background = _random_motion(rng, complex(width, height) / 2, extent / 2, max_motion)
-    frames = _paint(rng, texture, torch.stack([points, background.origin_of(points)]))
+    frames = _sample_texture(rng, texture, torch.stack([points, background.origin_of(points)]))
     flow = background.flow_at(points)
-    for _ in range(rng.integers(min(1, most_objects), most_objects + 1)):
+    for _ in range(rng.integers(min(1, max_objects), max_objects + 1)):
         centre = complex(rng.uniform(0, width), rng.uniform(0, height))
         radius = extent * rng.uniform(0.08, 0.3)
         motion = _random_motion(rng, centre, radius, max_motion)
         # The object lies within two radii of its centre, before and after: the rest is skipped.
-        reach = 2 * radius * max(abs(motion.factor), 1) + abs(motion.shift) + 2
+        margin = 2 * radius * max(abs(motion.factor), 1) + abs(motion.shift) + 2
         rows, columns = (
-            slice(max(int(c - reach), 0), int(c + reach) + 1) for c in (centre.imag, centre.real)
+            slice(max(int(c - margin), 0), int(c + margin) + 1) for c in (centre.imag, centre.real)
         )
         nearby = points[rows, columns]
-        places = torch.stack([nearby, motion.origin_of(nearby)]) - centre
-        cover = _random_outline(rng, places, radius)
-        frames[:, :, rows, columns].lerp_(_paint(rng, texture, places), cover)
-        flow[rows, columns] = motion.flow_at(nearby).where(cover[0] > 0.5, flow[rows, columns])
+        positions = torch.stack([nearby, motion.origin_of(nearby)]) - centre
+        alpha = _random_mask(rng, positions, radius)
+        frames[:, :, rows, columns].lerp_(_sample_texture(rng, texture, positions), alpha)
+        flow[rows, columns] = motion.flow_at(nearby).where(alpha[0] > 0.5, flow[rows, columns])
 
     noise = torch.from_numpy(rng.random(frames.shape, dtype=np.float32)) - 0.5
     frames = (255 * frames + rng.uniform(0, 8) * noise).clamp(0, 255)
@@ -72,7 +72,7 @@ def _random_motion(
 
 
 def _random_texture(rng: np.random.Generator) -> Tensor:
-    """1×3×S×S noise with detail at every scale, and with sharp edges in it."""
+    """Generate 1×3×S×S noise with detail at every scale, and with sharp edges."""
     texture = torch.zeros(1, 3, 2, 2)
     roughness, strength = rng.uniform(0.55, 0.95), 1.0
     while texture.shape[-1] < _TEXTURE_SIDE:
@@ -83,10 +83,10 @@ def _random_texture(rng: np.random.Generator) -> Tensor:
     return 0.7 * texture + 0.5 * (6 * texture.roll(1, dims=1)).tanh()
 
 
-def _paint(rng: np.random.Generator, texture: Tensor, places: Tensor) -> Tensor:
-    """3×2×h×w colours at 2×h×w places, from a random part of the texture in random colours."""
+def _sample_texture(rng: np.random.Generator, texture: Tensor, positions: Tensor) -> Tensor:
+    """Sample a random, recoloured part of the texture at 2×h×w positions, giving 3×2×h×w."""
     scale = cmath.rect(2 / _TEXTURE_SIDE / 2 ** rng.uniform(0.5, 2.5), rng.uniform(0, math.tau))
-    grid = torch.view_as_real(places * scale + complex(*rng.uniform(-1, 1, 2))).flatten(0, 1)
+    grid = torch.view_as_real(positions * scale + complex(*rng.uniform(-1, 1, 2))).flatten(0, 1)
     sampled = F.grid_sample(texture, grid[None], padding_mode="reflection", align_corners=False)
     # Mostly brightness, with less variation in hue.
     mixing = (rng.normal(0, 1, (1, 3)) + rng.normal(0, 0.4, (3, 3))) * rng.uniform(0.03, 0.14)
@@ -94,13 +94,13 @@ def _paint(rng: np.random.Generator, texture: Tensor, places: Tensor) -> Tensor:
     colours = torch.addmm(
         torch.tensor(base).float(), torch.tensor(mixing).float(), sampled.view(3, -1)
     )
-    return colours.view(3, *places.shape).clamp_(0, 1)
+    return colours.view(3, *positions.shape).clamp_(0, 1)
 
 
-def _random_outline(rng: np.random.Generator, places: Tensor, radius: float) -> Tensor:
-    """How much of each place a random blob around zero covers, from 0 to 1."""
-    turned = places * cmath.rect(1, rng.uniform(0, math.tau))
-    x, y = turned.real.contiguous(), turned.imag * rng.uniform(1, 2.5)
+def _random_mask(rng: np.random.Generator, positions: Tensor, radius: float) -> Tensor:
+    """Return the alpha mask, from 0 to 1, of a random blob around the origin."""
+    rotated = positions * cmath.rect(1, rng.uniform(0, math.tau))
+    x, y = rotated.real.contiguous(), rotated.imag * rng.uniform(1, 2.5)
     angle = torch.atan2(y, x)
     edge = torch.full_like(angle, radius)
     for lobes in rng.integers(2, 8, size=2).tolist():

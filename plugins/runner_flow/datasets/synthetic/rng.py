@@ -1,3 +1,5 @@
+"""A batched random number generator for rendering many scenes at once."""
+
 import math
 from collections.abc import Sequence
 
@@ -6,44 +8,49 @@ import torch
 from torch import Tensor
 
 
-class Dice:
-    """Random numbers for a batch of scenes. A scene's own depend on its generator alone.
+class BatchedRNG:
+    """Draws random numbers for a batch of scenes, each scene from its own generator.
 
-    They are all drawn ahead and reach the device in one copy. Each result is B×`shape`.
+    All `count` numbers per scene are drawn up front, and reach the device in one copy. Every method
+    returns a tensor of B×`shape`.
     """
 
     def __init__(
-        self, generators: Sequence[np.random.Generator], supply: int, device: torch.device
+        self, generators: Sequence[np.random.Generator], count: int, device: torch.device
     ) -> None:
-        drawn = torch.from_numpy(np.stack([g.random(supply, np.float32) for g in generators]))
+        drawn = torch.from_numpy(np.stack([g.random(count, np.float32) for g in generators]))
         drawn = drawn.pin_memory() if device.type == "cuda" else drawn
-        self._left = drawn.to(device, non_blocking=True)
+        self._remaining = drawn.to(device, non_blocking=True)
 
-    def share(self, *shape: int) -> Tensor:
-        """From 0 to below 1."""
-        taken, self._left = self._left.tensor_split([math.prod(shape)], dim=1)
+    def rand(self, *shape: int) -> Tensor:
+        """Sample uniformly from [0, 1)."""
+        taken, self._remaining = self._remaining.tensor_split([math.prod(shape)], dim=1)
         return taken.unflatten(1, shape)
 
-    def between(self, low: float, high: float, *shape: int) -> Tensor:
-        return low + (high - low) * self.share(*shape)
+    def uniform(self, low: float, high: float, *shape: int) -> Tensor:
+        """Sample uniformly from [low, high)."""
+        return low + (high - low) * self.rand(*shape)
 
-    def factor(self, low: float, high: float, *shape: int) -> Tensor:
-        """With an even logarithm."""
-        return self.between(math.log(low), math.log(high), *shape).exp()
+    def log_uniform(self, low: float, high: float, *shape: int) -> Tensor:
+        """Sample from [low, high), uniformly in the logarithm."""
+        return self.uniform(math.log(low), math.log(high), *shape).exp()
 
     def normal(self, *shape: int) -> Tensor:
-        return math.sqrt(2) * self.between(-0.999, 0.999, *shape).erfinv()
+        """Sample from a standard normal distribution whose far tails are cut off."""
+        return math.sqrt(2) * self.uniform(-0.999, 0.999, *shape).erfinv()
 
-    def happens(self, chance: float, *shape: int) -> Tensor:
-        return self.share(*shape) < chance
+    def bernoulli(self, probability: float, *shape: int) -> Tensor:
+        """Sample booleans that are true with the given probability."""
+        return self.rand(*shape) < probability
 
-    def pick(self, count: int, *shape: int) -> Tensor:
-        return (self.share(*shape) * count).long().clamp_max(count - 1)
+    def randint(self, count: int, *shape: int) -> Tensor:
+        """Sample integers from 0 to `count` - 1."""
+        return (self.rand(*shape) * count).long().clamp_max(count - 1)
 
-    def direction(self, *shape: int) -> Tensor:
-        """Complex, of length 1."""
-        return (1j * math.tau * self.share(*shape)).exp()
+    def unit_complex(self, *shape: int) -> Tensor:
+        """Sample complex numbers of magnitude 1."""
+        return (1j * math.tau * self.rand(*shape)).exp()
 
-    def scatter(self, *shape: int) -> Tensor:
-        """Complex, with normal parts."""
+    def complex_normal(self, *shape: int) -> Tensor:
+        """Sample complex numbers whose real and imaginary parts are normal."""
         return torch.view_as_complex(self.normal(*shape, 2))

@@ -33,7 +33,7 @@ SEARCHES = {
 }
 
 
-def latest(self: Evolution, axes: Any, scored: Any, random: Any) -> Any:
+def latest(self: Evolution, axes: Any, scored: Any, rng: Any) -> Any:
     """In place of selection: the parent is the last trial, whatever its score."""
     return scored[-1][1]
 

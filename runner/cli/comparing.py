@@ -1,4 +1,4 @@
-"""`runner compare`."""
+"""`runner compare`: show the settings and scores of several runs in one table."""
 
 import os
 from collections.abc import Sequence
@@ -9,10 +9,11 @@ from runner.cli.commands import call_with
 from runner.console import notice, warn
 from runner.errors import UserError
 from runner.sweeps import comparison
-from runner.sweeps.plots import draw_curves, is_ours
+from runner.sweeps.plots import is_our_plot, plot_curves
 from runner.sweeps.runs import Run, find_runs, read_run
 
-_PICTURE = Path("compare.png")
+_DEFAULT_PLOT = Path("compare.png")
+_SUFFIXES = {"csv": [".csv"], "markdown": [".md", ".markdown"], "plot": [".png", ".svg", ".pdf"]}
 
 
 def compare(arguments: Sequence[str]) -> None:
@@ -26,25 +27,27 @@ def compare_runs(
     last: bool = False,
     csv: Path | None = None,
     markdown: Path | None = None,
-    plot: Path | None = _PICTURE,
+    plot: Path | None = _DEFAULT_PLOT,
 ) -> None:
     """Show the settings in which runs differ, beside their scores. Runs that differ only in their
     seeds share a row, with the mean and the standard deviation.
 
     Args:
         folder: A run, or a folder of runs such as a sweep's.
-        more: Others.
-        scores: Which to show, or `all`. By default the runs' --metrics.
-        last: Take each run's last validation rather than its best.
-        csv: Also write the table to this file.
-        markdown: Likewise.
-        plot: The picture of their curves: a .png, .svg or .pdf, or `none`.
+        more: More runs or folders.
+        scores: The scores to show, or `all`. By default the runs' --metrics.
+        last: Use each run's last validation, not its best.
+        csv: Also write the table to this CSV file.
+        markdown: Also write the table to this Markdown file.
+        plot: Where to plot the runs' curves: a .png, .svg or .pdf file, or `none`.
     """
-    _check_outputs({"csv": csv, "markdown": markdown, "plot": plot})
-    runs = _read(find_runs([folder, *more]), last)
+    for (flag, suffixes), path in zip(_SUFFIXES.items(), (csv, markdown, plot), strict=True):
+        if path and path.suffix.lower() not in suffixes:
+            raise UserError(f"--{flag} {path}: name a file that ends in {' or '.join(suffixes)}")
+    runs = _read_runs(find_runs([folder, *more]), last)
     labels = comparison.score_labels(runs, scores)
-    groups = comparison.best_first(comparison.grouped(runs, comparison.differing_flags(runs)))
-    table, caveats = comparison.comparison_table(groups, labels), comparison.caveats(groups)
+    groups = comparison.group_runs(runs, comparison.differing_flags(runs))
+    table, caveats = comparison.comparison_table(groups, labels), list(comparison.caveats(groups))
     table.show()
     for caveat in caveats:
         warn(caveat)
@@ -52,46 +55,32 @@ def compare_runs(
         table.write_csv(csv)
     if markdown:
         table.write_markdown(markdown, caveats)
-    if plot is _PICTURE and not find_spec("matplotlib"):
+    if plot is _DEFAULT_PLOT and not find_spec("matplotlib"):
         notice("Install matplotlib to get their curves as well")
-    elif plot is _PICTURE and plot.exists() and not is_ours(plot):
-        warn(f"{plot} is some other picture, so the curves are not drawn; name a file with --plot")
+    elif plot is _DEFAULT_PLOT and plot.exists() and not is_our_plot(plot):
+        warn(f"{plot} is some other image, so the curves are not drawn; name a file with --plot")
     elif plot:
-        _draw(groups, labels, plot)
-
-
-def _check_outputs(outputs: dict[str, Path | None]) -> None:
-    endings = {"csv": (".csv",), "markdown": (".md", ".markdown"), "plot": (".png", ".svg", ".pdf")}
-    for flag, path in outputs.items():
-        if path and path.suffix.lower() not in endings[flag]:
-            raise UserError(
-                f"--{flag} {path}: name a file that ends in {' or '.join(endings[flag])}"
-            )
-
-
-def _read(folders: Sequence[Path], last: bool) -> list[Run]:
-    """Each is named by what sets its path apart. One damaged run does not hide the others."""
-    places = [Path(os.path.abspath(folder)) for folder in folders]  # noqa: PTH100 (keeps links)
-    base = Path(os.path.commonpath([place.parent for place in places]))
-    runs, faults = [], []
-    for folder, place in zip(folders, places, strict=True):
         try:
-            runs.append(read_run(folder, str(place.relative_to(base)), last))
+            is_drawn = plot_curves(groups, labels, plot)
+            notice(f"Their curves are in {plot}" if is_drawn else "None of them has curves to draw")
         except UserError as error:
-            faults.append(error)
+            if plot is not _DEFAULT_PLOT:
+                raise
+            warn(f"{error}; name another file with --plot")
+
+
+def _read_runs(folders: Sequence[Path], last: bool) -> list[Run]:
+    """Read the runs, naming each by its path below their common folder. Skip damaged ones."""
+    paths = [Path(os.path.abspath(folder)) for folder in folders]  # noqa: PTH100 (keeps links)
+    base = Path(os.path.commonpath([path.parent for path in paths]))
+    runs, errors = [], []
+    for folder, path in zip(folders, paths, strict=True):
+        try:
+            runs.append(read_run(folder, str(path.relative_to(base)), last))
+        except UserError as error:
+            errors.append(error)
     if not runs:
-        raise faults[0]
-    for fault in faults:
-        warn(f"{fault}, so that run is left out")
+        raise errors[0]
+    for each in errors:
+        warn(f"{each}, so that run is left out")
     return runs
-
-
-def _draw(groups: Sequence[comparison.Group], labels: Sequence[str], path: Path) -> None:
-    try:
-        is_drawn = draw_curves(groups, labels, path)
-    except UserError as error:
-        if path is not _PICTURE:
-            raise
-        warn(f"{error}; name another file with --plot")
-    else:
-        notice(f"Their curves are in {path}" if is_drawn else "None of them has curves to draw")

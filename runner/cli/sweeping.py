@@ -1,4 +1,4 @@
-"""`runner sweep`."""
+"""`runner sweep`: separate the sweep's flags from those of its runs, and start it."""
 
 from collections.abc import Sequence
 
@@ -19,10 +19,10 @@ def sweep(arguments: Sequence[str]) -> None:
     if not options.vary:
         raise UserError("say what to vary, as in --vary optimizer_lr=1e-4,1e-3")
     import_extra("optuna", "optuna")
-    from runner.sweeps.sweep import launch
+    from runner.sweeps.sweep import Sweep
 
     try:
-        launch(options, flags)
+        Sweep(options, flags).run()
     except UnknownFlag as error:
         match = nearest(error.flag, [*signature.flags, *error.known])
         if match in signature.flags and error.flag in flags:

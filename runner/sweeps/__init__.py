@@ -1,1 +1,1 @@
-"""Many runs: sweeping over flags, and comparing what came of it."""
+"""Hyperparameter sweeps (`runner sweep`, see sweep.py) and run comparisons (`runner compare`)."""

@@ -1,4 +1,4 @@
-"""A sweep's own files behind --upload. Its trials send theirs themselves."""
+"""--upload for a sweep's own files: its journal, results and log. Trials upload their own."""
 
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,75 +9,73 @@ from runner.errors import UserError
 from runner.storage.files import writing_to
 from runner.storage.locks import Lock
 from runner.storage.remote import Remote, RemoteError
-from runner.sweeps.store import whole_records
+from runner.sweeps.store import complete_records
 
 JOURNAL = "study.log"
 RESULTS = ("trials.csv", "best.yaml", "scores.png", "curves.png")
 
 
 class Backup:
+    """Keeps a remote copy of a sweep's files, and restores the journal from it."""
+
     def __init__(self, folder: Path, remote: Remote) -> None:
-        self._folder, self.remote = folder, remote
+        self._folder, self._remote = folder, remote
+        self._lock_file = folder / ".upload.lock"  # several processes may share the folder
         self._thread = ThreadPoolExecutor(1)
-        self._sending: Future[None] | None = None
+        self._pending: Future[None] | None = None
         self._is_due = False
 
     def restore_journal(self) -> bool:
-        """Add what the copy has and the folder lacks. Returns whether that was all of it."""
+        """Append the records that only the remote journal has. Return True if that was all."""
         path = self._folder / JOURNAL
-        with self._alone(), writing_to(path):
+        with Lock(self._lock_file), writing_to(path), tempfile.TemporaryDirectory() as scratch:
+            downloaded = Path(scratch, JOURNAL)
             try:
-                theirs = self._journal()
+                if (self._remote / JOURNAL).info() is not None:
+                    (self._remote / JOURNAL).download(downloaded)
             except RemoteError as error:
-                if not path.exists():  # to start anew could repeat days of trials
+                if not path.exists():  # starting over could repeat days of trials
                     raise
-                warn(f"{error}; going on from {self._folder} without a look at the upload")
+                warn(f"{error}; resuming from {self._folder} without checking the upload")
                 return False
-            ours = whole_records(path.read_bytes()) if path.exists() else b""
-            if ours.startswith(theirs):
+            # The last record may be cut off, since the journal is uploaded while it grows.
+            local, remote = _read_journal(path), _read_journal(downloaded)
+            if local.startswith(remote):
                 return False
-            if not theirs.startswith(ours):
+            if not remote.startswith(local):
                 raise UserError(
-                    f"{self.remote}: it holds another sweep than {self._folder} does; name another "
-                    "--upload, or go on with that sweep in a new --save"
+                    f"{self._remote}: it holds another sweep than {self._folder} does; name "
+                    "another --upload, or resume that sweep in a new --save"
                 )
-            notice(f"Taking the record of the trials from {self.remote.url}")
+            notice(f"Restoring the record of the trials from {self._remote.url}")
             with path.open("ab") as file:
-                file.truncate(len(ours))
-                file.write(theirs[len(ours) :])
-        return not ours
+                file.truncate(len(local))
+                file.write(remote[len(local) :])
+        return not local
 
-    def keep_up(self, has_changed: bool) -> None:
-        """In the background, since trials may be waiting for the sweep's word."""
+    def sync(self, has_changed: bool) -> None:
+        """Upload in the background, since trials may be waiting for the sweep's reply."""
         self._is_due |= has_changed
-        if self._sending and self._sending.done():
-            if error := self._sending.exception():
-                warn(f"{error}; it is tried again")
-            self._sending = None
-        if self._is_due and not self._sending:
-            self._is_due, self._sending = False, self._thread.submit(self._send)
+        if self._pending and self._pending.done():
+            if error := self._pending.exception():
+                warn(f"{error}; the upload will be tried again")
+            self._pending = None
+        if self._is_due and not self._pending:
+            self._is_due, self._pending = False, self._thread.submit(self._upload)
 
     def finish(self) -> None:
         self._thread.shutdown()
         try:
-            self._send()
+            self._upload()
         except RemoteError as error:
-            warn(f"{error}; the same command again uploads the results")
+            warn(f"{error}; repeat the command to upload the results")
 
-    def _send(self) -> None:
-        with self._alone():
+    def _upload(self) -> None:
+        with Lock(self._lock_file):
             for name in (JOURNAL, *RESULTS, "log.txt"):
                 if (self._folder / name).exists():
-                    (self.remote / name).upload(self._folder / name)
+                    (self._remote / name).upload(self._folder / name)
 
-    def _journal(self) -> bytes:
-        """Up to its last whole line: it was being written as it was sent."""
-        if (self.remote / JOURNAL).info() is None:
-            return b""
-        with tempfile.TemporaryDirectory() as folder:
-            (self.remote / JOURNAL).download(Path(folder, JOURNAL))
-            return whole_records(Path(folder, JOURNAL).read_bytes())
 
-    def _alone(self) -> Lock:
-        """Several processes may share the folder."""
-        return Lock(self._folder / ".upload.lock")
+def _read_journal(path: Path) -> bytes:
+    return complete_records(path.read_bytes()) if path.exists() else b""

@@ -1,10 +1,10 @@
-"""Runs side by side: the settings that differ, the scores over seeds, and what spoils the match."""
+"""Comparing runs: a table of the settings that differ and of the scores, averaged over seeds."""
 
 import math
 import re
 import shutil
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,261 +15,247 @@ from natsort import natsorted
 from runner.callbacks.screen import format_value
 from runner.config.slots import slot_of
 from runner.console import console
-from runner.errors import UserError, format_names, nearest
+from runner.errors import UserError, format_names, nearest, pluralize
 from runner.storage.files import write_text
 from runner.storage.tables import write_table
-from runner.sweeps.axes import key_of
+from runner.sweeps.axes import json_key
 from runner.sweeps.runs import Run
 
-_WIDEST_CELL = 40
+_MAX_CELL_WIDTH = 40
 
 
 @dataclass(frozen=True)
 class Score:
-    """One run's, or the mean and the sample standard deviation of several."""
+    """One run's score, or the mean and the sample standard deviation of several."""
 
     mean: float
-    deviation: float | None = None
+    std: float | None = None
 
     def __str__(self) -> str:
-        spread = [] if self.deviation is None else [format_value("", self.deviation)]
-        return " ± ".join([format_value("", self.mean), *spread])
+        return " ± ".join(format_value("", x) for x in (self.mean, self.std) if x is not None)
 
 
-Cell = str | int | Score | None
-
-
-@dataclass(frozen=True)
 class Table:
-    header: Sequence[str]
-    rows: Sequence[Sequence[Cell]]
+    """A table that is built column by column, for the screen, CSV or Markdown."""
+
+    def __init__(self) -> None:
+        self._columns: list[list[Any]] = []  # each starts with its title
+
+    def add_column(self, title: str, cells: Iterable[str | int | Score | None]) -> None:
+        self._columns.append([title, *cells])
 
     def show(self) -> None:
-        """On its side, if it is too wide and that helps."""
-        cells = [[*self.header], *([_shortened(_text(c)) for c in row] for row in self.rows)]
-        lines = _aligned(cells)
+        """Print the table, transposed if it is too wide for the terminal and that helps."""
+        columns = [[title, *map(_shorten, cells)] for title, *cells in self._text_columns()]
+        lines = _align(columns)
         if max(map(len, lines)) >= shutil.get_terminal_size((160, 0)).columns:
-            turned = _aligned([*zip(*cells, strict=True)])
-            lines = min(lines, turned, key=lambda each: max(map(len, each)))
-        for number, line in enumerate(lines):
-            console.say(line, Style.BRIGHT * (number == 0))
+            transposed = _align(list(zip(*columns, strict=True)))
+            lines = min(lines, transposed, key=lambda each: max(map(len, each)))
+        console.say(lines[0], Style.BRIGHT)
+        for line in lines[1:]:
+            console.say(line)
 
     def write_csv(self, path: Path) -> None:
-        """At full precision, with a column of its own for each deviation."""
-        columns: list[list[Any]] = []
-        for title, *cells in zip(self.header, *self.rows, strict=True):
-            columns.append([title, *map(_for_csv, cells)])
-            deviations = [cell.deviation if isinstance(cell, Score) else None for cell in cells]
-            if any(deviation is not None for deviation in deviations):
-                columns.append([f"{title} sd", *deviations])
+        """Write the table at full precision, with standard deviations in their own columns."""
+        columns = []
+        for title, *cells in self._columns:
+            columns.append([title, *map(_csv_value, cells)])
+            stds = [cell.std if isinstance(cell, Score) else None for cell in cells]
+            if any(std is not None for std in stds):
+                columns.append([f"{title} sd", *stds])
         write_table(path, zip(*columns, strict=True))
 
     def write_markdown(self, path: Path, notes: Sequence[str]) -> None:
-        header, *rows = ([_escaped(_text(c)) for c in row] for row in (self.header, *self.rows))
-        lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
-        lines += [f"\nNote: {_escaped(note)}." for note in notes]
+        columns = [[title, "---", *cells] for title, *cells in self._text_columns()]
+        lines = [f"| {' | '.join(map(_escape, row))} |" for row in zip(*columns, strict=True)]
+        lines += [f"\nNote: {_escape(note)}." for note in notes]
         write_text(path, "\n".join(lines) + "\n")
 
-
-def _text(cell: Cell) -> str:
-    return "-" if cell is None or cell == "" else str(cell)
-
-
-def _shortened(text: str) -> str:
-    """Paths differ at their ends."""
-    return text if len(text) <= _WIDEST_CELL else f"...{text[3 - _WIDEST_CELL :]}"
+    def _text_columns(self) -> list[list[str]]:
+        return [["-" if cell in (None, "") else str(cell) for cell in c] for c in self._columns]
 
 
-def _aligned(cells: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+def _shorten(text: str) -> str:
+    """Cut off the start of a long cell, since paths differ at their ends."""
+    return text if len(text) <= _MAX_CELL_WIDTH else f"...{text[3 - _MAX_CELL_WIDTH :]}"
 
 
-def _for_csv(cell: Cell) -> Any:
+def _align(columns: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in columns]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)]
+
+
+def _csv_value(cell: Any) -> Any:
     if isinstance(cell, str) and re.fullmatch(r"-\d{1,18}(\.\d+)?(e[-+]\d+)?", cell):
-        return int(cell) if cell[1:].isdecimal() else float(cell)  # which is no formula
+        return int(cell) if cell[1:].isdecimal() else float(cell)  # or it is escaped as a formula
     return cell.mean if isinstance(cell, Score) else cell
 
 
-def _escaped(text: str) -> str:
-    """An underscore inside a word means nothing to Markdown, and flags are full of them."""
-    marks = r"[\\`*[\]<>|&~$!]|(?<![^\W_])_|_(?![^\W_])"
-    return re.sub(marks, r"\\\g<0>", " ".join(text.split()))
+def _escape(text: str) -> str:
+    """Escape Markdown, but not underscores inside words: they mean nothing, and flags have many."""
+    special = r"[\\`*[\]<>|&~$!]|(?<![^\W_])_|_(?![^\W_])"
+    return re.sub(special, r"\\\g<0>", " ".join(text.split()))
 
 
 @dataclass(frozen=True)
 class Group:
-    """Runs that differ in nothing but their seeds, with the settings that set them apart."""
+    """Runs that differ only in their seeds, with the settings that tell them from other runs."""
 
     runs: Sequence[Run]
     settings: Mapping[str, str]
 
     @property
     def name(self) -> str:
-        return self.runs[0].name + f" and {len(self.runs) - 1} more" * (len(self.runs) > 1)
+        first, *others = self.runs
+        return f"{first.name} and {len(others)} more" if others else first.name
 
     def score(self, label: str) -> Score | None:
         scores = [run.scores[label] for run in self.runs if label in run.scores]
-        if not scores:
-            return None
-        return Score(statistics.fmean(scores), statistics.stdev(scores) if scores[1:] else None)
+        std = statistics.stdev(scores) if len(scores) > 1 else None
+        return Score(statistics.fmean(scores), std) if scores else None
 
 
 def differing_flags(runs: Sequence[Run]) -> list[str]:
-    """A flag that only some classes have counts if it differs among those."""
+    """Return the flags whose values differ among those runs that have them."""
 
     def differs(flag: str) -> bool:
         slot = slot_of(flag)
-        is_extra = "." in flag or bool(slot and slot.name == flag != slot.base)
-        found = {run.settings.get(flag, "none" if is_extra else None) for run in runs}
-        return len(found - {None}) > 1
+        # A stage's flag or a numbered slot also differs if some runs lack it.
+        is_optional = "." in flag or bool(slot and slot.name == flag != slot.base)
+        values = {run.settings.get(flag, "none" if is_optional else None) for run in runs}
+        return len(values - {None}) > 1
 
     return list(filter(differs, dict.fromkeys(flag for run in runs for flag in run.settings)))
 
 
-def grouped(runs: Sequence[Run], flags: Sequence[str]) -> list[Group]:
-    """A run without scores stays alone, and so does one that was scored on other data."""
+def group_runs(runs: Sequence[Run], flags: Sequence[str]) -> list[Group]:
+    """Group the runs that differ only in their seeds. If they share a main score, sort by it."""
 
     def settings(run: Run) -> dict[str, str]:
         return {flag: run.settings.get(flag, "") for flag in flags if flag != "seed"}
 
-    def key(run: Run) -> Any:
+    def key(run: Run) -> Any:  # a run without scores, or scored on other data, stays alone
         sizes = {name: data.get("samples") for name, data in run.data.items()}
         return [settings(run), sizes, None if run.scores else run.name]
 
-    return [Group(members, settings(members[0])) for members in _sorted_into(runs, key)]
-
-
-def best_first(groups: Sequence[Group]) -> list[Group]:
-    """If the runs agree on their main score and on which way is better."""
-    scored = [run for group in groups for run in group.runs if run.scores]
-    mains, ways = {run.main for run in scored}, {run.higher_is_better for run in scored} - {None}
-    if len(mains) != 1 or len(ways) != 1:
-        return list(groups)
-    label, sign = mains.pop() or "", -1 if ways.pop() else 1
-    return sorted(groups, key=lambda g: sign * s.mean if (s := g.score(label)) else math.inf)
+    groups = [Group(members, settings(members[0])) for members in _partition(runs, key)]
+    labels = {run.main for run in runs if run.scores}
+    directions = {run.higher_is_better for run in runs if run.scores} - {None}
+    if len(labels) == len(directions) == 1:
+        label, sign = labels.pop() or "", -1 if directions.pop() else 1
+        groups.sort(key=lambda g: sign * score.mean if (score := g.score(label)) else math.inf)
+    return groups
 
 
 def score_labels(runs: Sequence[Run], wanted: Sequence[str] = ()) -> list[str]:
-    """By default the main scores and the metrics that were asked for, on each set."""
+    """Return the scores to show: by default the main score and --metrics, on each dataset."""
     known = list(dict.fromkeys(label for run in runs for label in run.scores))
-    if [*wanted] == ["all"]:
+    if list(wanted) == ["all"]:
         return known
-    for label in (label for label in wanted if label not in known):
-        match = nearest(label, known)
+    if missing := [label for label in wanted if label not in known]:
+        match = nearest(missing[0], known)
         advice = f"did you mean {match}?" if match else f"they have {format_names(known) or 'none'}"
-        raise UserError(f"--scores {label}: no run has such a score; {advice}")
-    asked = {name for run in runs for name in (run.main, *run.metrics)}
-    return [*wanted] or [label for label in known if set_and_name(label)[1] in asked]
+        raise UserError(f"--scores {missing[0]}: no run has such a score; {advice}")
+    default = {name for run in runs for name in (run.main, *run.metrics)}
+    return list(wanted) or [label for label in known if split_label(label)[1] in default]
 
 
-def set_and_name(label: str) -> tuple[str, str]:
+def split_label(label: str) -> tuple[str, str]:
+    """Split a score's label, such as "validation2/EPE", into its dataset and its name."""
     match = re.fullmatch(r"(validation\d+)/(.*)", label)
     return (match[1], match[2]) if match else ("validation", label)
 
 
 def comparison_table(groups: Sequence[Group], labels: Sequence[str]) -> Table:
-    runs = [run for group in groups for run in group.runs]
-    columns: dict[str, Callable[[Group], Cell]] = {}
+    """Build a table with one row for each group."""
+    runs, table = [run for group in groups for run in group.runs], Table()
+    table.add_column("run", [group.name for group in groups])
+    for flag in groups[0].settings:
+        table.add_column(flag, [group.settings[flag] for group in groups])
     if len(runs) > len(groups) or "seed" in differing_flags(runs):
-        columns["runs"] = lambda group: len(group.runs)
-        columns["seeds"] = lambda group: _listed(r.settings.get("seed", "") for r in group.runs)
+        table.add_column("runs", [len(group.runs) for group in groups])
+        table.add_column("seeds", map(_format_seeds, groups))
     if len({run.steps for run in runs if run.scores}) > 1:
-        columns["steps"] = lambda group: _span([run.steps for run in group.runs])
-    rows: list[list[Cell]] = [
-        [
-            group.name,
-            *group.settings.values(),
-            *(cell(group) for cell in columns.values()),
-            *map(group.score, labels),
-        ]
-        for group in groups
-    ]
-    return Table(["run", *groups[0].settings, *columns, *labels], rows)
+        table.add_column("steps", map(_format_steps, groups))
+    for label in labels:
+        table.add_column(label, [group.score(label) for group in groups])
+    return table
 
 
-def caveats(groups: Sequence[Group]) -> list[str]:
-    """Why the scores may not compare."""
-    runs = [run for group in groups for run in group.runs if run.data]
-    found = [
-        f"{format_names([run.name for run in group.runs])} are averaged, but have trained for "
-        "different numbers of steps"
-        for group in groups
-        if len({run.steps for run in group.runs}) > 1
-    ]
-    found += [
-        f"{format_names([run.name for run in twins])} share a seed, so their spread says little"
-        for group in groups
-        for twins in _sorted_into(group.runs, lambda run: run.settings.get("seed", run.name))
-        if len(twins) > 1
-    ]
+def _format_seeds(group: Group) -> str:
+    seeds = natsorted(run.settings.get("seed", "") for run in group.runs)
+    return " ".join(seeds if len(seeds) <= 6 else [*seeds[:5], "..."])
+
+
+def _format_steps(group: Group) -> str:
+    steps = [run.steps for run in group.runs]
+    return str(steps[0]) if min(steps) == max(steps) else f"{min(steps)} to {max(steps)}"
+
+
+def caveats(groups: Sequence[Group]) -> Iterator[str]:
+    """Yield a warning for each reason why the scores may not be comparable."""
+    for group in groups:
+        if len({run.steps for run in group.runs}) > 1:
+            yield f"{_names(group.runs)} are averaged, but trained for different numbers of steps"
+        for same_seed in _partition(group.runs, lambda run: run.settings.get("seed", run.name)):
+            if len(same_seed) > 1:
+                yield f"{_names(same_seed)} share a seed, so their spread says little"
+    runs = [run for group in groups for run in group.runs]
     for name in dict.fromkeys(name for run in runs for name in run.data):
-        if caveat := _other_data([run for run in runs if name in run.data], name):
-            found.append(caveat)
-    return found
+        if caveat := _data_caveat([run for run in runs if name in run.data], name):
+            yield caveat
 
 
-def _other_data(runs: Sequence[Run], name: str) -> str | None:
-    def settings(run: Run, of_paths: bool) -> dict[str, str]:
-        every = run.data[name]["settings"].items()
-        return {k: v for k, v in every if _is_path(k, v) == of_paths and k in shared[_class(run)]}
-
-    def _class(run: Run) -> str:
-        return str(run.data[name]["settings"][""])
-
-    # A flag that a later release has added is no difference.
+def _data_caveat(runs: Sequence[Run], name: str) -> str | None:
+    """Describe how the dataset `name`, such as "validation2", differs between the runs."""
+    all_settings = [run.data[name]["settings"] for run in runs]  # the key "" holds the class
+    # Only flags that all runs of a class have count: a later release may have added some.
     shared: dict[str, set[str]] = {}
-    for run in runs:
-        flags = {*run.data[name]["settings"]}
-        shared[_class(run)] = shared.get(_class(run), flags) & flags
-    has_sums = all("checksum" in run.data[name] for run in runs)
-    aspects: list[tuple[str, Callable[[Run], Any]]] = [
-        ("different data", lambda run: [settings(run, False), run.data[name].get("samples")]),
-        (
-            "data whose first samples differ, or are prepared differently",
-            lambda run: has_sums and run.data[name]["checksum"],
-        ),
-        (
-            "data in different places"
-            + ", though alike in size and in the first sample" * has_sums,
-            lambda run: settings(run, True),
-        ),
-    ]
-    for what, key in aspects:
-        if len(kinds := _sorted_into(runs, key)) > 1:
-            told = [_described(kind, kinds, name) for kind in kinds[:5]]
-            more = f"; and {len(kinds) - 5:,} more" * (len(kinds) > 5)
-            which = f" as their {name}" * (name != "validation")
-            return f"the runs were scored on {what}{which}: {'; '.join(told)}{more}"
-    return None
+    for each in all_settings:
+        shared[each[""]] = shared.get(each[""], set(each)) & set(each)
 
+    def settings(run: Run, paths: bool) -> dict[str, str]:
+        own = run.data[name]["settings"]
+        return {flag: own[flag] for flag in shared[own[""]] if _is_path(flag, own[flag]) == paths}
 
-def _described(kind: Sequence[Run], kinds: Sequence[Sequence[Run]], name: str) -> str:
-    data, others = kind[0].data[name], [each[0].data[name]["settings"] for each in kinds]
-    own = data["settings"]
-    alike = [other for other in others if other[""] == own[""]]
-    apart = [f"{k} {v}" for k, v in own.items() if any(o.get(k, v) != v for o in alike)]
-    samples = data.get("samples")
-    count = f"{samples} sample{'s' * (samples != 1)} of " if samples else ""
-    details = f" ({', '.join(apart)})" * bool(apart)
-    return f"{format_names([run.name for run in kind])} on {count}{own['']}{details}"
+    def describe(kind: Sequence[Run]) -> str:
+        own, samples = kind[0].data[name]["settings"], kind[0].data[name].get("samples")
+        others = [each[0].data[name]["settings"] for each in kinds]
+        others = [other for other in others if other[""] == own[""]]
+        text = f"{pluralize(samples, 'sample')} of {own['']}" if samples else own[""]
+        if details := [f"{k} {v}" for k, v in own.items() if any(o.get(k, v) != v for o in others)]:
+            text += f" ({', '.join(details)})"
+        return f"{_names(kind)} on {text}"
+
+    what = "different data"
+    kinds = _partition(runs, lambda run: [settings(run, False), run.data[name].get("samples")])
+    has_checksums = all("checksum" in run.data[name] for run in runs)
+    if len(kinds) == 1 and has_checksums:
+        what = "data whose first samples differ, or are prepared differently"
+        kinds = _partition(runs, lambda run: run.data[name]["checksum"])
+    if len(kinds) == 1:
+        what = "data in different places"
+        if has_checksums:
+            what += ", though alike in size and in the first sample"
+        kinds = _partition(runs, lambda run: settings(run, True))
+    if len(kinds) == 1:
+        return None
+    if name != "validation":
+        what += f" as their {name}"
+    more = f"; and {len(kinds) - 5:,} more" if len(kinds) > 5 else ""
+    return f"the runs were scored on {what}: {'; '.join(map(describe, kinds[:5]))}{more}"
 
 
 def _is_path(parameter: str, text: str) -> bool:
     return parameter == "root" or re.match(r"/|[A-Z]:\\", text) is not None
 
 
-def _sorted_into(runs: Iterable[Run], key: Callable[[Run], Any]) -> list[list[Run]]:
-    kinds: dict[str, list[Run]] = {}
+def _names(runs: Sequence[Run]) -> str:
+    return format_names([run.name for run in runs])
+
+
+def _partition(runs: Iterable[Run], key: Callable[[Run], Any]) -> list[list[Run]]:
+    parts: dict[str, list[Run]] = {}
     for run in runs:
-        kinds.setdefault(key_of(key(run)), []).append(run)
-    return list(kinds.values())
-
-
-def _listed(seeds: Iterable[str]) -> str:
-    every = natsorted(seeds)
-    return " ".join(every if len(every) <= 6 else [*every[:5], "..."])
-
-
-def _span(steps: Sequence[int]) -> Cell:
-    return min(steps) if min(steps) == max(steps) else f"{min(steps)} to {max(steps)}"
+        parts.setdefault(json_key(key(run)), []).append(run)
+    return list(parts.values())

@@ -1,4 +1,4 @@
-"""What all trials of a sweep share. A command that differs in it is another sweep."""
+"""The definition of a sweep, which all its trials share. A command must match it to resume."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -7,104 +7,80 @@ from typing import Any
 from runner.components.text import Words, to_text, to_words
 from runner.config.options import BOOKKEEPING, DEVICE_CHOICE
 from runner.errors import UserError
-from runner.sweeps.axes import key_of
+from runner.sweeps.axes import json_key
 from runner.sweeps.preflight import Objective
-from runner.sweeps.retention import Keep
-from runner.sweeps.space import Space, without_bare_resume
-from runner.sweeps.store import Study, TrialStore
+from runner.sweeps.space import Space
+from runner.sweeps.store import TrialStore
 
-#: The version of what a sweep keeps in its study, and of its folder.
+#: The version of what a sweep stores in its study and its folder.
 FORMAT = 1
-_ATTRIBUTE = "runner"
-_FREE = (*BOOKKEEPING, *DEVICE_CHOICE, "save", "upload", "config", "no_local_plugins")
+_MAY_CHANGE = (*BOOKKEEPING, *DEVICE_CHOICE, "save", "upload", "config", "no_local_plugins")
 
 
-def definition_of(space: Space, objective: Objective, gpus: int) -> dict[str, Any]:
-    """As it was typed, since resolved paths differ between machines. `gpus` are a trial's."""
-    fixed = {
-        flag: _plainly(raw)
-        for layer in without_bare_resume(space.fixed_layers)
-        for flag, raw in layer.values.items()
-        if flag not in (*_FREE, *space.flags)
-    }
-    fixed["trial_gpus"] = str(gpus)
-    return {"format": FORMAT, "goal": str(objective), "varied": sorted(space.flags), "fixed": fixed}
-
-
-def agree_on(definition: Mapping[str, Any], study: Study, store: TrialStore, way_out: str) -> None:
-    """Give a new study its definition, or hold an old one to it."""
-    with study.opened() as (storage, number):
-        stored = storage.get_study_user_attrs(number).get(_ATTRIBUTE)
-        if stored is None and not storage.get_n_trials(number):
-            storage.set_study_user_attr(number, _ATTRIBUTE, dict(definition))
-        stored = storage.get_study_user_attrs(number).get(_ATTRIBUTE)
+def check_definition(
+    store: TrialStore, space: Space, objective: Objective, trial_gpus: int, advice: str
+) -> None:
+    """Save the definition of a new sweep, or raise if the command differs from the saved one."""
+    # Values are compared as given, since resolved paths differ between machines.
+    fixed = _normalize_flags(space.fixed_values()) | {"trial_gpus": str(trial_gpus)}
+    now = {"format": FORMAT, "goal": str(objective), "varied": sorted(space.flags), "fixed": fixed}
+    if store.study_attr("runner") is None and store.is_empty():
+        store.set_study_attr("runner", now)
+    stored, where = store.study_attr("runner"), store.location
     if not isinstance(stored, dict):
-        raise UserError(f"{study}: its study {study.name!r} is not runner's; {way_out}")
-    if stored["format"] > FORMAT:
-        raise UserError(
-            f"{study}: its format ({stored['format']}) is newer than this runner's ({FORMAT})"
-        )
-    if difference := _difference(stored, definition):
-        trials = store.trials()
-        if not trials or any(trial.state != "failed" for trial in trials):
-            raise UserError(f"{study} holds a sweep {difference}; {way_out}")
-        study.start_anew()  # the command has been mended, and there is nothing to keep
-        agree_on(definition, study, store, way_out)
+        raise UserError(f"{where}: its study {store.name!r} was not made by runner; {advice}")
+    if (version := stored["format"]) > FORMAT:
+        raise UserError(f"{where}: its format ({version}) is newer than this runner's ({FORMAT})")
+    difference = _describe_change(stored["fixed"], fixed)
+    if stored["varied"] != now["varied"]:
+        difference = f"that varies {', '.join(stored['varied'])}"
+    elif not difference and stored["goal"] != now["goal"]:
+        difference = f"for {stored['goal']}"
+    if difference:
+        if {trial.state for trial in store.trials()} != {"failed"}:
+            raise UserError(f"{where} holds a sweep {difference}; {advice}")
+        store.clear()  # the user has fixed the command, and there is nothing to keep
+        check_definition(store, space, objective, trial_gpus, advice)
 
 
-def agree_on_files(space: Space, study: Study, store: TrialStore) -> None:
-    """Trials know a varied config file by its name, so it must stay what it was for them."""
-    used = {key_of(t.values.get("config")) for t in store.trials() if t.state != "failed"}
-    for names, files in space.varied_files():
-        now = {flag: _plainly(raw) for file in files for flag, raw in file.values.items()}
-        now = {flag: text for flag, text in now.items() if flag not in _FREE}
-        attribute = f"{_ATTRIBUTE} files {key_of(names)}"
-        with study.opened() as (storage, number):
-            stored = storage.get_study_user_attrs(number).get(attribute)
-            if stored is None or (stored != now and key_of(names) not in used):
-                storage.set_study_user_attr(number, attribute, stored := now)
-        if difference := _changed_flag(stored, now):
+def check_varied_files(store: TrialStore, space: Space) -> None:
+    """Raise if a file of `--vary config` changed after its use. Trials store only its name."""
+    used = {json_key(t.values.get("config")) for t in store.trials() if t.state != "failed"}
+    for names, settings in space.varied_files():
+        attr, now = f"runner files {json_key(names)}", _normalize_flags(settings)
+        stored = store.study_attr(attr)
+        if stored is None or (stored != now and json_key(names) not in used):
+            store.set_study_attr(attr, now)
+        elif difference := _describe_change(stored, now):
             raise UserError(
                 f"--vary config: the trials so far had a {to_text(names)} {difference}; give the "
                 "changed file another name"
             )
 
 
-def agree_on_keeping(keep: Keep | None, study: Study) -> Keep:
-    """A command that leaves --keep out must not delete what an earlier one has kept."""
-    with study.opened() as (storage, number):
-        if keep is not None:
-            storage.set_study_user_attr(number, f"{_ATTRIBUTE} keep", keep)
-        agreed: Keep = storage.get_study_user_attrs(number).get(f"{_ATTRIBUTE} keep", 1)
-    return agreed
-
-
-def _difference(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    if stored["varied"] != now["varied"]:
-        return f"that varies {', '.join(stored['varied'])}"
-    other_goal = f"for {stored['goal']}" if stored["goal"] != now["goal"] else None
-    return _changed_flag(stored["fixed"], now["fixed"]) or other_goal
-
-
-def _changed_flag(stored: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+def _describe_change(stored: Mapping[str, str], now: Mapping[str, str]) -> str | None:
     for flag in {**stored, **now}:
-        if (was := stored.get(flag)) != (wanted := now.get(flag)):
-            said = [f"is {text[:80]}" if text else "is not given" for text in (was, wanted)]
-            return f"in which --{flag} {said[0]}, and here it {said[1]}"
+        if (old := stored.get(flag)) != (new := now.get(flag)):
+            was, wanted = (f"is {text[:80]}" if text else "is not given" for text in (old, new))
+            return f"in which --{flag} {was}, and here it {wanted}"
     return None
 
 
-def _plainly(raw: Any) -> str:
-    """One spelling for a flag's 1e-3 and a file's 0.001."""
+def _normalize_flags(values: Mapping[str, Any]) -> dict[str, str]:
+    return {flag: _normalize(raw) for flag, raw in values.items() if flag not in _MAY_CHANGE}
+
+
+def _normalize(raw: Any) -> str:
+    """Spell a value in one way, so that 1e-3 on the command line equals 0.001 in a file."""
     if isinstance(raw, Mapping):
-        return key_of({key: _plainly(value) for key, value in raw.items()})
+        return json_key({key: _normalize(value) for key, value in raw.items()})
     if isinstance(raw, list | tuple) and any(isinstance(item, Mapping) for item in raw):
-        return " ".join(map(_plainly, raw))
+        return " ".join(map(_normalize, raw))
     words = ["true"] if isinstance(raw, Words) and not raw else to_words(raw)
-    return to_text([*map(_word, words)])
+    return to_text([_normalize_word(word) for word in words])
 
 
-def _word(word: str) -> str:
+def _normalize_word(word: str) -> str:
     with suppress(ValueError):
         return str(int(word))
     with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""Whether the process that has claimed a trial is still there."""
+"""Liveness of a sweep's processes, so that the trials of a dead one can be taken over."""
 
 import socket
 import time
@@ -11,54 +11,48 @@ from typing import Any
 from runner.storage.files import writing_to
 from runner.storage.locks import Lock, supports_locks
 
-SECONDS_BETWEEN_HEARTBEATS = 60
-#: Generous, since the machines' clocks may differ.
-SECONDS_OF_SILENCE = 600
+HEARTBEAT_SECONDS = 60
+TIMEOUT_SECONDS = 600  # generous, since the machines' clocks may differ
 
 
 class Heartbeat:
-    """On its own machine a process shows by a lock, and on others by its trials' heartbeats."""
+    """Shows that a process is alive: by a file lock on its machine, and by timestamps elsewhere."""
 
     def __init__(self, folder: Path) -> None:
-        self._sign = folder.absolute() / ".workers" / f"{uuid.uuid4().hex}.worker"
-        self.owner = {"host": socket.gethostname(), "sign": str(self._sign)}
+        self._folder = folder.absolute()
+        # The lock is a second file beside this one, since filelock may remove its own file.
+        self._marker = self._folder / ".workers" / f"{uuid.uuid4().hex}.worker"
+        self.owner = {"host": socket.gethostname(), "sign": str(self._marker)}
 
     @contextmanager
-    def shown(self) -> Iterator[None]:
-        lock = _lock_of(self._sign, guards=self._sign.parent.parent)
-        with writing_to(self._sign.parent.parent):
-            self._sign.parent.mkdir(parents=True, exist_ok=True)
+    def running(self) -> Iterator[None]:
+        """Hold this process's lock for the duration of the block."""
+        lock = Lock(self._marker.with_suffix(".lock"), guards=self._folder)
+        with writing_to(self._folder):
+            self._marker.parent.mkdir(parents=True, exist_ok=True)
             lock.acquire()
-            self._sign.touch()
+            self._marker.touch()
         try:
             yield
         finally:
             lock.release()
-        # After an error the sign stays, to show that the trials left running have no process.
-        for path in (self._sign, self._sign.with_suffix(".lock")):
-            with suppress(OSError):
-                path.unlink()
+        # After an error the marker stays, to show that the trials left running have no process.
+        with suppress(OSError):
+            self._marker.unlink(missing_ok=True)
+            self._marker.with_suffix(".lock").unlink()
 
-    def vouches_for(self, notes: Mapping[str, Any]) -> bool:
-        owner = notes["owner"]
+    def is_owner_alive(self, attrs: Mapping[str, Any]) -> bool:
+        """Return whether the process that claimed the trial with these attributes still runs."""
+        owner = attrs["owner"]
         if owner == self.owner:
             return True
         if owner["host"] == self.owner["host"]:
-            # The folder may have been moved since.
-            for sign in (self._sign.with_name(Path(owner["sign"]).name), Path(owner["sign"])):
+            recorded = Path(owner["sign"])
+            for path in (self._marker.with_name(recorded.name), recorded):  # the folder may move
                 with suppress(OSError):
-                    if sign.suffix == ".worker" and sign.exists() and supports_locks(sign.parent):
-                        return _is_held(sign)
-        return bool(time.time() < notes["heartbeat"] + SECONDS_OF_SILENCE)
-
-
-def _lock_of(sign: Path, guards: Path | None = None) -> Lock:
-    """Apart from the sign, since filelock may remove its own file."""
-    return Lock(sign.with_suffix(".lock"), guards)
-
-
-def _is_held(sign: Path) -> bool:
-    lock = _lock_of(sign)
-    is_free = lock.acquire(timeout=0.05)  # another process may be looking too
-    lock.release()
-    return not is_free
+                    if path.suffix == ".worker" and path.exists() and supports_locks(path.parent):
+                        lock = Lock(path.with_suffix(".lock"))
+                        is_free = lock.acquire(timeout=0.05)  # another process may be testing it
+                        lock.release()
+                        return not is_free
+        return bool(time.time() < attrs["heartbeat"] + TIMEOUT_SECONDS)

@@ -1,6 +1,7 @@
-"""What is checked before the first trial starts, and what the trials are ranked by."""
+"""The checks before a sweep's first trial, which also find the objective that ranks the trials."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -8,139 +9,131 @@ from typing import Any
 
 from runner.components.signature import REQUIRED
 from runner.components.text import to_text
-from runner.config.config import COMMAND_LINE, Config, Layer
+from runner.config.config import Config
 from runner.console import console, warn
 from runner.data.loader import Loader
 from runner.engine.build import score_directions
 from runner.engine.plan import make_plan
-from runner.engine.resume import find_resume_point
 from runner.errors import UserError, format_names
 from runner.runtime.devices import Devices
-from runner.runtime.distributed import World
-from runner.sweeps.axes import Choices, Range, key_of
-from runner.sweeps.runs import as_text
-from runner.sweeps.space import Space, Values, grid_of, without_bare_resume
+from runner.sweeps.axes import Choices, Range, json_key
+from runner.sweeps.runs import format_values
+from runner.sweeps.space import Space, Values, grid_of
 
-_MOST_COMBINED = 200
-_MOST_READINGS = 20
+_MAX_COMBINATIONS = 200
+_MAX_DATASETS_OPENED = 20
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The main metric; or, without a name, the validation loss."""
+    """The score that a sweep optimizes: the main metric or, without a name, the validation loss."""
 
     name: str | None
     higher_is_better: bool
 
-    def __str__(self) -> str:
+    def __str__(self) -> str:  # a sweep stores this text, and compares it on resuming
         return f"the {'highest' if self.higher_is_better else 'lowest'} {self.name or 'loss'}"
 
     def cost(self, score: float) -> float:
+        """Convert a score to a number for which lower is better."""
         return -score if self.higher_is_better else score
 
 
-def preflight(space: Space, nowhere: Path) -> Objective:
-    """Resolve the flags with each of their values, and look at each set of data."""
-    by_data: dict[str, Values] = {}
-    for values in {key_of(v): v for v in map(space.applied, _telling_points(space))}.values():
-        try:
-            config = space.config(values)
-            _refuse_unfit(config)
-        except UserError as error:
-            raise _among(values, error) from None
+def preflight(space: Space) -> Objective:
+    """Resolve the config with each varied value, open each dataset, and return the objective."""
+    points = list({json_key(v): v for v in map(space.active_values, _test_points(space))}.values())
+    by_data: dict[str, dict[str, Any]] = {}
+    for values in points:
+        with _naming_trial(values):
+            config = space.resolve(space.layers(values)).config
+            _check_config(config)
         by_data.setdefault(_data_key(config), values)
-    objectives = {_goal(space, v, nowhere) for v in islice(by_data.values(), _MOST_READINGS)}
+    objectives = set()
+    for values in islice(by_data.values(), _MAX_DATASETS_OPENED):
+        with _naming_trial(values):
+            objectives.add(_find_objective(space, values))
     if len(objectives) > 1:
         names = " and ".join(sorted(map(str, objectives)))
         raise UserError(f"the trials would aim at {names}; put the same one first in --metrics")
     (objective,) = objectives
-    _warn_of_lost_settings(space)
+    _warn_of_overrides(space, points[0])
     if not objective.name and any(flag.partition("_")[0] == "loss" for flag in space.flags):
         warn("the trials are ranked by losses that differ; name a score with --metrics")
     return objective
 
 
-def described(values: Values) -> str:
-    return ", ".join(f"{flag} {as_text(value)}" for flag, value in values.items())
+@contextmanager
+def _naming_trial(values: Values) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{error} (in a trial with {format_values(values)})") from None
 
 
-def _warn_of_lost_settings(space: Space) -> None:
-    """Flags win over files and stages, which can make the trials alike or undo a schedule."""
-    typed = [*space.fixed_layers[-1].values, *space.flags]
-    files = [
-        {f: v for file in own for f, v in file.values.items()} for _, own in space.varied_files()
-    ]
-    apart = [f for f in typed if any(each.get(f) != files[0].get(f) for each in files)]
-    if apart:
-        warn(
-            f"the varied files differ in {format_names(apart)}, but the command line wins over them"
-        )
-    stages = space.stages(space.applied(next(_telling_points(space))))
-    if lost := [f for f in space.flags if any(f in stage.overridden for stage in stages)]:
-        warn(f"the varied {format_names(lost)} holds in every stage, whatever the stages say")
-
-
-def _among(values: Values, error: UserError) -> UserError:
-    return UserError(f"{error} (in a trial with {described(values)})")
-
-
-def _telling_points(space: Space) -> Iterator[dict[str, Any]]:
-    """Each value beside each choice of classes, and as many other combinations as are quick."""
+def _test_points(space: Space) -> Iterator[dict[str, Any]]:
+    """Yield each value with each choice of classes, then as many combinations as is quick."""
     axes = [
         Choices(a.flag, (a.nearest(a.low), a.nearest(a.high))) if isinstance(a, Range) else a
         for a in space.axes
     ]
     first = next(grid_of(axes))
-    for shape in grid_of(space.shaping):
-        yield first | shape
-        for axis in (axis for axis in axes if axis.flag not in shape):
-            yield from (first | shape | {axis.flag: value} for value in axis.values)
-    yield from islice(grid_of(axes), _MOST_COMBINED)
+    for branch in grid_of(space.branch_axes):
+        yield first | branch
+        for axis in axes:
+            if axis.flag not in branch:
+                yield from (first | branch | {axis.flag: value} for value in axis.values)
+    yield from islice(grid_of(axes), _MAX_COMBINATIONS)
 
 
-def _refuse_unfit(config: Config) -> None:
-    options = config.options
-    if options.profile or options.inference or options.skip_validation:
-        flag = next(f for f in ("profile", "inference", "skip_validation") if config[f])
-        raise UserError(f"--{flag}: a sweep ranks its trials by their validation")
-    if options.resume and options.trains:
-        raise UserError(
-            "--resume: the same command again goes on with a sweep; --weights starts every trial "
-            "from a checkpoint"
-        )
-    built = ["model", "loss", *["optimizer", "scheduler", "strategy"] * options.trains]
-    for slot in built:
+def _check_config(config: Config) -> None:
+    for flag in ("profile", "inference", "skip_validation"):
+        if config[flag]:
+            raise UserError(f"--{flag}: a sweep ranks its trials by their validation")
+    slots = ["model", "loss"]
+    if config.options.trains:
+        slots += ["optimizer", "scheduler", "strategy"]
+        if config.options.resume:
+            raise UserError(
+                "--resume: to resume a sweep, repeat its command; --weights starts every trial "
+                "from a checkpoint"
+            )
+    for slot in slots:
         for flag, setting in config.slot_settings(slot).items():
             if setting.value is REQUIRED:
                 raise UserError(f"--{flag} is required by --{slot} {config[slot]}")
 
 
 def _data_key(config: Config) -> str:
-    """Alike for runs that read the same files, and score them by the same metrics."""
-    settings = [config.slot_settings(slot.name) for slot in config.slots_of_kind("dataset")]
-    telling = [
+    """Return a key that is equal for runs that read the same files and use the same metrics."""
+    sources = [
         to_text(setting.value)
-        for each in settings
-        for flag, setting in each.items()
+        for slot in config.slots_of_kind("dataset")
+        for flag, setting in config.slot_settings(slot.name).items()
         if flag in config.slots or flag.endswith("_root") or isinstance(setting.value, Path)
     ]
-    return key_of([*telling, config["task"], *config.metrics])
+    return json_key([*sources, config["task"], *config.metrics])
 
 
-def _goal(space: Space, values: Values, nowhere: Path) -> Objective:
-    layers = [*without_bare_resume(space.layers(values)), Layer(COMMAND_LINE, {"save": nowhere})]
-    try:
-        origin, cpu = find_resume_point(layers, World()), Devices()
-        with console.muted(but_warnings=True):
-            plan = make_plan(origin.stages, origin.state.stage, cpu, origin.checkpoint, "")
-        last = max(plan.datasets)
-        config, datasets = plan.stages[last].config, plan.datasets[last]
-        slots = [s for s in config.slots_of_kind("dataset") if s.data_name in datasets]
-        slot = next((slot for slot in slots if slot.phase == "validation"), None)
-        if slot is None:
-            raise UserError("a sweep needs scores; name data with --validation_dataset")
-        feed = Loader(datasets[slot.data_name], slot, config, plan.tasks[last], cpu)
-        directions = score_directions(config, cpu, [feed])
-    except UserError as error:
-        raise _among(values, error) from None
-    return Objective(*next(iter(directions.items()), (None, False)))
+def _find_objective(space: Space, values: Values) -> Objective:
+    origin, cpu = space.resolve(space.layers(values), dry_run=False), Devices()
+    with console.muted(but_warnings=True):
+        plan = make_plan(origin.stages, origin.state.stage, cpu, origin.checkpoint, "")
+    last = max(plan.datasets)
+    config, datasets = plan.stages[last].config, plan.datasets[last]
+    for slot in config.slots_of_kind("dataset"):
+        if slot.phase == "validation" and slot.data_name in datasets:
+            loader = Loader(datasets[slot.data_name], slot, config, plan.tasks[last], cpu)
+            directions = score_directions(config, cpu, [loader])
+            return Objective(*next(iter(directions.items()), (None, False)))
+    raise UserError("a sweep needs scores; name data with --validation_dataset")
+
+
+def _warn_of_overrides(space: Space, values: Values) -> None:
+    """Warn if flags override files or stages, which can make trials equal or undo a schedule."""
+    given = [*space.fixed_layers[-1].values, *space.flags]
+    files = [settings for _, settings in space.varied_files()]
+    if lost := [f for f in given if any(file.get(f) != files[0].get(f) for file in files)]:
+        warn(f"the varied files differ in {format_names(lost)}, but the command line wins")
+    stages = space.resolve(space.layers(values)).stages
+    if lost := [f for f in space.flags if any(f in stage.overridden for stage in stages)]:
+        warn(f"the varied {format_names(lost)} holds in every stage, whatever the stages say")

@@ -1,14 +1,14 @@
-"""Imported only by the server that trials are forked from, which spares each some seconds."""
+"""Imports for the fork server that starts the trials. They save each trial a few seconds."""
 
 import gc
 import signal
 from contextlib import suppress
 from importlib import import_module
 
-# It ends with the sweep. Until then it has to tell how the trials have ended.
+# The server ends with the sweep. Until then it must live, to report the trials' exit codes.
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 for module in ("runner.sweeps.process", "torch._dynamo", "matplotlib.figure"):
     with suppress(ImportError):
         import_module(module)
-gc.freeze()  # so that the trials share these pages, and never look through them
+gc.freeze()  # so that the trials share these pages, and their garbage collectors skip them

@@ -1,4 +1,8 @@
-"""A trial from the inside: one run in a process of its own, which tells the sweep how it goes."""
+"""Running a trial in its own process: first the sweep's side of the pipe, then the trial's.
+
+The trial sends ("scored", epoch, score) after each validation, ("warned", text) for each warning,
+and last (state, cause). With --prune it waits after each score to hear whether it may continue.
+"""
 
 import atexit
 import gc
@@ -11,9 +15,9 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -35,54 +39,120 @@ from runner.storage.locks import Lock
 from runner.storage.remote import Remote
 
 OUTPUT = "output.txt"
-_FORMAT = 1
+_MARK_FORMAT = 1
 
 
-@dataclass(frozen=True)
-class Job:
-    """What the process is given.
-
-    Args:
-        token: The trial's, by which it knows its folder from one that another sweep has left.
-        is_repeat: Whether an earlier attempt may have left something to go on from.
-        asks: Whether to wait after each validation for word that it may go on.
-        threads: For torch, if several trials share the cores.
-    """
-
-    layers: Sequence[Layer]
-    folder: Path
-    token: str
-    is_repeat: bool
-    asks: bool
-    threads: int | None
-    environment: Mapping[str, str]
+def assign_gpus(options: Options, parallel: int | None, per_trial: int) -> list[tuple[int, ...]]:
+    """Return the GPUs of each trial that runs at once. Extra trials share them in turn."""
+    gpus = [] if options.devices == "mps" else allowed_gpus(options)
+    if per_trial > max(len(gpus), 1):
+        raise UserError(f"--trial_gpus {per_trial}: only {len(gpus)} are available")
+    starts = range(0, len(gpus) - per_trial + 1, per_trial)
+    groups = [tuple(gpus[start : start + per_trial]) for start in starts] or [()]
+    return [groups[index % len(groups)] for index in range(parallel or len(groups))]
 
 
-def mark_in(folder: Path) -> dict[str, Any]:
-    """The `token` of the trial whose run is in the folder, and whether that `has_finished`."""
+def read_mark(folder: Path) -> dict[str, Any]:
+    """Read a folder's trial.json: the `token` of its trial, and whether it `has_finished`."""
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((folder / TRIAL_MARK).read_bytes()))
     return {}
 
 
-def mark_at(remote: Remote) -> dict[str, Any]:
-    """The same for an upload, which is from before it finished."""
+def read_remote_token(remote: Remote) -> str | None:
+    """Return the token of the trial that was uploaded to `remote`, if there is one."""
     with suppress(ValueError, TypeError):
         if TRIAL_MARK in remote.names():
-            return dict(json.loads((remote / TRIAL_MARK).start(1000)))
-    return {}
+            return dict(json.loads((remote / TRIAL_MARK).start(1000))).get("token")
+    return None
 
 
-def carry_out(job: Job, sweep: Connection) -> None:
-    """Run the trial, and report to the sweep.
+@dataclass(frozen=True)
+class Job:
+    """Everything that a trial's process needs."""
 
-    It sends ("scored", epoch, score) after each validation, ("warned", text) for each warning,
-    and last a state with its cause.
-    """
+    layers: Sequence[Layer]
+    folder: Path
+    token: str  # tells the trial's own folder from one that another sweep has left
+    is_retry: bool  # an earlier attempt may have left a checkpoint
+    may_be_pruned: bool
+    parallel: int  # how many trials share the CPU's cores
+    environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+
+
+class TrialProcess:
+    """The sweep's handle on the process of one trial. Creating it starts the trial."""
+
+    def __init__(self, job: Job) -> None:
+        context = _multiprocessing_context()
+        self._connection, child_end = context.Pipe()
+        self.process = context.Process(target=_trial_main, args=(job, child_end))
+        self._ending: tuple[Any, str] | None = None
+        self.process.start()
+        child_end.close()
+
+    def receive_scores(self) -> Iterator[tuple[int, float]]:
+        """Yield the (epoch, score) pairs that arrived since the last call, and show warnings."""
+        try:
+            while not self._connection.closed and self._connection.poll():
+                match self._connection.recv():
+                    case "scored", epoch, score:
+                        yield epoch, score
+                    case "warned", text:
+                        warn(text)
+                    case ending:
+                        self._ending = ending
+        except (EOFError, OSError):
+            self._connection.close()
+
+    def reply(self, may_continue: bool) -> None:
+        with suppress(OSError):
+            self._connection.send(may_continue)
+
+    def final_state(self) -> tuple[Any, str]:
+        """Return the trial's state and its cause, once it has exited and its scores are read."""
+        self._connection.close()
+        if self._ending:
+            return self._ending
+        time.sleep(0.5)  # whatever is killing all processes may not have reached the sweep's yet
+        status = self.process.exitcode
+        if status == -signal.SIGTERM:
+            return "stopped", ""
+        if status >= 0:
+            return "failed", f"its process ended early, with status {status}"
+        guess = ", perhaps because memory ran out" if status == -9 else ""
+        return "failed", f"its process was ended by signal {-status}{guess}"
+
+    @staticmethod
+    def wait_for_any(trials: Iterable["TrialProcess"]) -> None:
+        """Wait up to a second for one of the trials to send a message or to exit."""
+        handles = [(trial.process.sentinel, trial._connection) for trial in trials]
+        wait([s for s, _ in handles] + [pipe for _, pipe in handles if not pipe.closed], 1)
+
+
+def _multiprocessing_context() -> Any:
+    if sys.platform != "linux":  # elsewhere, forking breaks system libraries
+        return multiprocessing.get_context("spawn")
+    from multiprocessing import forkserver
+
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["runner.sweeps.preload"])
+    environment = dict(os.environ)
+    os.environ["PYTHONSAFEPATH"] = "1"  # or a runner.py in the working directory would shadow us
+    try:
+        forkserver.ensure_running()
+    finally:
+        os.environ.pop("PYTHONSAFEPATH")
+        os.environ.update(environment)
+    return context
+
+
+def _trial_main(job: Job, sweep: Connection) -> None:
+    """Run the trial and report how it ended. This is the entry point of its process."""
     reporter = _Reporter(job, sweep)
     try:
-        _settle_in(job, reporter)
-        _run(job, reporter)
+        _set_up_process(job, reporter)
+        _run_trial(job, reporter)
         ending = "done", ""
     except (Interrupted, KeyboardInterrupt) as error:
         ending = "pruned" if reporter.is_pruned else "stopped", ""
@@ -94,101 +164,10 @@ def carry_out(job: Job, sweep: Connection) -> None:
     except Exception as error:
         ending = "failed", describe_fault(error)
         traceback.print_exc()
-    reporter.has_begun = True  # from here on a signal has nothing to stop
+    reporter.has_started = True  # from here on a signal has nothing to stop
     with suppress(OSError):
         sweep.send(ending)
-    _tidy_up()
-
-
-class _Reporter(Callback):
-    def __init__(self, job: Job, sweep: Connection) -> None:
-        self._job, self._sweep = job, sweep
-        self._pid = os.getpid()
-        self.has_begun = self.is_pruned = False
-
-    def pass_on_warning(self, text: str) -> None:
-        if os.getpid() == self._pid:  # a data worker's message could get mixed up with ours
-            with suppress(OSError):
-                self._sweep.send(("warned", text))
-
-    def pass_started(self, current: Pass) -> None:
-        if not self.has_begun:  # and so the folder is this trial's
-            self.has_begun = True
-            _mark(self._job, has_finished=False)
-
-    def scored(self, result: Mapping[str, Any]) -> None:
-        score = result["metrics"].get(result["main"])
-        if score is None or not result["step"]:  # the weights that all trials start from
-            return
-        with suppress(OSError, EOFError):  # the sweep is gone, and a signal is on its way
-            self._sweep.send(("scored", result["epoch"], score))
-            if self._job.asks and not self._sweep.recv():
-                self.is_pruned = True
-                notice("The sweep has given up on this trial")
-                signal.raise_signal(signal.SIGTERM)
-
-    def on_signal(self, number: int, frame: object) -> None:
-        """While it trains the run has a handler of its own. After that it is nearly done."""
-        if not self.has_begun:
-            self.has_begun = True
-            raise Interrupted("stopped before its first step")
-
-
-def _settle_in(job: Job, reporter: _Reporter) -> None:
-    """Be as a process that a shell has started."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, reporter.on_signal)
-    console.on_warning = reporter.pass_on_warning
-    os.environ.clear()
-    os.environ.update(job.environment)
-    multiprocessing.set_start_method(None, force=True)  # for the data workers
-    if job.threads:
-        torch.set_num_threads(job.threads)
-    job.folder.mkdir(parents=True, exist_ok=True)
-    with (job.folder / OUTPUT).open("ab") as output:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(output.fileno(), stream.fileno())
-    threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
-
-
-def _stop_with_the_sweep() -> None:
-    sweep = multiprocessing.parent_process()
-    assert sweep
-    sweep.join()
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _run(job: Job, reporter: _Reporter) -> None:
-    with Lock(job.folder / ".lock"):  # the trial of a sweep that was killed may still be saving
-        mark = mark_in(job.folder)
-    is_own = mark.get("token") == job.token
-    if is_own and mark.get("has_finished"):
-        return
-    layers, options = list(job.layers), resolve_options(job.layers)
-    if job.is_repeat and options.trains and _can_go_on(job, is_own):
-        layers.append(Layer(COMMAND_LINE, {"resume": True}))
-    with local_plugins_off(options.no_local_plugins):
-        run(layers, [reporter])
-    _mark(job, has_finished=True)
-
-
-def _can_go_on(job: Job, is_own: bool) -> bool:
-    if is_own and checkpoint_in(job.folder, best=False):
-        return True
-    # Another machine's attempt may be in the upload.
-    url = upload_in(job.layers)
-    if not url or (holds_training_run(job.folder) and not is_own):
-        return False
-    return mark_at(Remote(url, "upload")).get("token") == job.token
-
-
-def _mark(job: Job, has_finished: bool) -> None:
-    mark = {"format": _FORMAT, "token": job.token, "has_finished": has_finished}
-    write_text(job.folder / TRIAL_MARK, json.dumps(mark) + "\n")
-
-
-def _tidy_up() -> None:
-    """A forked process skips what Python does at its end, which plugins may count on."""
+    # A forked process skips Python's exit handlers and flushing, which plugins may rely on.
     atexit._run_exitfuncs()
     for each in gc.get_objects():
         if issubclass(type(each), io.IOBase):
@@ -196,99 +175,91 @@ def _tidy_up() -> None:
                 each.flush()
 
 
-@dataclass(frozen=True)
-class Seat:
-    """Room for one trial at a time. What it leaves open is as in any run."""
+@dataclass(eq=False)
+class _Reporter(Callback):
+    """Sends a trial's scores and warnings to the sweep, and stops the trial if it is pruned."""
 
-    gpus: tuple[int, ...] = ()
-    threads: int | None = None
+    job: Job
+    sweep: Connection
+    pid: int = field(default_factory=os.getpid)
+    has_started: bool = False
+    is_pruned: bool = False
 
+    def forward_warning(self, text: str) -> None:
+        if os.getpid() == self.pid:  # a data worker's message could interleave with ours
+            with suppress(OSError):
+                self.sweep.send(("warned", text))
 
-def seats_for(options: Options, parallel: int | None, gpus_each: int) -> list[Seat]:
-    """One for each group of GPUs, or else one. More than that take the groups in turn."""
-    gpus = [] if options.devices == "mps" else allowed_gpus(options)
-    if gpus_each > max(len(gpus), 1):
-        raise UserError(f"--trial_gpus {gpus_each}: there are {len(gpus)} to be had")
-    starts = range(0, len(gpus) - gpus_each + 1, gpus_each)
-    groups = [tuple(gpus[start : start + gpus_each]) for start in starts] or [()]
-    count = parallel or len(groups)
-    is_shared = count > 1 and "OMP_NUM_THREADS" not in os.environ
-    threads = max(usable_cores() // count, 1) if is_shared else None
-    return [Seat(groups[index % len(groups)], threads) for index in range(count)]
+    def pass_started(self, current: Pass) -> None:
+        if not self.has_started:  # the run has now taken the folder over
+            self.has_started = True
+            _write_mark(self.job, has_finished=False)
 
+    def scored(self, result: Mapping[str, Any]) -> None:
+        score = result["metrics"].get(result["main"])
+        if score is None or not result["step"]:  # at step 0, all trials have the same weights
+            return
+        with suppress(OSError, EOFError):  # the sweep is gone, and a signal is on its way
+            self.sweep.send(("scored", result["epoch"], score))
+            if self.job.may_be_pruned and not self.sweep.recv():
+                self.is_pruned = True
+                notice("The sweep has pruned this trial")
+                signal.raise_signal(signal.SIGTERM)
 
-class TrialProcess:
-    def __init__(self, job: Job) -> None:
-        context = _context()
-        self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=carry_out, args=(job, theirs))
-        self._ending: tuple[str, str] | None = None
-        self._process.start()
-        theirs.close()
-
-    @property
-    def is_alive(self) -> bool:
-        return bool(self._process.is_alive())
-
-    def reports(self) -> Iterator[tuple[int, float]]:
-        """The epochs and scores that have come in since the last call. Shows new warnings."""
-        try:
-            while not self._connection.closed and self._connection.poll():
-                kind, *told = self._connection.recv()
-                if kind == "scored":
-                    yield told[0], told[1]
-                elif kind == "warned":
-                    warn(told[0])
-                else:
-                    self._ending = kind, told[0]
-        except (EOFError, OSError):
-            self._connection.close()
-
-    def answer(self, may_go_on: bool) -> None:
-        with suppress(OSError):
-            self._connection.send(may_go_on)
-
-    def ask_to_stop(self) -> None:
-        self._process.terminate()  # at which a run saves
-
-    def kill(self) -> None:
-        self._process.kill()
-        self._process.join()
-
-    def ending(self) -> tuple[str, str]:
-        """Its state and the cause, once it is over and its reports have been read."""
-        self._connection.close()
-        if self._ending:
-            return self._ending
-        time.sleep(0.5)  # whatever is killing all processes may not have come to this one yet
-        status = self._process.exitcode
-        if status == -signal.SIGTERM:
-            return "stopped", ""
-        if status >= 0:
-            return "failed", f"its process ended early, with status {status}"
-        guess = ", perhaps for want of memory" * (status == -9)
-        return "failed", f"its process was ended by signal {-status}{guess}"
-
-    def _handles(self) -> list[Any]:
-        return [self._process.sentinel, *[self._connection] * (not self._connection.closed)]
+    def on_signal(self, number: int, frame: object) -> None:
+        """Stop during set-up. Training has its own handler, and after it little is left to do."""
+        if not self.has_started:
+            self.has_started = True
+            raise Interrupted("stopped before its first step")
 
 
-def wait_for_any(processes: Sequence[TrialProcess], seconds: float) -> None:
-    wait([handle for process in processes for handle in process._handles()], seconds)
+def _set_up_process(job: Job, reporter: _Reporter) -> None:
+    """Make the process behave as if a shell had started it, with its output sent to a file."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, reporter.on_signal)
+    console.on_warning = reporter.forward_warning
+    os.environ.clear()
+    os.environ.update(job.environment)
+    multiprocessing.set_start_method(None, force=True)  # for the data workers
+    if job.parallel > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(usable_cores() // job.parallel, 1))
+    job.folder.mkdir(parents=True, exist_ok=True)
+    with (job.folder / OUTPUT).open("ab") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+    threading.Thread(target=_stop_when_sweep_exits, daemon=True).start()
 
 
-def _context() -> Any:
-    if sys.platform != "linux":  # where libraries do not bear being forked
-        return multiprocessing.get_context("spawn")
-    from multiprocessing import forkserver
+def _stop_when_sweep_exits() -> None:
+    sweep = multiprocessing.parent_process()
+    assert sweep
+    sweep.join()
+    os.kill(os.getpid(), signal.SIGTERM)
 
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["runner.sweeps.preload"])
-    environment = dict(os.environ)
-    os.environ["PYTHONSAFEPATH"] = "1"  # or a runner.py in the working directory would pass for us
-    try:
-        forkserver.ensure_running()
-    finally:
-        os.environ.pop("PYTHONSAFEPATH")
-        os.environ.update(environment)
-    return context
+
+def _run_trial(job: Job, reporter: _Reporter) -> None:
+    with Lock(job.folder / ".lock"):  # the trial of a killed sweep may still be saving
+        mark = read_mark(job.folder)
+    owns_folder = mark.get("token") == job.token
+    if owns_folder and mark.get("has_finished"):
+        return
+    layers, options = list(job.layers), resolve_options(job.layers)
+    if job.is_retry and options.trains and _can_resume(job, owns_folder):
+        layers.append(Layer(COMMAND_LINE, {"resume": True}))
+    with local_plugins_off(options.no_local_plugins):
+        run(layers, [reporter])
+    _write_mark(job, has_finished=True)
+
+
+def _can_resume(job: Job, owns_folder: bool) -> bool:
+    if owns_folder and checkpoint_in(job.folder, best=False):
+        return True
+    url = upload_in(job.layers)  # it may hold another machine's attempt
+    if not url or (holds_training_run(job.folder) and not owns_folder):
+        return False
+    return read_remote_token(Remote(url, "upload")) == job.token
+
+
+def _write_mark(job: Job, has_finished: bool) -> None:
+    mark = {"format": _MARK_FORMAT, "token": job.token, "has_finished": has_finished}
+    write_text(job.folder / TRIAL_MARK, json.dumps(mark) + "\n")

@@ -1,4 +1,4 @@
-"""Finding runs, and reading what their records say."""
+"""Finding run folders, and reading their settings and scores."""
 
 import json
 import math
@@ -19,97 +19,81 @@ from runner.config.resolve import STAGES
 from runner.errors import UserError
 from runner.storage.files import read_text
 
-_DEEPEST = 3
-_MOST_RUNS = 10_000
-_LARGEST_RESULT = 2**24
-_OWN_FOLDERS = re.compile(r"previous|evaluation|inference|profile|train|validation\d*(-report)?")
+_MAX_DEPTH = 3
+_MAX_RUNS = 10_000
+_MAX_RESULT_BYTES = 2**24
+_RUN_SUBFOLDERS = re.compile(r"evaluation|inference|profile|train|validation\d*(-report)?")
 
 
 @dataclass(frozen=True)
 class Run:
-    """Plain values only, since a sweep keeps them in its storage.
-
-    Args:
-        settings: As text. Those of a stage are named like "stage2.batch_size".
-        scores: Of the validation that counts, as far as they are finite.
-        main: The one that chose it.
-        metrics: The names of those that the run asked for.
-        steps: How many it has trained for, up to its last validation.
-        data: For each set that was scored: its `settings`, and if known `samples` and `checksum`.
-        higher_is_better: For the main score, if the run has recorded that.
-    """
+    """The settings and scores of a run. A sweep stores these fields, so they are plain values."""
 
     name: str
     folder: str = ""
+    #: The flags' values as text. Those of a stage are named like "stage2.batch_size".
     settings: Mapping[str, str] = field(default_factory=dict)
-    scores: Mapping[str, float] = field(default_factory=dict)
-    main: str | None = None
-    metrics: Sequence[str] = ()
-    steps: int = 0
+    scores: Mapping[str, float] = field(default_factory=dict)  # the finite ones
+    main: str | None = None  # the score that chose the best validation
+    metrics: Sequence[str] = ()  # the names in --metrics
+    steps: int = 0  # training steps up to the last validation
+    #: For each scored dataset: its `settings` and, if they are known, `samples` and `checksum`.
     data: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    higher_is_better: bool | None = None
+    higher_is_better: bool | None = None  # for the main score, if the run has recorded it
 
 
 def find_runs(folders: Sequence[Path]) -> list[Path]:
-    """Each folder that is a run, and the runs below it."""
+    """Return each of the folders that is a run, and the runs below them."""
     found: dict[Path, Path] = {}
     for folder in folders:
         if re.match(r"[\w+.-]{2,}:/", str(folder)) and not folder.exists():
-            raise UserError(
-                f"{str(folder).replace(':/', '://', 1)}: copy the runs to a folder first"
-            )
+            url = str(folder).replace(":/", "://", 1)
+            raise UserError(f"{url}: copy the runs to a folder first")
         if not folder.is_dir():
             raise UserError(f"{folder}: {'name a folder' if folder.exists() else 'no such folder'}")
-        is_empty = True
-        for run in _runs_in(folder, _DEEPEST):
-            is_empty = False
+        run = None
+        for run in _walk_runs(folder, _MAX_DEPTH):
             found.setdefault(run.resolve(), run)
-            if len(found) > _MOST_RUNS:
-                raise UserError(f"{folder}: over the limit of {_MOST_RUNS:,} runs")
-        if is_empty:
+            if len(found) > _MAX_RUNS:
+                raise UserError(f"{folder}: over the limit of {_MAX_RUNS:,} runs")
+        if run is None:
             raise UserError(f"{folder} holds no run, which has a config.yaml and an args.txt")
     return list(found.values())
 
 
-def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
-    is_run = (folder / "config.yaml").is_file() and any(
-        (folder / name).exists() for name in ("args.txt", "result.json")
-    )
-    if is_run:
+def _walk_runs(folder: Path, depth: int) -> Iterator[Path]:
+    has_records = any((folder / name).exists() for name in ("args.txt", "result.json"))
+    if is_run := has_records and (folder / "config.yaml").is_file():
         yield folder
     if depth and os.access(folder, os.R_OK | os.X_OK):
-        names = [entry.name for entry in os.scandir(folder) if entry.is_dir()]
-        for name in natsorted(names):
-            is_own = _OWN_FOLDERS.fullmatch(name) and (is_run or name == "previous")
-            if not (is_own or name.startswith(".")) and os.access(folder / name, os.X_OK):
-                yield from _runs_in(folder / name, depth - 1)
+        for name in natsorted(entry.name for entry in os.scandir(folder) if entry.is_dir()):
+            is_part_of_run = name == "previous" or (is_run and _RUN_SUBFOLDERS.fullmatch(name))
+            if not (is_part_of_run or name.startswith(".")) and os.access(folder / name, os.X_OK):
+                yield from _walk_runs(folder / name, depth - 1)
 
 
 def read_run(folder: Path, name: str, last: bool = False) -> Run:
-    """Its best validation counts, unless that is of the weights that it started from."""
+    """Read a run with its best scores, or with its last if the best are from before training."""
     config = read_config(folder / "config.yaml", str(folder / "config.yaml"))
-    settings, path = _settings(config), folder / "result.json"
+    settings, path = _settings_as_text(config), folder / "result.json"
     if not path.exists():
         return Run(name, str(folder), settings)
     try:
-        result = json.loads(read_text(path, _LARGEST_RESULT))
-        if result.get("format", FORMAT) > FORMAT:
-            raise UserError(
-                f"its format ({result['format']}) is newer than this runner's ({FORMAT})"
-            )
+        result = json.loads(read_text(path, _MAX_RESULT_BYTES))
+        if (version := result.get("format", FORMAT)) > FORMAT:
+            raise UserError(f"its format ({version}) is newer than this runner's ({FORMAT})")
         best = result.get("best")
-        counted = best if best and best["step"] and not last else result
-        scores = {str(k): float(v) for k, v in counted["metrics"].items() if v is not None}
-        metrics = [each.rpartition(".")[2] for each in to_words(config.get("metrics") or [])]
+        metrics = (best if best and best["step"] and not last else result)["metrics"]
+        scores = {str(label): float(v) for label, v in metrics.items() if v is not None}
         return Run(
             name,
             str(folder),
             settings,
             {label: score for label, score in scores.items() if math.isfinite(score)},
-            str(result.get("main") or next(iter(counted["metrics"]), "")) or None,
-            metrics,
+            str(result.get("main") or next(iter(metrics), "")) or None,
+            [each.rpartition(".")[2] for each in to_words(config.get("metrics") or [])],
             int(result.get("step", 0)),
-            _data(config, result) if counted["metrics"] else {},
+            _scored_datasets(config, result) if metrics else {},
             bool(result["higher_is_better"]) if "higher_is_better" in result else None,
         )
     except UserError as error:
@@ -118,38 +102,39 @@ def read_run(folder: Path, name: str, last: bool = False) -> Run:
         raise UserError(f"{path}: it is damaged") from None
 
 
-def _settings(config: Mapping[str, Any]) -> dict[str, str]:
-    hidden = (*BOOKKEEPING, STAGES, "devices")
-    settings = {flag: as_text(value) for flag, value in config.items() if flag not in hidden}
-    # Which GPUs it had makes no difference, but how many does.
-    devices = config.get("devices")
-    settings["devices"] = (
-        f"{len(devices)} of the GPUs" if isinstance(devices, list) else as_text(devices)
-    )
-    stages = config.get(STAGES)
-    for number, stage in enumerate(stages if isinstance(stages, list) else (), start=1):
-        settings |= {f"stage{number}.{flag}": as_text(value) for flag, value in stage.items()}
-    return settings
-
-
 def as_text(value: Any) -> str:
-    """Alike for a value and for what config.yaml says of it."""
+    """Format a flag's value, in the same way whether it is typed or read from config.yaml."""
     words = [w.lower() if w.lower() in ("true", "false", "none") else w for w in to_words(value)]
     return " ".join(re.sub(r"^(-?\d)\.0(?=e[-+]\d+$)", r"\1", word) for word in words) or "[]"
 
 
-def _data(config: Mapping[str, Any], result: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """A run from before result.json had `data` tells only the size of its first set."""
+def format_values(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{flag} {as_text(value)}" for flag, value in values.items())
+
+
+def _settings_as_text(config: Mapping[str, Any]) -> dict[str, str]:
+    hidden = (*BOOKKEEPING, STAGES, "devices")
+    settings = {flag: as_text(value) for flag, value in config.items() if flag not in hidden}
+    gpus = config.get("devices")  # it matters how many GPUs a run had, but not which
+    settings["devices"] = f"{len(gpus)} of the GPUs" if isinstance(gpus, list) else as_text(gpus)
+    if isinstance(config.get(STAGES), list):
+        for number, stage in enumerate(config[STAGES], start=1):
+            settings |= {f"stage{number}.{flag}": as_text(value) for flag, value in stage.items()}
+    return settings
+
+
+def _scored_datasets(config: Mapping[str, Any], result: Mapping[str, Any]) -> dict[str, Any]:
+    """Build `Run.data`. An older result.json has no `data`, but only its first dataset's size."""
     flags = dict(config)
     for stage in config.get(STAGES) or ():
         flags |= stage
-    phase = "inference" if as_text(config.get("inference")).lower() == "true" else "validation"
-    found: dict[str, dict[str, Any]] = {}
+    phase = "inference" if as_text(config.get("inference")) == "true" else "validation"
+    found = {}
     for slot in flags:
         if (match := re.fullmatch(rf"{phase}_dataset(\d*)", slot)) and flags[slot]:
             own = {f: v for f, v in flags.items() if f == slot or f.startswith(f"{slot}_")}
             settings = {f.removeprefix(slot).lstrip("_"): as_text(v) for f, v in own.items()}
-            known = {"samples": result.get("samples")} if not match[1] else {}
+            known = {} if match[1] else {"samples": result.get("samples")}
             known |= result.get("data", {}).get(phase + match[1], {})
             found[f"validation{match[1]}"] = {"settings": settings, **known}
     return found

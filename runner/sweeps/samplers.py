@@ -1,4 +1,4 @@
-"""Evolution: each trial is a mutation of one of the best so far."""
+"""Choosing the next trial's values (grid, random, TPE or evolution), and median pruning."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -7,220 +7,183 @@ from typing import Any, Literal
 
 import numpy as np
 import optuna
-from optuna.distributions import (
-    BaseDistribution,
-    CategoricalDistribution,
-    FloatDistribution,
-    IntDistribution,
-)
-from optuna.trial import FrozenTrial, TrialState, create_trial
+from optuna import distributions
+from optuna.samplers import RandomSampler, TPESampler
+from optuna.trial import FrozenTrial, create_trial
 
 from runner.errors import UserError
-from runner.sweeps.axes import Axis, Choices, Range, key_of
+from runner.sweeps.axes import Axis, Choices, Range, is_number, json_key
 from runner.sweeps.options import Method
 from runner.sweeps.preflight import Objective
 from runner.sweeps.space import Space, Values
-from runner.sweeps.store import Trial, direction_of
+from runner.sweeps.store import OPTUNA_STATES, Trial
 
-_FACTORS = (0.3, 3.0)
+_MAX_DRAWS = 100
+_MAX_GRID_INTEGERS = 10
+_MIN_TRIALS_TO_PRUNE = 3
+_MUTATION_FACTOR_LIMITS = (0.3, 3.0)
+
+
+def default_method(axes: Sequence[Axis]) -> Method:
+    """Choose a grid if all values can be listed, and otherwise TPE. No seed is worth seeking."""
+    ranges = [a for a in axes if isinstance(a, Range) and not a.points and a.flag != "seed"]
+    is_small = all(a.is_int and a.high - a.low < _MAX_GRID_INTEGERS for a in ranges)
+    return "grid" if is_small else "tpe"
 
 
 @dataclass(frozen=True)
 class Evolution:
-    """How values are bred.
-
-    Args:
-        parent: Whether one of the best is drawn, or their mean is taken.
-        parents: How many count as the best.
-        probability: That a value is changed.
-        sigma: The spread of the factor that it is scaled by.
-    """
+    """Evolutionary search: mutate one of the best trials. The fields are the --evolve_* flags."""
 
     parent: Literal["one", "mean"] = "one"
     parents: int = 5
     probability: float = 0.9
     sigma: float = 0.2
 
-    def child(
-        self,
-        axes: Sequence[Axis],
-        first: Values,
-        scored: Sequence[tuple[float, Values]],
-        random: np.random.Generator,
-    ) -> dict[str, Any]:
-        """`scored` are costs with their values. `first` stands in for what those lack."""
-        parent = self.select(axes, [(cost, {**first, **v}) for cost, v in scored], random)
-        return {a.flag: self.mutated(a, (parent or first)[a.flag], random) for a in axes}
-
     def select(
-        self,
-        axes: Sequence[Axis],
-        scored: Sequence[tuple[float, Values]],
-        random: np.random.Generator,
-    ) -> Values | None:
+        self, axes: Sequence[Axis], scored: Sequence[tuple[float, Values]], rng: np.random.Generator
+    ) -> Values:
+        """Draw a parent from (cost, values) pairs, or average the best of them."""
         best = sorted(scored, key=lambda each: each[0])[: self.parents]
-        if not best:
-            return None
-        # Fitness is the lead over the last of them, so that any scale and sign of score will do.
+        # Fitness is the lead over the last of them, so that any scale and sign of score works.
         lead = best[-1][0] - np.array([cost for cost, _ in best])
         weights = lead / lead.sum() if lead.any() else np.full(len(best), 1 / len(best))
-        drawn = best[random.choice(len(best), p=weights)][1]
+        drawn = best[rng.choice(len(best), p=weights)][1]
         if self.parent == "one":
             return drawn
         ranges = [axis for axis in axes if isinstance(axis, Range)]
         return {**drawn, **{a.flag: weights @ [v[a.flag] for _, v in best] for a in ranges}}
 
-    def mutated(self, axis: Axis, value: Any, random: np.random.Generator) -> Any:
-        changes = random.random() < self.probability
-        if isinstance(axis, Choices):  # which have no scale
-            is_drawn = changes and random.random() < self.sigma
-            return axis.values[random.integers(len(axis.values))] if is_drawn else value
-        step = changes * axis.gain * self.sigma * random.standard_normal()
-        if value == 0:  # which no factor would ever move
+    def mutate(self, axis: Axis, value: Any, rng: np.random.Generator) -> Any:
+        """Multiply a number by a random factor, or now and then draw a listed value again."""
+        mutates = rng.random() < self.probability
+        if isinstance(axis, Choices):
+            is_redrawn = mutates and rng.random() < self.sigma
+            return axis.values[rng.integers(len(axis.values))] if is_redrawn else value
+        step = axis.gain * self.sigma * rng.standard_normal()
+        if mutates and value == 0:  # no factor would ever move it
             value = step * (axis.high - axis.low)
-        else:
-            value = value * np.clip(1 + step, *_FACTORS)
-        if axis.is_whole:  # up or down by chance, or a small number would seldom move
-            value = np.floor(value + random.random())
+        elif mutates:
+            value = value * np.clip(1 + step, *_MUTATION_FACTOR_LIMITS)
+        if axis.is_int:  # round up or down at random, or a small number would seldom move
+            value = np.floor(value + rng.random())
         return axis.nearest(float(value))
 
 
-def first_values(axes: Sequence[Axis], own: Values) -> dict[str, Any]:
-    """The run's own, within the limits. Where there is none, the middle or the first choice."""
-    first = {}
-    for axis in axes:
-        value: Any = own.get(axis.flag)
-        if isinstance(axis, Choices):
-            first[axis.flag] = value if axis.holds(value) else axis.values[0]
-        else:
-            first[axis.flag] = axis.nearest(value) if type(value) in (int, float) else axis.at(0.5)
-    return first
-
-
-_TRIES = 100
-_MOST_LISTED = 10
-_FINISHED_BEFORE_PRUNING = 3
-_STATES = {"done": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "running": TrialState.RUNNING}
-
-
-def usual_method(axes: Sequence[Axis]) -> Method:
-    ranges = [axis for axis in axes if isinstance(axis, Range) and not axis.points]
-    wide = [axis for axis in ranges if not axis.is_whole or axis.high - axis.low >= _MOST_LISTED]
-    return "tpe" if any(axis.flag != "seed" for axis in wide) else "grid"  # no seed is better
-
-
 class Sampler:
-    """It keeps nothing between calls, so any process proposes the same after the same trials."""
+    """Proposes values. It is stateless: after the same trials, all processes propose the same."""
 
     def __init__(
         self, space: Space, objective: Objective, method: Method, seed: int, evolution: Evolution
     ) -> None:
-        self.method = method
-        self._space, self._goal, self._seed, self._evolution = space, objective, seed, evolution
-        self.grid = space.grid() if method == "grid" else None
-        # Outside a grid, a range with points is a list like any other.
+        self._space, self._objective, self._method = space, objective, method
+        self._seed, self._evolution = seed, evolution
+        self.grid = space.grid() if method == "grid" else []
+        # For the other methods, a range with points is a list like any other.
         self._axes = [
             Choices(axis.flag, axis.values) if isinstance(axis, Range) and axis.points else axis
             for axis in space.axes
         ]
 
     def propose(self, trials: Sequence[Trial]) -> Values | None:
-        """Values that no trial has had. None if there are no more."""
-        tried = {key_of(trial.values) for trial in trials}
-        return next((v for v in self._candidates(trials) if key_of(v) not in tried), None)
+        """Return values that no trial has had, or None if the space is exhausted."""
+        tried = {json_key(trial.values) for trial in trials}
+        candidates = self.grid or self._draw(trials)
+        return next((values for values in candidates if json_key(values) not in tried), None)
 
-    def _candidates(self, trials: Sequence[Trial]) -> Iterator[Values]:
-        if self.grid is not None:
-            yield from self.grid
-            return
-        random = np.random.default_rng([self._seed, len(trials)])
-        seed = int(random.integers(2**31))
-        known = [trial for trial in trials if self._space.holds(trial.values)]
-        if self.method == "evolve":
-            yield from map(self._space.applied, self._children(known, random))
-        elif self.method == "tpe":
-            yield from self._asked(optuna.samplers.TPESampler(seed=seed), known, tries=5)
-        # Also for when the others come up with nothing new.
-        yield from self._asked(optuna.samplers.RandomSampler(seed), [], _TRIES)
-        with suppress(UserError):  # only a space with an end can be used up
+    def _draw(self, trials: Sequence[Trial]) -> Iterator[Values]:
+        rng = np.random.default_rng([self._seed, len(trials)])
+        seed = int(rng.integers(2**31))
+        history = [trial for trial in trials if trial.values in self._space]
+        if self._method == "evolve":
+            yield from map(self._space.active_values, self._evolve(history, rng))
+        elif self._method == "tpe":
+            yield from self._ask_optuna(TPESampler(seed=seed), history, draws=5)
+        # Random draws are also the fallback when the other methods find nothing new.
+        yield from self._ask_optuna(RandomSampler(seed), [], _MAX_DRAWS)
+        with suppress(UserError):  # only a finite space has a grid
             yield from self._space.grid()
 
-    def _children(self, known: Sequence[Trial], random: np.random.Generator) -> Iterator[Values]:
-        first = first_values(self._axes, self._space.own_values())
-        yield first
+    def _evolve(self, history: Sequence[Trial], rng: np.random.Generator) -> Iterator[Values]:
+        base = self._space.base_values()
+        start = {axis.flag: _start_value(axis, base.get(axis.flag)) for axis in self._axes}
+        yield start
         scored = [
-            (self._goal.cost(trial.score), trial.values)
-            for trial in known
+            (self._objective.cost(trial.score), {**start, **trial.values})
+            for trial in history
             if trial.state == "done" and trial.score is not None
         ]
-        if not scored and any(trial.state == "failed" for trial in known):
-            return  # its near relatives would most likely fail too
-        for _ in range(_TRIES):
-            yield self._evolution.child(self._axes, first, scored, random)
+        if not scored and any(trial.state == "failed" for trial in history):
+            return  # small mutations of the start would most likely fail too
+        for _ in range(_MAX_DRAWS):
+            parent = self._evolution.select(self._axes, scored, rng) if scored else start
+            yield {a.flag: self._evolution.mutate(a, parent[a.flag], rng) for a in self._axes}
 
-    def _asked(self, sampler: Any, known: Sequence[Trial], tries: int) -> Iterator[Values]:
-        study = _new_study(self._goal, sampler)
-        scores = [trial.score for trial in known if trial.score is not None]
-        worst = max(scores, key=self._goal.cost, default=None)
-        for trial in known:
-            if trial.state == "failed" and worst is not None:  # or it would be drawn to the gap
+    def _ask_optuna(self, sampler: Any, history: Sequence[Trial], draws: int) -> Iterator[Values]:
+        study = _scratch_study(self._objective, sampler)
+        scores = [trial.score for trial in history if trial.score is not None]
+        worst = max(scores, key=self._objective.cost, default=None)
+        for trial in history:
+            if trial.state == "failed" and worst is not None:  # or TPE would keep exploring there
                 trial = replace(trial, state="done", score=worst, reports={})
-            if trial.state in _STATES:
-                with suppress(ValueError):  # a value between the points that there are now
-                    study.add_trial(
-                        _frozen(trial, [a for a in self._axes if a.flag in trial.values])
-                    )
-        for _ in range(tries):
-            asked, point = study.ask(), {}
-            for shaping in self._space.shaping:
-                point[shaping.flag] = _suggested(asked, shaping)
+            if trial.state not in ("failed", "stopped"):
+                with suppress(ValueError):  # its value lies between the current points
+                    study.add_trial(_to_optuna(trial, self._axes))
+        for _ in range(draws):
+            asked = study.ask()
+            point = {axis.flag: _suggest(asked, axis) for axis in self._space.branch_axes}
             for axis in self._axes:
-                if axis.flag not in point and self._space.has(axis.flag, point):
-                    point[axis.flag] = _suggested(asked, axis)
-            yield self._space.applied(point)
+                if axis.flag not in point and self._space.has_flag(axis.flag, point):
+                    point[axis.flag] = _suggest(asked, axis)
+            yield self._space.active_values(point)
 
 
 def should_prune(
     reports: Mapping[int, float], trials: Sequence[Trial], objective: Objective, first_epoch: int
 ) -> bool:
-    """Whether its best so far is worse than the finished trials' median at its epoch."""
-    study = _new_study(objective, optuna.samplers.RandomSampler())
-    study.add_trials(_frozen(trial, ()) for trial in trials if trial.state == "done")
-    pruner = optuna.pruners.MedianPruner(_FINISHED_BEFORE_PRUNING, first_epoch)
-    return pruner.prune(study, _frozen(Trial(0, {}, "running", reports=reports), ()))
+    """Return whether a trial's best score is worse than the finished ones' median at its epoch."""
+    study = _scratch_study(objective, RandomSampler())
+    study.add_trials(_to_optuna(trial) for trial in trials if trial.state == "done")
+    pruner = optuna.pruners.MedianPruner(_MIN_TRIALS_TO_PRUNE, first_epoch)
+    return pruner.prune(study, _to_optuna(Trial(0, {}, "running", reports=reports)))
 
 
-def _new_study(objective: Objective, sampler: Any) -> optuna.Study:
-    """In memory: the shared one also has interrupted attempts, and values from other ranges."""
-    return optuna.create_study(direction=direction_of(objective), sampler=sampler)
+def _start_value(axis: Axis, base: Any) -> Any:
+    """Return the run's own value, clipped to the axis; or else the first choice or the middle."""
+    if isinstance(axis, Choices):
+        return base if base in axis else axis.values[0]
+    return axis.nearest(base) if is_number(base) else axis.interpolate(0.5)
 
 
-def _frozen(trial: Trial, axes: Sequence[Axis]) -> FrozenTrial:
-    values = trial.values
+def _scratch_study(objective: Objective, sampler: Any) -> optuna.Study:
+    """Create an in-memory study. The shared one also has interrupted attempts and old ranges."""
+    direction: Any = "maximize" if objective.higher_is_better else "minimize"
+    return optuna.create_study(direction=direction, sampler=sampler)
+
+
+def _to_optuna(trial: Trial, axes: Sequence[Axis] = ()) -> FrozenTrial:
+    known = [(axis, trial.values[axis.flag]) for axis in axes if axis.flag in trial.values]
     return create_trial(
-        state=_STATES[trial.state],
+        state=OPTUNA_STATES[trial.state],
         value=trial.score,
-        params={
-            a.flag: key_of(values[a.flag]) if isinstance(a, Choices) else values[a.flag]
-            for a in axes
-        },
-        distributions={axis.flag: _distribution(axis) for axis in axes},
+        params={a.flag: json_key(value) if isinstance(a, Choices) else value for a, value in known},
+        distributions={axis.flag: _distribution(axis) for axis, _ in known},
         intermediate_values=dict(trial.reports),
     )
 
 
-def _distribution(axis: Axis) -> BaseDistribution:
+def _distribution(axis: Axis) -> distributions.BaseDistribution:
     if isinstance(axis, Choices):
-        return CategoricalDistribution([*map(key_of, axis.values)])
-    if axis.is_whole:
-        return IntDistribution(int(axis.low), int(axis.high), log=axis.is_log)
-    return FloatDistribution(axis.low, axis.high, log=axis.is_log)
+        return distributions.CategoricalDistribution([json_key(value) for value in axis.values])
+    if axis.is_int:
+        return distributions.IntDistribution(int(axis.low), int(axis.high), log=axis.is_log)
+    return distributions.FloatDistribution(axis.low, axis.high, log=axis.is_log)
 
 
-def _suggested(trial: optuna.Trial, axis: Axis) -> Any:
+def _suggest(trial: optuna.Trial, axis: Axis) -> Any:
     if isinstance(axis, Choices):
-        by_key = {key_of(value): value for value in axis.values}
+        by_key = {json_key(value): value for value in axis.values}
         return by_key[trial.suggest_categorical(axis.flag, list(by_key))]
-    if axis.is_whole:
+    if axis.is_int:
         return trial.suggest_int(axis.flag, int(axis.low), int(axis.high), log=axis.is_log)
     return axis.nearest(trial.suggest_float(axis.flag, axis.low, axis.high, log=axis.is_log))

@@ -1,4 +1,9 @@
-"""The Optuna study that holds a sweep, in a journal file or in a database."""
+"""The trial store: an Optuna study, in a journal file or a database, that processes share.
+
+Processes claim trials without a lock. Each attempt at a trial is one entry of the study, written in
+one call, and entries are numbered in the order of writing. So when two processes claim the same
+attempt, the lower number wins, and both can see that.
+"""
 
 import json
 import os
@@ -13,88 +18,200 @@ from typing import Any, Literal
 
 import optuna
 from optuna.distributions import FloatDistribution
-from optuna.exceptions import UpdateFinishedTrialError
+from optuna.exceptions import DuplicatedStudyError, UpdateFinishedTrialError
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.study import StudyDirection
-from optuna.trial import FrozenTrial, TrialState, create_trial
+from optuna.trial import TrialState, create_trial
 
 from runner.errors import FolderLost, UserError
 from runner.storage.files import check_may_write
-from runner.sweeps.axes import key_of
+from runner.sweeps.axes import is_number, json_key
 from runner.sweeps.heartbeat import Heartbeat
-from runner.sweeps.preflight import Objective
-from runner.sweeps.space import Values
+
+#: A "stopped" trial was left unfinished, and any process may resume it.
+State = Literal["running", "stopped", "done", "pruned", "failed"]
+
+OPTUNA_STATES: dict[State, TrialState] = {
+    "running": TrialState.RUNNING,
+    "done": TrialState.COMPLETE,
+    "pruned": TrialState.PRUNED,
+    "failed": TrialState.FAIL,
+    "stopped": TrialState.FAIL,
+}
+_RECORD_START = b'{"op_code"'
 
 
 class StorageError(UserError):
-    """The storage cannot be read or written, for now or for good."""
+    """The sweep's storage cannot be read or written. The failure may be temporary."""
 
 
-class Study:
-    """`with study.opened() as (storage, number)` turns any failure into one line.
+@dataclass(frozen=True)
+class Trial:
+    """One set of values of the varied flags, in the state of its latest attempt."""
+
+    number: int  # from 1, in the order of first claims
+    values: Mapping[str, Any]
+    state: State
+    score: float | None = None
+    token: str = ""  # tells it from the trials of any other sweep
+    attempt: int = 0
+    entry: int = 0  # the attempt's number in the Optuna study
+    reports: Mapping[int, float] = field(default_factory=dict)  # validation scores, by epoch
+    attrs: Mapping[str, Any] = field(default_factory=dict)  # owner, heartbeat, outcome, cause
+
+    @property
+    def name(self) -> str:
+        return f"trial-{self.number:03d}"
+
+
+class TrialStore:
+    """Reads, claims and finishes the trials of a sweep. Any failure is a one-line `StorageError`.
 
     Args:
-        place: A database's URL, or the path of a journal.
-        name: The study's, among those in the storage.
+        location: A database URL, or the path of a journal file.
+        name: The name of the study in that storage. It is created if it does not exist.
     """
 
-    def __init__(self, place: str, name: str, objective: Objective) -> None:
+    def __init__(self, location: str, name: str, maximize: bool, heartbeat: Heartbeat) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self.name = name
-        self._shown = re.sub(r"(?<=://)([^/:@]*):.*@|(?<=password=)[^&]*", r"\1***@", place)
-        self._direction = direction_of(objective)
-        with self._reporting():
-            self._storage = _database(place) if "://" in place else open_journal(place)
-            self._join()
+        self.name, self._heartbeat = name, heartbeat
+        #: The location for messages, without any password.
+        self.location = re.sub(r"(?<=://)([^/:@]*):.*@|(?<=password=)[^&]*", r"\1***@", location)
+        self._direction = StudyDirection.MAXIMIZE if maximize else StudyDirection.MINIMIZE
+        with self._reporting_errors():
+            self._storage = (_open_database if "://" in location else _open_journal)(location)
+            self._open_study()
 
-    def __str__(self) -> str:
-        return self._shown
+    def study_attr(self, name: str, default: Any = None) -> Any:
+        with self._reporting_errors():
+            return self._storage.get_study_user_attrs(self._study).get(name, default)
 
-    @contextmanager
-    def opened(self) -> Iterator[tuple[BaseStorage, int]]:
-        with self._reporting():
-            yield self._storage, self._id
+    def set_study_attr(self, name: str, value: Any) -> None:
+        with self._reporting_errors():
+            self._storage.set_study_user_attr(self._study, name, value)
 
-    def start_anew(self) -> None:
-        with self._reporting():
-            self._storage.delete_study(self._id)
-            self._join()
+    def is_empty(self) -> bool:
+        with self._reporting_errors():
+            return not self._storage.get_n_trials(self._study)
 
-    def _join(self) -> None:
+    def clear(self) -> None:
+        """Replace the study with an empty one."""
+        with self._reporting_errors():
+            self._storage.delete_study(self._study)
+            self._open_study()
+
+    def trials(self) -> list[Trial]:
+        """Return all trials, in the order of their numbers."""
+        with self._reporting_errors():
+            entries = self._storage.get_all_trials(self._study, deepcopy=False)
+        found: dict[str, Trial] = {}
+        for entry in entries:
+            attrs = entry.user_attrs
+            if "token" not in attrs:  # another tool wrote it
+                continue
+            values = attrs["values"]
+            earlier = found.get(json_key(values))
+            if earlier is None or attrs["attempt"] > earlier.attempt:
+                found[json_key(values)] = Trial(
+                    number=earlier.number if earlier else len(found) + 1,
+                    values=values,
+                    state=attrs.get("state", "failed") if entry.state.is_finished() else "running",
+                    score=entry.value,
+                    token=earlier.token if earlier else attrs["token"],
+                    attempt=attrs["attempt"],
+                    entry=entry.number,
+                    reports=entry.intermediate_values,
+                    attrs=attrs,
+                )
+        return list(found.values())
+
+    def is_abandoned(self, trial: Trial) -> bool:
+        """Return whether a trial is recorded as running although its process is gone."""
+        if trial.state != "running" or self._heartbeat.is_owner_alive(trial.attrs):
+            return False
+        # Read it again, since its process may have finished it and exited in the meantime.
+        now = self.trials()[trial.number - 1]
+        return (now.entry, now.state) == (trial.entry, "running")
+
+    def claim(self, values: Mapping[str, Any], earlier: Trial | None = None) -> Trial | None:
+        """Claim a new trial, or an `earlier` one again. Return None if another process wins."""
+        attrs = {"values": dict(values), "attempt": earlier.attempt + 1 if earlier else 0}
+        attrs |= {"token": uuid.uuid4().hex, "owner": self._heartbeat.owner}
+        # For Optuna's own tools. It refuses a list of choices that changes, so only numbers go in.
+        numbers = {flag: float(v) for flag, v in values.items() if is_number(v) and abs(v) < 1e300}
+        template = create_trial(
+            state=TrialState.RUNNING,
+            params=numbers,
+            distributions={flag: FloatDistribution(v, v) for flag, v in numbers.items()},
+            user_attrs=attrs | {"heartbeat": time.time()},
+            intermediate_values=dict(earlier.reports) if earlier else {},
+        )
+        with self._reporting_errors():
+            trial_id = self._storage.create_new_trial(self._study, template)
+            entry = self._storage.get_trial_number_from_id(trial_id)
+        won = next((trial for trial in self.trials() if trial.entry == entry), None)
+        if not won:
+            self.finish(entry, "stopped", cause="another process was quicker")
+        elif earlier and earlier.state == "running":
+            self.finish(earlier.entry, "stopped", cause="its process was gone")
+        return won
+
+    def report(self, entry: int, epoch: int, score: float) -> None:
+        """Record a validation score of a running attempt."""
+        with self._updating(entry) as trial_id:
+            self._storage.set_trial_intermediate_value(trial_id, epoch, score)
+
+    def send_heartbeat(self, entry: int) -> bool:
+        """Mark an attempt as alive. Return False if another process has taken its trial over."""
+        with self._updating(entry) as trial_id:
+            self._storage.set_trial_user_attr(trial_id, "heartbeat", time.time())
+            return True
+        return False
+
+    def finish(self, entry: int, state: State, score: float | None = None, **attrs: Any) -> None:
+        """Record how an attempt ended."""
+        with self._updating(entry) as trial_id:
+            for name, value in {**attrs, "state": state}.items():
+                self._storage.set_trial_user_attr(trial_id, name, value)
+            scores = None if score is None else [score]
+            self._storage.set_trial_state_values(trial_id, OPTUNA_STATES[state], scores)
+
+    def _open_study(self) -> None:
         try:
-            self._id = self._storage.get_study_id_from_name(self.name)
+            self._study = self._storage.get_study_id_from_name(self.name)
         except KeyError:
-            try:
-                self._id = self._storage.create_new_study([self._direction], self.name)
-            except optuna.exceptions.DuplicatedStudyError:  # another process was quicker
-                self._id = self._storage.get_study_id_from_name(self.name)
+            with suppress(DuplicatedStudyError):  # another process was quicker
+                self._storage.create_new_study([self._direction], self.name)
+            self._study = self._storage.get_study_id_from_name(self.name)
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _updating(self, entry: int) -> Iterator[int]:
+        """Yield an entry's Optuna id. An update ends silently if the entry is finished already."""
+        with self._reporting_errors(), suppress(UpdateFinishedTrialError):
+            yield self._storage.get_trial_id_from_study_id_trial_number(self._study, entry)
+
+    @contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
-        except (StorageError, FolderLost):
+        except FolderLost:
             raise
-        except Exception as error:  # each database has its own
-            raise StorageError(f"the sweep's storage {self}: {_cause(error)}") from error
-
-
-def direction_of(objective: Objective) -> StudyDirection:
-    return StudyDirection.MAXIMIZE if objective.higher_is_better else StudyDirection.MINIMIZE
+        except Exception as error:  # each database has its own exception types
+            raise StorageError(f"the sweep's storage {self.location}: {_cause(error)}") from error
 
 
 def _cause(error: BaseException) -> str:
-    while error.__cause__:  # Optuna and SQLAlchemy each wrap the driver's
+    while error.__cause__:  # Optuna and SQLAlchemy each wrap the driver's error
         error = error.__cause__
     if isinstance(error, ImportError):
         return f"{error}; install the database's driver"
-    text: Any = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return str(text).partition("\n")[0][:300]
 
 
-def _database(url: str) -> BaseStorage:
-    for pause in (0.3, 1.0):  # two processes may both be making its tables
+def _open_database(url: str) -> BaseStorage:
+    for pause in (0.3, 1.0):  # retry, since two processes may be creating the tables at once
         try:
             return RDBStorage(url)
         except ImportError:
@@ -104,26 +221,23 @@ def _database(url: str) -> BaseStorage:
     return RDBStorage(url)
 
 
-_RECORD_START = b'{"op_code"'
-
-
-def open_journal(place: str) -> JournalStorage:
-    path = Path(place).expanduser().absolute()
+def _open_journal(location: str) -> BaseStorage:
+    """Open a journal file, and repair any write that a full disk or a kill has cut short."""
+    path = Path(location).expanduser().absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
         file.seek(0)
         start = file.read(len(_RECORD_START))
     if start.startswith(b"SQLite"):
-        raise UserError(f"a database is named by a URL: sqlite:///{place}")
+        raise UserError(f"a database is named by a URL: sqlite:///{location}")
     if not _RECORD_START.startswith(start):
-        raise UserError("this file is no journal of Optuna's")
-    lock = _RepairingLock(path)
-    contents = path.read_bytes()
-    if whole_records(contents) != contents:
+        raise UserError("this file is not an Optuna journal")
+    lock, contents = _RepairingLock(path), path.read_bytes()
+    if complete_records(contents) != contents:
         lock.acquire()
         try:
             with path.open("r+b") as file:
-                repaired = whole_records(file.read())
+                repaired = complete_records(file.read())
                 file.seek(0)
                 file.write(repaired)
         finally:
@@ -131,24 +245,21 @@ def open_journal(place: str) -> JournalStorage:
     return JournalStorage(JournalFileBackend(str(path), lock))
 
 
-def whole_records(contents: bytes) -> bytes:
-    """A journal without half-written records. Each whole one stays at its offset."""
-    return b"".join(_last_record(line) + b"\n" for line in contents.split(b"\n")[:-1])
-
-
-def _last_record(line: bytes) -> bytes:
-    """A record that was appended to half of another gets spaces in place of that half."""
-    start = line.rfind(_RECORD_START)
-    if start > 0:
-        try:
-            json.loads(line)
-        except ValueError:
-            return b" " * start + line[start:]
-    return line
+def complete_records(journal: bytes) -> bytes:
+    """Remove half-written records from a journal. Each complete record keeps its offset."""
+    lines = []
+    for line in journal.split(b"\n")[:-1]:
+        if (start := line.rfind(_RECORD_START)) > 0:
+            try:
+                json.loads(line)
+            except ValueError:  # a record was appended to half of another: blank that half
+                line = b" " * start + line[start:]
+        lines.append(line + b"\n")
+    return b"".join(lines)
 
 
 class _RepairingLock(JournalFileOpenLock):
-    """Optuna takes it before each write. Half a record at the end would spoil the next one."""
+    """The lock for each write. It cuts off a half-written record, which would spoil the next."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))
@@ -167,136 +278,3 @@ class _RepairingLock(JournalFileOpenLock):
             self.release()
             raise
         return True
-
-
-#: "stopped" is a trial that was left unfinished, for any process to go on with.
-State = Literal["running", "stopped", "done", "pruned", "failed"]
-
-_STATES: dict[State, TrialState] = {
-    "running": TrialState.RUNNING,
-    "done": TrialState.COMPLETE,
-    "pruned": TrialState.PRUNED,
-    "failed": TrialState.FAIL,
-    "stopped": TrialState.FAIL,
-}
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A set of values, as its latest attempt has left it.
-
-    Args:
-        number: Its place in the order of first claims, from 1.
-        token: Tells it from the trials of any other sweep.
-        entry: The number of that attempt in the study.
-        reports: Its validation scores so far, by epoch.
-        notes: The attempt's `owner` and `heartbeat`; then its `outcome`, or its `cause`.
-    """
-
-    number: int
-    values: Values
-    state: State
-    score: float | None = None
-    token: str = ""
-    attempt: int = 0
-    entry: int = 0
-    reports: Mapping[int, float] = field(default_factory=dict)
-    notes: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        return f"trial-{self.number:03d}"
-
-    @property
-    def is_over(self) -> bool:
-        return self.state in ("done", "pruned", "failed")
-
-
-class TrialStore:
-    def __init__(self, study: Study, presence: Heartbeat) -> None:
-        self._study, self._presence = study, presence
-
-    def trials(self) -> list[Trial]:
-        with self._study.opened() as (storage, study):
-            entries = storage.get_all_trials(study, deepcopy=False)
-        found: dict[str, Trial] = {}
-        for entry in (entry for entry in entries if "token" in entry.user_attrs):
-            key = key_of(entry.user_attrs["values"])
-            if (earlier := found.get(key)) is None:
-                found[key] = _trial(len(found) + 1, entry.user_attrs["token"], entry)
-            elif entry.user_attrs["attempt"] > earlier.attempt:
-                found[key] = _trial(earlier.number, earlier.token, entry)
-        return list(found.values())
-
-    def is_abandoned(self, trial: Trial) -> bool:
-        if trial.state != "running" or self._presence.vouches_for(trial.notes):
-            return False
-        # Looked at again, since its process may have recorded it and ended in between.
-        now = self.trials()[trial.number - 1]
-        return (now.entry, now.state) == (trial.entry, "running")
-
-    def claim(self, values: Values, earlier: Trial | None = None) -> Trial | None:
-        """A new trial, or another attempt at an `earlier` one. None if another process has it."""
-        token = uuid.uuid4().hex
-        notes = {"values": dict(values), "attempt": earlier.attempt + 1 if earlier else 0}
-        notes |= {"token": token, "owner": self._presence.owner, "heartbeat": time.time()}
-        # For Optuna's own tools. It refuses a list of choices that changes, so those are left out.
-        numbers = {
-            f: float(v) for f, v in values.items() if type(v) in (int, float) and abs(v) < 1e300
-        }
-        template = create_trial(
-            state=TrialState.RUNNING,
-            params=numbers,
-            distributions={flag: FloatDistribution(v, v) for flag, v in numbers.items()},
-            user_attrs=notes,
-            intermediate_values=dict(earlier.reports) if earlier else {},
-        )
-        with self._study.opened() as (storage, study):
-            entry = storage.get_trial_number_from_id(storage.create_new_trial(study, template))
-        won = next((trial for trial in self.trials() if trial.entry == entry), None)
-        if not won:
-            self._close(entry, "stopped", None, {"cause": "another process was quicker"})
-        elif earlier and earlier.state == "running":
-            self._close(earlier.entry, "stopped", None, {"cause": "its process was gone"})
-        return won
-
-    def report(self, trial: Trial, epoch: int, score: float) -> None:
-        with self._study.opened() as (storage, study), suppress(UpdateFinishedTrialError):
-            entry = storage.get_trial_id_from_study_id_trial_number(study, trial.entry)
-            storage.set_trial_intermediate_value(entry, epoch, score)
-
-    def keep(self, trial: Trial) -> bool:
-        """Show that it is alive. False if another process has given up waiting and has taken it."""
-        with self._study.opened() as (storage, study), suppress(UpdateFinishedTrialError):
-            entry = storage.get_trial_id_from_study_id_trial_number(study, trial.entry)
-            storage.set_trial_user_attr(entry, "heartbeat", time.time())
-            return True
-        return False
-
-    def finish(self, trial: Trial, state: State, score: float | None = None, **notes: Any) -> None:
-        self._close(trial.entry, state, score, notes)
-
-    def _close(self, number: int, state: State, score: float | None, notes: Values) -> None:
-        with self._study.opened() as (storage, study), suppress(UpdateFinishedTrialError):
-            entry = storage.get_trial_id_from_study_id_trial_number(study, number)
-            for name, note in {**notes, "state": state}.items():
-                storage.set_trial_user_attr(entry, name, note)
-            storage.set_trial_state_values(
-                entry, _STATES[state], None if score is None else [score]
-            )
-
-
-def _trial(number: int, token: str, entry: FrozenTrial) -> Trial:
-    notes = entry.user_attrs
-    state: State = notes.get("state", "failed") if entry.state.is_finished() else "running"
-    return Trial(
-        number,
-        notes["values"],
-        state,
-        entry.value,
-        token,
-        notes["attempt"],
-        entry.number,
-        entry.intermediate_values,
-        notes,
-    )

@@ -1,371 +1,338 @@
-"""The sweep's loop: claim a trial, start it, follow it, record how it has ended."""
+"""`runner sweep` from start to end: check the flags, open the store, run trials, show results."""
 
 import math
 import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from colorama import Fore
 from setproctitle import setproctitle
 
 from runner.callbacks.screen import format_scores
 from runner.checkpoint.upload import upload_target
-from runner.components.signature import parameters_of
 from runner.config.config import COMMAND_LINE, Layer
 from runner.config.files import default_folder, with_config_files
 from runner.config.options import DEVICE_CHOICE, Options
 from runner.config.resolve import resolve_options, upload_in
 from runner.console import console, notice, warn
-from runner.errors import Interrupted, RunStopped, UserError
+from runner.errors import Interrupted, RunStopped, UserError, pluralize
 from runner.runtime.signals import StopRequest, deferred_signals
 from runner.sweeps.axes import Axis, Range, parse_axis
 from runner.sweeps.backup import JOURNAL, Backup
-from runner.sweeps.definition import agree_on, agree_on_files, agree_on_keeping, definition_of
-from runner.sweeps.heartbeat import SECONDS_BETWEEN_HEARTBEATS, SECONDS_OF_SILENCE, Heartbeat
-from runner.sweeps.options import Method, SweepOptions
-from runner.sweeps.preflight import Objective, described, preflight
-from runner.sweeps.process import OUTPUT, Job, Seat, TrialProcess, mark_in, seats_for, wait_for_any
+from runner.sweeps.definition import check_definition, check_varied_files
+from runner.sweeps.heartbeat import HEARTBEAT_SECONDS, TIMEOUT_SECONDS, Heartbeat
+from runner.sweeps.options import SweepOptions
+from runner.sweeps.preflight import preflight
+from runner.sweeps.process import OUTPUT, Job, TrialProcess, assign_gpus, read_mark
 from runner.sweeps.results import Results
 from runner.sweeps.retention import Retention
-from runner.sweeps.runs import read_run
-from runner.sweeps.samplers import Evolution, Sampler, should_prune, usual_method
-from runner.sweeps.space import Space, without_bare_resume
-from runner.sweeps.store import State, StorageError, Study, Trial, TrialStore
+from runner.sweeps.runs import format_values, read_run
+from runner.sweeps.samplers import Evolution, Sampler, default_method, should_prune
+from runner.sweeps.space import Space
+from runner.sweeps.store import StorageError, Trial, TrialStore
 
-_SECONDS_BETWEEN_LINES = 30
-
-
-@dataclass
-class _Running:
-    trial: Trial
-    process: TrialProcess
-    reports: dict[int, float]
-    started: float = field(default_factory=time.monotonic)
-    last_line: float = field(default_factory=time.monotonic)
-    is_lost: bool = False
+_DEFAULT_TRIALS = 20
+_PROGRESS_SECONDS = 30
+#: The flags of a run that the sweep itself also reads.
+_SHARED_FLAGS = ("save", "config", "print_config", *DEVICE_CHOICE)
 
 
-@dataclass
+class _RunningTrial(TrialProcess):
+    def __init__(self, trial: Trial, job: Job) -> None:
+        super().__init__(job)
+        self.trial, self.reports = trial, dict(trial.reports)
+        self.started_at = self.last_shown_at = time.monotonic()
+        self.is_taken_over = False
+
+
 class Sweep:
-    """One process's part in a sweep.
+    """One process's part in a sweep. The constructor checks all flags, and writes nothing."""
 
-    Args:
-        most: The number of the last trial, over all processes and commands.
-    """
+    def __init__(self, options: SweepOptions, run_flags: Mapping[str, Any]) -> None:
+        if "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+            raise UserError("a sweep starts its own processes; use --parallel, not torchrun")
+        axes = [parse_axis(word) for word in options.vary]
+        layers = with_config_files([Layer(COMMAND_LINE, run_flags)])
+        shared = resolve_options([x.without(lambda f: f not in _SHARED_FLAGS) for x in layers])
+        if shared.print_config:
+            raise UserError("--print_config is for one run; leave out `sweep` and --vary")
+        self.options, self.folder = options, _sweep_folder(layers, shared)
+        with console.muted(but_warnings=True):
+            self.space = Space(layers, axes, self.folder / "trial-NNN")
+            method = options.sampler or default_method(self.space.axes)
+            if method != "evolve":
+                _warn_of_evolution_flags(options, axes)
+            self.objective = preflight(self.space)
+        evolution = Evolution(**{f: getattr(options, f"evolve_{f}") for f in asdict(Evolution())})
+        self.sampler = Sampler(self.space, self.objective, method, options.sampler_seed, evolution)
+        #: The highest trial number, over all processes and commands. A grid ends by itself.
+        self.max_trials = options.trials or (math.inf if self.sampler.grid else _DEFAULT_TRIALS)
+        self.worker_gpus = assign_gpus(shared, options.parallel, options.trial_gpus)
+        url = upload_in(layers)
+        self.upload = upload_target(url, self.folder) if url else None
+        self.backup = Backup(self.folder, self.upload) if self.upload else None
+        self._running: dict[int, _RunningTrial] = {}  # by index in `worker_gpus`
+        self._started_numbers: set[int] = set()
+        count = int(min(self.max_trials, len(self.sampler.grid) or math.inf))
+        notice(
+            f"Sweep for {self.objective}: {method}, {pluralize(count, 'trial')}, "
+            f"{len(self.worker_gpus)} at a time, in {self.folder}"
+        )
 
-    options: SweepOptions
-    space: Space
-    objective: Objective
-    sampler: Sampler
-    store: TrialStore
-    results: Results
-    seats: Sequence[Seat]
-    most: int | None
-    backup: Backup | None
-    _running: dict[int, _Running] = field(default_factory=dict)
-    _had: set[int] = field(default_factory=set)
-    _to_retry: set[int] = field(default_factory=set)
+    def run(self) -> None:
+        """Run trials until none is left to claim or a signal arrives, and write the results."""
+        heartbeat = Heartbeat(self.folder)
+        with heartbeat.running():
+            self.store = self._open_store(heartbeat)
+            console.log_to(self.folder / "log.txt")
+            setproctitle(str(self.folder))
+            trials = self.store.trials()
+            if finished := sum(trial.state in ("done", "pruned", "failed") for trial in trials):
+                notice(f"Going on after {pluralize(finished, 'finished trial')}")
+            self._failed_earlier = {trial.entry for trial in trials if trial.state == "failed"}
+            # It is stored, so that a command without --keep deletes nothing that another has kept.
+            if self.options.keep is not None:
+                self.store.set_study_attr("runner keep", self.options.keep)
+            retention = Retention(self.folder, self.upload, self.store.study_attr("runner keep", 1))
+            self.results = Results(self.folder, self.space, self.objective, self.store, retention)
+            with deferred_signals() as stop:
+                try:
+                    self._loop(stop)
+                except KeyboardInterrupt:
+                    for running in self._running.values():
+                        running.process.kill()
+                        running.process.join()
+                    raise
+                finally:
+                    self._stop_trials()
+        ranked = self.results.update()
+        if not stop.signal_number:
+            self.results.summarize(ranked)
+        if self.backup:
+            self.backup.finish()
+        if stop.signal_number:
+            raise Interrupted("stopped; repeat the command to resume", 128 + stop.signal_number)
+        _report_unfinished([trial.state for trial in ranked if trial.values in self.space])
 
-    def run(self) -> int | None:
-        """Until nothing is left to claim. Returns the signal that stopped it before that."""
-        if self.options.retry:
-            self._to_retry = {t.entry for t in self.store.trials() if t.state == "failed"}
-        with deferred_signals() as stop:
-            try:
-                self._loop(stop)
-            except KeyboardInterrupt:
-                for running in self._running.values():
-                    running.process.kill()
-                raise
-            finally:
-                self._let_go()
-        return stop.signal_number
+    def _open_store(self, heartbeat: Heartbeat) -> TrialStore:
+        """Open the sweep's study, which must be new or match this command."""
+        options, journal = self.options, self.folder / JOURNAL
+        is_restored = bool(self.backup and not options.storage and self.backup.restore_journal())
+        advice = "name another --upload" if is_restored else "name another --save"
+        if options.storage:
+            advice = "name another --study and --save"
+        try:
+            location = options.storage or str(journal)
+            store = TrialStore(location, options.study, self.objective.higher_is_better, heartbeat)
+            # Read the folders before the store, since other processes may be adding trials.
+            marks = [read_mark(folder) for folder in self.folder.glob("trial-*")]
+            finished = {mark.get("token") for mark in marks if mark.get("has_finished")}
+            if finished - {trial.token for trial in store.trials()}:
+                raise UserError(
+                    f"--save {self.folder}: it holds trials of another sweep; name another"
+                )
+            check_definition(store, self.space, self.objective, options.trial_gpus, advice)
+            check_varied_files(store, self.space)
+        except UserError:
+            if is_restored:
+                journal.unlink()
+            raise
+        return store
 
     def _loop(self, stop: StopRequest) -> None:
-        heartbeat, has_room, has_beaten = time.monotonic(), True, False
+        last_heartbeat, has_free_worker, sent_heartbeat = time.monotonic(), True, False
         while True:
-            if has_room:
-                self._fill_seats(stop)
+            if has_free_worker:
+                self._start_trials(stop)
             if self.backup:
-                self.backup.keep_up(has_changed=has_room or has_beaten)
+                self.backup.sync(has_changed=has_free_worker or sent_heartbeat)
             if not self._running:
                 return
             if stop.signal_number:
                 warn("stopping; the trials save first")
                 for running in self._running.values():
-                    running.process.ask_to_stop()
-            wait_for_any([running.process for running in self._running.values()], seconds=1)
-            has_room = False
-            for seat, running in list(self._running.items()):
-                is_over = not running.process.is_alive  # asked first, so that no report is missed
-                for epoch, score in running.process.reports():
-                    self._scored(running, epoch, score)
-                if is_over:
-                    self._record(self._running.pop(seat))
-                    has_room = True
-            if has_beaten := time.monotonic() > heartbeat + SECONDS_BETWEEN_HEARTBEATS:
-                heartbeat = time.monotonic()
-                self._keep_claims()
+                    running.process.terminate()  # a run saves on SIGTERM
+            TrialProcess.wait_for_any(self._running.values())
+            has_free_worker = False
+            for worker, running in list(self._running.items()):
+                has_exited = not running.process.is_alive()  # first, so that no score is missed
+                for epoch, score in running.receive_scores():
+                    self._on_score(running, epoch, score)
+                if has_exited:
+                    self._on_exit(self._running.pop(worker))
+                    has_free_worker = True
+            if sent_heartbeat := time.monotonic() > last_heartbeat + HEARTBEAT_SECONDS:
+                last_heartbeat = time.monotonic()
+                self._send_heartbeats()
 
-    def _fill_seats(self, stop: StopRequest) -> None:
-        for seat in (seat for seat in range(len(self.seats)) if seat not in self._running):
-            trial = None if stop.signal_number else self._claim()
-            if trial is None:
+    def _start_trials(self, stop: StopRequest) -> None:
+        total = self.options.trials or len(self.sampler.grid) or _DEFAULT_TRIALS
+        for worker, gpus in enumerate(self.worker_gpus):
+            if worker in self._running:
+                continue
+            if stop.signal_number or not (trial := self._claim_trial()):
                 return
-            self._had.add(trial.number)
-            count = self.most or (len(self.sampler.grid or ()) or None)
-            place = f" of {count}" if count and trial.number <= count else ""
-            again = ", again" * bool(trial.attempt)
-            notice(f"Trial {trial.number}{place}{again}: {described(trial.values)}")
-            process = TrialProcess(self._job(trial, self.seats[seat]))
-            self._running[seat] = _Running(trial, process, dict(trial.reports))
+            self._started_numbers.add(trial.number)
+            of_total = f" of {total}" if trial.number <= total else ""
+            again = ", again" if trial.attempt else ""
+            notice(f"Trial {trial.number}{of_total}{again}: {format_values(trial.values)}")
+            self._running[worker] = _RunningTrial(trial, self._make_job(trial, gpus))
 
-    def _claim(self) -> Trial | None:
-        """An unfinished trial, or else a new one."""
-        most = self.most or math.inf
+    def _claim_trial(self) -> Trial | None:
+        """Claim an unfinished trial, or else a new one. Return None if there is neither."""
         while True:
             trials = self.store.trials()
-            earlier = next((t for t in trials if t.number <= most and self._is_due(t)), None)
-            if not earlier and len(trials) >= most:
+            earlier = next(filter(self._should_resume, trials), None)
+            if not earlier and len(trials) >= self.max_trials:
                 return None
             values = earlier.values if earlier else self.sampler.propose(trials)
             if values is None:
                 return None
-            trial = self.store.claim(values, earlier)
-            if trial and trial.number <= most:
-                return trial
-            if trial:  # another process has taken the last place in the meantime
-                self.store.finish(trial, "stopped", is_spare=True)
+            if trial := self.store.claim(values, earlier):
+                if trial.number <= self.max_trials:
+                    return trial
+                # Another process has claimed the last trial in the meantime.
+                self.store.finish(trial.entry, "stopped", is_spare=True)
 
-    def _is_due(self, trial: Trial) -> bool:
-        if trial.number in self._had or not self.space.holds(trial.values):
+    def _should_resume(self, trial: Trial) -> bool:
+        is_wanted = trial.number <= self.max_trials and trial.values in self.space
+        if not is_wanted or trial.number in self._started_numbers:
             return False
         if trial.state == "failed":
-            return trial.entry in self._to_retry
+            return self.options.retry and trial.entry in self._failed_earlier
         return trial.state == "stopped" or self.store.is_abandoned(trial)
 
-    def _job(self, trial: Trial, seat: Seat) -> Job:
-        layers = without_bare_resume(self.space.layers(trial.values))
-        own: dict[str, Any] = {"save": self.results.folder / trial.name}
-        if self.results.upload:
-            own["upload"] = (self.results.upload / trial.name).url
-        if seat.gpus and not {*DEVICE_CHOICE} & {*trial.values}:
+    def _make_job(self, trial: Trial, gpus: tuple[int, ...]) -> Job:
+        layers, folder = self.space.layers(trial.values), self.folder / trial.name
+        overrides: dict[str, Any] = {"save": folder}
+        if self.upload:
+            overrides["upload"] = (self.upload / trial.name).url
+        if gpus and trial.values.keys().isdisjoint(DEVICE_CHOICE):
             layers = [layer.without(DEVICE_CHOICE.__contains__) for layer in layers]
-            own["devices"] = seat.gpus
-        layers.append(Layer(COMMAND_LINE, own))
-        is_repeat, asks = trial.attempt > 0, bool(self.options.prune)
-        return Job(layers, own["save"], trial.token, is_repeat, asks, seat.threads, {**os.environ})
+            overrides["devices"] = gpus
+        layers.append(Layer(COMMAND_LINE, overrides))
+        is_retry, may_be_pruned = trial.attempt > 0, bool(self.options.prune)
+        return Job(layers, folder, trial.token, is_retry, may_be_pruned, len(self.worker_gpus))
 
-    def _scored(self, running: _Running, epoch: int, score: float) -> None:
-        # An earlier attempt may have come further than its checkpoint.
+    def _on_score(self, running: _RunningTrial, epoch: int, score: float) -> None:
+        # An earlier attempt may have reported epochs beyond its last checkpoint.
         running.reports = {e: s for e, s in running.reports.items() if e < epoch} | {epoch: score}
-        may_go_on = True
+        prune_from, is_pruned = self.options.prune, False
         try:
-            self.store.report(running.trial, epoch, score)
-            if self.options.prune:
+            self.store.report(running.trial.entry, epoch, score)
+            if prune_from:
                 trials = self.store.trials()
-                may_go_on = not should_prune(
-                    running.reports, trials, self.objective, self.options.prune
-                )
+                is_pruned = should_prune(running.reports, trials, self.objective, prune_from)
         except StorageError as error:
-            warn(f"{error}; the trials go on")
-        if self.options.prune:
-            running.process.answer(may_go_on)
-        if time.monotonic() > running.last_line + _SECONDS_BETWEEN_LINES:
-            running.last_line = time.monotonic()
-            notice(f"Trial {running.trial.number} at epoch {epoch}: {self._shown(score)}")
+            warn(f"{error}; the trials continue")
+        if prune_from:
+            running.reply(may_continue=not is_pruned)
+        if time.monotonic() > running.last_shown_at + _PROGRESS_SECONDS:
+            running.last_shown_at = time.monotonic()
+            notice(f"Trial {running.trial.number} at epoch {epoch}: {self._format_score(score)}")
 
-    def _keep_claims(self) -> None:
+    def _send_heartbeats(self) -> None:
         try:
             for running in self._running.values():
-                if not (running.is_lost or self.store.keep(running.trial)):
-                    running.is_lost = True
-                    running.process.ask_to_stop()
+                if not (running.is_taken_over or self.store.send_heartbeat(running.trial.entry)):
+                    running.is_taken_over = True
+                    running.process.terminate()
         except StorageError as error:
-            warn(f"{error}; the trials go on")
+            warn(f"{error}; the trials continue")
 
-    def _record(self, running: _Running) -> None:
-        trial, folder = running.trial, self.results.folder / running.trial.name
+    def _on_exit(self, running: _RunningTrial) -> None:
+        """Record how a trial has ended, tell the user, and update the results."""
+        trial, folder = running.trial, self.folder / running.trial.name
         title = f"Trial {trial.number}"
-        if running.is_lost:
+        if running.is_taken_over:
             notice(f"{title} has been taken over by another process")
             return
-        ending, cause = running.process.ending()
-        state, score = cast(State, ending), None
-        notes: dict[str, Any] = {}
+        state, cause = running.final_state()
+        outcome: dict[str, Any] = {}
         if state in ("done", "pruned"):
             try:
-                score, notes = self._outcome(folder)
+                outcome = self._read_outcome(folder)
             except UserError as error:
-                state, cause = ("failed", str(error)) if state == "done" else (state, cause)
-        self.store.finish(trial, state, score, **notes, **{"cause": cause} if cause else {})
-        if state == "done" and self.options.prune and len(running.reports) < 2:
-            warn("--prune has nothing to act on with one validation; see --validation_frequency")
-        took = f"{time.monotonic() - running.started:,.0f} s"
+                if state == "done":
+                    state, cause = "failed", str(error)
+        if cause:
+            outcome["cause"] = cause
+        self.store.finish(trial.entry, state, **outcome)
+        duration = f"{time.monotonic() - running.started_at:,.0f} s"
         if state == "failed":
             console.say(f"{title} failed: {cause}. See {folder / OUTPUT}", Fore.RED)
         elif state == "stopped":
             notice(f"{title} has stopped unfinished")
         elif state == "pruned":
-            notice(f"{title} is pruned at epoch {max(running.reports)}, after {took}")
+            notice(f"{title} is pruned at epoch {max(running.reports)}, after {duration}")
         else:
-            is_best = self.results.ranked()[0].number == trial.number
-            line = f"{title} is done in {took}: {self._shown(score)}"
-            console.say(line + ", the best so far" * is_best, Fore.GREEN * is_best)
+            if self.options.prune and len(running.reports) < 2:
+                warn(
+                    "--prune has nothing to act on with one validation; see --validation_frequency"
+                )
+            line = f"{title} is done in {duration}: {self._format_score(outcome['score'])}"
+            if self.results.ranked()[0].number == trial.number:
+                console.say(f"{line}, the best so far", Fore.GREEN)
+            else:
+                notice(line)
         self.results.update()
 
-    def _outcome(self, folder: Path) -> tuple[float, dict[str, Any]]:
-        """With all that the results need, since other machines may not see the folder."""
+    def _read_outcome(self, folder: Path) -> dict[str, Any]:
+        """Read all that the results need of a trial. Other machines may not see its folder."""
         run = read_run(folder, folder.name)
-        name = self.objective.name or run.main
-        score = run.scores.get(name or "")
-        if score is None:
-            raise UserError(f"it has no finite {name or 'score'}")
+        name = self.objective.name or run.main or "score"
+        if name not in run.scores:
+            raise UserError(f"it has no finite {name}")
         config = (folder / "config.yaml").read_text(encoding="utf-8")
-        return score, {"outcome": asdict(run) | {"settings": {}}, "config": config}
+        outcome: dict[str, Any] = asdict(run) | {"settings": {}}
+        return {"score": run.scores[name], "outcome": outcome, "config": config}
 
-    def _shown(self, score: float | None) -> str:
-        return format_scores({self.objective.name or "loss": math.nan if score is None else score})
+    def _format_score(self, score: float) -> str:
+        return format_scores({self.objective.name or "loss": score})
 
-    def _let_go(self) -> None:
-        """After an error. The claims lapse with this process, and the trials save."""
-        while alive := [r.process for r in self._running.values() if r.process.is_alive]:
-            for process in alive:
-                process.ask_to_stop()
-                for _ in process.reports():
-                    process.answer(True)
-            wait_for_any(alive, seconds=1)
-
-
-_USUAL_TRIALS = 20
-#: The flags of a run that the sweep reads for itself.
-_SHARED = ("save", "config", "print_config", *DEVICE_CHOICE)
+    def _stop_trials(self) -> None:
+        """Let any trials that still run after an error save. Their claims end with this process."""
+        while alive := [each for each in self._running.values() if each.process.is_alive()]:
+            for running in alive:
+                running.process.terminate()
+                for _ in running.receive_scores():
+                    running.reply(may_continue=True)
+            TrialProcess.wait_for_any(alive)
 
 
-def launch(options: SweepOptions, flags: Mapping[str, Any]) -> None:
-    """`flags` are those of the runs, as typed."""
-    if "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
-        raise UserError("a sweep starts its own processes; leave torchrun out, and see --parallel")
-    axes = [*map(parse_axis, options.vary)]
-    layers = with_config_files([Layer(COMMAND_LINE, flags)])
-    shared = resolve_options([layer.without(lambda f: f not in _SHARED) for layer in layers])
-    if shared.print_config:
-        raise UserError("--print_config is for one run; leave out `sweep` and --vary")
-    folder = _folder(layers, shared)
-    nowhere = folder / "trial-NNN"
-    with console.muted(but_warnings=True):
-        space = Space(layers, axes, nowhere)
-        method = options.sampler or usual_method(space.axes)
-        _warn_of_idle_flags(options, method, space.axes)
-        objective = preflight(space, nowhere)
-    evolution = Evolution(
-        options.evolve_parent,
-        options.evolve_parents,
-        options.evolve_probability,
-        options.evolve_sigma,
-    )
-    sampler = Sampler(space, objective, method, options.sampler_seed, evolution)
-    most = options.trials or (None if method == "grid" else _USUAL_TRIALS)
-    seats = seats_for(shared, options.parallel, options.trial_gpus)
-    url = upload_in(layers)
-    upload = upload_target(url, folder) if url else None
-    count = min(filter(None, (most, len(sampler.grid or ()))))
-    notice(
-        f"Sweep for {objective}: {method}, {count:,} trial{'s' * (count != 1)}, "
-        f"{len(seats)} at a time, in {folder}"
-    )
-
-    presence = Heartbeat(folder)
-    with presence.shown():
-        backup = Backup(folder, upload) if upload else None
-        study, store = _join(options, folder, space, objective, presence, backup)
-        console.log_to(folder / "log.txt")
-        setproctitle(str(folder))
-        if done := sum(trial.is_over for trial in store.trials()):
-            notice(f"Going on after {done:,} finished trial{'s' * (done != 1)}")
-        retention = Retention(folder, upload, agree_on_keeping(options.keep, study))
-        results = Results(folder, space, objective, store, retention, upload)
-        sweep = Sweep(options, space, objective, sampler, store, results, seats, most, backup)
-        stopped_by = sweep.run()
-    trials = results.update() if stopped_by else results.conclude()
-    if backup:
-        backup.finish()
-    if stopped_by:
-        raise Interrupted("stopped; the same command goes on with the sweep", 128 + stopped_by)
-    _say_what_is_left(trials, space)
-
-
-def _join(
-    options: SweepOptions,
-    folder: Path,
-    space: Space,
-    objective: Objective,
-    presence: Heartbeat,
-    backup: Backup | None,
-) -> tuple[Study, TrialStore]:
-    """The sweep's study, which is new or agrees with this command."""
-    is_restored = bool(backup and not options.storage and backup.restore_journal())
-    other = "--study and --save" if options.storage else "--upload" if is_restored else "--save"
-    try:
-        study = Study(options.storage or str(folder / JOURNAL), options.study, objective)
-        store, definition = (
-            TrialStore(study, presence),
-            definition_of(space, objective, options.trial_gpus),
-        )
-        _refuse_other_trials(folder, store)
-        agree_on(definition, study, store, f"name another {other}")
-        agree_on_files(space, study, store)
-    except UserError:
-        if is_restored:
-            (folder / JOURNAL).unlink()
-        raise
-    return study, store
-
-
-def _refuse_other_trials(folder: Path, store: TrialStore) -> None:
-    marks = [*map(mark_in, folder.glob("trial-*"))]  # first, since other processes add trials
-    finished = {mark.get("token") for mark in marks if mark.get("has_finished")}
-    if finished - {trial.token for trial in store.trials()}:
-        raise UserError(f"--save {folder}: it holds the trials of another sweep; name another")
-
-
-def _folder(layers: list[Layer], shared: Options) -> Path:
+def _sweep_folder(layers: Sequence[Layer], shared: Options) -> Path:
     folder = shared.save
     if not any("save" in layer.values for layer in layers):
         folder = default_folder([*shared.config, "sweep"])
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--save {folder}: this is a file, not a folder")
     if (folder / "args.txt").exists():
-        raise UserError(f"--save {folder}: it holds a run; name a folder of the sweep's own")
+        raise UserError(f"--save {folder}: it holds a run; give the sweep a folder of its own")
     return folder
 
 
-def _warn_of_idle_flags(options: SweepOptions, method: Method, axes: list[Axis]) -> None:
-    given = [
-        f"--{flag}"
-        for flag, parameter in parameters_of(SweepOptions).items()
-        if flag.startswith("evolve_") and getattr(options, flag) != parameter.default
+def _warn_of_evolution_flags(options: SweepOptions, axes: Sequence[Axis]) -> None:
+    changed = [
+        flag for flag, value in vars(options).items() if value != getattr(SweepOptions, flag)
     ]
+    given = [f"--{flag}" for flag in changed if flag.startswith("evolve_")]
     given += [f"the gain of {a.flag}" for a in axes if isinstance(a, Range) and a.gain != 1]
-    if given and method != "evolve":
+    if given:
         warn(f"{given[0]} has no effect without --sampler evolve")
 
 
-def _say_what_is_left(trials: list[Trial], space: Space) -> None:
-    states = [trial.state for trial in trials if space.holds(trial.values)]
+def _report_unfinished(states: Sequence[str]) -> None:
     if running := states.count("running"):
         notice(
             f"{running:,} still running in other processes, which will complete the results. If "
-            f"one is gone, this command takes over after {SECONDS_OF_SILENCE // 60} minutes"
+            f"one is gone, this command takes over after {TIMEOUT_SECONDS // 60} minutes"
         )
     if stopped := states.count("stopped"):
-        notice(f"{stopped:,} unfinished; the same command goes on")
-    if states and {*states} == {"failed"}:
-        raise RunStopped(
-            "every trial has failed; once the cause is mended, --retry runs them again"
-        )
+        notice(f"{stopped:,} unfinished; repeat the command to resume")
+    if set(states) == {"failed"}:
+        raise RunStopped("every trial has failed; fix the cause, then run them again with --retry")
     if failed := states.count("failed"):
         notice(f"{failed:,} failed, for the causes in trials.csv; --retry runs them again")

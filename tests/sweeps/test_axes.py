@@ -35,7 +35,7 @@ def test_lists(word, expected):
     ],
 )
 def test_a_range_s_points(word, value_type, expected):
-    points = parse_axis(word).typed(value_type).values
+    points = parse_axis(word).with_type(value_type).values
     assert points == expected and [*map(type, points)] == [*map(type, expected)]
 
 
@@ -68,11 +68,11 @@ def test_refusals(word, cause):
 @given(st.text("019.,:e-+[]()'\" loggain=", max_size=24))
 def test_any_text_is_an_axis_or_one_line(text):
     try:
-        axis = parse_axis(f"a={text}").typed(values.FLOAT)
+        axis = parse_axis(f"a={text}").with_type(values.FLOAT)
     except UserError as error:
         assert str(error).startswith("--vary a: ")
     else:
-        assert axis.holds(axis.at(0.3) if isinstance(axis, Range) else axis.values[0])
+        assert (axis.interpolate(0.3) if isinstance(axis, Range) else axis.values[0]) in axis
 
 
 @given(
@@ -80,6 +80,6 @@ def test_any_text_is_an_axis_or_one_line(text):
 )
 def test_a_rounded_value_is_within_the_range_and_near(ends, value):
     low, high = sorted(ends)
-    nearest = parse_axis(f"a={low!r}..{high!r}").typed(values.FLOAT).nearest(value)
+    nearest = parse_axis(f"a={low!r}..{high!r}").with_type(values.FLOAT).nearest(value)
     assert low <= nearest <= high
     assert abs(nearest - min(max(value, low), high)) <= (high - low) / 500

@@ -107,7 +107,7 @@ def test_stages_and_lengths_show(cli, bowl):
         ("0.5", "2"),
         ("", "1 to 2"),
     ]
-    assert "b, c are averaged, but have trained for different numbers of steps" in screen.err
+    assert "b, c are averaged, but trained for different numbers of steps" in screen.err
 
 
 def test_names_stay_text(cli, bowl):
@@ -125,7 +125,7 @@ def test_bad_input(cli):
     Path("empty").mkdir()
     screen = cli("compare work")
     assert "result.json: it is damaged, so that run is left out" in screen.err
-    assert Path("compare.png").read_text() == "mine" and "some other picture" in screen.err
+    assert Path("compare.png").read_text() == "mine" and "some other image" in screen.err
     assert "it is damaged" in cli.refusal("compare work/b")
     assert "no such folder" in cli.refusal("compare work absent")
     assert "s3://bucket/a: copy the runs" in cli.refusal("compare s3://bucket/a")

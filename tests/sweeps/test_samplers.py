@@ -10,9 +10,9 @@ from runner.cli.arguments import split_command
 from runner.config.config import COMMAND_LINE, Layer
 from runner.config.options import Options
 from runner.sweeps import process
-from runner.sweeps.axes import Range, key_of, parse_axis
+from runner.sweeps.axes import Range, json_key, parse_axis
 from runner.sweeps.preflight import Objective
-from runner.sweeps.samplers import Evolution, Sampler, usual_method
+from runner.sweeps.samplers import Evolution, Sampler, default_method
 from runner.sweeps.space import Space
 from runner.sweeps.store import Trial
 
@@ -36,8 +36,8 @@ def search(space, method, count, seed=0, evolution=None, higher=False):
     )
     while len(trials) < count and (values := sampler.propose(trials)):
         trials.append(Trial(len(trials) + 1, values, "done", distance(values) * (-1) ** higher))
-    assert len({key_of(trial.values) for trial in trials}) == len(trials)
-    assert all(space.holds(trial.values) for trial in trials)
+    assert len({json_key(trial.values) for trial in trials}) == len(trials)
+    assert all(trial.values in space for trial in trials)
     return [trial.values for trial in trials]
 
 
@@ -64,14 +64,14 @@ def test_evolution_starts_from_the_run_s_own_values_within_the_limits(bowl):
 
 def test_the_law_of_mutation():
     random = np.random.default_rng(0)
-    factors = [Evolution().mutated(WIDE, 1.0, random) for _ in range(4000)]
+    factors = [Evolution().mutate(WIDE, 1.0, random) for _ in range(4000)]
     changed = [factor for factor in factors if factor != 1]
     assert len(changed) / 4000 == pytest.approx(0.9, abs=0.02)
     assert (fmean(changed), pstdev(changed)) == pytest.approx((1, 0.2), abs=0.01)
-    wild = [Evolution().mutated(Range("a", 0, 99, gain=20), 1.0, random) for _ in range(200)]
+    wild = [Evolution().mutate(Range("a", 0, 99, gain=20), 1.0, random) for _ in range(200)]
     assert (min(wild), max(wild)) == (0.3, 3)
-    assert Evolution().mutated(Range("a", 0, 9, gain=0), 1.0, random) == 1
-    assert max(Evolution().mutated(Range("a", 0, 1), 0.0, random) for _ in range(20)) > 0
+    assert Evolution().mutate(Range("a", 0, 9, gain=0), 1.0, random) == 1
+    assert max(Evolution().mutate(Range("a", 0, 1), 0.0, random) for _ in range(20)) > 0
 
 
 def test_parents_are_the_five_best_by_their_lead():
@@ -100,9 +100,9 @@ def test_a_small_space_is_used_up_and_a_flag_holds_for_the_classes_that_have_it(
     )
     expected = [{"model": "Bowl", "model_width": width} for width in (1, 2, 3)]
     expected += [{"model": "Flat", "model_depth": depth} for depth in (5, 6)]
-    assert sorted(search(space, method, 99), key=key_of) == expected
-    assert space.config(expected[0])["model_y"] == 2
-    assert "model_y" not in space.config(expected[-1]).settings
+    assert sorted(search(space, method, 99), key=json_key) == expected
+    assert space.resolve(space.layers(expected[0])).config["model_y"] == 2
+    assert "model_y" not in space.resolve(space.layers(expected[-1])).config.settings
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_a_small_space_is_used_up_and_a_flag_holds_for_the_classes_that_have_it(
     ],
 )
 def test_the_usual_sampler(bowl, varied, method):
-    assert usual_method(space_of(bowl, varied).axes) == method
+    assert default_method(space_of(bowl, varied).axes) == method
 
 
 @pytest.mark.parametrize(
@@ -124,4 +124,4 @@ def test_the_usual_sampler(bowl, varied, method):
 )
 def test_trials_share_out_the_gpus(monkeypatch, parallel, each, expected):
     monkeypatch.setattr(process, "allowed_gpus", lambda options: [1, 2, 5])
-    assert [seat.gpus for seat in process.seats_for(Options(), parallel, each)] == expected
+    assert process.assign_gpus(Options(), parallel, each) == expected

@@ -6,14 +6,13 @@ import pytest
 
 from runner import UserError
 from runner.sweeps.heartbeat import Heartbeat
-from runner.sweeps.preflight import Objective
-from runner.sweeps.store import Study, TrialStore
+from runner.sweeps.store import TrialStore
 
 
 def store_on(place="study.log", host=None):
-    presence = Heartbeat(Path("sweep"))
-    presence.owner["host"] = host or presence.owner["host"]
-    return TrialStore(Study(place, "sweep", Objective("EPE", False)), presence), presence
+    heartbeat = Heartbeat(Path("sweep"))
+    heartbeat.owner["host"] = host or heartbeat.owner["host"]
+    return TrialStore(place, "sweep", False, heartbeat), heartbeat
 
 
 @pytest.mark.parametrize("place", ["study.log", "sqlite:///study.db"])
@@ -26,17 +25,17 @@ def test_of_several_claims_at_once_one_wins(place):
     with ThreadPoolExecutor(3) as pool:
         won = [trial for trials in pool.map(claim_all, stores) for trial in trials]
     assert sorted((t.number, t.values["x"]) for t in won) == [(x + 1, x) for x in range(6)]
-    stores[0].finish(won[0], "stopped")
+    stores[0].finish(won[0].entry, "stopped")
     again = [store.claim(won[0].values, won[0]) for store in stores]
     assert [t and (t.number, t.token) for t in again] == [(won[0].number, won[0].token), None, None]
 
 
 def test_on_its_machine_a_trial_is_abandoned_as_soon_as_its_process_is_gone():
-    (first, presence), (second, _) = store_on(), store_on()
-    with pytest.raises(ZeroDivisionError), presence.shown():
+    (first, heartbeat), (second, _) = store_on(), store_on()
+    with pytest.raises(ZeroDivisionError), heartbeat.running():
         left, finished = first.claim({"x": 1}), first.claim({"x": 2})
         assert not second.is_abandoned(left)
-        first.finish(finished, "done", 1.0)
+        first.finish(finished.entry, "done", 1.0)
         raise ZeroDivisionError
     assert second.is_abandoned(left) and not second.is_abandoned(finished)
 
@@ -44,21 +43,21 @@ def test_on_its_machine_a_trial_is_abandoned_as_soon_as_its_process_is_gone():
 def test_another_machine_s_trial_is_taken_over_after_a_long_silence(monkeypatch):
     (there, _), (here, _) = store_on(host="elsewhere"), store_on()
     trial, start = there.claim({"x": 1}), time.time()
-    there.report(trial, 3, 0.5)
+    there.report(trial.entry, 3, 0.5)
     monkeypatch.setattr(time, "time", lambda: start + 500)
-    assert there.keep(trial)
+    assert there.send_heartbeat(trial.entry)
     monkeypatch.setattr(time, "time", lambda: start + 1000)
     assert not here.is_abandoned(here.trials()[0])
     monkeypatch.setattr(time, "time", lambda: start + 1200)
     (seen,) = here.trials()
     assert here.is_abandoned(seen) and here.claim(seen.values, seen).reports == {3: 0.5}
-    assert not there.keep(trial)
+    assert not there.send_heartbeat(trial.entry)
 
 
 @pytest.mark.parametrize(
     ("place", "cause"),
     [
-        ("notes.txt", "no journal"),
+        ("notes.txt", "not an Optuna journal"),
         ("a.db", "sqlite:///a.db"),
         ("nothing://me:secret@h/d", "nothing"),
     ],

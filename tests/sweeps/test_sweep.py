@@ -114,7 +114,7 @@ def test_each_way_to_fail_is_recorded_and_a_mended_command_starts_anew(cli, bowl
     assert column("cause") == [
         "'=1+1 is refused",
         "its process ended early, with status 7",
-        "its process was ended by signal 9, perhaps for want of memory",
+        "its process was ended by signal 9, perhaps because memory ran out",
     ]
     cli("sweep", bowl, "--vary model_x=2")
     assert [*map(float, column("MAE"))] == [pytest.approx(1.64)]
@@ -301,7 +301,7 @@ def stop_the_trial(hold):
         ("--vary seed=1,2 --validation_dataset none", "a sweep needs scores"),
         ("--vary seed=1,2 --validation_dataset_length 0", "the dataset is empty"),
         ("--vary seed=1,2 --trails 3", "did you mean --trials?"),
-        ("--vary seed=1,2 --trial_gpus 99", "to be had"),
+        ("--vary seed=1,2 --trial_gpus 99", "are available"),
         ("--vary seed=1,2 --upload nothing://a", "Protocol not known"),
     ],
 )

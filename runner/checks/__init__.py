@@ -1,1 +1,1 @@
-"""The trials of `runner check`. They use components as the engine does, on the CPU."""
+"""The checks of `runner check`. They use components as the engine does, on the CPU."""

@@ -1,6 +1,6 @@
-"""What all trials share: how one ends, and how outputs are compared."""
+"""The `Check` class, and the helpers that the model, loss and dataset checks share."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,65 +10,48 @@ from runner.errors import UserError, describe_fault
 from runner.runtime.seeding import seed_everything
 from runner.samples import Batch, Sample, stack_by_shape, tensors_in
 
-#: Of an output's largest value. Sums in another order differ by far less.
+#: Relative to an output's largest value. Summing in another order changes it far less.
 _TOLERANCE = 1e-3
+EPSILON_ADVICE = "add a small constant under any root, logarithm or divisor"
+#: Up to three samples of each input size, by the name of the size.
+SamplesBySize = Mapping[str, Sequence[Sample]]
 
 
 class Skipped(Exception):
-    """The trial cannot be made here."""
+    """Raised by a check that does not apply."""
 
 
 @dataclass(frozen=True)
 class Check:
-    """A trial fails by raising `UserError`, and may return a few words on what it saw.
-
-    Args:
-        advice: Follows any other exception, which says what went wrong but not how to mend it.
-        is_basic: Whether the later trials are pointless once it has failed.
-    """
+    """One check. Its function fails by raising, and may return a few words on what it saw."""
 
     title: str
-    attempt: Callable[[], str | None]
-    advice: str = ""
-    is_basic: bool = False
+    function: Callable[[], str | None]
+    advice: str = ""  # how to fix any exception other than a UserError, which says so itself
+    is_fatal: bool = False  # if it fails, the later checks are pointless
+
+    def run(self) -> tuple[Literal["ok", "FAILED", "skipped"], str]:
+        """Return the outcome, and the text to show with it."""
+        seed_everything(0)
+        try:
+            return "ok", self.function() or ""
+        except Skipped as reason:
+            return "skipped", str(reason)
+        except UserError as error:
+            return "FAILED", str(error)
+        except Exception as error:
+            return "FAILED", f"{describe_fault(error)}. {self.advice}".strip()
 
 
-@dataclass(frozen=True)
-class Verdict:
-    title: str
-    outcome: Literal["ok", "FAILED", "skipped"]
-    text: str
-
-
-def verdicts(checks: Sequence[Check]) -> Iterator[Verdict]:
-    for check in checks:
-        verdict = _judge(check)
-        yield verdict
-        if check.is_basic and verdict.outcome == "FAILED":
-            return
-
-
-def _judge(check: Check) -> Verdict:
-    seed_everything(0)
-    try:
-        return Verdict(check.title, "ok", check.attempt() or "")
-    except Skipped as reason:
-        return Verdict(check.title, "skipped", str(reason))
-    except UserError as error:
-        return Verdict(check.title, "FAILED", str(error))
-    except Exception as error:
-        return Verdict(check.title, "FAILED", f"{describe_fault(error)}. {check.advice}".strip())
-
-
-def stacked(*samples: Sample) -> Batch:
+def stack(*samples: Sample) -> Batch:
     first, *others = stack_by_shape(list(enumerate(samples)))
     if others:
         raise Skipped("the samples differ in shape, so they never share a batch")
     return first
 
 
-def other_sizes(samples: Mapping[str, Sequence[Sample]]) -> list[str]:
-    """All but the first, on which the other trials are made."""
+def other_sizes(samples: SamplesBySize) -> list[str]:
+    """Return all sizes but the first, which the other checks use."""
     if len(samples) < 2:
         raise Skipped("the task has no samples of other sizes")
     return list(samples)[1:]
@@ -91,5 +74,10 @@ def are_close(first: Any, second: Any) -> bool:
     )
 
 
-def some_of(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+@torch.no_grad()
+def randomize_zeros(model: torch.nn.Module) -> torch.nn.Module:
+    """Add noise to all-zero parameters. A last layer of zeros would hide any error before it."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and not parameter.any():
+            parameter.normal_(std=0.01)
+    return model

@@ -1,57 +1,49 @@
-"""Trials of a dataset, on a few samples from end to end of it."""
+"""Checks of a dataset, on a few samples from its start to its end."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from runner.checks.base import Check, Skipped, is_finite
-from runner.errors import UserError, describe_fault
+from runner.errors import UserError, describe_fault, pluralize
 from runner.runtime.seeding import seed_cpu
 from runner.samples import Sample, stack_by_shape, tensors_in
 from runner.task import Task
 
-_SAMPLES = 6
+_NUM_SAMPLES = 6
+_MAX_READ = 20_000
 
 
 class DatasetChecks:
-    """`samples` holds those that were read, once the trials have been made."""
+    """Yields the checks of one dataset. After they have run, `samples` holds what they read."""
 
-    def __init__(
-        self, build: Callable[[], Any], task: Task, phase: str, needs_labels: bool
-    ) -> None:
-        self._needs_labels = needs_labels
-        self._build, self._task, self._phase = build, task, phase
-        self._dataset: Any = None
+    def __init__(self, build: Callable[[], Any], task: Task, phase: str, needs_labels: bool):
+        self._build, self._task, self._phase, self._needs_labels = build, task, phase, needs_labels
         self.samples: dict[int, Sample] = {}
 
-    def all(self) -> list[Check]:
-        return [
-            Check("builds", self._builds, is_basic=True),
-            Check("samples", self._read_some, is_basic=True),
-            Check("values", self._values),
-            *(
-                Check(title, partial(self._try, attempt))
-                for title, attempt in self._task.dataset_trials().items()
-            ),
-            Check("batches", self._batches, "A sample may hold tensors, arrays, numbers and text."),
-            Check("repeatable", self._repeatable),
-            Check(
-                "workers",
-                self._pickles,
-                "On macOS and Windows a worker gets a pickled copy: open files in __getitem__, "
-                "and keep no lambda. Until then use --number_workers 0.",
-            ),
-        ]
+    def __iter__(self) -> Iterator[Check]:
+        yield Check("builds", self._builds, is_fatal=True)
+        yield Check("samples", self._read_samples, is_fatal=True)
+        yield Check("values", self._values)
+        for title, function in self._task.dataset_trials().items():
+            yield Check(title, partial(self._run_task_check, function))
+        yield Check("batches", self._stacks, "A sample may hold tensors, arrays, numbers and text.")
+        yield Check("repeatable", self._repeatable)
+        advice = (
+            "On macOS and Windows a worker gets a pickled copy: open files in __getitem__, and "
+            "keep no lambda. Until then use --number_workers 0."
+        )
+        yield Check("workers", self._pickles, advice)
 
     def _builds(self) -> str:
         self._dataset = self._build()
-        return f"{len(self._dataset):,} samples"
+        return pluralize(len(self._dataset), "sample")
 
-    def _read_some(self) -> str:
-        indices = np.linspace(0, len(self._dataset) - 1, _SAMPLES).round().astype(int).tolist()
+    def _read_samples(self) -> str:
+        indices = np.linspace(0, len(self._dataset) - 1, _NUM_SAMPLES).round().astype(int).tolist()
         self.samples = {index: self._read(index) for index in indices}
         return ", ".join(f"{name} {shape}" for name, shape in self.samples[0].shapes().items())
 
@@ -67,19 +59,18 @@ class DatasetChecks:
                 )
         self._task.review_samples(list(self.samples.values()))
 
-    def _try(self, attempt: Callable[[Any], str | None]) -> str | None:
-        said = attempt(self._dataset)
-        if said is None:
+    def _run_task_check(self, function: Callable[[Any], str | None]) -> str:
+        if (text := function(self._dataset)) is None:
             raise Skipped("there is nothing to judge by")
-        return said
+        return text
 
-    def _batches(self) -> str:
-        mixed = len(stack_by_shape(list(self.samples.items()))) > 1
-        return "the samples differ in shape, so a step runs them in parts" * mixed
+    def _stacks(self) -> str | None:
+        is_mixed = len(stack_by_shape(list(self.samples.items()))) > 1
+        return "the samples differ in shape, so a step runs them in parts" if is_mixed else None
 
     def _repeatable(self) -> None:
         for index, sample in self.samples.items():
-            if _contents(sample) != _contents(self._read(index)):
+            if _to_bytes(sample) != _to_bytes(self._read(index)):  # as bytes, NaN equals NaN
                 raise UserError(
                     f"sample {index} differs when it is read again under the same seed, so a "
                     "resumed run would not be exact. Draw from random, numpy.random or torch, "
@@ -94,31 +85,26 @@ class DatasetChecks:
         try:
             return self._task.prepare(self._dataset[index], self._phase)
         except UserError as error:
-            flag = f"--{error.parameter}: " if error.parameter else ""
-            raise UserError(f"sample {index}: {flag}{error}") from None
+            cause = f"--{error.parameter}: {error}" if error.parameter else str(error)
         except Exception as error:
-            advice = ". Does __len__ count too many?" * (
-                index > 0 and isinstance(error, IndexError)
-            )
-            raise UserError(f"sample {index}: {describe_fault(error)}{advice}") from None
+            cause = describe_fault(error)
+            if index > 0 and isinstance(error, IndexError):
+                cause += ". Does __len__ count too many?"
+        raise UserError(f"sample {index}: {cause}")
 
 
-def _contents(sample: Sample) -> list[bytes]:
-    """As bytes, in which one NaN equals another."""
+def _to_bytes(sample: Sample) -> list[bytes]:
     return [tensor.detach().double().numpy().tobytes() for tensor in tensors_in(vars(sample))]
 
 
-_MOST_CHECKED = 20_000
-
-
 def check_readable(dataset: Any) -> str:
-    """For `Task.dataset_trials`: all damaged items at once, where a run stops at the first."""
-    count, faults = min(len(dataset), _MOST_CHECKED), []
+    """Read up to 20,000 items, and report all damaged ones at once. For `Task.dataset_trials`."""
+    count, errors = min(len(dataset), _MAX_READ), []
     for index in range(count):
         try:
             dataset[index]
         except UserError as error:
-            faults.append(str(error))
-    if faults:
-        raise UserError(f"{len(faults):,} of {count:,} cannot be read. {'. '.join(faults[:20])}")
+            errors.append(str(error))
+    if errors:
+        raise UserError(f"{len(errors):,} of {count:,} cannot be read. {'. '.join(errors[:20])}")
     return f"{'all' if count == len(dataset) else 'the first'} {count:,} can be read"

@@ -1,4 +1,4 @@
-"""What a run says: on the screen, above any progress bar, and in its log file."""
+"""Messages to the user: on the screen, above any progress bar, and in the run's log file."""
 
 import os
 import re
@@ -13,22 +13,26 @@ from typing import TextIO
 from colorama import Fore, Style, just_fix_windows_console
 
 from runner.errors import UserError
-from runner.storage.files import writing_to
 
 
 class Console:
+    """Prints lines, warnings and errors, and copies them to a log file."""
+
     def __init__(self) -> None:
-        #: Under torchrun only the first process speaks, but for errors.
-        self.rank = 0
-        #: Gets each new warning's text.
+        #: Called with the text of each new warning.
         self.on_warning: Callable[[str], None] | None = None
-        self._has_stdout_failed = False
+        #: Called before each write to the log file. It raises a UserError to forbid the write.
+        self.check_log_path: Callable[[Path], None] = lambda path: None
         self._depth = 0
         self._muted: list[TextIO] = []
+        self.reset()
+
+    def reset(self) -> None:
+        self.rank = 0  # under torchrun, the other ranks print only errors
+        self._has_stdout_failed = False
         self._warned: set[str] = set()
         self._log_path: Path | None = None
-        # Set-up speaks before the run may touch its folder.
-        self._unlogged: list[str] = []
+        self._unlogged: list[str] = []  # set-up prints before the run may touch its folder
 
     def say(self, text: str, colour: str = "", stream: TextIO | None = None) -> None:
         if self.rank == 0 and (stream or sys.stdout) not in self._muted:
@@ -40,7 +44,8 @@ class Console:
         stream = stream or sys.stdout
         line = "  " * self._depth + _one_line(text)
         shown = _encodable(line, stream)
-        if colour and shows_colour(stream):
+        wants_colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        if colour and wants_colour and stream.isatty():
             just_fix_windows_console()
             shown = f"{colour}{shown}{Style.RESET_ALL}"
         try:
@@ -52,7 +57,7 @@ class Console:
         self._write_log()
 
     def give_up_on(self, stream: TextIO, error: OSError) -> None:
-        """Discard what is written to it from now on: a full disk or `| head` must not end a run."""
+        """Discard a failed stream's output: a full disk or `| head` must not end a run."""
         with Path(os.devnull).open("wb") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
         if stream is sys.stdout and not isinstance(error, BrokenPipeError):
@@ -77,7 +82,7 @@ class Console:
 
     @contextmanager
     def section(self, title: str, timed: bool = True) -> Iterator[None]:
-        """A heading with indented lines under it, the last of which is the time it took."""
+        """Print a heading, indent the block's lines under it, and end with the time it took."""
         self.say(title, Style.BRIGHT)
         start = time.perf_counter()
         self._depth += 1
@@ -90,43 +95,41 @@ class Console:
 
     @contextmanager
     def muted(self, but_warnings: bool = False) -> Iterator[None]:
+        """Print nothing in the block, except errors and optionally warnings."""
         before = self._muted
-        self._muted = [*before, sys.stdout, *[sys.stderr] * (not but_warnings)]
+        self._muted = [*before, sys.stdout] if but_warnings else [*before, sys.stdout, sys.stderr]
         try:
             yield
         finally:
             self._muted = before
 
     def log_to(self, path: Path) -> None:
-        """Append everything said so far, and from now on, to `path`."""
-        with writing_to(path):
+        """Append everything printed so far, and from now on, to `path`."""
+        self.check_log_path(path)
+        try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
+        except OSError as error:
+            raise UserError(f"cannot write {path}: {error.strerror or error}") from error
         self._log_path = path
         self._write_log()
 
     def stop_logging(self) -> None:
         self._log_path = None
 
-    def reset(self) -> None:
-        self.rank = 0
-        self._has_stdout_failed = False
-        self._warned.clear()
-        self._unlogged.clear()
-        self._log_path = None
-
     def _write_log(self) -> None:
         if (path := self._log_path) is None:
             return
         # On a full disk the lines wait, and the next write that matters reports the cause.
-        with suppress(UserError), writing_to(path):
+        with suppress(UserError, OSError):
+            self.check_log_path(path)
             with path.open("a", encoding="utf-8") as log:
                 log.writelines(self._unlogged)
             self._unlogged.clear()
 
 
 def open_closed_streams() -> None:
-    """Python has None for a stream that was closed when it started, as by `runner >&-`."""
+    """Point stdout or stderr to the null device if it was closed at start, as by `runner >&-`."""
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115 (for the whole process)
@@ -145,30 +148,25 @@ def _encodable(text: str, stream: TextIO) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def shows_colour(stream: TextIO) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-
-
 def room_in_section() -> int | None:
-    """How wide an indented line may be. None in a pipe, where any length will do."""
+    """Return the maximum width of an indented line, or None in a pipe, which has no limit."""
     return max(shutil.get_terminal_size().columns - 3, 60) if sys.stdout.isatty() else None
 
 
 def _one_line(text: str) -> str:
-    """Spell out line breaks and escape codes, which a file name or a checkpoint may hold."""
-    return re.sub(
-        r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda c: repr(c[0])[1:-1], text
-    )
+    """Escape line breaks and control codes, which a file name or a checkpoint may contain."""
+    unprintable = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]"
+    return re.sub(unprintable, lambda match: repr(match[0])[1:-1], text)
 
 
 console = Console()
 
 
 def notice(text: str) -> None:
-    """Say one line, on the screen and in the run's log."""
+    """Print one line, on the screen and in the run's log."""
     console.say(text)
 
 
 def warn(text: str) -> None:
-    """Warn in one line, once per run however often it is called."""
+    """Print a one-line warning. The same text is shown only once in a run."""
     console.warn(text)

@@ -1,3 +1,5 @@
+"""YOLO's learning-rate schedule, with a warm-up of its own for the biases."""
+
 from typing import Annotated, Any
 
 from torch.optim import Optimizer
@@ -8,12 +10,11 @@ from runner.components.values import at_least, between
 
 
 class BiasWarmup(WarmupCosine):
-    """WarmupCosine, in whose warm-up the biases' rate falls and the momentum rises.
+    """WarmupCosine, but during warm-up the biases' learning rate falls and the momentum rises.
 
     Args:
-        bias_factor: The biases start at the optimizer's rate times this.
-        first_momentum: Where the momentum, or Adam's first beta, starts on its way to the
-            optimizer's.
+        bias_factor: The biases start at the optimizer's learning rate times this.
+        first_momentum: The momentum, or Adam's beta1, at the start. It rises to the optimizer's.
     """
 
     separates_biases = True
@@ -33,11 +34,9 @@ class BiasWarmup(WarmupCosine):
     def get_lr(self) -> list[Any]:
         rates, defaults = super().get_lr(), self.optimizer.defaults
         left = max(1 - self.last_epoch / self.warmup_steps, 0) if self.warmup_steps else 0
-        if usual := defaults["betas"][0] if "betas" in defaults else defaults.get("momentum"):
-            set_momentum(self.optimizer, usual + left * (min(self.first_momentum, usual) - usual))
-        return [
-            base * (1 + left * (self.bias_factor - 1)) if left and group.get("biases") else rate
-            for group, base, rate in zip(
-                self.optimizer.param_groups, self.base_lrs, rates, strict=True
-            )
-        ]
+        if final := defaults["betas"][0] if "betas" in defaults else defaults.get("momentum"):
+            set_momentum(self.optimizer, final + left * (min(self.first_momentum, final) - final))
+        for index, group in enumerate(self.optimizer.param_groups):
+            if left and group.get("biases"):
+                rates[index] = self.base_lrs[index] * (1 + left * (self.bias_factor - 1))
+        return rates

@@ -1,3 +1,5 @@
+"""The 1cycle and cyclical learning-rate schedules."""
+
 from typing import Annotated, Any
 
 import numpy as np
@@ -8,11 +10,11 @@ from runner.components.values import Rule, at_least, between
 from runner.errors import UserError
 
 Momentum = Annotated[float, Rule("from 0 to below 1", lambda value: 0 <= value < 1)]
-#: Sums of fractions of an epoch must not fall just short of a cycle's end.
-_ROUNDING = 1e-9
+_EPSILON = 1e-9  # a sum of fractions of an epoch must not fall just short of a cycle's end
 
 
 def set_momentum(optimizer: Optimizer, momentum: float) -> None:
+    """Set the momentum, or Adam's beta1, of every parameter group."""
     for group in optimizer.param_groups:
         if "betas" in group:
             group["betas"] = (momentum, *group["betas"][1:])
@@ -21,16 +23,14 @@ def set_momentum(optimizer: Optimizer, momentum: float) -> None:
 
 
 class Cyclical(LRScheduler):
-    """The rate rises and falls while the momentum does the opposite (Smith, 2018).
+    """The 1cycle policy: the learning rate rises and falls, the momentum opposite (Smith, 2018).
 
     Args:
-        divisor: A cycle starts at the optimizer's rate divided by this, rises to that rate and
-            returns.
-        final_share: The share of a cycle that is left after that, in which the rate is divided
-            once more.
-        highest_momentum: At the low rates. For Adam it is the first beta.
-        lowest_momentum: At the highest rate.
-        cycle_epochs: A cycle's length, which may be a fraction. By default there is one cycle.
+        divisor: A cycle rises from the optimizer's rate divided by this to that rate, and returns.
+        final_share: The last fraction of a cycle, in which the rate falls by the divisor again.
+        highest_momentum: The momentum, or Adam's beta1, at the low learning rates.
+        lowest_momentum: The momentum at the highest learning rate.
+        cycle_epochs: The length of a cycle, which may be fractional. By default the whole run.
     """
 
     unit = "step"
@@ -47,11 +47,11 @@ class Cyclical(LRScheduler):
         cycle_epochs: Annotated[float, at_least(0.001)] | None = None,
     ) -> None:
         if lowest_momentum > highest_momentum:
-            raise UserError("it is above the highest momentum", parameter="lowest_momentum")
+            raise UserError("it is above the maximum momentum", parameter="lowest_momentum")
         self._total_steps, self._steps_per_epoch = total_steps, steps_per_epoch
         self._cycle_epochs = cycle_epochs
-        self._corners = [0, (1 - final_share) / 2, 1 - final_share, 1]
-        self._shares = [1 / divisor, 1, 1 / divisor, 1 / divisor**2]
+        self._knots = [0, (1 - final_share) / 2, 1 - final_share, 1]
+        self._factors = [1 / divisor, 1, 1 / divisor, 1 / divisor**2]
         self._momenta = [highest_momentum, lowest_momentum, highest_momentum, highest_momentum]
         # Counted up step by step, since a later stage's epochs may have another number of steps.
         self.epochs = 0.0
@@ -59,22 +59,22 @@ class Cyclical(LRScheduler):
 
     def get_lr(self) -> list[Any]:
         self.epochs += 1 / self._steps_per_epoch if self.last_epoch else 0
-        return self._settle()
+        return self._apply_position()
 
     def keep_place(self, earlier: dict[str, Any]) -> None:
-        """After a resume has replayed its steps, which took all for those of the present stage."""
+        """Restore the epoch count on resuming: the replay assumed this stage's epoch length."""
         self.epochs = earlier["epochs"]
-        for group, rate in zip(self.optimizer.param_groups, self._settle(), strict=True):
+        for group, rate in zip(self.optimizer.param_groups, self._apply_position(), strict=True):
             group["lr"] = rate
 
-    def _settle(self) -> list[Any]:
-        """Set the momentum for this place in the cycle, and return the rates."""
-        place = self.last_epoch / self._total_steps
+    def _apply_position(self) -> list[Any]:
+        """Set the momentum for the current position in the cycle, and return the learning rates."""
+        position = self.last_epoch / self._total_steps
         if self._cycle_epochs:
-            place = max((self.epochs / self._cycle_epochs + _ROUNDING) % 1 - _ROUNDING, 0)
-        set_momentum(self.optimizer, float(np.interp(place, self._corners, self._momenta)))
-        share = float(np.interp(place, self._corners, self._shares))
-        return [rate * share for rate in self.base_lrs]
+            position = max((self.epochs / self._cycle_epochs + _EPSILON) % 1 - _EPSILON, 0)
+        set_momentum(self.optimizer, float(np.interp(position, self._knots, self._momenta)))
+        factor = float(np.interp(position, self._knots, self._factors))
+        return [rate * factor for rate in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
         return {key: vars(self)[key] for key in ("last_epoch", "base_lrs", "epochs", "_last_lr")}

@@ -1,3 +1,5 @@
+"""An exponential moving average (EMA) of a model's weights."""
+
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -11,8 +13,7 @@ class EMA(Callback):
     """Validate and save an exponential moving average of the weights.
 
     Args:
-        decay: How much of the average each step keeps. The first steps keep less, so that
-            the starting weights fade quickly.
+        decay: The decay per step. It is lower at first, so that the initial weights fade quickly.
     """
 
     def __init__(self, decay: Annotated[float, between(0, 1)] = 0.999) -> None:

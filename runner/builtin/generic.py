@@ -1,4 +1,4 @@
-"""Plain supervised learning, for a model and data that belong to no task."""
+"""The generic task: plain supervised learning, for models and data of no other task."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,22 +15,22 @@ from runner.storage.files import atomic_write
 from runner.task import Task, Writer
 
 _TARGET_KEYS = ("target", "targets", "label", "labels", "y")
-_USUAL_TYPES = {torch.float64: torch.float32, torch.int32: torch.int64, torch.int16: torch.int64}
+_DTYPES = {torch.float64: torch.float32, torch.int32: torch.int64, torch.int16: torch.int64}
 
 
 class GenericTask(Task):
-    """Tensors or dicts in, a loss, any metrics.
+    """Supervised learning on tensors or dicts, with any loss and any metrics.
 
     Args:
-        target_key: Which entry of a dataset's dicts is the target, if it is none of target,
-            targets, label, labels and y.
+        target_key: The key of the target in a dataset's dicts, unless it is target, targets,
+            label, labels or y.
     """
 
     def __init__(self, target_key: str | None = None) -> None:
         self._target_keys = (target_key,) if target_key else _TARGET_KEYS
 
     def prepare(self, item: Any, phase: str) -> Sample:
-        """A dataset gives inputs alone, (inputs, target), (input, input, ..., target) or a dict."""
+        """Convert an item: inputs alone, (inputs, target), (input, ..., target) or a dict."""
         target = None
         if isinstance(item, Mapping):
             key = next((key for key in self._target_keys if key in item), None)
@@ -48,16 +48,12 @@ class GenericTask(Task):
         return Sample(_as_tensors(inputs), _as_tensors(target))
 
     def forward(self, model: nn.Module, inputs: Any) -> Any:
-        """Several inputs are spread over the parameters of `forward`, if it has them."""
+        """Call the model. Several inputs become separate arguments, if its `forward` takes them."""
         if not isinstance(inputs, Mapping | list | tuple):
             return model(inputs)
-        declared = signature_of(model.forward).parameters
-        named = {
-            n: p for n, p in declared.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        }
-        required = {
-            name for name, parameter in named.items() if parameter.default is parameter.empty
-        }
+        declared = signature_of(model.forward).parameters.values()
+        named = {p.name: p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        required = {name for name, p in named.items() if p.default is p.empty}
         if isinstance(inputs, Mapping) and required <= inputs.keys() and named.keys() & inputs:
             return model(**{name: inputs[name] for name in named if name in inputs})
         if isinstance(inputs, list | tuple) and len(required) <= len(inputs) <= len(named):
@@ -74,9 +70,8 @@ class GenericTask(Task):
                     f"{type(output).__name__} and a {type(target).__name__}; write a loss that "
                     "picks from them"
                 )
-            if output.squeeze().shape == target.squeeze().shape and not isinstance(
-                loss, nn.MultiLabelMarginLoss
-            ):
+            is_same_shape = output.squeeze().shape == target.squeeze().shape
+            if is_same_shape and not isinstance(loss, nn.MultiLabelMarginLoss):
                 target = target.reshape(output.shape).to(output)  # B against B×1 would broadcast
         return super().compute_loss(loss, output, target, extras)
 
@@ -85,44 +80,39 @@ class GenericTask(Task):
 
 
 def _as_tensors(value: Any) -> Any:
-    """In the types that torch's layers and losses expect. Text stays as it is."""
+    """Convert numbers and arrays to tensors of the dtypes that torch expects. Text stays."""
     if isinstance(value, Mapping):
         return {key: _as_tensors(item) for key, item in value.items()}
     is_numbers = isinstance(value, list) and all(isinstance(v, int | float) for v in value)
     if isinstance(value, list | tuple) and not is_numbers:
         return [_as_tensors(item) for item in value]
     if isinstance(value, np.ndarray | np.number | np.bool_) and value.dtype.kind in "biufc":
-        value = torch.from_numpy(np.array(value, order="C"))  # a view may run backwards
+        value = torch.from_numpy(np.array(value, order="C"))  # a copy, as strides may be negative
     elif is_numbers or isinstance(value, int | float):
         value = torch.tensor(value)
-    return value.to(_USUAL_TYPES.get(value.dtype, value.dtype)) if torch.is_tensor(value) else value
+    return value.to(_DTYPES.get(value.dtype, value.dtype)) if torch.is_tensor(value) else value
 
 
 class ArrayWriter:
-    """A .npy file for each sample, or a .npz if the model returns several tensors."""
+    """Writes a .npy file for each sample, or a .npz file if the model returns several tensors."""
 
     def __init__(self, folder: Path) -> None:
         self.folders = [folder]
 
     def write(self, prediction: Any, batch: Batch) -> None:
         arrays = map_tensors(lambda tensor: tensor.cpu().numpy(), prediction)
-        is_single = isinstance(arrays, np.ndarray)
         for row, index in enumerate(batch.indices):
-            with atomic_write(
-                self.folders[0] / f"{index:06d}.np{'y' if is_single else 'z'}"
-            ) as file:
-                if is_single:
+            if isinstance(arrays, np.ndarray):
+                with atomic_write(self.folders[0] / f"{index:06d}.npy") as file:
                     np.save(file, arrays[row])
-                else:
-                    np.savez(file, **_rows(arrays, row, len(batch)))
+            else:
+                with atomic_write(self.folders[0] / f"{index:06d}.npz") as file:
+                    np.savez(file, **_take_row(arrays, row, len(batch)))
 
     def finish(self, indices: list[int]) -> None: ...
 
 
-def _rows(arrays: Any, row: int, rows: int) -> dict[str, Any]:
+def _take_row(arrays: Any, row: int, size: int) -> dict[str, Any]:
     named = arrays.items() if isinstance(arrays, Mapping) else enumerate(arrays)
-    return {
-        str(name): array[row]
-        for name, array in named
-        if isinstance(array, np.ndarray) and array.shape[:1] == (rows,)
-    }
+    batched = [(k, a) for k, a in named if isinstance(a, np.ndarray) and a.shape[:1] == (size,)]
+    return {str(name): array[row] for name, array in batched}

@@ -1,3 +1,5 @@
+"""A cosine learning-rate schedule with linear warm-up."""
+
 import math
 from typing import Annotated, Any
 
@@ -8,11 +10,11 @@ from runner.components.values import at_least, between
 
 
 class WarmupCosine(LRScheduler):
-    """A linear rise to the optimizer's rate, then half a cosine down over the rest of the run.
+    """Linear warm-up to the optimizer's learning rate, then cosine decay to the end of the run.
 
     Args:
-        warmup: The length of the rise: a number of steps or, below 1, a share of the run.
-        final_share: The last rate, as a share of the highest.
+        warmup: The length of the warm-up: a number of steps or, below 1, a fraction of the run.
+        final_share: The last learning rate, as a fraction of the highest.
     """
 
     unit = "step"
@@ -30,10 +32,12 @@ class WarmupCosine(LRScheduler):
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
-        step, rise = self.last_epoch, self.warmup_steps
-        if step < rise:
-            share = (step + 1) / rise
+        step, warmup = self.last_epoch, self.warmup_steps
+        if step < warmup:
+            factor = (step + 1) / warmup
         else:
-            fallen = min((step - rise) / max(self.total_steps - rise, 1), 1)
-            share = self.final_share + (1 - self.final_share) * (1 + math.cos(math.pi * fallen)) / 2
-        return [rate * share for rate in self.base_lrs]
+            progress = min((step - warmup) / max(self.total_steps - warmup, 1), 1)
+            factor = (
+                self.final_share + (1 - self.final_share) * (1 + math.cos(math.pi * progress)) / 2
+            )
+        return [rate * factor for rate in self.base_lrs]

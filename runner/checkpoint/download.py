@@ -1,4 +1,4 @@
-"""A run's folder as it lies behind a URL, and taking it or one of its checkpoints back."""
+"""Downloading an uploaded run, or one of its checkpoints, from a URL."""
 
 import hashlib
 import shutil
@@ -17,28 +17,22 @@ from runner.storage.files import link, write_text, writing_to
 from runner.storage.locks import Lock
 from runner.storage.remote import Remote, RemoteError
 
-_LONGEST_ARGUMENTS = 2**20
+_MAX_ARGS_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class RemoteRun:
-    """What is there now.
-
-    Args:
-        model: The one that its args.txt names.
-        sizes: Of the run's own files, by relative name.
-        names: Of all the files.
-    """
+    """A listing of a run's folder at a URL."""
 
     remote: Remote
-    model: str | None
-    sizes: dict[str, int]
-    names: list[str]
+    model: str | None  # as its args.txt names it
+    sizes: dict[str, int]  # of the run's own files, by relative name
+    names: list[str]  # of all files
 
     @classmethod
     def at(cls, remote: Remote) -> "RemoteRun":
         sizes = remote.sizes(run_dir.holds_records)
-        arguments = (remote / "args.txt").start(_LONGEST_ARGUMENTS) if "args.txt" in sizes else b""
+        arguments = (remote / "args.txt").start(_MAX_ARGS_BYTES) if "args.txt" in sizes else b""
         model = run_dir.model_named_in(arguments.decode(errors="replace"))
         own = {name: size for name, size in sizes.items() if run_dir.is_own(name, model)}
         return cls(remote, model, own, list(sizes))
@@ -48,19 +42,17 @@ class RemoteRun:
         return "args.txt" in self.sizes and any(name.startswith("train/") for name in self.sizes)
 
     def is_past_of(self, local: Path) -> bool:
-        """Whether it is the run in `local`, at most as far.
+        """Return whether this is the run in `local`, at the same step or an earlier one.
 
         Each start of a run opens event files with names of their own, which only ever grow.
         """
-        events = {
-            local / name: size for name, size in self.sizes.items() if run_dir.is_events(name)
-        }
+        events = {local / name: n for name, n in self.sizes.items() if run_dir.is_events(name)}
         return bool(events) and all(p.exists() and p.stat().st_size >= n for p, n in events.items())
 
 
 def downloaded_checkpoint(remote: Remote, best: bool) -> Path:
-    """The file, or the one of a run's folder, in a cache that follows its changes."""
-    if _info(remote)["type"] == "directory":
+    """Download a checkpoint, or that of a run's folder, unless the cached copy is current."""
+    if _require_info(remote)["type"] == "directory":
         run = RemoteRun.at(remote)
         name = run_dir.checkpoint_among(run.names, run.model, best, remote.url)
         if name is None:
@@ -71,7 +63,7 @@ def downloaded_checkpoint(remote: Remote, best: bool) -> Path:
     with writing_to(path):
         folder.mkdir(parents=True, exist_ok=True)
         with Lock(folder / ".lock"):  # one process downloads for all
-            version = ascii(sorted(_info(remote).items()))
+            version = ascii(sorted(_require_info(remote).items()))
             if not (path.exists() and stamp.exists() and stamp.read_text() == version):
                 notice(f"Downloading {remote.url}")
                 remote.download(partial)
@@ -81,9 +73,9 @@ def downloaded_checkpoint(remote: Remote, best: bool) -> Path:
 
 
 def restore_run(remote: Remote, root: Path, world: World, is_required: bool) -> bool:
-    """Bring an uploaded training run into `root`, unless it is there and has come as far.
+    """Download an uploaded training run into `root`, unless `root` is at least as far along.
 
-    Returns whether there is such a run. If one `is_required`, a URL of nothing is an error.
+    Return whether there is such a run. With `is_required`, a missing URL is an error.
     """
     outcome: bool | UserError = False
     try:
@@ -97,17 +89,17 @@ def restore_run(remote: Remote, root: Path, world: World, is_required: bool) -> 
 
 
 def refuse_if_further(remote: Remote, root: Path) -> None:
-    """A copy of the run in `root` that has gone on elsewhere must not give way to its past."""
-    with suppress(RemoteError):  # which the upload itself will warn of
+    """Raise if the uploaded copy of the run in `root` is further along, to protect that copy."""
+    with suppress(RemoteError):  # the uploader will warn of it
         run = RemoteRun.at(remote)
-        if run.is_training_run and _shares_a_start(run, root) and not run.is_past_of(root):
+        if run.is_training_run and _is_same_run(run, root) and not run.is_past_of(root):
             raise UserError(
-                f"{remote}: the run has gone on there since {root} was written; fetch it with "
+                f"{remote}: the run has continued there since {root} was written; fetch it with "
                 f"--resume {remote.url} --save {root}, or name another --upload"
             )
 
 
-def _info(remote: Remote) -> dict[str, object]:
+def _require_info(remote: Remote) -> dict[str, object]:
     info = remote.info()
     if info is None:
         raise UserError(f"{remote}: there is no such file or folder")
@@ -117,25 +109,25 @@ def _info(remote: Remote) -> dict[str, object]:
 def _restore(remote: Remote, root: Path, is_required: bool) -> bool:
     has_checkpoint = run_dir.checkpoint_in(root, best=False) is not None
     try:
-        if is_required and _info(remote)["type"] != "directory":
+        if is_required and _require_info(remote)["type"] != "directory":
             return False
         run = RemoteRun.at(remote)
     except RemoteError as error:
-        if is_required or not has_checkpoint:  # to start anew could throw away days
+        if is_required or not has_checkpoint:  # starting over could throw away days
             raise
-        warn(f"{error}; going on from {root} without a look at the upload")
+        warn(f"{error}; resuming from {root} without checking the upload")
         return False
     if not run.is_training_run:
         return False
     if run.is_past_of(root) and has_checkpoint:
         notice(f"{root} has come at least as far as {remote.url}, so nothing is downloaded")
-    elif is_required or not has_checkpoint or _shares_a_start(run, root):
+    elif is_required or not has_checkpoint or _is_same_run(run, root):
         with run_dir.locked(root):
             _download(run, root)
     return True
 
 
-def _shares_a_start(run: RemoteRun, root: Path) -> bool:
+def _is_same_run(run: RemoteRun, root: Path) -> bool:
     return any((root / name).exists() for name in run.sizes if run_dir.is_events(name))
 
 
@@ -149,7 +141,7 @@ def _download(run: RemoteRun, root: Path) -> None:
             (run.remote / name).download(staging / name)
         folder.make_room([])
         with writing_to(root):
-            for name in sorted(names, key=run_dir.is_events):  # which say that all is here
+            for name in sorted(names, key=run_dir.is_events):  # last, as they mark it complete
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
                 (staging / name).replace(root / name)
     finally:

@@ -1,4 +1,4 @@
-"""Checkpoints of pickle protocols 3 to 5, rewritten for torch's weights-only loader.
+"""Translating checkpoints of pickle protocols 3 to 5 for torch's weights-only loader.
 
 That loader reads only the opcodes of protocol 2. The newer ones are shorter spellings of the same
 things, so they are translated one by one. Nothing is unpickled here: torch still decides what may
@@ -28,7 +28,7 @@ _REPLACED = {
 
 
 def in_protocol_2(path: Path, is_zip: bool) -> BinaryIO | None:
-    """A copy of the checkpoint in memory, or None if the file is of protocol 2 already."""
+    """Return an in-memory copy of a checkpoint in protocol 2, or None if it needs none."""
     copy = io.BytesIO()
     if is_zip:
         with zipfile.ZipFile(path) as archive:
@@ -40,17 +40,15 @@ def in_protocol_2(path: Path, is_zip: bool) -> BinaryIO | None:
                 return None
             with zipfile.ZipFile(copy, "w") as new:
                 for each in archive.namelist():
-                    is_pickle = each == name
-                    new.writestr(
-                        each, _translated(contents)[0] if is_pickle else archive.read(each)
-                    )
+                    data = _translate(contents)[0] if each == name else archive.read(each)
+                    new.writestr(each, data)
     else:
         with path.open("rb") as file:
             if not _is_newer(file.read(2)):
                 return None
         rest = path.read_bytes()
         for _ in range(_PICKLES_IN_OLD_FILE):
-            translated, length = _translated(rest)
+            translated, length = _translate(rest)
             copy.write(translated)
             rest = rest[length:]
         copy.write(rest)
@@ -62,8 +60,8 @@ def _is_newer(start: bytes) -> bool:
     return start[:1] == pickle.PROTO and start[1] > 2
 
 
-def _translated(data: bytes) -> tuple[bytes, int]:
-    """The first pickle in `data` in protocol 2, and how many bytes it took up."""
+def _translate(data: bytes) -> tuple[bytes, int]:
+    """Translate the first pickle in `data` to protocol 2. Also return its original length."""
     # Strings stay strings until the end, since STACK_GLOBAL turns the last two into a name.
     items: list[bytes | str] = []
     memo: dict[object, str | None] = {}
@@ -90,11 +88,11 @@ def _translated(data: bytes) -> tuple[bytes, int]:
             items.append(str(memo[argument]))
         elif name != "FRAME":
             items.append(_REPLACED.get(name, data[start : source.tell()]))
-    return _joined(items), source.tell()
+    return _assemble(items), source.tell()
 
 
-def _joined(items: list[bytes | str]) -> bytes:
-    """Each string is written once, or a small file that repeats one could fill the memory."""
+def _assemble(items: list[bytes | str]) -> bytes:
+    """Join the opcodes. Each string is written once, or a small file could fill the memory."""
     output, indices = bytearray(), dict[str, bytes]()
     for item in items:
         if isinstance(item, bytes):

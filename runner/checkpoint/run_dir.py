@@ -1,9 +1,9 @@
-"""A run's folder: which files are its own, one run at a time, and nothing overwritten."""
+"""A run's folder: the names of its files, its lock, and moving an earlier run's files aside."""
 
 import glob
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
@@ -17,9 +17,9 @@ _LATEST = "_checkpoint.pth.tar"
 _LATEST_ALIAS = "_train-checkpoint.pth.tar"
 _BEST = "_model_best.pth.tar"
 _CHECKPOINTS = (_LATEST, _LATEST_ALIAS, "_model_best*.pth.tar", "_epoch-*.pth.tar")
-#: In `previous/`, where files gather until they all get their number at once.
+#: The folder in `previous/` that collects files, and is then renamed to its number in one step.
 _STAGING = ".moving"
-#: Says which trial of a sweep a run is.
+#: The file that marks a run as a trial of a sweep.
 TRIAL_MARK = "trial.json"
 _RECORDS = (
     TRIAL_MARK,
@@ -38,13 +38,13 @@ _RECORDS = (
 
 
 class RunDir:
-    """Where one run writes.
+    """The paths that one run writes to.
 
     Args:
         root: The folder that `--save` names.
-        model_name: The start of the checkpoints' names.
-        role: "training", "evaluation", "inference" or "profile". The last three keep out of a
-            training run's records.
+        model_name: The prefix of the checkpoints' names.
+        role: "training", "evaluation", "inference" or "profile". The last three write their
+            records to a subfolder if `root` holds a training run.
     """
 
     def __init__(self, root: Path, model_name: str, role: str) -> None:
@@ -53,12 +53,12 @@ class RunDir:
         self.latest = root / f"{self._model_name}{_LATEST}"
         self.latest_alias = root / f"{self._model_name}{_LATEST_ALIAS}"
         self.role = role
-        self._trains = role == "training"
-        keeps_out = role == "profile" or (not self._trains and holds_training_run(root))
-        self.records = root / role if keeps_out else root
+        self._is_training = role == "training"
+        uses_subfolder = role == "profile" or (not self._is_training and holds_training_run(root))
+        self.records = root / role if uses_subfolder else root
 
     def best(self, score: str | None = None) -> Path:
-        """The best checkpoint by the main score, or by another one."""
+        """Return the path of the best checkpoint by the main score, or by `score`."""
         suffix = "" if score is None else "-" + re.sub(r"[^\w.@]", "-", score)
         return self.root / f"{self._model_name}_model_best{suffix}.pth.tar"
 
@@ -66,7 +66,7 @@ class RunDir:
         return self.root / f"{self._model_name}_epoch-{epoch}.pth.tar"
 
     def epoch_files(self) -> list[Path]:
-        """Oldest first."""
+        """Return the checkpoints that --keep_checkpoints has kept, the oldest first."""
         pattern = re.compile(rf"{re.escape(self._model_name)}_epoch-(\d+)\.pth\.tar")
         matches = filter(None, (pattern.fullmatch(path.name) for path in self.root.iterdir()))
         return [self.root / match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
@@ -84,7 +84,7 @@ class RunDir:
     def make_room(self, outputs: Sequence[Path]) -> dict[Path, Path]:
         """Move an earlier run's files aside, with any that `outputs` would overwrite."""
         earlier = [*_records_in(self.records), *outputs]
-        if self._trains:
+        if self._is_training:
             names = [self._model_name]
             if holds_training_run(self.root) and (recorded := _recorded_model(self.root)):
                 names.append(recorded)
@@ -103,24 +103,24 @@ class RunDir:
         present = [path for path in dict.fromkeys(paths) if path.exists() or path.is_symlink()]
         if not present:
             return {}
-        shelf = self.records / "previous"
-        destination = shelf / next_number(old.name for old in shelf.glob("*"))
+        previous = self.records / "previous"
+        destination = previous / next_number(old.name for old in previous.glob("*"))
         moves = {}
         with writing_to(destination):
             for path in present:
                 base = self.records if path.is_relative_to(self.records) else self.root
                 moves[path] = destination / path.relative_to(base)
-                staged = shelf / _STAGING / path.relative_to(base)
+                staged = previous / _STAGING / path.relative_to(base)
                 staged.parent.mkdir(parents=True, exist_ok=True)
                 path.rename(staged)
-            (shelf / _STAGING).rename(destination)
+            (previous / _STAGING).rename(destination)
         notice(f"{what} moved to {destination}")
         return moves
 
 
 @contextmanager
 def locked(root: Path) -> Iterator[None]:
-    """Hold the folder for one run. The system lets go of it when the process dies."""
+    """Lock a folder for one run. The lock is released if the process dies."""
     if root.exists() and not root.is_dir():
         raise UserError(f"--save {root}: this is a file, not a folder")
     if any(root.glob(f"trial-*/{TRIAL_MARK}")):
@@ -139,7 +139,7 @@ def locked(root: Path) -> Iterator[None]:
 
 
 def undo_interrupted_move(root: Path) -> None:
-    """Put back the files of a run that was on its way to `previous/` when the mover was killed."""
+    """Restore a run's files if a process was killed while it moved them to `previous/`."""
     staging = root / "previous" / _STAGING
     if not staging.is_dir():
         return
@@ -164,13 +164,14 @@ def holds_training_run(root: Path) -> bool:
 
 
 def checkpoint_in(root: Path, best: bool) -> Path | None:
-    """The folder's best or latest checkpoint; failing that the other one."""
+    """Return a folder's best or latest checkpoint, falling back to the other kind."""
     names = [path.name for path in root.glob("*.pth.tar")]
     name = checkpoint_among(names, _recorded_model(root), best, str(root))
     return root / name if name else None
 
 
 def checkpoint_among(names: Sequence[str], model: str | None, best: bool, where: str) -> str | None:
+    """Like `checkpoint_in`, for a list of file names. `where` names the folder in errors."""
     for ending in (_BEST, _LATEST) if best else (_LATEST, _BEST):
         found = sorted(name for name in names if name.endswith(ending) and name[0] != ".")
         found = [name for name in found if name == f"{model}{ending}"] or found
@@ -182,7 +183,7 @@ def checkpoint_among(names: Sequence[str], model: str | None, best: bool, where:
 
 
 def checkpoint_at(path: Path, best: bool, context: str = "") -> Path:
-    """The file itself, or the checkpoint in a folder."""
+    """Return `path` if it is a file, and otherwise the checkpoint in that folder."""
     found = checkpoint_in(path, best) if path.is_dir() else path
     if found is None:
         raise no_checkpoint_in(path, context)
@@ -192,16 +193,17 @@ def checkpoint_at(path: Path, best: bool, context: str = "") -> Path:
 def no_checkpoint_in(root: Path | str, context: str = "") -> UserError:
     below = sorted(root.glob(f"*/*{_LATEST}")) if isinstance(root, Path) else []
     runs = format_names(list(dict.fromkeys(str(path.parent) for path in below)))
-    return UserError(f"{context}{root} holds no <Model>{_LATEST}" + f"; see {runs}" * bool(below))
+    hint = f"; see {runs}" if below else ""
+    return UserError(f"{context}{root} holds no <Model>{_LATEST}{hint}")
 
 
 def next_number(taken: Iterable[str]) -> str:
-    """The name of a new folder in `previous/`."""
+    """Return the name for a new folder in `previous/`."""
     return str(max((int(name) for name in taken if name.isdecimal()), default=0) + 1)
 
 
 def own_files(root: Path) -> list[str]:
-    """The records and checkpoints of the run in a folder, by relative name."""
+    """List the records and checkpoints of the run in a folder, as relative names."""
     model = _recorded_model(root) if holds_training_run(root) else None
     paths = [*_records_in(root), *root.glob("validation*-report/**/*"), *root.glob("*.pth.tar")]
     names = [path.relative_to(root).as_posix() for path in paths if path.is_file()]
@@ -209,7 +211,7 @@ def own_files(root: Path) -> list[str]:
 
 
 def is_own(name: str, model: str | None) -> bool:
-    """Whether a relative name is that of a record, or of one of the model's checkpoints."""
+    """Return whether a relative name is that of a record, or of one of the model's checkpoints."""
     checkpoints = [glob.escape(model) + ending for ending in _CHECKPOINTS] if model else []
     patterns = (*_RECORDS, "validation*-report/*", *checkpoints)
     return "/." not in name and any(fnmatchcase(name, pattern) for pattern in patterns)
@@ -228,7 +230,7 @@ def is_checkpoint(name: str) -> bool:
 
 
 def latest_beside(best: Path) -> Path | None:
-    """The path of the latest checkpoint of a best checkpoint's run. None for any other file."""
+    """Given a best checkpoint, return the path of its run's latest. Otherwise return None."""
     match = re.fullmatch(r"(.+)_model_best.*\.pth\.tar", best.name)
     return best.with_name(match[1] + _LATEST) if match else None
 
@@ -238,13 +240,13 @@ def is_latest(name: str) -> bool:
 
 
 def epoch_of(name: str) -> int | None:
-    """For a file of --keep_checkpoints."""
+    """Return the epoch in the name of a --keep_checkpoints file, or None for other names."""
     match = re.search(r"_epoch-(\d+)\.pth\.tar$", name)
     return int(match[1]) if match else None
 
 
 def model_named_in(arguments: str) -> str | None:
-    """From the text of args.txt."""
+    """Return the model's name from the text of args.txt."""
     line = re.search(r"^model: ([^/\\\n]+)$", arguments, re.MULTILINE)
     return line[1].rpartition(".")[2] if line else None
 
@@ -254,7 +256,6 @@ def _records_in(folder: Path) -> list[Path]:
 
 
 def _recorded_model(root: Path) -> str | None:
-    try:
+    with suppress(OSError):
         return model_named_in((root / "args.txt").read_text(encoding="utf-8", errors="replace"))
-    except OSError:
-        return None
+    return None

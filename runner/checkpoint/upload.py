@@ -1,4 +1,4 @@
-"""`--upload`: a thread keeps a copy of the run's records and checkpoints behind a URL."""
+"""`--upload`: a background thread mirrors the run's records and checkpoints to a URL."""
 
 import re
 import shutil
@@ -20,17 +20,20 @@ from runner.errors import FolderLost, UserError
 from runner.storage.files import check_may_write, link
 from runner.storage.remote import Remote, RemoteError
 
-_SECONDS_BETWEEN_LOOKS = 1.0
-_SECONDS_BETWEEN_RECORDS = 60.0
-_LONGEST_PAUSE = 60.0
-_LAST_PAUSES = (0.0, 1.0, 4.0)
+_POLL_SECONDS = 1.0
+_RECORDS_INTERVAL_SECONDS = 60.0
+_MAX_RETRY_SECONDS = 60.0
+_FINAL_RETRY_SECONDS = (0.0, 1.0, 4.0)
 
-#: Tells a file's contents from what it held before. The names of one file have the same.
+#: A file's inode, size and modification time. Hard links to one file have the same version.
 _Version = tuple[int, int, int]
-_Say = Callable[[Callable[[str], None], str], None]
+#: The upload thread's messages. The main thread prints them, so that no data worker is forked
+#: while a line is being written.
+_Messages = deque[tuple[Callable[[str], None], str]]
 
 
 def upload_target(url: str, root: Path) -> Remote:
+    """Validate the URL of --upload for the run in `root`."""
     remote = Remote(url, "upload")
     if re.search(r"[*?[]", url):
         raise UserError(f"{remote}: fsspec takes *, ? and [ for patterns; name another folder")
@@ -40,148 +43,148 @@ def upload_target(url: str, root: Path) -> Remote:
 
 
 class Uploader(Callback):
-    """Training never waits for it: of the checkpoints written meanwhile, it takes the newest."""
+    """Uploads in the background. Training never waits, so some checkpoints may be skipped."""
 
     def __init__(self, remote: Remote, folder: RunDir) -> None:
         self._remote, self._root = remote, folder.root
-        self._places = [_Place(folder.root, remote, folder.role)]
+        self._mirrors = [_Mirror(folder.root, remote, folder.role)]
         if folder.records != folder.root:
-            self._places.append(_Place(folder.records, remote / folder.records.name, folder.role))
-        # The run's own thread speaks for this one, so that no data worker is forked in mid-line.
-        self._unsaid: deque[tuple[Callable[[str], None], str]] = deque()
+            self._mirrors.append(_Mirror(folder.records, remote / folder.records.name, folder.role))
+        self._messages: _Messages = deque()
         self._is_failing = False
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._follow, name="upload", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="upload", daemon=True)
         self._thread.start()
 
     def batch_finished(self, *_: Any) -> None:
-        self._speak()
+        self._print_messages()
 
     def close(self) -> None:
         self._closing.set()
         if isinstance(sys.exception(), KeyboardInterrupt):
             return
-        self._speak()
+        self._print_messages()
         notice(f"Finishing the upload to {self._remote.url}")
         self._thread.join()
-        for pause in _LAST_PAUSES:
+        for pause in _FINAL_RETRY_SECONDS:
             time.sleep(pause)
             is_done = self._try_to_send()
-            self._speak()
+            self._print_messages()
             if is_done:
                 return
         warn(f"the upload to {self._remote.url} is incomplete; everything is in {self._root}")
 
-    def _follow(self) -> None:
+    def _watch(self) -> None:
         pause, due = 0.0, 0.0
         while not self._closing.wait(pause):
             start = time.monotonic()
-            if start < due and not any(place.has_new_checkpoint() for place in self._places):
-                pause = _SECONDS_BETWEEN_LOOKS
+            if start < due and not any(mirror.has_new_checkpoint() for mirror in self._mirrors):
+                pause = _POLL_SECONDS
             elif self._try_to_send():
-                due = time.monotonic() + _SECONDS_BETWEEN_RECORDS
-                pause = _SECONDS_BETWEEN_LOOKS
+                due = time.monotonic() + _RECORDS_INTERVAL_SECONDS
+                pause = _POLL_SECONDS
             else:
-                due, pause = 0.0, min(max(2 * pause, _SECONDS_BETWEEN_LOOKS), _LONGEST_PAUSE)
+                due, pause = 0.0, min(max(2 * pause, _POLL_SECONDS), _MAX_RETRY_SECONDS)
 
     def _try_to_send(self) -> bool:
         try:
-            for place in self._places:
-                place.send(lambda tell, text: self._unsaid.append((tell, text)))
+            for mirror in self._mirrors:
+                mirror.send(self._messages)
         except FolderLost:
             return True  # the run itself stops, and says so
         except (UserError, OSError) as error:
             if not self._is_failing:
-                self._unsaid.append((warn, f"{error}; the upload will be tried again"))
+                self._messages.append((warn, f"{error}; the upload will be tried again"))
             self._is_failing = True
             return False
         if self._is_failing:
-            self._unsaid.append((notice, f"The upload to {self._remote.url} has caught up"))
+            self._messages.append((notice, f"The upload to {self._remote.url} has caught up"))
         self._is_failing = False
         return True
 
-    def _speak(self) -> None:
-        while self._unsaid:
-            tell, text = self._unsaid.popleft()
-            tell(text)
+    def _print_messages(self) -> None:
+        while self._messages:
+            show, text = self._messages.popleft()
+            show(text)
 
 
-class _Place:
-    """One folder of records, and its copy."""
+class _Mirror:
+    """Keeps a remote copy of one folder of records up to date."""
 
     def __init__(self, local: Path, remote: Remote, role: str) -> None:
         self._local, self._remote, self._role = local, remote, role
         self._sent: dict[str, _Version] = {}
         self._has_room = False
-        #: Where an earlier upload moves to, however many tries that takes.
-        self._shelf: Remote | None = None
+        self._archive: Remote | None = None  # where an earlier upload moves, the same on each retry
 
     def has_new_checkpoint(self) -> bool:
         return any(map(run_dir.is_checkpoint, self._changed()))
 
-    def send(self, say: _Say) -> None:
+    def send(self, messages: _Messages) -> None:
         check_may_write(self._local)  # or another run's files would be sent in place of ours
         if not self._has_room:
-            self._make_room(say)
+            self._make_room(messages)
         staging = self._local / ".upload"
         try:
-            versions, twins = self._freeze(staging), {v: n for n, v in self._sent.items()}
-            for name in sorted(versions, key=_turn):
-                twin = twins.get(versions[name])
-                is_there = twin and self._sent.get(twin) == versions[name]
-                source = self._remote / twin if twin and is_there else None
+            versions = self._snapshot(staging)
+            for name in sorted(versions, key=_upload_order):
+                # A hard link of a file that is uploaded already is copied on the remote side.
+                twins = [other for other, sent in self._sent.items() if sent == versions[name]]
+                source = self._remote / twins[-1] if twins else None
                 (self._remote / name).upload(staging / name, source)
-                self._sent[name], twins[versions[name]] = versions[name], name
+                self._sent[name] = versions[name]
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-        for name in list(self._sent):  # as --keep_checkpoints has done here
+        for name in list(self._sent):  # delete what --keep_checkpoints has deleted locally
             if run_dir.epoch_of(name) is not None and not (self._local / name).exists():
                 del self._sent[name]
                 try:
                     (self._remote / name).remove()
                 except RemoteError as error:  # a bucket may not allow it, and nothing is lost
-                    say(warn, f"{error}; this old epoch stays in the upload")
+                    messages.append((warn, f"{error}; this old epoch stays in the upload"))
 
     def _changed(self) -> list[str]:
         names = run_dir.own_files(self._local)
         return [name for name in names if self._sent.get(name) != _version(self._local / name)]
 
-    def _freeze(self, staging: Path) -> dict[str, _Version]:
-        """Hold the changed files as they are now. No record is older than the checkpoints."""
+    def _snapshot(self, staging: Path) -> dict[str, _Version]:
+        """Copy the changed files to `staging`, checkpoints first, so that no record is older."""
         versions: dict[str, _Version] = {}
-        # Looked at anew for each kind, since the run may have saved in the meantime.
+        # List them again for each kind, since the run may have saved in the meantime.
         for kind in (run_dir.is_latest, run_dir.is_checkpoint, bool):
             for name in [name for name in self._changed() if kind(name) and name not in versions]:
-                path, held = self._local / name, staging / name
+                path, staged = self._local / name, staging / name
                 version = _version(path)  # first, so that a change in between is sent again
                 if not path.exists():
                     continue
                 if run_dir.is_checkpoint(name):
-                    link(path, held)
+                    link(path, staged)
                 else:
-                    held.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(path, held)
+                    staged.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, staged)
                 versions[name] = version
         return versions
 
-    def _make_room(self, say: _Say) -> None:
-        """As in the run's own folder, nothing of another run is overwritten."""
-        there = RemoteRun.at(self._remote)
-        if there.is_training_run and not run_dir.holds_training_run(self._local):
+    def _make_room(self, messages: _Messages) -> None:
+        """Move any other run's upload to `previous/`, so that nothing of it is overwritten."""
+        uploaded = RemoteRun.at(self._remote)
+        if uploaded.is_training_run and not run_dir.holds_training_run(self._local):
             self._remote = self._remote / self._role
-            there = RemoteRun.at(self._remote)
-        if there.is_past_of(self._local):
-            epochs = [name for name in there.sizes if run_dir.epoch_of(name) is not None]
-            for name in sorted(epochs, key=_turn)[:-1]:  # which never change again
+            uploaded = RemoteRun.at(self._remote)
+        if uploaded.is_past_of(self._local):
+            epochs = [name for name in uploaded.sizes if run_dir.epoch_of(name) is not None]
+            for name in sorted(epochs, key=_upload_order)[:-1]:  # these never change again
                 self._sent[name] = _version(self._local / name)
-            self._sent = {n: v for n, v in self._sent.items() if v[1] == there.sizes[n]}
-        elif earlier := {*there.sizes} | ({*there.names} & {*run_dir.own_files(self._local)}):
-            shelves = self._remote / "previous"
-            shelf = self._shelf = self._shelf or shelves / run_dir.next_number(shelves.names())
-            # Last goes what tells of the run, in case this is cut short.
+            self._sent = {n: v for n, v in self._sent.items() if v[1] == uploaded.sizes[n]}
+        elif earlier := {*uploaded.sizes} | ({*uploaded.names} & {*run_dir.own_files(self._local)}):
+            previous = self._remote / "previous"
+            archive = self._archive = self._archive or previous / run_dir.next_number(
+                previous.names()
+            )
+            # The files that identify the run move last, in case this is interrupted.
             for name in sorted(earlier, key=lambda n: (n == "args.txt", run_dir.is_events(n))):
-                (self._remote / name).move_to(shelf / name)
-            say(notice, f"An earlier run's upload moved to {shelf.url}")
+                (self._remote / name).move_to(archive / name)
+            messages.append((notice, f"An earlier run's upload moved to {archive.url}"))
         self._has_room = True
 
 
@@ -192,8 +195,8 @@ def _version(path: Path) -> _Version:
     return -1, -1, -1
 
 
-def _turn(name: str) -> tuple[int, int]:
-    """The order in which any part of an upload can be resumed from."""
+def _upload_order(name: str) -> tuple[int, int]:
+    """Return a sort key for uploading, such that a run can resume from any partial upload."""
     if (epoch := run_dir.epoch_of(name)) is not None:
         return 4, epoch
     if run_dir.is_checkpoint(name):

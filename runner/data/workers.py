@@ -17,8 +17,7 @@ from torch.utils.data import DataLoader
 from runner.errors import UserError
 
 _SHARED_MEMORY = Path("/dev/shm")
-#: The DataLoader's `prefetch_factor`: how many steps each worker keeps ready.
-_STEPS_AHEAD = 2
+_PREFETCH_FACTOR = 2  # the DataLoader's default: the steps that each worker keeps ready
 
 
 class NoSharedMemory(Exception):
@@ -30,19 +29,19 @@ class NoSharedMemory(Exception):
 
 
 def check_shared_memory(step_bytes: int, workers: int) -> None:
-    """Raise unless each worker has room for a step. Past the end, one would die or hang."""
+    """Raise unless shared memory holds a step for each worker, which would else die or hang."""
     if _SHARED_MEMORY.is_dir() and shutil.disk_usage(_SHARED_MEMORY).free < step_bytes * workers:
         raise NoSharedMemory(step_bytes)
 
 
 def workers_that_fit(step_bytes: int) -> int:
-    """How many workers the free shared memory serves, beside the step in use and the one before."""
+    """Count the workers that fit in shared memory, beside the current and the previous step."""
     steps = shutil.disk_usage(_SHARED_MEMORY).free // step_bytes
-    return max((steps - 2) // (_STEPS_AHEAD + 1), 0)
+    return max((steps - 2) // (_PREFETCH_FACTOR + 1), 0)
 
 
 def start_method() -> str | None:
-    """None for Python's default, unless that is a fork server, as it is from Python 3.14.
+    """Return the workers' start method: None for the default, but never 3.14's fork server.
 
     A scheduler's SIGTERM reaches the whole job. It would kill that server, and with it the workers
     of a run that has yet to save.
@@ -53,34 +52,31 @@ def start_method() -> str | None:
 
 
 def leave_signals_to_the_run(closed: ctypes.c_bool, worker: int) -> None:
-    """Ctrl-C and job schedulers signal every process, but only the run knows when to stop."""
+    """Make a worker ignore Ctrl-C and SIGTERM, since only the run knows when to stop."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0) if closed.value else None)
 
 
 def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
-    """One pass. A killed worker is reported here, between two steps, where the run can save."""
+    """Yield a loader's items. A killed worker is reported between steps, where a run can save."""
     is_main_thread = threading.current_thread() is threading.main_thread()
-    if hasattr(signal, "SIGCHLD") and is_main_thread:
-        # torch's own handler would raise at once, perhaps in the middle of an update.
-        handler = signal.getsignal(signal.SIGCHLD)
-        items = iter(loader)
-        if handler is not None:
-            signal.signal(signal.SIGCHLD, handler)
-    else:
-        items = iter(loader)
+    handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
+    items = iter(loader)
+    if handler is not None and is_main_thread:
+        # torch has installed a handler that raises at once, perhaps in the middle of an update.
+        signal.signal(signal.SIGCHLD, handler)
     try:
         yield from items
     except (RuntimeError, ConnectionError, EOFError, FileNotFoundError) as error:
-        if not _shows_lost_worker(error):
+        if not _is_worker_death(error):
             raise
         raise UserError(
             "a data worker was killed, perhaps because memory ran out; try fewer --number_workers"
         ) from None
 
 
-def _shows_lost_worker(error: Exception) -> bool:
-    """torch may notice it, or fail to fetch the shared memory of the worker's last batch."""
+def _is_worker_death(error: Exception) -> bool:
+    """Recognize a dead worker: torch reports it, or fails to fetch its last batch's memory."""
     if isinstance(error, RuntimeError):
         return str(error).startswith(("DataLoader worker (pid", "Pin memory thread exited"))
     return any("multiprocessing" in f.filename for f in extract_tb(error.__traceback__)[-1:])

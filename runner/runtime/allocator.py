@@ -1,4 +1,4 @@
-"""How the command has torch allocate. A fault for each fresh page can outlast the work on it."""
+"""Tuning of glibc's malloc. Page faults on fresh memory can cost more than the work on it."""
 
 import ctypes
 import os
@@ -9,9 +9,9 @@ _MALLOC = ((-1, "MALLOC_TRIM_THRESHOLD_", 256 * 2**20), (-3, "MALLOC_MMAP_THRESH
 
 
 def tune_allocator() -> None:
-    """What tensors of up to 32 MB free is kept for the next, not handed back to the system.
+    """Make malloc reuse the memory of freed tensors of up to 32 MB, and not return it to the OS.
 
-    A program that has imported torch before is left as it is, and so are the user's own settings.
+    It does nothing if torch is imported already, or if the user has tuned malloc.
     """
     if "torch" in sys.modules or sys.platform != "linux":
         return

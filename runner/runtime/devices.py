@@ -1,4 +1,4 @@
-"""The hardware that a run uses."""
+"""Choosing the devices of a run: CUDA GPUs, Apple's GPU or the CPU."""
 
 import os
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from runner.console import warn
-from runner.errors import UserError
+from runner.errors import UserError, pluralize
 from runner.runtime.distributed import World
 
 
@@ -41,9 +41,8 @@ class Devices:
         return len(self.gpus) or 1
 
     def __str__(self) -> str:
-        names = [torch.cuda.get_device_name(gpu) for gpu in self.gpus] + ["MPS"] * self.mps
-        threads = torch.get_num_threads()
-        here = ", ".join(names) or f"CPU, {threads} thread{'s' * (threads != 1)}"
+        names = ["MPS"] if self.mps else [torch.cuda.get_device_name(gpu) for gpu in self.gpus]
+        here = ", ".join(names) or f"CPU, {pluralize(torch.get_num_threads(), 'thread')}"
         return here if self.world.size == 1 else f"{self.world.size} processes, each on {here}"
 
     def synchronize(self) -> None:
@@ -54,6 +53,7 @@ class Devices:
 
 
 def choose_devices(options: DeviceFlags, world: World) -> Devices:
+    """Return this process's devices. Under torchrun each process gets one GPU."""
     if options.devices == "mps":
         if not torch.backends.mps.is_available():
             raise UserError("--devices mps: this machine or this build of torch has no Apple GPU")
@@ -74,6 +74,7 @@ def choose_devices(options: DeviceFlags, world: World) -> Devices:
 
 
 def allowed_gpus(options: DeviceFlags) -> list[int]:
+    """Return the indices of the GPUs that the flags allow."""
     if options.no_cuda or options.number_gpus == 0 or options.devices == "cpu":
         return []
     present = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -94,11 +95,11 @@ def set_determinism(deterministic: bool) -> None:
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if deterministic != torch.are_deterministic_algorithms_enabled():  # a slow call
-        # Only a warning where there is no such kernel, as for the gradient of a warp.
+        # Only warn where no deterministic kernel exists, as for the gradient of a warp.
         torch.use_deterministic_algorithms(deterministic, warn_only=True)
 
 
 def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):  # unlike cpu_count, it respects a job's allotment
+    if hasattr(os, "sched_getaffinity"):  # unlike cpu_count, it respects a job's CPU allocation
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

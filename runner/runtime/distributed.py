@@ -1,4 +1,4 @@
-"""The processes of one run: one, or as many as torchrun has started."""
+"""Distributed training: the processes that torchrun has started, and their collectives."""
 
 import gc
 import os
@@ -20,7 +20,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class World:
-    """They talk over gloo, on the CPU, so that agreeing on something never waits for a GPU."""
+    """The processes of a run. Its collectives use gloo on the CPU, so they never wait for a GPU."""
 
     rank: int = 0
     size: int = 1
@@ -34,11 +34,11 @@ class World:
 
     @cached_property
     def gpu_group(self) -> Any:
-        """For weights and gradients that are on GPUs. Windows has no NCCL."""
+        """The process group for weights and gradients on GPUs. Windows has no NCCL."""
         return dist.new_group(backend="nccl" if dist.is_nccl_available() else "gloo")
 
     def gather(self, value: Value) -> list[Value]:
-        """Every process's value, by rank."""
+        """Return every process's value, in the order of their ranks."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -48,15 +48,12 @@ class World:
     def all_reduce_max(self, number: int) -> int:
         if self.size == 1:
             return number
-        dist.all_reduce(self._number.fill_(number), dist.ReduceOp.MAX)
-        return int(self._number)
+        dist.all_reduce(self._buffer.fill_(number), dist.ReduceOp.MAX)
+        return int(self._buffer)
 
     @cached_property
-    def _number(self) -> torch.Tensor:
-        """The buffer for `all_reduce_max`.
-
-        It is kept, since torch 2.6 may hang if gloo frees a tensor while the group is destroyed.
-        """
+    def _buffer(self) -> torch.Tensor:
+        # Cached, since torch 2.6 may hang if gloo frees a tensor while the group is destroyed.
         return torch.tensor(0)
 
     def barrier(self) -> None:
@@ -65,21 +62,25 @@ class World:
 
 @contextmanager
 def process_group() -> Iterator[World]:
+    """Join the other processes of a torchrun job, if there are any, for the block."""
     # Cluster shells export WORLD_SIZE to anything; torchrun also sets LOCAL_RANK.
     size = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
     if size == 1:
         yield World()
         return
-    # A group that outlives the run aborts the process, now and then, as Python exits. Imported
-    # later, as the first optimizer does, this module would hold it for good in default arguments.
+    # A group that outlives the run sometimes aborts the process at exit. If the first optimizer
+    # imported this module later, its default arguments would keep the group alive for good.
     import_module("torch.distributed.nn")
     _connect()
     local_rank, local_size = os.environ["LOCAL_RANK"], os.environ.get("LOCAL_WORLD_SIZE", 1)
     world = World(dist.get_rank(), size, int(local_rank), int(local_size))
     console.rank = world.rank
     try:
-        with _noticing_a_loss():
-            yield world
+        yield world
+    except RuntimeError as error:
+        if "gloo" not in str(error):
+            raise
+        raise UserError("another process of this run has ended; its message says why") from error
     finally:
         gc.collect()  # DDP holds the group too, from inside a reference cycle
         dist.destroy_process_group()
@@ -95,13 +96,3 @@ def _connect() -> None:
             "GLOO_SOCKET_IFNAME; with --max-restarts, start torchrun with --rdzv_backend c10d and "
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, or it keeps the dead processes' addresses"
         ) from error
-
-
-@contextmanager
-def _noticing_a_loss() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if "gloo" not in str(error):
-            raise
-        raise UserError("another process of this run has ended; its message says why") from error

@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy and torch, handled as one."""
+"""Seeding, saving and restoring the global random generators of Python, NumPy and torch."""
 
 import random
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from runner.runtime.devices import Devices
 
 
 def seed_cpu(seed: int) -> None:
-    """Cheap enough to call for every sample, which `torch.manual_seed` is not."""
+    """Seed the CPU's generators. Unlike `torch.manual_seed`, it is fast enough for each sample."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -25,7 +25,7 @@ def seed_everything(seed: int) -> None:
 
 @contextmanager
 def preserve_rng_state() -> Iterator[None]:
-    """Undo whatever the block draws on the CPU."""
+    """Restore the state of the CPU's generators after the block."""
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield
@@ -36,7 +36,7 @@ def preserve_rng_state() -> Iterator[None]:
 
 
 def get_rng_state(devices: Devices) -> dict[str, Any]:
-    """Every generator's state, in the plain values that a weights-only load accepts."""
+    """Return every generator's state, as plain values that a weights-only load accepts."""
     numpy: Any = np.random.get_state()
     return {
         "python": random.getstate(),

@@ -1,4 +1,4 @@
-"""Reading people's text, and writing files so that a crash never leaves half of one."""
+"""Reading text files, and atomic writes, so that a crash never leaves half a file."""
 
 import codecs
 import os
@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from runner.errors import UserError
 
-#: Each gets a path that is about to be written, and may raise. Locks put theirs here.
+#: Functions that are called with each path before it is written, and may raise. Locks add theirs.
 write_checks: list[Callable[[Path], None]] = []
 
 
@@ -40,7 +40,7 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def check_may_write(path: Path) -> None:
-    """Raise if `path` is in a folder that this process has locked, and has lost since."""
+    """Raise if `path` is in a folder that this process locked, but that was since moved."""
     for check in list(write_checks):  # a copy, since an upload's thread calls this too
         check(path)
 
@@ -52,7 +52,7 @@ def writing_to(path: Path) -> Iterator[None]:
         check_may_write(path)
         yield
     except (OSError, RuntimeError) as error:
-        # torch.save meets the OSError, then raises a RuntimeError of its own while closing.
+        # torch.save catches the OSError, then raises a RuntimeError of its own while closing.
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
@@ -61,11 +61,11 @@ def writing_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
-    """Open a binary file that takes the place of `path` only once it is complete.
+    """Open a binary file that replaces `path` only once it is complete.
 
     Args:
         path: The file to write. Missing folders are created.
-        durable: Wait for the disk, so that the file also outlives a power cut.
+        durable: Call fsync, so that the file also survives a power cut.
     """
     with _replacing(path) as partial, partial.open("wb") as file:
         yield file
@@ -80,7 +80,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def link(source: Path, alias: Path) -> None:
-    """Give a file a second name, by copying where the file system has no hard links."""
+    """Hard-link `alias` to `source`, or copy the file if the file system has no hard links."""
     with _replacing(alias) as partial:
         try:
             partial.hardlink_to(source)

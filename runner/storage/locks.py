@@ -1,4 +1,4 @@
-"""File locks, which the system releases when their process dies."""
+"""File locks, which the operating system releases when their process dies."""
 
 import errno
 import os
@@ -12,7 +12,9 @@ from filelock import FileLock, Timeout
 
 from runner.console import console, warn
 from runner.errors import FolderLost
-from runner.storage.files import write_checks
+from runner.storage.files import check_may_write, write_checks
+
+console.check_log_path = check_may_write  # the log must not go to a lost folder either
 
 
 class Lock:
@@ -31,7 +33,7 @@ class Lock:
         self._held = ExitStack()
 
     def acquire(self, timeout: float = -1) -> bool:
-        """Returns False if another process holds it for `timeout` seconds. -1 waits for ever."""
+        """Take the lock. Return False if `timeout` seconds pass first; -1 waits for ever."""
         if supports_locks(self._path.parent):
             try:
                 self._held.enter_context(FileLock(self._path).acquire(timeout))
@@ -45,8 +47,8 @@ class Lock:
         if self._guarded:
             # Kept open, so that no new file can get its inode number.
             self._file = self._held.enter_context(self._path.open("ab"))
-            write_checks.append(self._check)
-            self._held.callback(write_checks.remove, self._check)
+            write_checks.append(self._check_folder_is_ours)
+            self._held.callback(write_checks.remove, self._check_folder_is_ours)
         return True
 
     def release(self) -> None:
@@ -59,12 +61,12 @@ class Lock:
     def __exit__(self, *_: object) -> None:
         self.release()
 
-    def _check(self, target: Path) -> None:
+    def _check_folder_is_ours(self, target: Path) -> None:
         assert self._guarded
         if not target.absolute().is_relative_to(self._guarded.absolute()):
             return
-        is_there = self._path.exists()
-        if not (is_there and os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))):
+        exists = self._path.exists()
+        if not (exists and os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))):
             console.stop_logging()  # the log at that path may be another run's
             raise FolderLost(
                 f"{self._guarded} was moved or deleted while it was in use, so nothing more is "
@@ -73,7 +75,7 @@ class Lock:
 
 
 def supports_locks(folder: Path) -> bool:
-    """Tries one. filelock would fall back to a marker file, which outlives a killed process."""
+    """Test whether flock works. filelock would else use a marker file, which outlives a kill."""
     if sys.platform == "win32":
         return True
     import fcntl

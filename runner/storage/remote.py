@@ -1,4 +1,4 @@
-"""Files and folders behind a URL, in any file system that fsspec speaks."""
+"""Files and folders at a URL, on any file system that fsspec supports."""
 
 import copy
 import re
@@ -9,21 +9,16 @@ from typing import Any
 
 from runner.errors import UserError
 
-#: Where a file appears whole or not at all, and folders need not be made.
+#: Protocols on which an upload is atomic, and folders need not be created.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci"}
 
 
 class RemoteError(UserError):
-    """What a file system has answered. It may do better later."""
+    """A remote file system has failed. A later attempt may succeed."""
 
 
 class Remote:
-    """A file or a folder. Making one asks nothing of the network.
-
-    Args:
-        url: Where it is.
-        flag: The one that named it, for errors.
-    """
+    """A remote file or folder, named by `flag` in errors. Creating one uses no network."""
 
     def __init__(self, url: str, flag: str) -> None:
         import fsspec
@@ -52,19 +47,19 @@ class Remote:
 
     @property
     def name(self) -> str:
-        """The last part of the path, fit to name a local file."""
+        """The last part of the path, made safe for use as a local file name."""
         last = re.split(r"[?#]|::\w+://", self.url)[0].rstrip("/").rpartition("/")[2]
         return re.sub(r"^\.|[^\w.@+-]", "_", last)[-200:] or "file"
 
     def info(self) -> dict[str, Any] | None:
-        """With its `type`, "file" or "directory"; None if nothing is there."""
-        with self._opened() as (system, path), _unless_absent():
-            system.invalidate_cache()
-            return dict(system.info(path))
+        """Return fsspec's details, such as `type` ("file" or "directory"), or None if absent."""
+        with self._file_system() as (fs, path), _ignoring_missing():
+            fs.invalidate_cache()
+            return dict(fs.info(path))
         return None
 
     def sizes(self, enters: Callable[[str], bool] = lambda name: False) -> dict[str, int]:
-        """Of its files, and of those in the folders that it `enters`, by relative name."""
+        """Return file sizes by relative name, including the subfolders that `enters` accepts."""
         found: dict[str, int] = {}
         for name, entry in self._entries():
             if entry["type"] != "directory":
@@ -78,81 +73,82 @@ class Remote:
         return [name for name, _ in self._entries()]
 
     def start(self, length: int) -> bytes:
-        with self._opened() as (system, path), system.open(path, "rb") as file:
+        """Read the first `length` bytes."""
+        with self._file_system() as (fs, path), fs.open(path, "rb") as file:
             return bytes(file.read(length))
 
     def download(self, target: Path) -> None:
-        with self._opened() as (system, path):
+        with self._file_system() as (fs, path):
             target.parent.mkdir(parents=True, exist_ok=True)
-            system.get_file(path, str(target))
+            fs.get_file(path, str(target))
 
     def upload(self, source: Path, twin: "Remote | None" = None) -> None:
-        """It takes its name once it is whole. `twin` is there already, with the same contents."""
-        with self._opened() as (system, path):
-            if self._is_object_store:  # where more steps would need more rights
-                _put(system, source, twin, path)
+        """Upload a file atomically. `twin` is a remote file with the same contents, to copy."""
+        with self._file_system() as (fs, path):
+            if self._is_object_store:  # a rename would need more permissions
+                _put(fs, source, twin, path)
                 return
             folder, _, name = path.rpartition("/")
             partial = f"{folder}/.{name}.partial"
-            system.makedirs(folder, exist_ok=True)
-            _put(system, source, twin, partial)
-            system.mv(partial, path)
+            fs.makedirs(folder, exist_ok=True)
+            _put(fs, source, twin, partial)
+            fs.mv(partial, path)
 
     def move_to(self, target: "Remote") -> None:
-        with self._opened() as (system, path):
+        with self._file_system() as (fs, path):
             if not self._is_object_store:
-                system.makedirs(target._path().rpartition("/")[0], exist_ok=True)
-            system.mv(path, target._path())
+                fs.makedirs(target._path().rpartition("/")[0], exist_ok=True)
+            fs.mv(path, target._path())
 
     def remove(self) -> None:
-        with self._opened() as (system, path), suppress(FileNotFoundError):
-            system.rm_file(path)
+        with self._file_system() as (fs, path), suppress(FileNotFoundError):
+            fs.rm_file(path)
 
     def is_folder(self, local: Path) -> bool:
-        return self.url.startswith(("file:", "local:")) and (
-            Path(self._path()).resolve() == local.resolve()
-        )
+        """Return whether this is a file:// URL of the local folder."""
+        is_local = self.url.startswith(("file:", "local:"))
+        return is_local and Path(self._path()).resolve() == local.resolve()
 
     def _entries(self) -> list[tuple[str, dict[str, Any]]]:
-        with self._opened() as (system, path), _unless_absent():
-            system.invalidate_cache()
+        with self._file_system() as (fs, path), _ignoring_missing():
+            fs.invalidate_cache()
             # Some stores list a folder's own marker among its files.
-            listed = [(e["name"].rstrip("/"), e) for e in system.ls(path, detail=True)]
+            listed = [(e["name"].rstrip("/"), e) for e in fs.ls(path, detail=True)]
             named = [(n.rpartition("/")[2], e) for n, e in listed if n != path.rstrip("/")]
             return [(name, e) for name, e in named if re.fullmatch(r"[^.\\:][^\\]*", name)]
         return []
 
     def _path(self) -> str:
-        with self._opened() as (_, path):
+        with self._file_system() as (_, path):
             return path
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[Any, str]]:
+    def _file_system(self) -> Iterator[tuple[Any, str]]:
         import fsspec
 
         try:
-            yield fsspec.core.url_to_fs(self.url)  # which keeps the connection for next time
+            yield fsspec.core.url_to_fs(self.url)  # fsspec caches the connection
         except UserError:
             raise
-        except Exception as error:  # each file system has its own
+        except Exception as error:  # each file system has its own exception types
             cause = getattr(error, "strerror", None) or " ".join(str(error).split())
             if status := getattr(error, "status", None):
                 cause = f"the server answered {status} {getattr(error, 'message', '')}".strip()
             raise RemoteError(f"{self}: {cause or type(error).__name__!s:.300}") from None
 
 
-def _put(system: Any, source: Path, twin: Remote | None, path: str) -> None:
-    """Copy the twin within the file system if that is possible, and else send the file."""
+def _put(fs: Any, source: Path, twin: Remote | None, path: str) -> None:
+    """Copy the twin within the remote file system if possible, and otherwise upload the file."""
     if twin:
         with suppress(NotImplementedError, FileNotFoundError, PermissionError):
-            system.cp_file(twin._path(), path)
+            fs.cp_file(twin._path(), path)
             return
-    system.put_file(str(source), path)
+    fs.put_file(str(source), path)
 
 
 @contextmanager
-def _unless_absent() -> Iterator[None]:
-    """Suppress FileNotFoundError, but not where fsspec has put it for any failure of HTTP."""
+def _ignoring_missing() -> Iterator[None]:
+    """Suppress FileNotFoundError, unless fsspec has raised it for some other HTTP failure."""
     try:
         yield
     except FileNotFoundError as error:

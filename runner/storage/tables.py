@@ -1,3 +1,5 @@
+"""Writing CSV tables, and collecting their rows from several processes."""
+
 import csv
 import io
 import json
@@ -9,31 +11,29 @@ from typing import Any
 from runner.errors import UserError
 from runner.storage.files import atomic_write, writing_to
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
-
 
 def write_table(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    """A CSV in UTF-8. Text that a spreadsheet would run as a formula gets an apostrophe."""
+    """Write a UTF-8 CSV file. Text that a spreadsheet would run as a formula gets an apostrophe."""
     table = io.StringIO()
-    csv.writer(table).writerows([_as_text(cell) for cell in row] for row in rows)
+    csv.writer(table).writerows([_escape_formula(cell) for cell in row] for row in rows)
     with atomic_write(path) as file:
         file.write(table.getvalue().encode("utf-8", "surrogateescape"))
 
 
-def _as_text(cell: Any) -> Any:
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS)
+def _escape_formula(cell: Any) -> Any:
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell
 
 
 class RowCollector:
-    """Each process notes its rows in a hidden file in `folder`, and the first one joins them."""
+    """Collects a row for each sample from all processes, through hidden files in `folder`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file: Path | None = None
 
     def add(self, indices: Sequence[int], rows: Sequence[Any]) -> None:
-        """A row of plain values for each sample."""
+        """Save a JSON-serializable row for each of these samples."""
         mode = "a" if self._file else "w"
         self._file = self._file or self._folder / f".from-{indices[0]}.jsonl"
         with writing_to(self._file):
@@ -43,7 +43,7 @@ class RowCollector:
 
     @contextmanager
     def joined(self, indices: Sequence[int]) -> Iterator[list[Any]]:
-        """These samples' rows. The notes are deleted once the block has succeeded."""
+        """Yield these samples' rows, on the main process. The files go once the block succeeds."""
         files = sorted(self._folder.glob(".from-*.jsonl"), key=lambda path: path.stat().st_mtime)
         lines = (line for path in files for line in path.read_text().splitlines(keepends=True))
         found = dict(json.loads(line) for line in lines if line.endswith("\n"))

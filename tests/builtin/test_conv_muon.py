@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from runner.builtin.conv_muon import ConvMuon, orthogonalised
+from runner.builtin.conv_muon import ConvMuon, orthogonalize
 from support import LATEST, QUICK, same_weights
 
 
@@ -33,10 +33,10 @@ def test_a_layer_moves_as_its_matrix_does_with_torchs_muon(shape):
 def test_matrices_of_several_shapes_are_orthogonalised_as_if_alone():
     torch.manual_seed(0)
     matrices = [torch.randn(16, 90), 1e-6 * torch.randn(40, 16), torch.randn(20, 50)]
-    for matrix, result in zip(matrices, orthogonalised(matrices), strict=True):
-        torch.testing.assert_close(result, orthogonalised([matrix])[0])
+    for matrix, result in zip(matrices, orthogonalize(matrices), strict=True):
+        torch.testing.assert_close(result, orthogonalize([matrix])[0])
         assert (torch.linalg.svdvals(result) - 1).abs().max() < 0.35
-    assert not orthogonalised([torch.zeros(16, 16)])[0].any()
+    assert not orthogonalize([torch.zeros(16, 16)])[0].any()
 
 
 def test_a_resumed_run_equals_an_unbroken_one(cli):

@@ -10,7 +10,7 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import runner
-from runner.checkpoint import upload as mirror
+from runner.checkpoint import upload
 from support import BEST, LATEST, QUICK, contents, logged, result, same_weights
 
 LONG = f"{QUICK} --total_epochs 3 --validation_frequency 1"
@@ -19,8 +19,8 @@ LONG = f"{QUICK} --total_epochs 3 --validation_frequency 1"
 @pytest.fixture(autouse=True)
 def quick_and_apart(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(mirror, "_SECONDS_BETWEEN_LOOKS", 0.01)
-    monkeypatch.setattr(mirror, "_LAST_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(upload, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(upload, "_FINAL_RETRY_SECONDS", (0, 0, 0))
 
 
 @pytest.fixture
@@ -155,7 +155,7 @@ def test_a_job_does_not_start_anew_because_its_upload_is_out_of_reach(cli, memor
     cli(QUICK, "--save a")
     monkeypatch.setattr(MemoryFileSystem, "ls", lambda *a, **k: 1 / 0)
     assert "division by zero" in cli.refusal(QUICK, "--resume --save b --upload", memory)
-    assert "without a look" in cli("--resume --save a --total_epochs 2 --upload", memory).err
+    assert "without checking" in cli("--resume --save a --total_epochs 2 --upload", memory).err
 
 
 def test_a_checkpoint_cannot_have_files_sent(cli, memory):

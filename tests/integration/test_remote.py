@@ -10,7 +10,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 from s3fs import S3FileSystem
 
-from runner.checkpoint import upload as mirror
+from runner.checkpoint import upload
 from support import LATEST, QUICK, contents, same_weights
 
 LONG = f"{QUICK} --total_epochs 3 --validation_frequency 1"
@@ -21,8 +21,8 @@ def local(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setattr(mirror, "_SECONDS_BETWEEN_LOOKS", 0.01)
-    monkeypatch.setattr(mirror, "_LAST_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(upload, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(upload, "_FINAL_RETRY_SECONDS", (0, 0, 0))
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from tensorboard.plugins.hparams import api_pb2 as hparams
 from tensorboard.plugins.hparams import backend_context, get_experiment, list_session_groups
 
 import runner
-from runner.checkpoint import upload as mirror
+from runner.checkpoint import upload
 from support import QUICK, logged, result, start
 
 GRID = "--vary model_x=1,2 --vary model_y=0.2,1.2"
@@ -238,7 +238,7 @@ def test_a_trial_goes_on_from_its_upload_on_another_machine(cli, bowl):
 
 
 def test_an_upload_loses_the_old_best_only_once_it_has_the_new(cli, bowl, monkeypatch):
-    monkeypatch.setattr(mirror, "_LAST_PAUSES", [0])
+    monkeypatch.setattr(upload, "_FINAL_RETRY_SECONDS", [0])
     command = f"sweep {bowl} --upload file://{Path('copy').absolute()} --vary model_x=1,2"
     Path("copy").mkdir(), Path("copy/trial-002").touch()
     assert "trial-002 is incomplete" in cli(command).err
@@ -336,7 +336,7 @@ def test_an_old_copy_of_a_run_does_not_displace_its_upload(cli, bowl):
     cli(bowl, "--save a --upload", url)
     cli("--save b --total_epochs 3 --resume", url, "--upload", url)
     for flags in ("--evaluate", "--total_epochs 2"):
-        assert "has gone on there" in cli.refusal("--resume a", flags, "--upload", url)
+        assert "has continued there" in cli.refusal("--resume a", flags, "--upload", url)
     assert result("copy")["epoch"] == 3
 
 

@@ -59,4 +59,5 @@ def erase(frames: Tensor, probability: float) -> Tensor:
 
 
 def add_noise(frames: Tensor, max_std: float) -> Tensor:
+    """Add Gaussian noise whose standard deviation is random, up to `max_std`."""
     return (frames + uniform(0, max_std) * torch.randn_like(frames)).clamp(0, 255)

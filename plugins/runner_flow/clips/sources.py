@@ -117,6 +117,7 @@ class _Images:
 
 
 def file_digest(path: Path) -> str:
+    """Return a file's SHA-256 in hexadecimal."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -46,12 +46,9 @@ def _evaluation_set_for(choice: Choice, is_trained_on: bool) -> Choice | None:
     if name in _SINTEL:
         return Choice("MpiSintelClean", {"root": given["root"]} | _split_of(given))
     if is_trained_on and name in ("FlyingThingsClean", "FlyingThingsFinal"):
-        test_is_unseen = given["split"] != "test"
-        return (
-            Choice(choice.name, {"root": given["root"], "split": "test"})
-            if test_is_unseen
-            else None
-        )
+        if given["split"] == "test":
+            return None
+        return Choice(choice.name, {"root": given["root"], "split": "test"})
     if is_trained_on and name == "ChairsSDHomTrain":
         return Choice("ChairsSDHomTest", {key: given[key] for key in ("root", "upside_down")})
     if name == "Spring" and _split_of(given):
@@ -73,4 +70,5 @@ def _is_flow_pairs(choice: Choice) -> bool:
 
 
 def _split_of(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `split` setting to pass on, or nothing if all data is used."""
     return {} if given.get("split", "all") == "all" else {"split": given["split"]}

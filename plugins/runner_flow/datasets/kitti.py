@@ -50,16 +50,14 @@ class Kitti2015(PairFiles):
             inner=(*self._cameras, "flow_occ", "flow_noc"),
         )
         labelled = any((root / name).is_dir() for name in ("flow_occ", "flow_noc"))
-        firsts = NumberedFiles(root / truth, _FIRST_FRAME) | NumberedFiles(
-            root / camera, _FIRST_FRAME
-        )
+        flows, frames = (NumberedFiles(root / name, _FIRST_FRAME) for name in (truth, camera))
         pairs = (
             Pair(
                 root / camera / name,
                 root / camera / name.replace("_10.", "_11."),
                 root / truth / name if labelled else None,
             )
-            for name in sorted(path.name for path in firsts.values())
+            for name in sorted(path.name for path in (flows | frames).values())
         )
         if labelled:
             expected += f" with {truth}/"
@@ -84,6 +82,7 @@ class Kitti2015(PairFiles):
         return {"occluded": visible[0].isnan()}
 
     def submission_name(self, index: int) -> Path:
+        """Return the path of a pair's flow in a submission to the benchmark."""
         return Path(self._submission_folder, self.frame_paths(index)[0].name)
 
 

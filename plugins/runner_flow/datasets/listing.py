@@ -16,6 +16,7 @@ STEPS = {"forward": (1,), "backward": (-1,), "both": (1, -1)}
 
 
 def each_camera(cameras: Cameras) -> tuple[str, ...]:
+    """Expand the `cameras` parameter to camera names."""
     return ("left", "right") if cameras == "both" else (cameras,)
 
 

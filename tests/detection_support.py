@@ -1,4 +1,4 @@
-"""Small detectors, and detection data on disk."""
+"""Test helpers: small detectors, and detection datasets on disk."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from torch import nn
 
 from support import write_frame
 
-#: Every section, with two heads of two classes, in a few thousand weights.
+#: A .cfg with every section type, two heads of two classes, and a few thousand weights.
 CFG = """\
 [net]
 width=64
@@ -74,7 +74,7 @@ def small_darknet(path="small.cfg", text=CFG):
 
 
 class Middle(nn.Module):
-    """Finds one object of the last class, of half the side, in the middle of every picture."""
+    """Predicts one box of the last class and half the side, in the middle of every image."""
 
     task = "detect"
 
@@ -83,8 +83,8 @@ class Middle(nn.Module):
         self.anchors = [[(32, 32)]]
         self.logits = nn.Parameter(torch.tensor([0, 0, 0, 0, 9, *[-20] * (num_classes - 1), 9.0]))
 
-    def forward(self, pictures):
-        return [self.logits.view(1, -1, 1, 1).expand(len(pictures), -1, 1, 1)]
+    def forward(self, images):
+        return [self.logits.view(1, -1, 1, 1).expand(len(images), -1, 1, 1)]
 
 
 def make_yolo(root="set", parts=("images/train", "images/val"), line="1 0.5 0.5 0.5 0.25", each=2):
@@ -97,8 +97,8 @@ def make_yolo(root="set", parts=("images/train", "images/val"), line="1 0.5 0.5 
     return Path(root)
 
 
-def make_coco(file="coco/annotations/instances_val2017.json", pictures="coco/val2017", **changes):
-    """The dog is where `Middle` finds one at --image_size 64."""
+def make_coco(file="coco/annotations/instances_val2017.json", folder="coco/val2017", **changes):
+    """Write a COCO dataset whose dog is where `Middle` predicts one at --image_size 64."""
     contents = {
         "images": [{"id": n, "file_name": f"{n}.png", "width": 128, "height": 96} for n in (7, 3)],
         "categories": [{"id": 18, "name": "dog"}, {"id": 5, "name": "cat"}],
@@ -108,7 +108,7 @@ def make_coco(file="coco/annotations/instances_val2017.json", pictures="coco/val
         ],
     } | changes
     for number in (7, 3):
-        write_frame(Path(pictures, f"{number}.png"), (96, 128))
+        write_frame(Path(folder, f"{number}.png"), (96, 128))
     Path(file).parent.mkdir(parents=True, exist_ok=True)
     Path(file).write_text(json.dumps(contents))
     return Path(file)

@@ -1,7 +1,8 @@
-"""Object detection with YOLO: Darknet's files, YoloNano, and YOLO's and COCO's datasets.
+"""Object detection with YOLO: Darknet models, YoloNano, and datasets in YOLO and COCO format.
 
-Pictures are B×3×H×W, RGB, 0 to 255, until the task scales them to 1 for the model. A prediction is
-B×N×6: left, top, right and bottom in those pixels, score, class. Rows of score 0 are padding.
+Images are B×3×H×W, RGB, from 0 to 255, until the task scales them to 0..1 for the model. A
+prediction is B×N×6: left, top, right and bottom in input pixels, score and class. Rows with a score
+of 0 are padding.
 """
 
 from functools import partial
@@ -14,13 +15,14 @@ from runner_detect.models import MODELS
 from runner_detect.models.darknet.weights import DarknetWeights
 from runner_detect.task import DetectTask
 
-# These names are common in people's own plugins, so they give way to those.
+# These names are common, so a user's plugin that has the same name wins.
 runner.register(DetectTask, kind="task", name="detect", yields=True)
 runner.register(DarknetWeights, kind="format", yields=True)
-_offer = partial(runner.register, task="detect", yields=True)
-_offer(YoloLoss, kind="loss")
-for _kind, _factories in (("model", MODELS), ("dataset", DATASETS)):
-    for _factory in _factories:
-        _offer(_factory, kind=_kind)
+_register = partial(runner.register, task="detect", yields=True)
+_register(YoloLoss, kind="loss")
+for _model in MODELS:
+    _register(_model, kind="model")
+for _dataset in DATASETS:
+    _register(_dataset, kind="dataset")
 for _name, _metric in METRICS.items():
-    _offer(_metric, kind="metric", name=_name)
+    _register(_metric, kind="metric", name=_name)

@@ -13,15 +13,16 @@ cell phone, microwave, oven, toaster, sink, refrigerator, book, clock, vase, sci
 hair drier, toothbrush"""
 NAMES = re.split(r",\s", _LISTING)
 IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
-#: Darknet kept Pascal VOC's words for these.
+#: Darknet uses Pascal VOC's names for these classes.
 _SYNONYMS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}
 
 
 def canonical_name(name: str) -> str:
-    """Equal for two spellings of one class."""
+    """Normalise a class name, so that case, spacing and Darknet's synonyms do not matter."""
     key = re.sub(r"[\s_]", "", unicodedata.normalize("NFC", name).casefold())
     return _SYNONYMS.get(key, key)
 
 
 def is_coco(names: list[str]) -> bool:
-    return [*map(canonical_name, names)] == [*map(canonical_name, NAMES)]
+    """Tell whether these are COCO's 80 classes in order, in any spelling."""
+    return list(map(canonical_name, names)) == list(map(canonical_name, NAMES))

@@ -1,10 +1,11 @@
-"""COCO's evaluation, through pycocotools."""
+"""Computes per-class detection scores with pycocotools."""
 
 import hashlib
 import io
 from collections.abc import Iterator, Mapping
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,22 +13,23 @@ import numpy as np
 from runner import import_extra
 from runner_detect.targets import CLASS, CROWD
 
-#: COCO's AP counts this many detections of a class in one picture.
+#: COCO's AP counts this many detections of a class in one image.
 COCO_MAX_DETECTIONS = 100
 
 
 class ImageResult(NamedTuple):
-    """One picture's N×6 detections and M×6 objects, in its own pixels."""
+    """One image's N×6 detections and M×6 ground-truth objects, in its original pixels."""
 
-    found: np.ndarray
-    truth: np.ndarray
+    detections: np.ndarray
+    objects: np.ndarray
 
 
 @dataclass(frozen=True)
 class ClassScores:
-    """Precision and recall are at an IoU of 0.5, of the detections that reach the shown score.
+    """The scores of one class.
 
-    `AP50` and `AP` count a picture's best detections up to a cap; the others count all.
+    Precision and recall are at an IoU of 0.5, over the detections that reach the display threshold.
+    `AP50` and `AP` count each image's best detections up to a cap; the others count all.
     """
 
     objects: int
@@ -40,70 +42,84 @@ class ClassScores:
 
     @property
     def F1(self) -> float:
-        both = self.precision + self.recall
-        return 2 * self.precision * self.recall / both if both else 0.0
+        total = self.precision + self.recall
+        return 2 * self.precision * self.recall / total if total else 0.0
 
 
-_latest: dict[bytes, dict[int, ClassScores]] = {}
+_cache: dict[bytes, dict[int, ClassScores]] = {}
 
 
-def score(
-    outcomes: Mapping[int, ImageResult], shown_score: float, cap: int = COCO_MAX_DETECTIONS
+def score_classes(
+    results: Mapping[int, ImageResult], display_threshold: float, cap: int = COCO_MAX_DETECTIONS
 ) -> dict[int, ClassScores]:
-    """By class, for those that have objects. Each metric asks, so the last answer is kept."""
-    ordered = [outcomes[index] for index in sorted(outcomes)]
-    digest = hashlib.sha256(repr((shown_score, cap)).encode())
-    for rows in (rows for outcome in ordered for rows in outcome):
+    """Score each class that has objects. The last result is cached, since every metric needs it."""
+    ordered = [results[index] for index in sorted(results)]
+    digest = hashlib.sha256(repr((display_threshold, cap)).encode())
+    for rows in chain.from_iterable(ordered):
         digest.update(len(rows).to_bytes(8) + rows.tobytes())
-    if digest.digest() not in _latest:
-        _latest.clear()
-        _latest[digest.digest()] = dict(_evaluate(ordered, shown_score, cap))
-    return _latest[digest.digest()]
+    key = digest.digest()
+    if key not in _cache:
+        _cache.clear()
+        _cache[key] = dict(_evaluate(ordered, display_threshold, cap))
+    return _cache[key]
 
 
 def _evaluate(
-    outcomes: list[ImageResult], shown_score: float, cap: int
+    results: list[ImageResult], display_threshold: float, cap: int
 ) -> Iterator[tuple[int, ClassScores]]:
-    classes = sorted({int(r[CLASS]) for each in outcomes for r in each.truth if not r[CROWD]})
+    classes = sorted({int(row[CLASS]) for r in results for row in r.objects if not row[CROWD]})
     if not classes:
         return
-    with redirect_stdout(io.StringIO()):  # it reports each step
-        truth = _as_coco([each.truth for each in outcomes], classes, ("category_id", "iscrowd"))
-        found = _as_coco([each.found for each in outcomes], classes, ("score", "category_id"))
-        judge = import_extra("pycocotools.cocoeval", "detect").COCOeval(truth, found, "bbox")
-        judge.params.areaRng = judge.params.areaRng[:1]
-        judge.params.maxDets = [cap, max(cap + 1, *(len(each.found) for each in outcomes))]
-        judge.evaluate()
-        judge.accumulate()
-    for place, number in enumerate(classes):
-        pictures = [*filter(None, judge.evalImgs[place * len(outcomes) :][: len(outcomes)])]
-        objects = sum(int((each["gtIgnore"] == 0).sum()) for each in pictures)
-        hits = np.concatenate([_hits(each, shown_score) for each in pictures])
-        capped, uncapped = judge.eval["precision"][:, :, place, 0].mean(1).T  # each by IoU
-        shares = hits.sum() / max(len(hits), 1), hits.sum() / objects
-        averages = capped[0], capped.mean(), uncapped[0], uncapped.mean()
-        yield number, ClassScores(objects, *map(float, (*shares, *averages)))
+    with redirect_stdout(io.StringIO()):  # pycocotools prints its progress
+        truth = _to_coco([r.objects for r in results], classes, ("category_id", "iscrowd"))
+        detections = _to_coco([r.detections for r in results], classes, ("score", "category_id"))
+        coco = import_extra("pycocotools.cocoeval", "detect").COCOeval(truth, detections, "bbox")
+        coco.params.areaRng = coco.params.areaRng[:1]
+        coco.params.maxDets = [cap, max(cap + 1, *(len(r.detections) for r in results))]
+        coco.evaluate()
+        coco.accumulate()
+    for index, label in enumerate(classes):
+        start = index * len(results)
+        images = [image for image in coco.evalImgs[start : start + len(results)] if image]
+        num_objects = sum(int((image["gtIgnore"] == 0).sum()) for image in images)
+        hits = np.concatenate([_true_positives(image, display_threshold) for image in images])
+        # Each holds one AP for each IoU threshold, from 0.5 up.
+        capped, uncapped = coco.eval["precision"][:, :, index, 0].mean(1).T
+        scores = ClassScores(
+            objects=num_objects,
+            precision=float(hits.sum() / max(len(hits), 1)),
+            recall=float(hits.sum() / num_objects),
+            AP50=float(capped[0]),
+            AP=float(capped.mean()),
+            uncapped_AP50=float(uncapped[0]),
+            uncapped_AP=float(uncapped.mean()),
+        )
+        yield label, scores
 
 
-def _hits(picture: Mapping[str, Any], shown_score: float) -> np.ndarray:
-    """For each shown detection outside of crowds, whether it has found an object."""
-    counts = (np.array(picture["dtScores"]) >= shown_score) & ~picture["dtIgnore"][0].astype(bool)
-    return np.asarray(picture["dtMatches"][0][counts] > 0)
+def _true_positives(image: Mapping[str, Any], threshold: float) -> np.ndarray:
+    """Tell whether each detection matches an object. Skips low scores, and those in crowds."""
+    counted = (np.array(image["dtScores"]) >= threshold) & ~image["dtIgnore"][0].astype(bool)
+    return np.asarray(image["dtMatches"][0][counted] > 0)
 
 
-def _as_coco(pictures: list[np.ndarray], classes: list[int], fields: tuple[str, str]) -> Any:
-    entries: list[dict[str, Any]] = []
-    wanted = {*classes}
-    for picture, rows in enumerate(pictures):
+def _to_coco(images: list[np.ndarray], classes: list[int], fields: tuple[str, str]) -> Any:
+    """Build a pycocotools dataset. `fields` names the two columns after each row's box."""
+    annotations: list[dict[str, Any]] = []
+    wanted = set(classes)
+    for image_id, rows in enumerate(images):
         for left, top, right, bottom, *values in rows.tolist():
             entry = dict(zip(fields, values, strict=True))
             if entry["category_id"] in wanted:
                 width, height = right - left, bottom - top
                 entry |= {"bbox": [left, top, width, height], "area": width * height}
-                # From 1, since it takes an id of 0 for no match.
-                entries.append(entry | {"image_id": picture, "id": len(entries) + 1})
+                # Ids start at 1, since pycocotools uses 0 for "no match".
+                annotations.append(entry | {"image_id": image_id, "id": len(annotations) + 1})
     coco = import_extra("pycocotools.coco", "detect").COCO()
-    images, categories = ([{"id": n} for n in ids] for ids in (range(len(pictures)), classes))
-    coco.dataset = {"images": images, "categories": categories, "annotations": entries}
+    coco.dataset = {
+        "images": [{"id": image_id} for image_id in range(len(images))],
+        "categories": [{"id": label} for label in classes],
+        "annotations": annotations,
+    }
     coco.createIndex()
     return coco

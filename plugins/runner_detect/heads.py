@@ -1,4 +1,4 @@
-"""From a model's maps to boxes, and from those to detections."""
+"""Decodes a YOLO model's output maps into boxes, and selects the detections among them."""
 
 import math
 from collections.abc import Sequence
@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from runner import UserError
 from runner_detect.boxes import nms, to_corners
 
-#: Where each of an anchor's values is; its classes follow.
+#: The columns of one anchor's logits.
 CENTRE, SIZE, OBJECTNESS, CLASSES = slice(0, 2), slice(2, 4), 4, slice(5, None)
-_LARGEST_EXPONENT = 10.0
-_MOST_CANDIDATES = 30_000
-_FIRST_OBJECTNESS = 0.01
+_MAX_LOG_SIZE = 10.0
+_MAX_NMS_CANDIDATES = 30_000
+_INITIAL_OBJECTNESS = 0.01
 
 
 class Head(TypedDict):
-    """One scale's logits of B×rows×columns×anchors×(5 + classes), and how to read them."""
+    """The logits of one scale, B×rows×columns×anchors×(5 + classes), and how to decode them."""
 
     logits: Tensor
     anchors: Tensor
@@ -26,73 +26,87 @@ class Head(TypedDict):
     scale_xy: float
 
 
-def init_head_biases(layer: nn.Conv2d, anchors: int) -> None:
-    """Few cells hold an object. Starting at even odds would swamp the first steps' gradients."""
+def init_head_biases(layer: nn.Conv2d, num_anchors: int) -> None:
+    """Initialise a head's biases so that objectness and class probabilities start low.
+
+    Few cells hold an object, so starting at 0.5 would swamp the gradients of the first steps.
+    """
     assert layer.bias is not None
-    biases = layer.bias.detach().view(anchors, -1)
-    biases[:, OBJECTNESS] = math.log(_FIRST_OBJECTNESS / (1 - _FIRST_OBJECTNESS))
+    biases = layer.bias.detach().view(num_anchors, -1)
+    biases[:, OBJECTNESS] = math.log(_INITIAL_OBJECTNESS / (1 - _INITIAL_OBJECTNESS))
     biases[:, CLASSES] = -math.log(max(biases.shape[1] - 6, 1))
 
 
 def split_heads(
-    model: nn.Module, maps: Any, size: Sequence[int], classes: int | None
+    model: nn.Module, maps: Any, input_size: Sequence[int], num_classes: int | None
 ) -> list[Head]:
+    """Check a model's output maps, and pair each with its anchors and stride."""
     anchors: Any = getattr(model, "anchors", None)
     name = f"--model {type(model).__name__}"
     if not isinstance(maps, list | tuple):
-        raise UserError(f"{name}: a detector returns a list of maps, not a {type(maps).__name__}")
+        raise UserError(f"{name}: it must return a list of maps, not a {type(maps).__name__}")
     try:
-        anchors = [torch.as_tensor(pairs) for pairs in anchors]
+        anchors = [torch.as_tensor(sizes) for sizes in anchors]
     except (TypeError, ValueError, RuntimeError):
         anchors = []
-    if [pairs.shape[1:] for pairs in anchors] != [(2,)] * len(maps):
+    if [sizes.shape[1:] for sizes in anchors] != [(2,)] * len(maps):
         raise UserError(
             f"{name}: its attribute `anchors` needs a list of (width, height) for each of its "
             f"{len(maps)} maps, like [[(30, 60), (60, 45)]] for one"
         )
     heads: list[Head] = []
     scales: Any = getattr(model, "scale_xy", [1.0] * len(maps))
-    for each, pairs, scale in zip(maps, anchors, scales, strict=True):
-        values = 5 + (classes or max(each.shape[1] // len(pairs) - 5, 1))
-        if each.ndim != 4 or each.shape[1] != len(pairs) * values:
+    for output, sizes, scale in zip(maps, anchors, scales, strict=True):
+        per_anchor = 5 + (num_classes or max(output.shape[1] // len(sizes) - 5, 1))
+        channels = len(sizes) * per_anchor
+        if output.ndim != 4 or output.shape[1] != channels:
             raise UserError(
-                f"{name}: a map is {tuple(each.shape)}, and not B×{len(pairs) * values}×h×w: "
-                "5 + classes for each anchor. A parameter `num_classes` gets their count"
+                f"{name}: a map is {tuple(output.shape)}, not B×{channels}×h×w: 5 + classes for "
+                "each anchor. A parameter `num_classes` receives the class count"
             )
-        logits = each.float().permute(0, 2, 3, 1).unflatten(3, (len(pairs), values))
-        stride = logits.new_tensor([size[1] / each.shape[3], size[0] / each.shape[2]])
-        heads.append(Head(logits=logits, anchors=pairs.to(logits), stride=stride, scale_xy=scale))
+        logits = output.float().permute(0, 2, 3, 1).unflatten(3, (len(sizes), per_anchor))
+        height, width = output.shape[2:]
+        stride = logits.new_tensor([input_size[1] / width, input_size[0] / height])
+        heads.append(Head(logits=logits, anchors=sizes.to(logits), stride=stride, scale_xy=scale))
     return heads
 
 
-def decode(head: Head, logits: Tensor, cells: Tensor, anchors: Tensor) -> Tensor:
-    """Boxes in the input's pixels. `cells` are columns and rows."""
+def decode_boxes(head: Head, logits: Tensor, cells: Tensor, anchors: Tensor) -> Tensor:
+    """Turn logits into boxes in input pixels. `cells` holds the (column, row) of each."""
     scale = head["scale_xy"]
     centres = (logits[..., CENTRE].sigmoid() * scale - (scale - 1) / 2 + cells) * head["stride"]
-    return to_corners(centres, logits[..., SIZE].clamp(max=_LARGEST_EXPONENT).exp() * anchors)
+    return to_corners(centres, logits[..., SIZE].clamp(max=_MAX_LOG_SIZE).exp() * anchors)
 
 
 def decode_heads(heads: Sequence[Head]) -> Tensor:
-    """B×N×(5 + classes): box, objectness and each class's chance; by head, row, column, anchor."""
-    found = []
+    """Decode every anchor into B×N×(5 + classes): box, objectness and class probabilities.
+
+    The N rows are ordered by head, row, column and anchor.
+    """
+    decoded = []
     for head in heads:
         logits = head["logits"]
         rows, columns = (torch.arange(n, device=logits.device) for n in logits.shape[1:3])
         cells = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1)[:, :, None]
-        boxes = decode(head, logits, cells, head["anchors"])
-        found.append(torch.cat([boxes, logits[..., OBJECTNESS:].sigmoid()], -1).flatten(1, 3))
-    return torch.cat(found, 1)
+        boxes = decode_boxes(head, logits, cells, head["anchors"])
+        decoded.append(torch.cat([boxes, logits[..., OBJECTNESS:].sigmoid()], -1).flatten(1, 3))
+    return torch.cat(decoded, 1)
 
 
-def select_detections(found: Tensor, least_score: float, overlap: float, most: int) -> Tensor:
-    """B×most×6, best first. A box may stand for several classes."""
-    chosen = found.new_zeros(len(found), most, 6)
-    for rows, each in zip(chosen, found, strict=True):
-        each = each[(each[:, OBJECTNESS] > least_score) & each[:, :4].isfinite().all(1)]
-        scores = each[:, CLASSES] * each[:, OBJECTNESS, None]
-        places, classes = (scores > least_score).nonzero().unbind(1)
-        best, order = scores[places, classes].topk(min(len(places), _MOST_CANDIDATES))
-        boxes, classes = each[places[order], :4], classes[order]
-        kept = nms(boxes, classes, overlap, most)
-        rows[: len(kept)] = torch.column_stack([boxes, best, classes])[kept]
-    return chosen
+def select_detections(
+    decoded: Tensor, score_threshold: float, nms_iou: float, max_detections: int
+) -> Tensor:
+    """Apply the score threshold and NMS. Returns B×max_detections×6, best first, zero-padded.
+
+    One box may be returned for several classes.
+    """
+    detections = decoded.new_zeros(len(decoded), max_detections, 6)
+    for output, rows in zip(detections, decoded, strict=True):
+        rows = rows[(rows[:, OBJECTNESS] > score_threshold) & rows[:, :4].isfinite().all(1)]
+        scores = rows[:, CLASSES] * rows[:, OBJECTNESS, None]
+        indices, classes = (scores > score_threshold).nonzero().unbind(1)
+        best, order = scores[indices, classes].topk(min(len(indices), _MAX_NMS_CANDIDATES))
+        boxes, classes = rows[indices[order], :4], classes[order]
+        kept = nms(boxes, classes, nms_iou, max_detections)
+        output[: len(kept)] = torch.column_stack([boxes, best, classes])[kept]
+    return detections

@@ -1,4 +1,4 @@
-"""What `--evaluate` adds for detection: each class's scores."""
+"""The report that `--evaluate` writes for detection."""
 
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,16 @@ _COLUMNS = ("objects", "precision", "recall", "F1", "AP50", "AP")
 
 
 class DetectionReport(MeanAP50):
+    """Writes each class's scores to classes.csv, and a bar chart of them to classes.png."""
+
     def scores(self) -> dict[str, float]:
         return {}
 
     def finish(self, folder: Path, dataset: Any) -> None:
-        rows = (
-            (
-                number,
-                class_name(number, self.classes),
-                *(round(getattr(each, c), 4) for c in _COLUMNS),
-            )
-            for number, each in self.by_class().items()
-        )
-        write_table(folder / "classes.csv", [("index", "class", *_COLUMNS), *rows])
-        for picture in self.draw_images().values():
-            write_image(folder / "classes.png", picture)
+        rows: list[tuple[Any, ...]] = [("index", "class", *_COLUMNS)]
+        for label, scores in self.by_class().items():
+            values = [round(getattr(scores, column), 4) for column in _COLUMNS]
+            rows.append((label, class_name(label, self.classes), *values))
+        write_table(folder / "classes.csv", rows)
+        for image in self.draw_images().values():
+            write_image(folder / "classes.png", image)

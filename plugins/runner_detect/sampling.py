@@ -1,4 +1,4 @@
-"""How often each training picture is drawn."""
+"""Class-balanced sampling weights for `--weighted_sampling`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -7,27 +7,28 @@ import numpy as np
 
 from runner import UserError
 
-#: Of the mean weight. No picture is left out for good, not even one without objects.
-_FLOOR = 0.1
+#: A fraction of the mean weight. Every image can be drawn, even one without objects.
+_MIN_WEIGHT = 0.1
 
 
 def require_labels(datasets: Iterable[Any]) -> None:
+    """Raise `UserError` unless every dataset has a method `labels(index)`."""
     for dataset in datasets:
         if not hasattr(dataset, "labels"):
             name = type(dataset).__name__
             raise UserError(f"--weighted_sampling: give {name} a method labels(index)")
 
 
-def image_weights(datasets: Sequence[Any], average_precision: Mapping[int, float]) -> np.ndarray:
-    """The sum over a picture's objects of (1 − AP)² ÷ the number of objects of that class.
+def image_weights(datasets: Sequence[Any], ap_by_class: Mapping[int, float]) -> np.ndarray:
+    """Weight each image by the sum over its objects of (1 − class AP)² ÷ class frequency.
 
-    A class that no validation has scored counts as having the mean AP.
+    A class that validation has not scored gets the mean AP.
     """
     labels = [np.asarray(d.labels(index), np.int64) for d in datasets for index in range(len(d))]
     classes = np.concatenate(labels)
-    usual = np.mean([*average_precision.values()] or 0)
+    mean_ap = np.mean(list(ap_by_class.values())) if ap_by_class else 0.0
     counts = np.bincount(classes, minlength=1)
-    misses = 1 - np.array([average_precision.get(number, usual) for number in range(len(counts))])
-    owners = np.repeat(np.arange(len(labels)), [*map(len, labels)])
-    weights = np.bincount(owners, misses[classes] ** 2 / counts[classes], len(labels))
-    return np.maximum(weights, _FLOOR * weights.mean() or 1)
+    errors = 1 - np.array([ap_by_class.get(label, mean_ap) for label in range(len(counts))])
+    image_indices = np.repeat(np.arange(len(labels)), [len(each) for each in labels])
+    weights = np.bincount(image_indices, errors[classes] ** 2 / counts[classes], len(labels))
+    return np.maximum(weights, _MIN_WEIGHT * weights.mean() or 1)

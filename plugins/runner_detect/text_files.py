@@ -1,4 +1,4 @@
-"""Text files with an entry on each line."""
+"""Reads text files with one entry on each line: labels, image lists and class names."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ _MAX_FILE_SIZE = 2**28
 
 
 def read_lines(path: Path, limit: int = _MAX_FILE_SIZE) -> list[tuple[int, str]]:
-    """Those that are not blank, with their numbers."""
+    """Return a file's non-blank lines, stripped, with their line numbers."""
     try:
         lines = re.split(r"\r\n?|\n", read_text(path, limit).replace("\ufeff", "").rstrip("\x1a"))
     except UserError as error:
@@ -18,4 +18,5 @@ def read_lines(path: Path, limit: int = _MAX_FILE_SIZE) -> list[tuple[int, str]]
 
 
 def read_names(path: Path) -> list[str]:
+    """Read class names, one on each line."""
     return [line for _, line in read_lines(path, 2**24)]

@@ -1,4 +1,4 @@
-"""Scenes on a square canvas: whole for scoring, and shifted, scaled and tiled for training."""
+"""Image and box transforms: letterboxing for evaluation, and augmentation for training."""
 
 import math
 import random
@@ -17,13 +17,13 @@ from runner_detect.targets import AnnotatedImage
 
 Resize = Literal["letterbox", "stretch"]
 _GREY = 114
-#: In training, a box that the canvas cuts to less than this share, or these pixels, is dropped.
-_LEAST_SHARE, _LEAST_SIDE = 0.2, 2
+#: In training, a box is dropped if cropping leaves less than this fraction, or these pixels.
+_MIN_VISIBLE_AREA, _MIN_VISIBLE_SIDE = 0.2, 2
 
 
 @dataclass(frozen=True)
 class Transforms:
-    """See the task's flags of the same names."""
+    """Puts images and their boxes on a square canvas. The fields are flags of `DetectTask`."""
 
     resize: Resize
     hsv: tuple[float, float, float]
@@ -32,92 +32,97 @@ class Transforms:
     scale: float
 
     def for_evaluation(
-        self, scene: AnnotatedImage, size: int
+        self, item: AnnotatedImage, size: int
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The canvas, the objects on it, and the placement that `to_original_pixels` undoes."""
-        canvas, (width, height) = _blank(size), self._fitted(scene.picture, size)
+        """Centre the whole image on the canvas. Return the canvas, its objects and the placement.
+
+        The placement is (left, top, width, height, original width, original height), which
+        `to_original_pixels` needs.
+        """
+        canvas, (width, height) = _blank_canvas(size), self._resized_size(item.image, size)
         corner = (size - width) // 2, (size - height) // 2
-        objects = _paste(canvas, scene, corner, (width, height))
-        return canvas, objects, torch.tensor([*corner, width, height, *scene.picture.size])
+        objects = _paste(canvas, item, corner, (width, height))
+        return canvas, objects, torch.tensor([*corner, width, height, *item.image.size])
 
     def for_training(
-        self, scenes: Sequence[AnnotatedImage], size: int
+        self, items: Sequence[AnnotatedImage], size: int
     ) -> tuple[Tensor, Tensor | None]:
-        """One scene near the middle, or a mosaic of four that meet in a point."""
-        canvas, found = _blank(size), []
+        """Augment one image, or a mosaic of four: scale, translate, HSV jitter and flip."""
         zoom = random.uniform(1 - self.scale, 1 + self.scale)
-        reach = self.translate + 0.25 * (len(scenes) > 1)
-        x, y = (round(size * (0.5 + random.uniform(-reach, reach))) for _ in range(2))
-        anchorings = [(0.5, 0.5)] if len(scenes) == 1 else [(1, 1), (0, 1), (1, 0), (0, 0)]
-        for scene, (across, down) in zip(scenes, anchorings, strict=True):
-            width, height = self._fitted(scene.picture, size * zoom)
-            corner = x - int(across * width), y - int(down * height)
-            found.append(_paste(canvas, scene, corner, (width, height)))
-        canvas = self._recoloured(canvas)
-        if found[0] is None:
+        # Each origin is the point of an image, in fractions of its size, that lands on (x, y).
+        origins: list[tuple[float, float]]
+        if len(items) == 1:
+            max_shift, origins = self.translate, [(0.5, 0.5)]
+        else:
+            max_shift, origins = self.translate + 0.25, [(1, 1), (0, 1), (1, 0), (0, 0)]
+        x, y = (round(size * (0.5 + random.uniform(-max_shift, max_shift))) for _ in range(2))
+        canvas, pasted = _blank_canvas(size), []
+        for item, (origin_x, origin_y) in zip(items, origins, strict=True):
+            width, height = self._resized_size(item.image, size * zoom)
+            corner = x - int(origin_x * width), y - int(origin_y * height)
+            pasted.append(_paste(canvas, item, corner, (width, height)))
+        canvas = self._jitter_hsv(canvas)
+        if pasted[0] is None:
             return canvas, None
-        objects = _visible(torch.cat([each for each in found if each is not None]), size)
+        objects = _clip_objects(torch.cat([each for each in pasted if each is not None]), size)
         if self.flip and random.random() < 0.5:
-            canvas, objects[:, [0, 2]] = canvas.flip(2), size - objects[:, [2, 0]]
+            canvas = canvas.flip(2)
+            objects[:, [0, 2]] = size - objects[:, [2, 0]]
         return canvas, objects
 
-    def _fitted(self, picture: Image.Image, side: float) -> tuple[int, int]:
-        sides = picture.size if self.resize == "letterbox" else (1, 1)
-        width, height = (max(round(side * each / max(sides)), 1) for each in sides)
+    def _resized_size(self, image: Image.Image, long_side: float) -> tuple[int, int]:
+        sides = image.size if self.resize == "letterbox" else (1, 1)
+        width, height = (max(round(long_side * side / max(sides)), 1) for side in sides)
         return width, height
 
-    def _recoloured(self, canvas: Tensor) -> Tensor:
+    def _jitter_hsv(self, canvas: Tensor) -> Tensor:
         if not any(self.hsv):
             return canvas
-        turn, saturation, value = (random.uniform(-most, most) for most in self.hsv)
+        hue, saturation, value = (random.uniform(-limit, limit) for limit in self.hsv)
         levels = np.arange(256)
-        table = [
-            (levels + round(turn * 256)) % 256,
-            levels * (1 + saturation),
-            levels * (1 + value),
-        ]
-        picture = Image.fromarray(canvas.permute(1, 2, 0).numpy()).convert("HSV")
-        picture = picture.point(np.concatenate(table).clip(0, 255).astype(int).tolist())
-        return _as_tensor(picture.convert("RGB"))
+        table = [(levels + round(hue * 256)) % 256, levels * (1 + saturation), levels * (1 + value)]
+        image = Image.fromarray(canvas.permute(1, 2, 0).numpy()).convert("HSV")
+        image = image.point(np.concatenate(table).clip(0, 255).astype(int).tolist())
+        return _to_tensor(image.convert("RGB"))
 
 
 def to_original_pixels(rows: Tensor, placement: Tensor) -> Tensor:
-    """Rows that start with a box on the canvas, with it in the picture's own pixels and bounds."""
-    corner, placed, own = (pair.repeat(2) for pair in placement.view(3, 2))
-    boxes = ((rows[:, :4] - corner) * own / placed).clamp(min=0).minimum(own)
+    """Map the box at the start of each row from the canvas to the original image, and clip it."""
+    corner, resized, original = (pair.repeat(2) for pair in placement.view(3, 2))
+    boxes = ((rows[:, :4] - corner) * original / resized).clamp(min=0).minimum(original)
     return torch.cat([boxes, rows[:, 4:]], 1)
 
 
-def _blank(size: int) -> Tensor:
+def _blank_canvas(size: int) -> Tensor:
     return torch.full((3, size, size), _GREY, dtype=torch.uint8)
 
 
-def _as_tensor(picture: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
+def _to_tensor(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
 def _paste(
-    canvas: Tensor, scene: AnnotatedImage, corner: tuple[int, int], size: tuple[int, int]
+    canvas: Tensor, item: AnnotatedImage, corner: tuple[int, int], size: tuple[int, int]
 ) -> Tensor | None:
-    """Returns the scene's objects in the canvas's pixels."""
+    """Resize an image to `size` and paste it at `corner`. Return its objects in canvas pixels."""
     (left, top), (width, height), side = corner, size, canvas.shape[1]
-    # Darknet's weights know plain bilinear samples, so blur only what would alias badly.
-    across, down = (
-        math.ceil(own / new / 3) for own, new in zip(scene.picture.size, size, strict=True)
-    )
-    source = _as_tensor(scene.picture.reduce((across, down)))
+    # Darknet's weights were trained without antialiasing, so blur only what would alias badly.
+    factor_x = math.ceil(item.image.width / width / 3)
+    factor_y = math.ceil(item.image.height / height / 3)
+    source = _to_tensor(item.image.reduce((factor_x, factor_y)))
     pixels = F.interpolate(source[None], (height, width), mode="bilinear")[0]
-    shown = pixels[:, max(-top, 0) : max(side - top, 0), max(-left, 0) : max(side - left, 0)]
-    canvas[:, max(top, 0) :, max(left, 0) :][:, : shown.shape[1], : shown.shape[2]] = shown
-    if scene.objects is None:
+    visible = pixels[:, max(-top, 0) : max(side - top, 0), max(-left, 0) : max(side - left, 0)]
+    canvas[:, max(top, 0) :, max(left, 0) :][:, : visible.shape[1], : visible.shape[2]] = visible
+    if item.objects is None:
         return None
-    factors = torch.tensor(size) / torch.tensor(scene.picture.size)
-    boxes = scene.objects[:, :4] * factors.repeat(2) + torch.tensor(corner).repeat(2)
-    return torch.cat([boxes, scene.objects[:, 4:]], 1)
+    scales = torch.tensor(size) / torch.tensor(item.image.size)
+    boxes = item.objects[:, :4] * scales.repeat(2) + torch.tensor(corner).repeat(2)
+    return torch.cat([boxes, item.objects[:, 4:]], 1)
 
 
-def _visible(objects: Tensor, size: int) -> Tensor:
-    cut = torch.cat([objects[:, :4].clamp(0, size), objects[:, 4:]], 1)
-    before, after = box_sizes(objects), box_sizes(cut)
-    is_large = (after >= before.clamp(max=_LEAST_SIDE)).all(1)
-    return cut[is_large & (after.prod(1) > _LEAST_SHARE * before.prod(1))]
+def _clip_objects(objects: Tensor, size: int) -> Tensor:
+    """Clip boxes to the canvas, and drop those of which too little is left."""
+    clipped = torch.cat([objects[:, :4].clamp(0, size), objects[:, 4:]], 1)
+    before, after = box_sizes(objects), box_sizes(clipped)
+    is_large = (after >= before.clamp(max=_MIN_VISIBLE_SIDE)).all(1)
+    return clipped[is_large & (after.prod(1) > _MIN_VISIBLE_AREA * before.prod(1))]

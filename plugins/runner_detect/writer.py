@@ -1,4 +1,4 @@
-"""Inference output: pictures with their boxes, and COCO's JSON."""
+"""The output of `--inference` for detection."""
 
 import json
 from collections import Counter
@@ -10,89 +10,87 @@ from torch import Tensor
 
 from runner import Batch, RowCollector, atomic_write, format_names, notice, write_image
 from runner_detect import coco_classes
+from runner_detect.coco_classes import canonical_name
 from runner_detect.targets import parse_item
 from runner_detect.transforms import to_original_pixels
 from runner_detect.viz import draw_detections
 
 
 class DetectionWriter:
+    """Writes detections.json and images.json in COCO's format, and each image with its boxes."""
+
     def __init__(
-        self, stem: Path, dataset: Any, classes: list[str], shown_score: float, draws: bool
+        self, stem: Path, dataset: Any, classes: list[str], threshold: float, save_images: bool
     ) -> None:
         self.folders = [Path(f"{stem}-detections")]
-        self._dataset, self._classes, self._shown_score = dataset, classes, shown_score
-        self._notes, self._draws = RowCollector(self.folders[0]), draws
+        self._dataset, self._classes, self._threshold = dataset, classes, threshold
+        self._collector, self._save_images = RowCollector(self.folders[0]), save_images
 
     def write(self, prediction: Tensor, batch: Batch) -> None:
-        rows, placements = [], batch.extras["placement"].cpu()
-        for index, found, placement in zip(
-            batch.indices, prediction.cpu(), placements, strict=True
-        ):
-            found = to_original_pixels(found[found[:, 4] > 0], placement)
-            found = found[(found[:, 2:4] > found[:, :2]).all(1)]  # not those in the margins
-            rows.append([placement[4:].tolist(), found.tolist()])
-            if self._draws:
-                picture = parse_item(self._dataset[index], None).picture
-                drawn = draw_detections(picture, found, self._classes, self._shown_score)
-                write_image(self._picture_path(index), drawn)
-        self._notes.add(batch.indices, rows)
+        results, placements = [], batch.extras["placement"].cpu()
+        for index, rows, placement in zip(batch.indices, prediction.cpu(), placements, strict=True):
+            rows = to_original_pixels(rows[rows[:, 4] > 0], placement)
+            rows = rows[(rows[:, 2:4] > rows[:, :2]).all(1)]  # drops boxes in the letterbox margins
+            results.append([placement[4:].tolist(), rows.tolist()])
+            if self._save_images:
+                image = parse_item(self._dataset[index], None).image
+                drawn = draw_detections(image, rows, self._classes, self._threshold)
+                write_image(self._image_path(index), drawn)
+        self._collector.add(batch.indices, results)
 
     def finish(self, indices: list[int]) -> None:
-        image_ids, class_ids = self._image_ids(), self._class_ids()
-        images, results = [], []
-        with self._notes.joined(indices) as rows:
-            for index, ((width, height), found) in zip(indices, rows, strict=True):
-                number = image_ids[index]
-                name = self._file_name(index)
-                images.append({"id": number, "file_name": name, "width": width, "height": height})
-                for left, top, right, bottom, score, label in found:
-                    box = [round(n, 2) for n in (left, top, right - left, bottom - top)]
-                    result = {"image_id": number, "category_id": class_ids[int(label)]}
-                    results.append(result | {"bbox": box, "score": round(score, 5)})
-            kinds = [
-                {"id": n, "name": name} for n, name in zip(class_ids, self._classes, strict=True)
-            ]
-            ending = "" if len(indices) == len(self._dataset) else "-partial"
-            index_file = {"info": {}, "images": images, "categories": kinds, "annotations": []}
-            for name, contents in (("images", index_file), ("detections", results)):
-                with atomic_write(self.folders[0] / f"{name}{ending}.json") as file:
+        image_ids, category_ids = self._image_ids(), self._category_ids()
+        images, detections = [], []
+        counts: Counter[str] = Counter()
+        with self._collector.joined(indices) as results:
+            for index, ((width, height), rows) in zip(indices, results, strict=True):
+                image_id, name = image_ids[index], self._file_name(index)
+                images.append({"id": image_id, "file_name": name, "width": width, "height": height})
+                for left, top, right, bottom, score, label in rows:
+                    box = [round(value, 2) for value in (left, top, right - left, bottom - top)]
+                    ids = {"image_id": image_id, "category_id": category_ids[int(label)]}
+                    detections.append(ids | {"bbox": box, "score": round(score, 5)})
+                    if score >= self._threshold:
+                        counts[self._classes[int(label)]] += 1
+            pairs = zip(category_ids, self._classes, strict=True)
+            categories = [{"id": category_id, "name": name} for category_id, name in pairs]
+            listing = {"info": {}, "images": images, "categories": categories, "annotations": []}
+            suffix = "" if len(indices) == len(self._dataset) else "-partial"
+            for name, contents in (("images", listing), ("detections", detections)):
+                with atomic_write(self.folders[0] / f"{name}{suffix}.json") as file:
                     file.write(json.dumps(contents).encode() + b"\n")
-        shown = (row for _, found in rows for row in found if row[4] >= self._shown_score)
-        counts = Counter(self._classes[int(row[5])] for row in shown)
-        listed = format_names([f"{count:,} {name}" for name, count in counts.most_common()])
-        notice(f"With a score of {self._shown_score:g} or more: {listed or 'nothing'}")
+        summary = format_names([f"{count:,} {name}" for name, count in counts.most_common()])
+        notice(f"Detections with a score of {self._threshold:g} or more: {summary or 'none'}")
 
     def _file_name(self, index: int) -> str:
         has_files = hasattr(self._dataset, "file_name")
         return str(self._dataset.file_name(index)) if has_files else f"{index:06d}"
 
-    def _picture_path(self, index: int) -> Path:
-        """a.png becomes a.png.jpg, since there may be an a.jpg too. None leaves the folder."""
-        parts = [p for p in PurePosixPath(self._file_name(index)).parts if p.strip("./")]
+    def _image_path(self, index: int) -> Path:
+        """Return where to save a drawn image. The path never leaves the output folder.
+
+        a.png becomes a.png.jpg, since there may be an a.jpg too.
+        """
+        parts = [part for part in PurePosixPath(self._file_name(index)).parts if part.strip("./")]
         path = self.folders[0].joinpath("pictures", *parts)
         return path if path.suffix.lower() in (".jpg", ".jpeg") else Path(f"{path}.jpg")
 
     def _image_ids(self) -> Sequence[Any]:
-        """The dataset's own; or the files' names if they are numbers, as COCO's are."""
+        """Return the dataset's ids; or numeric file names, as in COCO; or else count from 1."""
         if hasattr(self._dataset, "image_ids"):
             return list(self._dataset.image_ids)
         stems = [PurePosixPath(self._file_name(n)).stem for n in range(len(self._dataset))]
         numbers = [int(stem) for stem in stems if stem.isdecimal() and len(stem) < 16]
-        return numbers if len({*numbers}) == len(stems) else range(1, len(stems) + 1)
+        return numbers if len(set(numbers)) == len(stems) else range(1, len(stems) + 1)
 
-    def _class_ids(self) -> list[int]:
-        own = {
-            coco_classes.canonical_name(k): n
-            for k, n in getattr(self._dataset, "category_ids", {}).items()
-        }
-        if own:  # a class that the dataset lacks gets an id that it does not use
-            spare = max(own.values()) + 1
-            return [
-                own.get(coco_classes.canonical_name(name), spare + n)
-                for n, name in enumerate(self._classes)
-            ]
-        return (
-            coco_classes.IDS
-            if coco_classes.is_coco(self._classes)
-            else [*range(len(self._classes))]
-        )
+    def _category_ids(self) -> list[int]:
+        """Return each class's id: the dataset's; or COCO's for its classes; or else the index."""
+        given = getattr(self._dataset, "category_ids", {})
+        ids = {canonical_name(name): category_id for name, category_id in given.items()}
+        if ids:
+            unused = max(ids.values()) + 1  # for classes that the dataset does not have
+            names = map(canonical_name, self._classes)
+            return [ids.get(name, unused + index) for index, name in enumerate(names)]
+        if coco_classes.is_coco(self._classes):
+            return coco_classes.IDS
+        return list(range(len(self._classes)))

@@ -25,7 +25,7 @@ def write_weights(path="small.weights", count=FLOATS, header=(0, 2, 0, 9, 0)):
     Path(path).write_bytes(struct.pack(f"<{len(header)}i", *header) + numbers.tobytes())
 
 
-def test_it_matches_opencv(shared):
+def test_darknet_outputs_match_opencv(shared):
     model, task = runner.load_model(shared / "data/darknet/yolo-fastest-1.1.weights"), DetectTask()
     frame = np.array(runner.read_image(shared / "parity/frames/frame_1.png"))
     with torch.no_grad():
@@ -39,7 +39,7 @@ def test_it_matches_opencv(shared):
 @pytest.mark.parametrize(
     ("name", "scores"), [("1.1", [0.3167, 0.1479]), ("1.1-xl", [0.4126, 0.2293])]
 )
-def test_it_scores_as_opencv_does(cli, shared, name, scores):
+def test_darknet_map_matches_opencv(cli, shared, name, scores):
     data = (
         "--validation_dataset CocoDetection --validation_dataset_root",
         shared / "data/detection/tiny_coco",
@@ -56,7 +56,7 @@ def test_a_published_file_is_written_back_unchanged(cli, shared):
 
 
 @pytest.mark.parametrize(("model", "size"), [(YOLOv3, 248_007_048), (YOLOv3Tiny, 35_434_956)])
-def test_our_cfgs_fit_the_published_files_sizes(model, size):
+def test_the_built_in_cfgs_match_the_published_file_sizes(model, size):
     with torch.device("meta"):
         built = model()
     assert 20 + 4 * sum(t.numel() for t in built.state_dict().values() if t.ndim) == size
@@ -71,7 +71,7 @@ def test_nano_has_three_heads_and_four_million_parameters():
 
 
 @pytest.mark.parametrize("header", [(0, 2, 0, 9, 0), (0, 1, 0, 9)])
-def test_the_order_of_a_file_s_numbers(header):
+def test_the_order_of_tensors_in_a_weights_file(header):
     write_weights(header=header)
     state = runner.load_model("small.weights").state_dict()
     names = ["norm.bias", "norm.weight", "norm.running_mean", "norm.running_var", "conv.weight"]
@@ -83,14 +83,14 @@ def test_the_order_of_a_file_s_numbers(header):
 @pytest.mark.parametrize(
     ("count", "cause"),
     [
-        (FLOATS + 1, "of another network"),
-        (FLOATS - 1, "is cut short"),
-        (124 + 8, "is cut short"),
+        (FLOATS + 1, "for another network"),
+        (FLOATS - 1, "is truncated"),
+        (124 + 8, "is truncated"),
         (124, "--part_weights takes"),
-        (0, "cut short"),
+        (0, "truncated"),
     ],
 )
-def test_a_file_of_the_wrong_length(cli, count, cause):
+def test_a_weights_file_of_the_wrong_length_is_refused(cli, count, cause):
     write_weights(count=count)
     assert cause in cli.refusal("export x.safetensors --weights small.weights")
 
@@ -110,7 +110,7 @@ def test_weights_without_a_cfg_beside_them(cli):
     assert "web page" in cli.refusal("export x.safetensors --weights page.weights")
 
 
-def test_other_classes_get_new_heads_and_go_back_to_darknet(cli):
+def test_other_classes_get_new_heads_and_export_to_darknet(cli):
     cli(small_darknet(), SHAPES, "--total_epochs 1 --save two")
     cli("export two.weights --weights two")
     assert Path("two.names").read_text() == "oval\nbox\n"
@@ -124,22 +124,22 @@ def test_other_classes_get_new_heads_and_go_back_to_darknet(cli):
     before, after = (weights(f"{run}/Darknet_checkpoint.pth.tar") for run in ("two", "work"))
     assert torch.equal(before["layers.2.conv.weight"], after["layers.2.conv.weight"])
 
-    assert "two.cfg is there" in cli.refusal("export two.weights --weights work --overwrite")
+    assert "two.cfg exists" in cli.refusal("export two.weights --weights work --overwrite")
     cli("export three.weights --weights work")
     again = runner.load_predictor(weights="three.weights")
     assert again.facts["classes"] == ["oval", "box", "triangle"]
     assert (again.settings["image_size"], again.settings["resize"]) == (96, "stretch")
-    pictures = torch.rand(1, 3, 64, 64) * 255
-    assert torch.equal(again(pictures), runner.load_predictor(weights="work")(pictures))
+    images = torch.rand(1, 3, 64, 64) * 255
+    assert torch.equal(again(images), runner.load_predictor(weights="work")(images))
 
 
-@pytest.mark.parametrize("fate", [Path.unlink, lambda path: path.write_text("[net]")])
-def test_a_checkpoint_carries_its_cfg(cli, fate, monkeypatch):
+@pytest.mark.parametrize("change", [Path.unlink, lambda path: path.write_text("[net]")])
+def test_a_checkpoint_carries_its_cfg(cli, change, monkeypatch):
     monkeypatch.setattr(torch.hub, "get_dir", lambda: str(Path("hub").absolute()))
     cli(small_darknet(), SHAPES, "--total_epochs 1")
     cli("export small.safetensors --weights work")
     assert str(Path.cwd()).encode() not in Path("small.safetensors").read_bytes()
-    fate(Path("small.cfg"))
+    change(Path("small.cfg"))
     cli("--resume work --total_epochs 2")
     assert result()["step"] == 4
     assert len(runner.load_model("small.safetensors").layers) == 13
@@ -151,7 +151,7 @@ def test_pooling_pads_right_and_below_with_minus_infinity():
     assert torch.equal(MaxPool(3, 1)(values), -torch.ones(1, 1, 2, 2))
 
 
-def test_a_route_takes_a_part_of_each_layer():
+def test_a_route_takes_one_group_of_each_layer():
     first, second = torch.arange(4.0).view(1, 4, 1, 1), torch.arange(4.0, 6).view(1, 2, 1, 1)
     assert Route(2, 1)(first, second).flatten().tolist() == [2, 3, 5]
 
@@ -166,7 +166,7 @@ def test_activations():
     ("old", "new", "cause"),
     [
         ("[dropout]", "[reorg]", "line 22: the section [reorg] is unknown"),
-        ("filters=4", "filters=four", "line 5: [convolutional] needs filters, in whole numbers"),
+        ("filters=4", "filters=four", "line 5: [convolutional] needs filters, in integers"),
         ("filters=4", "filters 4", "line 5: expected [section] or key=value"),
         ("=mish", "=gelu", "line 21: the activation 'gelu' is unknown"),
         ("groups=2\nbatch", "groups=3\nbatch", "line 19: 3 groups do not divide"),
@@ -188,13 +188,13 @@ def test_activations():
         ("[net]\n", "", "line 1: expected [net]"),
     ],
 )
-def test_a_fault_names_its_line(cli, old, new, cause):
+def test_a_cfg_error_names_its_line(cli, old, new, cause):
     line = cli.refusal(small_darknet(text=CFG.replace(old, new)), SHAPES)
     assert line.startswith("runner: --model_cfg: small.cfg: ") and cause in line
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_a_cfg_as_people_save_it(encoding):
+def test_a_cfg_in_any_encoding_spacing_and_case(encoding):
     text = "# café\n\n" + CFG.replace("=", " = ").replace("\n", " ; why\r\n").replace(
         "[yolo]", " [YOLO]"
     )
@@ -203,9 +203,9 @@ def test_a_cfg_as_people_save_it(encoding):
 
 
 @given(st.integers(0, len(CFG.splitlines()) - 1), st.text("-0123456789,.e=[] nai", max_size=6))
-def test_a_changed_line_is_refused_or_runs(place, text):
+def test_a_changed_line_is_refused_or_runs(index, text):
     lines = CFG.splitlines()
-    lines[place] = f"{lines[place].partition('=')[0]}={text}" if text else ""
+    lines[index] = f"{lines[index].partition('=')[0]}={text}" if text else ""
     try:
         layout = build_specs(parse_cfg("\n".join(lines)))
     except runner.UserError:
@@ -216,12 +216,12 @@ def test_a_changed_line_is_refused_or_runs(place, text):
             assert Darknet(Path("small.cfg"))(torch.zeros(2, 3, 1024, 1024))
 
 
-def test_names_beside_the_cfg(capsys):
+def test_class_names_are_read_from_beside_the_cfg(capsys):
     write_weights()
     Path("broken.names").mkdir()
     Path("obj.names").write_text("helmet\nvest\n")
     assert runner.load_predictor(weights="small.weights").facts["classes"] == ["helmet", "vest"]
-    assert "obj.names is taken to name the classes" in capsys.readouterr().err
+    assert "obj.names is assumed to name the classes" in capsys.readouterr().err
     Path("small.names").write_text("cat\ndog\n")
     assert runner.load_predictor(weights="small.weights").facts["classes"] == ["cat", "dog"]
 

@@ -41,7 +41,7 @@ def files(dataset):
         ),
     ],
 )
-def test_layouts(parts, description, root):
+def test_yolo_layouts(parts, description, root):
     make_yolo(parts=parts)
     if description:
         Path("set/data.yaml").write_text(description)
@@ -52,7 +52,7 @@ def test_layouts(parts, description, root):
         assert dataset.classes == (["cat", "dog"] if description else ["0", "1"])
 
 
-def test_darknet_s_data_file_with_labels_beside_the_pictures():
+def test_a_darknet_data_file_with_labels_beside_the_images():
     make_yolo("darknet/data", ["obj"], each=3)
     Path("darknet/data/obj.data").write_text(
         "classes = 2\r\ntrain  = data/train.txt\r\n"
@@ -69,7 +69,7 @@ def test_darknet_s_data_file_with_labels_beside_the_pictures():
         YoloDataset(Path("darknet/data"), slot=VALIDATION)
 
 
-def test_a_flat_set_with_a_share_and_a_picture_without_labels():
+def test_a_flat_dataset_with_a_held_out_fraction_and_an_unlabelled_image():
     make_yolo(parts=["images"], each=5)
     Path("set/labels/3.txt").unlink()
     Path("set/labels/classes.txt").write_text("cat\ndog\nfox\n")
@@ -93,7 +93,7 @@ def test_a_flat_set_with_a_share_and_a_picture_without_labels():
         "1 0.5 0.5 0.5 0.25\n1 0.5 0.5 0.5 0.25\n0 0.5 0.5 0 0.1",
     ],
 )
-def test_labels_as_tools_write_them(text):
+def test_label_line_variants_are_read(text):
     assert YoloDataset(make_yolo(line=text))[0][1].tolist() == BOX
 
 
@@ -140,11 +140,11 @@ def test_any_text_is_read_or_refused(words):
         ("train: images/train\nnames:\n- cat\n-", "`names` is empty"),
         ("train: /other/images\nval: images/val", "train: '/other/images' does not exist"),
         ("train: [", "line 1"),
-        ("- a", "names no pictures"),
-        ("val: images/val", "no part for training"),
+        ("- a", "names no images"),
+        ("val: images/val", "no training split"),
     ],
 )
-def test_a_bad_description(description, cause):
+def test_an_invalid_data_yaml_is_refused(description, cause):
     (make_yolo() / "data.yaml").write_text(description)
     with pytest.raises(UserError, match=cause):
         YoloDataset(Path("set"))
@@ -159,7 +159,7 @@ def test_a_set_without_any_labels_is_only_for_inference():
 
 
 @pytest.mark.parametrize(
-    ("file", "pictures", "given"),
+    ("file", "images", "given"),
     [
         ("coco/annotations/instances_val2017.json", "coco/val2017", ["coco"]),
         (
@@ -172,8 +172,8 @@ def test_a_set_without_any_labels_is_only_for_inference():
         ("a.json", "far/away", ["far/away", "a.json"]),
     ],
 )
-def test_coco_layouts(file, pictures, given):
-    make_coco(file, pictures)
+def test_coco_layouts(file, images, given):
+    make_coco(file, images)
     dataset = CocoDetection(*map(Path, given), slot=VALIDATION)
     assert (dataset.classes, dataset.image_ids) == (["cat", "dog"], [7, 3])
     assert [dataset[n][1].tolist() for n in (0, 1)] == [
@@ -206,18 +206,18 @@ def test_coco_layouts(file, pictures, given):
         ),
     ],
 )
-def test_bad_coco(changes, cause):
+def test_invalid_coco_json_is_refused(changes, cause):
     with pytest.raises(UserError, match=cause):
         CocoDetection(make_coco(**changes), slot=VALIDATION)[0]
 
 
-def test_coco_ids_that_a_converter_has_made_text_or_floats():
+def test_coco_ids_may_be_text_or_floats():
     box = {"image_id": 7.0, "category_id": 18, "bbox": ["1", 2, 3, 4]}
     file = make_coco(categories=[{"id": "18", "name": "dog"}], annotations=[box])
     assert CocoDetection(file, slot=VALIDATION)[0][1].tolist() == [[1, 2, 4, 6, 0, 0]]
 
 
-def test_roboflow_s_exports(cli):
+def test_roboflow_exports(cli):
     make_yolo(parts=("train", "valid"))
     Path("set/train/_darknet.labels").write_text("cat\ndog")
     assert YoloDataset(Path("set"), slot=VALIDATION).classes == ["cat", "dog"]
@@ -229,15 +229,15 @@ def test_roboflow_s_exports(cli):
     assert "add --training_dataset CocoDetection" in line
 
 
-def test_coco_boxes_are_for_the_picture_as_its_stated_size_has_it():
+def test_the_stated_coco_size_decides_on_exif_rotation():
     file, exif = make_coco(), Image.Exif()
     exif[274] = 6
     Image.new("RGB", (128, 96)).save("coco/val2017/7.png", exif=exif)
     Image.new("RGB", (96, 128)).save("coco/val2017/3.png", exif=exif)
-    assert [picture.size for picture, _ in CocoDetection(file, slot=VALIDATION)] == [(128, 96)] * 2
+    assert [image.size for image, _ in CocoDetection(file, slot=VALIDATION)] == [(128, 96)] * 2
 
 
-def test_classes_go_by_name_in_any_spelling():
+def test_classes_are_matched_by_name_in_any_spelling():
     dataset = CocoDetection(make_coco(), slot=VALIDATION)
     resolve_classes({VALIDATION: dataset}, {"classes": ["Dog", "fox", "cat"]}, True)
     assert (dataset[0][1][0, 4], dataset[1][1][0, 4]) == (0, 2)
@@ -245,7 +245,7 @@ def test_classes_go_by_name_in_any_spelling():
         resolve_classes({VALIDATION: dataset}, {"classes": ["dog", "fox"]}, True)
 
 
-def test_coco_s_names_and_ids_are_those_of_its_files(shared):
+def test_the_coco_names_and_ids_match_its_files(shared):
     theirs = CocoDetection(shared / "data/detection/tiny_coco", slot=VALIDATION).category_ids
     assert dict(zip(coco_classes.NAMES, coco_classes.IDS, strict=True)) == theirs
     assert coco_classes.is_coco((shared / "data/darknet/coco.names").read_text().splitlines())
@@ -256,8 +256,8 @@ def test_coco_s_names_and_ids_are_those_of_its_files(shared):
 def test_generated_boxes_are_tight_and_validation_is_unseen():
     training, validation = ScatteredShapes(20), ScatteredShapes(20, slot=VALIDATION)
     assert not {p.tobytes() for p, _ in training} & {p.tobytes() for p, _ in validation}
-    for picture, objects in training:
-        bright = np.asarray(picture).min(2) >= 130
+    for image, objects in training:
+        bright = np.asarray(image).min(2) >= 130
         for left, top, right, bottom, _ in objects:
             rows, columns = bright[top:bottom, left:right].nonzero()
             assert np.ptp(rows) >= bottom - top - 2 and np.ptp(columns) >= right - left - 2
@@ -273,7 +273,7 @@ def test_generated_boxes_are_tight_and_validation_is_unseen():
         "train: images/train\nval: D:\\mnt\\benchmark\\images\\val",
     ],
 )
-def test_a_local_stand_in_for_an_absolute_path_is_named_beside_it(capsys, lines):
+def test_a_replaced_absolute_path_gets_a_warning_with_both_paths(capsys, lines):
     (make_yolo() / "data.yaml").write_text(lines)
     assert files(YoloDataset(Path("set"), slot=VALIDATION))[0] == "set/images/val/0.png"
     (warning,) = capsys.readouterr().err.splitlines()
@@ -297,14 +297,14 @@ def test_a_list_from_another_machine_gets_one_warning(capsys):
         "train: images/train\nval: [/mnt/a/images/val, /mnt/benchmark/images/val]",
     ],
 )
-def test_two_entries_may_not_become_one(lines):
+def test_two_entries_may_not_resolve_to_one_folder(lines):
     (make_yolo() / "data.yaml").write_text(lines)
     with pytest.raises(UserError, match="/mnt/benchmark/images/val does not exist, and set/images"):
         YoloDataset(Path("set"))
 
 
 @pytest.mark.parametrize("place", ["datasets", "project/datasets"])
-def test_a_set_in_ultralytics_s_datasets_folder(capsys, place):
+def test_a_dataset_in_the_ultralytics_datasets_folder(capsys, place):
     make_yolo(f"{place}/coco8")
     Path("project").mkdir(exist_ok=True)
     Path("project/coco8.yaml").write_text("path: coco8\ntrain: images/train\nval: images/val")
@@ -312,6 +312,6 @@ def test_a_set_in_ultralytics_s_datasets_folder(capsys, place):
     assert not capsys.readouterr().err
 
 
-def test_scoring_needs_no_training_pictures():
+def test_scoring_needs_no_training_images():
     (make_yolo() / "data.yaml").write_text("train: images/absent\nval: images/val")
     assert len(YoloDataset(Path("set"), slot=VALIDATION)) == 2

@@ -20,7 +20,7 @@ LATEST = "Darknet_checkpoint.pth.tar"
 
 @pytest.fixture
 def middle(register):
-    """Weights of `Middle`, for cats and dogs."""
+    """Save weights of `Middle` for cats and dogs, and return the flags that load them."""
     register("model", Middle)
     contents = {
         "runner_format": 1,
@@ -53,7 +53,7 @@ def test_a_detector_learns(cli):
     assert {"AP_by_class", "validation_sample_3/truth"} <= {*validation.Tags()["images"]}
 
 
-def test_every_aid_resumes_exactly(cli, signal_at):
+def test_multi_scale_weighted_sampling_and_fp16_resume_exactly(cli, signal_at):
     flags = f"{small_darknet()} {SHAPES} --total_epochs 3 --validation_frequency 1 "
     flags += "--multi_scale --weighted_sampling --fp16 --scheduler_warmup 4 --no_bias_decay"
     cli(flags, "--save whole")
@@ -64,11 +64,13 @@ def test_every_aid_resumes_exactly(cli, signal_at):
     assert progress["feedback"]["AP50"].keys() == {0, 1}
 
 
-def test_the_loss_hears_how_far_training_is(cli, monkeypatch):
-    shares = []
-    monkeypatch.setattr(YoloLoss, "training_progressed", lambda self, share: shares.append(share))
+def test_the_loss_receives_the_training_progress(cli, monkeypatch):
+    fractions = []
+    monkeypatch.setattr(
+        YoloLoss, "training_progressed", lambda self, value: fractions.append(value)
+    )
     cli(small_darknet(), SHAPES, "--total_epochs 2")
-    assert shares == [0, 0.25, 0.5, 0.75]
+    assert fractions == [0, 0.25, 0.5, 0.75]
 
 
 def test_evaluation(cli, middle):
@@ -104,7 +106,7 @@ def test_inference_writes_what_pycocotools_loads(cli, middle):
     ]
 
 
-def test_inference_on_a_folder_draws_on_the_pictures_themselves(cli, middle):
+def test_inference_on_a_folder_draws_on_the_images_themselves(cli, middle):
     for name in ("a.png", "a.jpg", "inner/b.JPG"):
         write_frame(f"new/{name}")
     Image.new("RGB", (800, 400)).save("new/a.png")
@@ -118,7 +120,7 @@ def test_inference_on_a_folder_draws_on_the_pictures_themselves(cli, middle):
     assert (columns.min(), columns.max()) == (200, 600)
 
 
-def test_training_finds_its_validation_part(cli):
+def test_training_finds_its_validation_split(cli):
     cli(small_darknet(), "--training_dataset_root", make_yolo(), "--total_epochs 1 -nw 0")
     assert result()["samples"] == 2
     assert runner.load_predictor(weights="work")(torch.zeros(1, 3, 64, 96)).shape == (1, 300, 6)
@@ -141,7 +143,7 @@ def test_check_passes_and_explains(cli, register):
 
 
 @exports_onnx
-def test_export_gives_the_boxes_before_suppression(cli, middle):
+def test_export_gives_the_boxes_before_nms(cli, middle):
     said = cli("export middle.onnx --weights middle.pth").out
     assert "×1×7, float" in said and "agrees" in said
 
@@ -153,7 +155,7 @@ def test_workers_give_the_same_sizes_and_mosaics(cli):
     assert same_weights(f"work/{LATEST}", f"none/{LATEST}")
 
 
-def test_weighted_sampling_needs_a_dataset_s_labels(cli, monkeypatch):
+def test_weighted_sampling_needs_a_labels_method(cli, monkeypatch):
     monkeypatch.delattr(ScatteredShapes, "labels")
     line = cli.refusal(small_darknet(), SHAPES, "--weighted_sampling")
     assert (
@@ -161,23 +163,25 @@ def test_weighted_sampling_needs_a_dataset_s_labels(cli, monkeypatch):
     )
 
 
-def test_an_absent_validation_part_can_be_held_out_instead(cli):
+def test_a_missing_validation_split_can_be_held_out_instead(cli):
     (make_yolo(each=4) / "data.yaml").write_text("train: images/train\nval: images/absent")
     flags = f"{small_darknet()} --training_dataset_root set --total_epochs 1 -nw 0"
     refusal = cli.refusal(flags)
-    assert "'images/absent' does not exist; --training_dataset_validation_share" in refusal
-    cli(flags, "--training_dataset_validation_share 0.25")
+    assert "'images/absent' does not exist; --training_dataset_validation_fraction" in refusal
+    cli(flags, "--training_dataset_validation_fraction 0.25")
     assert result()["samples"] == 1
 
 
-def test_a_real_export_without_its_validation_part_trains(cli, shared):
-    flags = "--training_dataset_validation_share 0.2 --total_epochs 1 -nw 0 --training_dataset_root"
+def test_a_real_export_without_its_validation_split_trains(cli, shared):
+    flags = (
+        "--training_dataset_validation_fraction 0.2 --total_epochs 1 -nw 0 --training_dataset_root"
+    )
     screen = cli(small_darknet(), flags, shared / "cases/yolo-without-val")
-    assert "a single picture cannot be split" in screen.err
+    assert "a single image cannot be split" in screen.err
     assert [row["phase"] for row in logged()] == ["training"]
 
 
-def test_a_short_fine_tuning_keeps_what_the_weights_know(cli, shared):
+def test_a_short_fine_tuning_keeps_most_of_the_map(cli, shared):
     cli(
         "--config detect/finetune --total_steps 12 -b 4 -nw 0 --save work --weights",
         shared / "data/darknet/yolo-fastest-1.1.weights",

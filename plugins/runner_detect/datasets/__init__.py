@@ -1,3 +1,5 @@
+"""Detection datasets, and the validation set that goes with each by default."""
+
 from runner import Choice, UserError
 from runner_detect.datasets.coco import CocoDetection, annotation_files
 from runner_detect.datasets.shapes import ScatteredShapes
@@ -16,25 +18,24 @@ __all__ = [
 
 
 def default_validation_set(training: Choice) -> Choice | None:
-    """The data that goes with a training set for validation.
+    """Return the validation set that goes with a training set, or None if it has none.
 
-    A plugin's dataset may have one of these names, so the flags have to fit too.
+    A user's dataset may have the same name as one of ours, so its parameters are checked too.
     """
-    name, given = training.name.removeprefix("runner_detect."), training.parameters
-    if name == "ScatteredShapes" and "kinds" in given:
-        return Choice(training.name, {key: given[key] for key in ("kinds", "size")})
+    name, parameters = training.name.removeprefix("runner_detect."), training.parameters
+    if name == "ScatteredShapes" and "kinds" in parameters:
+        return Choice(training.name, {key: parameters[key] for key in ("kinds", "size")})
+    root = parameters.get("root")
+    fraction = parameters.get("validation_fraction", parameters.get("validation_share"))
+    finds_annotations = "annotations" in parameters and parameters["annotations"] is None
     try:
-        if name == "YoloDataset" and "validation_share" in given and given["root"]:
-            has_part = has_validation_split(given["root"], given["validation_share"])
-            return training if has_part else None
-        if name == "CocoDetection" and given.get("root") and given.get("annotations", 0) is None:
-            return (
-                training
-                if {"training", "validation"} <= {*annotation_files(given["root"])}
-                else None
-            )
+        if name == "YoloDataset" and root and fraction is not None:
+            return training if has_validation_split(root, fraction) else None
+        if name == "CocoDetection" and root and finds_annotations:
+            splits = annotation_files(root)
+            return training if "training" in splits and "validation" in splits else None
     except UserError:
-        return None  # the training set will say what is wrong
+        return None  # building the training set reports the error
     return None
 
 

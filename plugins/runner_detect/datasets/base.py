@@ -1,3 +1,5 @@
+"""The base class of the file-based detection datasets, and helpers that find their splits."""
+
 import hashlib
 import os
 import re
@@ -12,17 +14,17 @@ from runner import MissingData
 from runner_detect.targets import CLASS, CROWD
 
 TRAINING, INFERENCE = "training_dataset", "inference_dataset"
-#: How the parts of a set are called, the likelier first.
-_PARTS = {"training": "train(ing)?", "validation": "val|valid|validation", "test": "test(ing)?"}
+#: Patterns for the names of a dataset's splits.
+_SPLITS = {"training": "train(ing)?", "validation": "val|valid|validation", "test": "test(ing)?"}
 
 
 class DetectionDataset(Dataset[tuple[Image.Image, np.ndarray | None]]):
-    """Picture files with objects. A dataset itself only lists those, and reads an item.
+    """Image files with their objects. A subclass lists them, and implements `__getitem__`.
 
     Args:
-        paths: The pictures.
-        classes: Their names.
-        objects: For each picture N×6: a box, its class, and whether it is a crowd.
+        paths: The image files.
+        classes: The class names.
+        objects: An N×6 array for each image: box, class, and 1 for a crowd.
     """
 
     def __init__(
@@ -30,13 +32,13 @@ class DetectionDataset(Dataset[tuple[Image.Image, np.ndarray | None]]):
     ) -> None:
         self.classes = list(classes)
         # A few arrays, since each worker would end up with its own copy of a million objects.
-        places = [os.path.abspath(path) for path in paths]  # noqa: PTH100 (it must keep links)
-        self._root = Path(os.path.commonpath([os.path.dirname(place) for place in places]))  # noqa: PTH120
-        skipped = len(os.fspath(self._root).rstrip(os.sep)) + 1
-        self._files = np.array([os.fsencode(place[skipped:]) for place in places])
+        absolute = [os.path.abspath(path) for path in paths]  # noqa: PTH100 (it must keep links)
+        self._root = Path(os.path.commonpath([os.path.dirname(p) for p in absolute]))  # noqa: PTH120
+        prefix_length = len(os.fspath(self._root).rstrip(os.sep)) + 1
+        self._files = np.array([os.fsencode(path[prefix_length:]) for path in absolute])
         self._starts = np.cumsum([0, *map(len, objects)])
         self._objects = np.concatenate([np.zeros((0, 6)), *objects], dtype=np.float32)
-        # A hash, since checkpoints keep this and are handed on.
+        # The paths are hashed, since checkpoints store this and get shared.
         listing = os.fsencode(self._root.resolve()) + self._files.tobytes()
         self.covers = (f"pictures {hashlib.sha256(listing).hexdigest()[:12]}",)
 
@@ -44,26 +46,29 @@ class DetectionDataset(Dataset[tuple[Image.Image, np.ndarray | None]]):
         return len(self._files)
 
     def file_name(self, index: int) -> str:
-        """From the folder that holds all of them."""
+        """Return an image's path relative to the folder that holds all images."""
         return os.fsdecode(self._files[index]).replace(os.sep, "/")
 
     def path(self, index: int) -> Path:
         return self._root / self.file_name(index)
 
     def objects(self, index: int) -> np.ndarray:
-        index = range(len(self))[index]
+        """Return a copy of an image's N×6 objects."""
+        index = range(len(self))[index]  # raises IndexError, and resolves negative indices
         return self._objects[self._starts[index] : self._starts[index + 1]].copy()
 
     def labels(self, index: int) -> np.ndarray:
+        """Return the classes of an image's objects, without crowds."""
         objects = self.objects(index)
         return objects[objects[:, CROWD] == 0, CLASS]
 
-    def renumber(self, places: Sequence[int]) -> None:
-        """Count as the run does, whose classes may be more, or in another order."""
-        self._objects[:, CLASS] = np.asarray(places)[self._objects[:, CLASS].astype(int)]
+    def renumber(self, indices: Sequence[int]) -> None:
+        """Map the labels to the run's classes: label n becomes `indices[n]`."""
+        self._objects[:, CLASS] = np.asarray(indices)[self._objects[:, CLASS].astype(int)]
 
 
 def require_root(root: Path | None) -> Path:
+    """Return `root` as a path, or raise `MissingData` if it is not given or does not exist."""
     if root is None:
         raise MissingData("name the data's folder or file", parameter="root")
     if not Path(root).exists():
@@ -72,14 +77,17 @@ def require_root(root: Path | None) -> Path:
 
 
 def group_by_split(paths: Sequence[Path], names: Sequence[str]) -> dict[str, list[Path]]:
-    """Paths by the part that their names tell: "training" or "validation", which may be a test."""
+    """Group paths into "training" and "validation" by their `names`. Empty splits are left out.
+
+    A test split is used for validation if there is no validation split.
+    """
     found = {
-        part: [
+        split: [
             path
             for path, name in zip(paths, names, strict=True)
-            if re.fullmatch(rf"(.*[_.-])?({words})[_-]?\d*", name, re.IGNORECASE)
+            if re.fullmatch(rf"(.*[_.-])?({pattern})[_-]?\d*", name, re.IGNORECASE)
         ]
-        for part, words in _PARTS.items()
+        for split, pattern in _SPLITS.items()
     }
-    parts = {"training": found["training"], "validation": found["validation"] or found["test"]}
-    return {part: each for part, each in parts.items() if each}
+    splits = {"training": found["training"], "validation": found["validation"] or found["test"]}
+    return {split: members for split, members in splits.items() if members}

@@ -1,4 +1,4 @@
-"""COCO's JSON."""
+"""CocoDetection: a dataset with annotations in COCO's JSON format."""
 
 import json
 import math
@@ -21,34 +21,34 @@ from runner_detect.datasets.base import (
 )
 
 _MAX_FILE_SIZE = 2**31
-_WHOLE_NUMBERS = {"id", "image_id", "category_id", "width", "height"}
-_WHOLE = re.compile(r"(0|[1-9]\d{0,17})(\.0)?")
+_INTEGER_KEYS = {"id", "image_id", "category_id", "width", "height"}
+_INTEGER = re.compile(r"(0|[1-9]\d{0,17})(\.0)?")
 
 
 class CocoDetection(DetectionDataset):
-    """COCO's layout. Crowds are neither objects to find nor background.
+    """A dataset in COCO's format. Crowd regions count neither as objects nor as background.
 
     Args:
-        root: The folder with annotations/ and the pictures' folders, or one JSON file.
-        annotations: The JSON file, if it is elsewhere. `root` is then the pictures' folder.
+        root: The folder with annotations/ and the image folders, or one JSON file.
+        annotations: The JSON file, if it is elsewhere. `root` is then the image folder.
     """
 
     def __init__(
         self, root: Path | None = None, annotations: Path | None = None, slot: str = TRAINING
     ) -> None:
         root = require_root(root)
-        file = Path(annotations) if annotations else _file_in(root, slot == TRAINING)
+        file = Path(annotations) if annotations else _find_annotation_file(root, slot == TRAINING)
         try:
-            contents = json.loads(read_text(file, _MAX_FILE_SIZE), object_hook=_tidied)
-            images, categories, objects = _checked(contents)
+            contents = json.loads(read_text(file, _MAX_FILE_SIZE), object_hook=_clean_entry)
+            images, categories, objects = _parse_annotations(contents)
         except (UserError, ValueError, RecursionError) as error:
             cause = error if isinstance(error, UserError) else f"not valid JSON: {error}"
             raise UserError(f"{file}: {cause}", "annotations" if annotations else "root") from None
         names = [str(image["file_name"]).replace("\\", "/") for image in images]
-        folder, names = _pictures_folder(root, file, names)
+        folder, names = _images_folder(root, file, names)
         present = [n for n, name in enumerate(names) if os.path.isfile(folder / name)]  # noqa: PTH113
-        if absent := len(names) - len(present):
-            warn(f"{absent:,} pictures that {file} lists are not in {folder}, and are left out")
+        if missing := len(names) - len(present):
+            warn(f"{missing:,} images that {file} lists are not in {folder}, and are skipped")
         self.whole_length = len(names)
         self.image_ids = [images[n]["id"] for n in present]
         self.category_ids = {str(category["name"]): category["id"] for category in categories}
@@ -63,20 +63,20 @@ class CocoDetection(DetectionDataset):
 
     def __getitem__(self, index: int) -> tuple[Image.Image, np.ndarray | None]:
         path, size = self.path(index), self._sizes[index]
-        picture = read_image(path)
-        if all(type(side) in (int, float) and side > 0 for side in size) and picture.size != size:
-            with open_image(path) as unturned:  # some tools label it without its EXIF rotation
-                if unturned.size != size:
+        image = read_image(path)
+        if all(type(side) in (int, float) and side > 0 for side in size) and image.size != size:
+            with open_image(path) as unrotated:  # some tools label it without its EXIF rotation
+                if unrotated.size != size:
                     raise UserError(
-                        f"{path} is {picture.width}×{picture.height}, but its boxes are for "
+                        f"{path} is {image.width}×{image.height}, but its boxes are for "
                         f"{size[0]}×{size[1]}"
                     )
-                picture = as_rgb(unturned.copy())
-        return picture, self.objects(index) if self._is_labelled else None
+                image = as_rgb(unrotated.copy())
+        return image, self.objects(index) if self._is_labelled else None
 
 
 def annotation_files(root: Path) -> dict[str, list[Path]]:
-    """By part, which a file's name tells or else its folder's. Under "" if none does."""
+    """Group the JSON files in `root` by the split in their file or folder name, or under ""."""
     folders = [root, *(root / name for name in list_folder(root) if (root / name).is_dir())]
     files = [f / name for f in folders for name in list_folder(f) if name.lower().endswith(".json")]
     files = [file for file in files if file.name.startswith("instances")] or files
@@ -84,53 +84,57 @@ def annotation_files(root: Path) -> dict[str, list[Path]]:
     return by_name or group_by_split(files, [file.parent.name for file in files]) or {"": files}
 
 
-def _file_in(root: Path, trains: bool) -> Path:
+def _find_annotation_file(root: Path, for_training: bool) -> Path:
     if not root.is_dir():
         return root
-    parts, wanted = annotation_files(root), "training" if trains else "validation"
-    files = parts.get(wanted) or parts.get("", [])
+    splits, wanted = annotation_files(root), "training" if for_training else "validation"
+    files = splits.get(wanted) or splits.get("", [])
     if len(files) != 1:
         found = f"both {files[0].name} and {files[1].name}" if files else "no JSON file"
         raise UserError(f"{root} holds {found} for {wanted}; name the file itself", "root")
     return files[0]
 
 
-def _pictures_folder(root: Path, file: Path, names: list[str]) -> tuple[Path, list[str]]:
-    """With the names as they are found there: some tools write their own machine's paths."""
-    part = file.stem.rpartition("_")[2]
-    bases = [root] * root.is_dir() + [file.parent, file.absolute().parent.parent]
+def _images_folder(root: Path, file: Path, names: list[str]) -> tuple[Path, list[str]]:
+    """Find the image folder, and the names in it. Some tools write their own machine's paths."""
+    split = file.stem.rpartition("_")[2]
+    bases = [file.parent, file.absolute().parent.parent]
+    if root.is_dir():
+        bases.insert(0, root)
     folders = [
-        base / inner for base in bases for inner in (part, f"images/{part}", "", "images", "data")
+        base / inner for base in bases for inner in (split, f"images/{split}", "", "images", "data")
     ]
-    for tried in (names, [name.rpartition("/")[2] for name in names]):
+    for candidates in (names, [name.rpartition("/")[2] for name in names]):
         for folder in folders:
-            if any(os.path.isfile(folder / name) for name in tried):  # noqa: PTH113
-                return folder, tried
+            if any(os.path.isfile(folder / name) for name in candidates):  # noqa: PTH113
+                return folder, candidates
     raise UserError(
-        f"the pictures of {file}, such as {names[0][:200]!r}, were not found; give their folder "
+        f"the images of {file}, such as {names[0][:200]!r}, were not found; give their folder "
         "as the root, and the file as annotations",
         parameter="root",
     )
 
 
-def _tidied(entry: dict[str, Any]) -> dict[str, Any]:
-    entry.pop("segmentation", None)  # which would take gigabytes
-    for key in entry.keys() & _WHOLE_NUMBERS:  # converters write 7.0 and "7"
-        if type(entry[key]) is not int and (whole := _WHOLE.fullmatch(str(entry[key]))):
-            entry[key] = int(whole[1])
+def _clean_entry(entry: dict[str, Any]) -> dict[str, Any]:
+    entry.pop("segmentation", None)  # masks would take gigabytes
+    for key in entry.keys() & _INTEGER_KEYS:  # converters write 7.0 and "7"
+        if type(entry[key]) is not int and (match := _INTEGER.fullmatch(str(entry[key]))):
+            entry[key] = int(match[1])
     return entry
 
 
-def _checked(contents: Any) -> tuple[list[Any], list[Any], Mapping[Any, list[Any]] | None]:
-    """The images, the categories in the order of their ids, and each image's objects."""
+def _parse_annotations(
+    contents: Any,
+) -> tuple[list[Any], list[Any], Mapping[Any, list[Any]] | None]:
+    """Check the JSON, and return its images, its categories by id, and each image's objects."""
     if not isinstance(contents, dict):
-        raise UserError("expected `images`, `categories` and `annotations`; these may be results")
-    images, categories = (
-        _listing(contents, "images", "file_name"),
-        _listing(contents, "categories", "name"),
-    )
+        raise UserError(
+            "expected `images`, `categories` and `annotations`; this may be a results file"
+        )
+    images = _checked_list(contents, "images", "file_name")
+    categories = _checked_list(contents, "categories", "name")
     if not all(type(category["id"]) is int for category in categories):
-        raise UserError("a category's id is a whole number")
+        raise UserError("a category's id must be an integer")
     categories.sort(key=lambda category: category["id"])
     if not isinstance(contents.get("annotations"), list):
         return images, categories, None
@@ -139,16 +143,18 @@ def _checked(contents: Any) -> tuple[list[Any], list[Any], Mapping[Any, list[Any
     used = (isinstance(e, dict) and e.get("category_id") for e in contents["annotations"])
     if is_parent and categories[0]["id"] not in used:
         del categories[0]
-    places = {category["id"]: place for place, category in enumerate(categories)}
+    index_of = {category["id"]: index for index, category in enumerate(categories)}
     objects: dict[Any, list[Any]] = {image["id"]: [] for image in images}
     for number, entry in enumerate(contents["annotations"], start=1):
         try:
-            left, top, width, height = box = [*map(float, entry["bbox"])]
+            left, top, width, height = box = list(map(float, entry["bbox"]))
             if min(width, height) < 0 or not all(math.fabs(each) < 1e9 for each in box):
                 raise ValueError
-            row = (left, top, left + width, top + height, places[entry["category_id"]])
-            listed = objects[entry["image_id"]]
-            listed += [(*row, int(entry.get("iscrowd") or 0) != 0)] * bool(width and height)
+            row = (left, top, left + width, top + height, index_of[entry["category_id"]])
+            image_objects = objects[entry["image_id"]]
+            is_crowd = int(entry.get("iscrowd") or 0) != 0
+            if width and height:
+                image_objects.append((*row, is_crowd))
         except (KeyError, TypeError, ValueError, OverflowError):
             raise UserError(
                 f"annotation {number:,} needs a `bbox` of left, top, width and height, and an "
@@ -157,7 +163,7 @@ def _checked(contents: Any) -> tuple[list[Any], list[Any], Mapping[Any, list[Any
     return images, categories, objects
 
 
-def _listing(contents: Mapping[str, Any], name: str, key: str) -> list[Any]:
+def _checked_list(contents: Mapping[str, Any], name: str, key: str) -> list[Any]:
     entries = contents.get(name)
     if not (entries and isinstance(entries, list)):
         raise UserError(f"it lists no `{name}`")
@@ -167,5 +173,5 @@ def _listing(contents: Mapping[str, Any], name: str, key: str) -> list[Any]:
     ):
         raise UserError(f"each of its `{name}` needs an `id` and a `{key}`")
     if len({entry["id"] for entry in entries}) < len(entries):
-        raise UserError(f"two of its `{name}` have one id")
+        raise UserError(f"two of its `{name}` have the same id")
     return entries

@@ -1,4 +1,4 @@
-# A small detector from scratch on generated shapes, in minutes on a CPU.
+# Train a small detector from scratch on synthetic shapes, in minutes on a CPU.
 task: detect
 model: YoloNano
 model_width: 0.5

@@ -1,4 +1,4 @@
-"""Pictures with a text file of labels each."""
+"""YoloDataset: images that each have a text file of labels."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -16,6 +16,7 @@ from runner import (
     list_images,
     notice,
     read_image,
+    renamed,
     warn,
 )
 from runner_detect.classes import default_names
@@ -28,96 +29,100 @@ from runner_detect.targets import CLASS
 from runner_detect.text_files import read_lines
 
 
+@renamed(validation_share="validation_fraction")
 class YoloDataset(DetectionDataset):
-    """YOLO's layout: a line of class, centre and size for each object. For inference, any pictures.
+    """A dataset in YOLO's format, with a label file for each image. For inference, any images.
 
     Args:
-        root: A data.yaml, a Darknet .data, a list of pictures, or a folder with images/ and
+        root: A data.yaml, a Darknet .data, a list of images, or a folder with images/ and
             labels/.
-        validation_share: This share of the training pictures is kept out of training, and is all
-            that validation takes.
+        validation_fraction: Hold this fraction of the training images out, and validate on it.
     """
 
     def __init__(
         self,
         root: Path | None = None,
-        validation_share: ValidationFraction = 0.0,
+        validation_fraction: ValidationFraction = 0.0,
         slot: str = TRAINING,
     ) -> None:
         root = require_root(root)
         self._is_labelled = slot != INFERENCE
         if slot == INFERENCE and root.suffix.lower() not in CONFIG_SUFFIXES:
-            super().__init__(_pictures([root]), [], [])
+            super().__init__(_list_all([root]), [], [])
             return
         layout = find_layout(root)
-        takes_training = slot == TRAINING or validation_share
-        sources = layout.training if takes_training else layout.validation or layout.only
+        reads_training = slot == TRAINING or validation_fraction
+        sources = layout.training if reads_training else layout.validation or layout.unsplit
         if not sources:
-            part = "training" if takes_training else "validation"
-            cause = layout.absent.get(part, f"{root} has no part for {part}")
-            if part == "validation" and layout.training and slot != INFERENCE:
-                cause += "; --training_dataset_validation_share 0.2 holds out training pictures"
+            split = "training" if reads_training else "validation"
+            cause = layout.missing.get(split, f"{root} has no {split} split")
+            if split == "validation" and layout.training and slot != INFERENCE:
+                cause += "; --training_dataset_validation_fraction 0.2 holds out training images"
             raise UserError(cause, parameter="root")
-        paths = _pictures(sources)
+        paths = _list_all(sources)
         if sources != [root]:
-            notice(f"Found the data in {format_names([*map(str, sources)])}")
-        if validation_share and len(paths) < 2:
+            notice(f"Found the data in {format_names(list(map(str, sources)))}")
+        if validation_fraction and len(paths) < 2:
             if slot != TRAINING:
-                raise UserError("a single picture cannot be split", parameter="validation_share")
-            warn("a single picture cannot be split, so none is held out for validation")
-        elif validation_share:
-            paths = hash_split(paths, validation_share, slot == TRAINING, lambda path: path.name)
+                raise UserError("a single image cannot be split", parameter="validation_fraction")
+            warn("a single image cannot be split, so none is held out for validation")
+        elif validation_fraction:
+            paths = hash_split(paths, validation_fraction, slot == TRAINING, lambda path: path.name)
         if slot == INFERENCE:
             super().__init__(paths, [], [])
             return
-        files = [*map(label_file, paths)]
+        files = [label_file(path) for path in paths]
         if not any(files):
             raise UserError(
-                f"no picture in {sources[0]} has a label file, in labels/ or beside it; "
-                + _advice(root, paths[0], slot),
+                f"no image in {sources[0]} has a label file, in labels/ or beside it; "
+                + _missing_labels_advice(root, paths[0], slot),
                 parameter="root",
             )
-        if bare := files.count(None):
-            notice(f"{bare:,} of {len(files):,} pictures have no label file, and so no objects")
-        count = len(layout.names) if layout.names else None
-        objects = [read_labels(file, count, layout.has_keypoints) for file in files]
+        if num_unlabelled := files.count(None):
+            notice(f"{num_unlabelled:,} of {len(files):,} images have no label file, so no objects")
+        num_classes = len(layout.names) if layout.names else None
+        objects = [read_labels(file, num_classes, layout.has_keypoints) for file in files]
         highest = max(int(each[:, CLASS].max(initial=0)) for each in objects)
         super().__init__(paths, layout.names or default_names(highest + 1), objects)
 
     def __getitem__(self, index: int) -> tuple[Image.Image, np.ndarray | None]:
-        picture = read_image(self.path(index))
+        image = read_image(self.path(index))
         if not self._is_labelled:
-            return picture, None
+            return image, None
         objects = self.objects(index)
-        objects[:, :4] *= picture.size * 2
-        return picture, objects
+        objects[:, :4] *= (image.width, image.height, image.width, image.height)
+        return image, objects
 
 
-def has_validation_split(root: Path, share: float) -> bool:
-    """True also if it is named and absent, which the validation set then reports."""
+def has_validation_split(root: Path, fraction: float) -> bool:
+    """Tell whether `root` has data to validate on, or enough images to hold out `fraction`.
+
+    A split that is named but missing counts too, so that the validation set reports it.
+    """
     layout = find_layout(root)
-    if share:
-        pictures = (path for source in layout.training for path in _listed(source))
-        return len([*islice(pictures, 2)]) == 2
-    return bool(layout.validation) or "validation" in layout.absent
+    if fraction:
+        images = (path for source in layout.training for path in _list_source(source))
+        return len(list(islice(images, 2))) == 2
+    return bool(layout.validation) or "validation" in layout.missing
 
 
-def _advice(root: Path, picture: Path, slot: str) -> str:
-    if picture.with_suffix(".xml").exists():
+def _missing_labels_advice(root: Path, image: Path, slot: str) -> str:
+    if image.with_suffix(".xml").exists():
         return "Pascal VOC's XML is not read, so export the labels as YOLO or COCO"
     if annotation_files(root) != {"": []}:
         return f"for COCO's JSON, add --{slot} CocoDetection"
-    return "for pictures without labels, use --inference"
+    return "for images without labels, use --inference"
 
 
-def _pictures(sources: list[Path]) -> list[Path]:
-    paths = [path for source in sources for path in _listed(source)]
+def _list_all(sources: list[Path]) -> list[Path]:
+    paths = [path for source in sources for path in _list_source(source)]
     if not paths:
-        raise UserError(f"{sources[0]} holds no pictures", parameter="root")
+        raise UserError(f"{sources[0]} holds no images", parameter="root")
     return paths
 
 
-def _listed(source: Path) -> Iterator[Path]:
+def _list_source(source: Path) -> Iterator[Path]:
+    """Yield the images of a folder, a list file or a single image file."""
     if source.is_dir():
         yield from (source / name for name in list_images(source))
     elif is_image_file(source.name):
@@ -126,6 +131,6 @@ def _listed(source: Path) -> Iterator[Path]:
         finder = PathFinder(source)
         for number, line in read_lines(source):
             if not line.startswith("#"):
-                yield finder.find(line, f"{source}, line {number}", warns_once=True)
+                yield finder.find(line, f"{source}, line {number}", warn_once=True)
     else:
-        raise UserError(f"{source} is no folder, picture or list of pictures", parameter="root")
+        raise UserError(f"{source} is not a folder, an image or a list of images", parameter="root")

@@ -1,4 +1,4 @@
-"""Label files: on each line a class, and a box or an outline in shares of the picture."""
+"""Reads YOLO label files. A line is a class and a box or polygon, in fractions of the image."""
 
 import math
 import re
@@ -12,58 +12,60 @@ from runner_detect.text_files import read_lines
 MAX_CLASSES = 100_000
 IMAGE_FOLDERS = ("images", "jpegimages")
 _MAX_FILE_SIZE = 2**24
-#: Tools let a box hang a little over the picture's edge.
-_OVERHANG = 0.1
+#: Tools let a box hang a little over the image's edge.
+_MAX_OVERHANG = 0.1
 
 
-def label_file(picture: Path) -> Path | None:
-    """Under labels/ in place of the last images/, or else beside the picture."""
-    parts, options = picture.absolute().parent.parts, [picture.parent]
-    for place, part in enumerate(parts):
+def label_file(image: Path) -> Path | None:
+    """Find an image's label file: under labels/ instead of the last images/, or beside it."""
+    parts, folders = image.absolute().parent.parts, [image.parent]
+    for index, part in enumerate(parts):
         if part.lower() in IMAGE_FOLDERS:
-            options[:-1] = [
-                Path(*parts[:place], word, *parts[place + 1 :]) for word in ("labels", "Labels")
+            folders[:-1] = [
+                Path(*parts[:index], word, *parts[index + 1 :]) for word in ("labels", "Labels")
             ]
-    files = (
-        folder / f"{picture.stem}{ending}" for folder in options for ending in (".txt", ".TXT")
-    )
+    files = (folder / f"{image.stem}{suffix}" for folder in folders for suffix in (".txt", ".TXT"))
     return next((file for file in files if file.is_file()), None)
 
 
-def read_labels(path: Path | None, classes: int | None, has_keypoints: bool = False) -> np.ndarray:
-    """N×6, with boxes in shares. Repeated lines and boxes without an area are left out."""
+def read_labels(
+    path: Path | None, num_classes: int | None, has_keypoints: bool = False
+) -> np.ndarray:
+    """Read N×6 objects, with boxes in fractions. Drops duplicate lines and empty boxes."""
+    if path is None:
+        return np.zeros((0, 6), np.float32)
     rows = []
-    for number, line in read_lines(path, _MAX_FILE_SIZE) if path else ():
+    for number, line in read_lines(path, _MAX_FILE_SIZE):
         if line := line.partition("#")[0].strip():
             try:
-                rows.append(_row(line, classes, has_keypoints))
+                rows.append(_parse_line(line, num_classes, has_keypoints))
             except UserError as error:
                 raise UserError(f"{path}, line {number}: {error}", parameter="root") from None
-    objects = np.array([*dict.fromkeys(rows)], np.float32).reshape(-1, 6)
+    objects = np.array(list(dict.fromkeys(rows)), np.float32).reshape(-1, 6)
     objects[:, :4] = objects[:, :4].clip(0, 1)
     return objects[(objects[:, 2:4] > objects[:, :2]).all(1)]
 
 
-def _row(line: str, classes: int | None, has_keypoints: bool) -> tuple[float, ...]:
+def _parse_line(line: str, num_classes: int | None, has_keypoints: bool) -> tuple[float, ...]:
     words = re.findall(r"[^\s;]+", line)
     if len(words) < 5 or words[0].endswith(","):
         words = re.findall(r"[^\s,]+", line)
-    try:  # a comma that is left is a decimal one
+    try:  # any remaining comma is a decimal comma
         label, *values = (float(word.replace(",", ".")) for word in words)
     except ValueError:
         label, values = math.nan, []
-    values = values[:4] if has_keypoints else values
+    if has_keypoints:
+        values = values[:4]
     if len(values) < 4 or len(values) % 2 or not all(map(math.isfinite, (label, *values))):
         raise UserError(f"expected the numbers class, x, y, width and height, not {line[:80]!r}")
-    if label % 1 or not 0 <= label < (classes or MAX_CLASSES):
-        raise UserError(
-            f"classes run from 0 to {(classes or MAX_CLASSES) - 1:,}, and this is {label:g}"
-        )
-    if not -_OVERHANG <= min(values) <= max(values) <= 1 + _OVERHANG:
-        raise UserError(f"expected shares of the picture from 0 to 1, not pixels: {line[:80]!r}")
-    if len(values) > 4:
-        across, down = values[::2], values[1::2]
-        return min(across), min(down), max(across), max(down), label, 0
+    limit = num_classes or MAX_CLASSES
+    if label % 1 or not 0 <= label < limit:
+        raise UserError(f"classes run from 0 to {limit - 1:,}, and this is {label:g}")
+    if not -_MAX_OVERHANG <= min(values) <= max(values) <= 1 + _MAX_OVERHANG:
+        raise UserError(f"expected fractions of the image, 0 to 1, not pixels: {line[:80]!r}")
+    if len(values) > 4:  # a polygon
+        xs, ys = values[::2], values[1::2]
+        return min(xs), min(ys), max(xs), max(ys), label, 0
     x, y, width, height = values
     if min(width, height) < 0:
         raise UserError(f"a width or height is negative: {line[:80]!r}")

@@ -1,4 +1,4 @@
-"""Where a YOLO set's parts are, and what its classes are called."""
+"""Finds a YOLO dataset's splits and class names, from a data.yaml, a .data file or folders."""
 
 import re
 from dataclasses import dataclass, field
@@ -13,60 +13,64 @@ from runner_detect.datasets.yolo.paths import PathFinder, PathNotFound
 from runner_detect.text_files import read_lines, read_names
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".data")
-_KEYS = {"training": ("train",), "validation": ("val", "valid", "validation", "test")}
+_SPLIT_KEYS = {"training": ("train",), "validation": ("val", "valid", "validation", "test")}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Each part is folders, or lists of pictures. `only` is a set that has no parts.
+    """Where a dataset's images are. Each split is a list of folders or of image lists.
 
-    `absent` tells of "training" or "validation" if it is named and does not exist.
+    Attributes:
+        unsplit: The images of a dataset that has no splits.
+        missing: The error message for "training" or "validation", if it is named but not found.
     """
 
     training: list[Path]
     validation: list[Path]
     names: list[str] | None = None
     has_keypoints: bool = False
-    only: list[Path] = field(default_factory=list)
-    absent: dict[str, str] = field(default_factory=dict)
+    unsplit: list[Path] = field(default_factory=list)
+    missing: dict[str, str] = field(default_factory=dict)
 
 
 def find_layout(root: Path) -> Layout:
+    """Read the layout from a config file at or in `root`, or else infer it from folder names."""
     if root.suffix.lower() in CONFIG_SUFFIXES and not root.is_dir():
-        return _described(root)
+        return _layout_from_config(root)
     files = [root / name for name in list_folder(root) if name.lower().endswith(CONFIG_SUFFIXES)]
-    files = [f for f in files if f.stem.lower() in ("data", "dataset")] or [
-        *filter(_describes, files)
-    ]
+    with_usual_name = [file for file in files if file.stem.lower() in ("data", "dataset")]
+    files = with_usual_name or [file for file in files if _is_dataset_config(file)]
     if len(files) > 1:
         raise UserError(f"{root} holds {files[0].name} and {files[1].name}; name one", "root")
     if files:
-        return _described(files[0])
-    pictures = next((root / n for n in list_folder(root) if n.lower() == "images"), root)
-    folders = [pictures / name for name in list_folder(pictures) if (pictures / name).is_dir()]
-    if parts := group_by_split(folders, [folder.name for folder in folders]):
-        return Layout(parts.get("training", []), parts.get("validation", []), _names_near(root))
-    return Layout([pictures], [], _names_near(root), only=[pictures])
+        return _layout_from_config(files[0])
+    images = next((root / n for n in list_folder(root) if n.lower() == "images"), root)
+    folders = [images / name for name in list_folder(images) if (images / name).is_dir()]
+    if splits := group_by_split(folders, [folder.name for folder in folders]):
+        return Layout(
+            splits.get("training", []), splits.get("validation", []), _find_class_names(root)
+        )
+    return Layout([images], [], _find_class_names(root), unsplit=[images])
 
 
-def _describes(path: Path) -> bool:
+def _is_dataset_config(path: Path) -> bool:
     try:
-        return bool({"train", "val", "valid"} & {*_entries(path)})
+        return bool({"train", "val", "valid"} & _read_config(path).keys())
     except UserError:
         return False
 
 
-def _entries(path: Path) -> dict[str, Any]:
+def _read_config(path: Path) -> dict[str, Any]:
     if path.suffix.lower() == ".data":
-        entries = {}
+        config = {}
         for number, line in read_lines(path, 2**20):
             key, equals, value = re.sub(r"(^|\s)[#;].*", "", line).partition("=")
             if key and not equals:
                 raise UserError(
                     f"{path}, line {number}: expected key=value, not {line[:60]!r}", "root"
                 )
-            entries[key.strip().lower()] = value.strip()
-        return entries
+            config[key.strip().lower()] = value.strip()
+        return config
     try:
         contents = read_yaml(path)
     except UserError as error:
@@ -74,55 +78,54 @@ def _entries(path: Path) -> dict[str, Any]:
     return {key.lower(): v for key, v in contents.items()} if isinstance(contents, dict) else {}
 
 
-def _described(path: Path) -> Layout:
-    entries, finder = _entries(path), PathFinder(path)
-    if isinstance(base := entries.get("path"), str):
-        finder.start_from(base)
-    parts: dict[str, list[Path]] = {"training": [], "validation": []}
-    absent = {}
-    for part, keys in _KEYS.items():
-        if key := next((key for key in keys if entries.get(key)), None):
-            listed = entries[key] if isinstance(entries[key], list) else [entries[key]]
+def _layout_from_config(path: Path) -> Layout:
+    config, finder = _read_config(path), PathFinder(path)
+    if isinstance(base := config.get("path"), str):
+        finder.set_base(base)
+    splits: dict[str, list[Path]] = {"training": [], "validation": []}
+    missing = {}
+    for split, keys in _SPLIT_KEYS.items():
+        if key := next((key for key in keys if config.get(key)), None):
+            listed = config[key] if isinstance(config[key], list) else [config[key]]
             try:
-                parts[part] = [finder.find(str(each), f"{path}: {key}") for each in listed]
-            except PathNotFound as error:  # a fault only for a run that needs this part
-                absent[part] = str(error)
-    if not any(parts.values()):
-        nothing = f"{path} names no pictures under `train` or `val`"
-        raise UserError(next(iter(absent.values()), nothing), parameter="root")
-    names, has_keypoints = _names(entries, path, finder), "kpt_shape" in entries
-    return Layout(parts["training"], parts["validation"], names, has_keypoints, absent=absent)
+                splits[split] = [finder.find(str(each), f"{path}: {key}") for each in listed]
+            except PathNotFound as error:  # an error only for a run that needs this split
+                missing[split] = str(error)
+    if not any(splits.values()):
+        default = f"{path} names no images under `train` or `val`"
+        raise UserError(next(iter(missing.values()), default), parameter="root")
+    names, has_keypoints = _class_names(config, path, finder), "kpt_shape" in config
+    return Layout(splits["training"], splits["validation"], names, has_keypoints, missing=missing)
 
 
-def _names(entries: dict[str, Any], path: Path, finder: PathFinder) -> list[str] | None:
-    names, count = entries.get("names"), str(entries.get("nc") or entries.get("classes") or "")
+def _class_names(config: dict[str, Any], path: Path, finder: PathFinder) -> list[str] | None:
+    names, count = config.get("names"), str(config.get("nc") or config.get("classes") or "")
     if isinstance(names, str):
         names = read_names(finder.find(names, f"{path}: names"))
     elif isinstance(names, dict):
-        if {*names} != {*default_names(len(names))}:
+        if set(names) != set(default_names(len(names))):
             raise UserError(f"{path}: `names` must be numbered from 0, without gaps", "root")
         names = [names[key] for key in default_names(len(names))]
     if names and not all(name and isinstance(name, str) for name in names):
-        raise UserError(f"{path}: one of its `names` is empty, or is no text", parameter="root")
+        raise UserError(f"{path}: one of its `names` is empty, or is not text", parameter="root")
     if count and not (count.isdecimal() and len(count) < 10 and 0 < int(count) <= MAX_CLASSES):
-        raise UserError(f"{path}: {count[:40]!r} is no number of classes", parameter="root")
+        raise UserError(f"{path}: {count[:40]!r} is not a number of classes", parameter="root")
     if names and count and len(names) != int(count):
         raise UserError(f"{path}: it counts {count} classes and names {len(names)}", "root")
-    return [*map(str, names)] if names else default_names(int(count or 0)) or None
+    if names:
+        return list(map(str, names))
+    return default_names(int(count)) if count else None
 
 
-def _names_near(root: Path) -> list[str] | None:
-    """As LabelImg, CVAT and Roboflow leave them."""
-    for folder in (
-        (root, *(root / inner for inner in ("labels", "images", "train")))
-        if root.is_dir()
-        else (root.parent,)
-    ):
-        found = [
-            n
-            for n in list_folder(folder)
-            if n == "classes.txt" or n.endswith((".names", ".labels"))
-        ]
+def _find_class_names(root: Path) -> list[str] | None:
+    """Read class names from a file near `root`, where LabelImg, CVAT and Roboflow put it."""
+    if root.is_dir():
+        folders = [root, root / "labels", root / "images", root / "train"]
+    else:
+        folders = [root.parent]
+    for folder in folders:
+        names = list_folder(folder)
+        found = [n for n in names if n == "classes.txt" or n.endswith((".names", ".labels"))]
         if len(found) == 1:
             return read_names(folder / found[0]) or None
     return None

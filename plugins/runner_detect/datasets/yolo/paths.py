@@ -1,4 +1,4 @@
-"""Finding the paths that a data.yaml or a list of pictures names."""
+"""Resolves the paths in a data.yaml or an image list."""
 
 import os
 from pathlib import Path, PureWindowsPath
@@ -10,66 +10,72 @@ _MAX_PATH_LENGTH = 4096
 
 
 class PathNotFound(UserError):
-    """A path that is named cannot be found."""
+    """A path in a data.yaml or an image list does not exist."""
 
 
 class PathFinder:
-    """Finds one file's paths, which start from wherever its tool was run, often on another machine.
+    """Resolves the paths in one file, which may be relative to any folder or from another machine.
 
-    It tries the file's folder, that folder's parent and the working directory, and then the
-    path's last parts within the file's folder.
+    It tries the file's folder, that folder's parent and the working directory. Then it tries the
+    path's trailing parts inside the file's folder.
     """
 
     def __init__(self, file: Path) -> None:
         self._file, self._folders = file, [file.parent]
-        #: For each path found, the entry that gave it and whether that was shortened.
+        #: Maps each found path to the entry that gave it, and whether that was shortened.
         self._entries: dict[Path, tuple[Path, bool]] = {}
         self._has_warned = False
 
-    def start_from(self, text: str) -> None:
-        """Take a data.yaml's `path`. Ultralytics looks for it in a folder called datasets."""
+    def set_base(self, text: str) -> None:
+        """Apply a data.yaml's `path`. As in Ultralytics, it may be under a datasets/ folder."""
         given = _as_path(text)
-        in_datasets = [start / "datasets" / given for start in (*self._starts(), Path(".."))]
-        found = self._whole(given) or _existing(in_datasets) or self._shortened(given)
+        in_datasets = [base / "datasets" / given for base in (*self._base_folders(), Path(".."))]
+        found = (
+            self._find_whole(given) or _first_existing(in_datasets) or self._find_by_suffix(given)
+        )
         if found:
             self._folders.insert(0, found)
         self._warn_if_moved(given, self._folders[0], f"{self._file}: path")
 
-    def find(self, text: str, context: str, warns_once: bool = False) -> Path:
-        """`context` starts each message. A list `warns_once`, since all its lines move alike."""
+    def find(self, text: str, context: str, warn_once: bool = False) -> Path:
+        """Resolve one path, or raise `PathNotFound`. Messages start with `context`.
+
+        Use `warn_once` for a list, whose lines have all moved in the same way.
+        """
         given = _as_path(text)
-        whole = self._whole(given)
-        found = whole or self._shortened(given)
+        whole = self._find_whole(given)
+        found = whole or self._find_by_suffix(given)
         if not found:
             raise PathNotFound(f"{context}: {text[:200]!r} does not exist", parameter="root")
         other, was_shortened = self._entries.setdefault(found.absolute(), (given, not whole))
         if other != given and (was_shortened or not whole):
             lost, kept = (other, given) if whole else (given, other)
             raise UserError(
-                f"{context}: {lost} does not exist, and {found} cannot stand in for it, since "
-                f"that is already taken for {kept}; mount it, or correct the path",
+                f"{context}: {lost} does not exist, and {found} cannot replace it, since "
+                f"that is already used for {kept}; mount it, or correct the path",
                 parameter="root",
             )
-        if not (whole or (warns_once and self._has_warned)):
+        if not (whole or (warn_once and self._has_warned)):
             self._warn_if_moved(given, found, context)
         return found
 
-    def _starts(self) -> list[Path]:
+    def _base_folders(self) -> list[Path]:
         return [*self._folders, *(folder.absolute().parent for folder in self._folders), Path()]
 
-    def _whole(self, given: Path) -> Path | None:
-        return _existing([start / given for start in self._starts()])
+    def _find_whole(self, given: Path) -> Path | None:
+        return _first_existing([base / given for base in self._base_folders()])
 
-    def _shortened(self, given: Path) -> Path | None:
-        ends = [Path(*given.parts[skipped:]) for skipped in range(1, len(given.parts))]
-        # Any set has a folder of that name, and it holds all parts.
-        ends = [end for end in ends if str(end).lower() not in IMAGE_FOLDERS]
-        return _existing([folder / end for end in ends for folder in self._folders])
+    def _find_by_suffix(self, given: Path) -> Path | None:
+        suffixes = [Path(*given.parts[skipped:]) for skipped in range(1, len(given.parts))]
+        # A bare images/ would match in any dataset, and holds all splits.
+        suffixes = [suffix for suffix in suffixes if str(suffix).lower() not in IMAGE_FOLDERS]
+        return _first_existing([folder / suffix for suffix in suffixes for folder in self._folders])
 
     def _warn_if_moved(self, given: Path, found: Path, context: str) -> None:
-        if PureWindowsPath(str(given)).root and not _existing([given]):  # absolute on any system
+        is_absolute = bool(PureWindowsPath(str(given)).root)  # in Windows or POSIX form
+        if is_absolute and not _first_existing([given]):
             self._has_warned = True
-            warn(f"{context}: {given} does not exist, so {found.absolute()} is read in its place")
+            warn(f"{context}: {given} does not exist, so {found.absolute()} is read instead")
 
 
 def _as_path(text: str) -> Path:
@@ -78,6 +84,6 @@ def _as_path(text: str) -> Path:
     return Path(os.path.expanduser(text.strip("\"'").replace("\\", "/")))  # noqa: PTH111
 
 
-def _existing(paths: list[Path]) -> Path | None:
+def _first_existing(paths: list[Path]) -> Path | None:
     # Path.exists raises at a name that is too long.
     return next((path for path in paths if os.path.exists(path)), None)  # noqa: PTH110

@@ -1,4 +1,4 @@
-"""Models that a Darknet .cfg describes."""
+"""Darknet: a model that is built from a .cfg file, and the built-in YOLOv3 models."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -22,84 +22,90 @@ from runner_detect.models.darknet.layer_specs import (
 from runner_detect.models.darknet.layers import Convolution
 from runner_detect.text_files import read_names
 
-#: The one tensor of a .weights file, which only a .cfg can cut up.
-FLOATS = "darknet floats"
+#: The state-dict key of a .weights file's numbers, which take a .cfg to split into tensors.
+FLAT_WEIGHTS = "darknet floats"
 
 
 class Darknet(nn.Module):
-    """The network that a .cfg describes. Layer N is its submodule `layers.N`.
+    """A YOLO model built from a Darknet .cfg file. Layer N is its submodule `layers.N`.
 
     Args:
         cfg: The .cfg file. Its heads are resized to the data's classes.
     """
 
     defining_files: ClassVar[tuple[str, ...]] = ("cfg",)
-    _own_cfg: ClassVar[Path | None] = None
+    _builtin_cfg: ClassVar[Path | None] = None
 
     def __init__(self, cfg: Path, num_classes: int | None = None) -> None:
         super().__init__()
-        with _blaming(Path(cfg)):
+        with _errors_name_cfg(Path(cfg)):
             self.sections = read_cfg(Path(cfg))
-            self._as_written = self._layout = build_specs(self.sections)
+            self._original_specs = self._specs = build_specs(self.sections)
             if num_classes:
                 self.sections = resize_heads(self.sections, num_classes)
-                self._layout = build_specs(self.sections)
-        self.layers = nn.ModuleList(layer.build() for layer in self._layout)
-        self._heads = [number for number, layer in enumerate(self._layout) if layer.anchors]
-        self.anchors = [self._layout[number].anchors for number in self._heads]
-        self.scale_xy = [self._layout[number].scale_xy for number in self._heads]
-        self._last_use = {s: n for n, layer in enumerate(self._layout) for s in layer.sources}
-        for number, anchors in zip(self._heads, self.anchors, strict=True):
-            last = self.layers[number - 1]
+                self._specs = build_specs(self.sections)
+        self.layers = nn.ModuleList(layer.build() for layer in self._specs)
+        self._heads = [index for index, layer in enumerate(self._specs) if layer.anchors]
+        self.anchors = [self._specs[index].anchors for index in self._heads]
+        self.scale_xy = [self._specs[index].scale_xy for index in self._heads]
+        self._last_use = {s: n for n, layer in enumerate(self._specs) for s in layer.sources}
+        for index, anchors in zip(self._heads, self.anchors, strict=True):
+            last = self.layers[index - 1]
             if isinstance(last, Convolution) and last.conv.bias is not None:
                 init_head_biases(last.conv, len(anchors))
 
-    def forward(self, pictures: Tensor) -> list[Tensor]:
-        # A training step on a CPU is faster in this layout.
-        outputs = {-1: pictures.contiguous(memory_format=torch.channels_last)}
-        for number, (module, layer) in enumerate(zip(self.layers, self._layout, strict=True)):
-            outputs[number] = module(*(outputs[source] for source in layer.sources))
-            for source in {*layer.sources}.difference(self._heads):
-                if self._last_use[source] == number:
+    def forward(self, images: Tensor) -> list[Tensor]:
+        # A training step on a CPU is faster with channels last.
+        outputs = {-1: images.contiguous(memory_format=torch.channels_last)}
+        for index, (module, layer) in enumerate(zip(self.layers, self._specs, strict=True)):
+            outputs[index] = module(*(outputs[source] for source in layer.sources))
+            for source in set(layer.sources).difference(self._heads):
+                if self._last_use[source] == index:
                     del outputs[source]
-        return [outputs[number] for number in self._heads]
+        return [outputs[index] for index in self._heads]
 
     def translate_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """A file that stops at the end of a layer gives the layers up to there."""
-        if FLOATS not in weights:
+        """Split a .weights file into named tensors. It may end early, after any whole layer."""
+        if FLAT_WEIGHTS not in weights:
             return weights
-        shapes, floats = dict(_shapes(self._as_written)), weights[FLOATS]
+        shapes, floats = dict(_tensor_shapes(self._original_specs)), weights[FLAT_WEIGHTS]
         named: dict[str, Tensor] = {}
         start = 0
         for name, shape in shapes.items():
-            start, part = start + math.prod(shape), floats[start : start + math.prod(shape)]
-            if start > len(floats):
+            end = start + math.prod(shape)
+            if end > len(floats):
                 break
-            named[name] = part.view(shape)
+            named[name] = floats[start:end].view(shape)
+            start = end
             if start == len(floats) and name.endswith("conv.weight"):
                 return named
         needed = sum(map(math.prod, shapes.values()))
-        cause = "is cut short, or is" if len(floats) < needed else "is"
+        cause = "is truncated, or is" if len(floats) < needed else "is"
         raise UserError(
-            f"the file has {len(floats):,} numbers and the .cfg needs {needed:,}, so it {cause} of "
-            "another network. Leave the .cfg's classes as they were for these weights"
+            f"the file has {len(floats):,} numbers and the .cfg needs {needed:,}, so it {cause} "
+            "for another network. Leave the .cfg's classes as they were for these weights"
         )
 
-    def floats(self) -> Tensor:
+    def flat_weights(self) -> Tensor:
+        """Concatenate all weights in the order of a .weights file."""
         state = self.state_dict()
-        return torch.cat([state[name].flatten().float() for name, _ in _shapes(self._layout)])
+        return torch.cat([state[name].flatten().float() for name, _ in _tensor_shapes(self._specs)])
 
     @classmethod
     def task_defaults(cls, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """Take the default image size and resize mode from the .cfg's [net] section."""
         net = cls._sections(flags)[0]
         side = max(net.number(key, 0, 0, 4096) for key in ("width", "height"))
         # AlexeyAB's Darknet, which made most weights, stretches unless the .cfg says otherwise.
         resize = "letterbox" if net.number("letter_box", 0, 0, 1) else "stretch"
-        return {"resize": resize} | ({"image_size": math.ceil(side / 32) * 32} if side else {})
+        defaults: dict[str, Any] = {"resize": resize}
+        if side:
+            defaults["image_size"] = math.ceil(side / 32) * 32
+        return defaults
 
     @classmethod
     def bare_facts(cls, flags: Mapping[str, Any]) -> dict[str, Any]:
-        """Weights have as many classes as the .cfg says, and a .names file beside it names them."""
+        """Read the class count from the .cfg, and the names from a .names file beside it."""
         yolos = [section for section in cls._sections(flags) if section.kind == "yolo"]
         if not yolos:
             return {}
@@ -112,52 +118,52 @@ class Darknet(nn.Module):
 
     @classmethod
     def _sections(cls, flags: Mapping[str, Any]) -> list[Section]:
-        path = flags.get("cfg", cls._own_cfg)
+        path = flags.get("cfg", cls._builtin_cfg)
         return read_cfg(path) if path else [Section("net", 0)]
 
 
 class YOLOv3(Darknet):
-    """Redmon and Farhadi (2018): 62 M parameters, three heads."""
+    """YOLOv3 (Redmon and Farhadi, 2018): 62 M parameters, three heads."""
 
     defining_files = ()
-    _own_cfg: ClassVar[Path] = Path(__file__).with_name("yolov3.cfg")
+    _builtin_cfg: ClassVar[Path] = Path(__file__).with_name("yolov3.cfg")
 
     def __init__(self, num_classes: int | None = None) -> None:
-        super().__init__(self._own_cfg, num_classes)
+        super().__init__(self._builtin_cfg, num_classes)
 
 
 class YOLOv3Tiny(YOLOv3):
-    """Its small sibling: 8.9 M parameters, two heads."""
+    """YOLOv3-tiny: 8.9 M parameters, two heads."""
 
-    _own_cfg = Path(__file__).with_name("yolov3-tiny.cfg")
+    _builtin_cfg = Path(__file__).with_name("yolov3-tiny.cfg")
 
 
-def _shapes(layout: list[LayerSpec]) -> Iterator[tuple[str, tuple[int, ...]]]:
-    for number, layer in enumerate(layout):
+def _tensor_shapes(specs: list[LayerSpec]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    for index, layer in enumerate(specs):
         for name, shape in layer.shapes.items():
-            yield f"layers.{number}.{name}", shape
+            yield f"layers.{index}.{name}", shape
 
 
 def _names_beside(cfg: Path, count: int) -> list[str] | None:
-    """Those of the file of the same name, or else of the only one with as many."""
+    """Read the .names file named like the .cfg, or else the only one with `count` names."""
     paths = [cfg.parent / name for name in list_folder(cfg.parent) if name.endswith(".names")]
-    fitting = {}
+    matches = {}
     for path in [path for path in paths if path.stem == cfg.stem] or paths:
         with suppress(UserError):
             if len(names := read_names(path)) == count:
-                fitting[tuple(names)] = path
-    if len(fitting) != 1:
+                matches[tuple(names)] = path
+    if len(matches) != 1:
         return None
-    ((found, path),) = fitting.items()
-    if coco_classes.is_coco([*found]):
+    ((found, path),) = matches.items()
+    if coco_classes.is_coco(list(found)):
         return coco_classes.NAMES
     if path.stem != cfg.stem:
-        warn(f"{path} is taken to name the classes of {cfg.name}; {cfg.stem}.names would win")
-    return [*found]
+        warn(f"{path} is assumed to name the classes of {cfg.name}; {cfg.stem}.names would win")
+    return list(found)
 
 
 @contextmanager
-def _blaming(cfg: Path) -> Iterator[None]:
+def _errors_name_cfg(cfg: Path) -> Iterator[None]:
     try:
         yield
     except UserError as error:

@@ -1,4 +1,4 @@
-"""A .cfg's text as sections, whose errors name their lines."""
+"""Parses and writes Darknet .cfg files. Errors give the line number."""
 
 import math
 import re
@@ -15,19 +15,21 @@ Number = TypeVar("Number", int, float)
 
 @dataclass
 class Section:
-    """`options` holds each key's text and line."""
+    """One [section] of a .cfg. `options` maps each key to its value and its line number."""
 
     kind: str
     line: int
     options: dict[str, tuple[str, int]] = field(default_factory=dict)
 
     def error_at(self, cause: str, key: str = "") -> UserError:
+        """Make an error that names the line of `key`, or else of the section."""
         return UserError(f"line {self.options.get(key, ('', self.line))[1]}: {cause}")
 
     def text(self, key: str, default: str = "") -> str:
         return self.options.get(key, (default, 0))[0]
 
     def numbers(self, key: str, kind: type[Number], low: float, high: float) -> list[Number]:
+        """Parse a required list of numbers, each from `low` to `high`."""
         words = re.findall(r"[^,\s]+", self.text(key))
         try:
             numbers = [kind(word) for word in words]
@@ -38,14 +40,15 @@ class Section:
             and all(math.isfinite(float(w)) for w in words)
             and low <= min(numbers) <= max(numbers) <= high
         ):
-            whole = "whole " * (kind is int)
-            got = f", not {self.text(key)[:60]!r}" * (key in self.options)
-            raise self.error_at(
-                f"[{self.kind}] needs {key}, in {whole}numbers from {low:,} to {high:,}{got}", key
-            )
+            noun = "integers" if kind is int else "numbers"
+            message = f"[{self.kind}] needs {key}, in {noun} from {low:,} to {high:,}"
+            if key in self.options:
+                message += f", not {self.text(key)[:60]!r}"
+            raise self.error_at(message, key)
         return numbers
 
     def number(self, key: str, default: Number, low: float, high: float) -> Number:
+        """Parse one optional number, of the same type as `default`."""
         if key not in self.options:
             return default
         first, *others = self.numbers(key, type(default), low, high)
@@ -59,6 +62,7 @@ def read_cfg(path: Path) -> list[Section]:
 
 
 def parse_cfg(text: str) -> list[Section]:
+    """Split the text of a .cfg into sections, of which the first is [net]."""
     sections: list[Section] = []
     for number, line in enumerate(re.split(r"\r\n?|\n", text), start=1):
         line = re.split("[#;]", line)[0].strip().lower()
@@ -67,18 +71,21 @@ def parse_cfg(text: str) -> list[Section]:
             kind = line[1:-1].strip()
             sections.append(Section(_ALIASES.get(kind, kind), number))
         elif equals and key and sections:
-            sections[-1].options.setdefault(key, (value, number))  # as in Darknet, the first counts
+            sections[-1].options.setdefault(
+                key, (value, number)
+            )  # as in Darknet, the first one wins
         elif line:
             expected = "[section] or key=value" if sections else "[net]"
             raise UserError(f"line {number}: expected {expected}, not {line[:60]!r}")
     if not sections or sections[0].kind != "net":
-        raise UserError("a .cfg starts with [net]")
+        raise UserError("a .cfg must start with [net]")
     return sections
 
 
 def format_cfg(sections: list[Section]) -> str:
-    blocks = (
-        "".join([f"[{s.kind}]\n", *(f"{key}={value}\n" for key, (value, _) in s.options.items())])
-        for s in sections
-    )
+    """Write sections as the text of a .cfg, without comments."""
+    blocks = []
+    for section in sections:
+        options = "".join(f"{key}={value}\n" for key, (value, _) in section.options.items())
+        blocks.append(f"[{section.kind}]\n{options}")
     return "\n".join(blocks)

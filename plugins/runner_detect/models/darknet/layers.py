@@ -1,4 +1,4 @@
-"""Darknet's layers. Each takes the outputs that its sources name."""
+"""Darknet's layer types as PyTorch modules. Each is called with its source layers' outputs."""
 
 import math
 from collections.abc import Callable
@@ -18,6 +18,8 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 
 
 class Convolution(nn.Module):
+    """[convolutional]: a convolution, BatchNorm unless it has a bias, and an activation."""
+
     def __init__(self, conv: nn.Conv2d, activation: str) -> None:
         super().__init__()
         self.conv = conv
@@ -29,16 +31,20 @@ class Convolution(nn.Module):
 
 
 class MaxPool(nn.Module):
+    """[maxpool]: max pooling with Darknet's padding, which is larger right and below."""
+
     def __init__(self, size: int, stride: int) -> None:
         super().__init__()
         self.size, self.stride = size, stride
 
     def forward(self, features: Tensor) -> Tensor:
-        margins = ((self.size - 1) // 2, self.size // 2) * 2
-        return F.max_pool2d(F.pad(features, margins, value=-math.inf), self.size, self.stride)
+        padding = ((self.size - 1) // 2, self.size // 2) * 2
+        return F.max_pool2d(F.pad(features, padding, value=-math.inf), self.size, self.stride)
 
 
 class Route(nn.Module):
+    """[route]: concatenates one channel group of each input."""
+
     def __init__(self, groups: int, group: int) -> None:
         super().__init__()
         self.groups, self.group = groups, group
@@ -49,6 +55,8 @@ class Route(nn.Module):
 
 
 class Shortcut(nn.Module):
+    """[shortcut]: adds its inputs, and applies an activation."""
+
     def __init__(self, activation: str) -> None:
         super().__init__()
         self.activation = ACTIVATIONS[activation]()

@@ -1,3 +1,6 @@
+"""The built-in optical flow models: the FlowNet2 family, RAFT and TinyFlow."""
+
+from runner_flow.models.fastpath import enable_fast_paths
 from runner_flow.models.flownet2 import (
     FlowNet2,
     FlowNet2C,
@@ -9,6 +12,8 @@ from runner_flow.models.flownet2 import (
 from runner_flow.models.raft import RAFT, RAFTSmall
 from runner_flow.models.recognition import recognise_model
 from runner_flow.models.tinyflow import TinyFlow
+
+enable_fast_paths()
 
 MODELS = (
     FlowNet2,

@@ -1,4 +1,4 @@
-"""torchvision's RAFT weights: where they are, and what their tensors are called here."""
+"""torchvision's pretrained RAFT weights, and the conversion of their keys to ours."""
 
 import re
 from collections.abc import Mapping
@@ -7,11 +7,11 @@ from torch import Tensor
 
 from runner import Pretrained
 
-_SYNTHETIC = ("FlyingChairs/train", "FlyingThings3D/train")
-_ALL = (*_SYNTHETIC, "Sintel", "KITTI 2015", "HD1K")
+_SYNTHETIC_DATASETS = ("FlyingChairs/train", "FlyingThings3D/train")
+_ALL_DATASETS = (*_SYNTHETIC_DATASETS, "Sintel", "KITTI 2015", "HD1K")
 
 
-def _published(file: str, checksum: str, trained_on: tuple[str, ...]) -> Pretrained:
+def _torchvision_weights(file: str, checksum: str, trained_on: tuple[str, ...]) -> Pretrained:
     return Pretrained(
         url=f"https://download.pytorch.org/models/{file}-{checksum}.pth",
         sha256=checksum,
@@ -20,14 +20,17 @@ def _published(file: str, checksum: str, trained_on: tuple[str, ...]) -> Pretrai
     )
 
 
-LARGE = {
-    "things": _published("raft_large_C_T_V2", "1bb1363a", _SYNTHETIC),
-    "sintel": _published("raft_large_C_T_SKHT_V2", "ff5fadd5", _ALL),
-    "kitti": _published("raft_large_C_T_SKHT_K_V2", "b5c70766", _ALL),
+RAFT_WEIGHTS = {
+    "things": _torchvision_weights("raft_large_C_T_V2", "1bb1363a", _SYNTHETIC_DATASETS),
+    "sintel": _torchvision_weights("raft_large_C_T_SKHT_V2", "ff5fadd5", _ALL_DATASETS),
+    "kitti": _torchvision_weights("raft_large_C_T_SKHT_K_V2", "b5c70766", _ALL_DATASETS),
 }
-SMALL = {"things": _published("raft_small_C_T_V2", "01064c6d", _SYNTHETIC)}
+RAFT_SMALL_WEIGHTS = {
+    "things": _torchvision_weights("raft_small_C_T_V2", "01064c6d", _SYNTHETIC_DATASETS),
+}
 
-_RENAMINGS = (
+#: Regular expressions for torchvision's keys, with their replacements. They are applied in order.
+_KEY_REPLACEMENTS = (
     (r"^(feature|context)_encoder\.conv\.", r"\1_encoder.conv2."),
     (r"^feature_encoder", "fnet"),
     (r"^context_encoder", "cnet"),
@@ -41,18 +44,19 @@ _RENAMINGS = (
 )
 
 
-def under_our_names(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Ours are the authors'. Their checkpoints pass unchanged."""
-    has_one_pass = not any("convgru2" in name for name in weights)
-    renamed = {}
-    for name, tensor in weights.items():
-        ours = name
-        for pattern, replacement in _RENAMINGS:
-            ours = re.sub(pattern, replacement, ours)
-        if has_one_pass and "convgru1" in name:
-            ours = re.sub(r"(gru\.conv.)1", r"\1", ours)
-        renamed[ours] = tensor
-    twice = {
-        n.replace("downsample.1", "norm3"): t for n, t in renamed.items() if "downsample.1" in n
-    }
-    return renamed | twice
+def convert_state_dict(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Rename torchvision's RAFT keys to ours. The authors' checkpoints already have our keys."""
+    has_one_gru = not any("convgru2" in key for key in weights)
+    converted = {}
+    for key, tensor in weights.items():
+        new_key = key
+        for pattern, replacement in _KEY_REPLACEMENTS:
+            new_key = re.sub(pattern, replacement, new_key)
+        if has_one_gru and "convgru1" in key:
+            new_key = re.sub(r"(gru\.conv.)1", r"\1", new_key)
+        converted[new_key] = tensor
+    # A residual block has its shortcut's norm under two names, and torchvision stores only one.
+    for key, tensor in list(converted.items()):
+        if "downsample.1" in key:
+            converted[key.replace("downsample.1", "norm3")] = tensor
+    return converted

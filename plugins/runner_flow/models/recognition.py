@@ -1,14 +1,14 @@
-"""Telling a model from its weights' names, since published checkpoints do not say."""
+"""Infers the model from a state dict's keys, because published checkpoints do not name it."""
 
 from collections.abc import Mapping
 
 from torch import Tensor
 
 from runner import Choice
-from runner_flow.models.raft_weights import under_our_names
+from runner_flow.models.raft_weights import convert_state_dict
 
-# Each model with a layer that none further down has.
-_TELLTALES = (
+#: Each FlowNet2 model, with a key that no model further down the list has.
+_FLOWNET_KEYS = (
     ("FlowNet2", "flownetfusion.conv0.0.weight"),
     ("FlowNet2CSS", "flownets_2.conv1.0.weight"),
     ("FlowNet2CS", "flownets_1.conv1.0.weight"),
@@ -19,14 +19,15 @@ _TELLTALES = (
 
 
 def recognise_model(weights: Mapping[str, Tensor]) -> Choice | None:
-    for name, telltale in _TELLTALES:
-        if telltale in weights:
+    """Return the built-in model and its settings that a state dict belongs to, or None."""
+    for name, distinctive_key in _FLOWNET_KEYS:
+        if distinctive_key in weights:
             return Choice(name, {"batchNorm": any("running_mean" in key for key in weights)})
     if "match_sharpness" in weights:
         return Choice("TinyFlow")
     if "full.searcher.far_sharpness" in weights:
         return Choice("TinyFlow", {"design": "full"})
-    names = under_our_names(weights)
-    if "fnet.conv1.weight" in names and "update_block.flow_head.conv1.weight" in names:
-        return Choice("RAFT" if "update_block.mask.0.weight" in names else "RAFTSmall")
+    keys = convert_state_dict(weights)
+    if "fnet.conv1.weight" in keys and "update_block.flow_head.conv1.weight" in keys:
+        return Choice("RAFT" if "update_block.mask.0.weight" in keys else "RAFTSmall")
     return None

@@ -1,4 +1,7 @@
-"""A small coarse-to-fine model in which matching does most of the work, so that it learns fast."""
+"""TinyFlow: a small coarse-to-fine model that learns fast, as matching does most of the work.
+
+This file has the basic design. The full one is in `tinyflow_full.py`.
+"""
 
 import os
 from pathlib import Path
@@ -9,17 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner import Pretrained, UserError, between
-from runner_flow.models.tinyflow_full import FullDesign
-from runner_flow.models.tinyflow_parts import layer
+from runner_flow.models.tinyflow_full import FullDesign, conv_block
 from runner_flow.ops import correlate, warp
-from runner_flow.ops.matching import unit_length
+from runner_flow.ops.matching import l2_normalise
 from runner_flow.predictions import Predictions
 
 _FINEST_STRIDE = 4
 _RADIUS = 3
-_FEATURES = 32
-_CONTEXT = 16
-_FROM_SCENES = Pretrained(
+_MATCH_CHANNELS = 32
+_CONTEXT_CHANNELS = 16
+_SCENES_WEIGHTS = Pretrained(
     url=Path(__file__).parents[1] / "weights" / "tinyflow-scenes.pth",
     sha256="3479bcbd5bd6dfdf3e05c257d2ac33ce5b263320a4786b046b37381d2edb9760",
     licence="MIT, like the code",
@@ -28,19 +30,20 @@ _FROM_SCENES = Pretrained(
 
 
 class TinyFlow(nn.Module):
-    """A small coarse-to-fine model. With --pretrained it gives real flow, and needs no download.
+    """A small coarse-to-fine model. Its --pretrained weights are bundled, and need no download.
 
     Args:
-        levels: The pyramid's height, from stride 4. Each level doubles the reach of local matching,
-            which is about 24 pixels with two.
-        rgb_max: What colours are divided by.
-        design: The basic one learns in minutes on a laptop: one encoder and one refiner serve an
-            image pyramid. The full one also matches globally and to fractions of a pixel, and is
-            what --pretrained loads.
-        passes: How often the full design polishes its finest level. 3 is a little more accurate.
+        levels: The number of pyramid levels, from stride 4. Each level doubles the range of local
+            matching, which is about 24 pixels with two levels.
+        rgb_max: The maximum pixel value. Frames are divided by it.
+        design: "basic" shares one encoder and one refiner across an image pyramid, and trains in
+            minutes on a laptop. "full" adds global matching and subpixel refinement, and is what
+            --pretrained loads.
+        passes: The number of refinement passes at the full design's finest level. 3 is slightly
+            more accurate.
     """
 
-    pretrained: ClassVar = {"scenes": _FROM_SCENES}
+    pretrained: ClassVar = {"scenes": _SCENES_WEIGHTS}
     design = "basic"
 
     def __init__(
@@ -60,25 +63,26 @@ class TinyFlow(nn.Module):
             self.size_multiple = max(self.size_multiple, 16)
             return
         self.encoder = nn.Sequential(
-            layer(3, 16, stride=2),
-            layer(16, 32, stride=2),
-            layer(32, 32),
-            nn.Conv2d(32, _FEATURES + _CONTEXT, 1),
+            conv_block(3, 16, stride=2),
+            conv_block(16, 32, stride=2),
+            conv_block(32, 32),
+            nn.Conv2d(32, _MATCH_CHANNELS + _CONTEXT_CHANNELS, 1),
         )
-        self.match_sharpness = nn.Parameter(torch.tensor(2.5))  # a logarithm
+        self.match_sharpness = nn.Parameter(torch.tensor(2.5))  # the log of the logit scale
         window = (2 * _RADIUS + 1) ** 2
         correction = nn.Conv2d(32, 3, 3, padding=1)
         nn.init.zeros_(correction.weight)
         self.refiner = nn.Sequential(
-            nn.Conv2d(window + _CONTEXT + 5, 48, 1),
+            nn.Conv2d(window + _CONTEXT_CHANNELS + 5, 48, 1),
             nn.LeakyReLU(0.1, inplace=True),
-            layer(48, 48),
-            layer(48, 32, dilation=2),
-            layer(32, 32, dilation=4),
+            conv_block(48, 48),
+            conv_block(48, 32, dilation=2),
+            conv_block(32, 32, dilation=4),
             correction,
         )
 
     def forward(self, frames: Tensor, start: Tensor | None = None) -> Tensor | Predictions:
+        """Return the flow, or in training the flows of all levels. `start` is an initial flow."""
         if frames.device.type == "mps":
             _check_mps(self.training)
         if self.design == "full":
@@ -89,7 +93,7 @@ class TinyFlow(nn.Module):
         while len(pyramid) < self.levels:
             pyramid.append(F.avg_pool2d(pyramid[-1], 2))
 
-        pairs = frames.shape[0]  # len() would fix the batch size of an exported model
+        batch = frames.shape[0]  # len() would fix the batch size of an exported model
         flows: list[Tensor] = []  # each in cells of its own level
         for images in reversed(pyramid):
             features = self.encoder(images.contiguous(memory_format=torch.channels_last))
@@ -98,37 +102,40 @@ class TinyFlow(nn.Module):
             elif start is not None:
                 flow = F.avg_pool2d(start, self.size_multiple) / self.size_multiple
             else:
-                flow = features.new_zeros(pairs, 2, *features.shape[-2:])
-            flows.append(self._refine(flow, features[:pairs], features[pairs:]))
+                flow = features.new_zeros(batch, 2, *features.shape[-2:])
+            flows.append(self._refine(flow, features[:batch], features[batch:]))
 
         in_pixels = [flow * (_FINEST_STRIDE * 2**level) for level, flow in enumerate(flows[::-1])]
         predictions = Predictions(in_pixels)
         return predictions if self.training else predictions.final(*frames.shape[-2:])
 
     def _refine(self, flow: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        here = unit_length(first[:, :_FEATURES])
-        there = unit_length(warp(second[:, :_FEATURES], flow.detach()))
-        similarity = correlate(here, there, _RADIUS) * _FEATURES  # cosines
-        # Neighbours mostly move alike, so their votes are pooled before the best shift is taken.
+        """Update one level's flow by local matching between the two frames' features."""
+        descriptors = l2_normalise(first[:, :_MATCH_CHANNELS])
+        warped = l2_normalise(warp(second[:, :_MATCH_CHANNELS], flow.detach()))
+        similarity = correlate(descriptors, warped, _RADIUS) * _MATCH_CHANNELS  # cosines
+        # Neighbouring cells mostly move alike, so similarities are pooled before the soft argmax.
         pooled = F.avg_pool2d(F.pad(similarity, (1, 1, 1, 1)), 3, stride=1)
-        belief = (pooled * self.match_sharpness.exp()).softmax(dim=1)
-        steps = torch.arange(-_RADIUS, _RADIUS + 1, device=flow.device, dtype=belief.dtype)
-        shifts = torch.cartesian_prod(steps, steps).flip(1)  # (dx, dy), with dy the slower
-        shift = torch.einsum("bkhw,kc->bchw", belief, shifts)
-        # Only the flow's local differences go in: its size would tie the refiner to a level.
-        relief = flow - F.avg_pool2d(flow, 5, stride=1, padding=2, count_include_pad=False)
-        confidence = belief.amax(dim=1, keepdim=True)
-        evidence = torch.cat([similarity, first[:, _FEATURES:], shift, relief, confidence], dim=1)
-        correction, trust = self.refiner(evidence).split([2, 1], dim=1)
-        return flow + correction + trust.sigmoid() * shift
+        probabilities = (pooled * self.match_sharpness.exp()).softmax(dim=1)
+        steps = torch.arange(-_RADIUS, _RADIUS + 1, device=flow.device, dtype=probabilities.dtype)
+        offsets = torch.cartesian_prod(steps, steps).flip(1)  # (dx, dy); dy is the slower index
+        shift = torch.einsum("bkhw,kc->bchw", probabilities, offsets)
+        # The refiner sees only local flow differences: absolute flow would tie it to one level.
+        local_flow = flow - F.avg_pool2d(flow, 5, stride=1, padding=2, count_include_pad=False)
+        confidence = probabilities.amax(dim=1, keepdim=True)
+        context = first[:, _MATCH_CHANNELS:]
+        cues = torch.cat([similarity, context, shift, local_flow, confidence], dim=1)
+        correction, gate = self.refiner(cues).split([2, 1], dim=1)
+        return flow + correction + gate.sigmoid() * shift
 
 
-def _check_mps(trains: bool) -> None:
-    """Older versions lack parts of `grid_sample` on Apple's GPU."""
-    has_backward = not trains or os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") == "1"
+def _check_mps(training: bool) -> None:
+    """Raise a UserError if this torch lacks the parts of `grid_sample` needed on Apple's GPU."""
+    has_backward = not training or os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") == "1"
     needed = "2.11" if has_backward else "2.13"
-    if torch.__version__ < needed:  # torch's version compares by number
+    if torch.__version__ < needed:  # torch's version string compares numerically
+        action = "train" if training else "run"
         raise UserError(
-            f"TinyFlow needs torch {needed} to {'train' if trains else 'run'} on MPS, and this is "
+            f"TinyFlow needs torch {needed} to {action} on MPS, and this is "
             f"{torch.__version__}; upgrade it, or add --devices cpu"
         )

@@ -1,80 +1,295 @@
-"""TinyFlow's full design: as much accuracy as fits into a tenth of RAFTSmall's time on a CPU."""
+"""TinyFlow's full design: the best accuracy that fits into a tenth of RAFTSmall's CPU time.
+
+Fixed matching operations propose flow updates, and the layers mostly learn which ones to trust.
+Flow is measured in cells of its own pyramid level. Flow and all matching are fp32, whatever the
+precision of the layers.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runner_flow.models.tinyflow_parts import Polisher, Searcher, blend, layer
-from runner_flow.ops.cpu_fastpath import joined
+from runner_flow.ops.lucas_kanade import LucasKanade
+from runner_flow.ops.matching import FeaturePair, LocalCorrelation
 from runner_flow.predictions import Predictions
 
-_FINE_WIDTH, _COARSE_WIDTH = 48, 80
+_FINE_CHANNELS = 48
+_COARSE_CHANNELS = 80
+_MATCH_CHANNELS = 32
+_RADIUS = 3
+#: The offsets (dx, dy) of the neighbours whose flow a cell tries as a candidate.
+_NEIGHBOURS = ((-2, 0), (2, 0), (0, -2), (0, 2), (-4, -4), (4, -4), (-4, 4), (4, 4))
 
 
 class FullDesign(nn.Module):
-    """It searches from the coarsest level down to stride 16, and polishes at stride 8.
+    """A network that searches from the coarsest level down to stride 16, then refines at stride 8.
 
-    Both of those are always there, so fewer than three `levels` count as three.
+    Those two strides are always present, so fewer than three `levels` count as three.
     """
 
     def __init__(self, levels: int, rgb_max: float, passes: int) -> None:
         super().__init__()
-        self.levels, self.rgb_max = levels, rgb_max
-        self.passes = (passes, 1, 2)  # at stride 8, at stride 16, and on each level above
-        self.to_4 = nn.Sequential(layer(3, 16, stride=2), layer(16, 32, stride=2))
-        self.to_8 = _stage(32, _FINE_WIDTH)
-        self.to_16 = _stage(_FINE_WIDTH, _COARSE_WIDTH)
-        self.coarser = _stage(_COARSE_WIDTH, _COARSE_WIDTH)
-        self.searcher = Searcher(_COARSE_WIDTH)
-        self.polisher = Polisher(_FINE_WIDTH, _COARSE_WIDTH)
-        self.edges = layer(32, 32, stride=2)
-        self.shares = nn.Conv2d(_FINE_WIDTH + 32, 9 * 4**2, 1)
+        self.levels = levels
+        self.rgb_max = rgb_max
+        self.passes = (passes, 1, 2)  # at stride 8, at stride 16, and at each coarser level
+        self.to_4 = nn.Sequential(conv_block(3, 16, stride=2), conv_block(16, 32, stride=2))
+        self.to_8 = _encoder_stage(32, _FINE_CHANNELS)
+        self.to_16 = _encoder_stage(_FINE_CHANNELS, _COARSE_CHANNELS)
+        self.coarser = _encoder_stage(_COARSE_CHANNELS, _COARSE_CHANNELS)
+        self.searcher = CoarseRefiner(_COARSE_CHANNELS)
+        self.polisher = FineRefiner(_FINE_CHANNELS, _COARSE_CHANNELS)
+        # The final upsampling mask is predicted from the hidden state and these image features.
+        self.edges = conv_block(32, 32, stride=2)
+        self.shares = nn.Conv2d(_FINE_CHANNELS + 32, 9 * 4**2, 1)
 
     def forward(self, frames: Tensor, start: Tensor | None) -> Predictions:
-        pairs = frames.shape[0]
-        pictures, grey = self._standardised(frames)
-        at_4 = self.to_4(pictures)
-        pyramid = [self.to_8(at_4)]
+        batch = frames.shape[0]
+        images, grey = self._standardise(frames)
+        features_4 = self.to_4(images)
+        pyramid = [self.to_8(features_4)]
         pyramid.append(self.to_16(pyramid[0]))
         if self.levels > 3:
             pyramid.append(self.coarser(pyramid[1]))
-        # Further levels read smaller pictures: a stage is not trained on its own output.
+        # Further levels encode smaller images, because no stage is trained on its own output.
         while len(pyramid) < self.levels - 1:
-            pictures = F.avg_pool2d(pictures, 2)
-            pyramid.append(self.coarser(self.to_16(self.to_8(self.to_4(pictures)))))
+            images = F.avg_pool2d(images, 2)
+            pyramid.append(self.coarser(self.to_16(self.to_8(self.to_4(images)))))
 
-        flows: list[Tensor] = []  # each in cells of its own level
+        flows: list[Tensor] = []
         strides: list[int] = []
-        state = None
-        for height, features in reversed([*enumerate(pyramid)]):
-            refiner, stride = self.searcher if height else self.polisher, 8 * 2**height
-            if state is not None:
-                flow, state = refiner.inherit(flows[-1], state)
+        hidden = None
+        for level in reversed(range(len(pyramid))):
+            features, stride = pyramid[level], 8 * 2**level
+            refiner = self.polisher if level == 0 else self.searcher
+            if hidden is not None:
+                flow, hidden = refiner.upsample(flows[-1], hidden)
                 flows.append(flow)
+                strides.append(stride)
             elif start is not None:
                 flow = F.avg_pool2d(start.float(), stride) / stride
             else:
-                flow = grey.new_zeros(pairs, 2, *features.shape[-2:])
-            found, state = refiner(features, flow, state, self.passes[min(height, 2)], grey)
-            flows += found
-            strides += [stride] * (len(flows) - len(strides))
-        assert state is not None
-        halved = blend(8 * flows[-1], self.shares(joined(state, self.edges(at_4[:pairs]))))
-        whole = F.interpolate(halved, scale_factor=2, mode="bilinear")
-        return Predictions([whole, *flows[::-1]], [1, *strides[::-1]])
+                flow = grey.new_zeros(batch, 2, *features.shape[-2:])
+            refined, hidden = refiner(features, flow, hidden, self.passes[min(level, 2)], grey)
+            flows += refined
+            strides += [stride] * len(refined)
 
-    def _standardised(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """Both frames as one batch, at the usual brightness and contrast, and grey at half size."""
-        some = frames[..., ::8, ::8].float()
-        mean = some.mean((2, 3, 4), keepdim=True)
-        variance = (some - mean).square().mean((1, 2, 3, 4), keepdim=True)
+        assert hidden is not None
+        half_size = convex_upsample(
+            8 * flows[-1], self.shares(torch.cat([hidden, self.edges(features_4[:batch])], 1))
+        )
+        full_size = F.interpolate(half_size, scale_factor=2, mode="bilinear")
+        return Predictions([full_size, *flows[::-1]], [1, *strides[::-1]])
+
+    def _standardise(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """Normalise each pair's brightness and contrast.
+
+        Returns both frames as one channels-last batch, and the same in grey at half the size.
+        """
+        subsampled = frames[..., ::8, ::8].float()
+        mean = subsampled.mean((2, 3, 4), keepdim=True)
+        variance = (subsampled - mean).square().mean((1, 2, 3, 4), keepdim=True)
         gain = (variance + (self.rgb_max / 50) ** 2).rsqrt()
         red, green, blue = (frames - mean).mul_(gain).permute(1, 2, 0, 3, 4).unbind()
-        pictures = torch.stack([red, green, blue], -1).flatten(0, 1).permute(0, 3, 1, 2)
-        rows = (red + green + blue).flatten(0, 1)[:, None]
-        rows = rows[:, :, ::2] + rows[:, :, 1::2]  # quicker than avg_pool2d on one channel
-        return pictures.to(frames.dtype), (rows[..., ::2] + rows[..., 1::2]) / 12
+        images = torch.stack([red, green, blue], -1).flatten(0, 1).permute(0, 3, 1, 2)
+        grey = (red + green + blue).flatten(0, 1)[:, None]
+        grey = grey[:, :, ::2] + grey[:, :, 1::2]  # faster than avg_pool2d on one channel
+        return images.to(frames.dtype), (grey[..., ::2] + grey[..., 1::2]) / 12
 
 
-def _stage(channels: int, width: int) -> nn.Sequential:
-    return nn.Sequential(layer(channels, width, stride=2), layer(width, width))
+class Refiner(nn.Module):
+    """Refines one level's flow in several passes, with a hidden state that the next level gets.
+
+    Args:
+        channels: The number of channels of the features and of the hidden state.
+        coarser_channels: The number of channels of the coarser level's hidden state.
+        dilations: The dilation of each residual layer in a pass.
+        cue_channels: The number of channels of the cues that `propose` returns.
+        num_candidates: The number of candidate updates that `propose` returns.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        coarser_channels: int,
+        dilations: tuple[int, ...],
+        cue_channels: int,
+        num_candidates: int,
+    ) -> None:
+        super().__init__()
+        # These attribute names are the keys of the released weights.
+        self.describe = nn.Conv2d(channels, _MATCH_CHANNELS, 1)  # matching descriptors
+        self.context = nn.Conv2d(channels, channels, 1)
+        self.handed_down = nn.Conv2d(coarser_channels, channels, 1)  # projects the coarser state
+        self.shares = nn.Conv2d(coarser_channels, 9 * 2**2, 1)  # the upsampling mask
+        self.window = LocalCorrelation(_RADIUS)
+        self.sharpness = nn.Parameter(torch.tensor(2.5))  # the log of the softmax's logit scale
+        in_channels = channels + (2 * _RADIUS + 1) ** 2 + 8 + cue_channels
+        self.read = nn.Conv2d(in_channels, channels, 1)  # the input projection
+        self.think = nn.ModuleList(  # the residual layers
+            conv_block(channels, channels, dilation=dilation) for dilation in dilations
+        )
+        self.decide = nn.Conv2d(channels, 4 + num_candidates, 1)  # the output head
+        with torch.no_grad():  # so that an untrained model mostly follows the soft argmax
+            for weight in self.think.parameters():
+                weight.mul_(0.5)
+            self.decide.weight.mul_(0.1)
+            assert self.decide.bias is not None
+            self.decide.bias.zero_()[3:] = -2
+
+    def upsample(self, flow: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Upsample the coarser level's flow and hidden state to this level."""
+        finer_hidden = F.interpolate(self.handed_down(hidden), scale_factor=2, mode="nearest")
+        return convex_upsample(2 * flow.detach(), self.shares(hidden)), finer_hidden
+
+    def forward(
+        self, features: Tensor, flow: Tensor, hidden: Tensor | None, passes: int, grey: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        """Return each pass's flow, and the last hidden state.
+
+        `features` and `grey` hold both frames as one batch.
+        """
+        context = self.context(features[: flow.shape[0]])
+        descriptors = self.describe(features)
+        # Under autocast, upsampling may have promoted the hidden state to fp32.
+        hidden = context if hidden is None else hidden.to(context.dtype)
+        with _no_autocast(flow):
+            pair = FeaturePair(descriptors.float())
+            precomputed = self.precompute(pair, grey)
+        flows = []
+        for _ in range(passes):
+            flow = flow.detach()
+            with _no_autocast(flow):
+                similarity = self.window(pair.first, pair.warp_second(flow))
+                # Neighbouring cells mostly move alike, so their similarities are pooled.
+                pooled = F.avg_pool2d(similarity, 3, 1, 1)
+                shift = self.window.soft_argmax(pooled * self.sharpness.float().exp())
+                smoothing = F.avg_pool2d(flow, 5, 1, 2, count_include_pad=False) - flow
+                candidates, cues = self.propose(pair, precomputed, flow, smoothing)
+                flow_cues = _squash(torch.cat([smoothing, flow, pair.overshoot(flow)], 1))
+                cues = torch.cat([flow_cues, shift, cues], 1)
+            hidden = self._update_hidden(hidden, context, 2 * similarity, cues)
+            outputs = self.decide(hidden).float().contiguous()
+            correction, gates, logits = outputs.tensor_split([2, 4], 1)
+            step = (gates.sigmoid()[:, :, None] * torch.stack([shift, smoothing], 1)).sum(1)
+            flow = flow + self.combine(step, candidates, logits) + correction / 4
+            flows.append(flow)
+        return flows, hidden
+
+    def _update_hidden(self, hidden: Tensor, context: Tensor, *cues: Tensor) -> Tensor:
+        # `torch.cat` keeps the hidden state's layout only if all of its inputs have it.
+        cast = (cue.to(hidden.dtype, memory_format=torch.channels_last) for cue in cues)
+        hidden = self.read(torch.cat([hidden.tanh(), *cast], 1)) + context
+        hidden = F.leaky_relu(hidden, 0.1, inplace=True)
+        for layer in self.think:
+            hidden = hidden + layer(hidden)
+        return hidden
+
+    def precompute(self, pair: FeaturePair, grey: Tensor) -> Any:
+        """Compute what `propose` needs and is the same in all passes."""
+        raise NotImplementedError
+
+    def propose(
+        self, pair: FeaturePair, precomputed: Any, flow: Tensor, smoothing: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return B×K×2×h×w candidate flow updates, and cues to their quality."""
+        raise NotImplementedError
+
+    def combine(self, step: Tensor, candidates: Tensor, logits: Tensor) -> Tensor:
+        """Combine the local matching `step` and the candidates into one flow update."""
+        raise NotImplementedError
+
+
+class CoarseRefiner(Refiner):
+    """The refiner of the coarse levels. A cell may take a neighbour's flow or its global match."""
+
+    def __init__(self, channels: int) -> None:
+        count = len(_NEIGHBOURS) + 1
+        super().__init__(
+            channels, channels, (1, 2, 4), cue_channels=3 * count + 1, num_candidates=count
+        )
+        self.far_sharpness = nn.Parameter(torch.tensor(3.5))  # as `sharpness`, for global matching
+
+    def precompute(self, pair: FeaturePair, grey: Tensor) -> tuple[Tensor, Tensor]:
+        return pair.global_match(self.far_sharpness.float().exp())
+
+    def propose(
+        self, pair: FeaturePair, precomputed: Any, flow: Tensor, smoothing: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        global_flow, variance = precomputed
+        flows = torch.stack([*_neighbours(flow, _NEIGHBOURS), global_flow], 1)
+        candidates = flows - flow[:, None]
+        sizes = _squash(torch.cat([candidates.detach().flatten(1, 2), variance], 1))
+        return candidates, torch.cat([sizes, 2 * pair.similarities(flows.detach())], 1)
+
+    def combine(self, step: Tensor, candidates: Tensor, logits: Tensor) -> Tensor:
+        weights = F.pad(logits - 1, (0, 0, 0, 0, 1, 0)).softmax(1)  # the first weighs `step`
+        return (weights[:, :, None] * torch.cat([step[:, None], candidates], 1)).sum(1)
+
+
+class FineRefiner(Refiner):
+    """The refiner of the finest level. Its candidates are Lucas-Kanade steps on the pixels."""
+
+    def __init__(self, channels: int, coarser_channels: int) -> None:
+        super().__init__(channels, coarser_channels, (1, 2), cue_channels=10, num_candidates=2)
+
+    def precompute(self, pair: FeaturePair, grey: Tensor) -> LucasKanade:
+        return LucasKanade(*grey.unflatten(0, (2, -1)))
+
+    def propose(
+        self, pair: FeaturePair, precomputed: Any, flow: Tensor, smoothing: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        steps, quality = precomputed.steps(flow, pair.to_grid_units(flow))
+        cues = _squash(torch.cat([8 * steps, 8 * smoothing, quality], 1))
+        return steps.clamp(-0.5, 0.5).unflatten(1, (2, 2)), cues
+
+    def combine(self, step: Tensor, candidates: Tensor, logits: Tensor) -> Tensor:
+        # Damped steps are too short, so their weights go up to 2.
+        return step + (2 * logits.sigmoid()[:, :, None] * candidates).sum(1)
+
+
+def conv_block(
+    in_channels: int, channels: int, stride: int = 1, dilation: int = 1
+) -> nn.Sequential:
+    """Make a 3×3 convolution followed by a leaky ReLU."""
+    conv = nn.Conv2d(in_channels, channels, 3, stride, padding=dilation, dilation=dilation)
+    nn.init.kaiming_normal_(conv.weight, a=0.1)
+    return nn.Sequential(conv, nn.LeakyReLU(0.1, inplace=True))
+
+
+def convex_upsample(flow: Tensor, mask: Tensor) -> Tensor:
+    """Upsample flow so that each new value is a weighted mean of the 3×3 cells around it.
+
+    `mask` holds the weights' logits, in 9·factor² channels. The flow's values are not rescaled.
+    """
+    factor = math.isqrt(mask.shape[1] // 9)
+    weights = mask.float().contiguous().unflatten(1, (9, 1, -1)).softmax(1)
+    offsets = [(dx, dy) for dy in (-1, 0, 1) for dx in (-1, 0, 1)]
+    neighbours = torch.stack(_neighbours(flow, offsets), 1)
+    return F.pixel_shuffle((weights * neighbours[:, :, :, None]).sum(1).flatten(1, 2), factor)
+
+
+def _encoder_stage(in_channels: int, channels: int) -> nn.Sequential:
+    return nn.Sequential(
+        conv_block(in_channels, channels, stride=2), conv_block(channels, channels)
+    )
+
+
+def _neighbours(flow: Tensor, offsets: Sequence[tuple[int, int]]) -> list[Tensor]:
+    """Return the flow of each cell's neighbour at every offset (dx, dy). Edges are repeated."""
+    height, width = flow.shape[-2:]
+    pad = max(abs(step) for offset in offsets for step in offset)
+    padded = F.pad(flow, (pad,) * 4, mode="replicate")
+    return [padded[..., pad + dy :, pad + dx :][..., :height, :width] for dx, dy in offsets]
+
+
+def _squash(values: Tensor) -> Tensor:
+    """Map values into (-2, 2), so that no motion is outside the range seen in training."""
+    return 2 * F.softsign(values)
+
+
+def _no_autocast(tensor: Tensor) -> torch.autocast:
+    return torch.autocast(tensor.device.type, enabled=False)

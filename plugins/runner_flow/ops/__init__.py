@@ -1,4 +1,4 @@
-"""The operators that flow networks share, in plain PyTorch."""
+"""Operators for flow networks in plain PyTorch: correlation, warping and splatting."""
 
 from runner_flow.ops.correlation import correlate
 from runner_flow.ops.layers import ChannelNorm, Correlation, Resample2d

@@ -1,6 +1,19 @@
-"""Quicker ways to what layers compute. They stay torch's own; one with a hook is just called."""
+"""CPU inference fast paths: conv-BN fusion, Winograd, channels-last layouts and in-place ReLU.
 
-from typing import Any
+A model is written with plain layers, and `accelerate` is called on its blocks from outside:
+
+    accelerate(ResidualBlock, fuse={"conv1": "norm1", "conv2": "norm2"}, inplace=["relu"])
+
+In fp32 inference on a CPU, the block's own `forward` then runs on a temporary stand-in whose
+layers are the faster ones. The model is never modified and nothing is cached. So its layers stay
+torch's own, and copies, state dicts and in-place weight updates need no special care.
+A layer that is hooked, replaced, compiled or exported is called as usual.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -10,114 +23,202 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.overrides import has_torch_function
 
 from runner_flow.ops import winograd
+from runner_flow.ops.concat import Concat
+
+Block = TypeVar("Block", bound=nn.Module)
+
+#: The kinds of layer that `run_layers` can speed up.
+_FAST_LAYER_TYPES = (nn.Conv2d, nn.ConvTranspose2d, nn.InstanceNorm2d, nn.Sequential)
 
 
-def is_untouched(*modules: nn.Module) -> bool:
-    """Whether no part is hooked or swapped for another kind, so that the weights say all."""
-    return not (_global_forward_hooks or _global_forward_pre_hooks) and all(
-        type(part).__module__.startswith(("torch.nn.modules.", "runner_flow."))
-        and not (part._forward_hooks or part._forward_pre_hooks or part._backward_hooks)
-        and "forward" not in vars(part)
-        and (not isinstance(part, nn.Conv2d) or _is_simple(part))
-        for module in modules
-        for part in module.modules()
-    )
+def accelerate(
+    block_class: type[nn.Module],
+    method: str = "forward",
+    *,
+    fuse: Mapping[str, str] | None = None,
+    inplace: Collection[str] = (),
+    skip: Collection[str] = (),
+) -> None:
+    """Make a block's direct child layers take the fast paths in CPU inference.
+
+    Convolutions, instance norms, `nn.Sequential`s and `Concat`s are found by their type.
+
+    Args:
+        block_class: The class to patch. Its subclasses inherit the patched method.
+        method: The method that calls the layers. Its first argument must be a tensor, and it must
+            not assign to `self`. Its outputs may become channels-last.
+        fuse: Names of convolutions, each with the name of the norm layer that is always applied
+            to its output. Pairs inside an `nn.Sequential` are found without being listed.
+        inplace: Names of `nn.ReLU` layers whose input is never used again.
+        skip: Names of layers to leave as they are. List any layer that the method indexes or
+            reads an attribute of.
+    """
+    plain_method = getattr(block_class, method)
+
+    @functools.wraps(plain_method)
+    def fast_method(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not args or not is_cpu_inference(args[0]):
+            return plain_method(block, *args, **kwargs)
+        layers = _fast_layers(block, fuse or {}, inplace, skip)
+        return plain_method(stand_in(block, **layers), *args, **kwargs)
+
+    setattr(block_class, method, fast_method)
 
 
-def is_watched(inputs: Tensor) -> bool:
-    """By a compiler, an exporter or a measurement, which are all given the plain operations."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or has_torch_function((inputs,))
+def _fast_layers(
+    block: nn.Module, fuse: Mapping[str, str], inplace: Collection[str], skip: Collection[str]
+) -> dict[str, Callable[..., Tensor]]:
+    """Return faster replacements for a block's child layers, by name."""
+    fast: dict[str, Callable[..., Tensor]] = {}
+    for name, layer in block.named_children():
+        if name in skip:
+            continue
+        if type(layer) in _FAST_LAYER_TYPES:
+            fast[name] = functools.partial(run_layers, [layer])
+        elif type(layer) is Concat and is_unmodified(layer):
+            fast[name] = cat
+    for conv, norm in fuse.items():
+        fast[conv] = functools.partial(run_layers, [getattr(block, conv), getattr(block, norm)])
+        fast[norm] = _identity
+    # Allocating the output costs more than the ReLU. But a hook may have kept the input.
+    if inplace and is_unmodified(*block.children()):
+        for name in inplace:
+            if type(getattr(block, name)) is nn.ReLU:
+                fast[name] = torch.relu_
+    return fast
 
 
-def infers_on_a_cpu(inputs: Tensor) -> bool:
-    """In fp32, and with nothing recording."""
-    if is_watched(inputs) or torch.is_grad_enabled():
+def _identity(inputs: Tensor) -> Tensor:
+    return inputs
+
+
+def stand_in(block: Block, **attributes: Any) -> Block:
+    """Return a shallow copy of `block` in which `attributes` replace those of the same name."""
+    copy = object.__new__(type(block))
+    # Python looks in the instance's dict before nn.Module looks among the child modules.
+    vars(copy).update(vars(block), **attributes)
+    return copy
+
+
+def is_cpu_inference(inputs: Tensor) -> bool:
+    """Return whether `inputs` is fp32 on a CPU, with no autograd, autocast or tracing."""
+    if is_traced(inputs) or torch.is_grad_enabled():
         return False
     return inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
-def convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) -> Tensor:
-    """With half the kernel's size as padding."""
-    kernel = weight.shape[2:]
-    if infers_on_a_cpu(inputs):
-        if (*kernel, stride) == (3, 3, 1) and winograd.pays(inputs, weight):
-            return winograd.winograd(inputs, weight, bias)
-        inputs = _laid_out(inputs, weight)
-    return F.conv2d(inputs, weight, bias, stride, [side // 2 for side in kernel])
+def is_traced(inputs: Tensor) -> bool:
+    """Return whether a compiler, an exporter or a `TorchFunctionMode` is recording operations."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or has_torch_function((inputs,))
 
 
-def through(inputs: Tensor, *layers: nn.Module) -> Tensor:
-    """Each layer's output is the next one's input. The last may have its channels last."""
-    if not (infers_on_a_cpu(inputs) and is_untouched(*layers)):
+def is_unmodified(*modules: nn.Module) -> bool:
+    """Return whether the modules' outputs follow from their weights, so calls can be bypassed.
+
+    That is false if any submodule is hooked, patched or of a third party's class, or is a
+    convolution that `conv2d` does not cover.
+    """
+    if _global_forward_hooks or _global_forward_pre_hooks:
+        return False
+    return all(_is_plain_layer(layer) for module in modules for layer in module.modules())
+
+
+def _is_plain_layer(layer: nn.Module) -> bool:
+    if not type(layer).__module__.startswith(("torch.nn.modules.", "runner_flow.")):
+        return False
+    if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks:
+        return False
+    if "forward" in vars(layer):
+        return False
+    return not isinstance(layer, nn.Conv2d) or _is_plain_conv(layer)
+
+
+def _is_plain_conv(conv: nn.Conv2d) -> bool:
+    has_same_padding = conv.padding == tuple(side // 2 for side in conv.kernel_size)
+    is_dense = conv.dilation == (1, 1) and conv.groups == 1
+    has_one_stride = conv.stride[0] == conv.stride[1]
+    return has_same_padding and conv.padding_mode == "zeros" and is_dense and has_one_stride
+
+
+def run_layers(layers: list[nn.Module], inputs: Tensor) -> Tensor:
+    """Apply `layers` in order, by the fast paths if possible. The output may be channels-last."""
+    if not (is_cpu_inference(inputs) and is_unmodified(*layers)):
         for layer in layers:
             inputs = layer(inputs)
         return inputs
-    waiting = [part for layer in layers for part in _parts(layer)]
-    while waiting:
-        layer = waiting.pop(0)
+
+    pending: deque[nn.Module] = deque()
+    for layer in layers:
+        pending.extend(layer if type(layer) is nn.Sequential else [layer])
+    while pending:
+        layer = pending.popleft()
         if type(layer) is nn.Conv2d:
             weight, bias = layer.weight, layer.bias
-            if waiting and _is_fixed_norm(waiting[0]) and weight.numel() < inputs.numel():
-                weight, bias = _folded(layer, waiting.pop(0))
-            inputs = convolve(inputs, weight, bias, layer.stride[0])
+            # Fusing rescales the weights in every call, so they must be fewer than the features.
+            if pending and _is_frozen_batch_norm(pending[0]) and weight.numel() < inputs.numel():
+                weight, bias = _fuse_conv_bn(layer, pending.popleft())
+            inputs = conv2d(inputs, weight, bias, layer.stride[0])
         elif type(layer) is nn.ConvTranspose2d:
-            inputs = layer(_laid_out(inputs, layer.weight))
+            inputs = layer(_to_best_layout(inputs, layer.weight))
         elif type(layer) is nn.InstanceNorm2d and len(inputs) == 1 and not layer.state_dict():
-            # The same for one sample, and it leaves the channels last.
-            inputs = F.batch_norm(inputs, *_mean_and_variance(inputs), eps=layer.eps)
+            # For one sample this equals instance norm, and it keeps the channels-last layout.
+            inputs = F.batch_norm(inputs, *_channel_statistics(inputs), eps=layer.eps)
         else:
             inputs = layer(inputs)
     return inputs
 
 
-def rectified(inputs: Tensor, *layers: nn.Module) -> Tensor:
-    """`through`, and a ReLU. Fresh memory costs more than the ReLU, so it is in place."""
-    outputs = through(inputs, *layers)
-    return F.relu(outputs, inplace=infers_on_a_cpu(outputs) and is_untouched(*layers))
+def conv2d(inputs: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) -> Tensor:
+    """Convolve with half the kernel size as padding, by the fastest method for these shapes."""
+    kernel = weight.shape[2:]
+    if is_cpu_inference(inputs):
+        if kernel == (3, 3) and stride == 1 and winograd.is_faster(inputs, weight):
+            return winograd.conv3x3(inputs, weight, bias)
+        inputs = _to_best_layout(inputs, weight)
+    return F.conv2d(inputs, weight, bias, stride, [side // 2 for side in kernel])
 
 
-def joined(*parts: Tensor) -> Tensor:
-    """Along the channels. If the layouts differ, `torch.cat` picks the one that is slower here."""
-    if not infers_on_a_cpu(parts[0]):
-        return torch.cat(parts, 1)
-    batch, _, height, width = parts[0].shape
-    widths = [part.shape[1] for part in parts]
-    whole = parts[0].new_empty(batch, height, width, sum(widths)).permute(0, 3, 1, 2)
-    for place, part in zip(whole.split(widths, 1), parts, strict=True):
-        place.copy_(part)
-    return whole
+def cat(*tensors: Tensor) -> Tensor:
+    """Concatenate along the channels, into a channels-last tensor in CPU inference.
+
+    If the inputs' layouts differ, `torch.cat` picks channels-first, which is slower to convolve.
+    """
+    if not is_cpu_inference(tensors[0]):
+        return torch.cat(tensors, 1)
+    batch, _, height, width = tensors[0].shape
+    channels = [tensor.shape[1] for tensor in tensors]
+    result = tensors[0].new_empty(batch, height, width, sum(channels)).permute(0, 3, 1, 2)
+    for destination, tensor in zip(result.split(channels, 1), tensors, strict=True):
+        destination.copy_(tensor)
+    return result
 
 
-def _laid_out(inputs: Tensor, weight: Tensor) -> Tensor:
-    """oneDNN reorders the features unless their channels are last, and else the weights."""
-    is_small = 2 * inputs.numel() < weight.numel()
-    layout = torch.contiguous_format if is_small else torch.channels_last
-    return inputs.contiguous(memory_format=layout)
+def _to_best_layout(inputs: Tensor, weight: Tensor) -> Tensor:
+    """Convert `inputs` to the memory format in which oneDNN has the least to reorder.
+
+    It reorders the weights for channels-last features, and otherwise the features.
+    """
+    if 2 * inputs.numel() < weight.numel():
+        return inputs.contiguous()
+    return inputs.contiguous(memory_format=torch.channels_last)
 
 
-def _mean_and_variance(sample: Tensor) -> tuple[Tensor, Tensor]:
-    """Of each channel, by way of each column's: one running sum over a whole frame loses digits."""
+def _channel_statistics(sample: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute each channel's mean and variance in a 1×C×H×W tensor.
+
+    Columns are reduced first, because one running sum over a whole frame loses precision.
+    """
     _, channels, height, width = sample.shape
     rows = sample.permute(0, 2, 3, 1).reshape(height, width * channels)
-    of_columns = torch.batch_norm_update_stats(rows, None, None, 0.0)
-    means, variances = (each.view(width, channels) for each in of_columns)
+    means, variances = torch.batch_norm_update_stats(rows, None, None, 0.0)
+    means, variances = means.view(width, channels), variances.view(width, channels)
     return means.mean(0), variances.mean(0) + means.var(0, correction=0)
 
 
-def _parts(layer: nn.Module) -> list[nn.Module]:
-    return [*layer] if type(layer) is nn.Sequential else [layer]
-
-
-def _is_fixed_norm(layer: nn.Module) -> bool:
+def _is_frozen_batch_norm(layer: nn.Module) -> bool:
     return type(layer) is nn.BatchNorm2d and layer.track_running_stats and not layer.training
 
 
-def _folded(layer: nn.Conv2d, norm: Any) -> tuple[nn.Parameter, nn.Parameter]:
+def _fuse_conv_bn(conv: nn.Conv2d, norm: Any) -> tuple[nn.Parameter, nn.Parameter]:
     statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-    return fuse_conv_bn_weights(layer.weight, layer.bias, *statistics)
-
-
-def _is_simple(layer: nn.Conv2d) -> bool:
-    is_padded = layer.padding == tuple(side // 2 for side in layer.kernel_size)
-    is_dense = (layer.dilation, layer.groups, layer.padding_mode) == ((1, 1), 1, "zeros")
-    return is_padded and is_dense and layer.stride[0] == layer.stride[1]
+    return fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)

@@ -1,4 +1,4 @@
-"""flownet2-pytorch's three CUDA layers, under their own names and arguments."""
+"""Drop-in replacements for flownet2-pytorch's three CUDA layers, in plain PyTorch."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,15 +9,15 @@ from runner_flow.ops.warping import length, warp
 
 
 class Correlation(nn.Module):
-    """Compares patches of two feature maps, at each displacement.
+    """FlowNetC's correlation layer: compares patches of two feature maps at each displacement.
 
     Args:
-        pad_size: Zeros around the maps. With less than `max_displacement` the output shrinks.
-        kernel_size: A patch's side.
-        max_displacement: How far to look, in each direction.
+        pad_size: The zero padding of the maps. Below `max_displacement`, the output shrinks.
+        kernel_size: The side of a patch.
+        max_displacement: The search range in each direction.
         stride1: The distance between patches of the first map.
         stride2: The distance between displacements.
-        corr_multiply: Only 1: features are multiplied.
+        corr_multiply: Must be 1, which means that features are multiplied.
     """
 
     def __init__(
@@ -37,7 +37,8 @@ class Correlation(nn.Module):
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         volume = correlate(input1, input2, self.max_displacement // self.stride2, self.stride2)
-        if margin := self.pad_size - self.max_displacement:  # a negative one crops
+        margin = self.pad_size - self.max_displacement
+        if margin != 0:  # a negative margin crops
             volume = F.pad(volume, [margin] * 4)
         if self.kernel_size > 1 or self.stride1 > 1:
             volume = F.avg_pool2d(volume, self.kernel_size, self.stride1)
@@ -50,7 +51,7 @@ class Resample2d(nn.Module):
     def __init__(self, kernel_size: int = 1, bilinear: bool = True) -> None:
         super().__init__()
         if kernel_size != 1:
-            raise UserError(f"Resample2d has only kernel_size 1, not {kernel_size}")
+            raise UserError(f"Resample2d supports only kernel_size 1, not {kernel_size}")
         self.kernel_size, self.bilinear = kernel_size, bilinear
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
@@ -58,12 +59,12 @@ class Resample2d(nn.Module):
 
 
 class ChannelNorm(nn.Module):
-    """The Euclidean norm over channels."""
+    """Computes the Euclidean norm over channels."""
 
     def __init__(self, norm_deg: int = 2) -> None:
         super().__init__()
         if norm_deg != 2:
-            raise UserError(f"ChannelNorm has only norm_deg 2, not {norm_deg}")
+            raise UserError(f"ChannelNorm supports only norm_deg 2, not {norm_deg}")
         self.norm_deg = norm_deg
 
     def forward(self, input1: Tensor) -> Tensor:

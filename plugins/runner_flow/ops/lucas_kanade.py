@@ -1,59 +1,74 @@
-"""Lucas and Kanade's step, which finds fractions of a pixel that coarse features cannot."""
+"""Lucas-Kanade steps, which find the subpixel motion that coarse features cannot resolve."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_SIDE = 4
-#: A patch's error is taken to be at least this, for pictures with a variance of 1.
-_GRAIN = 1e-4
-#: Holds back the step along an edge, and where there is no texture.
+#: The side of a patch, in pixels.
+_PATCH = 4
+#: The noise floor that is added to a patch's squared error, for images with a variance of 1.
+_MIN_ERROR = 1e-4
+#: Damping keeps steps small along an edge, and where there is no texture.
 _DAMPING = 6.0
 
 
-class Patches:
-    """Two B×1×H×W grey pictures, in cells of 4×4 pixels. Flow is in those cells."""
+class LucasKanade:
+    """Computes Lucas-Kanade steps between two B×1×H×W grey images, one for each 4×4 patch.
+
+    Flow and steps are in units of patches.
+    """
 
     def __init__(self, first: Tensor, second: Tensor) -> None:
-        self.first, self.second = F.pixel_unshuffle(first, _SIDE), second
+        self.first = F.pixel_unshuffle(first, _PATCH)
+        self.second = second
         padded = F.pad(first, (1, 1, 1, 1), mode="replicate")
-        across = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
-        down = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
-        slopes = F.pixel_unshuffle(torch.stack([across, down], 1), _SIDE)
-        # Without their mean, a change of brightness has no effect.
-        self.slopes = (slopes - slopes.mean(2, keepdim=True)) * (_SIDE / 2)
-        skew = (self.slopes[:, :1] * self.slopes[:, 1:]).mean(2)
-        self.texture = torch.cat([self.slopes.square().mean(2), skew], 1)  # xx, yy, xy
+        dx = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
+        dy = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
+        gradients = F.pixel_unshuffle(torch.stack([dx, dy], 1), _PATCH)
+        # Subtracting each patch's mean gradient makes the step invariant to brightness changes.
+        self.gradients = (gradients - gradients.mean(2, keepdim=True)) * (_PATCH / 2)
+        xy = (self.gradients[:, :1] * self.gradients[:, 1:]).mean(2)
+        self.structure_tensor = torch.cat([self.gradients.square().mean(2), xy], 1)  # xx, yy, xy
         rows, columns = (
             (torch.arange(side, device=first.device, dtype=first.dtype) * 2 + 1) / side - 1
             for side in first.shape[-2:]
         )
-        pixels = torch.stack(torch.meshgrid(columns, rows, indexing="xy"))
-        self.pixels = F.pixel_unshuffle(pixels[:, None], _SIDE)
+        grid = torch.stack(torch.meshgrid(columns, rows, indexing="xy"))
+        self.identity_grid = F.pixel_unshuffle(grid[:, None], _PATCH)
 
-    def steps(self, flow: Tensor, moved: Tensor) -> tuple[Tensor, Tensor]:
-        """B×4×h×w steps, by each cell alone and by 3×3 of them, and B×4×h×w signs of their worth.
+    def steps(self, flow: Tensor, grid_flow: Tensor) -> tuple[Tensor, Tensor]:
+        """Compute two steps for each patch: from the patch alone, and from the 3×3 around it.
 
-        `moved` is the flow in the units of `grid_sample`.
+        Args:
+            flow: The current B×2×h×w flow.
+            grid_flow: The same flow in the normalised units of `grid_sample`.
+
+        Returns:
+            The B×4×h×w steps, and B×4×h×w cues to their quality (texture and error).
         """
-        grid = (self.pixels + moved[:, :, None]).flatten(2, 3).permute(0, 2, 3, 1)
-        seen = F.grid_sample(self.second, grid, padding_mode="border", align_corners=False)
-        errors = self.first - seen.view_as(self.first)
-        misfit = (errors - errors.mean(1, keepdim=True)).square().mean(1, keepdim=True) + _GRAIN
-        texture, pull = self.texture / misfit, (self.slopes * errors[:, None]).mean(2) / misfit
-        # Neighbours have flows of their own, so what is pooled is where each wants to end up.
-        pooled = F.avg_pool2d(torch.cat([texture, pull + _times(texture, flow)], 1), 3, 1, 1)
-        wide_texture, aim = pooled.split([3, 2], 1)
-        wide = _solved(wide_texture, aim - _times(wide_texture, flow))
-        worth = torch.cat([texture / 200, misfit.log() / 4 + 1], 1)
-        return torch.cat([_solved(texture, pull), wide], 1), worth
+        grid = (self.identity_grid + grid_flow[:, :, None]).flatten(2, 3).permute(0, 2, 3, 1)
+        warped = F.grid_sample(self.second, grid, padding_mode="border", align_corners=False)
+        residuals = self.first - warped.view_as(self.first)
+        error = (residuals - residuals.mean(1, keepdim=True)).square().mean(1, keepdim=True)
+        error = error + _MIN_ERROR
+        # The normal equations, matrix · step = rhs, with each patch weighted by 1 / error.
+        matrix = self.structure_tensor / error
+        rhs = (self.gradients * residuals[:, None]).mean(2) / error
+        # Neighbours have different flows, so the equations are pooled for flow + step.
+        pooled = F.avg_pool2d(torch.cat([matrix, rhs + _matvec(matrix, flow)], 1), 3, 1, 1)
+        pooled_matrix, pooled_rhs = pooled.split([3, 2], 1)
+        pooled_step = _solve(pooled_matrix, pooled_rhs - _matvec(pooled_matrix, flow))
+        quality = torch.cat([matrix / 200, error.log() / 4 + 1], 1)
+        return torch.cat([_solve(matrix, rhs), pooled_step], 1), quality
 
 
-def _times(matrix: Tensor, vector: Tensor) -> Tensor:
+def _matvec(matrix: Tensor, vector: Tensor) -> Tensor:
+    """Multiply symmetric 2×2 matrices, given as channels (xx, yy, xy), by vectors."""
     return matrix[:, :2] * vector + matrix[:, 2:] * vector.flip(1)
 
 
-def _solved(matrix: Tensor, vector: Tensor) -> Tensor:
-    diagonal, skew = matrix[:, :2] * 1.01 + _DAMPING, matrix[:, 2:]
-    determinant = diagonal[:, :1] * diagonal[:, 1:] - skew.square()
-    return (diagonal.flip(1) * vector - skew * vector.flip(1)) / determinant
+def _solve(matrix: Tensor, vector: Tensor) -> Tensor:
+    """Solve damped symmetric 2×2 systems, whose matrices are given as channels (xx, yy, xy)."""
+    diagonal, xy = matrix[:, :2] * 1.01 + _DAMPING, matrix[:, 2:]
+    determinant = diagonal[:, :1] * diagonal[:, 1:] - xy.square()
+    return (diagonal.flip(1) * vector - xy * vector.flip(1)) / determinant

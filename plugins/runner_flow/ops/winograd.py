@@ -1,4 +1,4 @@
-"""3×3 convolution by Winograd's F(4×4, 3×3), which takes a quarter of the multiplications."""
+"""Winograd's F(4×4, 3×3) convolution, which needs a quarter of the multiplications."""
 
 import platform
 from functools import cache
@@ -9,63 +9,70 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-#: Polynomials are multiplied by their values at these, and at infinity.
+#: The interpolation points. Infinity is the sixth.
 _POINTS = (0, 1, -1, 2, -0.5)
+#: Each 4×4 output tile is computed from a 6×6 input patch.
 _TILE, _PATCH = 4, 6
-_TILES_AT_ONCE = 256
-#: Below these the transforms, which are bound by memory, cost more than is saved.
-_FEWEST_TILES, _LEAST_WIDTH = 100, 50
+_TILES_PER_CHUNK = 256
+#: Below these limits the transforms, which are memory-bound, cost more than they save.
+_MIN_TILES, _MIN_CHANNELS = 100, 50
 
 
-def pays(inputs: Tensor, weight: Tensor) -> bool:
-    outputs, channels = weight.shape[:2]
-    is_wide = outputs * channels >= _LEAST_WIDTH * (outputs + channels)
-    is_large = inputs.shape[2] * inputs.shape[3] >= _FEWEST_TILES * _TILE**2
-    return is_wide and is_large and _products_keep_up()
+def is_faster(inputs: Tensor, weight: Tensor) -> bool:
+    """Return whether `conv3x3` beats `F.conv2d` for these shapes on this CPU."""
+    out_channels, in_channels = weight.shape[:2]
+    is_wide = out_channels * in_channels >= _MIN_CHANNELS * (out_channels + in_channels)
+    is_large = inputs.shape[2] * inputs.shape[3] >= _MIN_TILES * _TILE**2
+    return is_wide and is_large and _has_fast_matmul()
 
 
 @cache
-def _products_keep_up() -> bool:
-    """Convolutions use AVX-512 on any CPU that has it, and MKL's matrix products only on Intel's.
+def _has_fast_matmul() -> bool:
+    """Return whether matrix products use as wide a vector unit as convolutions do.
 
-    It is not timed, since a job that goes on has to round as it did before.
+    Convolutions use AVX-512 on any CPU that has it, but MKL's matrix products only on Intel's.
+    This is a rule and not a timing, so that a resumed job rounds as it did before.
     """
     if not torch.backends.mkl.is_available():
         return False
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
         return True
-    info = Path("/proc/cpuinfo")
-    return "GenuineIntel" in (info.read_text() if info.exists() else platform.processor())
+    cpuinfo = Path("/proc/cpuinfo")
+    return "GenuineIntel" in (cpuinfo.read_text() if cpuinfo.exists() else platform.processor())
 
 
-def winograd(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.conv2d(inputs, weight, bias, padding=1)` in fp32 on a CPU, without gradients."""
-    from_patches, from_kernels, to_tiles = _transforms()
-    (batch, channels, height, width), outputs = inputs.shape, len(weight)
-    rows, columns = -(-height // _TILE), -(-width // _TILE)
-    margins = (0, 0, 1, 1 + -width % _TILE, 1, 1 + -height % _TILE)
-    padded = F.pad(inputs.permute(0, 2, 3, 1), margins).contiguous()
+def conv3x3(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `F.conv2d(inputs, weight, bias, padding=1)` in fp32 on a CPU, without gradients."""
+    input_transform, kernel_transform, output_transform = _transforms()
+    batch, in_channels, height, width = inputs.shape
+    out_channels = len(weight)
+    pad_bottom, pad_right = -height % _TILE, -width % _TILE
+    rows, columns = (height + pad_bottom) // _TILE, (width + pad_right) // _TILE
+    padding = (0, 0, 1, 1 + pad_right, 1, 1 + pad_bottom)
+    padded = F.pad(inputs.permute(0, 2, 3, 1), padding).contiguous()
     patches = padded.unfold(1, _PATCH, _TILE).unfold(2, _PATCH, _TILE).permute(0, 4, 5, 1, 2, 3)
-    kernels = (from_kernels @ weight.reshape(-1, 9).T).view(-1, outputs, channels).mT
-    result = inputs.new_empty(batch, rows, _TILE, columns, _TILE, outputs)
-    band = max(_TILES_AT_ONCE // columns, 1)
+    kernels = (kernel_transform @ weight.reshape(-1, 9).T).view(-1, out_channels, in_channels).mT
+    result = inputs.new_empty(batch, rows, _TILE, columns, _TILE, out_channels)
+    rows_per_chunk = max(_TILES_PER_CHUNK // columns, 1)
     for sample in range(batch):
-        for top in range(0, rows, band):
-            values = from_patches @ patches[sample, :, :, top : top + band].reshape(_PATCH**2, -1)
-            products = values.view(_PATCH**2, -1, channels) @ kernels
-            tiles = (to_tiles @ products.flatten(1)).view(_TILE, _TILE, -1, columns, outputs)
-            place, tiles = result[sample, top : top + band], tiles.permute(2, 0, 3, 1, 4)
-            torch.add(tiles, 0 if bias is None else bias, out=place)
-    whole = result.view(batch, rows * _TILE, columns * _TILE, outputs)
-    return whole[:, :height, :width].permute(0, 3, 1, 2)
+        for top in range(0, rows, rows_per_chunk):
+            chunk = slice(top, top + rows_per_chunk)
+            values = input_transform @ patches[sample, :, :, chunk].reshape(_PATCH**2, -1)
+            products = values.view(_PATCH**2, -1, in_channels) @ kernels
+            tiles = output_transform @ products.flatten(1)
+            tiles = tiles.view(_TILE, _TILE, -1, columns, out_channels).permute(2, 0, 3, 1, 4)
+            torch.add(tiles, 0 if bias is None else bias, out=result[sample, chunk])
+    result = result.view(batch, rows * _TILE, columns * _TILE, out_channels)
+    return result[:, :height, :width].permute(0, 3, 1, 2)
 
 
 @cache
 def _transforms() -> list[Tensor]:
-    """Correlation is the transpose of a product of polynomials, hence the transposes."""
+    """Return the 2-D transform matrices for the input, the kernel and the output."""
 
-    def values_of(terms: int) -> np.ndarray:
+    def vandermonde(terms: int) -> np.ndarray:
         return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
-    along_a_line = np.linalg.inv(values_of(_PATCH)).T, values_of(3), values_of(_TILE).T
-    return [torch.from_numpy(np.kron(each, each)).float().contiguous() for each in along_a_line]
+    # Cross-correlation is the transpose of polynomial multiplication, hence the transposes.
+    in_1d = np.linalg.inv(vandermonde(_PATCH)).T, vandermonde(3), vandermonde(_TILE).T
+    return [torch.from_numpy(np.kron(matrix, matrix)).float().contiguous() for matrix in in_1d]

@@ -1,3 +1,5 @@
+"""What all built-in flow models have in common, and the FlowNet2 family's settings."""
+
 import pytest
 import torch
 
@@ -16,42 +18,42 @@ PARAMETERS = {
 }
 
 
-def count(model):
+def count_parameters(model):
     return sum(parameter.numel() for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("name", PARAMETERS)
-def test_size_and_recognition(name):
+def test_parameter_count_and_recognition(name):
     with torch.device("meta"):
         plain, normed = getattr(models, name)(), getattr(models, name)(batchNorm=True)
-    assert count(plain) == PARAMETERS[name]
+    assert count_parameters(plain) == PARAMETERS[name]
     assert models.recognise_model(plain.state_dict()) == Choice(name, {"batchNorm": False})
     assert models.recognise_model(normed.state_dict()) == Choice(name, {"batchNorm": True})
 
 
 def test_tinyflow_is_tiny():
     model = models.TinyFlow()
-    assert count(model) < 1_000_000
+    assert count_parameters(model) < 1_000_000
     assert models.recognise_model(model.state_dict()) == Choice("TinyFlow")
 
 
 @pytest.mark.parametrize("model_class", models.MODELS)
-def test_an_odd_size_trains_under_each_loss_and_infers_alike(model_class):
+def test_an_odd_size_trains_with_each_loss_and_gives_the_same_flow_in_eval(model_class):
     torch.manual_seed(0)
     model, task = model_class(), FlowTask()
     frames, target = 255 * torch.rand(2, 3, 2, 37, 51), torch.randn(2, 2, 37, 51)
-    frames[1] = 0  # no brightness error at all, whose norm must still have a gradient
+    frames[1] = 0  # the norm of a zero brightness error must still have a finite gradient
     for layer in model.train().modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):  # whose statistics would differ between modes
+        if isinstance(layer, torch.nn.BatchNorm2d):  # its statistics differ between the modes
             layer.eval()
     output = task.forward(model, frames)
     values = [task.compute_loss(loss, output, target, {}) for loss in (L1Loss(), MultiScale())]
     sum(next(iter(value.values())) for value in values).backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
     with torch.no_grad():
-        alone = task.prediction(task.forward(model.eval(), frames[:1]))
-    assert alone.shape == (1, 2, 37, 51)
-    torch.testing.assert_close(alone, task.prediction(output)[:1], atol=1e-3, rtol=0)
+        single = task.prediction(task.forward(model.eval(), frames[:1]))
+    assert single.shape == (1, 2, 37, 51)
+    torch.testing.assert_close(single, task.prediction(output)[:1], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("model_class", [models.FlowNet2C, models.TinyFlow])
@@ -66,7 +68,7 @@ def test_half_precision_in_gives_half_precision_out(model_class):
 
 
 @torch.no_grad()
-def test_rgb_max_and_div_flow():
+def test_rgb_max_and_div_flow_scale_input_and_output():
     model, frames = models.FlowNet2S().eval(), torch.rand(1, 3, 2, 64, 64)
     expected = model(255 * frames) / 2
     with torch.device("meta"):

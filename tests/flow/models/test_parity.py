@@ -1,4 +1,4 @@
-"""Against flownet2-pytorch's outputs, and against published scores on real data."""
+"""Parity with the outputs of the reference implementations, and with scores on real data."""
 
 import runpy
 
@@ -23,8 +23,8 @@ def seeded_weights(shared, manifest):
     return runpy.run_path(shared / "parity/seeded_weights.py")["seeded_state_dict"](manifest)
 
 
-def seeded(shared, name, batch_norm=False):
-    manifest = name + "-batchNorm" * batch_norm
+def seeded_model(shared, name, batch_norm=False):
+    manifest = f"{name}-batchNorm" if batch_norm else name
     weights = seeded_weights(shared, manifest)
     with torch.device("meta"):
         model = getattr(models, name)(batchNorm=batch_norm)
@@ -33,12 +33,12 @@ def seeded(shared, name, batch_norm=False):
 
 
 @pytest.mark.parametrize("batch_norm", [False, True])
-@pytest.mark.parametrize("ending", ["S", "C", "SD", "CS", "CSS", ""])
+@pytest.mark.parametrize("suffix", ["S", "C", "SD", "CS", "CSS", ""])
 @torch.no_grad()
-def test_flow(shared, frames, ending, batch_norm):
-    model, reference = seeded(shared, f"FlowNet2{ending}", batch_norm)
+def test_flownet2_matches_the_reference_flow(shared, frames, suffix, batch_norm):
+    model, reference = seeded_model(shared, f"FlowNet2{suffix}", batch_norm)
     np.testing.assert_allclose(model.eval()(frames)[0], reference["flow"], rtol=0, atol=1e-3)
-    if ending in ("S", "C", "SD") and not batch_norm:
+    if suffix in ("S", "C", "SD") and not batch_norm:
         for level, flow in zip(range(2, 7), model.train()(frames), strict=True):
             expected = reference[f"train_flow{level}"]
             np.testing.assert_allclose(20 * flow[0], 20 * expected, rtol=0, atol=1e-3)
@@ -54,7 +54,7 @@ def test_flow(shared, frames, ending, batch_norm):
     ],
 )
 @torch.no_grad()
-def test_raft(shared, frames, reference, name, iterations):
+def test_raft_matches_the_reference_flow(shared, frames, reference, name, iterations):
     path = shared / "data/weights/raft-small.pth"
     if reference != "raft-small":
         path = "seeded.pth"
@@ -66,8 +66,8 @@ def test_raft(shared, frames, reference, name, iterations):
 
 
 @torch.no_grad()
-def test_losses(shared, frames):
-    model, _ = seeded(shared, "FlowNet2S")
+def test_losses_match_the_reference_values(shared, frames):
+    model, _ = seeded_model(shared, "FlowNet2S")
     flow, flows = model.eval()(frames), model.train()(frames)
     y, x = torch.meshgrid(torch.arange(128), torch.arange(192), indexing="ij")
     target = torch.stack([0.05 * x - 4, 3 - 0.03 * y])[None]

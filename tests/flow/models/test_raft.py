@@ -1,10 +1,12 @@
+"""RAFT and RAFTSmall: their size, weight keys, look-up order and training outputs."""
+
 import pytest
 import torch
 
 from runner import Choice
 from runner_flow import Predictions, models
 from runner_flow.losses import SequenceLoss
-from runner_flow.models.raft_weights import under_our_names
+from runner_flow.models.raft_weights import convert_state_dict
 from runner_flow.ops import CorrelationPyramid
 from runner_flow.task import FlowTask
 from support import SYNTHETIC, logged
@@ -13,7 +15,7 @@ from support import SYNTHETIC, logged
 @pytest.mark.parametrize(
     ("name", "count", "keys"), [("RAFT", 5_257_536, 179), ("RAFTSmall", 990_162, 106)]
 )
-def test_size_and_recognition(name, count, keys):
+def test_parameter_count_and_recognition(name, count, keys):
     model = getattr(models, name)()
     assert (sum(map(torch.numel, model.parameters())), len(model.state_dict())) == (count, keys)
     assert models.recognise_model(model.state_dict()) == Choice(name)
@@ -21,7 +23,7 @@ def test_size_and_recognition(name, count, keys):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours"),
+    ("torchvision", "ours"),
     [
         ("feature_encoder.convnormrelu.0", ["fnet.conv1"]),
         ("feature_encoder.conv", ["fnet.conv2"]),
@@ -36,15 +38,17 @@ def test_size_and_recognition(name, count, keys):
         ("mask_predictor.conv", ["update_block.mask.2"]),
     ],
 )
-def test_torchvision_s_names(theirs, ours):
-    assert under_our_names({f"{theirs}.bias": 1}) == {f"{name}.bias": 1 for name in ours}
+def test_torchvision_keys_are_converted(torchvision, ours):
+    assert convert_state_dict({f"{torchvision}.bias": 1}) == {f"{name}.bias": 1 for name in ours}
 
 
 def test_the_look_up_has_x_as_its_slower_index():
     second = torch.arange(81.0).view(1, 1, 9, 9)
     pyramid = CorrelationPyramid(torch.ones(1, 1, 9, 9), second, levels=2)
-    found = pyramid.look_up(torch.zeros(1, 2, 9, 9), radius=4)[0, :, 4, 4]
-    assert found[[40, 41, 49, 81 + 40, 81]].tolist() == pytest.approx([40, 49, 41, 45, 0], abs=1e-4)
+    windows = pyramid.look_up(torch.zeros(1, 2, 9, 9), radius=4)[0, :, 4, 4]
+    assert windows[[40, 41, 49, 81 + 40, 81]].tolist() == pytest.approx(
+        [40, 49, 41, 45, 0], abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("size", [(1, 1), (24, 40), (120, 127)])
@@ -63,7 +67,7 @@ def test_training_returns_each_iteration_with_the_last_first():
         assert torch.equal(model.eval()(frames), flow)
 
 
-def test_the_sequence_loss_by_hand():
+def test_sequence_loss_matches_a_worked_example():
     target = torch.tensor([[2.0, 2, 500, 2], [0, 0, 0, 0]]).view(1, 2, 1, 4)
     valid = torch.tensor([[[True, True, True, False]]])
     flows = Predictions([target + 1, target - 4, target + 8])
@@ -73,7 +77,7 @@ def test_the_sequence_loss_by_hand():
 
 
 @pytest.mark.parametrize("precision", ["--fp16", "--amp bf16"])
-def test_it_trains_alike_in_any_precision(cli, precision):
+def test_half_precision_gives_nearly_the_same_loss(cli, precision):
     flags = f"--model RAFT --model_iterations 2 --loss SequenceLoss {SYNTHETIC} --crop_size 16 16"
     flags += " -b 1 -nw 0 --total_steps 1 --skip_validation --no_checkpoints"
     cli(flags, precision)

@@ -1,37 +1,40 @@
-"""The quick ways are held against the plain layers, which a hook on every module brings back."""
+"""The CPU fast paths give what the plain layers give, on blocks that know nothing of them."""
 
-from contextlib import contextmanager
+import copy
+import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parametrize, prune
 
-from runner_flow import models
 from runner_flow.ops import winograd
-from runner_flow.ops.cpu_fastpath import rectified, through
+from runner_flow.ops.concat import Concat
+from runner_flow.ops.cpu_fastpath import accelerate, run_layers
 
 
-@contextmanager
-def plainly():
-    with register_module_forward_hook(lambda *_: None):
-        yield
-
-
-def off_by(ours, expected):
-    return ((ours - expected).abs().max() / expected.abs().max()).item()
-
-
-def with_statistics(model):
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            for tensor in (layer.running_var, layer.weight):
+class PlainBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(4, 4, 3, padding=1)
+        self.bn = nn.BatchNorm2d(4)
+        self.relu = nn.ReLU()
+        self.concat = Concat()
+        self.head = nn.Sequential(nn.Conv2d(8, 2, 1), nn.BatchNorm2d(2))
+        for norm in (self.bn, self.head[1]):
+            for tensor in (norm.running_mean, norm.running_var, norm.weight, norm.bias):
                 nn.init.uniform_(tensor, 0.5, 1.5)
-            for tensor in (layer.running_mean, layer.bias):
-                nn.init.normal_(tensor, std=0.1)
-    return model.eval()
+
+    def forward(self, x):
+        return self.head(self.concat(x, self.relu(self.bn(self.conv(x)))))
+
+
+class FastBlock(PlainBlock):
+    pass
+
+
+accelerate(FastBlock, fuse={"conv": "bn"}, inplace=["relu"])
 
 
 @pytest.fixture(autouse=True)
@@ -39,50 +42,47 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("size", [(1, 1), (4, 8), (5, 7), (70, 66), (3, 1030)])
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_winograd_is_a_convolution(size, has_bias):
-    inputs, weight = torch.randn(2, 5, *size), torch.randn(7, 5, 3, 3)
-    bias = torch.randn(7) if has_bias else None
-    expected = F.conv2d(inputs, weight, bias, padding=1)
-    assert off_by(winograd.winograd(inputs, weight, bias), expected) < 2e-5
+@pytest.fixture
+def block():
+    return FastBlock().eval()
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda: models.RAFT(iterations=2),
-        lambda: models.RAFTSmall(iterations=2),
-        lambda: models.FlowNet2C(batchNorm=True),
-        lambda: models.FlowNet2SD(),
-    ],
-)
-@pytest.mark.parametrize("pairs", [1, 2])
+@pytest.fixture
+def inputs():
+    return torch.randn(1, 4, 16, 16)
+
+
+def operators(block, inputs):
+    """Return the names of the ATen operators that one call runs."""
+    with torch.autograd.profiler.profile() as profile:
+        block(inputs)
+    return {event.name.removeprefix("aten::") for event in profile.function_events}
+
+
+def test_the_fast_paths_are_taken_only_in_inference(block, inputs):
+    plain = {"batch_norm", "relu", "cat"}
+    assert plain <= operators(block, inputs)
+    with torch.no_grad():
+        assert not plain & operators(block, inputs)
+        assert "batch_norm" in operators(block.train(), inputs)
+
+
 @torch.no_grad()
-def test_models_give_the_flow_of_their_plain_layers(monkeypatch, build, pairs):
-    model, frames = with_statistics(build()), 255 * torch.rand(pairs, 3, 2, 64, 128)
-    used = []
-    monkeypatch.setattr(winograd, "pays", lambda *_: not used.append(1))
-    with plainly():
-        expected = model(frames)
-    assert not used
-    flow = model(frames)
-    assert used and flow.is_contiguous() and off_by(flow, expected) < 1e-4
+def test_a_call_leaves_the_block_unchanged(block, inputs):
+    before = [*vars(block)], [*block.named_modules()], repr(block)
+    block(inputs)
+    assert ([*vars(block)], [*block.named_modules()], repr(block)) == before
+    assert type(block.conv) is nn.Conv2d
 
 
-@pytest.mark.parametrize("model", [models.RAFT, models.RAFTSmall])
-def test_raft_has_the_gradients_of_its_plain_layers(model):
-    model, frames = model(iterations=2), 255 * torch.rand(1, 3, 2, 64, 64)
-
-    def gradients():
-        loss = sum(flow.square().mean() for flow in model(frames))
-        return torch.autograd.grad(
-            loss, [*model.update_block.parameters(), model.cnet.conv2.weight]
-        )
-
-    with plainly():
-        expected = gradients()
-    assert max(map(off_by, gradients(), expected)) < 1e-4
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda block: pickle.loads(pickle.dumps(block))])
+@torch.no_grad()
+def test_a_copy_is_fast_and_uses_its_own_weights(block, inputs, clone):
+    expected, other = block(inputs), clone(block)
+    other.load_state_dict(FastBlock().state_dict())
+    assert "batch_norm" not in operators(other, inputs)
+    torch.testing.assert_close(other(inputs), PlainBlock.forward(other, inputs))
+    assert torch.equal(block(inputs), expected)
 
 
 class Doubled(nn.Module):
@@ -90,62 +90,50 @@ class Doubled(nn.Module):
         return 2 * weight
 
 
+def add_one_hook(layer):
+    layer.register_forward_hook(lambda _, inputs, outputs: outputs + 1)
+
+
 CHANGES = {
     "none": lambda layer: None,
-    "hook": lambda layer: layer.register_forward_hook(lambda _, inputs, outputs: outputs + 1),
+    "hook": add_one_hook,
     "pruned": lambda layer: (prune.identity(layer, "weight"), layer.weight_orig.mul_(2)),
     "parametrized": lambda layer: parametrize.register_parametrization(layer, "weight", Doubled()),
     "patched": lambda layer: setattr(layer, "forward", lambda inputs: inputs - 1),
     "reflected": lambda layer: setattr(layer, "padding_mode", "reflect"),
-    "dilated": lambda layer: setattr(layer, "dilation", (2, 2)),
+    "dilated": lambda layer: vars(layer).update(dilation=(2, 2), padding=(2, 2)),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
 @torch.no_grad()
-def test_a_changed_layer_does_as_it_was_changed_to(change):
-    layers = with_statistics(nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4)))
-    inputs = torch.randn(1, 4, 16, 16)
-    CHANGES[change](layers[0])
-    torch.testing.assert_close(through(inputs, layers), layers(inputs))
+def test_a_modified_convolution_is_not_bypassed(block, inputs, change):
+    CHANGES[change](block.conv)
+    torch.testing.assert_close(block(inputs), PlainBlock.forward(block, inputs))
+
+
+@pytest.mark.parametrize("name", ["bn", "relu", "concat", "head", "head.1"])
+@torch.no_grad()
+def test_a_hooked_layer_is_not_bypassed(block, inputs, name):
+    add_one_hook(block.get_submodule(name))
+    torch.testing.assert_close(block(inputs), PlainBlock.forward(block, inputs))
 
 
 @torch.no_grad()
-def test_what_a_hook_keeps_is_not_written_over():
-    block, kept = models.RAFTSmall().eval().cnet.layer1[0], []
-    for layer in block.children():
-        layer.register_forward_hook(lambda _, inputs, out: kept.append((out, out.clone())))
-    block(torch.randn(1, 32, 8, 8))
-    assert len(kept) == 7 and all(torch.equal(*pair) for pair in kept)
-
-
-@torch.no_grad()
-def test_nothing_is_kept_of_weights_that_change(monkeypatch):
-    monkeypatch.setattr(winograd, "_products_keep_up", lambda: True)
+def test_winograd_sees_weights_that_change_in_place(monkeypatch):
+    monkeypatch.setattr(winograd, "_has_fast_matmul", lambda: True)
     layer, inputs = nn.Conv2d(128, 128, 3, padding=1), torch.randn(1, 128, 40, 40)
-    assert winograd.pays(inputs, layer.weight)
-    rectified(inputs, layer)
+    assert winograd.is_faster(inputs, layer.weight)
+    run_layers([layer], inputs)
     layer.weight.data.neg_()
-    assert off_by(rectified(inputs, layer), layer(inputs).relu()) < 5e-5
-
-
-@torch.no_grad()
-def test_raft_encodes_each_frame_of_a_clip_once():
-    model, clip = models.RAFTSmall(iterations=1).eval(), 255 * torch.rand(1, 3, 4, 64, 64)
-    pairs = [clip[:, :, order] for order in ([0, 1], [1, 0], [1, 2], [2, 1], [2, 3])]
-    encoded = []
-    model.fnet.register_forward_hook(lambda *_: encoded.append(1))
-    with model.remembering_frames():
-        flows = [model(pair) for pair in pairs]
-    assert len(encoded) == 4
-    assert all(torch.equal(flow, model(pair)) for flow, pair in zip(flows, pairs, strict=True))
-    assert len(encoded) == 14
+    expected = layer(inputs)
+    assert (run_layers([layer], inputs) - expected).abs().max() < 5e-5 * expected.abs().max()
 
 
 @pytest.mark.parametrize("size", [(1, 2), (2, 1), (7, 5), (544, 960)])
 @torch.no_grad()
-def test_instance_norm_loses_no_digits_on_a_large_frame(size):
+def test_instance_norm_stays_precise_on_a_large_frame(size):
     patches = F.interpolate(torch.randn(1, 16, 8, 8), size) + 2
     inputs = (patches + 0.01 * torch.randn_like(patches)).to(memory_format=torch.channels_last)
-    outputs = through(inputs, nn.InstanceNorm2d(16))
+    outputs = run_layers([nn.InstanceNorm2d(16)], inputs)
     assert (outputs - F.instance_norm(inputs.double())).abs().mean() < 1e-6

@@ -1,3 +1,5 @@
+"""The replacements for flownet2-pytorch's CUDA layers."""
+
 import itertools
 import math
 
@@ -9,14 +11,16 @@ from runner import UserError
 from runner_flow.ops import ChannelNorm, Correlation, Resample2d
 
 
-def by_definition(first, second, pad, kernel, reach, stride1, stride2):
-    """Equation 1 of the FlowNet paper, as a mean."""
+def correlate_by_definition(first, second, pad, kernel, max_shift, stride1, stride2):
+    """Compute equation 1 of the FlowNet paper, with a mean in place of the sum."""
     first, second = (F.pad(features, [pad] * 4) for features in (first, second))
-    rows, columns = (math.ceil((n - 2 * reach - kernel + 1) / stride1) for n in first.shape[-2:])
-    shifts = [stride2 * n for n in range(-(reach // stride2), reach // stride2 + 1)]
+    rows, columns = (
+        math.ceil((n - 2 * max_shift - kernel + 1) / stride1) for n in first.shape[-2:]
+    )
+    shifts = [stride2 * n for n in range(-(max_shift // stride2), max_shift // stride2 + 1)]
     volume = torch.empty(len(first), len(shifts) ** 2, rows, columns)
     for row, column in itertools.product(range(rows), range(columns)):
-        y, x = reach + row * stride1, reach + column * stride1
+        y, x = max_shift + row * stride1, max_shift + column * stride1
         patch = first[..., y : y + kernel, x : x + kernel]
         for channel, (dy, dx) in enumerate(itertools.product(shifts, shifts)):
             other = second[..., y + dy : y + dy + kernel, x + dx : x + dx + kernel]
@@ -30,7 +34,7 @@ def by_definition(first, second, pad, kernel, reach, stride1, stride2):
 )
 def test_correlation(arguments):
     first, second = torch.randn(2, 2, 3, 7, 10, generator=torch.Generator().manual_seed(0))
-    expected = by_definition(first, second, *arguments)
+    expected = correlate_by_definition(first, second, *arguments)
     torch.testing.assert_close(Correlation(*arguments, 1)(first, second), expected)
 
 
@@ -48,6 +52,6 @@ def test_channel_norm():
 @pytest.mark.parametrize(
     "make", [lambda: Correlation(kernel_size=2), lambda: Resample2d(3), lambda: ChannelNorm(1)]
 )
-def test_settings_that_are_not_offered_are_refused(make):
+def test_unsupported_settings_are_refused(make):
     with pytest.raises(UserError):
         make()

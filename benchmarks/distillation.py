@@ -1,9 +1,9 @@
-"""Yolo-Fastest 1.1 from random weights, with its XL as a teacher and without.
+"""Train Yolo-Fastest 1.1 from scratch, with and without its XL variant as a teacher.
 
 python benchmarks/distillation.py DARKNET_FOLDER COCO128 UNSEEN_COCO --save work/distillation
 
-All students take as many steps, two at a time on a thread each. The first is killed once in each
-stage and resumed. UNSEEN_COCO is a set in COCO's layout that none of them is trained on.
+All students train for the same number of steps, two at a time, on one thread each. The first is
+killed once in each stage and resumed. UNSEEN_COCO is a COCO-format set that none is trained on.
 """
 
 import argparse
@@ -20,47 +20,48 @@ from runner import atomic_write
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
 
 
-def start(*words: object) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-m", "runner", *map(str, words)]
+def start(*arguments: object) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-m", "runner", *map(str, arguments)]
     return subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL)
 
 
-def finish(*words: object) -> None:
-    if start(*words).wait():
+def run_to_end(*arguments: object) -> None:
+    if start(*arguments).wait():
         sys.exit("a run has failed")
 
 
-def train(folder: Path, settings: dict[str, object], kills: list[int]) -> float:
-    """Returns the minutes. `kills` are the epochs in which the run gets SIGKILL."""
+def train(folder: Path, settings: dict[str, object], kill_epochs: list[int]) -> float:
+    """Train one student and return the minutes taken. It gets SIGKILL in each of `kill_epochs`."""
     config, metrics = folder.with_suffix(".json"), folder / "metrics.jsonl"
     with atomic_write(config) as file:
         file.write(json.dumps(settings, default=str).encode())
-    words, started = ("--config", config, "--save", folder, "--resume"), time.monotonic()
-    for epoch in kills:
-        process = start(*words)
+    arguments, started = ("--config", config, "--save", folder, "--resume"), time.monotonic()
+    for epoch in kill_epochs:
+        process = start(*arguments)
         while not (metrics.exists() and f'"epoch": {epoch},' in metrics.read_text()):
             if process.poll() is not None:
                 sys.exit(f"the run ended before epoch {epoch}")
             time.sleep(0.5)
         process.kill()
         process.wait()
-    finish(*words)
+    run_to_end(*arguments)
     return (time.monotonic() - started) / 60
 
 
-def scores(weights: Path, given: argparse.Namespace) -> str:
+def scores(weights: Path, args: argparse.Namespace) -> str:
+    """Evaluate weights on the training set and the unseen set, and format their mAP."""
     sets = {
-        "trained on": ("YoloDataset", given.coco128 / "images/train2017"),
-        "unseen": ("CocoDetection", given.unseen),
+        "trained on": ("YoloDataset", args.coco128 / "images/train2017"),
+        "unseen": ("CocoDetection", args.unseen),
     }
     cells = []
     for name, (kind, root) in sets.items():
         data = ("--validation_dataset", kind, "--validation_dataset_root", root)
-        view = ("--image_size", given.size, "--resize", "letterbox")
-        folder = given.save / "scores"
-        finish("--evaluate", "--weights", weights, *view, *data, "--save", folder)
-        found = json.loads((folder / "result.json").read_text())["metrics"]
-        cells.append(f"{name}: mAP50 {found['mAP50']:.4f}, mAP {found['mAP']:.4f}")
+        sizing = ("--image_size", args.size, "--resize", "letterbox")
+        folder = args.save / "scores"
+        run_to_end("--evaluate", "--weights", weights, *sizing, *data, "--save", folder)
+        metrics = json.loads((folder / "result.json").read_text())["metrics"]
+        cells.append(f"{name}: mAP50 {metrics['mAP50']:.4f}, mAP {metrics['mAP']:.4f}")
     return "; ".join(cells)
 
 
@@ -71,39 +72,42 @@ def main() -> None:
     parser.add_argument("--save", type=Path, default=Path("work/distillation"))
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--epochs", type=int, nargs=2, default=(40, 120))
-    given = parser.parse_args()
-    teacher, (first, second) = given.darknet / "yolo-fastest-1.1-xl.weights", given.epochs
+    args = parser.parse_args()
+    teacher, (feature_epochs, task_epochs) = (
+        args.darknet / "yolo-fastest-1.1-xl.weights",
+        args.epochs,
+    )
     common = {
         "model": "Darknet",
-        "model_cfg": given.darknet / "yolo-fastest-1.1.cfg",
-        "training_dataset_root": given.coco128,
-        "image_size": given.size,
+        "model_cfg": args.darknet / "yolo-fastest-1.1.cfg",
+        "training_dataset_root": args.coco128,
+        "image_size": args.size,
         "resize": "letterbox",
         "optimizer_lr": 5e-3,
         "validation_frequency": 10,
         "number_workers": 0,
     }
-    taught = {
+    distillation = {
         "strategy": "Adversarial",
         "teacher_weights": teacher,
         "strategy_pairs": [33, 80, 119, 128],
         "stages": [
-            {"epochs": first},
-            {"epochs": second, "strategy_feature_weight": 0, "strategy_task_weight": 1}
+            {"epochs": feature_epochs},
+            {"epochs": task_epochs, "strategy_feature_weight": 0, "strategy_task_weight": 1}
             | {"scheduler": "BiasWarmup"},
         ],
     }
     runs = {
-        "taught": (common | taught, [first // 2, first + second // 2]),
-        "mimicking": (common | taught | {"strategy_mimic_weight": 10}, []),
-        "alone": (common | {"total_epochs": first + second}, []),
+        "taught": (common | distillation, [feature_epochs // 2, feature_epochs + task_epochs // 2]),
+        "mimicking": (common | distillation | {"strategy_mimic_weight": 10}, []),
+        "alone": (common | {"total_epochs": feature_epochs + task_epochs}, []),
     }
     with ThreadPoolExecutor(2) as pool:
-        minutes = {name: pool.submit(train, given.save / name, *run) for name, run in runs.items()}
-    print(f"teacher: {scores(teacher, given)}")
-    for name, taken in minutes.items():
-        last = given.save / name / "Darknet_checkpoint.pth.tar"
-        print(f"{name}, {taken.result():.0f} minutes: {scores(last, given)}")
+        minutes = {name: pool.submit(train, args.save / name, *run) for name, run in runs.items()}
+    print(f"teacher: {scores(teacher, args)}")
+    for name, future in minutes.items():
+        last = args.save / name / "Darknet_checkpoint.pth.tar"
+        print(f"{name}, {future.result():.0f} minutes: {scores(last, args)}")
 
 
 if __name__ == "__main__":

@@ -58,9 +58,9 @@ class Confusion:
     def compute(self) -> None: ...
 
     def draw_images(self) -> dict[str, np.ndarray]:
-        return (
-            {"confusion": draw_confusion_matrix(self.counts, self.classes)} if self.counts else {}
-        )
+        if not self.counts:
+            return {}
+        return {"confusion": draw_confusion_matrix(self.counts, self.classes)}
 
 
 METRICS = {"top1": Top1, "top5": Top5, "confusion": Confusion}

@@ -6,7 +6,7 @@ from runner_distill.command import mask
 from runner_distill.features import PatchDiscriminator
 from runner_distill.pruning import Prune
 
-# These names are common in people's own plugins, so they give way to those.
+# These names are common, so a user's plugin that has the same name wins.
 runner.register(Adversarial, kind="strategy", yields=True)
 runner.register(Prune, kind="strategy", yields=True)
 runner.register(PatchDiscriminator, kind="helper", yields=True)

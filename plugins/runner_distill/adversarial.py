@@ -1,4 +1,4 @@
-"""A student learns to make features that a discriminator takes for its teacher's."""
+"""The Adversarial strategy: feature distillation against a discriminator."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -22,19 +22,21 @@ from runner_distill.pruning import (
 
 #: For each pair of layers, the teacher's features and the student's.
 _Features = list[tuple[Tensor, Tensor]]
+_TEACHER, _STUDENT = 0, 1
 
 
 class Adversarial(Prune):
-    """Distil a teacher: the student learns to fool a discriminator at each pair of layers.
+    """Distil a teacher: the student learns features that a discriminator takes for the teacher's.
 
     Args:
-        pairs: Layers to match, each as TEACHER:STUDENT or one name for both. A Darknet layer goes
-            by its number.
-        feature_weight: That of the features' losses. At 0 the teacher is left out.
-        task_weight: That of the task's own loss.
-        mimic_weight: That of the features' squared difference, beside the adversarial loss.
-        teacher_sparsity: Take this share of the teacher's weights out first, by magnitude.
-        teacher_mask: Likewise those that are zero in this file.
+        pairs: The layers to match, each as TEACHER:STUDENT or one name for both. Give a Darknet
+            layer by its number.
+        feature_weight: The weight of the feature losses. At 0 the teacher is not used.
+        task_weight: The weight of the task's own loss.
+        mimic_weight: The weight of the features' mean squared error, relative to the adversarial
+            loss.
+        teacher_sparsity: First prune this fraction of the teacher's weights, by magnitude.
+        teacher_mask: First prune the teacher's weights that are zero in this file.
     """
 
     slots: ClassVar[tuple[Slot, ...]] = (
@@ -42,15 +44,15 @@ class Adversarial(Prune):
         Slot(
             "discriminator",
             "helper",
-            "What tells one pair's features apart.",
+            "The model that tells the teacher's features from the student's, for each pair.",
             default="PatchDiscriminator",
             given=("channels",),
         ),
-        Slot("d_optimizer", "optimizer", "How the discriminators are updated.", default="Adam"),
+        Slot("d_optimizer", "optimizer", "The discriminators' optimizer.", default="Adam"),
         Slot(
             "d_scheduler",
             "scheduler",
-            "How their rate changes.",
+            "The discriminators' learning rate schedule.",
             may_be_empty=True,
             schedules="d_optimizer",
         ),
@@ -95,79 +97,95 @@ class Adversarial(Prune):
         if not self._pairs:
             return
         self._prune_teacher(setup, setup.load("teacher"))
-        theirs = _example(setup, "teacher", self._teacher_layers)
-        ours = _example(setup, "model", self._student_layers)
-        for pair, teacher, student in zip(self._pairs, theirs, ours, strict=True):
-            if len(teacher) != len(student):
-                raise UserError(
-                    f"{' and '.join(pair)} give unequally many maps for a sample",
-                    "pairs",
-                )
-            self._aligners.append(aligner := FeatureAligner(teacher, student))
-            self._discriminators.append(setup.build("discriminator", channels=aligner.channels))
-            setup.train(f"adapter {':'.join(pair)}", aligner)
-            setup.train(f"discriminator {':'.join(pair)}", self._discriminators[-1], "d_optimizer")
-            sides = zip(pair, (teacher.shape, student.shape), strict=True)
-            its, own = (f"{name} ({'×'.join(map(str, shape[1:]))})" for name, shape in sides)
-            adapted = ", through an adapter" * isinstance(aligner.adapter, nn.Conv2d)
-            notice(f"Matching the teacher's {its} with the student's {own}{adapted}")
+        teacher_features = _example_features(setup, "teacher", self._teacher_layers)
+        student_features = _example_features(setup, "model", self._student_layers)
+        for example in zip(self._pairs, teacher_features, student_features, strict=True):
+            self._set_up_pair(setup, *example)
+
+    def _set_up_pair(
+        self, setup: Setup, pair: tuple[str, str], teacher: Tensor, student: Tensor
+    ) -> None:
+        """Build the aligner and the discriminator of one pair of layers, from example features."""
+        if len(teacher) != len(student):
+            layers = " and ".join(pair)
+            raise UserError(f"{layers} give different numbers of maps for a sample", "pairs")
+        aligner = FeatureAligner(teacher, student)
+        discriminator = setup.build("discriminator", channels=aligner.channels)
+        setup.train(f"adapter {':'.join(pair)}", aligner)
+        setup.train(f"discriminator {':'.join(pair)}", discriminator, "d_optimizer")
+        self._aligners.append(aligner)
+        self._discriminators.append(discriminator)
+        message = (
+            f"Matching the teacher's {pair[0]} ({_format_shape(teacher)}) "
+            f"with the student's {pair[1]} ({_format_shape(student)})"
+        )
+        if isinstance(aligner.adapter, nn.Conv2d):
+            message += ", through an adapter"
+        notice(message)
 
     def take_step(self, step: Step) -> None:
+        """Update the student, and then the discriminators on the same features."""
         if not self._pairs:
-            return self.update(step, lambda batch, outputs: self._with_task({}, outputs))
-        seen: dict[int, _Features] = {}
+            return self.update(step, lambda batch, outputs: self._add_task_loss({}, outputs))
+        detached: dict[int, _Features] = {}  # by the batch's id
 
         def student_losses(batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
-            features = self._features(step, batch, outputs.features)
-            seen[id(batch)] = [(teacher, student.detach()) for teacher, student in features]
-            losses = {"adversarial": _mean(F.softplus(-each) for each in self._judge(features, 1))}
+            features = self._aligned_features(step, batch, outputs.features)
+            detached[id(batch)] = [(teacher, student.detach()) for teacher, student in features]
+            fake = self._discriminate(features, _STUDENT)
+            losses = {"adversarial": _mean(F.softplus(-logits) for logits in fake)}
             if self._mimic_weight:
                 losses["mimic"] = _mean((student - teacher) ** 2 for teacher, student in features)
             total = losses["adversarial"] + self._mimic_weight * losses.get("mimic", 0)
-            return self._with_task({"total": self._feature_weight * total, **losses}, outputs)
+            return self._add_task_loss({"total": self._feature_weight * total, **losses}, outputs)
 
         def discriminator_losses(batch: Batch) -> dict[str, Tensor]:
-            theirs, ours = (self._judge(seen[id(batch)], side) for side in (0, 1))
+            real = self._discriminate(detached[id(batch)], _TEACHER)
+            fake = self._discriminate(detached[id(batch)], _STUDENT)
+            real_loss = _mean(F.softplus(-logits) for logits in real)
+            fake_loss = _mean(F.softplus(logits) for logits in fake)
             return {
-                "discriminator": _mean(F.softplus(-each) for each in theirs)
-                + _mean(map(F.softplus, ours)),
-                "D_teacher": _mean(map(torch.sigmoid, theirs)),
-                "D_student_before": _mean(map(torch.sigmoid, ours)),
+                "discriminator": real_loss + fake_loss,
+                "D_teacher": _mean(map(torch.sigmoid, real)),
+                "D_student_before": _mean(map(torch.sigmoid, fake)),
             }
 
-        def afterwards(batch: Batch) -> dict[str, Tensor]:
-            return {"D_student_after": _mean(map(torch.sigmoid, self._judge(seen[id(batch)], 1)))}
+        def after_update(batch: Batch) -> dict[str, Tensor]:
+            fake = self._discriminate(detached[id(batch)], _STUDENT)
+            return {"D_student_after": _mean(map(torch.sigmoid, fake))}
 
-        # The student goes first, so that one pass of each model serves both steps.
+        # The student goes first, so that one forward pass of each model serves both updates.
         self.update(step, student_losses, self._student_layers)
         step.update(discriminator_losses, "d_optimizer")
-        step.measure(afterwards)
+        step.measure(after_update)
 
     def validation_scores(self, models: Models, batch: Batch) -> dict[str, Tensor]:
         scores = super().validation_scores(models, batch)
         if not self._pairs:
             return scores
-        ours = models.run(batch, layers=self._student_layers).features
-        return scores | {
-            "feature_gap": _mean(feature_gap(*pair) for pair in self._features(models, batch, ours))
-        }
+        student = models.run(batch, layers=self._student_layers).features
+        features = self._aligned_features(models, batch, student)
+        return scores | {"feature_gap": _mean(feature_gap(*pair) for pair in features)}
 
-    def _with_task(self, losses: dict[str, Tensor], outputs: Outputs) -> dict[str, Tensor]:
+    def _add_task_loss(self, losses: dict[str, Tensor], outputs: Outputs) -> dict[str, Tensor]:
+        """Add the weighted task loss to "total", which stays first, and log its terms too."""
         if not self._task_weight:
             return losses
-        own = task_losses(outputs)
-        total = losses.get("total", 0) + self._task_weight * next(iter(own.values()))
-        return {"total": total} | {k: v for k, v in (losses | own).items() if k != "total"}
+        task = task_losses(outputs)
+        total = losses.get("total", 0) + self._task_weight * next(iter(task.values()))
+        return {"total": total} | {k: v for k, v in (losses | task).items() if k != "total"}
 
-    def _features(self, models: Models, batch: Batch, ours: Sequence[Tensor]) -> _Features:
-        theirs = models.run(batch, "teacher", self._teacher_layers).features
-        return [aligner(t, s) for aligner, t, s in zip(self._aligners, theirs, ours, strict=True)]
+    def _aligned_features(
+        self, models: Models, batch: Batch, student: Sequence[Tensor]
+    ) -> _Features:
+        """Run the teacher, and align its features with the student's."""
+        teacher = models.run(batch, "teacher", self._teacher_layers).features
+        return [align(t, s) for align, t, s in zip(self._aligners, teacher, student, strict=True)]
 
-    def _judge(self, features: _Features, side: int) -> list[Tensor]:
-        """Each discriminator's logits for the teacher's features (0) or the student's (1)."""
-        return [
-            judge(pair[side]) for judge, pair in zip(self._discriminators, features, strict=True)
-        ]
+    def _discriminate(self, features: _Features, side: int) -> list[Tensor]:
+        """Return each discriminator's logits for one side: `_TEACHER` or `_STUDENT`."""
+        pairs = zip(self._discriminators, features, strict=True)
+        return [discriminator(pair[side]) for discriminator, pair in pairs]
 
     def _prune_teacher(self, setup: Setup, teacher: nn.Module) -> None:
         if not (self._teacher_sparsity or self._teacher_mask):
@@ -181,12 +199,16 @@ class Adversarial(Prune):
         notice(f"The teacher's sparsity is {sparsity_of(masks, weights):.1%}")
 
 
-def _example(setup: Setup, slot: str, layers: Sequence[str]) -> list[Tensor]:
+def _example_features(setup: Setup, slot: str, layers: Sequence[str]) -> list[Tensor]:
     try:
         return setup.run(setup.example, slot, layers).features
     except UserError as error:
-        whose = "teacher" if slot == "teacher" else "student"
-        raise UserError(f"in the {whose}, {error}", parameter="pairs") from None
+        role = "teacher" if slot == "teacher" else "student"
+        raise UserError(f"in the {role}, {error}", parameter="pairs") from None
+
+
+def _format_shape(features: Tensor) -> str:
+    return "×".join(map(str, features.shape[1:]))
 
 
 def _mean(tensors: Iterable[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Matching one layer of the student with one of the teacher."""
+"""The modules that compare a student's layer with a teacher's: aligner and discriminator."""
 
 import re
 from typing import Annotated
@@ -12,11 +12,11 @@ Kernel = Annotated[int, Rule("odd, from 1 to 15", lambda size: size in range(1, 
 
 
 class PatchDiscriminator(nn.Module):
-    """Three convolutions that give each place of a feature map a logit: high for the teacher's.
+    """A PatchGAN discriminator of three convolutions. High logits mean the teacher's features.
 
     Args:
-        kernel_size: Of the first two, and so how far around a place it looks.
-        width: Their channels.
+        kernel_size: The kernel size of the first two convolutions, which sets the patch size.
+        width: The number of hidden channels.
     """
 
     def __init__(
@@ -36,48 +36,52 @@ class PatchDiscriminator(nn.Module):
 
 
 class FeatureAligner(nn.Module):
-    """Brings both layers' outputs to one width and size, on a scale of about 1."""
+    """Gives a teacher's and a student's features the same shape, and a scale of about 1."""
 
     scale: Tensor
 
     def __init__(self, teacher: Tensor, student: Tensor) -> None:
         super().__init__()
-        teacher, student = _as_map(teacher), _as_map(student)
+        teacher, student = _as_feature_map(teacher), _as_feature_map(student)
         self.channels = teacher.shape[1]
-        fits = student.shape[1] == self.channels
-        self.adapter = nn.Identity() if fits else nn.Conv2d(student.shape[1], self.channels, 1)
+        same_channels = student.shape[1] == self.channels
+        self.adapter = (
+            nn.Identity() if same_channels else nn.Conv2d(student.shape[1], self.channels, 1)
+        )
         self.register_buffer("scale", teacher.square().mean().sqrt().clamp(min=1e-3).cpu())
 
     def forward(self, teacher: Tensor, student: Tensor) -> tuple[Tensor, Tensor]:
-        teacher, student = _as_map(teacher), _as_map(student)
+        teacher, student = _as_feature_map(teacher), _as_feature_map(student)
         height, width = map(min, teacher.shape[2:], student.shape[2:])
-        teacher, student = (
-            each
-            if each.shape[2:] == (height, width)
-            else F.adaptive_avg_pool2d(each, (height, width))
-            for each in (teacher, student)
-        )
+        teacher, student = _pool_to(teacher, height, width), _pool_to(student, height, width)
         return teacher / self.scale, self.adapter(student / self.scale)
 
 
 def feature_gap(teacher: Tensor, student: Tensor) -> Tensor:
-    """1 − their correlation, after each channel's mean over the places is taken off."""
+    """Return 1 − the cosine similarity of two feature maps, after removing channel means."""
     if teacher[0, 0].numel() > 1:
         teacher, student = (each - each.mean((2, 3), keepdim=True) for each in (teacher, student))
     return 1 - F.cosine_similarity(teacher.flatten(1), student.flatten(1)).mean()
 
 
 def parse_pair(pair: str) -> tuple[str, str]:
-    """The teacher's and the student's."""
+    """Split TEACHER:STUDENT into the two layer names. A single name stands for both."""
     if not (match := re.fullmatch(r"\s*([^:\s,]+)\s*(?::\s*([^:\s,]+)\s*)?", pair)):
         raise UserError(f"expected TEACHER:STUDENT or one name for both, not {pair!r}", "pairs")
     return match[1], match[2] or match[1]
 
 
-def _as_map(features: Tensor) -> Tensor:
-    """B×C×H×W. A vector is one place, and tokens of B×N×C are a column of them."""
+def _pool_to(features: Tensor, height: int, width: int) -> Tensor:
+    if features.shape[2:] == (height, width):
+        return features
+    return F.adaptive_avg_pool2d(features, (height, width))
+
+
+def _as_feature_map(features: Tensor) -> Tensor:
+    """Reshape to B×C×H×W. Vectors become B×C×1×1, and B×N×C tokens become B×C×N×1."""
     if features.ndim < 2:
         raise UserError("a layer's output needs a dimension for its channels", "pairs")
     if features.ndim == 3:
         features = features.transpose(1, 2)
-    return features.reshape(*features.shape[:2], *(*features.shape[2:], 1)[:1], -1)
+    height = features.shape[2] if features.ndim > 2 else 1
+    return features.reshape(*features.shape[:2], height, -1)

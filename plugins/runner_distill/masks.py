@@ -1,4 +1,4 @@
-"""Hard masks: for each pruned tensor, which of its weights stay."""
+"""Pruning masks: hard masks by magnitude or from a file, and learnt soft masks."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,18 +8,21 @@ from torch import Tensor, nn
 
 from runner import UserError, name_matches
 
+#: A boolean tensor for each pruned parameter, by name. True keeps a weight.
 Masks = dict[str, Tensor]
-#: Each layer keeps at least this much of the share that the whole model keeps.
-_FLOOR = 0.25
+#: In global pruning, each layer keeps at least this fraction of the whole model's density.
+_MIN_LAYER_DENSITY = 0.25
+#: Each gate starts 95 % open, so that trained weights keep working.
+_INITIAL_LOGIT = 3.0
 
 
-def prunable_weights(model: nn.Module, spared: Sequence[str] = ()) -> dict[str, Tensor]:
-    """Kernels and matrices, and so no biases or norms. `spared` is as --freeze takes them."""
+def prunable_weights(model: nn.Module, exclude: Sequence[str] = ()) -> dict[str, Tensor]:
+    """Return the kernels and matrices, but no biases or norms. `exclude` works like --freeze."""
     weights: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.ndim > 1}
-    for pattern in spared:
+    for pattern in exclude:
         names = [name for name, _ in model.named_parameters() if name_matches(name, [pattern])]
         if not names:
-            raise UserError(f"{pattern} matches no parameter", parameter="spare")
+            raise UserError(f"{pattern} matches no parameter", parameter="exclude")
         weights = {name: weight for name, weight in weights.items() if name not in names}
     if not weights:
         raise UserError("the model has no kernels or matrices to prune")
@@ -27,42 +30,45 @@ def prunable_weights(model: nn.Module, spared: Sequence[str] = ()) -> dict[str, 
 
 
 def magnitude_masks(
-    weights: Mapping[str, Tensor], sparsity: float, earlier: Masks, per_layer: bool
+    weights: Mapping[str, Tensor], sparsity: float, previous: Masks, per_layer: bool
 ) -> Masks:
-    """Without that share of the weights: first those that `earlier` lacks, then the smallest."""
-    sizes = {
-        name: weight.detach()
-        .float()
-        .abs()
-        .where(earlier.get(name, weight.new_ones(()) > 0), -1)
-        .contiguous()
-        for name, weight in weights.items()
-    }
-    # A layer's scale is arbitrary where a norm follows, so some would otherwise vanish whole.
-    for size in () if per_layer else sizes.values():
-        largest = size.view(-1).topk(math.ceil((1 - sparsity) * _FLOOR * size.numel()))
-        size.view(-1)[largest.indices[largest.values >= 0]] = math.inf
+    """Prune `sparsity` of the weights: first those that `previous` prunes, then the smallest."""
+    # Weights that are pruned already get a magnitude of −1, and protected ones get infinity.
+    magnitudes = {}
+    for name, weight in weights.items():
+        magnitude = weight.detach().float().abs()
+        if name in previous:
+            magnitude = magnitude.where(previous[name], -1)
+        magnitudes[name] = magnitude.contiguous()
+    if per_layer:
+        groups = [[name] for name in magnitudes]
+    else:
+        groups = [list(magnitudes)]
+        # A layer's scale is arbitrary if a norm follows it, so some would otherwise vanish whole.
+        for magnitude in magnitudes.values():
+            flat = magnitude.view(-1)
+            largest = flat.topk(math.ceil((1 - sparsity) * _MIN_LAYER_DENSITY * len(flat)))
+            flat[largest.indices[largest.values >= 0]] = math.inf
     masks: Masks = {}
-    for group in [[name] for name in sizes] if per_layer else [[*sizes]]:
-        flat = torch.cat([sizes[name].flatten() for name in group])
-        stays = flat >= 0
-        stays[flat.argsort(stable=True)[: round(sparsity * len(flat))]] = False
-        parts = stays.split([sizes[name].numel() for name in group])
-        masks |= {
-            name: p.view(sizes[name].shape).clone() for name, p in zip(group, parts, strict=True)
-        }
+    for group in groups:
+        flat = torch.cat([magnitudes[name].flatten() for name in group])
+        keep = flat >= 0
+        keep[flat.argsort(stable=True)[: round(sparsity * len(flat))]] = False
+        parts = keep.split([magnitudes[name].numel() for name in group])
+        for name, part in zip(group, parts, strict=True):
+            masks[name] = part.view(magnitudes[name].shape).clone()
     return masks
 
 
 def masks_from_state_dict(stored: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> Masks:
-    """A file's zeros. It may hold masks, pruned weights, or `*_mask` from torch.nn.utils.prune."""
+    """Make masks from the zeros in masks, pruned weights or torch.nn.utils.prune's `*_mask`."""
     masks = {}
     for name, weight in weights.items():
         found = stored.get(f"{name}_mask", stored.get(name))
         if isinstance(found, Tensor):
             if found.shape != weight.shape:
                 raise UserError(
-                    f"its {name} is {tuple(found.shape)}, and the model's {tuple(weight.shape)}"
+                    f"its {name} is {tuple(found.shape)}, but the model's is {tuple(weight.shape)}"
                 )
             masks[name] = (found != 0).to(weight.device)
     if not masks:
@@ -75,29 +81,28 @@ def masks_from_state_dict(stored: Mapping[str, Tensor], weights: Mapping[str, Te
 
 
 def sparsity_of(masks: Masks, weights: Mapping[str, Tensor]) -> Tensor:
-    """The share of `weights` that the masks take out."""
-    gone = torch.stack([mask.numel() - mask.count_nonzero() for mask in masks.values()]).sum()
-    return gone / sum(weight.numel() for weight in weights.values())
-
-
-#: Each gate starts 95 % open, so that trained weights go on working.
-_FIRST_LOGIT = 3.0
+    """Return the fraction of `weights` that the masks prune."""
+    pruned = torch.stack([mask.numel() - mask.count_nonzero() for mask in masks.values()]).sum()
+    return pruned / sum(weight.numel() for weight in weights.values())
 
 
 class Gates(nn.Module):
-    """A sigmoid for each weight."""
+    """Soft masks: a learnt sigmoid gate for each weight.
+
+    This follows continuous sparsification (Savarese et al., 2020).
+    """
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         super().__init__()
         self._names = list(weights)
-        logits = (torch.full(weight.shape, _FIRST_LOGIT) for weight in weights.values())
+        logits = (torch.full(weight.shape, _INITIAL_LOGIT) for weight in weights.values())
         self.logits = nn.ParameterList(logits)
 
     def forward(self, sharpness: float) -> dict[str, Tensor]:
-        return {
-            n: (sharpness * logit).sigmoid()
-            for n, logit in zip(self._names, self.logits, strict=True)
-        }
+        named = zip(self._names, self.logits, strict=True)
+        return {name: (sharpness * logit).sigmoid() for name, logit in named}
 
-    def hardened(self) -> Masks:
-        return {n: logit.detach() > 0 for n, logit in zip(self._names, self.logits, strict=True)}
+    def hard_masks(self) -> Masks:
+        """Return masks that keep the weights whose gates are above 0.5."""
+        named = zip(self._names, self.logits, strict=True)
+        return {name: logit.detach() > 0 for name, logit in named}

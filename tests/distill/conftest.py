@@ -16,30 +16,30 @@ class Net(nn.Module):
             nn.Conv2d(width, 6, 3, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 1),
         )
 
-    def forward(self, pictures):
-        return self.layers(pictures)
+    def forward(self, images):
+        return self.layers(images)
 
 class Means:
     def __len__(self):
         return 8
 
     def __getitem__(self, index):
-        picture = torch.randn(2, 6, 6, generator=torch.Generator().manual_seed(index)) + index / 4
-        return picture, picture[0].mean()
+        image = torch.randn(2, 6, 6, generator=torch.Generator().manual_seed(index)) + index / 4
+        return image, image[0].mean()
 """
 
 
 @pytest.fixture
 def small(isolated):
-    """Flags of a run of two steps an epoch, on the generic task."""
+    """Return the flags of a run on the generic task, with two steps an epoch."""
     write_plugin(PLUGIN)
     data = "--training_dataset Means --validation_dataset Means -b 4 -nw 0 --validation_frequency 1"
     return f"--task generic --model Net --loss MSELoss --metrics MAE {data}"
 
 
 @pytest.fixture
-def taught(small, cli):
-    """Likewise, with a wider teacher."""
+def distilling(small, cli):
+    """Train a wider teacher, and return the flags of `small` with distillation from it."""
     cli(small, "--model_width 8 --total_epochs 1 --seed 5 --save big")
     Path("stages.yaml").write_text(
         "extends: distill/adversarial\nscheduler: WarmupCosine\n"

@@ -14,15 +14,17 @@ from support import QUICK, logged, on_two_ranks, result, same_weights, weights, 
 LATEST = "Net_checkpoint.pth.tar"
 
 
-def companions(folder="work", name=LATEST):
+def auxiliary_weights(folder="work", name=LATEST):
     return torch.load(f"{folder}/{name}")["training"]["companions"]["modules"]
 
 
-def test_the_features_alone(cli, small, taught):
+def test_feature_distillation_alone_trains_only_the_matched_layers(cli, small, distilling):
     cli(small, "--total_epochs 1 --optimizer_lr 0 --save first")
-    said = cli(taught, "--total_epochs 3 --discriminator_kernel_size 5 --d_optimizer_lr 1e-3").out
-    assert "teacher's 0 (8×6×6) with the student's 0 (4×6×6), through an adapter\n" in said
-    assert "teacher's 3 (6×3×3) with the student's 3 (6×3×3)\n" in said
+    output = cli(
+        distilling, "--total_epochs 3 --discriminator_kernel_size 5 --d_optimizer_lr 1e-3"
+    ).out
+    assert "teacher's 0 (8×6×6) with the student's 0 (4×6×6), through an adapter\n" in output
+    assert "teacher's 3 (6×3×3) with the student's 3 (6×3×3)\n" in output
     for row in logged(phase="training"):
         assert row["total"] == row["adversarial"] and row["d_lr"] == 1e-3 and "MSELoss" not in row
         assert 0 < row["D_student_after"] != row["D_student_before"]
@@ -30,12 +32,12 @@ def test_the_features_alone(cli, small, taught):
     before, after = weights(f"first/{LATEST}"), weights(f"work/{LATEST}")
     moved = [name for name in before if not torch.equal(before[name], after[name])]
     assert before.keys() == after.keys() and {name[7] for name in moved} == {"0", "3"}
-    assert companions()["discriminator 0:0"]["layers.0.weight"].shape == (64, 8, 5, 5)
-    assert companions()["adapter 0:0"]["adapter.weight"].shape == (8, 4, 1, 1)
+    assert auxiliary_weights()["discriminator 0:0"]["layers.0.weight"].shape == (64, 8, 5, 5)
+    assert auxiliary_weights()["adapter 0:0"]["adapter.weight"].shape == (8, 4, 1, 1)
 
 
-def test_the_student_comes_to_fool_a_discriminator_that_stands_still(cli, taught):
-    cli(taught, "--total_epochs 5 --d_optimizer_lr 0 --optimizer_lr 0.05 -b 8")
+def test_the_student_learns_to_fool_a_frozen_discriminator(cli, distilling):
+    cli(distilling, "--total_epochs 5 --d_optimizer_lr 0 --optimizer_lr 0.05 -b 8")
     rows = logged(phase="training")
     assert [row["D_student_before"] for row in rows] == sorted(
         {row["D_student_after"] for row in rows}
@@ -43,12 +45,12 @@ def test_the_student_comes_to_fool_a_discriminator_that_stands_still(cli, taught
     assert [row["D_teacher"] for row in rows] == pytest.approx([rows[0]["D_teacher"]] * 5)
 
 
-def test_mimicry_closes_the_gap_which_picks_the_stage_s_best(cli, taught):
+def test_the_mimic_loss_lowers_the_feature_gap_which_picks_the_best_checkpoint(cli, distilling):
     Path("two.yaml").write_text(
         "strategy: Adversarial\nstages:\n- epochs: 12\n- {epochs: 2, strategy_task_weight: 1}"
     )
     cli(
-        taught,
+        distilling,
         "--config two.yaml --save work --strategy_mimic_weight 100 --optimizer_lr 0.03",
         "--strategy_pairs 0",
     )
@@ -63,12 +65,12 @@ def test_mimicry_closes_the_gap_which_picks_the_stage_s_best(cli, taught):
     )
 
 
-def test_neither_step_leaves_gradients_on_the_other_side(cli, taught, monkeypatch):
+def test_neither_step_leaves_gradients_on_the_other_side(cli, distilling, monkeypatch):
     seen, step = [], torch.optim.Adam.step
 
     def spy(optimizer):
         own = optimizer.param_groups[0]["params"]
-        if len(own) > 1:  # not the trial on a toy
+        if len(own) > 1:  # skip the engine's trial step on a dummy parameter
             seen.append((own, [p.grad is None for p in own]))
             if len(seen) > 1:
                 assert all(p.grad is None for p in seen[-2][0])
@@ -78,15 +80,15 @@ def test_neither_step_leaves_gradients_on_the_other_side(cli, taught, monkeypatc
     monkeypatch.setattr(
         torch.optim.Adam, "step", lambda self, closure=None: spy(self) if closure is None else None
     )
-    cli(taught, "--total_epochs 1 --strategy_task_weight 1")
+    cli(distilling, "--total_epochs 1 --strategy_task_weight 1")
     assert len(seen) == 4 and not any(missing for _, each in seen for missing in each)
 
 
 @pytest.mark.parametrize(
     "flags", ["", "--fp16 -b 2 --accumulate 2 --strategy_soft --callback2 EMA"]
 )
-def test_it_resumes_exactly_in_each_stage(cli, taught, signal_at, flags):
-    flags = f"{taught} {flags} --config stages.yaml --model_dropout 0.2"
+def test_distillation_resumes_exactly_in_each_stage(cli, distilling, signal_at, flags):
+    flags = f"{distilling} {flags} --config stages.yaml --model_dropout 0.2"
     cli(flags, "--save whole")
     assert cli.attempt(flags, "--save work", signal_at(3)).status == 143
     for step in (4, 7, 9):
@@ -99,30 +101,35 @@ def test_it_resumes_exactly_in_each_stage(cli, taught, signal_at, flags):
 
 
 @pytest.mark.parametrize("flags", ["--strategy_soft --gate_optimizer SGD", "--fp16"])
-def test_two_ranks_that_accumulate_equal_one_larger_batch(cli, taught, flags):
+def test_two_ranks_that_accumulate_equal_one_larger_batch(cli, distilling, flags):
     rates = "--optimizer SGD --optimizer_lr 0.1 --d_optimizer SGD --d_optimizer_lr 0.1"
-    flags = f"{taught} {flags} {rates} --config stages.yaml --total_epochs 3"
+    flags = f"{distilling} {flags} {rates} --config stages.yaml --total_epochs 3"
     cli(flags, "--save one --devices cpu")
     on_two_ranks(f"{flags} -b 1 --accumulate 2 --save work")
-    tolerance = {"rtol": 0, "atol": 1e-4 if "fp16" in flags else 1e-6}  # halves round gradients
+    tolerance = {"rtol": 0, "atol": 1e-4 if "fp16" in flags else 1e-6}  # fp16 rounds gradients
     torch.testing.assert_close(weights(f"one/{LATEST}"), weights(f"work/{LATEST}"), **tolerance)
-    torch.testing.assert_close(companions("one"), companions(), **tolerance)
+    torch.testing.assert_close(auxiliary_weights("one"), auxiliary_weights(), **tolerance)
 
 
-def test_early_stop_ends_the_first_stage_by_its_own_score(cli, taught):
+def test_early_stop_ends_the_first_stage_by_its_own_score(cli, distilling):
     Path("two.yaml").write_text(
         "stages:\n- {epochs: 9, optimizer_lr: 0}\n- {epochs: 1, strategy: none}"
     )
     Path("base.yaml").write_text(
         "strategy: Adversarial\nteacher: {weights: big}\nstrategy_pairs: [3]"
     )
-    cli(taught.partition("--strategy")[0], "--config base.yaml two.yaml --early_stop 2 --save work")
+    cli(
+        distilling.partition("--strategy")[0],
+        "--config base.yaml two.yaml --early_stop 2 --save work",
+    )
     assert ["feature_gap" in row for row in logged(phase="validation")] == [True] * 3 + [False]
     cli("--config work/config.yaml --save again")
     assert same_weights(f"work/{LATEST}", f"again/{LATEST}")
 
 
-def test_a_plateau_and_the_best_checkpoint_forget_the_first_stage(cli, taught, register):
+def test_the_plateau_scheduler_and_the_best_checkpoint_ignore_the_first_stage(
+    cli, distilling, register
+):
     class Rising:
         higher_is_better, calls = True, 0
 
@@ -137,18 +144,18 @@ def test_a_plateau_and_the_best_checkpoint_forget_the_first_stage(cli, taught, r
         "strategy: Adversarial\nstages:\n- epochs: 1\n- {epochs: 3, strategy_task_weight: 1}"
     )
     plateau = "--scheduler ReduceLROnPlateau --scheduler_patience 0 --metrics Rising"
-    cli(taught, plateau, "--config a.yaml --save work")
+    cli(distilling, plateau, "--config a.yaml --save work")
     assert {row["lr"] for row in logged(phase="training")} == {1e-3}
     assert result()["best"]["epoch"] == 4
 
 
-def test_matching_only_frozen_layers(cli, taught):
-    line = cli.refusal(taught, "--strategy_pairs 3 --freeze layers.0 layers.3")
+def test_matching_only_frozen_layers_is_refused(cli, distilling):
+    line = cli.refusal(distilling, "--strategy_pairs 3 --freeze layers.0 layers.3")
     assert "depends on no weight that is trained" in line
 
 
-def test_a_resume_notices_what_has_changed(cli, small, taught):
-    cli(taught, "--total_epochs 1")
+def test_a_resume_reports_a_changed_teacher_or_discriminator(cli, small, distilling):
+    cli(distilling, "--total_epochs 1")
     cli(small, "--model_width 8 --total_epochs 1 --seed 6 --save big")
     screen = cli("--resume work --total_epochs 2 --discriminator_width 3 --d_optimizer_lr 0.5")
     assert (
@@ -158,13 +165,14 @@ def test_a_resume_notices_what_has_changed(cli, small, taught):
     assert logged(phase="training")[-1]["d_lr"] == 0.5
 
 
-def test_a_pruned_teacher_gives_other_features(cli, taught):
-    cli(taught, "--total_epochs 1 --save whole")
+def test_a_pruned_teacher_gives_other_features(cli, distilling):
+    cli(distilling, "--total_epochs 1 --save whole")
     assert (
-        "sparsity is 50.0%" in cli(taught, "--total_epochs 1 --strategy_teacher_sparsity 0.5").out
+        "sparsity is 50.0%"
+        in cli(distilling, "--total_epochs 1 --strategy_teacher_sparsity 0.5").out
     )
     cli("mask half.pth --weights big --sparsity 0.5")
-    cli(taught, "--total_epochs 1 --strategy_teacher_mask half.pth --save file")
+    cli(distilling, "--total_epochs 1 --strategy_teacher_mask half.pth --save file")
     assert same_weights(f"work/{LATEST}", f"file/{LATEST}")
     assert not same_weights(f"work/{LATEST}", f"whole/{LATEST}")
 
@@ -196,12 +204,12 @@ def test_a_pruned_teacher_gives_other_features(cli, taught):
         ("--strategy_feature_weight 0", "nothing is learnt"),
     ],
 )
-def test_mistakes(cli, taught, flags, cause):
-    assert cause in cli.refusal(taught, "--total_epochs 1", flags)
+def test_invalid_flags_are_refused(cli, distilling, flags, cause):
+    assert cause in cli.refusal(distilling, "--total_epochs 1", flags)
     assert not Path("work/args.txt").exists()
 
 
-def test_its_flags_are_only_its_own(cli, small):
+def test_the_teacher_flags_exist_only_with_the_strategy(cli, small):
     assert "a flag of --strategy Adversarial, but this run's is none" in cli.refusal(
         small, "--teacher Net"
     )
@@ -213,17 +221,17 @@ def test_its_flags_are_only_its_own(cli, small):
     assert "teacher_age: 3" in cli("--task Own --teacher_age 3 --print_config").out
 
 
-def test_features_of_any_layout_are_bridged():
+def test_features_of_any_layout_are_aligned():
     for theirs, ours, shape in [
         ((5, 8, 8), (3, 4, 9), (5, 4, 8)),
         ((5,), (3, 4, 4), (5, 1, 1)),
         ((7, 5), (7, 3), (5, 7, 1)),
     ]:
         teacher, student = torch.randn(2, *theirs) * 9, torch.randn(2, *ours)
-        bridged = FeatureAligner(teacher, student)(teacher, student)
-        assert [each.shape[1:] for each in bridged] == [shape] * 2
-    assert bridged[0].square().mean().item() == pytest.approx(1)
-    assert [feature_gap(bridged[0], n * bridged[0]).item() for n in (3, -1)] == pytest.approx(
+        aligned = FeatureAligner(teacher, student)(teacher, student)
+        assert [each.shape[1:] for each in aligned] == [shape] * 2
+    assert aligned[0].square().mean().item() == pytest.approx(1)
+    assert [feature_gap(aligned[0], n * aligned[0]).item() for n in (3, -1)] == pytest.approx(
         [0, 2], abs=1e-6
     )
 
@@ -251,7 +259,7 @@ def test_classifiers_detectors_and_flow_models_need_no_code(cli):
 
 
 def test_copies_of_a_model_in_threads_each_get_their_own_features():
-    """As under DataParallel, whose copies share the hooks."""
+    """DataParallel runs its replicas in threads, and they share the hooks."""
     model, barrier = torch.nn.Sequential(torch.nn.Identity()), threading.Barrier(2)
     taps = Taps(model, ["0"])
 

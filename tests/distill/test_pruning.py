@@ -15,17 +15,17 @@ def zeros(path=f"work/{LATEST}"):
     return torch.cat([(w == 0).flatten() for w in weights(path).values() if w.ndim > 1])
 
 
-def test_magnitude_by_hand():
+def test_magnitude_masks_match_worked_values():
     tensors = {"a": torch.tensor([[1.0, -9, 2, 3]]), "b": torch.tensor([[-20.0, 30, 40, 50]])}
 
-    def stays(*settings):
+    def kept(*settings):
         return torch.cat([*magnitude_masks(tensors, *settings).values()]).int().tolist()
 
-    assert stays(0.25, {}, False) == [[0, 1, 0, 1], [1, 1, 1, 1]]
-    assert stays(0.5, {}, False) == [[0, 1, 0, 0], [0, 1, 1, 1]]  # no layer vanishes
-    assert stays(0.5, {}, True) == [[0, 1, 0, 1], [0, 0, 1, 1]]
+    assert kept(0.25, {}, False) == [[0, 1, 0, 1], [1, 1, 1, 1]]
+    assert kept(0.5, {}, False) == [[0, 1, 0, 0], [0, 1, 1, 1]]  # no layer vanishes
+    assert kept(0.5, {}, True) == [[0, 1, 0, 1], [0, 0, 1, 1]]
     earlier = {"b": torch.tensor([[True, True, True, False]])}
-    assert stays(0.25, earlier, False) == [[0, 1, 1, 1], [1, 1, 1, 0]]
+    assert kept(0.25, earlier, False) == [[0, 1, 1, 1], [1, 1, 1, 0]]
 
 
 @pytest.mark.parametrize(
@@ -33,18 +33,23 @@ def test_magnitude_by_hand():
 )
 def test_a_lottery_ticket_holds_through_training(cli, small, flags):
     cli(small, "--total_epochs 2 --optimizer_lr 0.05 --save dense")
-    assert "takes out 50.0%" in cli("mask ticket.pth --weights dense --sparsity 0.5").out
+    assert "prunes 50.0%" in cli("mask ticket.pth --weights dense --sparsity 0.5").out
     cli(small, flags, "--total_epochs 2 --strategy Prune --strategy_mask ticket.pth")
     assert torch.equal(zeros(), zeros("ticket.pth")) and zeros().sum() == PRUNABLE / 2
     assert {row["sparsity"] for row in logged(phase="training")} == {0.5}
     trained = result()["metrics"]["MAE"]
-    cli("--evaluate --resume", f"work/{LATEST}", "--save scored", *["--fp16"] * ("fp16" in flags))
+    cli(
+        "--evaluate --resume",
+        f"work/{LATEST}",
+        "--save scored",
+        "--fp16" if "fp16" in flags else "",
+    )
     assert result("scored")["metrics"]["MAE"] == pytest.approx(trained)
 
 
-def test_stages_prune_further_and_nothing_comes_back(cli, small):
+def test_stages_prune_further_and_pruned_weights_stay_zero(cli, small):
     Path("a.yaml").write_text(
-        "strategy: Prune\nstrategy_spare: layers.6\nstages:\n"
+        "strategy: Prune\nstrategy_exclude: layers.6\nstages:\n"
         "- {epochs: 1, strategy_sparsity: 0.25}\n"
         "- {epochs: 1, strategy_sparsity: 0.5}\n- {epochs: 1, strategy_sparsity: 0}"
     )
@@ -75,7 +80,7 @@ def test_soft_masks_close_by_their_penalty_and_harden(cli, small):
     assert torch.equal(zeros("hard.pth"), zeros())
 
 
-def test_a_mask_by_magnitude_is_resumed_and_not_made_anew(cli, small):
+def test_a_magnitude_mask_is_resumed_and_not_recomputed(cli, small):
     flags = f"{small} --strategy Prune --strategy_sparsity 0.6 --optimizer_lr 0.1"
     cli(flags, "--total_epochs 2 --save whole")
     cli(flags, "--total_epochs 1")
@@ -83,7 +88,7 @@ def test_a_mask_by_magnitude_is_resumed_and_not_made_anew(cli, small):
     assert same_weights(f"work/{LATEST}", f"whole/{LATEST}")
 
 
-def test_the_masks_of_torch_s_own_pruning(cli, small):
+def test_masks_from_torch_prune_are_read(cli, small):
     torch.save(
         {"layers.6.weight_orig": torch.ones(1, 6), "layers.6.weight_mask": torch.eye(1, 6)}, "a.pth"
     )
@@ -95,28 +100,28 @@ def test_the_masks_of_torch_s_own_pruning(cli, small):
     ("contents", "cause"),
     [
         ({"other": torch.zeros(1)}, "has none of the model's tensors"),
-        ({"layers.6.weight": torch.zeros(2, 2)}, "is (2, 2), and the model's (1, 6)"),
+        ({"layers.6.weight": torch.zeros(2, 2)}, "is (2, 2), but the model's is (1, 6)"),
         ({"layers.6.weight": torch.ones(1, 6)}, "holds no zeros"),
     ],
 )
-def test_a_file_that_is_no_mask(cli, small, contents, cause):
+def test_a_file_that_is_not_a_mask_is_refused(cli, small, contents, cause):
     torch.save(contents, "a.pth")
     line = cli.refusal(small, "--strategy Prune --strategy_mask a.pth")
     assert "--strategy_mask: a.pth: " in line and cause in line
 
 
-def test_the_command_overwrites_nothing(cli, small):
+def test_runner_mask_overwrites_only_a_mask_and_only_on_request(cli, small):
     cli(small, "--total_epochs 1")
     assert "holds no zeros" in cli.refusal("mask a.pth --weights work")
     half = "--weights work --sparsity 0.5"
-    assert "is no mask" in cli.refusal("mask work/Net_model_best.pth.tar", half, "--overwrite")
+    assert "is not a mask" in cli.refusal("mask work/Net_model_best.pth.tar", half, "--overwrite")
     cli("mask a.pth --weights work --sparsity 0.1")
-    assert "is there already" in cli.refusal("mask a.pth", half)
+    assert "exists already" in cli.refusal("mask a.pth", half)
     cli("mask a.pth", half, "--overwrite")
     assert zeros("a.pth").sum() == PRUNABLE / 2
 
 
-def test_masks_pass_to_the_other_strategy_or_their_end_is_told(cli, small, taught):
+def test_masks_carry_over_between_strategies_and_dropping_them_warns(cli, small, distilling):
     Path("a.yaml").write_text(
         "stages:\n- {epochs: 1, strategy: Prune, strategy_sparsity: 0.5}\n"
         "- {epochs: 1, strategy: Adversarial, teacher_weights: big, strategy_pairs: 3}\n"

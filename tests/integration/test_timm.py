@@ -1,4 +1,4 @@
-"""The real timm, with seeded weights in place of the hub's."""
+"""Tests against the real timm library, with seeded weights instead of downloaded ones."""
 
 import pytest
 import timm
@@ -35,6 +35,6 @@ def test_a_vit_at_another_size_is_fine_tuned_on_other_classes(cli, published):
     assert runner.load_model("work").pos_embed.shape == (1, 1 + 2 * 2, 192)
 
 
-def test_another_model_s_weights_are_still_refused(cli, published):
+def test_the_weights_of_another_model_are_refused(cli, published):
     flags = "--model timm --model_name vit_small_patch16_224 --weights hub.safetensors"
     assert "do not fit" in cli.refusal("export a.safetensors", flags)

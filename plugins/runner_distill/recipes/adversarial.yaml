@@ -1,4 +1,4 @@
-# The teacher's features alone, and then the task's loss alone, each under a schedule of its own.
+# Train on the teacher's features alone, then on the task's loss alone, each with its own schedule.
 # Add the student, the data, --teacher_weights and --strategy_pairs.
 strategy: Adversarial
 stages:
@@ -7,4 +7,4 @@ stages:
   - epochs: 40
     strategy_feature_weight: 0
     strategy_task_weight: 1
-    schedule_unit: none   # setting a flag of the schedule starts it anew
+    schedule_unit: none   # setting any flag of the schedule restarts it

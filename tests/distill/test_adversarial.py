@@ -7,7 +7,7 @@ import torch
 
 import runner
 from detection_support import SHAPES, small_darknet
-from runner.model.feature_hooks import Taps
+from runner.model.feature_hooks import FeatureHooks
 from runner_distill.features import FeatureAligner, feature_gap
 from support import QUICK, logged, on_two_ranks, result, same_weights, weights, write_plugin
 
@@ -261,14 +261,14 @@ def test_classifiers_detectors_and_flow_models_need_no_code(cli):
 def test_copies_of_a_model_in_threads_each_get_their_own_features():
     """DataParallel runs its replicas in threads, and they share the hooks."""
     model, barrier = torch.nn.Sequential(torch.nn.Identity()), threading.Barrier(2)
-    taps = Taps(model, ["0"])
+    hooks = FeatureHooks(model, ["0"])
 
     def run(value):
         model(torch.tensor(value))
         barrier.wait()
-        return taps.take()
+        return hooks.take()
 
-    with taps.attached(), ThreadPoolExecutor(2) as pool:
+    with hooks.attached(), ThreadPoolExecutor(2) as pool:
         assert [*pool.map(run, (1.0, 2.0))] == [[1], [2]]
 
 

@@ -6,15 +6,17 @@ from torch.optim import Optimizer
 
 from runner.builtin.cyclical import Momentum, set_momentum
 from runner.builtin.warmup_cosine import WarmupCosine
+from runner.compat import renamed
 from runner.components.values import at_least, between
 
 
+@renamed(final_share="final_fraction", first_momentum="warmup_momentum")
 class BiasWarmup(WarmupCosine):
     """WarmupCosine, but during warm-up the biases' learning rate falls and the momentum rises.
 
     Args:
         bias_factor: The biases start at the optimizer's learning rate times this.
-        first_momentum: The momentum, or Adam's beta1, at the start. It rises to the optimizer's.
+        warmup_momentum: The momentum, or Adam's beta1, at the start. It rises to the optimizer's.
     """
 
     separates_biases = True
@@ -24,18 +26,18 @@ class BiasWarmup(WarmupCosine):
         optimizer: Optimizer,
         total_steps: int,
         warmup: Annotated[float, at_least(0)] = 0.05,
-        final_share: Annotated[float, between(0, 1)] = 0.01,
+        final_fraction: Annotated[float, between(0, 1)] = 0.01,
         bias_factor: Annotated[float, between(0, 1000)] = 10.0,
-        first_momentum: Momentum = 0.8,
+        warmup_momentum: Momentum = 0.8,
     ) -> None:
-        self.bias_factor, self.first_momentum = bias_factor, first_momentum
-        super().__init__(optimizer, total_steps, warmup, final_share)
+        self.bias_factor, self.warmup_momentum = bias_factor, warmup_momentum
+        super().__init__(optimizer, total_steps, warmup, final_fraction)
 
     def get_lr(self) -> list[Any]:
         rates, defaults = super().get_lr(), self.optimizer.defaults
         left = max(1 - self.last_epoch / self.warmup_steps, 0) if self.warmup_steps else 0
         if final := defaults["betas"][0] if "betas" in defaults else defaults.get("momentum"):
-            set_momentum(self.optimizer, final + left * (min(self.first_momentum, final) - final))
+            set_momentum(self.optimizer, final + left * (min(self.warmup_momentum, final) - final))
         for index, group in enumerate(self.optimizer.param_groups):
             if left and group.get("biases"):
                 rates[index] = self.base_lrs[index] * (1 + left * (self.bias_factor - 1))

@@ -6,6 +6,7 @@ import numpy as np
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from runner.compat import renamed
 from runner.components.values import Rule, at_least, between
 from runner.errors import UserError
 
@@ -22,14 +23,17 @@ def set_momentum(optimizer: Optimizer, momentum: float) -> None:
             group["momentum"] = momentum
 
 
+@renamed(
+    final_share="final_fraction", highest_momentum="max_momentum", lowest_momentum="min_momentum"
+)
 class Cyclical(LRScheduler):
     """The 1cycle policy: the learning rate rises and falls, the momentum opposite (Smith, 2018).
 
     Args:
         divisor: A cycle rises from the optimizer's rate divided by this to that rate, and returns.
-        final_share: The last fraction of a cycle, in which the rate falls by the divisor again.
-        highest_momentum: The momentum, or Adam's beta1, at the low learning rates.
-        lowest_momentum: The momentum at the highest learning rate.
+        final_fraction: The last fraction of a cycle, in which the rate falls by the divisor again.
+        max_momentum: The momentum, or Adam's beta1, at the low learning rates.
+        min_momentum: The momentum at the highest learning rate.
         cycle_epochs: The length of a cycle, which may be fractional. By default the whole run.
     """
 
@@ -41,18 +45,18 @@ class Cyclical(LRScheduler):
         total_steps: int,
         steps_per_epoch: int,
         divisor: Annotated[float, between(1, 1e9)] = 10.0,
-        final_share: Annotated[float, between(0, 0.99)] = 0.1,
-        highest_momentum: Momentum = 0.95,
-        lowest_momentum: Momentum = 0.85,
+        final_fraction: Annotated[float, between(0, 0.99)] = 0.1,
+        max_momentum: Momentum = 0.95,
+        min_momentum: Momentum = 0.85,
         cycle_epochs: Annotated[float, at_least(0.001)] | None = None,
     ) -> None:
-        if lowest_momentum > highest_momentum:
-            raise UserError("it is above the maximum momentum", parameter="lowest_momentum")
+        if min_momentum > max_momentum:
+            raise UserError("it is above the maximum momentum", parameter="min_momentum")
         self._total_steps, self._steps_per_epoch = total_steps, steps_per_epoch
         self._cycle_epochs = cycle_epochs
-        self._knots = [0, (1 - final_share) / 2, 1 - final_share, 1]
+        self._knots = [0, (1 - final_fraction) / 2, 1 - final_fraction, 1]
         self._factors = [1 / divisor, 1, 1 / divisor, 1 / divisor**2]
-        self._momenta = [highest_momentum, lowest_momentum, highest_momentum, highest_momentum]
+        self._momenta = [max_momentum, min_momentum, max_momentum, max_momentum]
         # Counted up step by step, since a later stage's epochs may have another number of steps.
         self.epochs = 0.0
         super().__init__(optimizer)

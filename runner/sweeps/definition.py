@@ -31,8 +31,8 @@ def check_definition(
         raise UserError(f"{where}: its study {store.name!r} was not made by runner; {advice}")
     if (version := stored["format"]) > FORMAT:
         raise UserError(f"{where}: its format ({version}) is newer than this runner's ({FORMAT})")
-    difference = _describe_change(stored["fixed"], fixed)
-    if stored["varied"] != now["varied"]:
+    difference = _describe_change(space.respell(stored["fixed"]), fixed)
+    if set(space.respell(dict.fromkeys(stored["varied"]))) != set(space.flags):
         difference = f"that varies {', '.join(stored['varied'])}"
     elif not difference and stored["goal"] != now["goal"]:
         difference = f"for {stored['goal']}"
@@ -51,7 +51,7 @@ def check_varied_files(store: TrialStore, space: Space) -> None:
         stored = store.study_attr(attr)
         if stored is None or (stored != now and json_key(names) not in used):
             store.set_study_attr(attr, now)
-        elif difference := _describe_change(stored, now):
+        elif difference := _describe_change(space.respell(stored), now):
             raise UserError(
                 f"--vary config: the trials so far had a {to_text(names)} {difference}; give the "
                 "changed file another name"

@@ -130,10 +130,11 @@ def _find_objective(space: Space, values: Values) -> Objective:
 
 def _warn_of_overrides(space: Space, values: Values) -> None:
     """Warn if flags override files or stages, which can make trials equal or undo a schedule."""
-    given = [*space.fixed_layers[-1].values, *space.flags]
+    given = [*space.respell(space.fixed_layers[-1].values), *space.flags]
     files = [settings for _, settings in space.varied_files()]
     if lost := [f for f in given if any(file.get(f) != files[0].get(f) for file in files)]:
         warn(f"the varied files differ in {format_names(lost)}, but the command line wins")
     stages = space.resolve(space.layers(values)).stages
-    if lost := [f for f in space.flags if any(f in stage.overridden for stage in stages)]:
+    overridden = space.respell({flag: None for stage in stages for flag in stage.overridden})
+    if lost := [flag for flag in space.flags if flag in overridden]:
         warn(f"the varied {format_names(lost)} holds in every stage, whatever the stages say")

@@ -12,10 +12,13 @@ from typing import Any
 from natsort import natsorted
 
 from runner.callbacks.records import FORMAT
+from runner.components.lookup import candidates
+from runner.components.signature import aliases_of
 from runner.components.text import to_words
 from runner.config.files import read_config
 from runner.config.options import BOOKKEEPING
 from runner.config.resolve import STAGES
+from runner.config.slots import kind_chosen_by
 from runner.errors import UserError
 from runner.storage.files import read_text
 
@@ -74,7 +77,7 @@ def _walk_runs(folder: Path, depth: int) -> Iterator[Path]:
 
 def read_run(folder: Path, name: str, last: bool = False) -> Run:
     """Read a run with its best scores, or with its last if the best are from before training."""
-    config = read_config(folder / "config.yaml", str(folder / "config.yaml"))
+    config = _respell(read_config(folder / "config.yaml", str(folder / "config.yaml")), {})
     settings, path = _settings_as_text(config), folder / "result.json"
     if not path.exists():
         return Run(name, str(folder), settings)
@@ -110,6 +113,18 @@ def as_text(value: Any) -> str:
 
 def format_values(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{flag} {as_text(value)}" for flag, value in values.items())
+
+
+def _respell(config: dict[str, Any], aliases: Mapping[str, str]) -> dict[str, Any]:
+    """Replace the old names of renamed flags, so that runs of different releases compare."""
+    aliases = dict(aliases)
+    for flag, name in config.items():
+        if isinstance(name, str) and (kind := kind_chosen_by(flag)):
+            for component in candidates(kind, name):
+                aliases |= aliases_of(component.factory, "" if kind == "task" else f"{flag}_")
+    if isinstance(config.get(STAGES), list):
+        config[STAGES] = [_respell(stage, aliases) for stage in config[STAGES]]
+    return {aliases.get(flag, flag): value for flag, value in config.items()}
 
 
 def _settings_as_text(config: Mapping[str, Any]) -> dict[str, str]:

@@ -52,8 +52,6 @@ class Space:
         for flag in self.flags:
             if flag in _NEVER_VARIED:
                 raise UserError(f"--vary {flag}: this flag cannot differ between trials")
-            if self.flags.count(flag) > 1:
-                raise UserError(f"--vary {flag}: it is varied twice")
         load_plugins(fixed)
         self.branch_axes = [_branch_axis(axis) for axis in axes if _is_branching(axis.flag)]
         if math.prod(len(axis.values) for axis in self.branch_axes) > _MAX_BRANCHES:
@@ -63,8 +61,21 @@ class Space:
             if all(flag in branch.unknown for branch in self._branches.values()):
                 error = next(iter(self._branches.values())).unknown[flag]
                 raise UserError(f"--vary {str(error)[2:]}") if flag in self.flags else error
+        configs = [branch.config for branch in self._branches.values()]
+        aliases = {alias: flag for config in configs for alias, flag in config.aliases.items()}
+        real = {flag for config in configs for flag in config.settings}
+        aliases = {alias: flag for alias, flag in aliases.items() if alias not in real}
+        varied = {aliases.get(flag, flag): flag for flag in self.flags}
+        self._spellings = {alias: varied.get(f, f) for alias, f in aliases.items()} | varied
+        for flag in self.flags:
+            if self.flags.count(flag) > 1 or self._spellings.get(flag, flag) != flag:
+                raise UserError(f"--vary {flag}: it is varied twice")
         branching = {axis.flag: axis for axis in self.branch_axes}
         self.axes = [branching.get(axis.flag) or self._with_type(axis) for axis in axes]
+
+    def respell(self, values: Values) -> dict[str, Any]:
+        """Give each renamed flag one spelling: that of --vary, or else its current name."""
+        return {self._spellings.get(flag, flag): value for flag, value in values.items()}
 
     def has_flag(self, flag: str, point: Values) -> bool:
         """Return whether the classes and files that `point` chooses have this flag."""
@@ -97,7 +108,7 @@ class Space:
         points = {json_key(p["config"]): p for p in grid_of(self.branch_axes) if "config" in p}
         for point in points.values():
             files = self._branch_of(point).files[len(self.fixed_layers) - 1 :]
-            yield point["config"], {flag: v for file in files for flag, v in file.values.items()}
+            yield point["config"], self._merge(files)
 
     def layers(self, values: Values) -> list[Layer]:
         """Return the config layers of the trial that has these values."""
@@ -115,8 +126,11 @@ class Space:
 
     def fixed_values(self) -> dict[str, Any]:
         """Return the flags that the command line and its config files give to every trial."""
-        layers = _without_bare_resume(self.fixed_layers)
-        return {f: v for layer in layers for f, v in layer.values.items() if f not in self.flags}
+        values = self._merge(_without_bare_resume(self.fixed_layers))
+        return {flag: value for flag, value in values.items() if flag not in self.flags}
+
+    def _merge(self, layers: Sequence[Layer]) -> dict[str, Any]:
+        return {f: v for layer in layers for f, v in self.respell(layer.values).items()}
 
     def _command_line(self, values: Values) -> dict[str, Any]:
         appended = {f: [*self._fixed.get(f, ()), *values[f]] for f in _APPENDED if f in values}

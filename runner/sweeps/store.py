@@ -10,7 +10,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,6 +78,8 @@ class TrialStore:
         self.name, self._heartbeat = name, heartbeat
         #: The location for messages, without any password.
         self.location = re.sub(r"(?<=://)([^/:@]*):.*@|(?<=password=)[^&]*", r"\1***@", location)
+        #: Renames the flags of stored trials, which an earlier command may have spelt otherwise.
+        self.respell: Callable[[Mapping[str, Any]], dict[str, Any]] = dict
         self._direction = StudyDirection.MAXIMIZE if maximize else StudyDirection.MINIMIZE
         with self._reporting_errors():
             self._storage = (_open_database if "://" in location else _open_journal)(location)
@@ -110,7 +112,7 @@ class TrialStore:
             attrs = entry.user_attrs
             if "token" not in attrs:  # another tool wrote it
                 continue
-            values = attrs["values"]
+            values = self.respell(attrs["values"])
             earlier = found.get(json_key(values))
             if earlier is None or attrs["attempt"] > earlier.attempt:
                 found[json_key(values)] = Trial(

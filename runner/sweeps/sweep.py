@@ -127,6 +127,7 @@ class Sweep:
         try:
             location = options.storage or str(journal)
             store = TrialStore(location, options.study, self.objective.higher_is_better, heartbeat)
+            store.respell = self.space.respell
             # Read the folders before the store, since other processes may be adding trials.
             marks = [read_mark(folder) for folder in self.folder.glob("trial-*")]
             finished = {mark.get("token") for mark in marks if mark.get("has_finished")}

@@ -8,7 +8,7 @@ from support import LATEST, QUICK
 def test_the_biases_rate_falls_while_the_others_and_the_momentum_rise():
     weight, bias = (torch.nn.Parameter(torch.zeros(1)) for _ in range(2))
     optimizer = torch.optim.SGD([{"params": [weight]}, {"params": [bias], "biases": True}], 1, 0.9)
-    scheduler, rows = BiasWarmup(optimizer, total_steps=4, warmup=2, final_share=0), []
+    scheduler, rows = BiasWarmup(optimizer, total_steps=4, warmup=2, final_fraction=0), []
     for _ in range(4):
         rows += [*scheduler.get_last_lr(), optimizer.param_groups[0]["momentum"]]
         optimizer.step()
@@ -23,3 +23,14 @@ def test_a_run_gives_it_the_biases_as_a_group(cli, flag, decay):
     group = state["optimizer"]["param_groups"][-1]
     biases = [number for number, name in enumerate(state["names"]) if name.endswith(".bias")]
     assert (group["params"], group["biases"], group["weight_decay"]) == (biases, True, decay)
+
+
+def test_the_old_parameter_names_work_and_are_the_stored_keys():
+    def build(**settings):
+        return BiasWarmup(torch.optim.SGD([torch.zeros(1)], 1, 0.9), total_steps=4, **settings)
+
+    state = build(final_share=0.5, first_momentum=0.25).state_dict()
+    assert (state["final_share"], state["first_momentum"]) == (0.5, 0.25)
+    loaded = build()
+    loaded.load_state_dict(state)
+    assert (loaded.final_fraction, loaded.warmup_momentum) == (0.5, 0.25)

@@ -32,6 +32,10 @@ RENAMED_FLAGS = {
     "least_score": "score_threshold",
     "most_detections": "max_detections",
     "no_pictures": "no_images",
+    "scheduler_final_share": "scheduler_final_fraction",
+    "scheduler_first_momentum": "scheduler_warmup_momentum",
+    "scheduler_highest_momentum": "scheduler_max_momentum",
+    "scheduler_lowest_momentum": "scheduler_min_momentum",
     "shown_score": "display_threshold",
     "strategy_spare": "strategy_exclude",
 }

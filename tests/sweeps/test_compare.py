@@ -132,3 +132,15 @@ def test_bad_input(cli):
     assert "holds no run" in cli.refusal("compare empty")
     assert "did you mean EPE?" in cli.refusal("compare work --scores epe")
     assert "ends in .csv" in cli.refusal("compare work --csv work/a/config.yaml")
+
+
+def test_a_renamed_flag_is_the_same_setting_under_its_old_name(cli, bowl):
+    Path("c.yaml").write_text("stages: [{epochs: 1}, {epochs: 1, scheduler_final_fraction: 0.5}]")
+    cli(bowl, "--scheduler WarmupCosine --total_epochs 2 --config c.yaml --save new")
+    config = Path(shutil.copytree("new", "old"), "config.yaml")
+    config.write_text(config.read_text().replace("final_fraction", "final_share"))
+    cli("compare new old --csv a.csv --plot none")
+    assert [*rows()[0]] == ["run", "runs", "seeds", "MAE", "MAE sd"]
+    config.write_text(config.read_text().replace("final_share: 0.5", "final_share: 0.25"))
+    cli("compare new old --csv a.csv --plot none")
+    assert [row["stage2.scheduler_final_fraction"] for row in rows()] == ["0.5", "0.25"]

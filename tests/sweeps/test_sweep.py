@@ -349,3 +349,21 @@ def test_a_sweep_with_nothing_to_train_on_is_refused(cli):
 def test_each_warning_of_the_trials_is_shown_once(cli, bowl):
     screen = cli("sweep", bowl, "--model_fault warning --vary model_x=1,2")
     assert screen.err.count("the bowl is cracked") == 1
+
+
+def test_a_sweep_resumes_under_either_name_of_a_renamed_flag(cli, bowl):
+    command = f"sweep {bowl} --scheduler BiasWarmup"
+    old = "--scheduler_first_momentum 0.5 --vary scheduler_final_share=0.1"
+    new = "--scheduler_warmup_momentum 0.5 --vary scheduler_final_fraction=0.1"
+    cli(command, old)
+    # An earlier release also stored the fixed flag under its old name.
+    journal = Path("work/sweep/study.log")
+    journal.write_text(journal.read_text().replace("warmup_momentum", "first_momentum"))
+    cli(command, f"{new},0.2")
+    assert column("scheduler_final_fraction") == ["0.1", "0.2"]
+    cli(command, f"{old},0.2,0.3")
+    assert column("scheduler_final_share") == ["0.1", "0.2", "0.3"] and steps() == {(1, 1): 3}
+    assert "scheduler_final_fraction: 0.3" in Path("work/sweep/trial-003/config.yaml").read_text()
+    line = cli.refusal(command, new.replace("0.5", "0.6"))
+    assert "--scheduler_warmup_momentum is 0.5, and here it is 0.6" in line
+    assert "varied twice" in cli.refusal(command, old, "scheduler_final_fraction=0.2")

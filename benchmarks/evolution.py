@@ -1,4 +1,4 @@
-"""How near each sampler gets to a known best, through whole sweeps of a plugin.
+"""Measure how close each sampler gets to a known optimum, in real sweeps of a toy plugin.
 
 python benchmarks/evolution.py --seeds 5 --trials 50
 """
@@ -34,7 +34,7 @@ SEARCHES = {
 
 
 def latest(self: Evolution, axes: Any, scored: Any, rng: Any) -> Any:
-    """In place of selection: the parent is the last trial, whatever its score."""
+    """Replace selection: the parent is the last trial, whatever its score."""
     return scored[-1][1]
 
 

@@ -11,13 +11,13 @@ from runner import UserError, warn
 from runner.callbacks.plots import Plots
 
 Plots.close = lambda self: None  # it takes longer than a whole trial
-NOTES = Path("notes.txt").open("a")  # noqa: SIM115 (left for Python's end to flush)
+NOTES = Path("notes.txt").open("a")  # noqa: SIM115 (Python's exit has to flush it)
 
 
 class Bowl(nn.Module):
-    def __init__(self, x: float = 1.0, y: float = 1.0, fault: str = "", width: int = 4):
+    def __init__(self, x: float = 1.0, y: float = 1.0, failure: str = "", width: int = 4):
         super().__init__()
-        self.x, self.y, self.fault = x, y, fault
+        self.x, self.y, self.failure = x, y, failure
         self.unused = nn.Parameter(torch.zeros(()))
         self.steps = 0
         assert not Path("unbuildable").exists()
@@ -30,15 +30,16 @@ class Bowl(nn.Module):
                 steps.write(f"{self.x} {self.y} {os.getpid()}\n")
             while Path(f"hold-{self.x}-{self.y}").exists():
                 time.sleep(0.01)
-        if self.fault == "refusal":
+        if self.failure == "refusal":
             raise UserError("=1+1 is refused")
-        if self.fault == "warning":
+        if self.failure == "warning":
             warn("the bowl is cracked")
-        if self.fault == "exit":
+        if self.failure == "exit":
             os._exit(7)
-        if self.fault == "signal":
+        if self.failure == "signal":
             os.kill(os.getpid(), 9)
-        if Path(f"fail-{self.x}-{self.y}" + "-later" * (self.steps > 1)).exists():
+        suffix = "-later" if self.steps > 1 else ""
+        if Path(f"fail-{self.x}-{self.y}{suffix}").exists():
             raise ZeroDivisionError("made to fail")
         cost = (self.x - 3) ** 2 + (self.y - 0.2) ** 2
         return inputs + cost + 0 * self.unused

@@ -158,9 +158,8 @@ def _merge(source: Path, target: Path) -> None:
 
 
 def holds_training_run(root: Path) -> bool:
-    return any(root.glob("train/events.out.tfevents.*")) or (
-        (root / "args.txt").exists() and any(root.glob(f"*{_LATEST_ALIAS}"))
-    )
+    has_events = any(root.glob("train/events.out.tfevents.*"))
+    return has_events or ((root / "args.txt").exists() and any(root.glob(f"*{_LATEST_ALIAS}")))
 
 
 def checkpoint_in(root: Path, best: bool) -> Path | None:

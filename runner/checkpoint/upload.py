@@ -178,13 +178,11 @@ class _Mirror:
             self._sent = {n: v for n, v in self._sent.items() if v[1] == uploaded.sizes[n]}
         elif earlier := {*uploaded.sizes} | ({*uploaded.names} & {*run_dir.own_files(self._local)}):
             previous = self._remote / "previous"
-            archive = self._archive = self._archive or previous / run_dir.next_number(
-                previous.names()
-            )
+            self._archive = self._archive or previous / run_dir.next_number(previous.names())
             # The files that identify the run move last, in case this is interrupted.
             for name in sorted(earlier, key=lambda n: (n == "args.txt", run_dir.is_events(n))):
-                (self._remote / name).move_to(archive / name)
-            messages.append((notice, f"An earlier run's upload moved to {archive.url}"))
+                (self._remote / name).move_to(self._archive / name)
+            messages.append((notice, f"An earlier run's upload moved to {self._archive.url}"))
         self._has_room = True
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import optuna
@@ -13,7 +13,7 @@ from optuna.trial import FrozenTrial, create_trial
 
 from runner.errors import UserError
 from runner.sweeps.axes import Axis, Choices, Range, is_number, json_key
-from runner.sweeps.options import Method
+from runner.sweeps.options import Method, SweepOptions
 from runner.sweeps.preflight import Objective
 from runner.sweeps.space import Space, Values
 from runner.sweeps.store import OPTUNA_STATES, Trial
@@ -33,34 +33,31 @@ def default_method(axes: Sequence[Axis]) -> Method:
 
 @dataclass(frozen=True)
 class Evolution:
-    """Evolutionary search: mutate one of the best trials. The fields are the --evolve_* flags."""
+    """Evolutionary search: each trial is a mutation of one of the best so far."""
 
-    parent: Literal["one", "mean"] = "one"
-    parents: int = 5
-    probability: float = 0.9
-    sigma: float = 0.2
+    options: SweepOptions
 
     def select(
         self, axes: Sequence[Axis], scored: Sequence[tuple[float, Values]], rng: np.random.Generator
     ) -> Values:
         """Draw a parent from (cost, values) pairs, or average the best of them."""
-        best = sorted(scored, key=lambda each: each[0])[: self.parents]
+        best = sorted(scored, key=lambda each: each[0])[: self.options.evolve_parents]
         # Fitness is the lead over the last of them, so that any scale and sign of score works.
         lead = best[-1][0] - np.array([cost for cost, _ in best])
         weights = lead / lead.sum() if lead.any() else np.full(len(best), 1 / len(best))
         drawn = best[rng.choice(len(best), p=weights)][1]
-        if self.parent == "one":
+        if self.options.evolve_parent == "one":
             return drawn
         ranges = [axis for axis in axes if isinstance(axis, Range)]
         return {**drawn, **{a.flag: weights @ [v[a.flag] for _, v in best] for a in ranges}}
 
     def mutate(self, axis: Axis, value: Any, rng: np.random.Generator) -> Any:
         """Multiply a number by a random factor, or now and then draw a listed value again."""
-        mutates = rng.random() < self.probability
+        mutates = rng.random() < self.options.evolve_probability
         if isinstance(axis, Choices):
-            is_redrawn = mutates and rng.random() < self.sigma
+            is_redrawn = mutates and rng.random() < self.options.evolve_sigma
             return axis.values[rng.integers(len(axis.values))] if is_redrawn else value
-        step = axis.gain * self.sigma * rng.standard_normal()
+        step = axis.gain * self.options.evolve_sigma * rng.standard_normal()
         if mutates and value == 0:  # no factor would ever move it
             value = step * (axis.high - axis.low)
         elif mutates:
@@ -73,12 +70,11 @@ class Evolution:
 class Sampler:
     """Proposes values. It is stateless: after the same trials, all processes propose the same."""
 
-    def __init__(
-        self, space: Space, objective: Objective, method: Method, seed: int, evolution: Evolution
-    ) -> None:
-        self._space, self._objective, self._method = space, objective, method
-        self._seed, self._evolution = seed, evolution
-        self.grid = space.grid() if method == "grid" else []
+    def __init__(self, space: Space, objective: Objective, options: SweepOptions) -> None:
+        self._space, self._objective, self._seed = space, objective, options.sampler_seed
+        self.method = options.sampler or default_method(space.axes)
+        self._evolution = Evolution(options)
+        self.grid = space.grid() if self.method == "grid" else []
         # For the other methods, a range with points is a list like any other.
         self._axes = [
             Choices(axis.flag, axis.values) if isinstance(axis, Range) and axis.points else axis
@@ -95,9 +91,9 @@ class Sampler:
         rng = np.random.default_rng([self._seed, len(trials)])
         seed = int(rng.integers(2**31))
         history = [trial for trial in trials if trial.values in self._space]
-        if self._method == "evolve":
+        if self.method == "evolve":
             yield from map(self._space.active_values, self._evolve(history, rng))
-        elif self._method == "tpe":
+        elif self.method == "tpe":
             yield from self._ask_optuna(TPESampler(seed=seed), history, draws=5)
         # Random draws are also the fallback when the other methods find nothing new.
         yield from self._ask_optuna(RandomSampler(seed), [], _MAX_DRAWS)

@@ -40,10 +40,7 @@ class _Branch:
 class Space:
     """A conditional search space: a flag applies only to those varied classes that have it.
 
-    Args:
-        fixed: The layers of the config files, and last that of the command line.
-        axes: The parsed arguments of --vary. Their values get their types here.
-        empty_folder: A folder that holds no run, to stand in for a trial's.
+    The last of the `fixed` layers is the command line. `empty_folder` stands in for a trial's.
     """
 
     def __init__(self, fixed: Sequence[Layer], axes: Sequence[Axis], empty_folder: Path) -> None:
@@ -61,14 +58,9 @@ class Space:
             if all(flag in branch.unknown for branch in self._branches.values()):
                 error = next(iter(self._branches.values())).unknown[flag]
                 raise UserError(f"--vary {str(error)[2:]}") if flag in self.flags else error
-        configs = [branch.config for branch in self._branches.values()]
-        aliases = {alias: flag for config in configs for alias, flag in config.aliases.items()}
-        real = {flag for config in configs for flag in config.settings}
-        aliases = {alias: flag for alias, flag in aliases.items() if alias not in real}
-        varied = {aliases.get(flag, flag): flag for flag in self.flags}
-        self._spellings = {alias: varied.get(f, f) for alias, f in aliases.items()} | varied
+        self._spellings = _spellings(self.flags, [each.config for each in self._branches.values()])
         for flag in self.flags:
-            if self.flags.count(flag) > 1 or self._spellings.get(flag, flag) != flag:
+            if self.flags.count(flag) > 1 or self._spellings[flag] != flag:
                 raise UserError(f"--vary {flag}: it is varied twice")
         branching = {axis.flag: axis for axis in self.branch_axes}
         self.axes = [branching.get(axis.flag) or self._with_type(axis) for axis in axes]
@@ -119,10 +111,8 @@ class Space:
 
     def resolve(self, layers: Sequence[Layer], dry_run: bool = True) -> ResumePoint:
         """Resolve a trial's config. A dry run downloads nothing but a checkpoint at a URL."""
-        overrides: dict[str, Any] = {"save": self._empty_folder}
-        if dry_run:
-            overrides["print_config"] = True
-        return find_resume_point([*layers, Layer(COMMAND_LINE, overrides)], World())
+        overrides = Layer(COMMAND_LINE, {"save": self._empty_folder, "print_config": dry_run})
+        return find_resume_point([*layers, overrides], World())
 
     def fixed_values(self) -> dict[str, Any]:
         """Return the flags that the command line and its config files give to every trial."""
@@ -173,6 +163,14 @@ def grid_of(axes: Sequence[Axis]) -> Iterator[dict[str, Any]]:
     """Yield the Cartesian product of the axes, as values by flag."""
     for values in product(*(axis.values for axis in axes)):
         yield {axis.flag: value for axis, value in zip(axes, values, strict=True)}
+
+
+def _spellings(varied: Sequence[str], configs: Sequence[Config]) -> dict[str, str]:
+    """Map each name of a renamed flag to the name in --vary, or else to its current name."""
+    real = {flag for config in configs for flag in config.settings}
+    aliases = {old: new for c in configs for old, new in c.aliases.items() if old not in real}
+    as_varied = {aliases.get(flag, flag): flag for flag in varied}
+    return {old: as_varied.get(new, new) for old, new in aliases.items()} | as_varied
 
 
 def _without_bare_resume(layers: Sequence[Layer]) -> list[Layer]:

@@ -66,12 +66,7 @@ class Trial:
 
 
 class TrialStore:
-    """Reads, claims and finishes the trials of a sweep. Any failure is a one-line `StorageError`.
-
-    Args:
-        location: A database URL, or the path of a journal file.
-        name: The name of the study in that storage. It is created if it does not exist.
-    """
+    """Reads, claims and finishes the trials of the study `name` at a journal's path or a URL."""
 
     def __init__(self, location: str, name: str, maximize: bool, heartbeat: Heartbeat) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -236,14 +231,8 @@ def _open_journal(location: str) -> BaseStorage:
         raise UserError("this file is not an Optuna journal")
     lock, contents = _RepairingLock(path), path.read_bytes()
     if complete_records(contents) != contents:
-        lock.acquire()
-        try:
-            with path.open("r+b") as file:
-                repaired = complete_records(file.read())
-                file.seek(0)
-                file.write(repaired)
-        finally:
-            lock.release()
+        lock.acquire(is_damaged=True)
+        lock.release()
     return JournalStorage(JournalFileBackend(str(path), lock))
 
 
@@ -261,21 +250,22 @@ def complete_records(journal: bytes) -> bytes:
 
 
 class _RepairingLock(JournalFileOpenLock):
-    """The lock for each write. It cuts off a half-written record, which would spoil the next."""
+    """The lock for each write. It removes half-written records, which would spoil the next."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))
         self._journal = path
 
-    def acquire(self) -> bool:
+    def acquire(self, is_damaged: bool = False) -> bool:
         check_may_write(self._journal)
         super().acquire()
         try:
             with self._journal.open("r+b") as file:
                 file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
-                if file.read() != b"\n":
+                if is_damaged or file.read() != b"\n":
                     file.seek(0)
-                    file.truncate(file.read().rfind(b"\n") + 1)
+                    file.write(complete_records(self._journal.read_bytes()))
+                    file.truncate()
         except BaseException:
             self.release()
             raise

@@ -22,15 +22,14 @@ from runner.errors import Interrupted, RunStopped, UserError, pluralize
 from runner.runtime.signals import StopRequest, deferred_signals
 from runner.sweeps.axes import Axis, Range, parse_axis
 from runner.sweeps.backup import JOURNAL, Backup
-from runner.sweeps.definition import check_definition, check_varied_files
 from runner.sweeps.heartbeat import HEARTBEAT_SECONDS, TIMEOUT_SECONDS, Heartbeat
 from runner.sweeps.options import SweepOptions
-from runner.sweeps.preflight import preflight
+from runner.sweeps.preflight import check_definition, check_varied_files, preflight
 from runner.sweeps.process import OUTPUT, Job, TrialProcess, assign_gpus, read_mark
 from runner.sweeps.results import Results
 from runner.sweeps.retention import Retention
 from runner.sweeps.runs import format_values, read_run
-from runner.sweeps.samplers import Evolution, Sampler, default_method, should_prune
+from runner.sweeps.samplers import Sampler, should_prune
 from runner.sweeps.space import Space
 from runner.sweeps.store import StorageError, Trial, TrialStore
 
@@ -62,12 +61,10 @@ class Sweep:
         self.options, self.folder = options, _sweep_folder(layers, shared)
         with console.muted(but_warnings=True):
             self.space = Space(layers, axes, self.folder / "trial-NNN")
-            method = options.sampler or default_method(self.space.axes)
-            if method != "evolve":
-                _warn_of_evolution_flags(options, axes)
             self.objective = preflight(self.space)
-        evolution = Evolution(**{f: getattr(options, f"evolve_{f}") for f in asdict(Evolution())})
-        self.sampler = Sampler(self.space, self.objective, method, options.sampler_seed, evolution)
+        self.sampler = Sampler(self.space, self.objective, options)
+        if self.sampler.method != "evolve":
+            _warn_of_evolution_flags(options, axes)
         #: The highest trial number, over all processes and commands. A grid ends by itself.
         self.max_trials = options.trials or (math.inf if self.sampler.grid else _DEFAULT_TRIALS)
         self.worker_gpus = assign_gpus(shared, options.parallel, options.trial_gpus)
@@ -78,7 +75,7 @@ class Sweep:
         self._started_numbers: set[int] = set()
         count = int(min(self.max_trials, len(self.sampler.grid) or math.inf))
         notice(
-            f"Sweep for {self.objective}: {method}, {pluralize(count, 'trial')}, "
+            f"Sweep for {self.objective}: {self.sampler.method}, {pluralize(count, 'trial')}, "
             f"{len(self.worker_gpus)} at a time, in {self.folder}"
         )
 
@@ -132,9 +129,7 @@ class Sweep:
             marks = [read_mark(folder) for folder in self.folder.glob("trial-*")]
             finished = {mark.get("token") for mark in marks if mark.get("has_finished")}
             if finished - {trial.token for trial in store.trials()}:
-                raise UserError(
-                    f"--save {self.folder}: it holds trials of another sweep; name another"
-                )
+                raise UserError(f"--save {self.folder} holds trials of another sweep; name another")
             check_definition(store, self.space, self.objective, options.trial_gpus, advice)
             check_varied_files(store, self.space)
         except UserError:
@@ -262,6 +257,8 @@ class Sweep:
         if cause:
             outcome["cause"] = cause
         self.store.finish(trial.entry, state, **outcome)
+        if state == "done" and self.options.prune and len(running.reports) < 2:
+            warn("--prune has nothing to act on with one validation; see --validation_frequency")
         duration = f"{time.monotonic() - running.started_at:,.0f} s"
         if state == "failed":
             console.say(f"{title} failed: {cause}. See {folder / OUTPUT}", Fore.RED)
@@ -270,10 +267,6 @@ class Sweep:
         elif state == "pruned":
             notice(f"{title} is pruned at epoch {max(running.reports)}, after {duration}")
         else:
-            if self.options.prune and len(running.reports) < 2:
-                warn(
-                    "--prune has nothing to act on with one validation; see --validation_frequency"
-                )
             line = f"{title} is done in {duration}: {self._format_score(outcome['score'])}"
             if self.results.ranked()[0].number == trial.number:
                 console.say(f"{line}, the best so far", Fore.GREEN)
@@ -316,10 +309,8 @@ def _sweep_folder(layers: Sequence[Layer], shared: Options) -> Path:
 
 
 def _warn_of_evolution_flags(options: SweepOptions, axes: Sequence[Axis]) -> None:
-    changed = [
-        flag for flag, value in vars(options).items() if value != getattr(SweepOptions, flag)
-    ]
-    given = [f"--{flag}" for flag in changed if flag.startswith("evolve_")]
+    flags = [flag for flag in vars(options) if flag.startswith("evolve_")]
+    given = [f"--{flag}" for flag in flags if getattr(options, flag) != getattr(SweepOptions, flag)]
     given += [f"the gain of {a.flag}" for a in axes if isinstance(a, Range) and a.gain != 1]
     if given:
         warn(f"{given[0]} has no effect without --sampler evolve")

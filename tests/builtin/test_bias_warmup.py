@@ -17,7 +17,7 @@ def test_the_biases_rate_falls_while_the_others_and_the_momentum_rise():
 
 
 @pytest.mark.parametrize(("flag", "decay"), [("", 0.01), ("--no_bias_decay", 0)])
-def test_a_run_gives_it_the_biases_as_a_group(cli, flag, decay):
+def test_a_run_puts_the_biases_in_their_own_group(cli, flag, decay):
     cli(QUICK, "--optimizer AdamW --scheduler BiasWarmup", flag)
     state = torch.load(f"work/{LATEST}")["training"]["updater"]
     group = state["optimizer"]["param_groups"][-1]

@@ -6,7 +6,7 @@ from runner.builtin.conv_muon import ConvMuon, orthogonalize
 from support import LATEST, QUICK, same_weights
 
 
-def moved(optimizer, shape, as_shape=None, **options):
+def weight_change(optimizer, shape, as_shape=None, **options):
     torch.manual_seed(0)
     start, *gradients = torch.randn(4, *shape).view(4, *as_shape or shape)
     weight = nn.Parameter(start.clone())
@@ -17,20 +17,22 @@ def moved(optimizer, shape, as_shape=None, **options):
 
 
 @pytest.mark.parametrize("shape", [(40,), (3, 40), (40, 1, 3, 3)])
-def test_what_is_no_matrix_moves_as_with_adamw(shape):
-    expected = moved(torch.optim.AdamW, shape, betas=(0.9, 0.99))
-    torch.testing.assert_close(moved(ConvMuon, shape), expected)
+def test_non_matrix_weights_are_updated_as_by_adamw(shape):
+    expected = weight_change(torch.optim.AdamW, shape, betas=(0.9, 0.99))
+    torch.testing.assert_close(weight_change(ConvMuon, shape), expected)
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 @pytest.mark.parametrize("shape", [(16, 8, 3, 3), (64, 20)])
-def test_a_layer_moves_as_its_matrix_does_with_torchs_muon(shape):
+def test_a_layer_is_updated_as_its_matrix_is_by_torch_muon(shape):
     options = {"momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"}
-    expected = moved(torch.optim.Muon, shape, (shape[0], -1), **options)
-    assert (moved(ConvMuon, shape) - expected).norm() < 0.02 * expected.norm()  # torch's is bf16
+    expected = weight_change(torch.optim.Muon, shape, (shape[0], -1), **options)
+    assert (
+        weight_change(ConvMuon, shape) - expected
+    ).norm() < 0.02 * expected.norm()  # torch's is bf16
 
 
-def test_matrices_of_several_shapes_are_orthogonalised_as_if_alone():
+def test_batched_orthogonalization_equals_one_by_one():
     torch.manual_seed(0)
     matrices = [torch.randn(16, 90), 1e-6 * torch.randn(40, 16), torch.randn(20, 50)]
     for matrix, result in zip(matrices, orthogonalize(matrices), strict=True):

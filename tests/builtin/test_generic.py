@@ -147,7 +147,7 @@ def test_a_plugin_s_metric_replaces_a_built_in_one_of_the_same_name(cli):
         (Accuracy, [[-1.0], [2], [3], [-1]], [0.0, 1, 0, 0], 75),
     ],
 )
-def test_scores_over_uneven_shares(metric, prediction, target, score):
+def test_metrics_merge_over_uneven_batches(metric, prediction, target, score):
     first, second = metric(), metric()
     first.update(torch.tensor(prediction[:1]), torch.tensor(target[:1]))
     second.update(torch.tensor(prediction[1:]), torch.tensor(target[1:]))
@@ -221,7 +221,7 @@ def test_accuracy_leaves_out_what_the_loss_ignores(cli, ignored):
     assert result()["metrics"]["accuracy"] == 50 and not screen.err
 
 
-def test_accuracy_warns_of_targets_that_are_no_class(capsys):
+def test_accuracy_warns_of_targets_outside_the_classes(capsys):
     metric = Accuracy()
     metric.update(torch.eye(3), torch.tensor([0, 2, 255]))
     assert metric.compute() == 50 and "none of the model's 3 classes" in capsys.readouterr().err

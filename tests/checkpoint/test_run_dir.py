@@ -13,7 +13,7 @@ INFER = "--inference --resume work --save_flow --inference_dataset SyntheticFlow
 
 
 @pytest.mark.draws
-def test_a_run_s_folder(cli):
+def test_files_in_a_run_folder(cli):
     cli(QUICK)
     names = {path.name for path in Path("work").glob("[!.]*")}
     records = {"args.txt", "config.yaml", "log.txt", "metrics.jsonl", "result.json"}
@@ -100,7 +100,7 @@ def test_a_second_inference_neither_overwrites_nor_mixes(cli):
     assert len(list(Path("work/inference/run.epoch-0-flow-field").glob("*.flo"))) == 1
 
 
-def test_old_pictures_do_not_stay_beside_new_flow(cli):
+def test_old_images_do_not_stay_beside_new_flow(cli):
     cli(QUICK)
     cli(INFER, "--inference_n_batches 1 --inference_visualize")
     cli(INFER, "--inference_n_batches 1")

@@ -84,7 +84,7 @@ def test_a_run_whose_folder_is_deleted_resumes_from_its_upload(cli, url, signal_
     assert not Path("work/previous").exists()
 
 
-def test_one_command_serves_a_job_that_may_lose_its_disk(cli, memory):
+def test_the_same_command_resumes_with_or_without_the_local_folder(cli, memory):
     job = f"{QUICK} --resume --upload {memory} --total_epochs"
     cli(job, "1")
     shutil.copytree("work", "stale")
@@ -151,14 +151,14 @@ def test_a_failed_upload_warns_and_catches_up_while_the_run_goes_on(
     )
 
 
-def test_a_job_does_not_start_anew_because_its_upload_is_out_of_reach(cli, memory, monkeypatch):
+def test_a_job_does_not_start_over_if_its_upload_is_unreachable(cli, memory, monkeypatch):
     cli(QUICK, "--save a")
     monkeypatch.setattr(MemoryFileSystem, "ls", lambda *a, **k: 1 / 0)
     assert "division by zero" in cli.refusal(QUICK, "--resume --save b --upload", memory)
     assert "without checking" in cli("--resume --save a --total_epochs 2 --upload", memory).err
 
 
-def test_a_checkpoint_cannot_have_files_sent(cli, memory):
+def test_a_checkpoint_cannot_turn_on_uploading(cli, memory):
     cli(QUICK)
     checkpoint = torch.load(f"work/{LATEST}")
     checkpoint["training"]["config"]["upload"] = checkpoint["config"]["upload"] = memory
@@ -197,7 +197,7 @@ def test_refusals(cli, flags, cause):
     assert cause in line and "secret" not in line and not Path("work").exists()
 
 
-def test_an_object_store_gets_nothing_but_files_put(cli, monkeypatch, memory):
+def test_an_object_store_needs_only_the_put_permission(cli, monkeypatch, memory):
     class PutOnly(MemoryFileSystem):
         @classmethod
         def _strip_protocol(cls, path):

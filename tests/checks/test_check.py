@@ -1,4 +1,4 @@
-"""Each trial fails the mistake that it is for, and no other trial does."""
+"""Each mistake fails the check that is meant for it, and no other check."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from torch import nn
 import runner
 
 
-class Sound(nn.Module):
+class Correct(nn.Module):
     size_multiple = 1
 
     def __init__(self):
@@ -24,12 +24,12 @@ class Sound(nn.Module):
         return flow
 
 
-def model(last=Sound.last, prepare=lambda self: None, **attributes):
+def model(last=Correct.last, prepare=lambda self: None, **attributes):
     def __init__(self):
-        Sound.__init__(self)
+        Correct.__init__(self)
         prepare(self)
 
-    runner.register(type("Tried", (Sound,), {"__init__": __init__, "last": last, **attributes}))
+    runner.register(type("Checked", (Correct,), {"__init__": __init__, "last": last, **attributes}))
 
 
 def failures(cli, *flags):
@@ -52,7 +52,7 @@ def zero_head(self):
 
 
 @pytest.mark.parametrize(
-    ("mistake", "trial", "reason"),
+    ("mistake", "check", "reason"),
     [
         (
             {"last": lambda self, flow: F.avg_pool2d(flow, 4)},
@@ -119,14 +119,14 @@ def zero_head(self):
         ({"last": lambda self, flow: (flow + 9) * 1e4}, "half precision", "65,504"),
     ],
 )
-def test_a_model_s_mistakes(cli, mistake, trial, reason):
+def test_a_faulty_model_fails_the_right_check(cli, mistake, check, reason):
     model(**mistake)
-    (failure,) = failures(cli, "--model Tried")
-    assert failure.startswith(trial) and reason in failure
+    (failure,) = failures(cli, "--model Checked")
+    assert failure.startswith(check) and reason in failure
 
 
 @pytest.mark.parametrize(
-    "sound",
+    "variant",
     [
         {},
         {"last": lambda self, flow: (flow, flow[:, :1]) if self.training else flow},
@@ -139,9 +139,9 @@ def test_a_model_s_mistakes(cli, mistake, trial, reason):
         {"last": lambda self, flow: flow.softmax(1), "prepare": zero_head},
     ],
 )
-def test_sound_models(cli, sound):
-    model(**sound)
-    assert not failures(cli, "--model Tried")
+def test_correct_models_pass(cli, variant):
+    model(**variant)
+    assert not failures(cli, "--model Checked")
 
 
 @pytest.mark.parametrize(
@@ -156,12 +156,12 @@ def test_sound_models(cli, sound):
         "--config flow/quickstart",
     ],
 )
-def test_built_in_components(cli, flags):
+def test_built_in_components_pass(cli, flags):
     assert not failures(cli, flags)
 
 
 @pytest.mark.parametrize(
-    ("value", "trial", "reason"),
+    ("value", "check", "reason"),
     [
         (lambda error: error.abs().sum(), "batch independence", "not a sum"),
         (lambda error: error.abs().mean().item(), "value", "returned float, not a tensor"),
@@ -171,14 +171,14 @@ def test_built_in_components(cli, flags):
         (lambda error: error.reshape(-1, 64).abs().mean(), "odd sizes", "every size"),
     ],
 )
-def test_a_loss_s_mistakes(cli, value, trial, reason):
-    class Tried(nn.Module):
+def test_a_faulty_loss_fails_the_right_check(cli, value, check, reason):
+    class Checked(nn.Module):
         def forward(self, flow, target):
             return value(flow - target)
 
-    runner.register(Tried)
-    (failure,) = failures(cli, "--loss Tried")
-    assert failure.startswith(trial) and reason in failure
+    runner.register(Checked)
+    (failure,) = failures(cli, "--loss Checked")
+    assert failure.startswith(check) and reason in failure
 
 
 FRAMES, FLOW = 255 * torch.rand(3, 2, 8, 8), torch.ones(2, 8, 8)
@@ -207,7 +207,7 @@ class Items:
 
 
 @pytest.mark.parametrize(
-    ("case", "trial", "reason"),
+    ("case", "check", "reason"),
     [
         ("unit", "values", "frames are 0 to 255"),
         ("stacked", "samples", "must be 3×2×H×W"),
@@ -219,13 +219,13 @@ class Items:
         ("closure", "workers", "keep no lambda"),
     ],
 )
-def test_a_dataset_s_mistakes(cli, case, trial, reason):
+def test_a_faulty_dataset_fails_the_right_check(cli, case, check, reason):
     runner.register(Items)
     (failure,) = failures(cli, "--dataset Items --crop_size 8 8 --dataset_case", case)
-    assert failure.startswith(trial) and reason in failure
+    assert failure.startswith(check) and reason in failure
 
 
-def test_another_task_tries_a_model_on_the_named_data(cli):
+def test_the_generic_task_checks_a_model_on_the_named_data(cli):
     runner.register(Items)
     flags = "--task generic --model torch.nn.Linear --model_out_features 2 --model_in_features"
     data = "--dataset Items --dataset_case rows --loss CrossEntropyLoss"
@@ -234,6 +234,6 @@ def test_another_task_tries_a_model_on_the_named_data(cli):
     assert "name some with --dataset" in cli.refusal("check", flags, "3")
 
 
-def test_something_has_to_be_named(cli):
+def test_a_component_must_be_named(cli):
     assert "usage: runner check" in cli.refusal("check")
     assert "did you mean TinyFlow?" in cli.refusal("check --model TinyFlo")

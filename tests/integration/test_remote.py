@@ -27,7 +27,7 @@ def local(monkeypatch, tmp_path):
 
 @pytest.fixture
 def s3(monkeypatch):
-    """A client of a server with the bucket `runs`. Its `calls` are those that s3fs has made."""
+    """Start an S3 server with the bucket `runs`, and yield a client. `calls` logs s3fs's calls."""
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"

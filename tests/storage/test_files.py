@@ -6,7 +6,7 @@ from runner import UserError, atomic_write
 from runner.storage.files import link, write_text
 
 
-def test_a_failed_write_leaves_the_old_file_and_no_litter():
+def test_a_failed_write_leaves_only_the_old_file():
     write_text(Path("a"), "old")
     with pytest.raises(ZeroDivisionError), atomic_write(Path("a")) as file:
         file.write(b"half")
@@ -14,7 +14,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_litter():
     assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("a", "old")]
 
 
-def test_an_unwritable_place_is_one_line():
+def test_an_unwritable_path_is_a_user_error():
     write_text(Path("a"), "a file")
     with pytest.raises(UserError, match="cannot write a/b"):
         write_text(Path("a/b"), "text")

@@ -9,7 +9,7 @@ from runner.sweeps.results import Results
 
 @pytest.fixture
 def bowl(request, monkeypatch):
-    """The flags of a run of tests/bowl.py."""
+    """Install tests/bowl.py as a local plugin, and return the flags of a run that uses it."""
     Path("plugins").mkdir()
     shutil.copy(Path(__file__).parents[1] / "bowl.py", "plugins")
     monkeypatch.setattr(Plots, "close", Plots.close)  # which the plugin replaces

@@ -34,7 +34,7 @@ def test_lists(word, expected):
         ("a=0.99990..0.99999:4", values.FLOAT, (0.9999, 0.99993, 0.99996, 0.99999)),
     ],
 )
-def test_a_range_s_points(word, value_type, expected):
+def test_grid_points_of_a_range(word, value_type, expected):
     points = parse_axis(word).with_type(value_type).values
     assert points == expected and [*map(type, points)] == [*map(type, expected)]
 
@@ -66,7 +66,7 @@ def test_refusals(word, cause):
 
 
 @given(st.text("019.,:e-+[]()'\" loggain=", max_size=24))
-def test_any_text_is_an_axis_or_one_line(text):
+def test_any_text_parses_or_raises_a_user_error(text):
     try:
         axis = parse_axis(f"a={text}").with_type(values.FLOAT)
     except UserError as error:

@@ -18,7 +18,7 @@ def edit_result(folder, change):
     Path(folder, "result.json").write_text(json.dumps(change(result(folder))))
 
 
-def test_only_what_differs_with_mean_and_spread_over_seeds(cli, bowl):
+def test_table_shows_differing_flags_and_mean_and_std_over_seeds(cli, bowl):
     for seed, score in ((1, 1.0), (2, 2.0), (10, 6.0)):
         cli(bowl, f"--seed {seed} --save work/s{seed} --log_frequency {seed}")
         edit_result(f"work/s{seed}", lambda r, s=score: r | {"best": None, "metrics": {"MAE": s}})
@@ -62,7 +62,7 @@ def test_the_best_come_first_and_a_seed_counted_twice_is_named(cli, bowl, metric
     assert "".join(row["run"][0] for row in rows()) == order
 
 
-def test_the_best_validation_counts_unless_it_is_of_the_first_weights(cli, towards_3_4):
+def test_the_best_validation_counts_unless_it_is_from_before_training(cli, towards_3_4):
     steps = "--validation_frequency 1 --total_epochs 2"
     cli(towards_3_4, steps, "--optimizer_lr 4 --save a")
     cli(towards_3_4, steps, "--optimizer_lr 30 --weights a --save b")
@@ -74,7 +74,7 @@ def test_the_best_validation_counts_unless_it_is_of_the_first_weights(cli, towar
         assert scores == {"a": of_a, "b": result("b")["metrics"]["EPE"]}
 
 
-def test_it_says_when_the_data_differed(cli, towards_3_4):
+def test_different_validation_data_gives_a_warning(cli, towards_3_4):
     def said(*folders):
         return cli("compare", *folders, "--plot none").err
 
@@ -91,13 +91,13 @@ def test_it_says_when_the_data_differed(cli, towards_3_4):
     )
     assert "in different places, though alike in size" in said("a", "moved")
     assert "first samples differ" in said("a", "edited")
-    # As result.json was before it told of the data.
+    # An older result.json has no entry for the data.
     for folder in ("b", "part"):
         edit_result(folder, lambda r: {k: v for k, v in r.items() if k not in ("main", "data")})
     assert not said("a", "b") and "different data" in said("b", "part")
 
 
-def test_stages_and_lengths_show(cli, bowl):
+def test_stage_flags_and_step_counts_are_shown(cli, bowl):
     Path("c.yaml").write_text("stages: [{epochs: 1}, {epochs: 1, optimizer_lr: 0.5}]")
     cli(bowl, "--total_epochs 2 --config c.yaml --save a"), cli(bowl, "--total_epochs 2 --save b")
     shutil.copytree("b", "c")
@@ -110,7 +110,7 @@ def test_stages_and_lengths_show(cli, bowl):
     assert "b, c are averaged, but trained for different numbers of steps" in screen.err
 
 
-def test_names_stay_text(cli, bowl):
+def test_names_are_escaped_in_csv_and_markdown(cli, bowl):
     cli(bowl, "--save =a|$x^$"), cli(bowl, "--model_x 2 --save _<b>")
     cli("compare . --csv a.csv --markdown a.md --plot a.svg")
     assert sorted(row["run"] for row in rows()) == ["'=a|$x^$", "_<b>"]

@@ -11,6 +11,7 @@ from runner.config.config import COMMAND_LINE, Layer
 from runner.config.options import Options
 from runner.sweeps import process
 from runner.sweeps.axes import Range, json_key, parse_axis
+from runner.sweeps.options import SweepOptions
 from runner.sweeps.preflight import Objective
 from runner.sweeps.samplers import Evolution, Sampler, default_method
 from runner.sweeps.space import Space
@@ -18,6 +19,7 @@ from runner.sweeps.store import Trial
 
 PLANE = ("model_x=0.1..10", "model_y=0.01..5")
 WIDE = Range("a", 1e-9, 1e9)
+EVOLUTION = Evolution(SweepOptions())
 
 
 def space_of(flags, *varied):
@@ -29,11 +31,9 @@ def distance(values):
     return math.hypot(values.get("model_x", 9) - 3, values.get("model_y", 9) - 0.2)
 
 
-def search(space, method, count, seed=0, evolution=None, higher=False):
-    sampler, trials = (
-        Sampler(space, Objective("", higher), method, seed, evolution or Evolution()),
-        [],
-    )
+def search(space, method, count, seed=0, parent="one", higher=False):
+    options = SweepOptions(sampler=method, sampler_seed=seed, evolve_parent=parent)
+    sampler, trials = Sampler(space, Objective("", higher), options), []
     while len(trials) < count and (values := sampler.propose(trials)):
         trials.append(Trial(len(trials) + 1, values, "done", distance(values) * (-1) ** higher))
     assert len({json_key(trial.values) for trial in trials}) == len(trials)
@@ -41,18 +41,17 @@ def search(space, method, count, seed=0, evolution=None, higher=False):
     return [trial.values for trial in trials]
 
 
-class WithoutSelection(Evolution):
-    def select(self, axes, scored, random):
-        return scored[-1][1]
-
-
 @pytest.mark.parametrize(("parent", "higher"), [("one", False), ("mean", True)])
-def test_evolution_ends_nearer_than_mutation_alone(bowl, parent, higher):
+def test_evolution_ends_nearer_than_mutation_alone(bowl, monkeypatch, parent, higher):
+    def best_distances():
+        return [
+            min(map(distance, search(space, "evolve", 60, s, parent, higher))) for s in range(6)
+        ]
+
     space = space_of(bowl, *PLANE)
-    selected, drifted = (
-        [min(map(distance, search(space, "evolve", 60, s, each, higher))) for s in range(6)]
-        for each in (Evolution(parent), WithoutSelection())
-    )
+    selected = best_distances()
+    monkeypatch.setattr(Evolution, "select", lambda self, axes, scored, rng: scored[-1][1])
+    drifted = best_distances()
     assert all(a < b for a, b in zip(selected, drifted, strict=True))
     assert fmean(selected) < fmean(drifted) / 2
 
@@ -62,39 +61,41 @@ def test_evolution_starts_from_the_run_s_own_values_within_the_limits(bowl):
     assert search(space, "evolve", 1) == [{"model_x": 2, "model_y": 2, "gradient_clip": 2}]
 
 
-def test_the_law_of_mutation():
-    random = np.random.default_rng(0)
-    factors = [Evolution().mutate(WIDE, 1.0, random) for _ in range(4000)]
+def test_mutation_probability_spread_and_limits():
+    rng = np.random.default_rng(0)
+    factors = [EVOLUTION.mutate(WIDE, 1.0, rng) for _ in range(4000)]
     changed = [factor for factor in factors if factor != 1]
     assert len(changed) / 4000 == pytest.approx(0.9, abs=0.02)
     assert (fmean(changed), pstdev(changed)) == pytest.approx((1, 0.2), abs=0.01)
-    wild = [Evolution().mutate(Range("a", 0, 99, gain=20), 1.0, random) for _ in range(200)]
+    wild = [EVOLUTION.mutate(Range("a", 0, 99, gain=20), 1.0, rng) for _ in range(200)]
     assert (min(wild), max(wild)) == (0.3, 3)
-    assert Evolution().mutate(Range("a", 0, 9, gain=0), 1.0, random) == 1
-    assert max(Evolution().mutate(Range("a", 0, 1), 0.0, random) for _ in range(20)) > 0
+    assert EVOLUTION.mutate(Range("a", 0, 9, gain=0), 1.0, rng) == 1
+    assert max(EVOLUTION.mutate(Range("a", 0, 1), 0.0, rng) for _ in range(20)) > 0
 
 
-def test_parents_are_the_five_best_by_their_lead():
-    scored, random = [(cost, {"a": cost + 1}) for cost in range(9)], np.random.default_rng(0)
-    drawn = Counter(Evolution().select([WIDE], scored, random)["a"] for _ in range(3000))
-    shares = {a: count / 3000 for a, count in drawn.items()}
-    assert shares == pytest.approx({1: 0.4, 2: 0.3, 3: 0.2, 4: 0.1}, abs=0.03)
-    assert Evolution("mean").select([WIDE], scored, random)["a"] == pytest.approx(2)
+def test_parents_are_the_five_best_weighted_by_their_lead():
+    scored, rng = [(cost, {"a": cost + 1}) for cost in range(9)], np.random.default_rng(0)
+    drawn = Counter(EVOLUTION.select([WIDE], scored, rng)["a"] for _ in range(3000))
+    fractions = {a: count / 3000 for a, count in drawn.items()}
+    assert fractions == pytest.approx({1: 0.4, 2: 0.3, 3: 0.2, 4: 0.1}, abs=0.03)
+    assert Evolution(SweepOptions(evolve_parent="mean")).select([WIDE], scored, rng)[
+        "a"
+    ] == pytest.approx(2)
 
 
-def test_tpe_closes_in_and_chance_does_not(bowl):
+def test_tpe_converges_and_random_search_does_not(bowl):
     space = space_of(bowl, *PLANE)
     late = {m: fmean(map(distance, search(space, m, 40)[25:])) for m in ("tpe", "random")}
     assert late["tpe"] < late["random"] * 0.6
 
 
-def test_a_logarithmic_range_is_drawn_by_decades(bowl):
+def test_a_logarithmic_range_is_sampled_log_uniformly(bowl):
     drawn = search(space_of(bowl, "model_x=1e-4..1:log"), "random", 60)
     assert 20 < sum(values["model_x"] < 1e-2 for values in drawn) < 40
 
 
 @pytest.mark.parametrize("method", ["grid", "random", "tpe", "evolve"])
-def test_a_small_space_is_used_up_and_a_flag_holds_for_the_classes_that_have_it(bowl, method):
+def test_a_conditional_space_is_exhausted(bowl, method):
     space = space_of(
         f"{bowl} --model_y 2", "model=Bowl,Flat", "model_width=1..3", "model_depth=5,6"
     )
@@ -114,7 +115,7 @@ def test_a_small_space_is_used_up_and_a_flag_holds_for_the_classes_that_have_it(
         ("model_width=1..99", "tpe"),
     ],
 )
-def test_the_usual_sampler(bowl, varied, method):
+def test_default_sampler(bowl, varied, method):
     assert default_method(space_of(bowl, varied).axes) == method
 
 
@@ -122,6 +123,6 @@ def test_the_usual_sampler(bowl, varied, method):
     ("parallel", "each", "expected"),
     [(None, 1, [(1,), (2,), (5,)]), (None, 2, [(1, 2)]), (4, 1, [(1,), (2,), (5,), (1,)])],
 )
-def test_trials_share_out_the_gpus(monkeypatch, parallel, each, expected):
+def test_gpus_are_divided_among_trials(monkeypatch, parallel, each, expected):
     monkeypatch.setattr(process, "allowed_gpus", lambda options: [1, 2, 5])
     assert process.assign_gpus(Options(), parallel, each) == expected

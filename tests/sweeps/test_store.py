@@ -16,7 +16,7 @@ def store_on(place="study.log", host=None):
 
 
 @pytest.mark.parametrize("place", ["study.log", "sqlite:///study.db"])
-def test_of_several_claims_at_once_one_wins(place):
+def test_only_one_concurrent_claim_wins(place):
     stores = [store_on(place)[0] for _ in range(3)]
 
     def claim_all(store):
@@ -30,7 +30,7 @@ def test_of_several_claims_at_once_one_wins(place):
     assert [t and (t.number, t.token) for t in again] == [(won[0].number, won[0].token), None, None]
 
 
-def test_on_its_machine_a_trial_is_abandoned_as_soon_as_its_process_is_gone():
+def test_a_local_trial_is_abandoned_as_soon_as_its_process_dies():
     (first, heartbeat), (second, _) = store_on(), store_on()
     with pytest.raises(ZeroDivisionError), heartbeat.running():
         left, finished = first.claim({"x": 1}), first.claim({"x": 2})
@@ -40,7 +40,7 @@ def test_on_its_machine_a_trial_is_abandoned_as_soon_as_its_process_is_gone():
     assert second.is_abandoned(left) and not second.is_abandoned(finished)
 
 
-def test_another_machine_s_trial_is_taken_over_after_a_long_silence(monkeypatch):
+def test_a_remote_trial_is_taken_over_after_the_heartbeat_timeout(monkeypatch):
     (there, _), (here, _) = store_on(host="elsewhere"), store_on()
     trial, start = there.claim({"x": 1}), time.time()
     there.report(trial.entry, 3, 0.5)
@@ -62,7 +62,7 @@ def test_another_machine_s_trial_is_taken_over_after_a_long_silence(monkeypatch)
         ("nothing://me:secret@h/d", "nothing"),
     ],
 )
-def test_what_is_no_storage_is_left_alone(monkeypatch, place, cause):
+def test_an_invalid_storage_is_refused_and_not_modified(monkeypatch, place, cause):
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
     Path("notes.txt").write_text("mine")
     Path("a.db").write_text("SQLite format 3")
@@ -96,7 +96,7 @@ def test_a_journal_with_a_record_glued_to_half_a_line_opens():
     assert claimed() == [1, 2]
 
 
-def test_a_journal_that_is_cut_anywhere_goes_on():
+def test_a_journal_truncated_anywhere_still_works():
     store_on()[0].claim({"x": 1})
     whole = Path("study.log").read_bytes()
     for length in range(1, len(whole), 23):

@@ -34,7 +34,7 @@ def column(name, folder="work/sweep"):
 
 
 def steps():
-    """How many training steps each (x, y) has been given, by any process."""
+    """Count the training steps of each (x, y), over all processes."""
     lines = Path("steps.txt").read_text().splitlines() if Path("steps.txt").exists() else []
     return Counter(tuple(map(float, line.split()[:2])) for line in lines)
 
@@ -51,7 +51,7 @@ def wait_until(condition, *processes):
 
 
 def hparams_tab(folder):
-    """The settings that differ, and each session's settings and scores, as TensorBoard has them."""
+    """Return what TensorBoard shows: the differing flags, and each run's settings and scores."""
     runs = plugin_event_multiplexer.EventMultiplexer().AddRunsFromDirectory(folder).Reload()
     provider = data_provider.MultiplexerDataProvider(runs, folder)
     backend = backend_context.Context(base_plugin.TBContext(data_provider=provider))
@@ -108,8 +108,8 @@ def test_the_same_command_runs_only_what_is_left(cli, bowl):
     assert "that varies model_x, model_y" in cli.refusal("sweep", bowl, "--vary seed=1,2")
 
 
-def test_each_way_to_fail_is_recorded_and_a_mended_command_starts_anew(cli, bowl):
-    screen = cli.attempt("sweep", bowl, "--vary model_fault=refusal,exit,signal --parallel 3")
+def test_failure_causes_are_recorded_and_a_fixed_command_starts_over(cli, bowl):
+    screen = cli.attempt("sweep", bowl, "--vary model_failure=refusal,exit,signal --parallel 3")
     assert screen.status == 1 and "every trial has failed" in screen.err
     assert column("cause") == [
         "'=1+1 is refused",
@@ -121,7 +121,7 @@ def test_each_way_to_fail_is_recorded_and_a_mended_command_starts_anew(cli, bowl
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
-def test_a_sweep_that_is_killed_goes_on_where_it_was(cli, bowl, how):
+def test_a_killed_sweep_resumes(cli, bowl, how):
     command, hold = f"sweep {bowl} {GRID} --total_epochs 3", Path("hold-2.0-0.2")
     hold.touch()
     process = start(command)
@@ -154,7 +154,7 @@ def test_two_processes_share_one_storage(cli, bowl):
     assert with_checkpoints("a") + with_checkpoints("b") == ["trial-003"]
 
 
-def test_a_hopeless_trial_is_pruned(cli, bowl):
+def test_a_trial_below_the_median_is_pruned(cli, bowl):
     cli(
         "sweep",
         bowl,
@@ -185,7 +185,7 @@ def test_classes_seeds_and_config_files_vary_and_the_loss_can_rank(cli, bowl):
     assert "had a far.yaml in which --model_depth is 6, and here it is 7" in line
 
 
-def test_it_warns_of_settings_that_lose_and_of_seeds_that_are_left_out(cli, bowl):
+def test_warnings_of_overridden_settings_and_missing_seeds(cli, bowl):
     Path("a.yaml").write_text("model_x: 4\nstages: [{epochs: 1, optimizer_lr: 1}]")
     Path("b.yaml").write_text("model_x: 5")
     varied = "--vary config=a.yaml,b.yaml optimizer_lr=0.1 seed=1..30"
@@ -198,7 +198,7 @@ def test_it_warns_of_settings_that_lose_and_of_seeds_that_are_left_out(cli, bowl
     assert "leave out the seeds of trial-003 (failed)" in screen.err
 
 
-def test_a_sweep_whose_folder_is_deleted_goes_on_from_its_upload(cli, bowl):
+def test_a_sweep_whose_folder_is_deleted_resumes_from_its_upload(cli, bowl):
     command = f"sweep {bowl} --upload file://{Path('copy').absolute()} --vary"
     cli(command, "model_x=3,1")
     shutil.rmtree("work")
@@ -221,7 +221,7 @@ def test_evolution_on_a_flow_model_and_then_its_evaluation(cli, bowl):
     assert float(scores["2"]) == pytest.approx(float(column("EPE")[0]))
 
 
-def test_a_trial_goes_on_from_its_upload_on_another_machine(cli, bowl):
+def test_a_trial_resumes_from_its_upload_on_another_machine(cli, bowl):
     copy, hold = Path("copy").absolute(), Path("hold-2.0-1.0")
     command = (
         f"sweep {bowl} --vary model_x=1,2 --total_epochs 2 --storage a.log --upload file://{copy}"
@@ -251,7 +251,7 @@ def test_an_upload_loses_the_old_best_only_once_it_has_the_new(cli, bowl, monkey
     assert with_checkpoints("copy") == ["trial-003"]
 
 
-def test_one_sweep_takes_nothing_of_another_s(cli, bowl):
+def test_a_sweep_never_uses_the_trials_of_another(cli, bowl):
     command = f"sweep {bowl} --upload file://{Path('copy').absolute()} --storage a.log --study"
     cli(command, "a --save a --vary model_x=1")
     assert "trials of another sweep" in cli.refusal(command, "b --save a --vary model_x=5")
@@ -262,7 +262,7 @@ def test_one_sweep_takes_nothing_of_another_s(cli, bowl):
     assert [*map(float, column("MAE", "b"))] == [pytest.approx(4.64)]
 
 
-def test_checkpoints_stay_that_were_asked_for_or_trained_further_or_may_be_retried(cli, bowl):
+def test_retention_spares_kept_extended_and_failed_trials(cli, bowl):
     command = f"sweep {bowl} --total_epochs 2 --vary model_x=1,2,3,4"
     Path("fail-4.0-1.0-later").touch()
     cli(command, "--keep all"), cli(command)
@@ -289,7 +289,7 @@ def stop_the_trial(hold):
         ("--vary model_x=1,two", "--vary model_x: expected a number; got two"),
         ("--vary batch_size=0..4", "--vary batch_size: expected a whole number, at least 1"),
         ("--vary model_width=1.5..4", "--vary model_width: expected a whole number"),
-        ("--vary model_fault=1..4", "a range needs a flag that takes one number"),
+        ("--vary model_failure=1..4", "a range needs a flag that takes one number"),
         ("--vary model=Bowl,Bowel", "did you mean Bowl?"),
         ("--vary model=Bowl,Flat --model_z 1", "--model_z: no such flag"),
         ("--vary fp16=no,yes --vary amp=none,bf16", "(in a trial with fp16 true, amp bf16)"),
@@ -305,7 +305,7 @@ def stop_the_trial(hold):
         ("--vary seed=1,2 --upload nothing://a", "Protocol not known"),
     ],
 )
-def test_all_is_checked_before_the_first_trial(cli, bowl, flags, cause):
+def test_bad_flags_are_refused_before_the_first_trial(cli, bowl, flags, cause):
     assert cause in cli.refusal("sweep", bowl, flags)
     assert not Path("work").exists()
 
@@ -347,7 +347,7 @@ def test_a_sweep_with_nothing_to_train_on_is_refused(cli):
 
 
 def test_each_warning_of_the_trials_is_shown_once(cli, bowl):
-    screen = cli("sweep", bowl, "--model_fault warning --vary model_x=1,2")
+    screen = cli("sweep", bowl, "--model_failure warning --vary model_x=1,2")
     assert screen.err.count("the bowl is cracked") == 1
 
 

@@ -135,8 +135,9 @@ def test_bad_input(cli):
 
 
 def test_a_renamed_flag_is_the_same_setting_under_its_old_name(cli, bowl):
-    Path("c.yaml").write_text("stages: [{epochs: 1}, {epochs: 1, scheduler_final_fraction: 0.5}]")
-    cli(bowl, "--scheduler WarmupCosine --total_epochs 2 --config c.yaml --save new")
+    stages = "[{epochs: 1}, {epochs: 1, scheduler_final_fraction: 0.5}]"
+    Path("c.yaml").write_text(f"scheduler: WarmupCosine\nstages: {stages}")
+    cli(bowl, "--total_epochs 2 --config c.yaml --save new")
     config = Path(shutil.copytree("new", "old"), "config.yaml")
     config.write_text(config.read_text().replace("final_fraction", "final_share"))
     cli("compare new old --csv a.csv --plot none")

@@ -1,6 +1,6 @@
-"""One piece of work, set up in a process of its own and done each time that a line comes in.
+"""The workloads that race.py times. Each process sets one up, and runs it for each line of stdin.
 
-It runs under our Python or the peers', so it imports each library only where it is used.
+This file runs under our Python or under the peers', so each library is imported where it is used.
 """
 
 import json
@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 NAME, DEVICE, PRECISION, WEIGHTS = sys.argv[1:5]
-if NAME.startswith(("runner", "bare")):
+if NAME.startswith(("runner", "naive")):
     from runner.runtime.allocator import tune_allocator
 
-    tune_allocator()  # as the command does
+    tune_allocator()  # as the `runner` command does
 
 import torch  # noqa: E402
 import torch.nn.functional as F  # noqa: E402
@@ -25,53 +25,55 @@ import torch.nn.functional as F  # noqa: E402
 SINTEL = (436, 1024)
 CROP, BATCH = (256, 256), 4
 VIDEO_PAIRS, MODEL_SECONDS = 20, 0.5
-ANSWERS = sys.stdout
+RESULTS = sys.stdout
 Work = Callable[[], Any]
 
 
 def take_turn(started: float | None) -> float:
-    """Report on the last turn, and wait for the next."""
+    """Report the last turn's time and peak memory, wait for the next, and return its start."""
     if DEVICE != "cpu":
         torch.cuda.synchronize()
     seconds = None if started is None else time.perf_counter() - started
-    # getrusage would count what the parent had when it forked.
+    # getrusage would include the parent's memory at the time of the fork.
     peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    peak = peak if DEVICE == "cpu" else torch.cuda.max_memory_allocated()
-    print(json.dumps({"seconds": seconds, "bytes": peak}), file=ANSWERS, flush=True)
+    if DEVICE != "cpu":
+        peak = torch.cuda.max_memory_allocated()
+    print(json.dumps({"seconds": seconds, "bytes": peak}), file=RESULTS, flush=True)
     if not sys.stdin.readline():
         sys.exit()
     return time.perf_counter()
 
 
-def pictures(*shape: int) -> torch.Tensor:
-    """Smooth noise from 0 to 1."""
+def random_images(*shape: int) -> torch.Tensor:
+    """Return smooth random images with values from 0 to 1."""
     *leading, height, width = shape
     coarse = torch.rand(1, torch.Size(leading).numel(), height // 8, width // 8)
     return F.interpolate(coarse, (height, width), mode="bilinear").view(shape)
 
 
-def our_flags() -> dict[str, Any]:
+def runner_flags() -> dict[str, Any]:
+    """Return runner's flags for the chosen device and precision."""
     precision = {"fp32": {}, "amp": {"amp": "fp16"}, "fp16": {"fp16": True}}[PRECISION]
     return {"devices": "cpu" if DEVICE == "cpu" else torch.device(DEVICE).index or 0, **precision}
 
 
-def as_a_peer() -> Any:
-    """Peers get autocast for both kinds of half precision."""
+def peer_precision() -> Any:
+    """Return the context that a peer runs in: autocast, for both kinds of half precision."""
     return nullcontext() if PRECISION == "fp32" else torch.autocast(DEVICE, torch.float16)
 
 
 def runner_pair(model: str, height: int = SINTEL[0], width: int = SINTEL[1]) -> Work:
-    """From arrays to an array, with weights from a file."""
+    """Set up `FlowEstimator` on one pair, from arrays to an array, with weights from a file."""
     from runner_flow import FlowEstimator
 
     weights = Path(WEIGHTS, f"{model}.pth")
     budget = {"memory_budget": 99} if model == "FlowNet2" else {}  # whole frames at any size
-    estimator = FlowEstimator(weights=weights, **our_flags(), **budget)
-    frames = (255 * pictures(2, 3, int(height), int(width))).numpy()
-    return lambda: estimator.between(*frames)
+    estimator = FlowEstimator(weights=weights, **runner_flags(), **budget)
+    frames = (255 * random_images(2, 3, int(height), int(width))).numpy()
+    return lambda: estimator.estimate(*frames)
 
 
-#: The same in a program of the user's, where the allocator is left as it is.
+#: The same workload as in a user's own program, where the allocator is not tuned.
 library_pair = runner_pair
 
 
@@ -80,10 +82,10 @@ def ptlflow_pair(name: str) -> Work:
 
     model = ptlflow.get_model(name).to(DEVICE).eval()
     model.iters = 12
-    images = pictures(1, 2, 3, *SINTEL)
+    images = random_images(1, 2, 3, *SINTEL)
 
     def work() -> Any:
-        with torch.no_grad(), as_a_peer():
+        with torch.no_grad(), peer_precision():
             return model({"images": images.to(DEVICE)})["flows"].cpu()
 
     return work
@@ -93,20 +95,20 @@ def torchvision_pair() -> Work:
     from torchvision.models.optical_flow import raft_small
 
     model = raft_small().to(DEVICE).eval()
-    images = 2 * pictures(2, 1, 3, 440, SINTEL[1]) - 1  # it takes multiples of 8
+    images = 2 * random_images(2, 1, 3, 440, SINTEL[1]) - 1  # it needs multiples of 8
 
     def work() -> Any:
-        with torch.no_grad(), as_a_peer():
+        with torch.no_grad(), peer_precision():
             return model(*images.to(DEVICE), num_flow_updates=12)[-1].cpu()
 
     return work
 
 
 def opencv_pair() -> Work:
-    """DIS, with the preset "medium", on a shifted copy."""
+    """Set up OpenCV's DIS with the preset "medium", on an image and a shifted copy."""
     import cv2
 
-    scene = (255 * pictures(SINTEL[0] + 4, SINTEL[1] + 8)).byte().numpy()
+    scene = (255 * random_images(SINTEL[0] + 4, SINTEL[1] + 8)).byte().numpy()
     pair = scene[4:, 8:].copy(), scene[:-4, :-8].copy()
     method = cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
     return lambda: method.calc(*pair, None)
@@ -119,7 +121,8 @@ def runner_correlation() -> Work:
     return torch.no_grad()(lambda: correlate(first, second, 10, 2))
 
 
-def bare_correlation() -> Work:
+def naive_correlation() -> Work:
+    """Set up the naive correlation: a loop over the 441 shifts."""
     first, second = torch.randn(2, 1, 256, 56, 128, device=DEVICE)
 
     def work() -> Any:
@@ -130,11 +133,11 @@ def bare_correlation() -> Work:
     return work
 
 
-class Pairs:
-    """In memory, so that only the steps are compared."""
+class RepeatedPair:
+    """A dataset of one pair in memory, so that data loading is not part of the comparison."""
 
     def __init__(self, height: int, width: int) -> None:
-        self.item = 255 * pictures(3, 2, height, width), 5 * pictures(2, height, width)
+        self.item = 255 * random_images(3, 2, height, width), 5 * random_images(2, height, width)
 
     def __len__(self) -> int:
         return 100_000
@@ -144,7 +147,7 @@ class Pairs:
 
 
 def runner_step() -> None:
-    """A real run, which stops between turns."""
+    """Train FlowNet2C in a real run, which waits for its turn after each step."""
     import runner
 
     class Turns:
@@ -156,15 +159,15 @@ def runner_step() -> None:
     data = {"training_dataset_height": CROP[0], "training_dataset_width": CROP[1]}
     flags = {"model": "FlowNet2C", "loss": "MultiScale", "batch_size": BATCH, "crop_size": CROP}
     with tempfile.TemporaryDirectory() as folder:
-        alone = {"validation_dataset": None, "number_workers": 0, "save": folder}
+        training_only = {"validation_dataset": None, "number_workers": 0, "save": folder}
         runner.run(
             callback=Turns,
-            training_dataset=Pairs,
+            training_dataset=RepeatedPair,
             optimizer_lr=1e-4,
-            **alone,
+            **training_only,
             **data,
             **flags,
-            **our_flags(),
+            **runner_flags(),
         )
 
 
@@ -174,12 +177,15 @@ def ptlflow_step() -> Work:
     model = ptlflow.get_model("flownetc").to(DEVICE).train()
     optimizer = torch.optim.Adam(model.parameters(), 1e-4)
     scaler = torch.amp.GradScaler(DEVICE, enabled=PRECISION != "fp32")
-    batch = {"images": pictures(BATCH, 2, 3, *CROP), "flows": 5 * pictures(BATCH, 1, 2, *CROP)}
+    batch = {
+        "images": random_images(BATCH, 2, 3, *CROP),
+        "flows": 5 * random_images(BATCH, 1, 2, *CROP),
+    }
 
     def work() -> None:
         inputs = {name: tensor.to(DEVICE) for name, tensor in batch.items()}
         optimizer.zero_grad()
-        with as_a_peer():
+        with peer_precision():
             loss = model.loss_fn(model(inputs), inputs)
         scaler.scale(loss["loss"] if isinstance(loss, dict) else loss).backward()
         scaler.step(optimizer)
@@ -188,49 +194,51 @@ def ptlflow_step() -> Work:
     return work
 
 
-def runner_picture(keeps: str) -> Work:
+def runner_colouring(output: str) -> Work:
+    """Set up the colouring of a 1080p flow. If `output` is "png", the image is also written."""
     from runner_flow.formats import write_image
     from runner_flow.viz.colours import colour_flow
 
     flow = F.interpolate(torch.randn(1, 2, 17, 30), (1080, 1920), mode="bicubic")[0]
     flow = (10 * flow + 0.05 * torch.randn_like(flow)).numpy()
-    if keeps == "png":
-        return lambda: write_image(Path(WEIGHTS, "picture.png"), colour_flow(flow, 25))
+    if output == "png":
+        return lambda: write_image(Path(WEIGHTS, "flow.png"), colour_flow(flow, 25))
     return lambda: colour_flow(flow, 25)
 
 
-class Elsewhere(torch.nn.Module):
-    """Takes its time and leaves the processor free, as a model on a GPU does."""
+class SleepingModel(torch.nn.Module):
+    """A model that sleeps, and so leaves the CPU free as a model on a GPU does."""
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
-        if frames.shape[-1] > 1000:  # and not when its memory is measured
+        if frames.shape[-1] > 1000:  # not on the small frames that measure its memory
             time.sleep(MODEL_SECONDS)
         return (frames[:, :2, 0] - 128) / 8
 
 
-def runner_video(model: str, way: str) -> Work:
-    """The whole command, on a 1080p pan."""
+def runner_video(model: str, mode: str) -> Work:
+    """Set up the whole `runner flow` command, on a 1080p clip of a camera pan."""
     import runner
     from runner.cli import main as command
     from runner_flow.clips import job
     from runner_flow.formats.mp4 import write_mp4
 
-    runner.register(Elsewhere, kind="model")
-    if way == "in_turn":
+    runner.register(SleepingModel, kind="model")
+    if mode == "serial":
         job._MAX_THREADED_PIXELS = 0
     folder = Path(tempfile.mkdtemp(dir=WEIGHTS))
-    scene = (255 * pictures(3, 1080, 2000)).permute(1, 2, 0).byte().numpy()
+    scene = (255 * random_images(3, 1080, 2000)).permute(1, 2, 0).byte().numpy()
     frames = ((n / 24, scene[:, 2 * n : 2 * n + 1920]) for n in range(VIDEO_PAIRS + 1))
     write_mp4(folder / "clip.mp4", frames, 24)
-    words = ["flow", folder / "clip.mp4", "--output", folder / "out", "--overwrite"]
-    words += ["--max_flow", 20] * (way != "own_scale")
-    if model == "Elsewhere":
-        words += ["--model", model]
+    argv = ["flow", folder / "clip.mp4", "--output", folder / "out", "--overwrite"]
+    if mode != "auto_scale":
+        argv += ["--max_flow", 20]
+    if model == "SleepingModel":
+        argv += ["--model", model]
     else:
-        words += ["--weights", Path(WEIGHTS, f"{model}.pth"), "--inference_scale", 0.25]
+        argv += ["--weights", Path(WEIGHTS, f"{model}.pth"), "--inference_scale", 0.25]
 
     def work() -> None:
-        if command([*map(str, words), "--devices", str(our_flags()["devices"])]):
+        if command([*map(str, argv), "--devices", str(runner_flags()["devices"])]):
             sys.exit(1)
 
     return work
@@ -240,8 +248,9 @@ def main() -> None:
     torch.manual_seed(0)
     name, *arguments = NAME.split()
     with redirect_stdout(sys.stderr):
-        work, started = globals()[name](*arguments), None
-        work()
+        work = globals()[name](*arguments)
+        work()  # warm up
+        started = None
         while True:
             started = take_turn(started)
             work()

@@ -1,8 +1,8 @@
-"""Time runner beside its peers, in turns, so that a busy machine slows all alike.
+"""Time runner against other libraries (its peers). They take turns, so noise affects all alike.
 
 python benchmarks/speed/race.py [--peers VENV] [--device cuda --precision amp] [RACE ...]
 
-The peers are installed into VENV if it is not there, which takes some minutes and 6 GB.
+The peers are installed into VENV if it does not exist, which takes some minutes and 6 GB.
 """
 
 import argparse
@@ -25,11 +25,11 @@ import torch
 from runner_flow.models import FlowNet2, RAFTSmall, TinyFlow
 
 PEERS = ("torch==2.14.1", "torchvision==0.29.1", "ptlflow==0.4.2")
-VIDEO_WAYS = ("given_scale", "own_scale", "in_turn")
-#: Functions of contenders.py. Each one's time is also given as a multiple of the first one's.
+VIDEO_MODES = ("given_scale", "auto_scale", "serial")
+#: Each race's functions in contenders.py, with their arguments. Ratios are to the first one.
 RACES = {
     "FlowNet2": ("runner_pair FlowNet2", "library_pair FlowNet2", "ptlflow_pair flownet2"),
-    "correlation": ("runner_correlation", "bare_correlation"),
+    "correlation": ("runner_correlation", "naive_correlation"),
     "training": ("runner_step", "ptlflow_step"),
     "RAFTSmall": (
         "runner_pair RAFTSmall",
@@ -39,16 +39,25 @@ RACES = {
     ),
     "TinyFlow": ("runner_pair TinyFlow", "runner_pair RAFTSmall", "opencv_pair"),
     "TinyFlow_library": ("library_pair TinyFlow", "library_pair RAFTSmall"),
-    "picture": ("runner_picture colours", "runner_picture png"),
-    "video": tuple(f"runner_video RAFTSmall {way}" for way in VIDEO_WAYS),
-    "overlap": tuple(f"runner_video Elsewhere {way}" for way in VIDEO_WAYS),
+    "colouring": ("runner_colouring array", "runner_colouring png"),
+    "video": tuple(f"runner_video RAFTSmall {mode}" for mode in VIDEO_MODES),
+    "overlap": tuple(f"runner_video SleepingModel {mode}" for mode in VIDEO_MODES),
 }
 SIZES = ((256, 384), (384, 640), (512, 1024), (768, 1280), (1088, 1920))
-MORE_ROUNDS = {"correlation": 5, "picture": 3, "RAFTSmall": 3, "TinyFlow": 5, "TinyFlow_library": 5}
+#: Short races run this many times more rounds.
+ROUND_FACTORS = {
+    "correlation": 5,
+    "colouring": 3,
+    "RAFTSmall": 3,
+    "TinyFlow": 5,
+    "TinyFlow_library": 5,
+}
 
 
 @dataclass(frozen=True)
 class Timing:
+    """One contender's seconds in each round, and its peak memory in bytes."""
+
     seconds: list[float]
     peak: int
 
@@ -58,50 +67,58 @@ class Timing:
 
 
 def peers_python(venv: Path) -> Path:
-    python, mark = venv / "bin" / "python", venv / "installed"
-    if not mark.exists():
+    """Return the Python of the peers' virtual environment, which is created if necessary."""
+    python, marker = venv / "bin" / "python", venv / "installed"
+    if not marker.exists():
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *PEERS], check=True)
-        mark.touch()
+        marker.touch()
     return python
 
 
 def race(names: list[str], options: argparse.Namespace, folder: str, rounds: int) -> list[Timing]:
+    """Start one process for each contender, and time them in a shuffled order in each round."""
     script = Path(__file__).with_name("contenders.py")
-    with ExitStack() as running:
-        processes, said = [], running.enter_context(tempfile.TemporaryFile("w+"))
+    with ExitStack() as stack:
+        processes = []
+        stderr = stack.enter_context(tempfile.TemporaryFile("w+"))
 
-        def answer(process: Any) -> dict[str, Any]:
-            if not (line := process.stdout.readline()):
-                said.seek(0)
-                sys.exit(f"{process.args[2]} has failed:\n{said.read()[-3000:]}")
+        def read_result(process: Any) -> dict[str, Any]:
+            line = process.stdout.readline()
+            if not line:
+                stderr.seek(0)
+                sys.exit(f"{process.args[2]} has failed:\n{stderr.read()[-3000:]}")
             return dict(json.loads(line))
 
         for name in names:
             is_peer = name.startswith(("ptlflow", "torchvision"))
             python = peers_python(options.peers) if is_peer else sys.executable
             command = [python, script, name, options.device, options.precision, folder]
-            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": said}
-            processes.append(running.enter_context(subprocess.Popen(command, text=True, **pipes)))
-            answer(processes[-1])  # it has warmed up
+            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
+            processes.append(stack.enter_context(subprocess.Popen(command, text=True, **pipes)))
+            read_result(processes[-1])  # wait until it has warmed up
         turns: list[list[dict[str, Any]]] = [[] for _ in names]
-        order, shuffle = [*zip(processes, turns, strict=True)], random.Random(0).shuffle
+        order = list(zip(processes, turns, strict=True))
+        rng = random.Random(0)
         for _ in range(rounds):
-            shuffle(order)  # one that frees much memory slows the next
-            for process, own in order:
-                time.sleep(0.3)  # the last one's threads spin for a while
+            rng.shuffle(order)  # a contender that frees much memory slows the next one
+            for process, results in order:
+                time.sleep(0.3)  # the previous contender's threads spin for a while
                 print(file=process.stdin, flush=True)
-                own.append(answer(process))
-    return [Timing([turn["seconds"] for turn in own], own[-1]["bytes"]) for own in turns]
+                results.append(read_result(process))
+    return [
+        Timing([turn["seconds"] for turn in results], results[-1]["bytes"]) for results in turns
+    ]
 
 
-def show(names: list[str], timings: list[Timing]) -> None:
+def print_timings(names: list[str], timings: list[Timing]) -> None:
     for name, timing in zip(names, timings, strict=True):
         ratios = [a / b for a, b in zip(timing.seconds, timings[0].seconds, strict=True)]
         print(f"  {name:<34} {timing}; {statistics.median(ratios):.3f}×", flush=True)
 
 
 def time_help(options: argparse.Namespace) -> None:
+    """Compare start-up times."""
     commands = {
         "runner --help": [sys.executable, "-m", "runner", "--help"],
         "import ptlflow": [peers_python(options.peers), "-c", "import ptlflow"],
@@ -116,18 +133,19 @@ def time_help(options: argparse.Namespace) -> None:
 
 
 def time_sizes(options: argparse.Namespace, folder: str) -> None:
+    """Show how time and memory grow with the frame size."""
     for model in ("FlowNet2", "RAFTSmall"):
         for height, width in SIZES:
             (timing,) = race([f"runner_pair {model} {height} {width}"], options, folder, rounds=2)
             megapixels = height * width / 1e6
-            each = statistics.median(timing.seconds) / megapixels
-            print(f"  {model}, {megapixels:.2f} MP: {timing}; {each:.2f} s a megapixel", flush=True)
+            per_mp = statistics.median(timing.seconds) / megapixels
+            print(f"  {model}, {megapixels:.2f} MP: {timing}; {per_mp:.2f} s/MP", flush=True)
 
 
 def main() -> None:
     known = [*RACES, "help", "sizes"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("races", nargs="*", help=f"of {', '.join(known)}; by default all")
+    parser.add_argument("races", nargs="*", help=f"any of {', '.join(known)} (default: all)")
     parser.add_argument("--peers", type=Path, default=Path("work/peers"))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", choices=["fp32", "amp", "fp16"], default="fp32")
@@ -135,12 +153,14 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := {*options.races} - {*known}:
         parser.error(f"no such race: {', '.join(unknown)}")
-    unit = (
+    hardware = (
         platform.machine()
         if options.device == "cpu"
         else torch.cuda.get_device_name(options.device)
     )
-    print(f"{unit}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
+    print(
+        f"{hardware}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    )
     with tempfile.TemporaryDirectory() as folder:
         for model in (FlowNet2, RAFTSmall):
             torch.manual_seed(0)
@@ -154,8 +174,8 @@ def main() -> None:
                 time_sizes(options, folder)
             else:
                 names = [*RACES[title]]
-                rounds = options.rounds * MORE_ROUNDS.get(title, 1)
-                show(names, race(names, options, folder, rounds))
+                rounds = options.rounds * ROUND_FACTORS.get(title, 1)
+                print_timings(names, race(names, options, folder, rounds))
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ class RAFT(FrameCacheMixin, nn.Module):
             flow = flow + delta_flow
             if self.training or iteration == self.iterations:
                 flows.append(self.update_block.upsample(flow, hidden))
-        return Predictions(reversed(flows)) if self.training else flows[-1]
+        return Predictions(flows[::-1]) if self.training else flows[-1]
 
     def all_pairs_bytes(self, height: int, width: int) -> int:
         """Return the size of one pair's correlation pyramid, which `on_demand` saves."""

@@ -83,3 +83,10 @@ def test_half_precision_gives_nearly_the_same_loss(cli, precision):
     cli(flags, precision)
     cli(flags, "--save plain")
     assert logged()[0]["Sequence"] == pytest.approx(logged("plain")[0]["Sequence"], rel=0.02)
+
+
+@pytest.mark.heavy
+def test_compiled_training_returns_each_iteration():
+    model, frames = models.RAFTSmall(iterations=2), 255 * torch.rand(1, 3, 2, 16, 24)
+    flows = torch.compile(model, backend="eager")(frames)
+    torch.testing.assert_close([*flows], [*model(frames)], atol=1e-4, rtol=0)

@@ -43,7 +43,8 @@ def test_pretrained_beats_dis_on_real_pairs(shared):
     benchmark, estimator = runpy.run_path(str(BENCHMARK)), FlowEstimator()
     errors = []
     for _, frames, truth in benchmark["real_pairs"](shared / "data/flow"):
-        flows = [each(frames[:, 0], frames[:, 1]) for each in (estimator.estimate, benchmark["dis"])]
+        first, second = frames[:, 0], frames[:, 1]
+        flows = [estimator.estimate(first, second), benchmark["dis"](first, second)]
         errors.append([np.nanmean(np.linalg.norm(flow - truth, axis=0)) for flow in flows])
     ours, dis = np.array(errors).T
     assert len(ours) == 21 and dis.mean() == pytest.approx(6.378, abs=0.05)

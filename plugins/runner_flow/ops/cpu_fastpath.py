@@ -69,21 +69,24 @@ def _fast_layers(
     block: nn.Module, fuse: Mapping[str, str], inplace: Collection[str], skip: Collection[str]
 ) -> dict[str, Callable[..., Tensor]]:
     """Return faster replacements for a block's child layers, by name."""
+    children = dict(block.named_children())
+    modified = {name for name, layer in children.items() if not is_unmodified(layer)}
     fast: dict[str, Callable[..., Tensor]] = {}
-    for name, layer in block.named_children():
-        if name in skip:
+    for name, layer in children.items():
+        if name in modified or name in skip or name in fuse or name in fuse.values():
             continue
         if type(layer) in _FAST_LAYER_TYPES:
             fast[name] = functools.partial(run_layers, [layer])
-        elif type(layer) is Concat and is_unmodified(layer):
+        elif type(layer) is Concat:
             fast[name] = cat
     for conv, norm in fuse.items():
-        fast[conv] = functools.partial(run_layers, [getattr(block, conv), getattr(block, norm)])
-        fast[norm] = _identity
+        if {conv, norm} <= children.keys() - modified:
+            fast[conv] = functools.partial(run_layers, [children[conv], children[norm]])
+            fast[norm] = _identity
     # Allocating the output costs more than the ReLU. But a hook may have kept the input.
-    if inplace and is_unmodified(*block.children()):
+    if not modified:
         for name in inplace:
-            if type(getattr(block, name)) is nn.ReLU:
+            if type(children.get(name)) is nn.ReLU:
                 fast[name] = torch.relu_
     return fast
 
@@ -112,15 +115,15 @@ def is_traced(inputs: Tensor) -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or has_torch_function((inputs,))
 
 
-def is_unmodified(*modules: nn.Module) -> bool:
-    """Return whether the modules' outputs follow from their weights, so calls can be bypassed.
+def is_unmodified(module: nn.Module) -> bool:
+    """Return whether a module's output follows from its weights, so calls can be bypassed.
 
     That is false if any submodule is hooked, patched or of a third party's class, or is a
     convolution that `conv2d` does not cover.
     """
     if _global_forward_hooks or _global_forward_pre_hooks:
         return False
-    return all(_is_plain_layer(layer) for module in modules for layer in module.modules())
+    return all(_is_plain_layer(layer) for layer in module.modules())
 
 
 def _is_plain_layer(layer: nn.Module) -> bool:
@@ -141,8 +144,11 @@ def _is_plain_conv(conv: nn.Conv2d) -> bool:
 
 
 def run_layers(layers: list[nn.Module], inputs: Tensor) -> Tensor:
-    """Apply `layers` in order, by the fast paths if possible. The output may be channels-last."""
-    if not (is_cpu_inference(inputs) and is_unmodified(*layers)):
+    """Apply `layers` in order, by the fast paths in CPU inference.
+
+    The layers must be unmodified (see `is_unmodified`). The output may be channels-last.
+    """
+    if not is_cpu_inference(inputs):
         for layer in layers:
             inputs = layer(inputs)
         return inputs

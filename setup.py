@@ -55,6 +55,7 @@ setup(
         "PyYAML>=6",
         "Pillow>=11",
         "docstring-parser>=0.16",
+        "ftfy>=6.2",
         "lazy-loader>=0.4",
         "natsort>=8",
         "filelock>=3.30",  # before it, a killed run's data workers kept its lock
@@ -67,7 +68,7 @@ setup(
         "runner.plugins": [f"{name} = {package}" for name, package in PLUGINS.items()],
         # For a bare --help, which imports no plugin.
         "runner.commands": [
-            "flow = runner_flow.clips:flow",
+            "flow = runner_flow.clips.command:flow",
             "convert = runner_flow.conversion:convert",
             "mask = runner_distill.command:mask",
         ],

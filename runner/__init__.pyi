@@ -8,8 +8,7 @@ from .callbacks.base import Record as Record
 from .checkpoint.pretrained import Pretrained as Pretrained
 from .checks.dataset import check_readable as check_readable
 from .compat import renamed as renamed
-from .components.registry import Choice as Choice
-from .components.registry import register as register
+from .components.kinds import register as register
 from .components.text import Url as Url
 from .components.values import Rule as Rule
 from .components.values import at_least as at_least
@@ -25,6 +24,14 @@ from .errors import UserError as UserError
 from .errors import format_names as format_names
 from .errors import import_extra as import_extra
 from .errors import pluralize as pluralize
+from .hooks import ComponentHooks as ComponentHooks
+from .hooks import DatasetHooks as DatasetHooks
+from .hooks import LossHooks as LossHooks
+from .hooks import MetricHooks as MetricHooks
+from .hooks import ModelHooks as ModelHooks
+from .hooks import SchedulerHooks as SchedulerHooks
+from .hooks import StrategyHooks as StrategyHooks
+from .hooks import hooks_of as hooks_of
 from .introspection import signature_of as signature_of
 from .model.feature_hooks import name_matches as name_matches
 from .samples import Batch as Batch
@@ -39,6 +46,7 @@ from .strategy import Outputs as Outputs
 from .strategy import Setup as Setup
 from .strategy import Step as Step
 from .strategy import Strategy as Strategy
+from .task import Choice as Choice
 from .task import Metric as Metric
 from .task import Report as Report
 from .task import Task as Task

@@ -1,4 +1,4 @@
-"""What the command does, for Python programs. Bad input raises `UserError`."""
+"""The Python API: `run`, `load_model` and `load_predictor`. Bad input raises `UserError`."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,13 +18,9 @@ from runner.config.resolve import STAGES, load_plugins
 from runner.config.slots import kind_chosen_by
 from runner.console import console, open_closed_streams
 from runner.engine import run as engine
-from runner.engine.load import Predictor
-from runner.engine.resume import find_resume_point
+from runner.engine.load import ModelLoader, Predictor
 from runner.engine.run import Result
 from runner.errors import NeedsImports, UserError
-from runner.model.loading import build_model
-from runner.runtime.devices import Devices
-from runner.runtime.distributed import World
 from runner.runtime.seeding import preserve_rng_state
 
 File = str | os.PathLike[str]
@@ -35,7 +31,7 @@ def run(config: File | Sequence[File] | Mapping[str, Any] | None = None, **flags
 
     Args:
         config: Config files or recipes, or the settings that one would hold.
-        flags: Any of the command's, which win over `config`. A slot also takes a class.
+        flags: Any of the command's flags, which override `config`. A slot also takes a class.
     """
     if isinstance(config, Mapping):
         layers = _layers(config, flags)
@@ -54,29 +50,27 @@ def run(config: File | Sequence[File] | Mapping[str, Any] | None = None, **flags
 
 
 def load_model(checkpoint: File, **flags: Any) -> nn.Module:
-    """The model in a checkpoint, or the best in a run's folder: on the CPU, in eval mode.
+    """Load the model of a checkpoint, or the best in a run's folder, on the CPU in eval mode.
 
     Args:
-        checkpoint: Whatever `--weights` takes.
-        flags: Such as `model`, for bare weights, or `plugin`.
+        checkpoint: A file, a run's folder or a URL, as for `--weights`.
+        flags: Further flags, such as `model` for a bare state dict, or `plugin`.
     """
-    layers = _layers({**flags, "weights": checkpoint, "inference": True})
+    layers = _layers({**flags, "weights": checkpoint})
     with console.muted(but_warnings=True), preserve_rng_state(), _advice_for_python():
-        start = find_resume_point(layers, World())
-        model = build_model(start.config, Devices(), start.checkpoint, start.part_weights, False)
-    return model.eval()
+        return ModelLoader(layers).load()
 
 
 def load_predictor(*, quiet: bool = True, **flags: Any) -> Predictor:
-    """A model with its task's handling of inputs, on its device and in its precision.
+    """Load a model with its task's pre- and post-processing, on its device and in its precision.
 
     Args:
-        quiet: Whether to keep from saying what is loaded. Warnings are always shown.
-        flags: Those for the model, its weights and the hardware. If they name no weights, the
-            model's published ones are taken.
+        quiet: Whether to print nothing about what is loaded. Warnings are always shown.
+        flags: The flags for the model, its weights and the hardware. If they name no weights,
+            the model's published ones are used.
     """
     with console.muted(but_warnings=True) if quiet else nullcontext(), _advice_for_python():
-        return Predictor(_layers({**flags, "inference": True}))
+        return Predictor(_layers(flags))
 
 
 @contextmanager
@@ -88,18 +82,19 @@ def _advice_for_python() -> Iterator[None]:
 
 
 def _layers(*settings: Mapping[str, Any]) -> list[Layer]:
-    layers = [Layer(COMMAND_LINE, _each(flattened(values), _as_text)) for values in settings]
+    """Turn keyword arguments into layers, with paths as text and classes as their names."""
+    layers = [Layer(COMMAND_LINE, _map_values(flattened(values), _as_text)) for values in settings]
     if any(map(_holds_class, (v for layer in layers for v in layer.values.values()))):
         load_plugins(layers)  # a class may be one of theirs
-    return [Layer(COMMAND_LINE, _each(layer.values, _as_name)) for layer in layers]
+    return [Layer(COMMAND_LINE, _map_values(layer.values, _as_name)) for layer in layers]
 
 
-def _each(values: Mapping[str, Any], change: Any) -> dict[str, Any]:
+def _map_values(values: Mapping[str, Any], change: Any) -> dict[str, Any]:
     def changed(flag: str, value: Any) -> Any:
         if isinstance(value, Words) or not isinstance(value, list | tuple):
             return change(flag, value)
         if flag == STAGES:
-            return [_each(flattened(stage), change) for stage in value]
+            return [_map_values(flattened(stage), change) for stage in value]
         return [change(flag, item) for item in value]
 
     return {flag: changed(flag, value) for flag, value in values.items()}
@@ -110,12 +105,13 @@ def _as_text(flag: str, value: Any) -> Any:
 
 
 def _holds_class(value: Any) -> bool:
-    items = value.values() if isinstance(value, Mapping) else value
-    return any(map(_holds_class, items)) if isinstance(value, Mapping | list) else callable(value)
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return any(map(_holds_class, value)) if isinstance(value, list) else callable(value)
 
 
 def _as_name(flag: str, value: Any) -> Any:
-    """A class that no plugin offers goes by its dotted path, which a later command can give."""
+    """Replace a class by its name. One that no plugin provides is named by its dotted path."""
     kind = kind_chosen_by(flag)
     if not kind or value is None or isinstance(value, str | Words):
         return value
@@ -125,10 +121,10 @@ def _as_name(flag: str, value: Any) -> Any:
             "a checkpoint can build it again"
         )
     for component in registry.components(kind):
-        was_given_before = component.is_stand_in and component.plugin == value.__module__
+        was_given_before = component.yields and component.plugin == value.__module__
         if was_given_before or not _is_same_code(component.factory, value):
             continue
-        if kind == "metric" and component.is_stand_in and component.name != value.__name__:
+        if kind == "metric" and component.suits_any_task and component.name != value.__name__:
             return f"{value.__module__}.{value.__name__}"  # its scores go by the class's name
         return name_for(component, None)
     given = Component(kind, value.__name__, value, value.__module__, yields=True)
@@ -138,6 +134,6 @@ def _as_name(flag: str, value: Any) -> Any:
 
 
 def _is_same_code(offered: Any, given: Any) -> bool:
-    """`from plugins.mine import Net` makes a second class out of the plugin's file."""
+    """Tell whether two classes are one. `from plugins.mine import Net` imports a second copy."""
     imported_twice = given.__module__ == f"{LOCAL_FOLDER}.{offered.__module__}"
     return offered is given or (imported_twice and offered.__qualname__ == given.__qualname__)

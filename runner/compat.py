@@ -3,7 +3,7 @@
 import functools
 import inspect
 from argparse import Namespace
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
@@ -86,6 +86,15 @@ class AliasDict(dict[str, Any]):
         return super().get(self.aliases.get(key, key), default)
 
 
+def takes_flownet2_args(parameters: Mapping[str, Any]) -> bool:
+    """Tell whether a constructor's first parameter is flownet2-pytorch's `args`, not a flag."""
+    first = next(iter(parameters.values()), None)
+    if first is None or first.name != "args":
+        return False
+    is_untyped = first.type is None or first.type.metavar == "VALUE"
+    return is_untyped and first.default in (inspect.Parameter.empty, None)
+
+
 def flownet2_args(flags: Mapping[str, Any], gpus: int, on_cpu: bool) -> Namespace:
     """Make the `args` namespace that a class written for flownet2-pytorch takes first."""
     derived = {
@@ -99,3 +108,17 @@ def flownet2_args(flags: Mapping[str, Any], gpus: int, on_cpu: bool) -> Namespac
         "grads": {},
     }
     return Namespace(**{**flags, **derived})
+
+
+def label_losses(values: Sequence[Any], labels: Any, loss_name: str) -> dict[str, Any]:
+    """Name the values of a loss that returns a list, by its flownet2-pytorch `loss_labels`."""
+    if labels is None:
+        labels = loss_name
+    labels = [labels] if isinstance(labels, str) else list(labels)
+    if len(labels) == 1 and isinstance(labels[0], list | tuple):  # from a stray comma
+        labels = list(labels[0])
+    losses: dict[str, Any] = {}
+    for number, value in enumerate(values):
+        has_label = number < len(labels) and labels[number] not in losses
+        losses[labels[number] if has_label else f"{loss_name}_{number + 1}"] = value
+    return losses

@@ -1,4 +1,4 @@
-"""Errors that are the user's to mend. Any other exception is a bug and keeps its traceback."""
+"""Errors that the user can fix, and helpers for messages. Other exceptions keep their traceback."""
 
 import difflib
 import importlib
@@ -13,32 +13,41 @@ from types import ModuleType
 
 
 class UserError(Exception):
-    """Bad input. The command prints the message as one line and exits with status 2.
+    """An error in the user's input. The command prints it as one line and exits with status 2.
 
     Args:
-        message: What is wrong and, where it is known, how to mend it.
-        parameter: The constructor parameter at fault. The line then starts with its flag.
+        message: What is wrong and, if that is known, how to fix it.
+        parameter: The constructor parameter that is wrong. The line then starts with its flag.
     """
 
     exit_status = 2
-    #: The slot at fault, where that is not the one that the engine was reading.
+    #: The slot of the component that raised it, such as "training_dataset". The engine sets it.
     slot: str | None = None
+    #: The flags or files that the line starts with, outermost first.
+    context: tuple[str, ...] = ()
 
     def __init__(self, message: str, parameter: str | None = None) -> None:
         super().__init__(message)
         self.parameter = parameter
 
+    def __str__(self) -> str:
+        return ": ".join([*self.context, super().__str__()])
+
 
 class MissingData(UserError):
-    """A dataset's folder does not exist. A slot that the user left alone then falls back."""
+    """A dataset's folder does not exist. If the user did not name it, the run falls back."""
+
+
+class MissingFlag(UserError):
+    """A constructor parameter has no default, and no flag gave it a value."""
 
 
 class UnknownComponent(UserError):
-    """A name that nothing has registered. A plugin that was not imported may define it."""
+    """No component has this name. A plugin that was not imported may define it."""
 
 
 class UnknownFlag(UserError):
-    """A flag that is none of those that are `known` to a run."""
+    """The `flag` is not among those that are `known` to this run."""
 
     flag = ""
     known: tuple[str, ...] = ()
@@ -49,7 +58,7 @@ class NeedsImports(UserError):
 
 
 class RunStopped(UserError):
-    """The run ended early for a reason that one line explains: a signal, a non-finite loss."""
+    """The run ended early for a reason that one line explains, such as a loss of NaN."""
 
     def __init__(self, message: str, exit_status: int = 1) -> None:
         super().__init__(message)
@@ -61,7 +70,7 @@ class Interrupted(RunStopped):
 
 
 class FolderLost(RunStopped):
-    """A folder that this process had locked is no longer at its path."""
+    """A folder that this process had locked was moved or deleted."""
 
 
 class OutOfMemory(UserError):
@@ -69,8 +78,18 @@ class OutOfMemory(UserError):
 
 
 @contextmanager
+def error_context(text: object) -> Iterator[None]:
+    """Start the line of any `UserError` from the block with `text`, such as a flag or a file."""
+    try:
+        yield
+    except UserError as error:
+        error.context = (str(text), *error.context)
+        raise
+
+
+@contextmanager
 def reporting_out_of_memory(advice: str) -> Iterator[None]:
-    """Turn a failed allocation into one line. torch has no class for the CPU's or Apple's GPU's."""
+    """Turn a failed allocation into `OutOfMemory`. torch has a class only for CUDA's."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -82,7 +101,7 @@ def reporting_out_of_memory(advice: str) -> Iterator[None]:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """A library that is not always installed."""
+    """Import an optional library, or raise a `UserError` that says which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -93,7 +112,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def nearest(word: str, candidates: Iterable[str]) -> str | None:
-    """The candidate that `word` is most likely a mistyping of, if any is close."""
+    """Return the candidate that `word` is most likely a typo of, or None if none is close."""
     by_lower_case = {candidate.lower(): candidate for candidate in candidates}
     matches = difflib.get_close_matches(word.lower()[:200], by_lower_case, n=1)
     if not matches:  # too short to be similar, yet an abbreviation: `lr` for `optimizer_lr`
@@ -102,7 +121,7 @@ def nearest(word: str, candidates: Iterable[str]) -> str | None:
 
 
 def describe_fault(error: BaseException) -> str:
-    """An exception in one line, with the last place in the user's code that it went through."""
+    """Format an exception as one line, with the last file and line of the user's code in it."""
     frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     text = str(error)
     if isinstance(error, SyntaxError) and error.filename:
@@ -110,24 +129,24 @@ def describe_fault(error: BaseException) -> str:
         text = error.msg
     if text.startswith("source code") and "null bytes" in text:
         return "Python cannot read a file of it; save that as UTF-8, not UTF-16"
+    summary = type(error).__name__
+    if text:
+        summary += f": {' '.join(text.split())[:400]}"
     ours = (str(Path(__file__).parent) + os.sep, "<")
-    others = [frame for frame in frames if not frame[0].startswith(ours)]
-    is_library = re.compile(rf"^{re.escape(sysconfig.get_path('stdlib'))}|(site|dist)-packages")
-    own = [frame for frame in others if not is_library.search(frame[0])]
-    summary = ": ".join([type(error).__name__, *[" ".join(text.split())[:400]] * bool(text)])
-    if not others:
+    outside = [frame for frame in frames if not frame[0].startswith(ours)]
+    if not outside:
         return summary
-    file, line = (own or others)[-1]
+    is_library = re.compile(rf"^{re.escape(sysconfig.get_path('stdlib'))}|(site|dist)-packages")
+    users = [frame for frame in outside if not is_library.search(frame[0])]
+    file, line = (users or outside)[-1]
     return f"{summary} ({Path(file).name}, line {line})"
 
 
 def format_names(names: Sequence[str]) -> str:
-    """All of a few, or the first of many, for a message."""
-    return (
-        ", ".join(names)
-        if len(names) <= 10
-        else f"{', '.join(names[:5])} and {len(names) - 5:,} more"
-    )
+    """Join names with commas for a message. Of more than ten, only the first five are shown."""
+    if len(names) <= 10:
+        return ", ".join(names)
+    return f"{', '.join(names[:5])} and {len(names) - 5:,} more"
 
 
 def pluralize(count: int, noun: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    """`inspect.signature`, also if an annotation names what only a type checker imports."""
+    """Call `inspect.signature`, but tolerate annotations that only a type checker can resolve."""
     if sys.version_info >= (3, 14):  # which evaluates annotations only when they are read
         from annotationlib import Format
 

@@ -1,12 +1,21 @@
-"""Samples and batches, as tasks and the engine pass them to each other."""
+"""Samples, batches and phases, and helpers for nested tensors."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch.utils.data import default_collate
+
+
+class Phase(StrEnum):
+    """What a dataset is used for. Each member equals its name as a string."""
+
+    TRAINING = "training"
+    VALIDATION = "validation"
+    INFERENCE = "inference"
 
 
 @dataclass
@@ -24,6 +33,7 @@ class Sample:
     extras: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def shapes(self) -> dict[str, Any]:
+        """Return the shapes of the input, the target and the extras, by name."""
         parts = {"input": self.inputs, "target": self.target, **self.extras}
         return {
             name: map_tensors(lambda tensor: tuple(tensor.shape), part)
@@ -34,7 +44,7 @@ class Sample:
 
 @dataclass
 class Batch:
-    """Samples of one shape, stacked. `indices` are their positions in the dataset."""
+    """Stacked samples of one shape. `indices` are their positions in the dataset."""
 
     inputs: Any
     target: Any
@@ -45,9 +55,11 @@ class Batch:
         return len(self.indices)
 
     def to(self, device: torch.device) -> "Batch":
+        """Return a copy with all tensors on the device."""
         return self._map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
 
-    def pin_memory(self) -> "Batch":  # the DataLoader calls this by name
+    def pin_memory(self) -> "Batch":
+        """Return a copy in pinned memory. The DataLoader calls this."""
         return self._map(torch.Tensor.pin_memory)
 
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
@@ -56,7 +68,7 @@ class Batch:
 
 
 def stack_by_shape(samples: list[tuple[int, Sample]]) -> list[Batch]:
-    """Stack each run of equally shaped samples, so that none is ever padded to another."""
+    """Collate (index, sample) pairs. A new batch starts wherever the shape changes."""
     batches = []
     for _, run in groupby(samples, key=lambda numbered: _layout(numbered[1])):
         indices, group = zip(*run, strict=True)
@@ -93,9 +105,11 @@ def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Every tensor inside nested lists, tuples and dicts, of whatever subclass."""
+    """List every tensor inside nested lists, tuples and dicts, and their subclasses."""
     if isinstance(value, torch.Tensor):
         return [value]
-    items = value.values() if isinstance(value, Mapping) else value
-    is_nested = isinstance(value, Mapping | list | tuple)
-    return [tensor for item in items for tensor in tensors_in(item)] if is_nested else []
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []

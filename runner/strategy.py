@@ -1,4 +1,4 @@
-"""A strategy is one training step. The engine keeps precision, accumulation and processes."""
+"""`Strategy`: a custom training step. The engine still handles fp16, accumulation and DDP."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -8,12 +8,12 @@ from torch import nn
 
 from runner.samples import Batch
 
-#: Batch means by label. The first is minimised; all are logged.
+#: Batch means by name. The first is minimised; all are logged.
 Losses = Mapping[str, torch.Tensor]
 
 
 class Outputs(NamedTuple):
-    """What a model has made of a batch. `features` are the chosen layers' outputs, in fp32."""
+    """A model's results for one batch. `features` are the requested layers' outputs, in fp32."""
 
     losses: dict[str, torch.Tensor]
     prediction: Any
@@ -21,9 +21,9 @@ class Outputs(NamedTuple):
 
 
 class Models(Protocol):
-    """The run's model, and those that the strategy has loaded."""
+    """Runs the model that is being trained, or one that the strategy has loaded."""
 
-    #: For hooks and for its parameters. To run it, call `run`.
+    #: The model that is being trained, for hooks and parameters. To run it, call `run`.
     model: nn.Module
 
     def run(
@@ -33,87 +33,81 @@ class Models(Protocol):
         layers: Sequence[str] = (),
         weights: Mapping[str, torch.Tensor] | None = None,
     ) -> Outputs:
-        """Run a model. One that was loaded gives only features, without gradients.
+        """Run a model on a batch. A loaded model, such as a teacher, gives only detached features.
 
         Args:
-            batch: Its input.
-            model: Its slot.
-            layers: Submodules by name. A number N also stands for `layers.N`.
-            weights: Tensors to use in place of the parameters of these names.
+            batch: The input.
+            model: The model's slot.
+            layers: The submodules whose outputs to return. A number N also means `layers.N`.
+            weights: Tensors to use in place of the parameters of the same names.
         """
 
 
 class Setup(Models, Protocol):
-    """What the engine offers a strategy before a stage's first step."""
+    """What a strategy's `set_up` can use, before the first step of each stage."""
 
-    #: One training sample, to learn shapes from.
+    #: A batch of one training sample, to read shapes from.
     example: Batch
 
     def build(self, slot: str, **given: Any) -> Any:
-        """A new object of the slot's class, with values for the slot's `given` parameters."""
+        """Construct the slot's component, with values for the slot's `given` parameters."""
 
     def load(self, slot: str) -> nn.Module:
-        """The model in a slot of that kind, with its weights. It stays as it is, in eval mode."""
+        """Load the model in a slot, such as a teacher. It is frozen and in eval mode."""
 
     def train(self, name: str, module: nn.Module, optimizer: str = "optimizer") -> None:
-        """Have the optimizer in that slot train a module, in fp32.
+        """Register an extra module, to be trained in fp32 by the optimizer in the given slot.
 
-        The engine moves it to the device, keeps it alike in all processes, and resumes it. It is
-        no part of the model's weights.
+        The engine moves it to the device, keeps it in sync across processes, and resumes it. It is
+        not part of the model's weights.
         """
 
     def read_weights(self, path: Any) -> dict[str, torch.Tensor]:
-        """The tensors in a checkpoint, or in the best one of a run's folder."""
+        """Read the state dict of a checkpoint, or of the best checkpoint in a run's folder."""
 
 
 class Step(Models, Protocol):
-    """What the engine offers a strategy for one training step."""
+    """What a strategy's `take_step` can use during one training step."""
 
-    #: Counted from 1 over the whole run.
+    #: The step's number, counted from 1 over the whole run.
     number: int
-    #: How much of its stage is done with this step, from 0 to 1.
+    #: The fraction of the stage that is done after this step, from 0 to 1.
     fraction: float
     #: The old name of `fraction`.
     share: float
 
     def forward(self, batch: Batch) -> tuple[dict[str, torch.Tensor], Any]:
-        """The run's losses and the prediction, both with gradients."""
+        """Run the model and the loss. Return the losses and the prediction, with gradients."""
 
     def update(self, losses_of: Callable[[Batch], Losses], *optimizers: str) -> None:
-        """Call `losses_of` on each of the step's batches, and move the weights once.
+        """Backpropagate `losses_of(batch)` for each of the step's batches, then step once.
 
         Args:
-            losses_of: For the model's optimizer, it has to run the model.
-            optimizers: The slots of those that step; by default the model's. What the others
-                train gets no gradient.
+            losses_of: Returns losses by name. For the model's optimizer, it has to run the model.
+            optimizers: The slots of the optimizers to step; by default the model's. The other
+                optimizers' parameters get no gradient.
         """
 
     def measure(self, values_of: Callable[[Batch], Mapping[str, Any]]) -> None:
-        """Log the means of these values over the step's batches, without gradients."""
+        """Log the means of `values_of(batch)` over the step's batches, without gradients."""
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """The model's live tensors at full precision."""
+        """Return the model's state dict at full precision. The tensors are not copies."""
 
 
 class Strategy:
-    """The supervised step. A class of your own needs only `take_step`.
+    """The supervised training step. A class of your own needs only `take_step`.
 
-    It may also have any of these, none of which this class defines:
-
-    - `slots`, further `runner.Slot`s, and `slot_defaults`, values for their flags
-    - `set_up(setup)`, which is called with a `Setup` before each stage
-    - `validation_scores(models, batch)`, further batch means to record in validation
-    - `stage_score`, the one of those whose lowest value is a stage's best
-    - `publish(weights)`, tensors to validate and to save in place of some of those given
-    - `best_among()`, a plain value whose every change starts the best checkpoints anew
-    - `state_family`, a word that it shares with the strategies whose state it can take over
+    `runner.StrategyHooks` lists the optional methods and attributes, such as `set_up`.
     """
 
     def take_step(self, step: Step) -> None:
+        """Do one training step, which has to call `step.update` at least once."""
         step.update(lambda batch: step.forward(batch)[0])
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values that a resumed run gets back."""
+        """Return tensors and plain values to store in checkpoints."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned, when a run is resumed."""

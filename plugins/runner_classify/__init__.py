@@ -12,9 +12,8 @@ from runner_classify.metrics import METRICS
 from runner_classify.models import MODELS
 from runner_classify.task import ClassifyTask
 
-# These names are common, so a user's plugin that has the same name wins.
-runner.register(ClassifyTask, kind="task", name="classify", yields=True)
-_register = partial(runner.register, task="classify", yields=True)
+runner.register(ClassifyTask, kind="task", name="classify")
+_register = partial(runner.register, task="classify")
 for _name, _metric in METRICS.items():
     _register(_metric, kind="metric", name=_name)
 for _model in MODELS:

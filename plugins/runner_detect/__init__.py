@@ -15,10 +15,9 @@ from runner_detect.models import MODELS
 from runner_detect.models.darknet.weights import DarknetWeights
 from runner_detect.task import DetectTask
 
-# These names are common, so a user's plugin that has the same name wins.
-runner.register(DetectTask, kind="task", name="detect", yields=True)
-runner.register(DarknetWeights, kind="format", yields=True)
-_register = partial(runner.register, task="detect", yields=True)
+runner.register(DetectTask, kind="task", name="detect")
+runner.register(DarknetWeights, kind="format")
+_register = partial(runner.register, task="detect")
 _register(YoloLoss, kind="loss")
 for _model in MODELS:
     _register(_model, kind="model")

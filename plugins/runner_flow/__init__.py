@@ -7,7 +7,9 @@ v (down), from frame 1 to frame 2.
 import runner
 from runner_flow.clips import flow
 from runner_flow.conversion import convert
-from runner_flow.datasets import DATASETS, FlowPairs, Video
+from runner_flow.datasets import DATASETS
+from runner_flow.datasets import FlowPairs as FlowPairs
+from runner_flow.datasets import Video as Video
 from runner_flow.inference.estimator import FlowEstimator as FlowEstimator
 from runner_flow.inference.estimator import estimate_flow as estimate_flow
 from runner_flow.losses import L1Loss, L2Loss, MultiScale, RobustLoss, SequenceLoss
@@ -22,12 +24,9 @@ for _name, _metric in METRICS.items():
     runner.register(_metric, kind="metric", name=_name)
 for _model in MODELS:
     runner.register(_model, kind="model")
-for _loss in (L1Loss, L2Loss, MultiScale, SequenceLoss):
+for _loss in (L1Loss, L2Loss, MultiScale, SequenceLoss, PhotometricLoss, RobustLoss):
     runner.register(_loss, kind="loss")
-# A name that people's plugins may have taken before it was built in has to give way to theirs.
-for _newer in (PhotometricLoss, RobustLoss):
-    runner.register(_newer, kind="loss", task="flow", yields=True)
 for _dataset in DATASETS:
-    runner.register(_dataset, kind="dataset", task="flow", yields=_dataset in (FlowPairs, Video))
+    runner.register(_dataset, kind="dataset")
 for _command in (flow, convert):
-    runner.register(_command, kind="command", yields=True)
+    runner.register(_command, kind="command")

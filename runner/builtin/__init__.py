@@ -13,7 +13,8 @@ from runner.builtin.ema import EMA
 from runner.builtin.generic import GenericTask
 from runner.builtin.metrics import MAE, MSE, Accuracy
 from runner.builtin.warmup_cosine import WarmupCosine
-from runner.components.registry import Component, add, register
+from runner.components.kinds import register
+from runner.components.registry import Component, add
 
 for _kind, _module, _base in (
     ("optimizer", optim, optim.Optimizer),
@@ -22,18 +23,14 @@ for _kind, _module, _base in (
     for _name, _member in inspect.getmembers(_module, inspect.isclass):
         if issubclass(_member, _base) and _member is not _base and not _name.startswith("_"):
             add(Component(_kind, _name, _member, _module.__name__))
-register(ConvMuon, yields=True)
-register(WarmupCosine)
-register(Cyclical, yields=True)
-register(BiasWarmup, yields=True)
-register(EMA)
+for _member in (ConvMuon, WarmupCosine, Cyclical, BiasWarmup, EMA):
+    register(_member)
 register(GenericTask, name="generic")
 
-# These yield, since a plugin is likely to have its own under the same names.
 for _name, _member in inspect.getmembers(nn, inspect.isclass):
     if issubclass(_member, _Loss) and not hasattr(_member, "__deprecated__"):
         _needed = inspect.signature(_member.forward).parameters
         if list(_needed) == ["self", "input", "target"]:
-            add(Component("loss", _name, _member, nn.__name__, yields=True))
+            add(Component("loss", _name, _member, nn.__name__))
 for _name, _member in (("accuracy", Accuracy), ("MAE", MAE), ("MSE", MSE)):
-    add(Component("metric", _name, _member, "runner", yields=True))
+    register(_member, kind="metric", name=_name)

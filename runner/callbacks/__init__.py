@@ -1,1 +1,1 @@
-"""What watches a run: the screen, the records, TensorBoard and the curves."""
+"""The callbacks that every run has: the screen, the text logs, TensorBoard and curves.png."""

@@ -1,4 +1,4 @@
-"""The events of a run, and what they carry."""
+"""`Callback`: the events of a run, and the data that they carry."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -7,20 +7,21 @@ from typing import Any, cast
 
 import torch
 
+from runner.compat import renamed
 from runner.samples import Batch
 
 
 @dataclass(frozen=True)
 class Pass:
-    """One pass over a dataset.
+    """One pass over a dataset: a training epoch, a validation or an inference.
 
     Args:
         phase: "training", "validation", "validation2" and so on, or "inference".
-        epoch: The epoch that is trained, or that was trained last.
-        last_epoch: The run's last.
-        step: The training steps taken before the pass.
-        samples: How many this process has to go through.
-        batches: How many the pass has.
+        epoch: The epoch that is being trained, or that was trained last.
+        last_epoch: The epoch at which the run will end.
+        step: The number of training steps before the pass.
+        samples: The number of samples for this process.
+        batches: The number of batches in the pass.
         batches_done: How many of them were done before a resume.
     """
 
@@ -33,17 +34,18 @@ class Pass:
     batches_done: int = 0
 
 
+@renamed(pictures="images")
 @dataclass(frozen=True)
 class Record:
-    """A few training steps, or a whole validation or inference pass, over all processes.
+    """The logged values of a few training steps, or of a whole validation or inference pass.
 
     Args:
-        samples: How many it covers.
-        values: Losses, metrics, "lr" and "load" (seconds of waiting for a batch), averaged.
-        series: The same for each batch.
+        samples: The number of samples that it covers, over all processes.
+        values: The means of losses, metrics, "lr" and "load" (seconds of waiting for a batch).
+        series: The same values for each batch.
         speed: Batches per second.
-        pictures: What the metrics have drawn, as H×W×3 arrays.
-        rates: Which of the values are learning rates.
+        images: What the metrics have drawn, as H×W×3 arrays.
+        rates: The names of the values that are learning rates.
     """
 
     phase: str
@@ -53,46 +55,53 @@ class Record:
     values: dict[str, float]
     series: dict[str, list[float]]
     speed: float
-    pictures: Mapping[str, Any] = field(default_factory=dict)
+    images: Mapping[str, Any] = field(default_factory=dict)
     rates: tuple[str, ...] = ("lr",)
 
 
 class Callback:
-    """Follows a run. A class of your own needs only the methods that it has a use for."""
+    """Receives a run's events, in every process. Your class needs only the methods that it uses."""
 
-    def pass_started(self, current: Pass) -> None: ...
+    def pass_started(self, current: Pass) -> None:
+        """Called before each pass over a dataset."""
 
     def weights_updated(self, weights: Mapping[str, torch.Tensor]) -> None:
-        """After each update, with the model's live tensors at full precision."""
+        """Called after each optimizer step, with the model's tensors at full precision."""
 
-    def batch_finished(self, step: int, batches: list[Batch], predictions: list[Any]) -> None: ...
+    def batch_finished(self, step: int, batches: list[Batch], predictions: list[Any]) -> None:
+        """Called after each step of any pass, with one prediction for each batch."""
 
-    def pass_finished(self) -> None: ...
+    def pass_finished(self) -> None:
+        """Called after each pass over a dataset, even if it failed."""
 
-    def logged(self, record: Record) -> None: ...
+    def logged(self, record: Record) -> None:
+        """Called with the training losses at each log, and with the scores of each other pass."""
 
-    def epoch_finished(self, epoch: int, seconds: float) -> None: ...
+    def epoch_finished(self, epoch: int, seconds: float) -> None:
+        """Called after each complete training epoch."""
 
     def scored(self, result: Mapping[str, Any]) -> None:
-        """After each validation, with what result.json holds."""
+        """Called after each validation, with the contents of result.json."""
 
     def saving(self) -> None:
-        """Just before a checkpoint is written."""
+        """Called just before a checkpoint is written."""
 
     def published_weights(self) -> Mapping[str, torch.Tensor]:
-        """Tensors to validate and to save in place of the model's own."""
+        """Return tensors to validate and save in place of the model's own, as EMA does."""
         return {}
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values that a resumed run gets back."""
+        """Return tensors and plain values to store in checkpoints."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned, when a run is resumed."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Called at the end of each stage."""
 
 
-class _Broadcast:
+class _CallbackList:
     def __init__(self, callbacks: Iterable[Any]) -> None:
         self._callbacks = list(callbacks)
 
@@ -101,13 +110,14 @@ class _Broadcast:
         return lambda *arguments: [handler(*arguments) for handler in handlers]
 
 
-def broadcast_to(callbacks: Iterable[Any]) -> Callback:
-    """One callback that passes each event on to all of these."""
-    return cast(Callback, _Broadcast(callbacks))
+def combine(callbacks: Iterable[Any]) -> Callback:
+    """Make one callback that passes each event on to all of these that have its method."""
+    return cast(Callback, _CallbackList(callbacks))
 
 
 @contextmanager
 def during(callback: Callback, current: Pass) -> Iterator[None]:
+    """Send `pass_started` before the block, and `pass_finished` after it."""
     callback.pass_started(current)
     try:
         yield

@@ -17,12 +17,14 @@ from runner.console import notice
 from runner.errors import UserError
 from runner.storage.files import atomic_write
 
-_MOST_POINTS = 500
+_MAX_POINTS = 500
 _SECONDS_BETWEEN_DRAWINGS = 300
 _NOT_DRAWN = ("phase", "epoch", "step", "load")
 
 
 class Plots(Callback):
+    """Draws curves.png from metrics.jsonl, every few minutes and at the end."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._drawn = time.monotonic()
@@ -65,18 +67,18 @@ class Plots(Callback):
 
 
 def read_curves(path: Path) -> dict[str, dict[str, np.ndarray]]:
-    """(step, value) points by label and phase. Long curves are averaged down."""
+    """Read (step, value) points by label and phase. Long curves are averaged down."""
     points: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
     for row in read_metrics(path):
         for label, value in row.items():
             if label not in _NOT_DRAWN and isinstance(value, int | float):
                 points[label][row["phase"]].append((row["step"], value))
     return {
-        label: {phase: _thinned(np.array(curve)) for phase, curve in by_phase.items()}
+        label: {phase: _downsample(np.array(curve)) for phase, curve in by_phase.items()}
         for label, by_phase in points.items()
     }
 
 
-def _thinned(curve: np.ndarray) -> np.ndarray:
-    parts = np.array_split(curve, min(len(curve), _MOST_POINTS))
+def _downsample(curve: np.ndarray) -> np.ndarray:
+    parts = np.array_split(curve, min(len(curve), _MAX_POINTS))
     return np.array([part.mean(axis=0) for part in parts])

@@ -15,6 +15,7 @@ from runner.components.signature import REQUIRED
 from runner.components.text import to_text
 from runner.config import files as config_files
 from runner.config.config import Config
+from runner.samples import Phase
 from runner.storage.files import atomic_write, write_text, writing_to
 
 #: The version of the folder's layout and of the records in it.
@@ -23,23 +24,23 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Rewind:
-    """The point that a resumed run goes on from. What was logged after it is to be done again."""
+    """The step that a resumed run continues from. Whatever was logged after it is dropped."""
 
     step: int
     validates_again: bool
 
     def first_repeated(self, phase: str) -> int:
-        return self.step if self.validates_again and phase != "training" else self.step + 1
+        return self.step if self.validates_again and phase != Phase.TRAINING else self.step + 1
 
 
 class Records(Callback):
-    """Writes the records into `folder`.
+    """Writes args.txt, config.yaml, metrics.jsonl and result.json.
 
     Args:
         folder: Where they go.
         config: The run's config, for args.txt.
         stored_config: The same in plain values, for config.yaml.
-        rewind: For a run that goes on in place.
+        rewind: Set if the run is resumed in the same folder.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class Records(Callback):
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
-    """The rows of metrics.jsonl, without the half line that a killed run may leave."""
+    """Yield the rows of metrics.jsonl, without the half line that a killed run may leave."""
     if not path.exists():
         return
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
@@ -81,7 +82,7 @@ def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Lists of values on one line, and no aliases: people copy lines out of this file."""
+    """Writes lists on one line and uses no aliases, since people copy lines out of the file."""
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -111,7 +112,7 @@ def _format_arguments(config: Config) -> str:
 
 
 def _git_hash() -> str:
-    """The commit of the working directory, if that is in a repository and git is installed."""
+    """Return the working directory's git commit, or "" without a repository or git."""
     command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.strip()
@@ -120,7 +121,7 @@ def _git_hash() -> str:
 
 
 def _as_json(value: Any) -> Any:
-    """JSON has no NaN or infinity: they become null."""
+    """Replace NaN and infinity by None, since JSON has neither."""
     if isinstance(value, Mapping):
         return {key: _as_json(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

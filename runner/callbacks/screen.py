@@ -16,21 +16,23 @@ from runner.components.text import to_text
 from runner.config.config import Config
 from runner.config.slots import slot_of
 from runner.console import console, notice
-from runner.samples import Batch
+from runner.errors import pluralize
+from runner.samples import Batch, Phase
 
 _SECONDS_BETWEEN_PLAIN_LINES = 30
 _BAR_FORMAT = "{desc} {n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}, {rate_fmt}{postfix}"
 
 
 def show_arguments(config: Config, phases: tuple[str, ...]) -> None:
+    """Print the run's flags, except the defaults of slots that these phases do not use."""
     used = {"model", *phases}
-    used |= {"optimizer", "scheduler", "strategy", "callback"} if "training" in phases else set()
-    used |= set() if config.options.inference else {"loss"}
-    idle = [
-        slot
-        for slot in config.slots.values()
-        if ("training" if slot.phase == "training" else slot.data_name) not in used  # a mixture
-    ]
+    if Phase.TRAINING in phases:
+        used |= {"optimizer", "scheduler", "strategy", "callback"}
+    if not config.options.inference:
+        used.add("loss")
+    idle = [slot for slot in config.slots.values() if slot.data_name not in used]
+    if Phase.TRAINING in phases:  # several training sets are one phase
+        idle = [slot for slot in idle if slot.phase != Phase.TRAINING]
     with console.section("Arguments (* differs from the default)", timed=False):
         for flag, setting in config.settings.items():
             if setting.value is REQUIRED or (flag == "metrics" and phases == ("inference",)):
@@ -55,12 +57,12 @@ def format_value(label: str, value: float) -> str:
 
 
 class Screen(Callback):
-    """On a terminal, bars. In a pipe or a job's log, a plain line now and then instead."""
+    """Shows progress: bars on a terminal, and an occasional plain line in a pipe or a log."""
 
     def pass_started(self, current: Pass) -> None:
         self._pass = current
         self._title = current.phase.capitalize()
-        if current.phase == "training":
+        if current.phase == Phase.TRAINING:
             self._title = f"Epoch {current.epoch}/{current.last_epoch}"
         self._sums: dict[str, float] = {}
         self._counts: Counter[str] = Counter()
@@ -90,11 +92,11 @@ class Screen(Callback):
         self._bar.close()
 
     def logged(self, record: Record) -> None:
-        if record.phase != "training":
+        if record.phase != Phase.TRAINING:
             scores = {label: value for label, value in record.values.items() if label != "load"}
-            count = f"{record.samples:,} sample{'s' * (record.samples != 1)}"
-            when = f" at epoch {record.epoch}" if record.phase != "inference" else ""
-            notice(f"{self._title}{when}, {count}" + f": {format_scores(scores)}" * bool(scores))
+            when = f" at epoch {record.epoch}" if record.phase != Phase.INFERENCE else ""
+            line = f"{self._title}{when}, {pluralize(record.samples, 'sample')}"
+            notice(f"{line}: {format_scores(scores)}" if scores else line)
             return
         for label, column in record.series.items():
             self._sums[label] = self._sums.get(label, 0) + sum(column)

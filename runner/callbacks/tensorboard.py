@@ -21,25 +21,25 @@ from runner.callbacks.records import Rewind, format_config
 from runner.components.text import to_text
 from runner.config.options import Options
 from runner.errors import UserError
-from runner.samples import Batch
+from runner.samples import Batch, Phase
 from runner.storage.files import writing_to
 from runner.task import Task
 
-_PICTURED_SAMPLES = 4
-_MOST_BINS = 30
+_PREVIEW_COUNT = 4
+_MAX_BINS = 30
 _SECONDS_BETWEEN_FLUSHES = 10
 
 
 class TensorBoard(Callback):
-    """Curves, histograms, pictures, the config and hparams.
+    """Writes curves, histograms, preview images, the config and hparams for TensorBoard.
 
     Args:
         folder: Events go into its train/, validation/, validation2/ and so on.
-        task: Draws the pictures.
-        options: Training is pictured as often as it is validated.
+        task: Draws the preview images.
+        options: A training sample is drawn as often as the run validates.
         stored_config: The config in plain values.
-        phases: What the run does, of training and validation.
-        rewind: For a run that goes on in place.
+        phases: The names of the run's training and validation sets.
+        rewind: Set if the run is resumed in the same folder.
     """
 
     def __init__(
@@ -68,29 +68,28 @@ class TensorBoard(Callback):
         self._phase = current.phase
         self._seen = 0
         # Positions in the pass. Neighbouring frames look alike, so they are spread over it.
-        self._pictured: list[int] = []
-        if current.phase == "training":
+        self._previewed: list[int] = []
+        if current.phase == Phase.TRAINING:
             self._add_epoch_time()
             is_due = (current.epoch - 1) % self._options.validation_frequency == 0
-            self._pictured = (
-                [0] if (is_due and not current.batches_done) or not current.step else []
-            )
-        elif current.phase != "inference":
-            spread = np.linspace(0, current.samples - 1, _PICTURED_SAMPLES).round()
-            self._pictured = sorted(set(spread.astype(int).tolist()))
+            if (is_due and not current.batches_done) or not current.step:
+                self._previewed = [0]
+        elif current.phase != Phase.INFERENCE:
+            spread = np.linspace(0, current.samples - 1, _PREVIEW_COUNT).round()
+            self._previewed = sorted(set(spread.astype(int).tolist()))
 
     def batch_finished(self, step: int, batches: list[Batch], predictions: list[Any]) -> None:
         for batch, prediction in zip(batches, predictions, strict=True):
-            for number, position in enumerate(self._pictured):
+            for number, position in enumerate(self._previewed):
                 if 0 <= (row := position - self._seen) < len(batch):
-                    for name, picture in self._task.pictures(prediction, batch, row).items():
+                    for name, pixels in self._task.pictures(prediction, batch, row).items():
                         tag = f"{self._phase} sample {number}/{name}"
-                        image = summary.image(tag, picture, dataformats="HWC")
+                        image = summary.image(tag, pixels, dataformats="HWC")
                         self._log(self._phase).add(image, step)
             self._seen += len(batch)
 
     def logged(self, record: Record) -> None:
-        if record.phase == "inference":
+        if record.phase == Phase.INFERENCE:
             return
         log = self._log(record.phase)
         # As one event, since this may be done at every step.
@@ -102,8 +101,8 @@ class TensorBoard(Callback):
             if all(map(math.isfinite, column)):
                 curves.MergeFrom(_histogram(label, column))
         log.add(curves, record.step)
-        for name, picture in record.pictures.items():
-            log.add(summary.image(name, picture, dataformats="HWC"), record.step)
+        for name, pixels in record.images.items():
+            log.add(summary.image(name, pixels, dataformats="HWC"), record.step)
         if record.phase == self._hparams_phase:
             self._hparams_phase = None
             # Not the first part, a list of columns: TensorBoard would take one run's for all.
@@ -132,7 +131,7 @@ class TensorBoard(Callback):
 
     def _log(self, phase: str) -> "_EventLog":
         if phase not in self._logs:
-            folder = self._folder / ("train" if phase == "training" else phase)
+            folder = self._folder / ("train" if phase == Phase.TRAINING else phase)
             first_step = self._rewind.first_repeated(phase) if self._rewind else 0
             self._logs[phase] = _EventLog(folder, first_step)
         return self._logs[phase]
@@ -140,25 +139,25 @@ class TensorBoard(Callback):
 
 @lru_cache(maxsize=4096)
 def _tag(label: str) -> str:
-    """As tensorboardX spells it."""
+    """Return a label as tensorboardX would clean it up for a tag."""
     return str(summary.scalar(label, 0).value[0].tag)
 
 
 def _histogram(label: str, column: list[float]) -> Any:
-    """Without NumPy, whose calls cost more than the one value that there usually is."""
-    least, most, bins = min(column), max(column), min(len(column), _MOST_BINS)
-    margin = max(-least, most, 1e-12) * 1e-6  # so that equal values have a range too
-    start, width = least - margin, (most - least + 2 * margin) / bins
+    """Build a histogram summary without NumPy, which is slow for the usual single value."""
+    low, high, bins = min(column), max(column), min(len(column), _MAX_BINS)
+    margin = max(-low, high, 1e-12) * 1e-6  # so that equal values have a range too
+    start, width = low - margin, (high - low + 2 * margin) / bins
     # Each bin is known by its right edge, so an empty one comes first.
     edges, counts = [start + number * width for number in range(bins + 1)], [0] * (bins + 1)
     for value in column:
         counts[bisect_right(edges, value, hi=bins)] += 1
     sums = sum(column), sum(value * value for value in column)
-    return summary.histogram_raw(_tag(label), least, most, len(column), *sums, edges, counts)
+    return summary.histogram_raw(_tag(label), low, high, len(column), *sums, edges, counts)
 
 
 class _EventLog:
-    """Writes at once. SummaryWriter's thread dies on a full disk, and training then hangs."""
+    """An event file that is written synchronously. SummaryWriter hangs training on a full disk."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         self.first_step = first_step

@@ -1,4 +1,8 @@
-"""Checkpoint files: ours, flownet2-pytorch's, bare state dicts, safetensors, and plugins' own."""
+"""The checkpoint format, read and written in one place.
+
+Besides its own checkpoints, runner reads flownet2-pytorch's, bare state dicts, safetensors files
+and the formats that plugins register. Reading never runs code from the file.
+"""
 
 import argparse
 import json
@@ -11,19 +15,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
 
 from runner.checkpoint.pickle_protocols import in_protocol_2
 from runner.components.registry import components
-from runner.errors import UserError, import_extra
+from runner.errors import UserError, error_context, import_extra
 from runner.storage.files import atomic_write
 
 FORMAT = 1
-# Each with its type, and that of its keys or items.
-_OWN_PARTS: dict[str, tuple[Any, type]] = {
+#: The keys of our own checkpoints, each with its type and the type of its keys or items.
+_OWN_KEYS: dict[str, tuple[Any, type]] = {
     "config": (dict, str),
     "fallbacks": (list, str),
     "sources": (dict, str),
@@ -33,25 +37,44 @@ _OWN_PARTS: dict[str, tuple[Any, type]] = {
     "scores": (dict, str),
     "training": (dict, str),
 }
+_SAFETENSORS_KEY = "runner"
 _ZIP_MAGIC = b"PK\x03\x04"
 _PICKLE_MAGIC = b"\x80"
 
 
+class TrainingEntry(TypedDict, total=False):
+    """A checkpoint's `training` entry: what an exact resume needs besides the weights."""
+
+    config: dict[str, Any]  # the whole run's, with its stages
+    fallbacks: list[str]
+    progress: dict[str, Any]  # the TrainerState
+    samples_per_step: int
+    data_fingerprint: list[float]
+    unpublished: dict[str, Any]  # the trained tensors that `state_dict` has averages or masks for
+    updater: dict[str, Any]  # optimizers, schedulers and the loss scale
+    loss: dict[str, Any]
+    callbacks: dict[str, Any]  # by slot, the strategy included
+    companions: dict[str, Any]  # the strategy's auxiliary models
+    stage_score: str | None
+    state_family: str | None
+    random: list[dict[str, Any]]  # each process's RNG state
+
+
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint in memory. Only runner's own have the parts after `best`.
+    """A checkpoint in memory. Only runner's own have the fields after `best`.
 
     Args:
-        flag: The flag that named it.
+        flag: The flag that named it, such as "resume" or "teacher_weights".
+        epoch: The last complete epoch.
         best: Its `best_<metric>` entries, by metric.
-        config: The settings that were in force; in a run with stages, those of its stage.
+        config: The run's settings; in a run with stages, those of the current stage.
         fallbacks: The dataset slots in `config` that the user did not fill.
         sources: The plugin of each component that the run named, by "kind/name".
-        facts: What the data told the task, such as its classes.
-        files: By flag, the contents of those that define the model.
         history: The data that the weights were trained on, oldest first.
-        scores: What result.json held.
-        training: All else that it takes to go on.
+        scores: The contents of result.json.
+        facts: Dataset metadata, such as the classes.
+        files: The contents of the files that define the model, by flag.
     """
 
     flag: str
@@ -64,18 +87,18 @@ class Checkpoint:
     sources: dict[str, str] = field(default_factory=dict)
     history: list[dict[str, Any]] = field(default_factory=list)
     scores: dict[str, Any] = field(default_factory=dict)
-    training: dict[str, Any] = field(default_factory=dict)
+    training: TrainingEntry = field(default_factory=TrainingEntry)
     facts: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Any] = field(default_factory=dict)
 
     @property
     def is_resumed(self) -> bool:
-        """Whether more than the weights is to be taken from it."""
+        """Whether the run restores the training state from it, not only the weights."""
         return self.flag == "resume" and bool(self.training)
 
     @property
     def latest_epoch(self) -> int:
-        """The last epoch that was trained, if only in part. `epoch` counts whole ones."""
+        """The last epoch that was trained, even if only in part."""
         return self.epoch + bool(self.progress.get("position"))
 
     @property
@@ -84,25 +107,46 @@ class Checkpoint:
         return stored if isinstance(stored, Mapping) else {}
 
     def __str__(self) -> str:
-        return _named(self.flag, self.path)
+        return _describe(self.flag, self.path)
 
 
-def write_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
-    with atomic_write(path, durable=True) as file:
-        torch.save(dict(contents), file)
+def write_checkpoint(checkpoint: Checkpoint) -> None:
+    """Save a checkpoint at its `path`. Its top-level keys are those of flownet2-pytorch's too."""
+    contents = {
+        "runner_format": FORMAT,
+        "arch": checkpoint.config["model"],
+        "epoch": checkpoint.epoch,
+        "state_dict": checkpoint.weights,
+        **{f"best_{metric}": score for metric, score in checkpoint.best.items()},
+        **{key: getattr(checkpoint, key) for key in _OWN_KEYS},
+    }
+    with atomic_write(checkpoint.path, durable=True) as file:
+        torch.save(contents, file)
+
+
+def write_safetensors(checkpoint: Checkpoint) -> None:
+    """Save a checkpoint's weights as safetensors, with what rebuilds the model as JSON metadata."""
+    library = import_extra("safetensors.torch", "export")
+    tensors = {}
+    for name, weight in checkpoint.weights.items():
+        if not isinstance(weight, torch.Tensor):
+            raise UserError(f"safetensors holds only tensors, and the model's {name} is none")
+        # A copy, since the format refuses two names for one tensor.
+        tensors[name] = weight.clone(memory_format=torch.contiguous_format)
+    keys = ("config", "sources", "facts", "files", "history")
+    metadata = {"runner_format": FORMAT, **{key: getattr(checkpoint, key) for key in keys}}
+    with atomic_write(checkpoint.path) as file:
+        file.write(library.save(tensors, {"format": "pt", _SAFETENSORS_KEY: json.dumps(metadata)}))
 
 
 def read_checkpoint(path: Path, flag: str) -> Checkpoint:
-    try:
-        return as_checkpoint(_load(path), path, flag)
-    except UserError as error:
-        raise UserError(f"{_named(flag, path)}: {error}") from None
-
-
-def as_checkpoint(contents: Any, path: Path, flag: str) -> Checkpoint:
-    if not isinstance(contents, Mapping):
-        raise UserError(f"it holds a {type(contents).__name__}, not weights by name")
-    own = _own_parts(contents)
+    """Read a file in any supported format. Errors start with `flag`, which may be empty."""
+    with error_context(_describe(flag, path)):
+        contents = _load(path)
+        if not isinstance(contents, Mapping):
+            raise UserError(f"it holds a {type(contents).__name__}, not weights by name")
+        own = _own_entries(contents)
+        weights = _weights_in(contents)
     epoch = contents.get("epoch")
     best = {
         str(key).removeprefix("best_"): float(value)
@@ -110,14 +154,20 @@ def as_checkpoint(contents: Any, path: Path, flag: str) -> Checkpoint:
         if str(key).startswith("best_") and isinstance(value, int | float | np.floating)
     }
     epoch = int(epoch) if isinstance(epoch, int | np.integer) else 0
-    return Checkpoint(flag, path, _weights_in(contents), epoch, best, **own)
+    return Checkpoint(flag, path, weights, epoch, best, **own)
 
 
-def _named(flag: str, path: Path) -> str:
+def weight_formats() -> list[Any]:
+    """Create the file formats that plugins have registered, the latest first."""
+    return [component.factory() for component in reversed(components("format"))]
+
+
+def _describe(flag: str, path: Path) -> str:
     return f"--{flag} {path}" if flag else str(path)
 
 
 def _load(path: Path) -> Any:
+    """Load a file's raw contents, with the loader that its first bytes call for."""
     try:
         if path.exists() and not path.is_file():
             raise UserError("it is not a file")
@@ -125,12 +175,39 @@ def _load(path: Path) -> Any:
             start = file.read(512)
     except OSError as error:
         raise UserError(str(error.strerror).lower()) from None
-    if is_safetensors(start):
-        return read_safetensors(path)
-    if not start.startswith((_ZIP_MAGIC, _PICKLE_MAGIC)):
-        return _of_a_plugin(path, start)
-    try:
+    if start[4:9] == b"\0\0\0\0{":  # the length of a JSON header in eight bytes, then the header
+        return _load_safetensors(path)
+    if start.startswith((_ZIP_MAGIC, _PICKLE_MAGIC)):
         return _load_pickled(path, is_zip=start.startswith(_ZIP_MAGIC))
+    for each in weight_formats():
+        if each.recognises(path, start):
+            return {"runner_format": FORMAT, "history": [{"weights": path.name}], **each.read(path)}
+    raise UserError(_explain_unknown_file(start))
+
+
+def _load_safetensors(path: Path) -> dict[str, Any]:
+    library = import_extra("safetensors", "export")
+    try:
+        with library.safe_open(path, "pt") as file:
+            names = file.keys()
+            metadata = json.loads((file.metadata() or {}).get(_SAFETENSORS_KEY, "{}"))
+            return {**metadata, "state_dict": {name: file.get_tensor(name) for name in names}}
+    except (library.SafetensorError, ValueError, TypeError, RecursionError):
+        raise UserError("the safetensors file is truncated or damaged") from None
+
+
+def _load_pickled(path: Path, is_zip: bool) -> Any:
+    try:
+        if is_zip:
+            _verify_checksums(path)
+        copy = in_protocol_2(path, is_zip)
+        # With mmap, the optimizer's state takes no memory unless training needs it. But Windows
+        # cannot replace a mapped file, as a resumed run's next save does.
+        mmap = is_zip and copy is None and sys.platform != "win32"
+        with torch.serialization.safe_globals(_safe_types()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # latin1 is how NumPy reads the bytes that Python 2 pickled.
+            return torch.load(copy or path, "cpu", weights_only=True, mmap=mmap, encoding="latin1")
     except UserError:
         raise
     except MemoryError:
@@ -145,21 +222,8 @@ def _load(path: Path) -> Any:
         raise UserError("the file is truncated or damaged, or is no PyTorch checkpoint") from None
 
 
-def _load_pickled(path: Path, is_zip: bool) -> Any:
-    if is_zip:
-        _verify_checksums(path)
-    copy = in_protocol_2(path, is_zip)
-    # Mapped, the optimizer's state takes no memory unless training needs it. But Windows cannot
-    # replace a mapped file, as a resumed run's next save does.
-    mmap = is_zip and copy is None and sys.platform != "win32"
-    with torch.serialization.safe_globals(_plain_data()), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        # latin1 is how NumPy reads the bytes that Python 2 pickled.
-        return torch.load(copy or path, "cpu", weights_only=True, mmap=mmap, encoding="latin1")
-
-
 def _verify_checksums(path: Path) -> None:
-    """torch writes a CRC for each tensor, but does not compare it when it loads one."""
+    """Check the CRC of each tensor, which torch writes but does not check when it loads."""
     with zipfile.ZipFile(path) as archive:
         if not any(entry.CRC for entry in archive.infolist()):
             return  # saved after torch.serialization.set_crc32_options(False)
@@ -170,19 +234,7 @@ def _verify_checksums(path: Path) -> None:
             )
 
 
-def weight_formats() -> list[Any]:
-    """The plugins', the latest first."""
-    return [component.factory() for component in reversed(components("format"))]
-
-
-def _of_a_plugin(path: Path, start: bytes) -> dict[str, Any]:
-    for each in weight_formats():
-        if each.recognises(path, start):
-            return {"runner_format": FORMAT, "history": [{"weights": path.name}], **each.read(path)}
-    raise UserError(_what_it_is_instead(start))
-
-
-def _what_it_is_instead(start: bytes) -> str:
+def _explain_unknown_file(start: bytes) -> str:
     if not start:
         return "the file is empty"
     if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
@@ -194,79 +246,41 @@ def _what_it_is_instead(start: bytes) -> str:
     return "this is not a PyTorch checkpoint"
 
 
-def _plain_data() -> list[Any]:
-    """Classes that only hold values, such as the arguments that training scripts save."""
-    paths = [
-        (cls, f"{module}.{name}")
-        for module in ("pathlib", "pathlib._local")  # the second is Python 3.13's
-        for cls in (PurePosixPath, PureWindowsPath)
-        for name in (cls.__name__, cls.__name__.removeprefix("Pure"))
-    ]
-    return [argparse.Namespace, SimpleNamespace, *paths, *_numpy_scalars()]
-
-
-def _numpy_scalars() -> list[Any]:
-    """What unpickling a NumPy number needs, under NumPy 1's names and NumPy 2's."""
-    rebuild = np.float64(0).__reduce__()[0]
-    names = ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
+def _safe_types() -> list[Any]:
+    """List the harmless types that training scripts save: namespaces, paths and NumPy numbers."""
+    allowed: list[Any] = [argparse.Namespace, SimpleNamespace, np.dtype]
+    for module in ("pathlib", "pathlib._local"):  # the second is Python 3.13's
+        for cls in (PurePosixPath, PureWindowsPath):
+            for name in (cls.__name__, cls.__name__.removeprefix("Pure")):
+                allowed.append((cls, f"{module}.{name}"))
+    for module in ("numpy.core", "numpy._core"):  # NumPy 1 and NumPy 2
+        allowed.append((np.float64(0).__reduce__()[0], f"{module}.multiarray.scalar"))
     dtypes = ("float16", "float32", "float64", "int32", "int64", "bool")
-    return [*((rebuild, name) for name in names), np.dtype, *(type(np.dtype(d)) for d in dtypes)]
+    return allowed + [type(np.dtype(name)) for name in dtypes]
 
 
-def _own_parts(contents: Mapping[str, Any]) -> dict[str, Any]:
+def _own_entries(contents: Mapping[str, Any]) -> dict[str, Any]:
     if "runner_format" not in contents:
         return {}
     version = contents["runner_format"]
     if not isinstance(version, int) or version > FORMAT:
         raise UserError(f"its format ({version}) is newer than this runner's ({FORMAT}); upgrade")
     # Any may be absent: people strip the training state from a checkpoint to share it.
-    parts = {name: contents[name] for name in _OWN_PARTS if name in contents}
-    for name, part in parts.items():
-        container, item = _OWN_PARTS[name]
-        if not isinstance(part, container) or not all(isinstance(each, item) for each in part):
-            raise UserError(f"its stored {name} is damaged")
-    return parts
+    entries = {key: contents[key] for key in _OWN_KEYS if key in contents}
+    for key, entry in entries.items():
+        container, item = _OWN_KEYS[key]
+        if not isinstance(entry, container) or not all(isinstance(each, item) for each in entry):
+            raise UserError(f"its stored {key} is damaged")
+    return entries
 
 
 def _weights_in(contents: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     nested = (contents.get(key) for key in ("state_dict", "model"))
     weights = next((part for part in nested if isinstance(part, Mapping)), contents)
-    tensors = [isinstance(value, torch.Tensor) for value in weights.values()]
-    if not any(tensors) or not all(isinstance(key, str) for key in weights):
+    has_tensors = any(isinstance(value, torch.Tensor) for value in weights.values())
+    if not has_tensors or not all(isinstance(key, str) for key in weights):
         raise UserError("it holds no weights, under `state_dict`, `model` or at its top level")
     for wrapper in ("_orig_mod.", "module.", "_orig_mod."):  # compile and DataParallel, any order
         if all(key.startswith(wrapper) for key in weights):
             weights = {key.removeprefix(wrapper): value for key, value in weights.items()}
     return dict(weights)
-
-
-_OWN_METADATA = "runner"
-
-
-def is_safetensors(start: bytes) -> bool:
-    """Such a file starts with the length of a JSON object, in eight bytes, and then the object."""
-    return start[4:9] == b"\0\0\0\0{"
-
-
-def write_safetensors(path: Path, weights: Mapping[str, Any], others: Mapping[str, Any]) -> None:
-    library = import_extra("safetensors.torch", "export")
-    if odd := [name for name, value in weights.items() if not isinstance(value, torch.Tensor)]:
-        raise UserError(f"safetensors holds only tensors, and the model's {odd[0]} is none")
-    # Copies, since the format refuses two names for one tensor.
-    tensors = {n: w.clone(memory_format=torch.contiguous_format) for n, w in weights.items()}
-    with atomic_write(path) as file:
-        file.write(library.save(tensors, {"format": "pt", _OWN_METADATA: json.dumps(others)}))
-
-
-def read_safetensors(path: Path) -> dict[str, Any]:
-    library = import_extra("safetensors", "export")
-    try:
-        with library.safe_open(path, "pt") as file:
-            names = file.keys()
-            weights = {name: file.get_tensor(name) for name in names}
-            return {
-                **json.loads((file.metadata() or {}).get(_OWN_METADATA, "{}")),
-                "state_dict": weights,
-            }
-    except (library.SafetensorError, ValueError, TypeError, RecursionError):
-        raise UserError("the safetensors file is truncated or damaged") from None

@@ -1,4 +1,4 @@
-"""Small files that a model is built from. Checkpoints carry them, so that they stand alone."""
+"""Storing the files that define a model, such as a Darknet cfg, inside its checkpoints."""
 
 import hashlib
 import os
@@ -11,35 +11,36 @@ import torch
 from runner.checkpoint.io import Checkpoint
 from runner.config.config import Config
 from runner.errors import UserError
+from runner.hooks import ModelHooks, hooks_of
 from runner.storage.files import atomic_write
 
 #: It maps each byte to a letter, so any file survives as text in JSON.
 _BYTES_AS_TEXT = "latin-1"
 
 
-def defining_files(config: Config) -> dict[str, str]:
-    """By flag, for the parameters that the model lists as its `defining_files`."""
-    flags = [f"model_{name}" for name in getattr(config.factories["model"], "defining_files", ())]
+def read_model_files(config: Config) -> dict[str, str]:
+    """Read the files that the model's `defining_files` hook names, as text by flag."""
+    flags = [f"model_{n}" for n in hooks_of(config.factories["model"], ModelHooks).defining_files]
     return {f: Path(config[f]).read_bytes().decode(_BYTES_AS_TEXT) for f in flags if config[f]}
 
 
-def with_own_files(checkpoint: Checkpoint) -> Checkpoint:
-    """With paths to copies, in place of those whose files have gone or changed."""
+def restore_model_files(checkpoint: Checkpoint) -> Checkpoint:
+    """Point the checkpoint's config at copies of its files, if the originals have changed."""
     try:
         paths = {
-            flag: _holding(checkpoint.config[flag], text.encode(_BYTES_AS_TEXT))
+            flag: _path_with_contents(checkpoint.config[flag], text.encode(_BYTES_AS_TEXT))
             for flag, text in checkpoint.files.items()
             if flag.startswith("model_")
         }
     except (KeyError, AttributeError, TypeError, ValueError):
         raise UserError(f"{checkpoint}: its stored files are damaged") from None
-    training = dict(checkpoint.training)
+    training = checkpoint.training.copy()
     if paths and "config" in training:
         training["config"] = training["config"] | paths
     return replace(checkpoint, config=checkpoint.config | paths, training=training)
 
 
-def _holding(stored: Any, contents: bytes) -> str:
+def _path_with_contents(stored: Any, contents: bytes) -> str:
     digest = hashlib.sha256(contents).hexdigest()[:32]
     copy = Path(torch.hub.get_dir(), "runner", digest + Path(stored).suffix[:16])
     for path in (Path(stored), copy):

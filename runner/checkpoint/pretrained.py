@@ -1,4 +1,4 @@
-"""Published weights: their description, and a cache that they are downloaded into."""
+"""`--pretrained`: a model's published weights, and the cache that they are downloaded into."""
 
 import hashlib
 import http.client
@@ -18,20 +18,21 @@ from runner.checkpoint.io import Checkpoint, read_checkpoint
 from runner.components.lookup import name_for
 from runner.components.registry import components, task_of
 from runner.config.config import Config
-from runner.config.instantiate import blamed
+from runner.config.instantiate import errors_of_slot
 from runner.console import notice
-from runner.errors import UserError, import_extra
+from runner.errors import UserError, error_context, import_extra
+from runner.hooks import ModelHooks, hooks_of
 from runner.storage.files import atomic_write, writing_to
 from runner.storage.locks import Lock
 
 _HUB = "hf://"
-_SECONDS_OF_SILENCE = 30
-_LARGEST_FILE = 16 * 2**30
+_TIMEOUT_SECONDS = 30
+_MAX_FILE_SIZE = 16 * 2**30
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    """One entry of a model's class attribute `pretrained`, a dict whose first is the default.
+    """A file of published weights. A model lists these in its class attribute `pretrained`.
 
     Args:
         url: Where the file is; on Hugging Face, hf://OWNER/MODEL/FILE. A Path is a file that
@@ -39,9 +40,9 @@ class Pretrained:
         sha256: Its checksum, or at least the first eight hex digits of that. It may be empty for
             a file on Hugging Face.
         licence: A line that is shown whenever the weights are used.
-        trained_on: The data behind them, in the labels that datasets give as `covers`.
+        trained_on: The training data, as the labels that datasets give in `covers`.
         settings: Values for flags that the weights were trained with, such as a normalisation.
-        facts: The task's, such as their classes.
+        facts: Dataset metadata, such as the classes.
     """
 
     url: str | Path
@@ -57,11 +58,12 @@ class Pretrained:
 
     @property
     def is_on_hub(self) -> bool:
+        """Whether the file is on Hugging Face."""
         return str(self.url).startswith(_HUB)
 
     @property
     def path(self) -> Path:
-        """In torch.hub's cache, where another library may have put it already."""
+        """The file's place in torch.hub's cache, where another library may have put it already."""
         if isinstance(self.url, Path):
             return self.url
         if self.is_on_hub:  # where nearly every file is called model.safetensors
@@ -72,6 +74,7 @@ class Pretrained:
 
 
 def fetch(weights: Pretrained) -> Path:
+    """Return the path of the weights, after downloading them if needed and checking the hash."""
     path = weights.path
     if weights.is_on_hub and not path.exists():
         path = _from_hub(weights)
@@ -87,15 +90,15 @@ def fetch(weights: Pretrained) -> Path:
     with writing_to(path), path.open("rb") as file:
         checksum = hashlib.file_digest(file, "sha256").hexdigest()
     if not checksum.startswith(weights.sha256.lower()):
-        cure = (
+        fix = (
             "install its package again" if is_packaged else "delete it, and it is downloaded again"
         )
-        raise UserError(f"{path} has the wrong checksum; {cure}")
+        raise UserError(f"{path} has the wrong checksum; {fix}")
     return path
 
 
 def _from_hub(weights: Pretrained) -> Path:
-    """Through the hub's own client, for its cache, mirrors and tokens."""
+    """Download through Hugging Face's own client, to use its cache, mirrors and tokens."""
     hub = import_extra("huggingface_hub", "hub")
     owner, model, file = str(weights.url).removeprefix(_HUB).split("/", 2)
     try:
@@ -125,13 +128,13 @@ def _download(weights: Pretrained) -> None:
 
 def _copy(url: str, file: BinaryIO) -> str:
     digest = hashlib.sha256()
-    with urllib.request.urlopen(url, timeout=_SECONDS_OF_SILENCE) as response:
+    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
         length = response.headers.get("Content-Length", "")
         total = int(length) if length.isdecimal() else None
         with tqdm(total=total, unit="B", unit_scale=True, disable=not sys.stderr.isatty()) as bar:
             while block := response.read(2**16):
-                if max(total or 0, file.tell()) > _LARGEST_FILE:
-                    raise OSError(f"it is over the limit of {_LARGEST_FILE // 2**30} GiB")
+                if max(total or 0, file.tell()) > _MAX_FILE_SIZE:
+                    raise OSError(f"it is over the limit of {_MAX_FILE_SIZE // 2**30} GiB")
                 digest.update(block)
                 file.write(block)
                 bar.update(len(block))
@@ -141,62 +144,63 @@ def _copy(url: str, file: BinaryIO) -> str:
 
 
 def chosen_weights(config: Config) -> tuple[str, Pretrained]:
-    offered, model = offered_for(config), config["model"]
-    if not offered:
+    """Return the name and the description of the weights that `--pretrained` means."""
+    available, model = published_weights_of(config), config["model"]
+    if not available:
         others = [
             name_for(c, None)
             for c in components("model")
-            if _offered_by(c.factory) and task_of(c) in (None, config["task"])
+            if _listed_by(c.factory) and task_of(c) in (None, config["task"])
         ]
+        advice = f"; there are for {', '.join(others)}" if others else ""
         raise UserError(
-            f"--pretrained: there are no published weights for --model {model}"
-            + f"; there are for {', '.join(others)}" * bool(others)
+            f"{config.flag('pretrained')}: there are no published weights for "
+            f"{config.flag('model')} {model}{advice}"
         )
-    name = config.options.pretrained_name or next(iter(offered))
-    if name not in offered:
-        raise UserError(f"--pretrained_name: {model} has {', '.join(offered)}, and not {name!r}")
-    return name, offered[name]
+    name = config.options.pretrained_name or next(iter(available))
+    if name not in available:
+        raise UserError(f"--pretrained_name: {model} has {', '.join(available)}, and not {name!r}")
+    return name, available[name]
 
 
 def published_checkpoint(config: Config) -> Checkpoint:
+    """Fetch the weights that `--pretrained` means, as the checkpoint to start from."""
     name, weights = chosen_weights(config)
     notice(f"Pretrained weights of {config['model']}: {name}. Licence: {weights.licence}")
-    try:
+    flag = config.flag("pretrained")
+    with error_context(flag):
         path = fetch(weights)
-    except UserError as error:
-        raise UserError(f"--pretrained: {error}") from None
     # The hub's files are all called alike.
     entry: dict[str, Any] = {"weights": weights.url if weights.is_on_hub else path.name}
-    entry |= {"covers": list(weights.trained_on)} if weights.trained_on else {}
-    tensors = read_checkpoint(path, "pretrained").weights
-    return Checkpoint("pretrained", path, tensors, history=[entry], facts=dict(weights.facts))
+    if weights.trained_on:
+        entry["covers"] = list(weights.trained_on)
+    tensors = read_checkpoint(path, flag[2:]).weights
+    return Checkpoint(flag[2:], path, tensors, history=[entry], facts=dict(weights.facts))
 
 
 def history_of(checkpoint: Checkpoint, config: Config) -> list[dict[str, Any]]:
-    """The data behind any weights. A published file is known by its name, wherever it lies."""
+    """Return what a checkpoint was trained on. A published file is recognised by its name."""
     if checkpoint.config or checkpoint.history:
         return checkpoint.history
     entry: dict[str, Any] = {"weights": checkpoint.path.name}
-    for weights in _offered_by(config.factories["model"]).values():
+    for weights in _listed_by(config.factories["model"]).values():
         is_same = weights.path.name == checkpoint.path.name and not weights.is_on_hub
         if is_same and weights.trained_on:
             entry["covers"] = list(weights.trained_on)
     return [entry]
 
 
-def offered_for(config: Config) -> Mapping[str, Pretrained]:
-    """If a function builds the model, its `pretrained` may be a function of its flags."""
+def published_weights_of(config: Config) -> Mapping[str, Pretrained]:
+    """Return the published weights of the run's model, by name."""
     factory = config.factories["model"]
-    offer = getattr(factory, "pretrained", None)
-    if inspect.isclass(factory) or not callable(offer):
-        return _offered_by(factory)
-    try:
-        return dict(offer(config.choice("model").parameters))
-    except UserError as error:
-        raise blamed(error, config, "model") from None
+    hook = hooks_of(factory, ModelHooks).pretrained
+    if inspect.isclass(factory) or not callable(hook):
+        return _listed_by(factory)
+    with errors_of_slot(config, "model"):
+        return dict(hook(config.choice("model").parameters))
 
 
-def _offered_by(factory: Any) -> Mapping[str, Pretrained]:
-    offered = getattr(factory, "pretrained", None)
-    entries = offered.items() if isinstance(offered, Mapping) else ()
+def _listed_by(factory: Any) -> Mapping[str, Pretrained]:
+    available = hooks_of(factory, ModelHooks).pretrained
+    entries = available.items() if isinstance(available, Mapping) else ()
     return {name: weights for name, weights in entries if isinstance(weights, Pretrained)}

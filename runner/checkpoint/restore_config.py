@@ -1,4 +1,4 @@
-"""Which of a checkpoint's settings a new command takes over."""
+"""Restoring a checkpoint's settings: all of them to resume, or only the model's to load it."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -9,20 +9,25 @@ from runner.checkpoint.io import Checkpoint
 from runner.components.lookup import candidates
 from runner.components.signature import aliases_of
 from runner.components.text import to_words
-from runner.config.config import COMMAND_LINE, FALLBACK, Layer
+from runner.config.config import COMMAND_LINE, FALLBACK, Layer, spell_flag
 from runner.config.options import DEVICE_CHOICE, MODE, STARTING, UNSTORED, Options
 from runner.config.resolve import find_task
 from runner.config.slots import kind_chosen_by, slot_of
 from runner.errors import NeedsImports, UserError
 
-_NEVER_INHERITED = (*UNSTORED, *STARTING, *MODE, "plugin")
+_NEVER_RESTORED = (*UNSTORED, *STARTING, *MODE, "plugin")
 
 
-def inherited_layers(
+def restore_config(
     checkpoint: Checkpoint, options: Options, layers: Sequence[Layer]
 ) -> list[Layer]:
+    """Return the checkpoint's settings that apply to this command, as layers below the user's."""
     source = str(checkpoint.path)
-    stored = Layer(source, checkpoint.config, trusted=False, sources=checkpoint.sources)
+    # A checkpoint that does not say which plugins it used means the built-in components.
+    plugin = None if checkpoint.sources else "runner"
+    stored = Layer(
+        source, checkpoint.config, trusted=False, plugin=plugin, sources=checkpoint.sources
+    )
     task = find_task([stored.without(lambda flag: flag != "task"), *layers])
     if not checkpoint.config:
         model = task.recognise(checkpoint.weights)
@@ -32,12 +37,12 @@ def inherited_layers(
         values = checkpoint.training.get("config", checkpoint.config)
         fallbacks = checkpoint.training.get("fallbacks", checkpoint.fallbacks)
         if any(_slot(flag) == "training_dataset" for layer in layers for flag in layer.values):
-            # What went with the old training data is chosen anew.
+            # The fallbacks that were chosen for the old training data are chosen again.
             outdated = {*fallbacks} - {"training_dataset"}
             values = {flag: v for flag, v in values.items() if _slot(flag) not in outdated}
         if any(flag in DEVICE_CHOICE for layer in layers for flag in layer.values):
             values = {flag: v for flag, v in values.items() if flag not in DEVICE_CHOICE}
-        whole = replace(stored, values=values).without(_NEVER_INHERITED.__contains__)
+        whole = replace(stored, values=values).without(_NEVER_RESTORED.__contains__)
         filled_in = {
             flag: value for flag, value in whole.values.items() if _slot(flag) in fallbacks
         }
@@ -46,7 +51,7 @@ def inherited_layers(
             whole.without(filled_in.__contains__),
         ]
 
-    # Scoring and inference take the run's model and data, but none of its limits.
+    # Evaluation and inference take the run's model and data, but not its other flags.
     aliases = aliases_of(task)
     weight_options = [aliases.get(flag, flag) for flag in task.weight_options]
 
@@ -69,7 +74,7 @@ def _slot(flag: str) -> str | None:
 
 
 def importing_flags(values: Mapping[str, Any]) -> dict[str, list[str]]:
-    """The settings that import code, which every command has to give for itself."""
+    """Return the settings that import code. These are never restored: a command must give them."""
     flags = {"plugin": to_words(values.get("plugin") or [])}
     flags |= {
         f: [v]
@@ -82,15 +87,15 @@ def importing_flags(values: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def _is_known(flag: str, names: Sequence[str]) -> bool:
-    """Whether dotted names are only qualified ones, of plugins that are loaded anyway."""
+    """Tell whether dotted names are just qualified names of plugins that are loaded anyway."""
     kind = kind_chosen_by(flag)
     return kind is not None and all(candidates(kind, name) for name in names)
 
 
-def needing_imports(
+def missing_imports_error(
     what: str, stored: Mapping[str, Any], layers: Sequence[Layer]
 ) -> UserError | None:
-    """An error with the whole command, if the one typed lacks imports that a stored run made."""
+    """Return an error with the full command, if the typed one lacks a stored run's imports."""
     typed = {
         flag: to_words(words)
         for layer in layers
@@ -107,6 +112,14 @@ def needing_imports(
                 f"{what}: its {flag} was defined in a script. Give runner.run the class again, as "
                 f"{flag}={name.removeprefix('__main__.')}, or move it to a file in ./plugins"
             )
+    if spell_flag("model", layers) != "--model":  # a teacher's flags are not the typed command
+        missing = [
+            f"{spell_flag(f, layers)} {shlex.join(flags[f])}" for f in flags if f not in typed
+        ]
+        return UserError(
+            f"{what}: its run imported code, which loading never does. If you trust that code, "
+            f"add {' '.join(missing)}"
+        )
     return NeedsImports(
         f"{what}: its run imported code, which loading never does. If you trust that code, "
         f"run: {as_command(flags)}"

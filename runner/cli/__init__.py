@@ -49,7 +49,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _run(flags: dict[str, Words]) -> None:
-    """Each branch imports what it needs, since torch takes seconds."""
+    """Do a run, or show its help or config. Imports are late, since torch takes seconds."""
     if "version" in flags:
         from importlib.metadata import version
 

@@ -1,4 +1,4 @@
-"""Cutting a command line into flags and their words.
+"""Splitting a command line into flags and their values.
 
 argparse cannot do this part: which flags exist depends on the classes that other flags and a
 checkpoint choose, and it takes `-1e-4` for a flag.
@@ -18,9 +18,9 @@ _SHORT["-h"] = "help"
 def split_command(
     arguments: Sequence[str], repeatable: Sequence[str] = ()
 ) -> tuple[list[str], dict[str, Words]]:
-    """The words before the first flag, and each flag's name with the words that follow it.
+    """Return the words before the first flag, and the words that follow each flag.
 
-    Of most flags the last use counts. `repeatable` names more of the others.
+    If a flag is given twice the last use counts, unless it is in `REPEATABLE` or `repeatable`.
     """
     flags: dict[str, Words] = {}
     leading = words = Words()
@@ -29,14 +29,15 @@ def split_command(
             name, attached = _name_and_value(argument)
             adds = name in (*REPEATABLE, *repeatable)
             words = flags[name] = Words(flags.get(name, []) if adds else [])
-            words += [] if attached is None else [attached]
+            if attached is not None:
+                words.append(attached)
         else:
             words.append(argument)
     return leading, flags
 
 
 def dataset_flags_in_full(flags: Mapping[str, Words]) -> dict[str, Words]:
-    """`runner check` takes --dataset for --training_dataset."""
+    """Expand `--dataset` to `--training_dataset`, a shorthand that `runner check` accepts."""
     return {re.sub(r"^(?=dataset(_|$))", "training_", flag): raw for flag, raw in flags.items()}
 
 

@@ -39,7 +39,7 @@ def check(arguments: Sequence[str]) -> None:
         raise UserError(_USAGE)
     layers = with_config_files([Layer(COMMAND_LINE, dataset_flags_in_full(flags))])
     config = resolve_stages(layers)[0].config
-    named = [slot for slot in config.slots if config[slot] and not config.left_alone(slot)]
+    named = [slot for slot in config.slots if config[slot] and not config.is_unset(slot)]
     if "model" not in named:
         small = Layer(FALLBACK, find_task(layers).trial_defaults)
         config = resolve_stages([small, *layers])[0].config

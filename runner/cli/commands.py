@@ -1,4 +1,4 @@
-"""First words: the core's own, and the functions that plugins register as commands."""
+"""Subcommands such as `runner list`: the core's own, and functions that plugins register."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -7,6 +7,7 @@ from typing import Any
 
 from runner.cli.arguments import split_command
 from runner.components.text import Words
+from runner.console import notice
 from runner.errors import UnknownComponent, UserError, nearest
 
 #: Where each of the core's commands is, to be imported when it is used, and what it does.
@@ -16,26 +17,25 @@ BUILT_IN = {
     "inspect": ("runner.cli.inspection:inspect_checkpoint", "Show what a checkpoint holds."),
     "export": ("runner.cli.exporting:export", "Write a model as ONNX or safetensors."),
     "sweep": ("runner.cli.sweeping:sweep", "Run many trials over some flags' values."),
-    "compare": ("runner.cli.comparing:compare", "Set runs side by side."),
+    "compare": ("runner.cli.comparing:compare", "Compare the settings and scores of runs."),
     "completion": ("runner.cli.completion:completion", "Print a shell's completion script."),
 }
-#: Plugins may have had commands of these names before the core did.
-_YIELDING = ("export", "sweep", "compare")
 
 
 def run_command(name: str, arguments: Sequence[str]) -> int:
-    """Returns the exit status."""
-    if name in BUILT_IN and not (name in _YIELDING and _is_taken(name, arguments)):
+    """Run a subcommand and return its exit status. A plugin's command wins over a built-in one."""
+    is_plugins = name != "completion" and _is_plugin_command(name, arguments)  # which must be fast
+    if name in BUILT_IN and not is_plugins:
         status = resolve_name(BUILT_IN[name][0])(arguments)
     else:
-        status = _run_plugin_command(name, arguments)
+        status = call_with(arguments, name, find_command(name))
     return status if type(status) is int else 0
 
 
 def keeping_out_local_plugins(
     words: Sequence[str], flags: Mapping[str, Words]
 ) -> AbstractContextManager[None]:
-    """If the command line asks for that, or only inspects a checkpoint."""
+    """Keep ./plugins from being imported under `--no_local_plugins` and for `runner inspect`."""
     if "no_local_plugins" not in flags and [*words[:1]] != ["inspect"]:
         return nullcontext()
     from runner.components.discovery import local_plugins_off
@@ -48,12 +48,11 @@ def keeping_out_local_plugins(
 
 def call_with(arguments: Sequence[str], name: str, function: Callable[..., Any]) -> Any:
     """Run a function as the command `name`, or show its help."""
-    from runner.cli.help import show_command_help
-    from runner.cli.signatures import CommandSignature
+    from runner.cli.function_command import CommandSignature
 
     words, flags = split_command(arguments)
     signature = CommandSignature(name, function)
-    return show_command_help(signature) if "help" in flags else signature.call(words, flags)
+    return signature.show_help() if "help" in flags else signature.call(words, flags)
 
 
 def find_command(name: str) -> Callable[..., Any]:
@@ -67,18 +66,20 @@ def find_command(name: str) -> Callable[..., Any]:
         raise UserError(f"{name!r} is not a flag or command; {advice}") from None
 
 
-def _is_taken(name: str, arguments: Sequence[str]) -> bool:
-    from runner.components.lookup import candidates
+def _is_plugin_command(name: str, arguments: Sequence[str]) -> bool:
+    from runner.components.lookup import candidates, notice_if_shadowing
     from runner.config.config import COMMAND_LINE, Layer
     from runner.config.resolve import load_plugins
 
     load_plugins([Layer(COMMAND_LINE, split_command(arguments)[1])])
-    return bool(candidates("command", name))
+    found = candidates("command", name)
+    if found and name in BUILT_IN:
+        notice(
+            f"The command {name} is the one of the plugin {found[0].plugin}, not the built-in one"
+        )
+    notice_if_shadowing("command", name)
+    return bool(found)
 
 
-def _run_plugin_command(name: str, arguments: Sequence[str]) -> Any:
-    from runner.config.config import COMMAND_LINE, Layer
-    from runner.config.resolve import load_plugins
-
-    load_plugins([Layer(COMMAND_LINE, split_command(arguments)[1])])
-    return call_with(arguments, name, find_command(name))
+def builtin_summaries() -> list[tuple[str, str]]:
+    return [(name, summary) for name, (_, summary) in BUILT_IN.items()]

@@ -46,7 +46,7 @@ def completion(arguments: Sequence[str]) -> None:
 
 
 def complete(line: str) -> list[str]:
-    """The words that may stand where `line` ends."""
+    """List the completions for the last word of a command line."""
     with suppress(UserError, ValueError):  # half a command is often no command
         _, *before, begun = shlex.split(f"{line}\0")
         begun = begun.removesuffix("\0")
@@ -58,7 +58,7 @@ def complete(line: str) -> list[str]:
 
 
 def _choices(before: list[str], begun: str) -> Iterable[str]:
-    from runner.cli.signatures import CommandSignature
+    from runner.cli.function_command import CommandSignature
     from runner.components.lookup import names
     from runner.components.registry import KINDS
     from runner.config.config import COMMAND_LINE, Layer
@@ -74,11 +74,11 @@ def _choices(before: list[str], begun: str) -> Iterable[str]:
         case [] if not before and not wants_flag:
             return [*BUILT_IN, *names("command", None)]
         case [] | ["check"]:
-            from runner.cli.run_words import run_words
+            from runner.cli.completion_flags import run_words
 
             return run_words(given, open_flag, is_check=bool(words))
         case ["sweep"] if "sweep" not in names("command", None):
-            from runner.cli.run_words import sweep_words
+            from runner.cli.completion_flags import sweep_words
 
             return sweep_words(given, open_flag)
         case ["compare", *_] if wants_flag and "compare" not in names("command", None):
@@ -86,7 +86,9 @@ def _choices(before: list[str], begun: str) -> Iterable[str]:
 
             return [f"--{flag}" for flag in CommandSignature("compare", compare_runs).flags]
         case ["list", *_]:
-            return [f"--{flag}" for flag in PLUGIN_FLAGS] if wants_flag else KINDS * (not flags)
+            if wants_flag:
+                return [f"--{flag}" for flag in PLUGIN_FLAGS]
+            return [] if flags else KINDS
         case ["completion"]:
             return _SCRIPTS
         case [name, *_] if name not in BUILT_IN and wants_flag:

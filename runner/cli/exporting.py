@@ -43,4 +43,4 @@ def _export(
     if not (weights or {"model", "resume", "config"} & {*flags}):
         raise UserError("say which model to export, with --weights or --model")
     flags |= {"weights": str(weights)} if weights else {}
-    export_model(file, [Layer(COMMAND_LINE, flags | {"inference": True})], size)
+    export_model(file, [Layer(COMMAND_LINE, flags)], size)

@@ -1,9 +1,9 @@
-"""`--help`, for the classes that the other flags choose."""
+"""`--help` beside other flags, which also lists the flags of the chosen components."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from runner.cli.commands import builtin_summaries
 from runner.cli.help_text import INTRODUCTION, Section, about_runner, describe, print_help
-from runner.cli.signatures import CommandSignature
 from runner.components import lookup
 from runner.components.registry import components
 from runner.components.signature import parameters_of, summary_of
@@ -18,18 +18,12 @@ def show_help(layers: Sequence[Layer]) -> None:
     print_help(INTRODUCTION, _sections(config))
 
 
-def show_command_help(command: CommandSignature) -> None:
-    words = [(p.name.upper(), p.help) for p in (*command.words, command.rest) if p]
-    flags = [describe(flag, parameter) for flag, parameter in command.flags.items()]
-    print_help(f"{command.usage}\n", [(summary_of(command.function), words + flags)])
-
-
 def registered_commands() -> list[tuple[str, str]]:
     return [(lookup.name_for(c, None), summary_of(c.factory)) for c in components("command")]
 
 
 def _sections(config: Config) -> Iterator[Section]:
-    yield from about_runner(registered_commands())
+    yield from about_runner(builtin_summaries() + registered_commands())
     for group in GROUPS:
         yield summary_of(group), _flags(config, parameters_of(group))
     task_flags = [flag for flag in parameters_of(config.task_class) if flag in config.settings]
@@ -39,14 +33,18 @@ def _sections(config: Config) -> Iterator[Section]:
         title = f"{slot.name.replace('_', ' ').capitalize()} {config[slot.name] or 'none'}"
         summary = summary_of(factory) if factory else ""
         names = lookup.names(slot.kind, config["task"])
-        losses_of_torch = {c.name for c in components("loss") if c.is_stand_in} - {
-            config[slot.name]
+        of_torch = {c.name for c in components(slot.kind) if c.plugin == "torch.nn"}
+        of_torch -= {
+            config[slot.name],
+            *(c.name for c in components(slot.kind) if c.plugin != "torch.nn"),
         }
-        own_names = {c.name for c in components(slot.kind) if not c.is_stand_in}
-        shown = [name for name in names if name in own_names or name not in losses_of_torch]
-        shown += ["those of torch.nn"] * (shown != names) + ["none"] * slot.may_be_empty
+        shown = [name for name in names if name not in of_torch]
+        if shown != names:
+            shown.append("those of torch.nn")
+        if slot.may_be_empty:
+            shown.append("none")
         default = config.settings[slot.name].parameter.default
-        more = f" --{slot.base}2, 3 and so on add more." * slot.repeatable
+        more = f" --{slot.base}2, 3 and so on add more." if slot.repeatable else ""
         choice = (
             f"--{slot.name} NAME",
             f"{slot.help} One of {', '.join(shown) or 'your own'}.{more} (default: {default})",

@@ -1,10 +1,9 @@
-"""How any `--help` is laid out."""
+"""Formatting `--help` text."""
 
 import shutil
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from runner.cli.commands import BUILT_IN
 from runner.components.signature import REQUIRED, Parameter
 from runner.components.text import to_text
 from runner.components.values import BOOL
@@ -38,9 +37,8 @@ def print_help(introduction: str, sections: Iterable[Section]) -> None:
     show_text("\n".join(lines))
 
 
-def about_runner(more_commands: list[tuple[str, str]]) -> Iterator[Section]:
-    commands = [(name, summary) for name, (_, summary) in BUILT_IN.items()]
-    yield "Commands, each with its own --help", commands + more_commands
+def about_runner(commands: list[tuple[str, str]]) -> Iterator[Section]:
+    yield "Commands, each with its own --help", commands
     yield "About runner", [("-h, --help", "Show this help."), ("--version", "Show the version.")]
 
 
@@ -52,9 +50,9 @@ def describe(flag: str, parameter: Parameter) -> tuple[str, str]:
         return usage, parameter.help
     metavar = parameter.type.metavar
     usage += f" [{metavar}]" if parameter.type.is_switch else f" {metavar}"
-    ending = (
-        "(required)" if default is REQUIRED else f"(default: {to_text(default)})" * (default != ())
-    )
+    if default == ():
+        return usage, parameter.help
+    ending = "(required)" if default is REQUIRED else f"(default: {to_text(default)})"
     return usage, f"{parameter.help} {ending}".strip()
 
 

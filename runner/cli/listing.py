@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Sequence
 
 from runner.cli.arguments import split_command
-from runner.cli.commands import BUILT_IN
+from runner.cli.commands import builtin_summaries
 from runner.components.discovery import source_of
 from runner.components.lookup import name_for
 from runner.components.registry import KINDS, Component, components, task_of
@@ -49,15 +49,17 @@ def _as_kind(word: str) -> str:
 
 
 def _rows(kind: str) -> list[tuple[str, str, str, str]]:
-    rows = [(name, "any", "runner", text) for name, (_, text) in BUILT_IN.items()]
+    rows = []
+    if kind == "command":
+        rows = [(name, "any", "runner", text) for name, text in builtin_summaries()]
     by_plugin = list(dict.fromkeys(component.plugin for component in components(kind)))
     ordered = sorted(components(kind), key=lambda c: (by_plugin.index(c.plugin), c.name.lower()))
-    return rows * (kind == "command") + [*map(_row, ordered)]
+    return [*rows, *map(_row, ordered)]
 
 
 def _row(component: Component) -> tuple[str, str, str, str]:
     task = component.name if component.kind == "task" else task_of(component)
-    name = name_for(component, task or ("generic" if component.is_stand_in else None))
+    name = name_for(component, task or ("generic" if component.suits_any_task else None))
     factory = component.factory
     summary = summary_of(factory)
     if len(inspect.cleandoc(factory.__doc__ or "").split("\n\n")[0].splitlines()) > 1:

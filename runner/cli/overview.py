@@ -6,6 +6,7 @@ from contextlib import suppress
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
+from runner.cli.commands import builtin_summaries
 from runner.cli.help_text import INTRODUCTION, Section, about_runner, describe, print_help
 from runner.components.importing import location_of
 from runner.components.registry import LOCAL_FOLDER
@@ -15,8 +16,8 @@ from runner.config.slots import SLOTS
 
 _MORE = (
     "runner --task flow --help",
-    "All of this, with the task's flags (--crop_size, --save_flow ...), the classes to choose "
-    "from, and the flags of the chosen ones. So does --help beside any other flag.",
+    "This help, plus the task's flags (--crop_size, --save_flow ...), the classes to choose "
+    "from, and the flags of the chosen ones. --help beside any other flag shows the same.",
 )
 
 
@@ -25,7 +26,7 @@ def show_overview() -> None:
 
 
 def _sections() -> Iterator[Section]:
-    yield from about_runner(_plugins_commands())
+    yield from about_runner(builtin_summaries() + _plugins_commands())
     for group in GROUPS:
         yield summary_of(group), [describe(*each) for each in parameters_of(group).items()]
     slots = [(f"--{name} NAME", slot.help) for name, slot in SLOTS.items()]
@@ -46,14 +47,14 @@ def _plugins_commands() -> list[tuple[str, str]]:
 
 
 def _may_register_a_command(plugin: Path) -> bool:
-    files = plugin.rglob("*.py") if plugin.is_dir() else [plugin] * (plugin.suffix == ".py")
+    files = [f for f in (plugin, *plugin.rglob("*.py")) if f.suffix == ".py" and f.is_file()]
     with suppress(OSError):
         return any(b'"command"' in file.read_bytes().replace(b"'", b'"') for file in files)
     return False
 
 
 def _summary(entry: EntryPoint) -> str:
-    """From the function's source. Even to find a submodule, Python would import its package."""
+    """Read a command's docstring from its source, since importing its package imports torch."""
     package, *inner = entry.module.split(".")
     if place := location_of(package):
         module = place.joinpath(*inner)

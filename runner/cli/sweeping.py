@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from runner.cli.arguments import split_command
-from runner.cli.help import show_command_help
-from runner.cli.signatures import CommandSignature
+from runner.cli.function_command import CommandSignature
 from runner.errors import UnknownFlag, UserError, import_extra, nearest
 from runner.sweeps.options import SweepOptions
 
@@ -13,7 +12,7 @@ def sweep(arguments: Sequence[str]) -> None:
     words, flags = split_command(arguments, repeatable=("vary",))
     signature = CommandSignature("sweep", SweepOptions)
     if "help" in flags:
-        show_command_help(signature)
+        signature.show_help()
         return
     options = signature.call(words, {f: flags.pop(f) for f in signature.flags if f in flags})
     if not options.vary:

@@ -1,1 +1,1 @@
-"""From classes to parameters: the registry, signatures, and values as text."""
+"""Finding plugins and their components, and turning signatures into typed flags."""

@@ -1,4 +1,4 @@
-"""Which value type an annotation, or else a default, calls for."""
+"""Choosing a flag's value type from a parameter's annotation or default."""
 
 import os
 import types
@@ -24,7 +24,7 @@ _LIST_LIKE = (list, abc.Sequence, abc.MutableSequence, abc.Iterable, abc.Collect
 
 
 def type_of_annotation(annotation: Any) -> ValueType | None:
-    """None if no text can stand for such a value: a module, a function, a tensor."""
+    """Return the value type for an annotation, or None if no flag can set it, as for a tensor."""
     origin = typing.get_origin(annotation) or annotation
     arguments = typing.get_args(annotation)
     if annotation is None:
@@ -35,7 +35,7 @@ def type_of_annotation(annotation: Any) -> ValueType | None:
         inner = type_of_annotation(arguments[0])
         for rule in arguments[1:]:
             if inner and isinstance(rule, Rule):
-                inner = values.ruled(inner, rule)
+                inner = values.with_rule(inner, rule)
         return inner
     if origin is Literal:
         return values.one_of(arguments)
@@ -60,6 +60,7 @@ def type_of_annotation(annotation: Any) -> ValueType | None:
 
 
 def type_of_default(default: Any) -> ValueType | None:
+    """Infer the value type of a parameter without an annotation from its default."""
     if default is None:
         return values.ANYTHING
     if type(default) is int:

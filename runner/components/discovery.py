@@ -1,4 +1,4 @@
-"""Finding plugins and loading them: the installed ones, those in ./plugins, and those named."""
+"""Finding and importing plugins: installed ones, those in ./plugins, and those of --plugin."""
 
 import pkgutil
 import sys
@@ -15,13 +15,13 @@ from typing import Any
 
 from runner.components import registry
 from runner.components.importing import (
-    is_about,
+    add_to_path,
+    is_missing_module,
     location_of,
     module_name_for,
     plugin_path,
-    search_in,
 )
-from runner.components.kinds import kind_of, offered_by
+from runner.components.kinds import components_in, kind_of
 from runner.components.registry import LOCAL_FOLDER, Component, plugin_of
 from runner.console import warn
 from runner.errors import UserError, describe_fault
@@ -35,10 +35,10 @@ class Plugin:
     """A plugin that has been imported, or has failed to.
 
     Args:
-        name: What qualifies its components' names.
+        name: The prefix of its components' qualified names.
         path: Its file or folder.
         is_local: Whether it is here only because it is in ./plugins.
-        fault: Why it could not be imported.
+        import_error: Why it could not be imported.
     """
 
     name: str
@@ -46,10 +46,10 @@ class Plugin:
     path: Path | None
     is_installed: bool = False
     is_local: bool = False
-    fault: str = ""
+    import_error: str = ""
 
     def __str__(self) -> str:
-        return self.name if self.is_installed or not self.path else shown(self.path)
+        return self.name if self.is_installed or not self.path else display_path(self.path)
 
 
 _plugins: dict[str, Plugin] = {}
@@ -57,14 +57,16 @@ _local_is_off: ContextVar[bool] = ContextVar("local_is_off", default=False)
 
 
 def discover(named: Sequence[str] = (), local: bool = True) -> None:
-    """Load what is not loaded yet, and forget the local plugins that no longer apply."""
+    """Import the plugins that are not loaded yet, and unload local ones that no longer apply."""
     import_module("runner.builtin")
     for entry in installed_plugins():
+        if _is_ours(entry):
+            registry.builtin_plugins.add(entry.module)
         _load(entry.module, entry.load, key=entry.value, is_installed=True)
     paths = local_paths() if local else []
     for plugin in plugins():
         if plugin.is_local and plugin.path not in paths:
-            _forget(plugin)
+            _unload(plugin)
     # Named ones first, so that ./plugins takes neither their names nor their neighbours'.
     stems = [path.stem for path in paths]
     for name in named:
@@ -73,8 +75,8 @@ def discover(named: Sequence[str] = (), local: bool = True) -> None:
     for path in paths:
         _load_local(path)
     for plugin in plugins():
-        if plugin.fault:
-            warn(f"the plugin {plugin} is left out: {plugin.fault}")
+        if plugin.import_error:
+            warn(f"the plugin {plugin} is left out: {plugin.import_error}")
 
 
 def plugins() -> list[Plugin]:
@@ -82,13 +84,13 @@ def plugins() -> list[Plugin]:
 
 
 def source_of(component: Component) -> str:
-    """The plugin's file, or the name of the package."""
+    """Return the file or package that a component comes from, for messages."""
     return str(next((p for p in plugins() if p.name == component.plugin), component.plugin))
 
 
 @contextmanager
 def local_plugins_off(off: bool = True) -> Iterator[None]:
-    """For a whole command, whatever runs or loads within it."""
+    """Keep ./plugins from being imported by anything inside the block."""
     earlier = _local_is_off.set(off or _local_is_off.get())
     try:
         yield
@@ -101,7 +103,7 @@ def local_paths() -> list[Path]:
     return [path for path in map(plugin_path, entries) if path]
 
 
-def shown(path: Path) -> str:
+def display_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
@@ -121,9 +123,9 @@ def _load_local(path: Path) -> None:
         return
     module = module_name_for(path)
     if module is None:
-        warn(f"the plugin {shown(path)} is left out: {_name_fault(path)}")
+        warn(f"the plugin {display_path(path)} is left out: {_name_problem(path)}")
     elif plugin_of(module) in ("runner", *(p.name for p in plugins() if p.module != module)):
-        warn(f"the plugin {shown(path)} is left out: another has its name; rename it")
+        warn(f"the plugin {display_path(path)} is left out: another has its name; rename it")
     else:
         _load(module, partial(import_module, module), path, is_local=True)
 
@@ -133,15 +135,15 @@ def _load_named(name: str) -> None:
     if path:
         module = module_name_for(path)
         if module is None:
-            raise UserError(f"--plugin {name}: {_name_fault(path)}")
+            raise UserError(f"--plugin {name}: {_name_problem(path)}")
     elif all(map(str.isidentifier, name.split("."))):
-        search_in(Path.cwd())
+        add_to_path(Path.cwd())
         module = name
     if module is None or not _load(module, partial(import_module, module), path):
         raise UserError(f"--plugin {name}: there is no such Python file, package or module")
 
 
-def _name_fault(path: Path) -> str:
+def _name_problem(path: Path) -> str:
     if "." in path.name.removesuffix(".py"):
         return "Python cannot import a name with a dot in it; rename it"
     return f"the name {path.stem} is another module's; rename it"
@@ -155,40 +157,45 @@ def _load(
     is_installed: bool = False,
     is_local: bool = False,
 ) -> bool:
-    """False if there is no such module. `key` tells entry points into one module apart."""
+    """Import a plugin and register its components. Return False if there is no such module.
+
+    `key` tells apart several entry points into one module.
+    """
     if (key or module) in _plugins:
         return True
-    name, fault, before = plugin_of(module), "", registry.components()
+    name, import_error, before = plugin_of(module), "", registry.components()
     try:
-        _recognise(import_it(), name)
+        _register_components(import_it(), name)
     except (Exception, SystemExit) as error:  # a script's argparse exits
-        if is_about(error, module) and not is_installed:
+        if is_missing_module(error, module) and not is_installed:
             return False
         registry.remove(lambda component: component.plugin == name and component not in before)
-        fault = describe_fault(error)
-    if path is None and not (fault and "." in module):  # its parent may be what is broken
+        import_error = describe_fault(error)
+    if path is None and not (import_error and "." in module):  # its parent may be what is broken
         path = location_of(module)
-    _plugins[key or module] = Plugin(name, module, path, is_installed, is_local, fault)
+    _plugins[key or module] = Plugin(name, module, path, is_installed, is_local, import_error)
     return True
 
 
-def _recognise(loaded: Any, plugin: str) -> None:
+def _register_components(loaded: Any, plugin: str) -> None:
     if isinstance(loaded, ModuleType):
-        found = [*offered_by(loaded)]
-        offers = found or any(component.plugin == plugin for component in registry.components())
-        if not (offers or hasattr(loaded, "__all__")):
-            found = [each for module in _modules_in(loaded) for each in offered_by(module)]
+        found = [*components_in(loaded)]
+        has_components = found or any(
+            component.plugin == plugin for component in registry.components()
+        )
+        if not (has_components or hasattr(loaded, "__all__")):
+            found = [each for module in _modules_in(loaded) for each in components_in(module)]
     else:  # an entry point may name one class
         found = [(kind, loaded.__name__, loaded)] if (kind := kind_of(loaded)) else []
     known = registry.components()
-    for kind, name, member in found:  # what `register` has said of a class or a name stands
+    for kind, name, member in found:  # an explicit `register` call wins over detection
         if not any(
             other.factory is member
             or (other.kind, other.name, other.plugin) == (kind, name, plugin)
             for other in known
             if other.plugin == plugin or other.name == name
         ):
-            registry.add(Component(kind, name, member, plugin, is_recognised=True))
+            registry.add(Component(kind, name, member, plugin))
 
 
 def _modules_in(package: ModuleType) -> Iterator[ModuleType]:
@@ -197,8 +204,8 @@ def _modules_in(package: ModuleType) -> Iterator[ModuleType]:
             yield import_module(f"{package.__name__}.{module.name}")
 
 
-def _forget(plugin: Plugin) -> None:
-    """For a program that runs in one folder and then in another, where names may repeat."""
+def _unload(plugin: Plugin) -> None:
+    """Unload a local plugin, since a program may move on to a folder with the same names."""
     del _plugins[plugin.module]
     registry.remove(lambda component: component.plugin == plugin.name)
     for module in [name for name in sys.modules if f"{name}.".startswith(f"{plugin.module}.")]:

@@ -1,4 +1,4 @@
-"""Importing the user's code by name and from the search path, as a spawned worker will again."""
+"""Importing the user's code through `sys.path`, so that spawned workers can import it too."""
 
 import sys
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from runner.errors import UserError
 
 
 def plugin_path(name: str | Path) -> Path | None:
-    """Where a plugin is, if `name` is that of a file or of a package's folder."""
+    """Return the absolute path if `name` is a Python file or a package's folder, else None."""
     try:
         path = Path(name).expanduser().absolute()
         is_file = path.suffix == ".py" and path.is_file()
@@ -27,20 +27,20 @@ def _package_at(path: Path) -> Path | None:
 
 
 def module_name_for(path: Path) -> str | None:
-    """The name that imports this file or package, and not another module."""
+    """Return the module name that imports this path, or None if other modules hide it."""
     stem = path.stem if path.is_file() else path.name
     if "." in stem:
         return None
-    search_in(path.parent)
+    add_to_path(path.parent)
     names = [stem]
     if path.parent.name == LOCAL_FOLDER:  # where datasets.py is fine, whatever is installed
-        search_in(path.parent.parent)
+        add_to_path(path.parent.parent)
         names.append(f"{LOCAL_FOLDER}.{stem}")
     return next((name for name in names if location_of(name) == path.resolve()), None)
 
 
 def location_of(module: str) -> Path | None:
-    """A module's file or a package's folder. Only the packages above it are imported."""
+    """Find a module's file or a package's folder. Only its parent packages are imported."""
     try:
         spec = find_spec(module)
     except (ImportError, ValueError):
@@ -52,14 +52,14 @@ def location_of(module: str) -> Path | None:
 
 
 def import_dotted(name: str) -> Callable[..., Any]:
-    """The class or function at a path like some_package.Lion."""
+    """Import the class or function at a dotted path, such as some_package.Lion."""
     parts = name.split(".")
     if name.endswith(".py"):
         raise UserError(f"this takes a class's name; its file goes after --plugin: --plugin {name}")
     if not all(map(str.isidentifier, parts)):
         raise UserError(f"{name!r} is not a path like some_package.SomeClass")
-    search_in(Path.cwd())
-    if not (imports(".".join(parts[:-1])) or imports(parts[0])):
+    add_to_path(Path.cwd())
+    if not (_try_import(".".join(parts[:-1])) or _try_import(parts[0])):
         raise UserError(f"there is no module {parts[0]} to import {name} from")
     try:
         found = resolve_name(name)
@@ -71,23 +71,23 @@ def import_dotted(name: str) -> Callable[..., Any]:
     return factory
 
 
-def imports(module: str) -> bool:
-    """False if there is no such module. A fault inside one is raised."""
+def _try_import(module: str) -> bool:
+    """Import a module. Return False if it does not exist; an error inside it is raised."""
     try:
         import_module(module)
     except ModuleNotFoundError as error:
-        if not is_about(error, module):
+        if not is_missing_module(error, module):
             raise
         return False
     return True
 
 
-def is_about(error: BaseException, module: str) -> bool:
-    """Whether it says that `module` itself is absent, rather than something that it imports."""
+def is_missing_module(error: BaseException, module: str) -> bool:
+    """Tell whether an error says that `module` itself is missing, not one of its imports."""
     return isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
 
 
-def search_in(folder: Path) -> None:
+def add_to_path(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))  # last, so that its files hide no installed package
     invalidate_caches()

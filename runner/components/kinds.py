@@ -1,18 +1,21 @@
-"""Which kind of component a class is, from what it inherits and which methods it has."""
+"""Telling a class's kind (model, loss, dataset ...) from its bases and methods, and `register`."""
 
 import inspect
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from torch import nn, optim
 from torch.nn.modules.loss import _Loss
 from torch.utils.data import Dataset
 
-from runner.components.registry import plugin_of
+from runner.components.registry import KINDS, Component, add, plugin_of
 from runner.introspection import signature_of
 from runner.task import Task
+
+Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 #: The methods that only a callback has.
 EVENTS = (
@@ -25,7 +28,42 @@ _PREDICTION = re.compile(r"out|pred|logit|estimat|y_?hat")
 _TARGET = re.compile(r"target|truth|true|label|expected|(^|_)gt($|_)|^y$")
 
 
+@overload
+def register(factory: Factory, **options: Any) -> Factory: ...
+@overload
+def register(**options: Any) -> Callable[[Factory], Factory]: ...
+def register(  # type: ignore[misc]
+    factory: Any = None,
+    *,
+    kind: str | None = None,
+    name: str | None = None,
+    task: str | None = None,
+    yields: bool = False,
+) -> Any:
+    """Make a class or a factory function available to flags. It also works as a decorator.
+
+    Args:
+        factory: The class or function. Its parameters become flags.
+        kind: "model", "loss", "dataset", "metric", "optimizer", "scheduler", "strategy",
+            "callback", "helper", "format", "task" or "command". For a class it is usually detected.
+        name: What users type; by default the factory's own name.
+        task: The task that choosing it implies.
+        yields: Lose to any other component of the same name, so that adding it breaks no plugin.
+    """
+    plugin = plugin_of(sys._getframe(1).f_globals.get("__name__", "__main__"))
+
+    def add_to_registry(factory: Factory) -> Factory:
+        its_kind = kind or kind_of(factory)
+        if its_kind not in KINDS:
+            raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {its_kind!r}")
+        add(Component(its_kind, name or factory.__name__, factory, plugin, task, yields))
+        return factory
+
+    return add_to_registry if factory is None else add_to_registry(factory)
+
+
 def kind_of(member: Any) -> str | None:
+    """Detect which kind of component a class is. Return None if it is none."""
     if not inspect.isclass(member) or inspect.isabstract(member):
         return None
     if getattr(member, "_is_protocol", False):
@@ -48,8 +86,8 @@ def kind_of(member: Any) -> str | None:
     return "callback" if any(_has(member, event) for event in EVENTS) else None
 
 
-def offered_by(module: ModuleType) -> Iterator[tuple[str, str, Any]]:
-    """Kind, name and class of what `__all__` lists, or else of the plugin's own public classes."""
+def components_in(module: ModuleType) -> Iterator[tuple[str, str, Any]]:
+    """Yield (kind, name, class) for a module's `__all__`, or else for its own public classes."""
     listed = getattr(module, "__all__", None)
     for name in [*vars(module)] if listed is None else listed:
         member = getattr(module, name, None)

@@ -1,15 +1,16 @@
-"""From a name that someone typed to one component, or to the reason why there is none."""
+"""Looking up a component by name, and explaining why a name is not found."""
 
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from runner.components.discovery import plugins, shown, source_of
+from runner.components.discovery import display_path, plugins, source_of
 from runner.components.registry import LOCAL_FOLDER, Component, components, task_of
+from runner.console import notice
 from runner.errors import UnknownComponent, UserError, nearest
 
-_LONGEST_SOURCE = 2**22
-_MARKS = {
+_MAX_SOURCE_LENGTH = 2**22
+_REQUIREMENTS = {
     "model": "nn.Module as a base, and a forward",
     "loss": "nn.Module as a base, and a forward",
     "dataset": "__len__ and __getitem__",
@@ -19,16 +20,24 @@ _MARKS = {
 }
 
 
+def named(kind: str, name: str, task: str | None = None) -> list[Component]:
+    """List the components of a plain or qualified name. Those of `task` hide other tasks'."""
+    matches = [component for component in components(kind) if name in component.names]
+    return _usable_in(task, matches) or matches
+
+
 def candidates(kind: str, name: str, task: str | None = None) -> list[Component]:
-    """What a plain or a qualified name may mean. Another task's components come last."""
-    named = [c for c in components(kind) if name in c.names]
-    fitting = _fitting(named, task) or named
-    best = [c for c in fitting if not c.yields] or fitting
-    return list({c.factory: c for c in reversed(best)}.values())[::-1]  # one class counts once
+    """List the components that win a name. More than one is a clash that the user must settle."""
+    matches = named(kind, name, task)
+    winners: dict[object, Component] = {}
+    for component in matches:
+        if component.precedence == min(match.precedence for match in matches):
+            winners.setdefault(component.factory, component)  # one class counts once
+    return list(winners.values())
 
 
-def _fitting(among: list[Component], task: str | None) -> list[Component]:
-    """Those of this task, of the tasks that it derives from, and of none."""
+def _usable_in(task: str | None, among: list[Component]) -> list[Component]:
+    """Keep the components of this task, of the tasks that it derives from, and of no task."""
     if task is None:
         return among
     classes = [c.factory for c in components("task") if task in c.names]
@@ -37,8 +46,19 @@ def _fitting(among: list[Component], task: str | None) -> list[Component]:
     return [component for component in among if task_of(component) in (None, *family)]
 
 
+def notice_if_shadowing(kind: str, name: str, task: str | None = None) -> None:
+    """Tell the user if a name means their plugin's component in place of a built-in one."""
+    builtins = [component for component in named(kind, name, task) if component.is_builtin]
+    for winner in candidates(kind, name, task):
+        if builtins and not winner.is_builtin and winner.factory is not builtins[0].factory:
+            notice(
+                f"The {kind} {name} is the one in {source_of(winner)}; "
+                f"the built-in one is {builtins[0].qualified_name}"
+            )
+
+
 def is_same_choice(kind: str, first: object, second: object) -> bool:
-    """Also true of a plain name and a qualified one that settles its clash."""
+    """Tell whether two names, plain or qualified, mean the same component."""
     if first == second or not (isinstance(first, str) and isinstance(second, str)):
         return first == second
     if first.removeprefix("__main__.") == second.removeprefix("__main__."):
@@ -47,68 +67,79 @@ def is_same_choice(kind: str, first: object, second: object) -> bool:
 
 
 def name_for(component: Component, task: str | None) -> str:
-    """The shortest name that chooses it."""
+    """Return the shortest name that chooses a component."""
     meant = [c.factory for c in candidates(component.kind, component.name, task)]
     return component.name if meant == [component.factory] else component.qualified_name
 
 
 def names(kind: str, task: str | None) -> list[str]:
-    """What can be chosen in a run of this task."""
-    usable = [c for c in _fitting(components(kind), task) if c in candidates(kind, c.name, task)]
+    """List the names of this kind that a run of the task can choose from."""
+    usable = [c for c in _usable_in(task, components(kind)) if c in candidates(kind, c.name, task)]
     return sorted({name_for(component, task) for component in usable})
 
 
 def find(
-    kind: str, name: str, context: str, task: str | None = None, is_typed: bool = True
+    kind: str, name: str, context: str, task: str | None = None, is_users: bool = True
 ) -> Component:
-    """The one component of that name, or an error that starts with `context`."""
+    """Return the one component of that name, or raise an error that starts with `context`.
+
+    `is_users` says that the user wrote the name, rather than a default, recipe or checkpoint.
+    """
     found = candidates(kind, name, task)
-    if len(found) == 1:
-        if found[0].yields and name == found[0].name:  # it must not stand in unnoticed
-            refuse_broken(name, context)
-        return found[0]
-    if found:
+    if len(found) > 1:
         sources = " and in ".join(map(source_of, found))
         qualified = " or ".join(component.qualified_name for component in found)
         raise UserError(f"{context}: there is a {kind} {name} in {sources}; choose {qualified}")
-    refuse_broken(name, context)
-    raise UnknownComponent(
-        f"{context}: there is no {kind} named {name!r}; {_advice(kind, name, task, is_typed)}"
-    )
+    # A built-in must not silently replace the component of a plugin that failed to import.
+    if not found or (is_users and found[0].precedence > 0 and name == found[0].name):
+        refuse_broken(name, context)
+    if not found:
+        advice = _advice(kind, name, task, is_users)
+        raise UnknownComponent(f"{context}: there is no {kind} named {name!r}; {advice}")
+    return found[0]
 
 
 def refuse_broken(name: str, context: str) -> None:
-    """If `name` is something of a plugin that could not be imported, say why it could not."""
+    """Raise the import error of a plugin that failed to load, if it seems to define `name`."""
     for plugin in plugins():
         files = _python_files(plugin.path)  # which are listed only if they are read
-        if plugin.fault and (name.startswith(f"{plugin.name}.") or _definer(name, files)):
+        if plugin.import_error and (
+            name.startswith(f"{plugin.name}.") or _file_defining(name, files)
+        ):
             raise UserError(
-                f"{context}: {name} is in the plugin {plugin}, which is broken: {plugin.fault}"
+                f"{context}: {name} is in the plugin {plugin}, which is broken: "
+                f"{plugin.import_error}"
             )
 
 
-def _advice(kind: str, name: str, task: str | None, is_typed: bool) -> str:
+def _advice(kind: str, name: str, task: str | None, is_users: bool) -> str:
     call = f"runner.register({name}, kind={kind!r})"
     for other in components():
         if other.name == name:
             is_doubtful = {kind, other.kind} <= {"model", "loss", "helper"}
             is_own = any(p.name == other.plugin and not p.is_installed for p in plugins())
-            cure = f"; if that is wrong, call {call} there" * (is_doubtful and is_own)
-            return f"{name} in {source_of(other)} is taken for a {other.kind}{cure}"
+            fix = f"; if that is wrong, call {call} there" if is_doubtful and is_own else ""
+            return f"{name} in {source_of(other)} is taken for a {other.kind}{fix}"
     loaded = [plugin.path for plugin in plugins() if plugin.path and not plugin.is_installed]
-    file = _definer(
+    file = _file_defining(
         name, [f for path in (*loaded, Path(LOCAL_FOLDER)) for f in _python_files(path)]
     )
     if file and any(file.resolve().is_relative_to(path) for path in loaded):
-        ways = [f"a {kind} is a public class with {_MARKS[kind]}"] if kind in _MARKS else []
-        ways += [f"to offer something else that builds one, call {call}"] * (kind != "metric")
-        return f"{shown(file)} has that name, but does not offer it: {'; '.join(ways)}"
+        ways = (
+            [f"a {kind} is a public class with {_REQUIREMENTS[kind]}"]
+            if kind in _REQUIREMENTS
+            else []
+        )
+        if kind != "metric":
+            ways.append(f"to offer something else that builds one, call {call}")
+        return f"{display_path(file)} has that name, but does not offer it: {'; '.join(ways)}"
     if file:
-        return f"{shown(file)} has that name, but was not loaded: add --plugin {shown(file)}"
+        path = display_path(file)
+        return f"{path} has that name, but was not loaded: add --plugin {path}"
     known = names(kind, task)
-    if is_typed and (match := nearest(name, [*known, *names(kind, None)])):
+    if is_users and (match := nearest(name, [*known, *names(kind, None)])):
         return f"did you mean {match}?"
-    listed = f"choose from {', '.join(known)}, or " * bool(known)
+    listed = f"choose from {', '.join(known)}, or " if known else ""
     return f"{listed}put your own in ./{LOCAL_FOLDER} or name its file with --plugin"
 
 
@@ -117,14 +148,14 @@ def _python_files(path: Path | None) -> Iterator[Path]:
         yield from [path] if path.is_file() else sorted(path.rglob("[!.]*.py"))
 
 
-def _definer(name: str, files: Iterable[Path]) -> Path | None:
-    """The first file that seems to define or register the name. As text, since it may not parse."""
+def _file_defining(name: str, files: Iterable[Path]) -> Path | None:
+    """Find the first file whose text seems to define or register `name`. It may not parse."""
     word = re.escape(name)
     pattern = re.compile(rf"""\b(class|def)\s+{word}\b|\bname\s*=\s*["']{word}["']""")
     for file in files:
         try:
             with file.open(encoding="utf-8", errors="replace") as source:
-                if pattern.search(source.read(_LONGEST_SOURCE).replace("\0", "")):
+                if pattern.search(source.read(_MAX_SOURCE_LENGTH).replace("\0", "")):
                     return file
         except OSError:
             continue

@@ -1,4 +1,4 @@
-"""The configs that plugins bring along."""
+"""Recipes: the config files that come with plugins."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ from runner.components.importing import location_of, plugin_path
 
 
 def recipes(named: Sequence[str] = (), local: bool = False) -> dict[str, Path]:
-    """The files in each plugin package's recipes/, by names like "flow/quickstart"."""
+    """Find the files in each plugin package's recipes/, by names like "flow/quickstart"."""
     folders = {entry.name: location_of(entry.module) for entry in installed_plugins()}
     installed = {entry.module for entry in installed_plugins()}
     own = [*(local_paths() if local else []), *(plugin_path(n) or location_of(n) for n in named)]
@@ -16,5 +16,6 @@ def recipes(named: Sequence[str] = (), local: bool = False) -> dict[str, Path]:
     return {
         f"{name}/{path.stem}": path
         for name, folder in folders.items()
-        for path in sorted(folder.glob("recipes/[!._]*.*") if folder else [])
+        if folder
+        for path in sorted(folder.glob("recipes/[!._]*.*"))
     }

@@ -1,4 +1,4 @@
-"""A factory's parameters, with their types, defaults and help."""
+"""Reading a constructor's signature and docstring: parameters, types, defaults and help."""
 
 import ast
 import dataclasses
@@ -20,7 +20,6 @@ from runner.compat import parameter_aliases
 from runner.components import values
 from runner.components.annotations import type_of_annotation, type_of_default
 from runner.components.values import ValueType
-from runner.console import warn
 from runner.introspection import signature_of
 
 REQUIRED: Any = inspect.Parameter.empty
@@ -31,7 +30,7 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 @dataclass(frozen=True)
 class Parameter:
-    """One parameter. Its `type` is None where no text can stand for its value."""
+    """A constructor parameter. Its `type` is None if it cannot be set with a flag."""
 
     name: str
     type: ValueType | None
@@ -41,6 +40,7 @@ class Parameter:
 
 
 def parameters_of(factory: Callable[..., Any]) -> Mapping[str, Parameter]:
+    """Return the parameters of a class's constructor, or of a function, by name."""
     return _read_parameters(factory)
 
 
@@ -70,7 +70,7 @@ def aliases_of(factory: Callable[..., Any], prefix: str = "") -> dict[str, str]:
 
 
 def variadic_of(function: Callable[..., Any]) -> Parameter | None:
-    """A function's `*rest`, with the type of one of its values."""
+    """Return a function's `*args` parameter, with the type of one of its values."""
     for declared in signature_of(function).parameters.values():
         if declared.kind is declared.VAR_POSITIONAL:
             value_type = _type_of(declared.annotation, REQUIRED, function)
@@ -79,23 +79,15 @@ def variadic_of(function: Callable[..., Any]) -> Parameter | None:
     return None
 
 
-def takes_flownet2_args(factory: Callable[..., Any]) -> bool:
-    """Whether its first parameter is flownet2-pytorch's `args`, and not a flag of that name."""
-    first = next(iter(parameters_of(factory).values()), None)
-    if first is None or first.name != "args":
-        return False
-    return first.type in (None, values.ANYTHING) and first.default in (REQUIRED, None)
-
-
 def summary_of(factory: Callable[..., Any]) -> str:
-    """The first paragraph of the factory's own docstring."""
+    """Return the first paragraph of the factory's own docstring."""
     return _as_plain_text(inspect.cleandoc(factory.__doc__ or "").split("\n\n")[0])
 
 
 def _declared_parameters(
     factory: Callable[..., Any],
 ) -> Iterator[tuple[Callable[..., Any], inspect.Parameter]]:
-    """The factory's own parameters, then those that its `**kwargs` hands to a parent class."""
+    """Yield the factory's own parameters, then those that `**kwargs` passes to a parent class."""
     fixed_names: set[str] = set()
     fixed_positions = 0
     for function in _constructors(factory):
@@ -120,7 +112,7 @@ def _constructors(factory: Callable[..., Any]) -> list[Callable[..., Any]]:
 
 
 def _passed_to_parent(constructor: Callable[..., Any]) -> tuple[int, set[str]]:
-    """How many positions, and which keywords, a constructor fills in for its parent itself."""
+    """Return the positional count and the keywords in a constructor's `super().__init__` call."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(constructor)))
     except (OSError, TypeError, SyntaxError):
@@ -180,7 +172,7 @@ def _parameter_help(factory: Callable[..., Any]) -> dict[str, str]:
 
 
 def _as_plain_text(text: str) -> str:
-    """One line, without Sphinx roles, and without a default that `--help` prints itself."""
+    """Flatten docstring text to one line, without Sphinx roles and "(default: ...)" remarks."""
     text = re.sub(
         r":\w+:(?=`)|<\w+>(?=`)|\s*\(default: (?:[^()]|\([^()]*\))*\)",
         "",
@@ -188,19 +180,3 @@ def _as_plain_text(text: str) -> str:
         flags=re.IGNORECASE,
     )
     return " ".join(text.replace("`_", "").replace("`", "").split())
-
-
-def optional_method(component: Any, name: str, arguments: int) -> Callable[..., Any] | None:
-    """A component's hook, or None. It may have something else of that name, for its own use."""
-    method: Any = getattr(component, name, None)
-    if not callable(method):
-        return None
-    try:
-        signature_of(method).bind(*range(arguments))
-    except (TypeError, ValueError):
-        warn(
-            f"{type(component).__name__}.{name} is never called: besides self, this hook must "
-            f"take {arguments} argument{'' if arguments == 1 else 's'}"
-        )
-        return None
-    return method

@@ -1,4 +1,4 @@
-"""Values as plain data and as text, in forms that `values` reads back."""
+"""Formatting flag values as plain data and as text, which `values.py` can parse again."""
 
 import shlex
 from enum import Enum
@@ -7,15 +7,15 @@ from typing import Any
 
 
 class Words(list[str]):
-    """What followed a flag on the command line, as opposed to a list that is typed already."""
+    """The unparsed words that followed a flag on the command line."""
 
 
 class Url(str):
-    """As a flag's type, an address such as s3://bucket/run, which a Path would spoil."""
+    """A flag type for addresses such as s3://bucket/run, whose slashes `Path` would merge."""
 
 
 def to_plain(value: Any, absolute: bool = False) -> Any:
-    """`value` as YAML, JSON and a weights-only checkpoint can hold it."""
+    """Convert a value to types that YAML, JSON and a weights-only checkpoint can hold."""
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, Url):
@@ -28,7 +28,7 @@ def to_plain(value: Any, absolute: bool = False) -> Any:
 
 
 def to_words(value: Any) -> list[str]:
-    """What one would type after the flag to get `value`."""
+    """Return the words that one would type after a flag to get `value`."""
     plain = to_plain(value)
     items = plain if isinstance(plain, list) else [plain]
     return [",".join(to_words(item)) if isinstance(item, list) else str(item) for item in items]

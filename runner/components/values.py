@@ -1,4 +1,4 @@
-"""Values from text, with one rule for each type.
+"""Parsing flag values from text, with one rule for each type.
 
 `read` takes a word, a list of words, or a value that is typed already (from a checkpoint), and
 raises ValueError if it is not what `expected` describes.
@@ -28,16 +28,18 @@ class Rule:
 
 
 def at_least(low: float) -> Rule:
+    """Require a flag's value to be at least `low`, as in `Annotated[int, at_least(1)]`."""
     return Rule(f"at least {low}", lambda value: value >= low)
 
 
 def between(low: float, high: float) -> Rule:
+    """Require a flag's value to be from `low` to `high`, both included."""
     return Rule(f"from {low} to {high}", lambda value: low <= value <= high)
 
 
 @dataclass(frozen=True)
 class ValueType:
-    """How to read one type.
+    """A parser for one type of flag value.
 
     Args:
         metavar: Its short name in `--help`.
@@ -54,7 +56,7 @@ class ValueType:
     is_switch: bool = False
 
     def read_given(self, raw: Any, context: str) -> Any:
-        """What someone gave a flag, or an error that starts with `context`."""
+        """Parse a flag's value, or raise a `UserError` that starts with `context`."""
         bare = isinstance(raw, Words) and not raw
         if bare and self.is_switch:
             return True
@@ -147,7 +149,7 @@ _SEQUENCE_RANK = 7
 
 
 def one_of(values: Sequence[Any]) -> ValueType:
-    """A Literal's values, or an Enum's members by name or by value."""
+    """Make the type for a Literal's values, or for an Enum's members by name or by value."""
     spellings = {str(value.value): value for value in values if isinstance(value, Enum)}
     names = {str(to_plain(value)): value for value in values}
     spellings |= names
@@ -161,9 +163,8 @@ def one_of(values: Sequence[Any]) -> ValueType:
 
     if list(names) == ["True"]:  # `Literal[True] | Path`: the flag alone, or with a path
         return replace(_scalar("", "nothing", _read_bare, rank=1), is_switch=True)
-    return _scalar(
-        "{" + ",".join(names) + "}", "one of " * (len(names) > 1) + ", ".join(names), read, rank=1
-    )
+    expected = f"one of {', '.join(names)}" if len(names) > 1 else "".join(names)
+    return _scalar("{" + ",".join(names) + "}", expected, read, rank=1)
 
 
 def union(members: Sequence[ValueType]) -> ValueType:
@@ -214,7 +215,7 @@ def sequence(element: ValueType, container: type) -> ValueType:
 
 
 def _items(raw: Any, elements: Sequence[ValueType]) -> Sequence[Any]:
-    """A sequence's items. Where they cannot be text, `(0.9, 0.99)` reads like `0.9 0.99`."""
+    """Split a sequence's raw value into items. For numbers, `(0.9, 0.99)` is like `0.9 0.99`."""
     if isinstance(raw, list | tuple) and not isinstance(raw, Words):
         return raw
     if not isinstance(raw, str | Words):
@@ -227,7 +228,7 @@ def _items(raw: Any, elements: Sequence[ValueType]) -> Sequence[Any]:
     return " ".join(words).strip("()[] ").replace(",", " ").split()
 
 
-def ruled(inner: ValueType, rule: Rule) -> ValueType:
+def with_rule(inner: ValueType, rule: Rule) -> ValueType:
     def read(raw: Any) -> Any:
         value = inner.read(raw)
         if value is not None and not rule.holds(value):
@@ -251,5 +252,5 @@ def _read_anything(raw: Any) -> Any:
 _GUESS = union([NONE, INT, FLOAT, one_of([True, False]), TEXT])
 #: An unannotated int default takes 0.5 too.
 NUMBER = _scalar("NUMBER", "a number", union([INT, FLOAT]).read, rank=3)
-#: For a parameter whose type nothing tells.
+#: The type of a parameter that has neither an annotation nor a telling default.
 ANYTHING = ValueType("VALUE", "a value", _read_anything, _SEQUENCE_RANK)

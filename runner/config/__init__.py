@@ -1,1 +1,1 @@
-"""Settings in layers, and where each value came from."""
+"""Resolving defaults, checkpoints, config files and flags into one config, and building from it."""

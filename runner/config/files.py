@@ -1,4 +1,4 @@
-"""Config files and recipes as layers."""
+"""Reading config files and recipes, with what they extend, into layers."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,21 +12,21 @@ from runner.config.options import ALIASES, PLUGIN_FLAGS, Options
 from runner.config.parsers import parse_file
 from runner.config.resolve import STAGES, resolve_options
 from runner.config.slots import slot_of
-from runner.errors import UserError, nearest
+from runner.errors import UserError, error_context, nearest
 
 #: The version of config.yaml. A file without the key `format` is of the first.
 FORMAT = 1
-_MOST_FILES = 100
+_MAX_FILES = 100
 
 
 def with_config_files(layers: Sequence[Layer]) -> list[Layer]:
-    """`layers`, on top of the files that their `--config` names."""
+    """Return `layers`, preceded by a layer for each file that their `--config` names."""
     wanted = ("config", *PLUGIN_FLAGS)
     options = resolve_options([layer.without(lambda flag: flag not in wanted) for layer in layers])
     known = recipes(options.plugin, local=not options.no_local_plugins) if options.config else {}
     files: list[Layer] = []
     for name in options.config:
-        _stack(name, Path(), "--config", (), files, known)
+        _add_file(name, Path(), "--config", (), files, known)
     return [*files, *layers]
 
 
@@ -35,8 +35,8 @@ def default_folder(config_names: Sequence[str]) -> Path:
 
 
 def read_config(path: Path, source: str) -> dict[str, Any]:
-    """A file's values by flag name. `extends` and `stages` are among them."""
-    try:
+    """Read one file's values by flag name. The keys `extends` and `stages` are among them."""
+    with error_context(source):
         values = flattened(parse_file(path))
         if not values:
             raise UserError("it holds no settings")
@@ -47,36 +47,34 @@ def read_config(path: Path, source: str) -> dict[str, Any]:
             raise UserError("a file builds on another with `extends`, not with `config`")
         if isinstance(values.get(STAGES), list | tuple):
             values[STAGES] = [flattened(stage) for stage in values[STAGES]]
-    except UserError as error:
-        raise UserError(f"{source}: {error}") from None
     return values
 
 
-def _stack(
+def _add_file(
     name: str,
     base: Path,
-    asker: str,
+    named_by: str,
     chain: tuple[Path, ...],
     files: list[Layer],
     known: Mapping[str, Path],
 ) -> None:
-    """Append the files that one extends, and then itself."""
-    path, source = _locate(name, base, asker, known)
+    """Append to `files` the layers of the files that this one extends, and then its own."""
+    path, source = _locate(name, base, named_by, known)
     if path.resolve() in chain:
-        raise UserError(f"{asker} {name}: these files extend each other in a circle")
-    if len(files) + len(chain) >= _MOST_FILES:
-        raise UserError(f"{asker} {name}: over the limit of {_MOST_FILES} config files")
+        raise UserError(f"{named_by} {name}: these files extend each other in a circle")
+    if len(files) + len(chain) >= _MAX_FILES:
+        raise UserError(f"{named_by} {name}: over the limit of {_MAX_FILES} config files")
     values = read_config(path, source)
     parents = values.pop("extends", None) or []
     for parent in parents if isinstance(parents, list | tuple) else [parents]:
-        _stack(
+        _add_file(
             str(parent), path.parent, f"{source}: extends", (*chain, path.resolve()), files, known
         )
     is_recipe = path in known.values()
     files.append(Layer(source, values, plugin=path.parents[1].name if is_recipe else None))
 
 
-def _locate(name: str, base: Path, asker: str, known: Mapping[str, Path]) -> tuple[Path, str]:
+def _locate(name: str, base: Path, named_by: str, known: Mapping[str, Path]) -> tuple[Path, str]:
     path = base / os.path.expanduser(name)  # noqa: PTH111 (Path's raises at an unknown user)
     if os.path.isfile(path):  # noqa: PTH113 (Path's raises at a name that is too long)
         return path, str(path)
@@ -84,11 +82,11 @@ def _locate(name: str, base: Path, asker: str, known: Mapping[str, Path]) -> tup
         return known[name], name
     match = nearest(name, known)
     advice = f"did you mean {match}?" if match else f"the recipes are {', '.join(known)}"
-    raise UserError(f"{asker} {name}: there is no such file or recipe; {advice}")
+    raise UserError(f"{named_by} {name}: there is no such file or recipe; {advice}")
 
 
 def flattened(settings: Any) -> dict[str, Any]:
-    """Values by flag name, from settings in which a slot may be a mapping."""
+    """Flatten nested settings: `optimizer: {lr: 0.1}` becomes `optimizer_lr: 0.1`."""
     if not isinstance(settings, Mapping):
         raise UserError(f"expected settings like `batch_size: 4`; got {str(settings)[:60]!r}")
     flat: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""The task that a command implies by the components that it names."""
+"""Inferring the task from the model, loss and datasets that a command names."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,9 +12,10 @@ from runner.errors import UserError
 
 
 def implied_task(layers: Sequence[Layer]) -> Component | None:
-    """The task of the components that the layers name, if any of them has one."""
+    """Return the task that the named components belong to, or None if none has one."""
     implied = {
-        f"--{flag} {name}": find("task", task, "--task") for flag, name, task in _bound(layers)
+        f"--{flag} {name}": find("task", task, "--task", is_users=False)
+        for flag, name, task in _bound(layers)
     }
     classes: list[Any] = [task.factory for task in implied.values()]
     for task, task_class in zip(implied.values(), classes, strict=True):
@@ -28,7 +29,7 @@ def implied_task(layers: Sequence[Layer]) -> Component | None:
 
 
 def _bound(layers: Sequence[Layer]) -> Iterator[tuple[str, str, str]]:
-    """Flag, name and task of each choice that belongs to a task."""
+    """Yield (flag, name, task) for each named component that belongs to a task."""
     given = {f: v for layer in layers if layer.source != FALLBACK for f, v in layer.values.items()}
     for slot in slots_with(given):
         if slot.kind in TASK_BOUND and slot.name in given:

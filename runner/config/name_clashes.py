@@ -1,45 +1,68 @@
-"""Name clashes that are not the user's to settle: in defaults, recipes and checkpoints."""
+"""Keeping the meaning of a component's name in defaults, recipes and checkpoints.
+
+In a name that the user types, their plugin wins over a built-in. But a checkpoint means the
+component that it was made with, and a default or a recipe means that of its own plugin.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from runner.components.lookup import candidates
-from runner.components.registry import Component, components, plugin_of
+from runner.components.lookup import candidates, name_for, named
+from runner.components.registry import Component, builtin_plugins, components, plugin_of
 from runner.components.text import to_words
-from runner.config.config import DEFAULT, FALLBACK, Layer
+from runner.config.config import Layer
 from runner.config.slots import Slot, slots_with
 
 
-def settled(layer: Layer, task: Component, only: Sequence[Slot] | None = None) -> Layer:
-    """The layer with each name qualified that has come to mean several things."""
-    if layer.trusted and not layer.plugin and layer.source not in (DEFAULT, FALLBACK):
+def qualify_names(layer: Layer, task: Component, only: Sequence[Slot] | None = None) -> Layer:
+    """Prefix each name in the layer with its plugin, if alone it would mean something else."""
+    if layer.is_users and not layer.sources and layer.trusted:
         return layer
     values = dict(layer.values)
     for slot in slots_with(values) if only is None else only:
         if isinstance(values.get(slot.name), str):
-            values[slot.name] = _meant(slot.kind, values[slot.name], layer, task)
+            values[slot.name] = _qualified(slot.kind, values[slot.name], layer, task)
     if values.get("metrics") and only is None:
         names = to_words(values["metrics"])
-        values["metrics"] = tuple(_meant("metric", name, layer, task) for name in names)
+        values["metrics"] = tuple(_qualified("metric", name, layer, task) for name in names)
     return replace(layer, values=values)
 
 
-def _meant(kind: str, name: str, layer: Layer, task: Component) -> str:
+def qualify_task(layer: Layer) -> Layer:
+    """Do the same for the task that a checkpoint names."""
+    for task in components("task"):
+        is_stored = layer.sources.get(f"task/{task.name}") == task.plugin
+        if is_stored and layer.values.get("task") == task.name:
+            return replace(layer, values={**layer.values, "task": name_for(task, None)})
+    return layer
+
+
+def _qualified(kind: str, name: str, layer: Layer, task: Component) -> str:
     moved = name.removeprefix("__main__.")  # a script's class that is now in a plugin
     if moved != name and not candidates(kind, name) and candidates(kind, moved):
         return moved
-    found, source = candidates(kind, name, task.name), layer.sources.get(f"{kind}/{name}")
-    for same in components(kind):
-        if (same.plugin, same.name) == (source, name):
-            return name if [c.factory for c in found] == [same.factory] else same.qualified_name
-    if source and found and found[0].yields:  # a plugin may be renamed, but not be stood in for
-        return f"{source}.{name}"
-    if len(found) < 2:
+    winners, source = candidates(kind, name, task.name), layer.sources.get(f"{kind}/{name}")
+    if source:
+        meant = [c for c in components(kind) if (c.plugin, c.name) == (source, name)]
+        # A plugin may have been renamed, but a built-in must not take its place.
+        if not meant and winners and winners[0].precedence > 0:
+            return f"{source}.{name}"
+    elif layer.is_users:
+        meant = []
+    else:
+        meant = _of_own_plugin(named(kind, name, task.name), layer, task) or winners
+    if not meant or [c.factory for c in winners] == [meant[0].factory]:
         return name
-    if not layer.trusted:  # a checkpoint without sources knew only what was registered
-        registered = [component for component in found if not component.is_recognised]
-        return registered[-1].qualified_name if registered else name
-    ancestors = cast(type[Any], task.factory).__mro__
-    own = [layer.plugin, task.plugin, *(plugin_of(ancestor.__module__) for ancestor in ancestors)]
-    return next((c for p in own for c in found if c.plugin == p), found[0]).qualified_name
+    return meant[0].qualified_name
+
+
+def _of_own_plugin(matches: list[Component], layer: Layer, task: Component) -> list[Component]:
+    """Keep the matches of the recipe's or the task's plugin. Built-in ones count as one plugin."""
+    parents = [plugin_of(parent.__module__) for parent in cast(Any, task.factory).__mro__]
+    for plugin in (layer.plugin, task.plugin, *parents):
+        if own := [component for component in matches if component.plugin == plugin]:
+            return own
+    if (layer.plugin or task.plugin) in builtin_plugins:
+        return [component for component in matches if component.is_builtin]
+    return []

@@ -1,4 +1,4 @@
-"""The core's own flags. Like any component's, they come from signatures and docstrings."""
+"""The core's own flags. Like a component's, they come from signatures and docstrings."""
 
 import math
 import re
@@ -27,7 +27,7 @@ class RunOptions:
     """What to run, and where
 
     Args:
-        task: The kind of problem. It is usually told by the checkpoint or the components named.
+        task: The kind of problem. It is usually inferred from the checkpoint or the components.
         config: YAML, JSON, TOML or Python files of settings, or recipes such as
             flow/quickstart. Later ones win, and flags win over all. May be repeated.
         plugin: Python files, packages or modules with more components. May be repeated.
@@ -35,14 +35,14 @@ class RunOptions:
         save: The run's folder. With --config it is work/<the configs' names>.
         upload: Keep a copy of the run's records and checkpoints at this URL: s3://, gs://,
             file:// or any other of fsspec's.
-        name: The start of the names of inference output folders.
+        name: The prefix of the inference output folders' names.
         inference: Only run the model on the inference set: no training or validation.
         evaluate: Only score the validation set, once. Without --resume or --weights, it
             takes the best checkpoint in --save.
         print_config: Only show each setting and where it came from.
         profile: Only time a few training steps, and write a trace.
-        seed: Seeds the weights, the order of the samples and their random crops. A random
-            one is recorded.
+        seed: The seed for the weights, the sample order and augmentation. `random` picks one
+            and records it.
         log_frequency: Log every this many training steps.
     """
 
@@ -66,16 +66,14 @@ class CheckpointOptions:
     """Weights and checkpoints
 
     Args:
-        resume: A checkpoint, or a run's folder, to go on from; alone, the latest in --save or
-            --upload. It brings its settings along; flags win over them.
+        resume: A checkpoint, or a run's folder, to resume; without a value, the latest in --save
+            or --upload. Its settings are restored, and flags override them.
         weights: A checkpoint, or a run's folder, to take only the model and its weights from.
-        pretrained: Start from the model's published weights. Those that do not come with it are
-            downloaded once.
-        pretrained_name: Which of them, if it has several. This implies --pretrained.
+        pretrained: Start from the model's published weights, which are downloaded if needed.
+        pretrained_name: Which published weights, if there are several. It implies --pretrained.
         part_weights: Checkpoints for parts of the model: PART=FILE for the submodule PART, or
             FILE for the tensors of the same names. May be repeated.
-        init: Start convolutions and linear layers from these weights and zero biases, rather
-            than from the model's own.
+        init: Re-initialise convolutions and linear layers this way, with zero biases.
         checkpoint_frequency: Also save every this many steps; 0 for only after each epoch.
         keep_checkpoints: Keep a file for each of the last this many epochs.
         no_checkpoints: Save no checkpoint at all.
@@ -101,7 +99,7 @@ class TrainingOptions:
         total_epochs: The number of the last epoch. Its default does not cut --total_steps or
             stages short.
         total_steps: Stop after this many steps.
-        stage_steps: Cut each of a config's stages to this many steps, to rehearse it.
+        stage_steps: Cut each stage of a config to this many steps, for a dry run.
         early_stop: Stop when this many validations in a row bring no new best; 0 for never.
         batch_size: Samples per device, in training and validation.
         accumulate: Add up the gradients of this many batches for each step.
@@ -110,7 +108,7 @@ class TrainingOptions:
         schedule_lr_frequency: Divide the learning rate every this many steps, but not below
             1e-6; 0 for never.
         schedule_lr_fraction: What the learning rate is divided by.
-        schedule_unit: What --scheduler counts, if not its usual unit.
+        schedule_unit: Step --scheduler after each step or each epoch, if not as it usually is.
         no_bias_decay: No weight decay on biases and on the weights of normalisation layers.
         freeze: Submodules or parameters not to train, by name or with * and ?.
         freeze_batch_norm: Keep BatchNorm's statistics as they are; its weights still learn.
@@ -140,7 +138,7 @@ class ScoringOptions:
     """Validation and inference
 
     Args:
-        metrics: What to score. Each has its own best checkpoint; the first is the main one.
+        metrics: The metrics to compute. Each has a best checkpoint; the first is the main one.
         predictions: Score the files in this folder, from any tool, in place of a model's output.
         validation_frequency: Validate every this many epochs, and after the last.
         validation_n_batches: Validate on only this many batches; -1 for all.
@@ -230,10 +228,8 @@ EXCLUSIVE = (
     ("profile", "skip_training"),
 )
 
-#: Flags of one command, which are no part of the run and are not written down.
+#: Flags that apply to one command only, and that checkpoints and config.yaml do not store.
 UNSTORED = ("save", "config", "print_config", "profile", "no_local_plugins", "stage_steps")
-#: Not written down either. Tasks may have had flags of these names before the core did, and win.
-YIELDING = ("upload",)
 WEIGHT_SOURCES = ("resume", "weights", "pretrained", "pretrained_name", "part_weights")
 #: Flags that say where a run starts, and so differ each time that it is resumed.
 STARTING = (*WEIGHT_SOURCES, "start_epoch")

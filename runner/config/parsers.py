@@ -1,7 +1,6 @@
-"""A config file's text to nested dicts and lists, in whichever language it is written."""
+"""Parsing YAML, JSON, TOML and Python config files into nested dicts and lists."""
 
 import ast
-import codecs
 import inspect
 import json
 import re
@@ -15,32 +14,32 @@ import yaml
 
 from runner.errors import UserError
 
-LARGEST_FILE = 2**20
-_MOST_VALUES = 100_000
-_MOST_KEY_PARTS = 32
+MAX_FILE_SIZE = 2**20
+_MAX_VALUES = 100_000
+_MAX_KEY_PARTS = 32
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\]|\\.)*+"|'[^']*+')[ \t]*+"""
 #: A key starts a line, a [table] or an entry of an {inline, table}.
-_TOO_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_MOST_KEY_PARTS}}}")
+_TOO_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_MAX_KEY_PARTS}}}")
 _YAML_SPELLINGS = {"": None, "~": None, "null": None, ".inf": "inf", "-.inf": "-inf"}
 
 
 def read_yaml(path: Path) -> Any:
-    """Dicts, lists, text and None: numbers stay text. The `UserError` does not name the file."""
+    """Read a YAML file safely. Numbers stay strings, and a `UserError` does not name the file."""
     return parse_file(path, ".yaml")
 
 
 def parse_file(path: Path, language: str = "") -> Any:
-    """Raises UserError, whose message does not name the file."""
+    """Parse a config file by its extension. A `UserError` does not name the file."""
     parse = PARSERS.get(language or path.suffix.lower())
     if parse is None:
         raise UserError(f"a config's name ends in {', '.join(PARSERS)}")
     try:
         with path.open("rb") as file:
-            raw = file.read(LARGEST_FILE + 1)
+            raw = file.read(MAX_FILE_SIZE + 1)
     except OSError as error:
         raise UserError(str(error.strerror).lower()) from None
-    if len(raw) > LARGEST_FILE:
-        raise UserError(f"it is over the limit of {LARGEST_FILE // 2**20} MiB")
+    if len(raw) > MAX_FILE_SIZE:
+        raise UserError(f"it is over the limit of {MAX_FILE_SIZE // 2**20} MiB")
     try:
         return parse(_decode(raw), path)
     except RecursionError:
@@ -48,9 +47,8 @@ def parse_file(path: Path, language: str = "") -> Any:
 
 
 def _decode(raw: bytes) -> str:
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UserError(f"line {line} is not UTF-8; save the file as UTF-8") from None
@@ -70,14 +68,14 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _parse_yaml(text: str, path: Path) -> Any:
-    """Scalars stay text, for flags' types to read: PyYAML takes 1e-4 for text and 010 for 8."""
+    """Parse YAML but leave scalars as text, since PyYAML reads 1e-4 as text and 010 as 8."""
     seen = 0
 
     def convert(node: yaml.Node) -> Any:
         nonlocal seen
         seen += 1
-        if seen > _MOST_VALUES:  # aliases can multiply a small file
-            raise UserError(f"it is over the limit of {_MOST_VALUES:,} values")
+        if seen > _MAX_VALUES:  # aliases can multiply a small file
+            raise UserError(f"it is over the limit of {_MAX_VALUES:,} values")
         if isinstance(node, yaml.ScalarNode):
             return node.value if node.style else _YAML_SPELLINGS.get(node.value.lower(), node.value)
         if isinstance(node, yaml.SequenceNode):
@@ -112,7 +110,7 @@ def _parse_json(text: str, path: Path) -> Any:
 def _parse_toml(text: str, path: Path) -> Any:
     for number, line in enumerate(text.split("\n"), start=1):
         if _TOO_LONG_KEY.search(line):  # tomllib's memory grows with the square of their number
-            raise UserError(f"line {number} has a key of over {_MOST_KEY_PARTS} dotted parts")
+            raise UserError(f"line {number} has a key of over {_MAX_KEY_PARTS} dotted parts")
     try:
         return tomllib.loads(text)
     except ValueError as error:
@@ -120,7 +118,7 @@ def _parse_toml(text: str, path: Path) -> Any:
 
 
 def _parse_python(text: str, path: Path) -> Any:
-    """The file's variables, but for imports, functions and names that start with _."""
+    """Run a Python config and return its variables, without imports, functions and _names."""
     names: dict[str, Any] = {"__file__": str(path), "__name__": "config"}
     try:
         exec(compile(text, path, "exec"), names)

@@ -1,4 +1,4 @@
-"""From layers of raw values to a config."""
+"""Resolving layers of raw values into a `Config`: each slot's class, then that class's flags."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -12,14 +12,15 @@ from runner.components.lookup import candidates, find, is_same_choice, name_for,
 from runner.components.registry import Component
 from runner.components.signature import Parameter, aliases_of, parameters_of
 from runner.components.text import Url, Words, to_text, to_words
-from runner.config.config import COMMAND_LINE, DEFAULT, FALLBACK, Config, Layer, Setting, asked
+from runner.config.config import COMMAND_LINE, DEFAULT, FALLBACK, Config, Layer, Setting, hook_dict
 from runner.config.infer_task import implied_task
-from runner.config.name_clashes import settled
-from runner.config.options import EXCLUSIVE, PLUGIN_FLAGS, YIELDING, Options
+from runner.config.name_clashes import qualify_names, qualify_task
+from runner.config.options import EXCLUSIVE, PLUGIN_FLAGS, Options
 from runner.config.slots import Slot, slots_with
-from runner.config.strategy_slots import weight_flags, with_slots_of
+from runner.config.strategy_slots import add_strategy_slots, weight_flags
 from runner.config.unknown_flags import explain_unknown
 from runner.errors import UnknownComponent, UnknownFlag, UserError
+from runner.hooks import ComponentHooks, hooks_of
 from runner.task import Task
 
 #: The one key of a layer that is not a flag. `stages.py` reads it.
@@ -30,41 +31,45 @@ _VERSION_SPECIFIC_DEFAULTS = {"decoupled_weight_decay": "false", "verbose": "dep
 
 
 def resolve(layers: Sequence[Layer]) -> Config:
+    """Resolve the layers, on top of the task's defaults. An unknown flag is an error."""
     task = _choose_task(layers)
     task_class, task_name = cast(type[Task], task.factory), name_for(task, None)
     aliases = aliases_of(task_class)
-    stack = [settled(layer, task).respelled(aliases) for layer in (_defaults(task), *layers)]
+    stack = [_defaults(task), *map(qualify_task, layers)]
+    stack = [qualify_names(layer, task).respelled(aliases) for layer in stack]
+
+    # First the flags of the core and the task.
     task_flags = {name: p for name, p in parameters_of(task_class).items() if p.type}
     settings = _settings({**parameters_of(Options), **task_flags}, stack)
-    if settings["predictions"].value:  # which stand for the model, and leave nothing for a loss
+    if settings["predictions"].value:  # saved predictions need no default model or loss
         stack[0] = stack[0].without(lambda flag: flag.partition("_")[0] in ("model", "loss"))
     metrics = _find_metrics(settings["metrics"], stack, task_name)
 
+    # Then each slot: its class, and the flags that the class's parameters become.
     waiting = slots_with(flag for layer in stack for flag in layer.values)
     slots: dict[str, Slot] = {}
     factories: dict[str, Callable[..., Any] | None] = {}
     dropped: dict[tuple[str, str], list[str]] = {}
     while waiting:
-        slot = waiting.pop(0)
-        earlier, (chosen, stack) = stack, _choose(slot, stack)
+        slot, earlier = waiting.pop(0), stack
+        chosen, stack = _choose(slot, stack)
+        factory, flags = None, weight_flags(slot)
         if chosen.value is not None:
             dropped |= _dropped(slot, chosen, earlier, stack)
-        slots[slot.name], settings[slot.name] = slot, chosen
-        factory = factories[slot.name] = (
-            None
-            if chosen.value is None
-            else _find(slot.kind, slot.name, chosen.value, stack, task_name).factory
-        )
-        if factory:
+            factory = _find(slot.kind, slot.name, chosen.value, stack, task_name).factory
+            flags = slot.flags_of(factory, task_class) | flags
             aliases |= aliases_of(factory, f"{slot.name}_")
             stack = [layer.respelled(aliases) for layer in stack]
-        own_flags = slot.flags_of(factory, task_class) if factory else {}
-        settings |= _settings(own_flags | weight_flags(slot), stack)
+        slots[slot.name], settings[slot.name], factories[slot.name] = slot, chosen, factory
+        settings |= _settings(flags, stack)
         if slot.name == "strategy":
-            added, stack = with_slots_of(factory, stack, earlier, settings)
-            stack, waiting = [settled(layer, task, added) for layer in stack], added + waiting
-    if suited := _suited(factories, settings, AliasDict(task_flags, aliases)):
-        stack[0] = replace(stack[0], values={**stack[0].values, **suited}).respelled(aliases)
+            added, stack = add_strategy_slots(factory, stack, earlier, settings)
+            stack = [qualify_names(layer, task, added) for layer in stack]
+            waiting = added + waiting
+
+    # Last, the training set and the model may change the defaults of the task's flags.
+    if wanted := _task_defaults(factories, settings, AliasDict(task_flags, aliases)):
+        stack[0] = replace(stack[0], values={**stack[0].values, **wanted}).respelled(aliases)
         settings |= _settings(task_flags, stack)
 
     config = Config(
@@ -77,14 +82,7 @@ def resolve(layers: Sequence[Layer]) -> Config:
         dropped=dropped,
         aliases=aliases,
     )
-    for layer in stack:
-        for flag in layer.values:
-            is_known = flag in settings or flag == STAGES
-            if not is_known and not _is_default_of_other_torch_version(flag, layer):
-                cause = explain_unknown(flag, config)
-                error = UnknownFlag(f"{context_of(flag, layer.source)}: {cause}")
-                error.flag, error.known = flag, tuple(settings)
-                raise error
+    _refuse_unknown(stack, config)
     _refuse_exclusive(settings)
     if settings["predictions"].value and (config["model"] or config["loss"]):
         raise UserError("--predictions are scored without a model or a loss; leave those out")
@@ -92,15 +90,15 @@ def resolve(layers: Sequence[Layer]) -> Config:
 
 
 def resolve_options(layers: Sequence[Layer]) -> Options:
-    """The core's flags alone, which say what else to read before the rest can be resolved."""
-    flags = {name: p for name, p in parameters_of(Options).items() if name not in YIELDING}
+    """Resolve only the core's flags, which say what else to read before the rest is resolved."""
+    flags = {name: p for name, p in parameters_of(Options).items() if name != "upload"}
     settings = _settings(flags, layers)
     _refuse_exclusive(settings)
     return Options(**{flag: setting.value for flag, setting in settings.items()})
 
 
 def upload_in(layers: Sequence[Layer]) -> Url | None:
-    """What --upload names. A checkpoint has no say in where files are sent."""
+    """Return the URL of --upload. A checkpoint cannot set it, and a task's own flag hides it."""
     giving = [layer for layer in layers if layer.trusted and "upload" in layer.values]
     if not giving or "upload" in parameters_of(find_task(layers)):
         return None
@@ -108,6 +106,7 @@ def upload_in(layers: Sequence[Layer]) -> Url | None:
 
 
 def load_plugins(layers: Sequence[Layer]) -> None:
+    """Import the installed plugins, and those that the user's flags ask for."""
     flags = {flag: parameters_of(Options)[flag] for flag in PLUGIN_FLAGS}
     settings = _settings(flags, [layer for layer in layers if layer.trusted])
     discover(settings["plugin"].value, local=not settings["no_local_plugins"].value)
@@ -119,15 +118,16 @@ def find_task(layers: Sequence[Layer]) -> type[Task]:
 
 
 def context_of(flag: str, source: str) -> str:
-    """How an error about a flag starts."""
+    """Return the start of an error about a flag: the flag, or the file and its key."""
     return f"--{flag}" if source in (COMMAND_LINE, DEFAULT) else f"{source}: {flag}"
 
 
 def _choose_task(layers: Sequence[Layer]) -> Component:
     load_plugins(layers)
-    task = _settings({"task": parameters_of(Options)["task"]}, layers)["task"]
-    implied = implied_task(layers) if task.source == DEFAULT else None
-    return implied or find("task", task.value, context_of("task", task.source))
+    task = _settings({"task": parameters_of(Options)["task"]}, [*map(qualify_task, layers)])["task"]
+    is_given = task.source != DEFAULT
+    implied = None if is_given else implied_task(layers)
+    return implied or find("task", task.value, context_of("task", task.source), is_users=is_given)
 
 
 def _defaults(task: Component) -> Layer:
@@ -136,20 +136,20 @@ def _defaults(task: Component) -> Layer:
     return Layer(DEFAULT, {**usual, **own, "task": name_for(task, None)})
 
 
-def _suited(
+def _task_defaults(
     factories: Mapping[str, Any], settings: Mapping[str, Setting], task_flags: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The defaults that the training data and then the model want for the task's flags.
-
-    A fallback has no say: the task is built before it is known.
-    """
-    slots = [slot for slot in ("training_dataset", "model") if settings[slot].source != FALLBACK]
-    wanted = (asked(factories[slot], "task_defaults", slot, settings) for slot in slots)
-    return {flag: value for each in wanted for flag, value in each.items() if flag in task_flags}
+    """Collect the `task_defaults` hooks of the training set and then of the model."""
+    defaults: dict[str, Any] = {}
+    for slot in ("training_dataset", "model"):
+        if settings[slot].source != FALLBACK:  # the task is built before a fallback is known
+            hook = hooks_of(factories[slot], ComponentHooks).task_defaults
+            defaults |= hook_dict(hook, slot, settings)
+    return {flag: value for flag, value in defaults.items() if flag in task_flags}
 
 
 def _choose(slot: Slot, stack: list[Layer]) -> tuple[Setting, list[Layer]]:
-    """The slot's class, and the stack without what lower layers gave to another class."""
+    """Choose the slot's class, and drop the flags that lower layers gave to a different class."""
     value_type = _CLASS_NAME if slot.may_be_empty else values.TEXT
     parameter = Parameter(slot.name, value_type, stack[0].values.get(slot.name), slot.help)
     chosen, since = Setting(parameter, parameter.default, DEFAULT), 0
@@ -163,8 +163,19 @@ def _choose(slot: Slot, stack: list[Layer]) -> tuple[Setting, list[Layer]]:
     return chosen, lower + stack[since:]
 
 
+def _refuse_unknown(stack: Sequence[Layer], config: Config) -> None:
+    for layer in stack:
+        for flag in layer.values:
+            is_known = flag in config.settings or flag == STAGES
+            if not is_known and not _is_default_of_other_torch_version(flag, layer):
+                cause = explain_unknown(flag, config)
+                error = UnknownFlag(f"{context_of(flag, layer.source)}: {cause}")
+                error.flag, error.known = flag, tuple(config.settings)
+                raise error
+
+
 def _is_default_of_other_torch_version(flag: str, layer: Layer) -> bool:
-    """Whether a run under another version of torch has stored this default, which does nothing."""
+    """Tell whether this is a harmless default that a run under another torch version stored."""
     return layer.source != COMMAND_LINE and any(
         flag.endswith((f"optimizer_{name}", f"scheduler_{name}"))
         and str(layer.values[flag]).lower() == default
@@ -175,7 +186,7 @@ def _is_default_of_other_torch_version(flag: str, layer: Layer) -> bool:
 def _dropped(
     slot: Slot, chosen: Setting, before: Sequence[Layer], after: Sequence[Layer]
 ) -> dict[tuple[str, str], list[str]]:
-    """For `Config.dropped`. A file whose own later stage changes the class means to drop them."""
+    """List the flags that `_choose` dropped, except where a file's own later stage meant to."""
     kept = {slot.name, *(flag for layer in after for flag in layer.values)}
     dropped = {}
     for layer in before:
@@ -191,7 +202,7 @@ def _find(kind: str, flag: str, name: str, stack: Sequence[Layer], task: str) ->
     naming = [layer for layer in stack if flag in layer.values][-1]
     context = context_of(flag, naming.source)
     if "." not in name or candidates(kind, name):
-        return find(kind, name, context, task, is_typed=naming.trusted)
+        return find(kind, name, context, task, is_users=naming.is_users and not naming.sources)
     refuse_broken(name, context)
     if not naming.trusted:
         raise UnknownComponent(f"{context}: {name} is imported only if the command names it")
@@ -205,7 +216,7 @@ def _find(kind: str, flag: str, name: str, stack: Sequence[Layer], task: str) ->
 def _find_metrics(
     chosen: Setting, stack: Sequence[Layer], task: str
 ) -> dict[str, Callable[..., Any]]:
-    """By their plain names, unless two of them share one."""
+    """Look up the metrics, and key them by their plain names unless two of them share one."""
     found = []
     for name in dict.fromkeys(chosen.value):
         metric = _find("metric", "metrics", name, stack, task)
@@ -217,10 +228,11 @@ def _find_metrics(
 
 
 def _settings(flags: Mapping[str, Parameter], layers: Sequence[Layer]) -> dict[str, Setting]:
+    """Parse each flag from the last layer that has it, or else take its default."""
     settings = {}
     for flag, parameter in flags.items():
         giving = [layer for layer in layers if flag in layer.values]
-        if giving and giving[0].source == DEFAULT:  # the task's own
+        if giving and giving[0].source == DEFAULT:  # the task's default replaces the parameter's
             parameter = replace(parameter, default=_read(flag, parameter, giving[0]).value)
         unset = Setting(parameter, parameter.default, DEFAULT)
         settings[flag] = _read(flag, parameter, giving[-1]) if giving else unset

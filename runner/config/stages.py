@@ -1,4 +1,4 @@
-"""Stages: stretches of one run, each with a length and with settings that change from then on."""
+"""Stages: consecutive parts of one run, each with a length and its own changes to the settings."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,8 +11,8 @@ from runner.config.options import DEVICE_CHOICE, MODE, STARTING, UNSTORED
 from runner.config.resolve import STAGES, context_of, resolve
 from runner.errors import UserError
 
-_MOST_STAGES = 1000
-_LENGTH = values.ruled(values.INT, values.at_least(1))
+_MAX_STAGES = 1000
+_LENGTH = values.with_rule(values.INT, values.at_least(1))
 _WHOLE_RUN = (
     *(*UNSTORED, *STARTING, *MODE, *DEVICE_CHOICE, STAGES, "upload"),
     *("task", "plugin", "model", "init", "seed", "total_epochs", "total_steps", "no_checkpoints"),
@@ -22,14 +22,14 @@ _SCHEDULE_FLAGS = ("schedule_lr_frequency", "schedule_lr_fraction", "schedule_un
 
 @dataclass(frozen=True)
 class Stage:
-    """A run without `stages:` has one stage, with no length.
+    """One stage of a run. A run without `stages:` has a single stage, with no length.
 
     Args:
         config: The settings in force.
         epochs: Its length, if that is in epochs.
         steps: Its length, if that is in steps.
         flags: The flags that it sets.
-        overridden: Those among them whose values a higher layer replaces.
+        overridden: Those of its flags that a later layer overrides.
     """
 
     config: Config
@@ -56,7 +56,7 @@ def is_schedule_flag(flag: str) -> bool:
 
 
 def resolve_stages(layers: Sequence[Layer]) -> list[Stage]:
-    """Overlays add up, and sit just above the layer that lists them: later layers win."""
+    """Resolve a config for each stage. A stage's settings carry over, but later layers win."""
     listing = [position for position, layer in enumerate(layers) if STAGES in layer.values]
     entries = _entries(layers[listing[-1]]) if listing else []
     if not entries:
@@ -71,7 +71,7 @@ def resolve_stages(layers: Sequence[Layer]) -> list[Stage]:
         overlay = replace(owner, source=source, values=entry)
         overlay = overlay.without(lambda key: key in ("epochs", "steps"))
         if fixed := [flag for flag in overlay.values if flag in _WHOLE_RUN]:
-            advice = "; a stage's length is `epochs` or `steps`" * fixed[0].startswith("total_")
+            advice = "; a stage's length is `epochs` or `steps`" if "total_" in fixed[0] else ""
             raise UserError(f"{source}: {fixed[0]} holds for the whole run{advice}")
         below.append(overlay)
         config = resolve([*below, *above])
@@ -85,7 +85,7 @@ def resolve_stages(layers: Sequence[Layer]) -> list[Stage]:
 
 
 def stored_run(stages: Sequence[Stage], stored: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """One config for the whole run, from each stage's settings in plain values."""
+    """Combine each stage's stored settings into one config with a `stages` list."""
     if not stages[0].length:
         return dict(stored[0])
     entries: list[dict[str, Any]] = [stages[0].length]
@@ -109,8 +109,8 @@ def _entries(layer: Layer) -> Sequence[Mapping[str, Any]]:
         return []
     if not isinstance(entries, list | tuple) or not all(isinstance(e, Mapping) for e in entries):
         raise UserError(f"{context}: expected a list of settings in a config file, or none")
-    if len(entries) > _MOST_STAGES:
-        raise UserError(f"{context}: over the limit of {_MOST_STAGES:,} stages")
+    if len(entries) > _MAX_STAGES:
+        raise UserError(f"{context}: over the limit of {_MAX_STAGES:,} stages")
     return entries
 
 

@@ -8,9 +8,10 @@ from runner.components import values
 from runner.components.lookup import candidates
 from runner.components.signature import Parameter
 from runner.components.text import to_words
-from runner.config.config import Config, Layer, Setting
+from runner.config.config import Layer, Setting
 from runner.config.slots import Slot, declared_by, slot_of
 from runner.errors import UserError
+from runner.hooks import StrategyHooks, hooks_of
 
 _KINDS = ("model", "helper", "loss", "optimizer", "scheduler")
 #: The flags that a model's slot has besides its class's.
@@ -19,20 +20,22 @@ WEIGHT_FLAGS = {
         "weights",
         values.union([values.PATH, values.NONE]),
         None,
-        "Its checkpoint, or a run's folder. One of runner's brings its class and flags along.",
+        "Its checkpoint, or a run's folder. A runner checkpoint also sets the class and its flags.",
     ),
     "pretrained": Parameter("pretrained", values.BOOL, False, "Take its published weights."),
 }
 
 
-def with_slots_of(
+def add_strategy_slots(
     strategy: Any, stack: Sequence[Layer], whole: Sequence[Layer], taken: Mapping[str, Setting]
 ) -> tuple[list[Slot], list[Layer]]:
-    """Its slots, and the stack with their defaults but without the slots of those it replaces.
+    """Return a strategy's slots, and the stack with their defaults added.
+
+    The flags of slots that only an overridden strategy declared are dropped from the stack.
 
     Args:
-        whole: The stack as it was while it still named those.
-        taken: The flags so far.
+        whole: The stack as it was while it still named the overridden strategies.
+        taken: The flags that exist so far.
     """
     slots = declared_by(strategy)
     for slot in slots:
@@ -59,30 +62,13 @@ def with_slots_of(
         for place, layer in enumerate(stack)
     ]
     defaults = {slot.name: slot.default for slot in slots if slot.default}
-    defaults |= getattr(strategy, "slot_defaults", {}) if slots else {}
+    if slots:
+        defaults |= hooks_of(strategy, StrategyHooks).slot_defaults
     return slots, [replace(stack[0], values={**stack[0].values, **defaults}), *stack[1:]]
 
 
 def weight_flags(slot: Slot) -> dict[str, Parameter]:
-    is_loaded = slot.kind == "model" and slot.name != "model"
-    return {f"{slot.name}_{name}": p for name, p in WEIGHT_FLAGS.items() if is_loaded}
-
-
-def as_main_optimizer(config: Config, optimizer: str) -> tuple[Config, dict[str, str]]:
-    """A config in which a strategy's optimizer and its scheduler stand in the usual slots.
-
-    Also returns the slots that it has put there.
-    """
-    own = {"optimizer": optimizer}
-    for scheduler in (slot for slot in config.slots.values() if slot.schedules == optimizer):
-        own["scheduler"] = scheduler.name
-    settings, factories = dict(config.settings), {**config.factories, "scheduler": None}
-    for flag in (*config.slot_settings("optimizer"), *config.slot_settings("scheduler")):
-        del settings[flag]
-    settings["scheduler"] = replace(config.settings["scheduler"], value=None)
-    for flag in ("no_bias_decay", "schedule_lr_frequency", "schedule_unit"):  # the model's alone
-        settings[flag] = replace(settings[flag], value=settings[flag].parameter.default)
-    for usual, slot in own.items():
-        settings |= {usual + f.removeprefix(slot): s for f, s in config.slot_settings(slot).items()}
-        factories[usual] = config.factories[slot]
-    return replace(config, settings=settings, factories=factories), own
+    """Return the `_weights` and `_pretrained` flags of a strategy's model slot."""
+    if slot.kind != "model" or slot.name == "model":
+        return {}
+    return {f"{slot.name}_{name}": parameter for name, parameter in WEIGHT_FLAGS.items()}

@@ -1,4 +1,4 @@
-"""Why a flag is not known, and what was probably meant."""
+"""Explaining why a flag is unknown, and what was probably meant."""
 
 from runner.components.lookup import name_for
 from runner.components.registry import components
@@ -6,6 +6,7 @@ from runner.components.signature import parameters_of
 from runner.config.config import Config
 from runner.config.slots import declared_by
 from runner.errors import nearest
+from runner.hooks import DatasetHooks, hooks_of
 
 
 def explain_unknown(flag: str, config: Config) -> str:
@@ -26,7 +27,7 @@ def explain_unknown(flag: str, config: Config) -> str:
         if name in shared:
             return f"no such flag; did you mean --{name}?"
         factory = config.factories[slot.name]
-        if name in getattr(factory, "training_only", ()):
+        if name in hooks_of(factory, DatasetHooks).training_only:
             return f"{config[slot.name]} has that flag only in training"
         if factory and name in parameters_of(factory):
             return f"the parameter {name} of {chosen} cannot be set with a flag"

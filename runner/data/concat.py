@@ -1,49 +1,40 @@
-"""Several training sets as one."""
+"""Training on several datasets at once."""
 
 from bisect import bisect_right
 from collections.abc import Mapping
-from itertools import accumulate
 from typing import Any
+
+from torch.utils.data import ConcatDataset
 
 from runner.errors import UserError
 
 
-class ConcatDataset:
-    """Their samples one after another, which an epoch shuffles together.
-
-    Args:
-        members: By slot.
-    """
+class NamedConcatDataset(ConcatDataset[Any]):
+    """A `ConcatDataset` of the training sets by slot, whose errors say which slot failed."""
 
     def __init__(self, members: Mapping[str, Any]) -> None:
+        super().__init__(members.values())
         self.members = members
-        self._starts = list(accumulate(map(len, members.values()), initial=0))
-
-    def __len__(self) -> int:
-        return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
-        slot, own_index = self.locate(index)
         try:
-            return self.members[slot][own_index]
+            return super().__getitem__(index)
         except UserError as error:
-            error.slot = slot
+            error.slot = locate(self, index)[0]
             raise
-
-    def locate(self, index: int) -> tuple[str, int]:
-        position = bisect_right(self._starts, range(len(self))[index]) - 1
-        return list(self.members)[position], index - self._starts[position]
 
 
 def members_of(training_set: Any) -> Mapping[str, Any]:
-    if isinstance(training_set, ConcatDataset):
+    """Return the datasets that make up a training set, by slot."""
+    if isinstance(training_set, NamedConcatDataset):
         return training_set.members
     return {"training_dataset": training_set}
 
 
-def locate(training_set: Any, index: int) -> tuple[Any, int]:
-    """The dataset that a sample comes from, and its index there."""
-    if not isinstance(training_set, ConcatDataset):
-        return training_set, index
-    slot, own_index = training_set.locate(index)
-    return training_set.members[slot], own_index
+def locate(training_set: Any, index: int) -> tuple[str, int]:
+    """Return the slot of the dataset that a training sample is from, and its index there."""
+    if not isinstance(training_set, NamedConcatDataset):
+        return "training_dataset", index
+    starts = [0, *training_set.cumulative_sizes]
+    position = bisect_right(starts, index) - 1
+    return list(training_set.members)[position], index - starts[position]

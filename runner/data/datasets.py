@@ -1,4 +1,4 @@
-"""Which phases a run has, and the dataset of each."""
+"""Building a run's datasets, with fallbacks for those that the user did not name."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,30 +12,33 @@ from runner.components.lookup import name_for
 from runner.components.registry import components, task_of
 from runner.components.text import to_text
 from runner.config.config import COMMAND_LINE, DEFAULT, FALLBACK, Config, Layer
-from runner.config.instantiate import blamed, build
+from runner.config.instantiate import build, errors_of_slot
 from runner.config.resolve import resolve
 from runner.config.slots import Slot
 from runner.console import notice, warn
-from runner.data.concat import ConcatDataset, members_of
-from runner.errors import MissingData, UserError
+from runner.data.concat import NamedConcatDataset, members_of
+from runner.errors import MissingData, UserError, pluralize
+from runner.hooks import DatasetHooks, hooks_of
 from runner.model.model_and_loss import needs_target
 from runner.runtime.devices import Devices
 from runner.runtime.seeding import preserve_rng_state
-from runner.samples import Sample
+from runner.samples import Phase, Sample
 from runner.task import Task
 
-MOST_SAMPLES = 100_000_000
+MAX_SAMPLES = 100_000_000
 
 
 def build_datasets(
     config: Config, task: Task, devices: Devices, known: Mapping[str, Any], are_fixed: bool
 ) -> tuple[Config, dict[str, Any]]:
-    """Datasets by names such as "training", and the config with its fallbacks and facts.
+    """Build the datasets, by names such as "training" and "validation2".
 
-    `known` and `are_fixed` are for `Task.learn_facts`.
+    Also return the config, with the fallbacks that were taken and the dataset metadata. `known`
+    and `are_fixed` are passed to `Task.learn_facts`.
     """
     config = _with_held_out(config, task)
-    config = _matched(config, task) if config.options.trains else config
+    if config.options.trains:
+        config = _with_matching_settings(config, task)
     wanted = wanted_slots(config)
     _check_unused_paths(config, wanted)
     datasets = {}
@@ -43,42 +46,48 @@ def build_datasets(
         try:
             dataset = build_dataset(config, task, slot, devices)
         except MissingData:
-            if not config.left_alone(slot.name):
+            if not config.is_unset(slot.name):
                 raise
             config, dataset = _fall_back(config, task, slot, devices)
-        is_essential = slot is wanted[0] or slot.phase == "training"
+        is_essential = slot is wanted[0] or slot.phase == Phase.TRAINING
         if dataset is not None and _describe(dataset, config, task, slot, is_essential):
             datasets[slot.data_name] = dataset
     by_slot = {slot.name: datasets[slot.data_name] for slot in wanted if slot.data_name in datasets}
-    trained_on = [s for s in wanted if s.phase == "training" and s.data_name in datasets]
+    trained_on = [s for s in wanted if s.phase == Phase.TRAINING and s.data_name in datasets]
     if trained_on and trained_on != wanted[:1]:
         if "training" not in datasets:
             raise UserError(f"--{trained_on[0].name} is mixed with --training_dataset; name both")
         members = {slot.name: datasets.pop(slot.data_name) for slot in trained_on}
-        datasets = {"training": _mixed(members, config), **datasets}
+        datasets = {"training": _concatenate(members, config), **datasets}
     if not datasets:
         name, phase = wanted[0].name, wanted[0].phase
-        meant_inference = phase != "inference" and not config.left_alone("inference_dataset")
-        advice = "add --inference to run on the inference set" * meant_inference
-        raise UserError(f"there is no data for {phase}; {advice or f'name some with --{name}'}")
-    _note_overlaps(datasets)
+        advice = f"name some with --{name}"
+        if phase != Phase.INFERENCE and not config.is_unset("inference_dataset"):
+            advice = "add --inference to run on the inference set"
+        raise UserError(f"there is no data for {phase}; {advice}")
+    seen = labels_of(members_of(datasets.get("training")).values())
+    for slot in wanted:
+        if slot.phase == Phase.VALIDATION and overlap(seen, labels_of([by_slot.get(slot.name)])):
+            name = slot.data_name.capitalize()
+            notice(f"{name} has scenes that are trained on, which flatters its scores")
     return replace(config, facts=task.learn_facts(by_slot, known, are_fixed)), datasets
 
 
 def _with_held_out(config: Config, task: Task) -> Config:
-    if config["training_dataset"] and config.left_alone("validation_dataset"):
+    if config["training_dataset"] and config.is_unset("validation_dataset"):
         choice = task.held_out(config.choice("training_dataset"))
         if choice:
             return resolve([*config.layers, Layer(FALLBACK, choice.as_flags("validation_dataset"))])
     return config
 
 
-def _matched(config: Config, task: Task) -> Config:
+def _with_matching_settings(config: Config, task: Task) -> Config:
+    """Give the validation sets the settings that the task copies from the training sets."""
     filled = [slot for slot in config.slots_of_kind("dataset") if config[slot.name]]
     values = {
         f"{scored.name}_{name}": value
         for scored, trained in product(filled, filled)
-        if (scored.phase, trained.phase) == ("validation", "training")
+        if (scored.phase, trained.phase) == (Phase.VALIDATION, Phase.TRAINING)
         for name, value in task.matching_settings(
             config.choice(scored.name), config.choice(trained.name)
         ).items()
@@ -87,25 +96,19 @@ def _matched(config: Config, task: Task) -> Config:
     return resolve([*config.layers, Layer(FALLBACK, values)]) if values else config
 
 
-def _note_overlaps(datasets: Mapping[str, Any]) -> None:
-    trained_on = labels_of(members_of(datasets.get("training")).values())
-    for name, dataset in datasets.items():
-        if name.startswith("validation") and overlap(trained_on, labels_of([dataset])):
-            notice(f"{name.capitalize()} has scenes that are trained on, which flatters its scores")
-
-
-def _mixed(members: dict[str, Any], config: Config) -> ConcatDataset:
-    mixture = ConcatDataset(members)
-    if len(mixture) > MOST_SAMPLES:
-        raise UserError(
-            f"the training sets together are over the limit of {MOST_SAMPLES:,} samples"
-        )
-    shares = [f"{len(data) / len(mixture):.1%} {config[slot]}" for slot, data in members.items()]
-    notice(f"Mixture: {len(mixture):,} samples; {', '.join(shares)}")
-    return mixture
+def _concatenate(members: dict[str, Any], config: Config) -> NamedConcatDataset:
+    combined = NamedConcatDataset(members)
+    if len(combined) > MAX_SAMPLES:
+        raise UserError(f"the training sets together are over the limit of {MAX_SAMPLES:,} samples")
+    fractions = [
+        f"{len(data) / len(combined):.1%} {config[slot]}" for slot, data in members.items()
+    ]
+    notice(f"Mixture: {len(combined):,} samples; {', '.join(fractions)}")
+    return combined
 
 
 def wanted_slots(config: Config) -> list[Slot]:
+    """List the dataset slots of the phases that this run has."""
     options = config.options
     phases = {
         "training": options.trains,
@@ -118,54 +121,57 @@ def wanted_slots(config: Config) -> list[Slot]:
 
 
 def needs_labels(config: Config, slot: Slot) -> bool:
-    return slot.phase != "inference" and needs_target(config.factories["loss"])
+    return slot.phase != Phase.INFERENCE and needs_target(config.factories["loss"])
 
 
-def label_free_advice(config: Config) -> str:
+def _unsupervised_advice(config: Config) -> str:
     names = [
         name_for(loss, config["task"])
         for loss in components("loss")
         if not needs_target(loss.factory) and task_of(loss) in (None, config["task"])
     ]
-    return f"; --loss {' or '.join(names)} does without" * bool(names and config["loss"])
+    return f"; --loss {' or '.join(names)} does without" if names and config["loss"] else ""
 
 
 def _check_unused_paths(config: Config, wanted: list[Slot]) -> None:
-    """Only those that were typed: a config may well name data that is on another machine."""
+    """Refuse a missing folder on the command line, even in a slot that this run does not use."""
     for slot in config.slots_of_kind("dataset"):
-        for flag, setting in config.slot_settings(slot.name).items() if slot not in wanted else ():
+        if slot in wanted:
+            continue
+        # Only the command line counts: a config may well name data that is on another machine.
+        for flag, setting in config.slot_settings(slot.name).items():
             is_typed_root = setting.source == COMMAND_LINE and setting.parameter.name == "root"
             if is_typed_root and isinstance(setting.value, Path) and not setting.value.exists():
                 raise UserError(f"--{flag}: {setting.value} does not exist")
 
 
 def build_dataset(config: Config, task: Task, slot: Slot, devices: Devices) -> Any:
+    """Construct and check the dataset in a slot. Return None for an empty slot."""
     if config[slot.name] is None:
         return None
     dataset = build(config, slot.name, devices, slot=slot.base)
-    try:
+    with errors_of_slot(config, slot.name):
         is_indexed = getattr(type(dataset), "__getitem__", None) not in (None, Dataset.__getitem__)
         if not (is_indexed and hasattr(dataset, "__len__")):
             raise UserError("a dataset needs __len__ and __getitem__, so that a run can resume")
         size = dataset.__len__()  # len() would overflow at 2**63
         if not size:
             raise UserError("the dataset is empty")
-        if size > MOST_SAMPLES:
-            raise UserError(f"its {size:,} samples are over the limit of {MOST_SAMPLES:,}")
+        if size > MAX_SAMPLES:
+            raise UserError(f"its {size:,} samples are over the limit of {MAX_SAMPLES:,}")
         task.check_dataset(dataset, slot.phase)
-    except UserError as error:
-        raise blamed(error, config, slot.name) from None
     return dataset
 
 
 def _fall_back(config: Config, task: Task, slot: Slot, devices: Devices) -> tuple[Config, Any]:
+    """Replace a default dataset whose folder is absent by the task's fallback, or by none."""
     absent, root = f"No {slot.phase} data was named", config.settings.get(f"{slot.name}_root")
     if root is None or root.value is not None:
         absent += f", and the default folder of {config[slot.name]} is absent"
     named = {
         other.name: config.choice(other.name)
         for other in config.slots_of_kind("dataset")
-        if not config.left_alone(other.name) and config[other.name]
+        if not config.is_unset(other.name) and config[other.name]
     }
     choice = task.fallback_dataset(slot.name, named)
     if choice:
@@ -183,9 +189,9 @@ def _fall_back(config: Config, task: Task, slot: Slot, devices: Devices) -> tupl
 
 
 def _describe(dataset: Any, config: Config, task: Task, slot: Slot, is_essential: bool) -> bool:
-    """Show the dataset's size and first sample. False if it is of no use to its phase."""
+    """Print a dataset's size and shapes. Return False if it lacks the labels that it needs."""
     chosen = config[slot.name]
-    try:
+    with errors_of_slot(config, slot.name):
         with preserve_rng_state():
             sample = task.prepare(dataset[0], slot.phase)
         if not isinstance(sample, Sample):
@@ -193,23 +199,22 @@ def _describe(dataset: Any, config: Config, task: Task, slot: Slot, is_essential
         if sample.target is None and needs_labels(config, slot):
             if is_essential:
                 cause = f"{slot.phase} needs ground truth, and this data has none"
-                raise UserError(cause + label_free_advice(config))
+                raise UserError(cause + _unsupervised_advice(config))
             warn(f"--{slot.name} {chosen} has no ground truth, so {slot.data_name} is left out")
             return False
-    except UserError as error:
-        raise blamed(error, config, slot.name) from None
     shapes = ", ".join(f"{name} {shape}" for name, shape in sample.shapes().items())
-    samples = f"{len(dataset):,} sample{'s' * (len(dataset) != 1)}"
+    samples = pluralize(len(dataset), "sample")
     notice(f"{slot.data_name.capitalize()}: {chosen}, {samples}; {shapes}")
     return True
 
 
 def labels_of(datasets: Iterable[Any]) -> list[str]:
-    labels = (label for dataset in datasets for label in getattr(dataset, "covers", ()))
+    """Collect the datasets' `covers` labels."""
+    labels = (label for dataset in datasets for label in hooks_of(dataset, DatasetHooks).covers)
     return list(dict.fromkeys(map(str, labels)))
 
 
 def overlap(first: Sequence[str], second: Sequence[str]) -> bool:
-    """Labels go from coarse to fine, so "Sintel" overlaps "Sintel/cave_2"."""
+    """Tell whether two lists of `covers` labels share data: "Sintel" overlaps "Sintel/cave_2"."""
     pairs = ((f"{one}/", f"{other}/") for one, other in product(first, second))
     return any(one.startswith(other) or other.startswith(one) for one, other in pairs)

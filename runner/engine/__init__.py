@@ -1,1 +1,4 @@
-"""From a config to objects, and the loop that runs them. `run.py` is the way in."""
+"""The engine: it builds a run's objects from the config, and trains, validates and infers.
+
+Start at `run.py`. The training loop is in `trainer.py`, and one update in `step.py`.
+"""

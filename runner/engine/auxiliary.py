@@ -1,8 +1,7 @@
-"""What a strategy has beside the model: loaded models, and modules that it trains."""
+"""A strategy's auxiliary models: frozen ones like a teacher, trained ones like a discriminator."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,23 +14,16 @@ from runner.samples import Batch
 from runner.strategy import Outputs
 
 
-@dataclass
 class AuxiliaryModels:
-    """Its `run` is that of `runner.Models`.
+    """Holds a strategy's models beside the run's own, and implements `runner.Models`."""
 
-    Args:
-        networks: By slot, the run's own among them.
-        digests: Of the loaded ones' weights, which checkpoints do not hold.
-        trained: By name, each module with the slot of its optimizer.
-    """
-
-    networks: dict[str, ParallelModel]
-    digests: dict[str, str] = field(default_factory=dict)
-    trained: dict[str, tuple[nn.Module, str]] = field(default_factory=dict)
-
-    @property
-    def model(self) -> nn.Module:
-        return self.networks["model"].module.model
+    def __init__(self, main: ParallelModel) -> None:
+        self._main, self.model = main, main.model
+        #: The frozen models by slot, and hashes of their weights, which checkpoints do not hold.
+        self.loaded: dict[str, ParallelModel] = {}
+        self.hashes: dict[str, str] = {}
+        #: The trained modules by name, each with the slot of its optimizer.
+        self.trained: dict[str, tuple[nn.Module, str]] = {}
 
     def run(
         self,
@@ -40,15 +32,15 @@ class AuxiliaryModels:
         layers: Sequence[str] = (),
         weights: Mapping[str, torch.Tensor] | None = None,
     ) -> Outputs:
-        if model not in self.networks:
-            raise UserError(f"--strategy: it runs {model} without having loaded it in set_up")
-        is_own = model == "model"
-        with torch.set_grad_enabled(is_own and torch.is_grad_enabled()):
-            return self.networks[model].run(
-                batch, attached=is_own, predicts=is_own, layers=layers, weights=weights
-            )
+        if model == "model":
+            return self._main.run(batch, layers, weights=weights or {}, detach_prediction=False)
+        if model not in self.loaded:
+            raise UserError(f"the strategy runs {model} without having loaded it in set_up")
+        with torch.no_grad():
+            return self.loaded[model].run(batch, layers, weights=weights or {}, predict=False)
 
     def parameters(self, optimizer: str) -> dict[str, nn.Parameter]:
+        """Return the auxiliary parameters that the optimizer in this slot trains, by name."""
         return {
             f"strategy.{name}.{inner}": parameter
             for name, (module, slot) in self.trained.items()
@@ -62,35 +54,35 @@ class AuxiliaryModels:
 
     @contextmanager
     def training_only(self, optimizers: Collection[str]) -> Iterator[None]:
-        """Gradients pass through the other optimizers' modules, and leave none there."""
+        """Freeze the other optimizers' modules in the block. Gradients still pass through them."""
         others = {slot for _, slot in self.trained.values()} - {*optimizers}
-        resting = [parameter for slot in others for parameter in self.parameters(slot).values()]
-        for parameter in resting:
+        frozen = [parameter for slot in others for parameter in self.parameters(slot).values()]
+        for parameter in frozen:
             parameter.requires_grad_(False)
         try:
             yield
         finally:
-            for parameter in resting:
+            for parameter in frozen:
                 parameter.requires_grad_(True)
 
     def state_dict(self) -> dict[str, Any]:
         modules = {name: module.state_dict() for name, (module, _) in self.trained.items()}
-        return {"digests": dict(self.digests), "modules": modules}
+        return {"digests": dict(self.hashes), "modules": modules}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> list[str]:
-        """Returns how the names start of those parameters that no longer fit their state."""
-        for slot, digest in self.digests.items():
+        """Restore the trained modules. Return the name prefixes of those that changed shape."""
+        for slot, digest in self.hashes.items():
             if state.get("digests", {}).get(slot, digest) != digest:
                 warn(f"--{slot} has other weights than it had so far in this run")
-        anew = []
+        replaced = []
         for name, (module, _) in self.trained.items():
             stored = state.get("modules", {}).get(name)
             if stored is not None and _shapes(stored) == _shapes(module.state_dict()):
                 module.load_state_dict(stored)
             elif stored is not None:
                 notice(f"The strategy's {name} has changed its shape, and starts anew")
-                anew.append(f"strategy.{name}.")
-        return anew
+                replaced.append(f"strategy.{name}.")
+        return replaced
 
 
 def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:

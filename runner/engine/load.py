@@ -1,101 +1,112 @@
-"""A model as a run would have it, for commands and programs that bring their own inputs."""
+"""Loading a model from flags outside of a run: for prediction, for export and as a teacher."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from runner.checkpoint.pretrained import chosen_weights, offered_for
+from runner.checkpoint.pretrained import chosen_weights, published_weights_of
 from runner.components.text import to_plain
-from runner.config.config import COMMAND_LINE, DEFAULT, Config, Layer
+from runner.config.config import COMMAND_LINE, DEFAULT, Layer
 from runner.config.instantiate import build_task
 from runner.config.options import DEVICE_CHOICE, PLUGIN_FLAGS, WEIGHT_SOURCES
 from runner.console import notice
-from runner.engine.build import on_devices
-from runner.engine.resume import ResumePoint, find_resume_point
+from runner.engine.resume import find_resume_point
 from runner.errors import UserError, reporting_out_of_memory
 from runner.model.loading import build_model, facts_in, weights_sha256
-from runner.runtime.devices import choose_devices, set_determinism
+from runner.model.parallel import wrap_model
+from runner.runtime.devices import Devices, choose_devices, set_determinism
 from runner.runtime.distributed import World
 from runner.runtime.seeding import preserve_rng_state, seed_everything
 from runner.samples import Batch, map_tensors, tensors_in
 
-#: Besides the model's own flags and some of the task's, what says which model is meant.
-MODEL_FLAGS = ("task", "config", "seed", "inference", *PLUGIN_FLAGS, *WEIGHT_SOURCES)
+#: The core's flags that say which model is meant.
+_MODEL_FLAGS = ("task", "config", "seed", "inference", *PLUGIN_FLAGS, *WEIGHT_SOURCES)
 _HARDWARE_FLAGS = (*DEVICE_CHOICE, "fp16", "amp", "compile", "deterministic")
 
 
+class ModelLoader:
+    """Finds the model and the weights that some flags mean, as `--inference` would."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self._layers = layers
+        self.start = find_resume_point([*layers, Layer(COMMAND_LINE, {"inference": True})], World())
+        self.config, self.checkpoint = self.start.config, self.start.checkpoint
+
+    def load(self, devices: Devices | None = None) -> nn.Module:
+        """Build the model with its weights, on the CPU and in eval mode."""
+        devices, parts = devices or Devices(), self.start.part_weights
+        return build_model(self.config, devices, self.checkpoint, parts, trains=False).eval()
+
+    def facts(self) -> dict[str, Any]:
+        return facts_in(self.checkpoint, self.config)
+
+    def prediction_flags(self) -> list[str]:
+        """List the model's flags, and those of the task that its predictions depend on."""
+        task = self.config.task_class
+        own = self.config.task_flags([*task.weight_options, *task.prediction_options])
+        return [*self.config.slot_settings("model"), *own]
+
+    def refuse_other_flags(self, allowed: Sequence[str]) -> None:
+        """Refuse typed flags that have no effect here. A config file may describe a whole run."""
+        known = {*_MODEL_FLAGS, *allowed, *self.prediction_flags()}
+        for layer in self._layers:
+            for flag in layer.respelled(self.config.aliases).values:
+                if layer.source == COMMAND_LINE and flag not in known:
+                    raise UserError(f"--{flag}: it is a flag of runs, and has no effect here")
+
+    def could_use_published_weights(self) -> bool:
+        """Tell whether no weights are named, but published ones fit the model's flags."""
+        config = self.config
+        if self.checkpoint or self.start.part_weights or not published_weights_of(config):
+            return False
+        needed = chosen_weights(config)[1].settings
+        given = [f for f, s in config.slot_settings("model").items() if s.source != DEFAULT]
+        return all(needed.get(flag, config[flag]) == config[flag] for flag in given)
+
+
 class Predictor:
-    """Calling it with a batch of inputs gives the task's prediction, on the CPU.
+    """A model with its task's pre- and post-processing. Get one from `runner.load_predictor`.
 
     Attributes:
         model: The bare module, on `device`.
-        task: What pads the inputs and reads the output.
+        device: Where the model runs.
+        task: The task, which pads the inputs and reads the output.
         settings: The flags that predictions depend on, as plain values.
-        facts: What the weights know of their data, such as `classes`.
-        weights_file: None for a model that has only its first weights.
-        weights_sha256: Of the tensors, whichever files they came from.
+        facts: The weights' dataset metadata, such as `classes`.
+        weights_file: The checkpoint, or None for a model with random weights.
+        weights_sha256: A hash of the tensors, whichever files they came from.
     """
 
     def __init__(self, layers: Sequence[Layer]) -> None:
-        start = find_resume_point(layers, World())
-        if not (start.checkpoint or start.part_weights):
-            start = _published(start, layers)
-        config, options = start.config, start.config.options
-        refuse_other_flags(config, layers, (*MODEL_FLAGS, *_HARDWARE_FLAGS))
+        loader = ModelLoader(layers)
+        if loader.could_use_published_weights():
+            loader = ModelLoader([Layer("no weights being named", {"pretrained": True}), *layers])
+        loader.refuse_other_flags(_HARDWARE_FLAGS)
+        config, options = loader.config, loader.config.options
         devices = choose_devices(options, World())
         if options.deterministic:
             set_determinism(True)
         self.task = build_task(config)
         with preserve_rng_state():
             seed_everything(int(options.seed))
-            self.model = build_model(config, devices, start.checkpoint, start.part_weights, False)
-        flags = (*_deciding_flags(config), "fp16", "amp")
+            self.model = loader.load(devices)
+        flags = (*loader.prediction_flags(), "fp16", "amp")
         self.settings: dict[str, Any] = {flag: to_plain(config[flag]) for flag in flags}
-        self.facts = facts_in(start.checkpoint, config)
-        self.weights_file: Path | None = start.checkpoint.path if start.checkpoint else None
+        self.facts = loader.facts()
+        self.weights_file: Path | None = loader.checkpoint.path if loader.checkpoint else None
         self.weights_sha256 = weights_sha256(self.model)
         self.device = devices.main
-        self._parallel_model = on_devices(self.model, config, self.task, devices, trains=False)
-        self._parallel_model.module.eval()
+        self._wrapped = wrap_model(self.model, config, self.task, devices, trains=False)
+        self._wrapped.module.eval()
         notice(f"Running on {devices}")
 
     def __call__(self, inputs: Any) -> Any:
+        """Return the task's prediction for a batch of inputs, on the CPU."""
         if not (tensors := tensors_in(inputs)):
             raise UserError(f"a predictor takes a batch of tensors, not {type(inputs).__name__}")
         batch = Batch(inputs, None, {}, [*range(len(tensors[0]))]).to(self.device)
         with torch.no_grad(), reporting_out_of_memory("use smaller inputs"):
-            return map_tensors(torch.Tensor.cpu, self._parallel_model(batch)[1])
-
-
-def _deciding_flags(config: Config) -> list[str]:
-    """The model's flags, and those of the task that its predictions depend on."""
-    task = config.task_class
-    own = [f for f in (*task.weight_options, *task.prediction_options) if f in config.settings]
-    own += [other for pair in config.aliases.items() if {*pair} & {*own} for other in pair]
-    return [*config.slot_settings("model"), *own]
-
-
-def refuse_other_flags(config: Config, layers: Sequence[Layer], wanted: Sequence[str]) -> None:
-    """Only those that were typed: a config file may well describe a whole run."""
-    known = {*wanted, *_deciding_flags(config)}
-    for flag in (f for layer in layers if layer.source == COMMAND_LINE for f in layer.values):
-        if flag not in known:
-            raise UserError(f"--{flag}: it is a flag of runs, and has no effect here")
-
-
-def _published(start: ResumePoint, layers: Sequence[Layer]) -> ResumePoint:
-    config = start.config
-    if not offered_for(config):
-        return start
-    needed = chosen_weights(config)[1].settings
-    for flag in config.slot_settings("model"):
-        if (
-            config.settings[flag].source != DEFAULT
-            and needed.get(flag, config[flag]) != config[flag]
-        ):
-            return start  # they are for another architecture
-    return find_resume_point(
-        [Layer("no weights being named", {"pretrained": True}), *layers], World()
-    )
+            return map_tensors(torch.Tensor.cpu, self._wrapped.run(batch).prediction)

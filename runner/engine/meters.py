@@ -1,4 +1,4 @@
-"""The values of the batches since the last log, kept on their device until they are needed."""
+"""Meters: per-batch values that stay on the device until they are logged."""
 
 import math
 import time
@@ -13,13 +13,15 @@ Item = TypeVar("Item")
 
 
 class Row(NamedTuple):
-    """Means over some samples."""
+    """Mean values by name, and the indices of the samples that they are over."""
 
     values: dict[str, Any]
     indices: list[int]
 
 
 class Meter:
+    """Collects one row of values for each step since the last log."""
+
     def __init__(self) -> None:
         self._rows: list[Row] = []
         self._start = time.perf_counter()
@@ -31,7 +33,7 @@ class Meter:
         self._rows.append(Row(values, [index for batch in batches for index in batch.indices]))
 
     def take(self) -> tuple[list[Row], float]:
-        """The rows in plain numbers, and how many came per second. It waits for the device."""
+        """Empty the meter, and return its rows as floats and their rate. It waits for the GPU."""
         tensors = [v for row in self._rows for v in row.values.values() if torch.is_tensor(v)]
         numbers = iter(torch.stack(tensors).tolist() if tensors else [])
         rows = []
@@ -45,14 +47,14 @@ class Meter:
 
 
 def _without_unmeasured(values: dict[str, float]) -> dict[str, float]:
-    """Beside a finite loss, NaN says that the batch had nothing to measure, as a mean of none."""
+    """Drop NaN values beside a finite loss: the batch had nothing to measure for them."""
     if not math.isfinite(next(iter(values.values()))):
         return values
     return {label: value for label, value in values.items() if not math.isnan(value)}
 
 
-def merged(rows: Sequence[Row]) -> Row:
-    """One row of means over all the rows' samples."""
+def merge_rows(rows: Sequence[Row]) -> Row:
+    """Average rows into one, weighting each by its number of samples."""
     means = {}
     for label, column in series_of(rows).items():
         counts = [len(row.indices) for row in rows if label in row.values]
@@ -62,6 +64,7 @@ def merged(rows: Sequence[Row]) -> Row:
 
 
 def series_of(rows: Sequence[Row]) -> dict[str, list[float]]:
+    """Regroup rows into a list of values for each name."""
     series: dict[str, list[float]] = {}
     for row in rows:
         for label, value in row.values.items():
@@ -70,7 +73,7 @@ def series_of(rows: Sequence[Row]) -> dict[str, list[float]]:
 
 
 def timed(items: Iterable[Item]) -> Iterator[tuple[float, Item]]:
-    """Each item with the seconds that were spent waiting for it."""
+    """Yield each item with the seconds that were spent waiting for it."""
     start = time.perf_counter()
     for item in items:
         yield time.perf_counter() - start, item

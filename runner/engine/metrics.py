@@ -1,15 +1,19 @@
-"""The chosen metrics, each behind the methods of `Metric` however few of them it has."""
+"""Building the metrics of `--metrics`, and adapting each to the `runner.Metric` interface."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
-import numpy as np
 from torch import nn
 
 from runner.components.registry import components, task_of
-from runner.components.signature import REQUIRED, optional_method, parameters_of
+from runner.components.signature import REQUIRED, parameters_of
 from runner.config.config import Config
+from runner.console import notice
+from runner.data.loader import Loader
 from runner.errors import UserError
+from runner.hooks import MetricHooks, hooks_of
 from runner.introspection import signature_of
+from runner.model.model_and_loss import needs_target
 from runner.runtime.devices import Devices
 from runner.samples import Batch
 
@@ -18,16 +22,37 @@ def build_metrics(config: Config, devices: Devices) -> dict[str, "MetricAdapter"
     return {name: MetricAdapter(name, config, devices) for name in config.metrics}
 
 
+def score_directions(
+    config: Config, devices: Devices, validation: Sequence[Loader]
+) -> dict[str, bool]:
+    """Return whether higher is better, for each metric that gets a best checkpoint."""
+    directions = {
+        name: metric.higher_is_better
+        for name, metric in build_metrics(config, devices).items()
+        if metric.higher_is_better is not None
+    }
+    is_unsupervised = not needs_target(config.factories["loss"])
+    if validation and is_unsupervised and validation[0].example().target is None:
+        return {}  # no metric can score it, so the loss picks the best checkpoint
+    if config.options.trains and config.metrics and not directions:
+        notice("No metric has `higher_is_better`, so the loss picks the best checkpoint")
+    return directions
+
+
 class MetricAdapter:
+    """Constructs and checks a metric, and gives its `update` the batch or only the target."""
+
     def __init__(self, name: str, config: Config, devices: Devices) -> None:
         factory = config.metrics[name]
         parameters = parameters_of(factory)
-        flags = [*config.task_class.metric_options, *config.slot_settings("loss")]
-        flags += [alias for alias, flag in config.aliases.items() if flag in flags]
-        flags += [config.aliases[flag] for flag in flags if flag in config.aliases]
+        flags = config.task_flags(
+            [*config.task_class.metric_options, *config.slot_settings("loss")]
+        )
         offered = config.all_facts | {flag: config[flag] for flag in flags}
-        facts = {fact: value for fact, value in offered.items() if fact in parameters}
-        if needed := [n for n, p in parameters.items() if p.default is REQUIRED and n not in facts]:
+        arguments = {key: value for key, value in offered.items() if key in parameters}
+        if needed := [
+            n for n, p in parameters.items() if p.default is REQUIRED and n not in arguments
+        ]:
             raise UserError(
                 f"--metrics {name}: a metric is built without arguments, and this takes "
                 f"{needed[0]}; write a class with update(prediction, target) and compute()"
@@ -35,14 +60,17 @@ class MetricAdapter:
         self._name = name
         owners = [task_of(each) for each in components("metric") if each.factory is factory]
         self._other_task = next((task for task in owners if task != config["task"]), None)
-        metric = self._metric = factory(**facts)
-        for method in ("update", "compute", *["merge"] * (devices.world.size > 1)):
+        metric = self._metric = factory(**arguments)
+        for method in ("update", "compute"):
             if not hasattr(metric, method):
-                why = ", which several processes need" * (method == "merge")
-                raise UserError(f"--metrics {name}: it has no method {method}{why}")
+                raise UserError(f"--metrics {name}: it has no method {method}")
+        if devices.world.size > 1 and not hasattr(metric, "merge"):
+            raise UserError(
+                f"--metrics {name}: it has no method merge, which several processes need"
+            )
         if isinstance(metric, nn.Module):
             metric.to(devices.main)
-        self.higher_is_better: bool | None = getattr(metric, "higher_is_better", None)
+        self.higher_is_better = hooks_of(metric, MetricHooks).higher_is_better
         second = list(signature_of(metric.update).parameters.values())[1:2]
         self._takes_batch = any("batch" in f"{p.name} {p.annotation}".lower() for p in second)
 
@@ -60,14 +88,13 @@ class MetricAdapter:
     def merge(self, other: Self) -> None:
         self._metric.merge(other._metric)
 
-    def pictures(self) -> dict[str, np.ndarray]:
-        draw = getattr(self._metric, "draw_pictures", None)
-        draw = draw or getattr(self._metric, "draw_images", None)
-        return draw() if draw else {}
+    def draw_images(self) -> dict[str, Any]:
+        hooks = hooks_of(self._metric, MetricHooks)
+        return {**(hooks.draw_pictures() or hooks.draw_images())}
 
     def feedback(self) -> dict[str, Any]:
-        told: Any = (optional_method(self._metric, "feedback", 0) or dict)()
-        return told if isinstance(told, dict) else {}
+        feedback = hooks_of(self._metric, MetricHooks).feedback()
+        return feedback if isinstance(feedback, dict) else {}
 
     def compute(self) -> float | None:
         score = self._metric.compute()

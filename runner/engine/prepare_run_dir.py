@@ -1,8 +1,6 @@
-"""Getting the folder ready for a run, once its inputs have been read."""
+"""Preparing the run's folder: resume in place, or move an earlier run's files aside."""
 
 import glob
-import math
-from collections.abc import Iterable
 
 from runner.callbacks.base import Callback
 from runner.callbacks.plots import Plots
@@ -19,123 +17,102 @@ from runner.engine.checkpointer import changed_flags, link_aliases
 from runner.engine.context import Context
 from runner.engine.evaluator import output_folders
 from runner.engine.resume import ResumePoint
-from runner.engine.state import TrainerState
+from runner.samples import Phase
 
 
 def prepare_run_dir(context: Context, start: ResumePoint) -> list[Callback]:
-    """Go on in place from the folder's latest checkpoint, or else move its files aside.
-
-    Returns what keeps the records.
-    """
-    world, state, checkpoint = context.devices.world, start.state, start.checkpoint
-    resumed = checkpoint if checkpoint and checkpoint.is_resumed and context.updater else None
-    is_latest = (
-        world.is_main_process and resumed is not None and context.folder.has_as_latest(resumed.path)
-    )
-    # Under another --start_epoch it would write the same epochs' files again.
-    is_latest = is_latest and resumed is not None and resumed.epoch == state.epoch
+    """Get the folder ready, and return the callbacks that write its logs."""
+    world, state, checkpoint = context.devices.world, context.state, start.checkpoint
+    trains = context.phase is Phase.TRAINING
+    resumed = checkpoint if checkpoint and checkpoint.is_resumed and trains else None
+    in_place = False
+    if resumed and world.is_main_process and not context.config.options.profile:
+        # Under another --start_epoch it would write the same epochs' files again.
+        in_place = context.run_dir.has_as_latest(resumed.path) and resumed.epoch == state.epoch
     rewind = None
-    # Every process has read its inputs by the time that it answers here.
-    if world.gather(is_latest and not context.config.options.profile)[0] and resumed:
+    # The gather is also a barrier: every process has read its inputs before any file moves.
+    if world.gather(in_place)[0] and resumed:
         if world.is_main_process:
-            link_aliases(context, state)  # in case the run was killed before it had made them
-        forget_other_bests(context, state, resumed)
-        for flag in STARTING:  # config.yaml repeats the whole run, not its last stretch
-            context.plan.record_start(
-                flag, resumed.config.get(flag, context.config.settings[flag].parameter.default)
-            )
-        rewind = Rewind(state.step, state.owes_validation or state.owes_baseline)
+            link_aliases(context)  # in case the run was killed before it had made them
+        discard_outdated_bests(context, resumed)
+        for flag in STARTING:  # config.yaml describes the whole run, not only this resume
+            default = context.config.settings[flag].parameter.default
+            context.plan.set_stored(flag, resumed.config.get(flag, default))
+        rewind = Rewind(state.step, state.needs_validation)
     else:
-        state.last, state.bests = {}, {}
-        if context.updater:  # only training has best checkpoints
-            forget_other_bests(context, state, resumed)
+        state.last_validation, state.best.by_score = {}, {}
+        if trains:  # only training has best checkpoints
+            discard_outdated_bests(context, resumed)
         else:
-            state.validation_data = _validation_data(context)
-        state.owes_baseline = bool(checkpoint or start.part_weights)
+            state.best.validation_data = _validation_data(context)
+        state.baseline_pending = bool(checkpoint or start.part_weights)
         if world.is_main_process:
-            _make_room(context, start)
-    recorders = _open_records(context, state, rewind) if world.is_main_process else []
+            _move_earlier_run(context, start)
+    loggers = _open_logs(context, rewind) if world.is_main_process else []
     world.barrier()
-    return recorders
+    return loggers
 
 
-def forget_other_bests(context: Context, state: TrainerState, earlier: Checkpoint | None) -> None:
-    """Scores on other data do not compare with those of `earlier`; their checkpoints move aside."""
-    changed = changed_flags(context, earlier, state) if earlier else []
-    slots = filter(None, map(slot_of, changed))
-    # With the same flags only the counts are compared: another machine may round differently.
-    compared = slice(None) if any(s.base == "validation_dataset" for s in slots) else slice(1)
-    before, now = state.validation_data, _validation_data(context)
-    other = {key for key in now if before.get(key, now[key])[compared] != now[key][compared]}
+def discard_outdated_bests(context: Context, earlier: Checkpoint | None) -> None:
+    """Move aside the best checkpoints whose scores cannot be compared with the coming ones."""
+    best, changed = context.state.best, changed_flags(context, earlier) if earlier else {}
+    data = _validation_data(context)
     main = next(iter(context.config.options.metrics), None)
-    was = next(iter(earlier.config.get("metrics", [])), None) if earlier else main
-    if not is_same_choice("metric", was, main):
-        other = {*before, *now}  # the files' names depend on which is the main one
-    # Within a stage it may have moved on by itself, and the next validation sees to that.
-    is_reset = any(flag.startswith("strategy") for flag in changed)
-    if is_reset and (among := context.best_among()) != state.best_among:
-        other, state.best_among = {*before, *now}, among
-    state.validation_data = before | now
-
-    outdated = [score for score in state.bests if _prefix_of(score, before) in other]
-    paths = [context.folder.best(score) for score in outdated]
-    if "" in other:
-        paths += [context.folder.best()] if outdated else []
-        state.to_beat, state.stale = math.inf, 0
+    old_main = next(iter(earlier.config.get("metrics", [])), None) if earlier else main
+    discard_all = not is_same_choice("metric", old_main, main)  # the files' names depend on it
+    # Without a changed flag, the next validation notices a new `best_among` value by itself.
+    if any(flag.startswith("strategy") for flag in changed):
+        group = context.criteria.strategy.best_among()
+        discard_all, best.group = discard_all or group != best.group, group
+    # With the same flags only sample counts are compared: another machine may round differently.
+    has_new_flags = any(s.phase == Phase.VALIDATION for s in filter(None, map(slot_of, changed)))
+    outdated = best.discard_incomparable(data, has_new_flags, discard_all)
     if context.devices.world.is_main_process:
-        context.folder.move_aside(
+        paths = [context.run_dir.best(suffix) for suffix in outdated]
+        context.run_dir.move_aside(
             paths, "Earlier scores no longer compare; the best checkpoints so far"
         )
-    state.bests = {score: best for score, best in state.bests.items() if score not in outdated}
-
-
-def _prefix_of(score: str, prefixes: Iterable[str]) -> str:
-    return max((prefix for prefix in prefixes if score.startswith(prefix)), key=len, default="")
 
 
 def _validation_data(context: Context) -> dict[str, tuple[int, int]]:
-    loaders = [loader for name, loader in context.loaders.items() if name.startswith("validation")]
-    own = {
-        "" if loader is loaders[0] else f"{loader.name}/": (
-            loader.sampler.samples,
-            loader.checksum(),
-        )
-        for loader in loaders
-    }
-    return context.devices.world.gather(own)[0]
+    """Return each validation set's sample count and checksum, by the prefix of its scores."""
+    data: dict[str, tuple[int, int]] = {}
+    for loader in context.loaders.values():
+        if loader.phase is Phase.VALIDATION:
+            data[f"{loader.name}/" if data else ""] = (loader.sampler.samples, loader.checksum())
+    return context.devices.world.gather(data)[0]
 
 
-def _make_room(context: Context, start: ResumePoint) -> None:
+def _move_earlier_run(context: Context, start: ResumePoint) -> None:
     inputs = [start.checkpoint, *(source for _, source in start.part_weights)]
-    places = {id(source): source.path.resolve() for source in inputs if source}
-    outputs = output_folders(context, start.state.latest_epoch)
-    if outputs:  # with its siblings, or old pictures would pass for those of the new flow
-        stem = context.folder.output_stem(context.config.options.name, start.state.latest_epoch)
+    resolved = {source.path: source.path.resolve() for source in inputs if source}
+    outputs = output_folders(context)
+    if outputs:  # with their siblings, or old images would pass for those of the new predictions
+        stem = context.run_dir.output_stem(context.config.options.name, context.state.latest_epoch)
         outputs += sorted(stem.parent.glob(f"{glob.escape(stem.name)}-*"))
-    moves = context.folder.make_room(outputs)
-    moved = {old.resolve(): new for old, new in moves.items()}
+    moved = {old.resolve(): new for old, new in context.run_dir.make_room(outputs).items()}
 
     def location(source: Checkpoint) -> str:
-        return str(moved.get(places[id(source)], source.path).absolute())
+        return str(moved.get(resolved[source.path], source.path).absolute())
 
     # config.yaml names the very files that were read, wherever they are now.
     first = start.checkpoint
     if first and first.flag != "pretrained" and not isinstance(context.config[first.flag], Url):
-        context.plan.record_start(first.flag, location(first))
-    sources = [f"{part}=" * bool(part) + location(source) for part, source in start.part_weights]
-    context.plan.record_start("part_weights", sources)
+        context.plan.set_stored(first.flag, location(first))
+    parts = [f"{part}={location(s)}" if part else location(s) for part, s in start.part_weights]
+    context.plan.set_stored("part_weights", parts)
 
 
-def _open_records(context: Context, state: TrainerState, rewind: Rewind | None) -> list[Callback]:
-    folder, config, stored = context.folder.records, context.config, context.plan.stored_run()
+def _open_logs(context: Context, rewind: Rewind | None) -> list[Callback]:
+    folder, config, stored = context.run_dir.records, context.config, context.plan.stored_run()
     console.log_to(folder / "log.txt")
     records = Records(folder, config, stored, rewind)
     if config.options.profile:
         return []
-    recorders = [Screen(), records]
-    if phases := tuple(name for name in context.loaders if name != "inference"):
-        recorders.append(TensorBoard(folder, context.task, config.options, stored, phases, rewind))
-    if context.updater:
-        records.scored(context.result(state))
-        recorders.append(Plots(folder))
-    return recorders
+    loggers = [Screen(), records]
+    if names := tuple(name for name in context.loaders if name != Phase.INFERENCE):
+        loggers.append(TensorBoard(folder, context.task, config.options, stored, names, rewind))
+    if context.phase is Phase.TRAINING:
+        records.scored(context.result())
+        loggers.append(Plots(folder))
+    return loggers

@@ -9,8 +9,8 @@ from itertools import count
 from torch import profiler
 
 from runner.console import console, notice
-from runner.engine.context import Context
-from runner.engine.step import take_step
+from runner.engine.context import TrainingContext
+from runner.engine.step import TrainingStep
 from runner.storage.files import writing_to
 
 _WARM_UP_STEPS = 2
@@ -18,8 +18,9 @@ _TIMED_STEPS = 8
 _TRACED_STEPS = 2
 
 
-def profile(context: Context) -> None:
-    loader = context.loaders["training"]
+def profile(context: TrainingContext) -> None:
+    """Time a few training steps by phase, then trace some more with torch's profiler."""
+    loader = context.train_loader
     steps = (batches for epoch in count(1) for batches in loader.steps(epoch))
     numbers = count(1)
     seconds: dict[str, float] = defaultdict(float)
@@ -37,10 +38,9 @@ def profile(context: Context) -> None:
             with timer("loading"):
                 batches = next(steps)
             with timer("step"):
-                take_step(context, batches, next(numbers), timer=timer)
+                TrainingStep(context, batches, next(numbers), timer=timer).execute()
 
-    context.parallel_model.train()
-    context.auxiliary.set_training(True)
+    context.set_train_mode()
     take_steps(_WARM_UP_STEPS)
     seconds.clear()
     take_steps(_TIMED_STEPS)  # without the tracer, which slows small operations down
@@ -56,7 +56,7 @@ def profile(context: Context) -> None:
     with profiler.profile(acc_events=True) as tracer:
         take_steps(_TRACED_STEPS)
     if context.devices.world.is_main_process:
-        trace = context.folder.records / "trace.json"
+        trace = context.run_dir.records / "trace.json"
         with writing_to(trace):
             tracer.export_chrome_trace(str(trace))
         notice(f"{trace} traces {_TRACED_STEPS} more steps; Perfetto or chrome://tracing opens it")

@@ -1,5 +1,6 @@
-"""Where a run starts from: its config files, its checkpoints, and the settings in them."""
+"""Finding where a run starts: its config files, its checkpoint, and the merged settings."""
 
+import copy
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,9 +8,9 @@ from pathlib import Path
 
 from runner.checkpoint.download import downloaded_checkpoint, restore_run
 from runner.checkpoint.io import Checkpoint, read_checkpoint
-from runner.checkpoint.model_files import with_own_files
+from runner.checkpoint.model_files import restore_model_files
 from runner.checkpoint.pretrained import chosen_weights, history_of, published_checkpoint
-from runner.checkpoint.restore_config import inherited_layers, needing_imports
+from runner.checkpoint.restore_config import missing_imports_error, restore_config
 from runner.checkpoint.run_dir import (
     checkpoint_at,
     checkpoint_in,
@@ -18,13 +19,14 @@ from runner.checkpoint.run_dir import (
     undo_interrupted_move,
 )
 from runner.components.text import Url
-from runner.config.config import DEFAULT, Config, Layer
+from runner.config.config import DEFAULT, Config, Layer, spell_flag
 from runner.config.files import default_folder, read_config, with_config_files
 from runner.config.options import Options
 from runner.config.resolve import STAGES, load_plugins, resolve_options, upload_in
 from runner.config.stages import Stage, resolve_stages
 from runner.console import notice, warn
-from runner.engine.state import TrainerState, how_to_go_on, run_is_over
+from runner.engine.plan import how_to_train_longer, run_is_over
+from runner.engine.state import TrainerState
 from runner.errors import UnknownComponent, UserError
 from runner.runtime.distributed import World
 from runner.storage.remote import Remote
@@ -32,12 +34,12 @@ from runner.storage.remote import Remote
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """A run's start.
+    """Where a run starts: its stages, its state, and the checkpoints to load, if any.
 
     Args:
-        part_weights: The name of a part of the model, with its checkpoint.
+        part_weights: For `--part_weights`, each submodule's name and its checkpoint.
         has_finished: True for a resumed run that has nothing left to train.
-        is_idle: True if it has nothing to validate on either.
+        is_idle: True if such a run has nothing to validate on either.
     """
 
     stages: Sequence[Stage]
@@ -53,9 +55,9 @@ class ResumePoint:
 
 
 def find_resume_point(given: Sequence[Layer], world: World) -> ResumePoint:
-    """Resolve the user's flags on top of config files, and those on top of a checkpoint."""
+    """Find the checkpoint, and resolve its settings, then config files, then flags on top."""
     users = with_config_files(given)
-    layers = _without_first_weights(users)
+    layers = _without_initial_weights(users)
     names = resolve_options(layers).config
     defaults = [Layer("the configs' names", {"save": default_folder(names)})] if names else []
     options = resolve_options([*defaults, *layers])
@@ -66,28 +68,29 @@ def find_resume_point(given: Sequence[Layer], world: World) -> ResumePoint:
     world.barrier()
     if _restores_upload(options, layers, world):
         users = [*users, Layer(str(options.resume), {"resume": True})]
-        layers, options = _without_first_weights(users), replace(options, resume=True)
+        layers, options = _without_initial_weights(users), replace(options, resume=True)
 
     flag, path = _find_checkpoint(options, layers)
     if path is None:
         if options.resume:
-            return _start_again([*defaults, *users], options, world)
-        return _origin([*defaults, *layers], None, world)
+            return _restart([*defaults, *users], options, world)
+        return _resolve_start([*defaults, *layers], None, world)
 
     load_plugins(layers)  # which may bring its format
-    checkpoint = with_own_files(read_checkpoint(path, flag))
+    checkpoint = restore_model_files(read_checkpoint(path, flag))
     if options.resume and _is_saved_beside(checkpoint, options):
         defaults.append(Layer(str(path), {"save": path.parent}))
     try:
-        layers = [*defaults, *inherited_layers(checkpoint, options, layers), *layers]
+        layers = [*defaults, *restore_config(checkpoint, options, layers), *layers]
         if not _sets(layers, "model"):
-            raise UserError(f"{checkpoint}: its architecture is unknown; name it with --model")
-        start = _origin(layers, checkpoint, world)
+            model = spell_flag("model", layers)
+            raise UserError(f"{checkpoint}: its architecture is unknown; name it with {model}")
+        start = _resolve_start(layers, checkpoint, world)
     except UnknownComponent as error:
-        raise needing_imports(str(checkpoint), checkpoint.config, given) or error from None
+        raise missing_imports_error(str(checkpoint), checkpoint.config, given) or error from None
     if options.profile or not (options.trains and flag == "resume"):
         return start
-    if start.state.owes_validation or not run_is_over(start.stages, start.state):
+    if start.state.validation_pending or not run_is_over(start.stages, start.state):
         if not checkpoint.training:
             warn(f"{path} holds no training state, so the optimizer and its schedule start anew")
         return start
@@ -95,7 +98,7 @@ def find_resume_point(given: Sequence[Layer], world: World) -> ResumePoint:
 
 
 def _restores_upload(options: Options, layers: Sequence[Layer], world: World) -> bool:
-    """Training goes on in a folder, so an uploaded run first comes back into --save."""
+    """Download an uploaded run into --save, if it is to be resumed. Return whether it was."""
     if not options.trains or options.print_config or options.profile:
         return False
     upload = upload_in(layers)
@@ -113,8 +116,8 @@ def _sets(layers: Sequence[Layer], flag: str) -> bool:
     return any(flag in layer.values for layer in layers)
 
 
-def _without_first_weights(layers: Sequence[Layer]) -> list[Layer]:
-    """A command or config that starts from `--weights` can be given again with `--resume`."""
+def _without_initial_weights(layers: Sequence[Layer]) -> list[Layer]:
+    """Drop `--weights` under `--resume`, so that the same command can be given again to resume."""
     resume = resolve_options([layer.without(lambda f: f != "resume") for layer in layers]).resume
     if not resume:
         return list(layers)
@@ -126,9 +129,10 @@ def _without_first_weights(layers: Sequence[Layer]) -> list[Layer]:
 
 
 def _find_checkpoint(options: Options, layers: Sequence[Layer]) -> tuple[str, Path | None]:
-    flag = "weights" if options.weights else "resume"
+    """Return the flag that names the checkpoint, and the file, or None if there is none."""
+    flag = spell_flag("weights", layers)[2:] if options.weights else "resume"
     path = options.weights or options.resume
-    best = flag == "weights" or not options.trains
+    best = bool(options.weights) or not options.trains
     if path is None and (options.is_pretrained or options.predictions):
         return flag, None
     if path is None or path is True:
@@ -147,14 +151,14 @@ def _find_checkpoint(options: Options, layers: Sequence[Layer]) -> tuple[str, Pa
 
 
 def _is_saved_beside(checkpoint: Checkpoint, options: Options) -> bool:
-    """Whether `--save` defaults to the checkpoint's folder."""
+    """Tell whether `--save` should default to the checkpoint's folder."""
     if isinstance(options.resume, Path) and options.resume.is_dir():
         return True
     return options.trains and checkpoint.is_resumed and holds_training_run(checkpoint.path.parent)
 
 
-def _start_again(layers: Sequence[Layer], options: Options, world: World) -> ResumePoint:
-    """`--resume` found no checkpoint: the run was killed before its first, or has yet to start."""
+def _restart(layers: Sequence[Layer], options: Options, world: World) -> ResumePoint:
+    """Start from the beginning, for a `--resume` of a run that has no checkpoint yet."""
     folder = options.resume if isinstance(options.resume, Path) else options.save
     recorded = folder / "config.yaml"
     has_run = holds_training_run(folder) and recorded.exists()
@@ -169,23 +173,27 @@ def _start_again(layers: Sequence[Layer], options: Options, world: World) -> Res
     try:
         return find_resume_point([below.without(lambda flag: flag == "plugin"), *above], world)
     except UnknownComponent as error:
-        raise needing_imports(f"--resume {folder}", stored, layers) or error from None
+        raise missing_imports_error(f"--resume {folder}", stored, layers) or error from None
 
 
 def _finished(start: ResumePoint, layers: Sequence[Layer], path: Path) -> ResumePoint:
+    """Turn the resume of a finished run into one validation of it."""
     config = start.config
     is_idle = config.options.skip_validation or config["validation_dataset"] is None
     notice(
         f"{path} has finished, at epoch {start.state.latest_epoch}"
         f"{'' if is_idle else ', so it is only validated'}. "
-        f"To go on, {how_to_go_on(start.stages, start.state)}; or start anew with --weights."
+        f"To go on, {how_to_train_longer(start.stages, start.state)}; or start anew with --weights."
     )
     scoring = {"skip_training": True, "seed": config["seed"]}
     stages = resolve_stages([*layers, Layer(str(path), scoring)])
     return replace(start, stages=stages, has_finished=True, is_idle=is_idle)
 
 
-def _origin(layers: Sequence[Layer], checkpoint: Checkpoint | None, world: World) -> ResumePoint:
+def _resolve_start(
+    layers: Sequence[Layer], checkpoint: Checkpoint | None, world: World
+) -> ResumePoint:
+    """Resolve the stages, and restore the trainer's state or create a new one."""
     options = resolve_options(layers)
     resumed = checkpoint if checkpoint and checkpoint.is_resumed and options.trains else None
     if options.seed == "random":
@@ -195,7 +203,7 @@ def _origin(layers: Sequence[Layer], checkpoint: Checkpoint | None, world: World
     if resumed:
         if resumed.config.get("plugin") and not options.plugin:
             raise UnknownComponent(f"{resumed}: its run used --plugin")
-        return ResumePoint(stages, _stored_progress(resumed, stages), resumed)
+        return ResumePoint(stages, _stored_state(resumed, stages), resumed)
 
     if options.is_pretrained and not checkpoint:
         name, weights = chosen_weights(stages[0].config)
@@ -206,15 +214,18 @@ def _origin(layers: Sequence[Layer], checkpoint: Checkpoint | None, world: World
     first, last = options.start_epoch, options.total_epochs
     if options.trains and first > last:
         raise UserError(f"--start_epoch {first} is past --total_epochs {last}")
-    state = TrainerState.after_epoch(_epochs_done(checkpoint, stages[0].config))
+    epoch = _epochs_done(checkpoint, stages[0].config)
+    state = TrainerState(epoch, stage_start=(epoch, 0), schedule_start=(epoch, 0))
     state.stage = 0 if options.trains else len(stages) - 1
     # A run that is resumed, if only to be scored, has its parts in its checkpoint.
     has_parts = checkpoint and checkpoint.flag == "resume"
-    context = [] if has_parts else [_read_part(text) for text in options.part_weights]
-    for part, source in [*([("", checkpoint)] if checkpoint else []), *context]:
+    parts = [] if has_parts else [_read_part(text) for text in options.part_weights]
+    if checkpoint:
+        state.history += copy.deepcopy(history_of(checkpoint, stages[0].config))
+    for part, source in parts:
         history = history_of(source, stages[0].config)
         state.history += [entry | ({"part": part} if part else {}) for entry in history]
-    return ResumePoint(stages, state, checkpoint, context)
+    return ResumePoint(stages, state, checkpoint, parts)
 
 
 def _read_part(specification: str) -> tuple[str, Checkpoint]:
@@ -225,22 +236,22 @@ def _read_part(specification: str) -> tuple[str, Checkpoint]:
     return part, read_checkpoint(found, "part_weights")
 
 
-def _stored_progress(checkpoint: Checkpoint, stages: Sequence[Stage]) -> TrainerState:
+def _stored_state(checkpoint: Checkpoint, stages: Sequence[Stage]) -> TrainerState:
     try:
-        state = TrainerState(**checkpoint.training["progress"])
+        state = TrainerState.from_stored(checkpoint.training["progress"])
     except (KeyError, TypeError):
         raise UserError(f"{checkpoint}: its stored progress is damaged; try --weights") from None
     state.stage = min(state.stage, len(stages) - 1)
     start = stages[0].config.settings["start_epoch"]
     if start.source != DEFAULT and start.value != checkpoint.config.get("start_epoch"):
-        state.epoch, state.position = start.value - 1, 0
+        state.epoch, state.samples_in_epoch = start.value - 1, 0
     return state
 
 
 def _epochs_done(checkpoint: Checkpoint | None, config: Config) -> int:
-    """The number of the epoch before the first one that this run trains."""
+    """Return the number of the epoch before the first one that this run trains."""
     given = config.settings["start_epoch"].source != DEFAULT or config.options.inference
     if given or not checkpoint or checkpoint.flag != "resume":
         return config.options.start_epoch - 1
-    # flownet2-pytorch resumes at the stored epoch, and we after it.
+    # flownet2-pytorch repeats the stored epoch when it resumes; our own checkpoints do not.
     return checkpoint.latest_epoch if checkpoint.config else max(checkpoint.epoch - 1, 0)

@@ -1,52 +1,28 @@
-"""What `--evaluate` says of its scores: a table, and whether they can be taken at face value."""
+"""The table of scores that `--evaluate` prints, with warnings about partial or seen data."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 from runner.components.lookup import candidates
 from runner.components.signature import summary_of
-from runner.config.config import Config
 from runner.console import console, notice, warn
 from runner.data.datasets import labels_of, overlap
+from runner.engine.context import Context
+from runner.engine.evaluator import PassResult
+from runner.hooks import DatasetHooks, hooks_of
 
 
-@dataclass(frozen=True)
-class Scored:
-    """One validation set.
-
-    Args:
-        samples: How many were scored.
-        whole: How many the published set has, or else this copy.
-        seen: Whether the weights are known to have been trained on some of it.
-    """
-
-    dataset: str
-    samples: int
-    whole: int
-    seen: bool
-
-    @classmethod
-    def of(
-        cls, name: str, dataset: Any, samples: int, history: Sequence[Mapping[str, Any]]
-    ) -> "Scored":
-        whole = max(len(dataset), getattr(dataset, "whole_length", None) or 0)
-        trained_on = [label for entry in history for label in entry.get("covers", ())]
-        return cls(name, samples, whole, overlap(trained_on, labels_of([dataset])))
-
-    @property
-    def is_partial(self) -> bool:
-        return self.samples < self.whole
-
-
-def show_table(config: Config, columns: Sequence[tuple[Scored, Mapping[str, float]]]) -> None:
-    sets = [scored for scored, _ in columns]
+def show_score_table(context: Context, results: Sequence[PassResult]) -> dict[str, Any]:
+    """Print a column for each validation set. Return what result.json says about the sets."""
+    config = context.config
+    sets = {result.name: _describe_set(context, result) for result in results}
+    partial = [each["dataset"] for each in sets.values() if each["samples"] < each["whole"]]
     rows = [
-        ["", *(scored.dataset for scored in sets), ""],
-        ["samples", *map(_count, sets), ""],
+        ["", *(each["dataset"] for each in sets.values()), ""],
+        ["samples", *(_count(each["samples"], each["whole"]) for each in sets.values()), ""],
     ]
-    for label in dict.fromkeys(label for _, scores in columns for label in scores):
-        cells = [f"{scores[label]:.4f}" if label in scores else "-" for _, scores in columns]
+    for label in dict.fromkeys(label for result in results for label in result.scores):
+        cells = [f"{each.scores[label]:.4f}" if label in each.scores else "-" for each in results]
         metrics = [each.factory for each in candidates("metric", label, config["task"])]
         metric = config.metrics.get(label) or next(iter(metrics), None)
         rows.append([label, *cells, summary_of(metric) if metric else "The loss."])
@@ -55,12 +31,25 @@ def show_table(config: Config, columns: Sequence[tuple[Scored, Mapping[str, floa
         for label, *cells, meaning in rows:
             values = map(str.rjust, cells, widths[1:])
             notice("  ".join([label.ljust(widths[0]), *values, meaning]).rstrip())
-    for scored in sets:
-        if scored.is_partial:
-            notice(f"{scored.dataset} is partial: its scores are not those of the whole set")
-        if scored.seen:
-            warn(f"these weights were trained on data in {scored.dataset}, which flatters them")
+    for name in partial:
+        notice(f"{name} is partial: its scores are not those of the whole set")
+    for each in sets.values():
+        if each["seen"]:
+            warn(f"these weights were trained on data in {each['dataset']}, which flatters them")
+    return {"partial": bool(partial), "sets": sets}
 
 
-def _count(scored: Scored) -> str:
-    return f"{scored.samples:,}" + f" of {scored.whole:,}" * scored.is_partial
+def _describe_set(context: Context, result: PassResult) -> dict[str, Any]:
+    loader = context.loaders[result.name]
+    published_size = hooks_of(loader.dataset, DatasetHooks).whole_length or 0
+    trained_on = [label for entry in context.state.history for label in entry.get("covers", ())]
+    return {
+        "dataset": context.config[loader.slot],
+        "samples": result.samples,
+        "whole": max(len(loader.dataset), published_size),
+        "seen": overlap(trained_on, labels_of([loader.dataset])),
+    }
+
+
+def _count(samples: int, whole: int) -> str:
+    return f"{samples:,} of {whole:,}" if samples < whole else f"{samples:,}"

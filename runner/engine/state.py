@@ -1,146 +1,109 @@
-"""How far a run has come, and how far it has to go."""
+"""`TrainerState`: how far a run has come, and the keys under which checkpoints store that."""
 
-import copy
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from runner.config.stages import Stage
-from runner.data.sampler import BatchSampler
+from runner.engine.best import BestScores
+
+#: The key in a checkpoint of each field. These keys are a released format, and must not change.
+_STORED_KEYS = {
+    "epoch": "epoch",
+    "samples_in_epoch": "position",
+    "step": "step",
+    "stage": "stage",
+    "stage_start": "stage_start",
+    "schedule_start": "schedule_start",
+    "validation_pending": "owes_validation",
+    "baseline_pending": "owes_baseline",
+    "last_validation": "last",
+    "history": "history",
+    "feedback": "feedback",
+}
+_STORED_KEYS_OF_BEST = {
+    "by_score": "bests",
+    "validation_data": "validation_data",
+    "group": "best_among",
+    "best_score": "to_beat",
+    "best_step": "stage_best",
+    "num_bad_validations": "stale",
+}
 
 
 @dataclass
 class TrainerState:
-    """A run's place, and its scores so far. All plain values, since checkpoints hold them.
+    """A run's counters and its scores so far.
 
     Args:
-        epoch: The last epoch that is complete.
-        position: How many samples of the next epoch have been trained on.
-        step: How many steps have been taken in all.
-        stage: The index of the present stage.
-        stage_start: The epoch and step at which that began.
-        schedule_start: Those at which the learning rate's schedule began.
-        owes_validation: Whether the present weights are due to be validated.
-        owes_baseline: The same for loaded weights, whose score steers nothing.
-        last: The latest validation: its metrics, samples, epoch and step.
-        bests: The best validation by each score, the main one first.
-        validation_data: Each set's sample count and checksum, by the prefix of its scores.
-        to_beat: The best main score in this stage, with its sign turned so that lower is better.
-        stale: How many validations in a row have not beaten it.
+        epoch: The last complete epoch.
+        samples_in_epoch: How many samples of the next epoch have been trained on.
+        step: The number of steps taken in the whole run.
+        stage: The index of the current stage.
+        stage_start: The epoch and step at which the current stage began.
+        schedule_start: The epoch and step at which the learning rate schedule began.
+        validation_pending: Whether the current weights are due to be validated.
+        baseline_pending: Whether loaded weights are due to be validated before training. That
+            score affects neither the scheduler nor early stopping.
+        last_validation: The latest validation's `metrics`, `samples`, `epoch` and `step`.
         history: The data that the weights have been trained on.
-        feedback: What the metrics have told the task, for its choice of samples.
-        best_among: What the strategy has said that the weights behind `bests` share.
-        stage_best: The step of this stage's best validation, once it has had one.
+        feedback: What the metrics' `feedback()` returned, for `Task.sampling_weights`.
     """
 
     epoch: int = 0
-    position: int = 0
+    samples_in_epoch: int = 0
     step: int = 0
     stage: int = 0
     stage_start: tuple[int, int] = (0, 0)
     schedule_start: tuple[int, int] = (0, 0)
-    owes_validation: bool = False
-    owes_baseline: bool = False
-    last: dict[str, Any] = field(default_factory=dict)
-    bests: dict[str, dict[str, Any]] = field(default_factory=dict)
-    validation_data: dict[str, tuple[int, int]] = field(default_factory=dict)
-    to_beat: float = math.inf
-    stale: int = 0
+    validation_pending: bool = False
+    baseline_pending: bool = False
+    last_validation: dict[str, Any] = field(default_factory=dict)
     history: list[dict[str, Any]] = field(default_factory=list)
     feedback: dict[str, Any] = field(default_factory=dict)
-    best_among: Any = None
-    stage_best: int | None = None
+    best: BestScores = field(default_factory=BestScores)
 
     @classmethod
-    def after_epoch(cls, epoch: int) -> "TrainerState":
-        return cls(epoch, stage_start=(epoch, 0), schedule_start=(epoch, 0))
+    def from_stored(cls, stored: Mapping[str, Any]) -> "TrainerState":
+        """Read the state from a checkpoint's dict. A missing key raises KeyError."""
+        best = BestScores(**{name: stored[key] for name, key in _STORED_KEYS_OF_BEST.items()})
+        return cls(**{name: stored[key] for name, key in _STORED_KEYS.items()}, best=best)
+
+    def to_stored(self) -> dict[str, Any]:
+        fields = asdict(self) | asdict(self.best)
+        return {key: fields[name] for name, key in (_STORED_KEYS | _STORED_KEYS_OF_BEST).items()}
 
     @property
     def latest_epoch(self) -> int:
-        """The last epoch that has been trained, if only in part."""
-        return self.epoch + (self.position > 0)
+        """The last epoch that has been trained, even if only in part."""
+        return self.epoch + 1 if self.samples_in_epoch else self.epoch
+
+    @property
+    def needs_validation(self) -> bool:
+        return self.validation_pending or self.baseline_pending
 
     def begin_stage(self, stage: Stage) -> None:
-        self.epoch, self.position = self.latest_epoch, 0
+        """Move on to the next stage, which starts with a new epoch."""
+        self.epoch, self.samples_in_epoch = self.latest_epoch, 0
         self.stage += 1
         self.stage_start = (self.epoch, self.step)
         if stage.sets_schedule:
             self.schedule_start = self.stage_start
-        self.to_beat, self.stale, self.stage_best = math.inf, 0, None
+        self.best = replace(self.best, best_step=None)  # a copy: shallow copies of `self` share it
+        self.best.reset_patience()
 
-    def result(self, main_score: str | None) -> dict[str, Any]:
-        others = {name: best for name, best in self.bests.items() if name != main_score}
-        best = self.bests.get(main_score or "")
-        scores = {"metrics": {}, "samples": 0, **self.last, "best": best, "other_bests": others}
-        data = {
-            prefix.rstrip("/") or "validation": {"samples": samples, "checksum": checksum}
-            for prefix, (samples, checksum) in self.validation_data.items()
+    def scores(self, main_score: str | None) -> dict[str, Any]:
+        """Return the last and the best validations, as result.json and checkpoints hold them."""
+        bests = self.best.by_score
+        return {
+            "metrics": {},
+            "samples": 0,
+            **self.last_validation,
+            "best": bests.get(main_score or ""),
+            "other_bests": {name: best for name, best in bests.items() if name != main_score},
+            "main": main_score,
+            "data": {
+                prefix.rstrip("/") or "validation": {"samples": samples, "checksum": checksum}
+                for prefix, (samples, checksum) in self.best.validation_data.items()
+            },
         }
-        return scores | {"main": main_score, "data": data}
-
-
-def stops_early(stage: Stage, state: TrainerState) -> bool:
-    return 0 < stage.config.options.early_stop <= state.stale
-
-
-def stage_is_over(stages: Sequence[Stage], state: TrainerState) -> bool:
-    stage = stages[state.stage]
-    return stops_early(stage, state) or _has_reached(_stage_end(stage, state), state)
-
-
-def run_is_over(stages: Sequence[Stage], state: TrainerState) -> bool:
-    if state.stage == len(stages) - 1:
-        return stage_is_over(stages, state)
-    return _has_reached(_run_end(stages[state.stage]), state)
-
-
-def how_to_go_on(stages: Sequence[Stage], state: TrainerState) -> str:
-    """What has ended a run, as the way to lift it."""
-    stage = stages[state.stage]
-    last_epoch, last_step = _run_end(stage)
-    ends = {
-        "raise --total_epochs": state.epoch >= last_epoch,
-        "raise --total_steps": state.step >= last_step,
-        "raise --early_stop": stops_early(stage, state),
-    }
-    ways = [way for way, reached in ends.items() if reached]
-    return " and ".join(ways) or "give a --config with longer or more stages"
-
-
-def projected_end(
-    stages: Sequence[Stage], samplers: Mapping[int, BatchSampler], state: TrainerState, last: int
-) -> TrainerState:
-    """Where the run will stand when the stage `last` is over, unless it stops early."""
-    place = copy.copy(state)
-    while True:
-        sampler = samplers[place.stage]
-        end_epoch, end_step = _stage_end(stages[place.stage], place)
-        per_epoch = sampler.steps()
-        done = per_epoch - sampler.steps(place.position)
-        left = int(max(min((end_epoch - place.epoch) * per_epoch - done, end_step - place.step), 0))
-        epochs, steps = divmod(done + left, per_epoch)
-        place.epoch, place.position = place.epoch + epochs, steps * sampler.per_step
-        place.step += left
-        if place.stage == last or _has_reached(_run_end(stages[place.stage]), place):
-            return place
-        place.begin_stage(stages[place.stage + 1])
-
-
-def _has_reached(end: tuple[float, float], state: TrainerState) -> bool:
-    return state.epoch >= end[0] or state.step >= end[1]
-
-
-def _run_end(stage: Stage) -> tuple[float, float]:
-    options = stage.config.options
-    has_other_end = options.total_steps or stage.length
-    unlimited = has_other_end and not stage.config.settings["total_epochs"].changed
-    return math.inf if unlimited else options.total_epochs, options.total_steps or math.inf
-
-
-def _stage_end(stage: Stage, state: TrainerState) -> tuple[float, float]:
-    (first_epoch, first_step), (last_epoch, last_step) = state.stage_start, _run_end(stage)
-    return (
-        min(first_epoch + (stage.epochs or math.inf), last_epoch),
-        min(first_step + (stage.steps or math.inf), last_step),
-    )

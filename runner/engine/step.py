@@ -1,65 +1,133 @@
-"""One training step: what a strategy asks for, over accumulated batches and processes."""
+"""One training step: forward, backward, gradient clipping and the optimizer's step."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.nn.utils import clip_grad_norm_
 
-from runner.engine.context import Context
+from runner.engine.context import TrainingContext
 from runner.errors import UserError, reporting_out_of_memory
+from runner.optim.optimizer import ScheduledOptimizer
+from runner.optim.scheduler import MAIN
 from runner.samples import Batch, map_tensors
-from runner.strategy import Losses, Outputs, Strategy
+from runner.strategy import Losses, Outputs
 
 Timer = Callable[[str], AbstractContextManager[Any]]
-_MAIN = "optimizer"
 
 
-def take_step(
-    context: Context,
-    batches: list[Batch],
-    number: int,
-    share: float = 0,
-    timer: Timer = nullcontext,
-) -> tuple[dict[str, Any], list[Any]]:
-    """Returns the batches' mean losses, and their predictions."""
-    step = _Step(context, batches, number, share, timer)
-    (context.strategy or Strategy()).take_step(step)
-    if not step.losses:
-        raise UserError(f"--strategy {context.config['strategy']}: it never called step.update")
-    others = {label: v for label, v in step.other_values.items() if label not in step.losses}
-    return step.losses | others, step.predictions
+class TrainingStep:
+    """One training step over its accumulated batches. Strategies get it as a `runner.Step`.
 
-
-class _Step:
-    """Of each value the first is kept: any later one is from weights that have moved already."""
+    After `execute`, `logged` holds the mean losses and `predictions` one for each batch. A loss
+    that is reported twice is logged from before the first update.
+    """
 
     def __init__(
-        self, context: Context, batches: list[Batch], number: int, share: float, timer: Timer
+        self,
+        context: TrainingContext,
+        batches: list[Batch],
+        number: int,
+        fraction: float = 0,
+        timer: Timer = nullcontext,
     ) -> None:
-        self.number, self.share, self.model = number, share, context.parallel_model.module.model
-        self.fraction = share
-        self.losses: dict[str, Any] = {}
-        self.other_values: dict[str, Any] = {}
+        self.number, self.fraction, self.share = number, fraction, fraction
+        self.model = context.model.model
         self.predictions: list[Any] = []
         self._context, self._batches, self._timer = context, batches, timer
-        self._of_this_batch: list[Any] = []
+        self._losses: dict[str, Any] = {}
+        self._other_values: dict[str, Any] = {}
+        self._batch_predictions: list[Any] = []
 
-    def forward(self, batch: Batch) -> tuple[dict[str, torch.Tensor], Any]:
+    def execute(self) -> None:
+        """Take the step: the supervised update, or whatever the strategy does."""
+        if self._context.strategy is None:
+            self.update(self._supervised_losses)
+        else:
+            self._context.strategy.take_step(self)
+        if not self._losses:
+            raise self._strategy_error("it never called step.update")
+
+    def update(self, losses_of: Callable[[Batch], Losses], *optimizers: str) -> None:
+        """Backpropagate the first loss of each batch, then step the optimizers in these slots."""
+        context, slots = self._context, optimizers or (MAIN,)
+        model, scaler, chosen = context.model, context.optimizers.scaler, self._optimizers(slots)
+        max_norm = context.config.options.gradient_clip
+        if chosen[0].needs_closure:
+            return self._update_with_closure(losses_of, chosen[0])
+
+        for each in chosen:
+            each.optimizer.zero_grad()
+        results = []
+        with context.auxiliary.training_only(slots), self._reporting_out_of_memory():
+            for batch in self._batches:
+                with model.no_sync(unless=batch is self._batches[-1]):
+                    with self._timer("forward"):
+                        losses = losses_of(batch)
+                    results.append(self._check(losses, slots))
+                    with self._timer("backward"):
+                        scaler.scale(_first(losses) * self._weight_of(batch)).backward()
+                        if model.fp32_copy:
+                            model.fp32_copy.take_gradients()
+        self._record(results, slots)
+
+        for each in chosen:
+            model.all_reduce_gradients(each.parameters.values())
+            scaler.unscale_(each.optimizer)
+            if max_norm:
+                clip_grad_norm_(each.parameters.values(), max_norm)
+            scaler.step(each.optimizer)
+        if model.fp32_copy and MAIN in slots:
+            model.fp32_copy.update_model()
+        if context.optimizers.update_scale():  # False if the gradients overflowed
+            self._after_update(slots)
+
+    def _update_with_closure(
+        self, losses_of: Callable[[Batch], Losses], main: ScheduledOptimizer
+    ) -> None:
+        """Update with LBFGS, which evaluates the loss several times. It has no fp16 and no DDP."""
+
+        def closure() -> Any:
+            main.optimizer.zero_grad()
+            results = []
+            with self._reporting_out_of_memory():
+                for batch in self._batches:
+                    with self._timer("forward"):
+                        losses = losses_of(batch)
+                    results.append(self._check(losses, [MAIN]))
+                    with self._timer("backward"):
+                        (_first(losses) * self._weight_of(batch)).backward()
+            if max_norm := self._context.config.options.gradient_clip:
+                clip_grad_norm_(main.parameters.values(), max_norm)
+            return _first(self._record(results, [MAIN]))
+
+        main.optimizer.step(closure)
+        self._after_update([MAIN])
+
+    def _after_update(self, slots: Sequence[str]) -> None:
+        for each in self._optimizers(slots):
+            each.scheduler.step()
+        for callback in self._context.callbacks.values():
+            if MAIN in slots and hasattr(callback, "weights_updated"):
+                callback.weights_updated(self.weights())
+
+    def _supervised_losses(self, batch: Batch) -> Losses:
         context = self._context
-        if context.strategy:  # which may have losses of its own
-            return self.run(batch)[:2]
-        losses, prediction = context.parallel_model(batch)
+        losses, prediction, _ = context.model.run(batch)
         if not losses:
-            sample = context.task.describe_sample(
-                context.loaders["training"].dataset, batch.indices[0]
-            )
+            sample = context.task.describe_sample(context.train_loader.dataset, batch.indices[0])
             raise UserError(
                 f"--loss {context.config['loss']} needs ground truth, and training sample {sample} "
                 "has none"
             )
-        self._of_this_batch.append(prediction)
-        return losses, prediction
+        self._batch_predictions.append(prediction)
+        return losses
+
+    # The rest of `runner.Step`, for strategies.
+
+    def forward(self, batch: Batch) -> tuple[dict[str, torch.Tensor], Any]:
+        return self.run(batch)[:2]
 
     def run(
         self,
@@ -70,78 +138,84 @@ class _Step:
     ) -> Outputs:
         outputs = self._context.auxiliary.run(batch, model, layers, weights)
         if model == "model":
-            self._of_this_batch.append(map_tensors(torch.Tensor.detach, outputs.prediction))
+            self._batch_predictions.append(map_tensors(torch.Tensor.detach, outputs.prediction))
         return outputs
-
-    def update(self, losses_of: Callable[[Batch], Losses], *optimizers: str) -> None:
-        context, slots = self._context, optimizers or (_MAIN,)
-        assert context.updater
-
-        def run_backward() -> torch.Tensor:
-            if self.losses or self.other_values:  # weights may have moved: too late for a save
-                return self._run_backward(losses_of, slots)
-            with reporting_out_of_memory("lower --batch_size (--accumulate makes up for it)"):
-                return self._run_backward(losses_of, slots)
-
-        with context.auxiliary.training_only(slots):
-            moved = context.updater.update(run_backward, slots)
-        for callback in context.callbacks.values() if moved and _MAIN in slots else ():
-            if hasattr(callback, "weights_updated"):
-                callback.weights_updated(context.parallel_model.weights())
 
     def measure(self, values_of: Callable[[Batch], Mapping[str, Any]]) -> None:
         with torch.no_grad():
-            self._keep(self._means([values_of(batch) for batch in self._batches]))
+            self._add_values(self._means([values_of(batch) for batch in self._batches]))
 
     def weights(self) -> dict[str, torch.Tensor]:
-        return self._context.parallel_model.weights()
+        return self._context.model.weights()
 
-    def _run_backward(
-        self, losses_of: Callable[[Batch], Losses], slots: Sequence[str]
-    ) -> torch.Tensor:
-        context, batches = self._context, self._batches
-        assert context.updater
-        sampler = context.loaders["training"].sampler
-        rows, predictions = [], []
-        for batch in batches:
-            self._of_this_batch.clear()
-            with context.parallel_model.accumulating(more_follow=batch is not batches[-1]):
-                with self._timer("forward"):
-                    losses = losses_of(batch)
-                has_run = self._of_this_batch or _MAIN not in slots
-                if not (has_run and isinstance(losses, Mapping) and losses):
-                    raise UserError(
-                        f"--strategy {context.config['strategy']}: the function that step.update "
-                        "gets must call step.forward, and return a dict of losses by label"
-                    )
-                objective = next(iter(losses.values()))
-                if not getattr(objective, "requires_grad", False):
-                    raise UserError(
-                        f"the loss {next(iter(losses))} depends on no weight that is trained"
-                        + "; is too much under --freeze?" * bool(context.config.options.freeze)
-                    )
-                # Its share of the step, times the number of processes that are then averaged.
-                share = len(batch) * sampler.world.size / sampler.per_step
-                with self._timer("backward"):
-                    context.updater.backward(objective * share)
-            rows.append(map_tensors(torch.Tensor.detach, losses))
-            predictions += self._of_this_batch[:1]
-        means = self._means(rows)
-        if _MAIN not in slots:
-            self._keep(means)
-        elif not self.losses:
-            self.losses, self.predictions = means, predictions
-        whole: torch.Tensor = next(iter(means.values()))
-        return whole
+    # Checks, and the values to log.
 
-    def _keep(self, values: dict[str, Any]) -> None:
-        self.other_values |= {k: v for k, v in values.items() if k not in self.other_values}
+    @property
+    def logged(self) -> dict[str, Any]:
+        others = {label: v for label, v in self._other_values.items() if label not in self._losses}
+        return self._losses | others
+
+    def _optimizers(self, slots: Sequence[str]) -> list[ScheduledOptimizer]:
+        for slot in slots:
+            if slot not in self._context.optimizers.by_slot:
+                raise self._strategy_error(
+                    f"it steps {slot}, which has been given nothing to train"
+                )
+        self._batch_predictions.clear()  # those of a forward pass outside `update` do not count
+        return [self._context.optimizers.by_slot[slot] for slot in slots]
+
+    def _weight_of(self, batch: Batch) -> float:
+        """Return the batch's fraction of the step, times the world size that DDP divides by."""
+        sampler = self._context.train_loader.sampler
+        return len(batch) * sampler.world.size / sampler.per_step
+
+    def _reporting_out_of_memory(self) -> AbstractContextManager[None]:
+        """Raise `OutOfMemory`, on which the trainer saves, unless weights may have changed."""
+        if self._losses or self._other_values:
+            return nullcontext()
+        return reporting_out_of_memory("lower --batch_size (--accumulate makes up for it)")
+
+    def _check(self, losses: Losses, slots: Sequence[str]) -> tuple[Losses, list[Any]]:
+        """Check a batch's losses. Return them detached, with the batch's prediction."""
+        predictions, self._batch_predictions = self._batch_predictions[:1], []
+        if not (isinstance(losses, Mapping) and losses and (predictions or MAIN not in slots)):
+            raise self._strategy_error(
+                "the function that step.update gets must call step.forward, and return a dict of "
+                "losses by label"
+            )
+        if not getattr(_first(losses), "requires_grad", False):
+            advice = "; is too much under --freeze?" if self._context.config.options.freeze else ""
+            raise UserError(
+                f"the loss {next(iter(losses))} depends on no weight that is trained{advice}"
+            )
+        return map_tensors(torch.Tensor.detach, losses), predictions
+
+    def _record(self, results: list[tuple[Losses, list[Any]]], slots: Sequence[str]) -> Losses:
+        """Average an update's losses over the batches, and keep them for the log."""
+        means = self._means([losses for losses, _ in results])
+        if MAIN not in slots:
+            self._add_values(means)
+        elif not self._losses:
+            self._losses = means
+            self.predictions = [each for _, predictions in results for each in predictions]
+        return means
+
+    def _add_values(self, values: Mapping[str, Any]) -> None:
+        for label, value in values.items():
+            self._other_values.setdefault(label, value)
 
     def _means(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         means: dict[str, Any] = {}
         samples, device = sum(map(len, self._batches)), self._context.devices.main
         for row, batch in zip(rows, self._batches, strict=True):
             for label, value in row.items():
-                share = torch.as_tensor(value, device=device) * (len(batch) / samples)
-                means[label] = means.get(label, 0) + share
+                weighted = torch.as_tensor(value, device=device) * (len(batch) / samples)
+                means[label] = means.get(label, 0) + weighted
         return means
+
+    def _strategy_error(self, text: str) -> UserError:
+        return UserError(f"--strategy {self._context.config['strategy']}: {text}")
+
+
+def _first(losses: Losses) -> torch.Tensor:
+    return next(iter(losses.values()))

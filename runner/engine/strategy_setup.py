@@ -1,4 +1,4 @@
-"""A strategy's `set_up`: what it may build, load and have trained."""
+"""Calling a strategy's `set_up`, in which it builds, loads and registers its auxiliary models."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,46 +10,39 @@ from torch import nn
 from runner.checkpoint.io import Checkpoint, read_checkpoint
 from runner.checkpoint.run_dir import checkpoint_at
 from runner.components.lookup import is_same_choice
-from runner.components.signature import optional_method
 from runner.components.text import to_text
-from runner.config.config import COMMAND_LINE, Config, Layer
-from runner.config.instantiate import blamed, build, build_task, speaking_of
+from runner.config.config import COMMAND_LINE, Layer
+from runner.config.instantiate import build, build_task, errors_of_slot
 from runner.config.options import PLUGIN_FLAGS
 from runner.config.strategy_slots import weight_flags
 from runner.console import console, notice
-from runner.engine.auxiliary import AuxiliaryModels
 from runner.engine.context import Context
-from runner.engine.resume import ResumePoint, find_resume_point
-from runner.errors import UserError
-from runner.model.loading import build_model, weights_sha256
+from runner.engine.load import ModelLoader
+from runner.errors import MissingFlag, UserError
+from runner.model.loading import weights_sha256
 from runner.model.model_and_loss import ModelAndLoss
 from runner.model.parallel import ParallelModel
-from runner.runtime.distributed import World
 from runner.runtime.seeding import preserve_rng_state
-from runner.samples import Batch
+from runner.samples import Batch, Phase
 from runner.strategy import Outputs
 
 
-def set_up(strategy: Any, context: Context) -> None:
-    """It fills `context.auxiliary`."""
-    if not optional_method(strategy, "set_up", 1):
-        return
-    context.parallel_model.module.eval()
-    try:
-        with preserve_rng_state():  # so that the model's dropout is as without a strategy
-            strategy.set_up(_Setup(context))
-    except UserError as error:
-        if str(error).startswith("--"):
-            raise
-        raise blamed(error, context.config, "strategy") from None
+def set_up_strategy(context: Context) -> None:
+    """Call the strategy's `set_up` hook, which fills `context.auxiliary`."""
+    if hasattr(context.strategy, "set_up"):
+        context.model.module.eval()
+        # The RNG is preserved so that the model's dropout is the same as without a strategy.
+        with errors_of_slot(context.config, "strategy"), preserve_rng_state():
+            context.criteria.strategy.set_up(_Setup(context))
 
 
 class _Setup:
+    """Implements `runner.Setup`."""
+
     def __init__(self, context: Context) -> None:
-        self._context, self._config = context, context.config
-        self._auxiliary: AuxiliaryModels = context.auxiliary
-        self.model = self._auxiliary.model
-        self.example = context.loaders["training"].example().to(context.devices.main)
+        self._context, self._config, self._auxiliary = context, context.config, context.auxiliary
+        self.model = context.model.model
+        self.example = context.loaders[Phase.TRAINING].example().to(context.devices.main)
 
     def run(
         self,
@@ -62,76 +55,77 @@ class _Setup:
             return self._auxiliary.run(batch, model, layers, weights)
 
     def build(self, slot: str, **given: Any) -> Any:
-        return build(self._config, slot, self._context.devices, **given)
+        try:
+            return build(self._config, slot, self._context.devices, **given)
+        except UserError as error:
+            error.slot = slot  # its message names the flag already
+            raise
 
     def load(self, slot: str) -> nn.Module:
-        devices, names = self._context.devices, {"model": slot}
-        names |= {name: f"{slot}_{name}" for name in ("weights", "pretrained")}
-        with console.section(f"Loading the {slot}"), speaking_of(names):
-            start = _origin_of(self._config, slot)
+        config, devices = self._config, self._context.devices
+        with console.section(f"Loading the {slot}"):
             try:
-                model = build_model(start.config, devices, start.checkpoint, (), trains=False)
-            except UserError as error:  # a class's flags exist only once the slot names it
-                is_unnamed = " is required by " in str(error) and not self._config[slot]
-                raise UserError(f"{error}{'; give both flags' * is_unnamed}") from None
-            for flag in self._config.task_class.weight_options:
-                if flag in self._config.settings and start.config[flag] != self._config[flag]:
+                loader = self._model_loader(slot)
+                model = loader.load(devices).requires_grad_(False)
+            except UserError as error:
+                if isinstance(error, MissingFlag) and not config[slot]:
+                    # A class's flags exist only once the slot names it.
+                    error = UserError(f"{error}; give both flags")
+                error.slot = slot  # its message names the flag already
+                raise error from None
+            for flag in config.task_class.weight_options:
+                if flag in config.settings and loader.config[flag] != config[flag]:
                     notice(
-                        f"Its --{flag} is {to_text(start.config[flag])}; it gets this run's inputs"
+                        f"Its --{flag} is {to_text(loader.config[flag])}; it gets this run's inputs"
                     )
-        self._auxiliary.digests[slot] = weights_sha256(model)
-        precision = self._context.parallel_model.module.precision
-        module = ModelAndLoss(model, None, build_task(start.config), precision)
-        self._auxiliary.networks[slot] = ParallelModel(
-            module.eval().requires_grad_(False), devices, trains=False
-        )
+        self._auxiliary.hashes[slot] = weights_sha256(model)
+        precision = self._context.model.module.precision
+        module = ModelAndLoss(model, None, build_task(loader.config), precision).eval()
+        self._auxiliary.loaded[slot] = ParallelModel(module, devices, trains=False)
         return model
 
     def train(self, name: str, module: nn.Module, optimizer: str = "optimizer") -> None:
         if optimizer not in [slot.name for slot in self._config.slots_of_kind("optimizer")]:
             raise UserError(f"{optimizer} is none of its slots for an optimizer")
         module.to(self._context.devices.main)
-        self._context.parallel_model.broadcast([*module.parameters(), *module.buffers()])
+        self._context.model.broadcast([*module.parameters(), *module.buffers()])
         self._auxiliary.trained[name] = module, optimizer
 
     def read_weights(self, path: Any) -> dict[str, torch.Tensor]:
-        found = checkpoint_at(Path(path), best=True)
-        return _outside_the_folder(read_checkpoint(found, ""), self._config).weights
+        checkpoint = read_checkpoint(checkpoint_at(Path(path), best=True), "")
+        self._refuse_if_in_run_dir(checkpoint)
+        return checkpoint.weights
 
+    def _model_loader(self, slot: str) -> ModelLoader:
+        """Find a slot's model, reading `--teacher_weights` as `--weights`, and so on."""
+        config, flags = self._config, {}
+        for flag, setting in config.slot_settings(slot).items():
+            # A default is left out, or it would override the checkpoint's value.
+            if setting.changed or (flag == slot and setting.value):
+                is_weight_flag = flag in weight_flags(config.slots[slot])
+                name = (
+                    setting.parameter.name if is_weight_flag else "model" + flag.removeprefix(slot)
+                )
+                flags[name] = setting.value
+        if not (flags.get("weights") or flags.get("pretrained")):
+            raise UserError(f"--{slot}_weights is required, or else --{slot}_pretrained")
+        if not (flags.get("weights") or flags.get("model")):
+            raise UserError(f"--{slot}_pretrained needs a class; name one with --{slot}")
+        flags |= {flag: config[flag] for flag in ("task", *PLUGIN_FLAGS)}
+        loader = ModelLoader([Layer(COMMAND_LINE, flags, model_slot=slot)])
+        assert loader.checkpoint
+        task = loader.checkpoint.config.get("task", config["task"])
+        if not is_same_choice("task", task, config["task"]):
+            raise UserError(
+                f"{loader.checkpoint}: it is of --task {task}, and this run of {config['task']}"
+            )
+        self._refuse_if_in_run_dir(loader.checkpoint)
+        return loader
 
-def _origin_of(config: Config, slot: str) -> ResumePoint:
-    """As if an inference run had the slot's flags for its model's."""
-    given = {
-        flag.removeprefix(f"{slot}_")
-        if flag in weight_flags(config.slots[slot])
-        else "model" + flag.removeprefix(slot): setting.value
-        for flag, setting in config.slot_settings(slot).items()
-        # Stored, a default would win over the checkpoint's value when the run is resumed.
-        if setting.changed or (flag == slot and setting.value)
-    }
-    if not (given.get("weights") or given.get("pretrained")):
-        raise UserError("--weights is required, or else --pretrained")
-    if not (given.get("weights") or given.get("model")):
-        raise UserError("--pretrained needs a class; name one with --model")
-    shared = {flag: config[flag] for flag in ("task", *PLUGIN_FLAGS)}
-    start = find_resume_point(
-        [Layer(COMMAND_LINE, {**given, **shared, "inference": True})], World()
-    )
-    assert start.checkpoint
-    task = start.checkpoint.config.get("task", config["task"])
-    if not is_same_choice("task", task, config["task"]):
-        raise UserError(
-            f"{start.checkpoint}: it is of --task {task}, and this run of {config['task']}"
-        )
-    _outside_the_folder(start.checkpoint, config)
-    return start
-
-
-def _outside_the_folder(checkpoint: Checkpoint, config: Config) -> Checkpoint:
-    """A resumed run reads it again, so this run must not move or replace it."""
-    is_beside = checkpoint.path.resolve().parent == config.options.save.resolve()
-    if is_beside and checkpoint.path.name.endswith(".pth.tar"):
-        raise UserError(
-            f"{checkpoint}: this run would move it aside; name another folder with --save"
-        )
-    return checkpoint
+    def _refuse_if_in_run_dir(self, checkpoint: Checkpoint) -> None:
+        """Refuse a file that this run would move or replace, since a resume reads it again."""
+        is_inside = checkpoint.path.resolve().parent == self._config.options.save.resolve()
+        if is_inside and checkpoint.path.name.endswith(".pth.tar"):
+            raise UserError(
+                f"{checkpoint}: this run would move it aside; name another folder with --save"
+            )

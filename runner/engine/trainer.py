@@ -1,200 +1,221 @@
-"""The training loop, for one stage."""
+"""The training loop: step, log, validate, save."""
 
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import Any
 
 from runner.callbacks.base import Callback, Pass, Record, during
-from runner.components.signature import optional_method
 from runner.console import notice
-from runner.data.concat import locate
-from runner.engine.checkpointer import save_elsewhere, save_state
-from runner.engine.context import Context
-from runner.engine.evaluator import Evaluator
-from runner.engine.meters import Meter, merged, series_of, timed
-from runner.engine.state import TrainerState, run_is_over, stage_is_over, stops_early
-from runner.engine.step import take_step
+from runner.data.concat import locate, members_of
+from runner.engine.checkpointer import gather_rng_states, save_checkpoint, save_elsewhere
+from runner.engine.context import TrainingContext
+from runner.engine.evaluator import Evaluator, summarise
+from runner.engine.meters import Meter, merge_rows, series_of, timed
+from runner.engine.plan import run_is_over, stage_is_over
+from runner.engine.step import TrainingStep
 from runner.errors import FolderLost, Interrupted, OutOfMemory, RunStopped, UserError
-from runner.runtime.seeding import get_rng_state
+from runner.hooks import LossHooks, hooks_of
 from runner.runtime.signals import StopRequest
-from runner.samples import Batch
+from runner.samples import Batch, Phase
+
+_MAX_NAMED_SAMPLES = 16
 
 
 class Trainer:
-    def __init__(
-        self, context: Context, state: TrainerState, callbacks: Callback, stop: StopRequest
-    ) -> None:
-        assert context.updater
-        self._context, self._state, self._callbacks, self._stop = context, state, callbacks, stop
-        self._options = context.config.options
-        self._stages = context.plan.stages
-        self._loader = context.loaders["training"]
-        self._updater = context.updater
-        self._world = context.devices.world
+    """Trains one stage of a run, from wherever its `TrainerState` stands."""
+
+    def __init__(self, context: TrainingContext, callbacks: Callback, stop: StopRequest) -> None:
+        self._context, self._callbacks, self._stop = context, callbacks, stop
+        self._state, self._options = context.state, context.config.options
+        self._loader, self._world = context.train_loader, context.devices.world
+        self._meter = Meter()
 
     def train(self) -> None:
+        """Train to the end of the stage. Each epoch is validated if that is due, and saved."""
+        state = self._state
         try:
-            self._train_stage()
+            if state.needs_validation:
+                self._validate_and_save()
+            while not self._stage_is_over():
+                epoch = state.epoch + 1
+                self._train_epoch(epoch)
+                is_due = state.epoch == epoch and epoch % self._options.validation_frequency == 0
+                state.validation_pending = is_due or self._stage_is_over()
+                self._validate_and_save()
         except FolderLost as error:
             if self._options.no_checkpoints or not self._world.is_main_process:
                 raise
-            self._state.owes_validation |= stage_is_over(self._stages, self._state)
-            folder = save_elsewhere(self._context, self._state)
+            state.validation_pending |= self._stage_is_over()
+            folder = save_elsewhere(self._context)
             raise FolderLost(
-                f"{error}. Saved at step {self._state.step}; to go on, use --resume {folder}"
+                f"{error}. Saved at step {state.step}; to go on, use --resume {folder}"
             ) from None
 
-    def _train_stage(self) -> None:
-        state = self._state
-        if state.owes_validation or state.owes_baseline:
-            self._validate_and_save()
-        while not stage_is_over(self._stages, state):
-            epoch = state.epoch + 1
-            self._train_epoch()
-            is_due = state.epoch == epoch and epoch % self._options.validation_frequency == 0
-            state.owes_validation = is_due or stage_is_over(self._stages, state)
-            self._validate_and_save()
-
-    def _train_epoch(self) -> None:
-        """To the end of the epoch, unless the stage ends or a signal comes first."""
+    def _train_epoch(self, epoch: int) -> None:
+        """Train to the end of the epoch, unless the stage ends or a signal arrives first."""
         context, state, options = self._context, self._state, self._options
-        epoch, sampler = state.epoch + 1, self._loader.sampler
-        steps, left = sampler.steps(), sampler.steps(state.position)
-        last_epoch = context.plan.projected_end(state).latest_epoch
-        current = Pass(
-            "training", epoch, last_epoch, state.step, sampler.own_samples, steps, steps - left
-        )
-        schedule_start, stage_start = state.schedule_start[1], state.stage_start[1]
-        schedule_steps = context.plan.schedule_length(state)[1]
-        stage_steps = context.plan.projected_end(state, state.stage).step - stage_start
-        tell_loss = optional_method(context.parallel_model.module.loss, "training_progressed", 1)
-        context.parallel_model.train()
-        context.auxiliary.set_training(True)
-        meter, start = Meter(), time.perf_counter()
-        with during(self._callbacks, current):
-            for load_time, batches in timed(self._steps(epoch, meter)):
-                if self._agreed_signal():
+        schedule_steps = context.plan.schedule_length(state).steps
+        stage_steps = context.plan.projected_end(state, state.stage).step - state.stage_start[1]
+        report_progress = hooks_of(context.model.module.loss, LossHooks).training_progressed
+        context.set_train_mode()
+        self._meter, start = Meter(), time.perf_counter()
+
+        with during(self._callbacks, self._describe_pass(epoch)):
+            for load_time, batches in timed(self._load_steps(epoch)):
+                if self._stop_signal():
                     break
-                rates, number = self._updater.rates(), state.step + 1
-                if tell_loss:
-                    tell_loss((state.step - schedule_start) / schedule_steps)
-                share = (number - stage_start) / stage_steps
+                # Step
+                rates = context.optimizers.learning_rates()
+                report_progress((state.step - state.schedule_start[1]) / schedule_steps)
+                fraction = (state.step + 1 - state.stage_start[1]) / stage_steps
+                step = TrainingStep(context, batches, state.step + 1, fraction)
                 try:
-                    losses, predictions = take_step(context, batches, number, share)
+                    step.execute()
                 except OutOfMemory as error:
-                    raise self._after_saving(error, meter, epoch) from None
+                    raise self._save_after_error(error) from None
                 state.step += 1
-                state.position += sampler.per_step
+                state.samples_in_epoch += self._loader.sampler.per_step
                 state.history[-1]["steps"] += 1
-                meter.add(losses | rates | {"load": load_time}, batches)
-                self._callbacks.batch_finished(state.step, batches, predictions)
-                if stage_is_over(self._stages, state):
+                self._meter.add(step.logged | rates | {"load": load_time}, batches)
+                self._callbacks.batch_finished(state.step, batches, step.predictions)
+                if self._stage_is_over():
                     break
+                # Log
                 if state.step % options.log_frequency == 0:
-                    self._log(meter, epoch)
+                    self._log()
+                # Save, unless the epoch is about to end and to save anyway
                 every = options.checkpoint_frequency
-                if every and state.step % every == 0 and sampler.steps(state.position):
-                    self._log(meter, epoch)  # which finds a loss that is not finite
-                    save_state(context, state, self._gather_randomness(), self._callbacks)
-            self._log(meter, epoch)
-        if not sampler.steps(state.position):
-            state.epoch, state.position = epoch, 0
-            self._updater.count_epoch()
+                if every and state.step % every == 0 and self._steps_left():
+                    self._log()  # which refuses a loss that is not finite
+                    self._save(gather_rng_states(context))
+            self._log()
+
+        if not self._steps_left():
+            state.epoch, state.samples_in_epoch = epoch, 0
+            for scheduler in context.optimizers.schedulers:
+                scheduler.step("epoch")
             self._callbacks.epoch_finished(epoch, time.perf_counter() - start)
 
-    def _steps(self, epoch: int, meter: Meter) -> Iterator[list[Batch]]:
-        """The epoch's batches. A bad file or a killed worker costs no finished step."""
-        state = self._state
-        try:
-            yield from self._loader.steps(epoch, state.position, state.feedback)
-        except UserError as error:
-            raise self._after_saving(error, meter, epoch) from None
-
-    def _after_saving(self, error: UserError, meter: Meter, epoch: int) -> UserError:
-        """Save the finished steps, and return the error to raise.
-
-        Several processes could not agree to save here.
-        """
-        state = self._state
-        if self._world.size > 1 or not state.position or self._options.no_checkpoints:
-            return error
-        self._log(meter, epoch)
-        save_state(self._context, state, self._gather_randomness(), self._callbacks)
-        resume = self._context.plan.resume_command
-        return UserError(f"{error}. Saved at step {state.step}; once mended: {resume}")
-
-    def _log(self, meter: Meter, epoch: int) -> None:
-        if not meter:
+    def _log(self) -> None:
+        """Log the means of the steps since the last log, over all processes."""
+        if not self._meter:
             return
-        own_rows, speed = meter.take()
-        first_step = self._state.step - len(own_rows) + 1
+        own_rows, speed = self._meter.take()
         by_step = list(zip(*self._world.gather(own_rows), strict=True))
-        for step, shares in enumerate(by_step, start=first_step):
-            for values, indices in shares:
+        for step, by_rank in enumerate(by_step, start=self._state.step - len(own_rows) + 1):
+            for values, indices in by_rank:
                 if not math.isfinite(next(iter(values.values()))):
                     raise self._diverged(step, indices)
-        rows = [merged(shares) for shares in by_step]
-        means, indices = merged(rows)
-        step = self._state.step
-        record = Record("training", epoch, step, len(indices), means, series_of(rows), speed)
-        self._callbacks.logged(replace(record, rates=tuple(self._updater.rates())))
+        rows = [merge_rows(by_rank) for by_rank in by_step]
+        means, indices = merge_rows(rows)
+        epoch, step = self._state.epoch + 1, self._state.step
+        rates = tuple(self._context.optimizers.learning_rates())
+        self._callbacks.logged(
+            Record("training", epoch, step, len(indices), means, series_of(rows), speed, {}, rates)
+        )
 
     def _validate_and_save(self) -> None:
-        state, failure = self._state, None
-        randomness = self._gather_randomness()
+        """Validate if that is due, and save even if validation fails. Then obey any signal."""
+        state, rng_states = self._state, gather_rng_states(self._context)
+        failure = None
         try:
-            if state.owes_validation or state.owes_baseline:
+            if state.needs_validation:
                 self._validate()
         except Interrupted as interruption:
             self._stop.signal_number = interruption.exit_status - 128
-        except UserError as error:
+        except UserError as error:  # which all processes raise together
             failure = error
         except Exception:
-            save_state(self._context, state, randomness, self._callbacks)
+            self._save(rng_states)
             raise
-        # Also after a failure: a bad validation file must not cost the epoch.
-        save_state(self._context, state, randomness, self._callbacks)
-        signal_number = self._agreed_signal()  # no process ends before the checkpoint is whole
+        self._save(rng_states)
+        signal_number = self._stop_signal()  # also a barrier: no process exits before the save
         if failure:
             raise failure
-        if signal_number and (state.owes_validation or not run_is_over(self._stages, state)):
-            outcome = (
-                f"and saved at step {state.step}; to go on: {self._context.plan.resume_command}"
-            )
+        plan = self._context.plan
+        if signal_number and (state.validation_pending or not run_is_over(plan.stages, state)):
+            outcome = f"and saved at step {state.step}; to go on: {plan.resume_command}"
             if self._options.no_checkpoints:
                 outcome = f"at step {state.step}; under --no_checkpoints nothing is saved"
             raise Interrupted(f"stopped {outcome}", 128 + signal_number)
 
     def _validate(self) -> None:
-        state = self._state
-        score = Evaluator(self._context, self._callbacks, self._stop).validate(state)
-        if score is not None and state.owes_validation:
-            self._updater.validated(score)
-            signed = -score if self._context.steers_upwards else score
-            if signed < state.to_beat:
-                state.to_beat, state.stale, state.stage_best = signed, 0, state.step
-            else:
-                state.stale += 1
-            if stops_early(self._stages[state.stage], state):
-                notice(f"Stopping early: no new best in {state.stale} validations")
-        state.owes_validation = state.owes_baseline = False
+        """Validate, then update the best scores, the plateau schedulers and early stopping."""
+        context, state, criteria = self._context, self._state, self._context.criteria
+        results = Evaluator(context, self._callbacks, self._stop).evaluate()
+        losses = {each.prefix: each.loss for each in results if each.phase is Phase.VALIDATION}
+        if results:
+            state.last_validation = summarise(results, state)
+            state.feedback = state.feedback | results[0].feedback
+            if losses:
+                state.best.set_group(criteria.strategy.best_among())
+            # An early stage with a score of its own only prepares the model for the next.
+            if not (criteria.stage_score and state.stage + 1 < len(context.plan.stages)):
+                state.best.update(state.last_validation, losses, criteria)
+            self._callbacks.scored(context.result())
+        if losses and state.validation_pending:
+            score = state.last_validation["metrics"].get(criteria.stage_score or context.main_score)
+            if score is not None:
+                for scheduler in context.optimizers.schedulers:
+                    scheduler.step_on_score(score)
+                state.best.count_validation(score, state.step, criteria)
+                if state.best.should_stop(self._options.early_stop):
+                    count = state.best.num_bad_validations
+                    notice(f"Stopping early: no new best in {count} validations")
+        state.validation_pending = state.baseline_pending = False
 
-    def _agreed_signal(self) -> int:
-        """A signal that reaches any process stops all of them, at the same step."""
+    def _save(self, rng_states: list[dict[str, Any]]) -> None:
+        save_checkpoint(self._context, rng_states, self._callbacks)
+
+    def _load_steps(self, epoch: int) -> Iterator[list[Batch]]:
+        """Yield the epoch's remaining steps. On a bad file or a killed worker, save first."""
+        try:
+            yield from self._loader.steps(epoch, self._state.samples_in_epoch, self._state.feedback)
+        except UserError as error:
+            raise self._save_after_error(error) from None
+
+    def _save_after_error(self, error: UserError) -> UserError:
+        """Save the finished steps, and return the error to raise.
+
+        A distributed run does not save here, since the other processes do not know of the error.
+        """
+        if self._world.size > 1 or not self._state.samples_in_epoch or self._options.no_checkpoints:
+            return error
+        self._log()
+        self._save(gather_rng_states(self._context))
+        resume = self._context.plan.resume_command
+        return UserError(f"{error}. Saved at step {self._state.step}; once fixed: {resume}")
+
+    def _stop_signal(self) -> int:
+        """Return the signal that any process has received, or 0, so that all stop at one step."""
         number = self._world.all_reduce_max(self._stop.signal_number or 0)
         if number:
             self._stop.signal_number = number
         return number
 
-    def _gather_randomness(self) -> list[dict[str, object]]:
-        return self._world.gather(get_rng_state(self._context.devices))
+    def _stage_is_over(self) -> bool:
+        return stage_is_over(self._context.plan.stages, self._state)
+
+    def _steps_left(self) -> int:
+        return self._loader.sampler.steps(self._state.samples_in_epoch)
+
+    def _describe_pass(self, epoch: int) -> Pass:
+        sampler, step = self._loader.sampler, self._state.step
+        last_epoch = self._context.plan.projected_end(self._state).latest_epoch
+        done = sampler.steps() - self._steps_left()
+        return Pass("training", epoch, last_epoch, step, sampler.own_samples, sampler.steps(), done)
 
     def _diverged(self, step: int, indices: list[int]) -> RunStopped:
-        places = [locate(self._loader.dataset, index) for index in indices[:16]]
-        names = [self._context.task.describe_sample(*place) for place in places]
+        names, training_set = [], self._loader.dataset
+        for index in indices[:_MAX_NAMED_SAMPLES]:
+            slot, own_index = locate(training_set, index)
+            names.append(
+                self._context.task.describe_sample(members_of(training_set)[slot], own_index)
+            )
+        if len(indices) > _MAX_NAMED_SAMPLES:
+            names.append("...")
         return RunStopped(
-            f"the loss is not finite at step {step}, on samples {', '.join(names)}"
-            f"{', ...' * (len(indices) > 16)}. Nothing more was saved; if the data is sound, try "
-            "a lower --optimizer_lr, or --gradient_clip"
+            f"the loss is not finite at step {step}, on samples {', '.join(names)}. Nothing more "
+            "was saved; if the data is sound, try a lower --optimizer_lr, or --gradient_clip"
         )

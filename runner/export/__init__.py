@@ -1,4 +1,4 @@
-"""A model as a file for other programs."""
+"""`runner export`: writing a model as ONNX, safetensors or a plugin's format."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,21 +6,17 @@ from typing import Any
 
 from torch import nn
 
-from runner.checkpoint import io as checkpoints
-from runner.checkpoint.io import write_safetensors
-from runner.checkpoint.model_files import defining_files
+from runner.checkpoint.io import Checkpoint, weight_formats, write_safetensors
+from runner.checkpoint.model_files import read_model_files
 from runner.config.config import Config, Layer
 from runner.config.instantiate import build_task
 from runner.config.resolve import load_plugins
 from runner.console import notice
 from runner.data.datasets import build_dataset
-from runner.engine.load import MODEL_FLAGS, refuse_other_flags
-from runner.engine.resume import ResumePoint, find_resume_point
+from runner.engine.load import ModelLoader
 from runner.errors import UserError
 from runner.export.onnx_graph import write_onnx
-from runner.model.loading import build_model, facts_in
 from runner.runtime.devices import Devices
-from runner.runtime.distributed import World
 from runner.runtime.seeding import seed_everything
 from runner.samples import Sample
 from runner.task import Task
@@ -29,26 +25,23 @@ _OWN_EXTENSIONS = (".onnx", ".safetensors")
 
 
 def export_model(path: Path, layers: Sequence[Layer], size: tuple[int, ...] | None) -> None:
-    """As ONNX, safetensors or a plugin's format, by the path's extension."""
-    start = find_resume_point(layers, World())
-    config = start.config
-    data_flags = [
-        f for slot in config.slots_of_kind("dataset") for f in config.slot_settings(slot.name)
-    ]
-    refuse_other_flags(config, layers, (*MODEL_FLAGS, *data_flags))
-    if start.checkpoint and start.checkpoint.path.resolve() == path.resolve():
+    """Export the model that the flags mean, in the format of the path's extension."""
+    loader = ModelLoader(layers)
+    config, datasets = loader.config, loader.config.slots_of_kind("dataset")
+    loader.refuse_other_flags([f for slot in datasets for f in config.slot_settings(slot.name)])
+    if loader.checkpoint and loader.checkpoint.path.resolve() == path.resolve():
         raise UserError(f"{path} is the checkpoint itself; name another file")
     task = build_task(config)
     seed_everything(int(config.options.seed))
-    model = build_model(config, Devices(), start.checkpoint, start.part_weights, False).eval()
+    model = loader.load()
     if path.suffix.lower() == ".onnx":
         samples = task.example_samples(size) or _from_data(config, task)
-        write_onnx(path, model, task, samples, facts_in(start.checkpoint, config))
+        write_onnx(path, model, task, samples, loader.facts())
     elif path.suffix.lower() == ".safetensors":
-        _write_weights(path, model, start)
+        _write_weights(path, model, loader)
     else:
-        settings = {flag: config[flag] for flag in task.weight_options}
-        _format_of(path).write(path, model, settings | facts_in(start.checkpoint, config))
+        settings = {flag: config[flag] for flag in config.task_flags(task.weight_options)}
+        _format_of(path).write(path, model, settings | loader.facts())
     notice(f"Wrote {path}, {path.stat().st_size / 1e6:,.2f} MB")
 
 
@@ -59,9 +52,7 @@ def check_extension(path: Path, layers: Sequence[Layer]) -> None:
 
 
 def _format_of(path: Path) -> Any:
-    writers = {
-        f.extension: f for f in reversed(checkpoints.weight_formats()) if hasattr(f, "write")
-    }
+    writers = {f.extension: f for f in reversed(weight_formats()) if hasattr(f, "write")}
     if path.suffix.lower() not in writers:
         raise UserError(
             f"{path}: name a file to write, ending in {' or '.join([*_OWN_EXTENSIONS, *writers])}, "
@@ -70,34 +61,40 @@ def _format_of(path: Path) -> Any:
     return writers[path.suffix.lower()]
 
 
-def _write_weights(path: Path, model: nn.Module, start: ResumePoint) -> None:
-    """With what it takes to build the model again, and nothing of this machine's paths."""
-    config = start.config
-    stored, wanted = (
-        config.stored(()),
-        ("task", *config.slot_settings("model"), *config.task_class.weight_options),
-    )
-    files = defining_files(config)
+def _write_weights(path: Path, model: nn.Module, loader: ModelLoader) -> None:
+    """Write safetensors with the settings that rebuild the model, but without local paths."""
+    config, files = loader.config, read_model_files(loader.config)
+    stored = config.stored(())
     stored |= {flag: Path(stored[flag]).name for flag in files}
-    others = {
-        "runner_format": checkpoints.FORMAT,
-        "config": {flag: stored[flag] for flag in wanted if flag in stored},
-        "sources": config.sources(),
-        "facts": facts_in(start.checkpoint, config),
-        "files": files,
-        "history": [_without_paths(entry) for entry in start.state.history],
-    }
-    write_safetensors(path, model.state_dict(), others)
+    wanted = (
+        "task",
+        *config.slot_settings("model"),
+        *config.task_flags(config.task_class.weight_options),
+    )
+    checkpoint = Checkpoint(
+        flag="",
+        path=path,
+        weights=model.state_dict(),
+        config={flag: stored[flag] for flag in wanted if flag in stored},
+        sources=config.sources(),
+        facts=loader.facts(),
+        files=files,
+        history=[_without_paths(entry) for entry in loader.start.state.history],
+    )
+    write_safetensors(checkpoint)
 
 
 def _without_paths(entry: dict[str, Any]) -> dict[str, Any]:
-    bare: dict[str, Any] = entry | ({"parameters": {}} if "parameters" in entry else {})
-    others = [_without_paths(other) for other in entry.get("mixed_with", ())]
-    return bare | ({"mixed_with": others} if others else {})
+    entry = dict(entry)
+    if "parameters" in entry:
+        entry["parameters"] = {}
+    if "mixed_with" in entry:
+        entry["mixed_with"] = [_without_paths(other) for other in entry["mixed_with"]]
+    return entry
 
 
 def _from_data(config: Config, task: Task) -> list[Sample]:
-    """The first sample, and those of the next two that have its shape."""
+    """Take example inputs from a dataset: the first three samples, if they have one shape."""
     advice = "give one input's shape with --size, or name data with --inference_dataset"
     for slot in reversed(config.slots_of_kind("dataset")):
         if config[slot.name]:

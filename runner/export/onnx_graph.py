@@ -1,4 +1,4 @@
-"""A model with its task's padding as ONNX, which is written only if onnxruntime agrees."""
+"""ONNX export of a model with its task's padding. The file is checked with onnxruntime first."""
 
 import io
 import json
@@ -22,13 +22,13 @@ from runner.task import Task
 _OPSET = 20
 _OLDEST_TORCH = "2.7"
 _RELATIVE_TOLERANCE = 1e-3
-_LARGEST_FILE = 2**31 - 2**26
+_MAX_FILE_SIZE = 2**31 - 2**26
 #: A batch's tensors, and what PyTorch makes of them.
-_Trial = tuple[Sequence[Tensor], Sequence[Tensor]]
+_TestCase = tuple[Sequence[Tensor], Sequence[Tensor]]
 
 
-class _Whole(nn.Module):
-    """From the inputs' tensors to the prediction's, whatever lists and dicts they stand in."""
+class _FlatModel(nn.Module):
+    """The task's forward pass as a module with flat tensors in and out, which ONNX needs."""
 
     def __init__(self, model: nn.Module, task: Task, layout: Any) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class _Whole(nn.Module):
 def write_onnx(
     path: Path, model: nn.Module, task: Task, samples: Sequence[Sample], facts: Mapping[str, Any]
 ) -> None:
-    """Each of `facts` becomes an entry of the file's metadata, in JSON."""
+    """Trace, check and write the model. Each of `facts` becomes JSON in the file's metadata."""
     if torch.__version__ < _OLDEST_TORCH:  # torch's version compares by number
         raise UserError(
             f"ONNX export needs torch {_OLDEST_TORCH}, and this is {torch.__version__}; upgrade "
@@ -52,17 +52,19 @@ def write_onnx(
         )
     for library in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(library, "export")
-    if sum(tensor.nbytes for tensor in tensors_in(model.state_dict())) > _LARGEST_FILE:
+    if sum(tensor.nbytes for tensor in tensors_in(model.state_dict())) > _MAX_FILE_SIZE:
         raise UserError("the weights are over the limit of 2 GB for one ONNX file")
     # Traced on two, or the batch's size would count as fixed; checked on another sample too.
     three = [samples[number % len(samples)].inputs for number in range(3)]
-    whole = _Whole(model, task, default_collate(three[:1])).eval()
-    mixed = [_trial(whole, three[:2]), _trial(whole, three[2:])]
+    flat = _FlatModel(model, task, default_collate(three[:1])).eval()
+    mixed = [_test_case(flat, three[:2]), _test_case(flat, three[2:])]
     notice("Tracing the model, which can take minutes")
     try:
-        graph, session, difference = _checked(whole, mixed, task)
+        graph, session, difference = _trace_and_check(flat, mixed, task)
     except UserError:  # such as from len(batch), which the tracer takes for a constant
-        graph, session, difference = _checked(whole, [_trial(whole, [one]) for one in three], task)
+        graph, session, difference = _trace_and_check(
+            flat, [_test_case(flat, [one]) for one in three], task
+        )
         notice("The model's code fixes the size of a batch, so the file takes one sample at a time")
     with atomic_write(path) as file:
         file.write(graph + _metadata(facts))  # protobuf merges messages that follow each other
@@ -71,11 +73,11 @@ def write_onnx(
     notice(f"onnxruntime agrees with PyTorch to {difference:.2g}")
 
 
-def _trial(whole: nn.Module, samples: Sequence[Any]) -> _Trial:
+def _test_case(flat: nn.Module, samples: Sequence[Any]) -> _TestCase:
     inputs = tensors_in(default_collate(list(samples)))
     try:
         with torch.no_grad():
-            return inputs, whole(*inputs)
+            return inputs, flat(*inputs)
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
         shapes = " and ".join(str(tuple(tensor.shape)) for tensor in inputs)
         raise UserError(
@@ -83,19 +85,21 @@ def _trial(whole: nn.Module, samples: Sequence[Any]) -> _Trial:
         ) from None
 
 
-def _checked(whole: nn.Module, trials: Sequence[_Trial], task: Task) -> tuple[bytes, Any, float]:
-    """The graph of the first trial, its session, and their largest difference from PyTorch."""
-    graph = _traced(whole, trials[0][0], len(trials[0][1]))
+def _trace_and_check(
+    flat: nn.Module, cases: Sequence[_TestCase], task: Task
+) -> tuple[bytes, Any, float]:
+    """Trace the first test case. Return the graph, its session, and the largest error."""
+    graph = _trace(flat, cases[0][0], len(cases[0][1]))
     session = _session(graph)
-    return graph, session, max(_compare(session, *trial, task) for trial in trials)
+    return graph, session, max(_compare(session, *case, task) for case in cases)
 
 
-def _traced(whole: nn.Module, inputs: Sequence[Tensor], outputs: int) -> bytes:
+def _trace(flat: nn.Module, inputs: Sequence[Tensor], outputs: int) -> bytes:
     try:
         with _silenced(), torch.no_grad():
             batch = tuple({0: torch.export.Dim.AUTO} if len(each) > 1 else None for each in inputs)
             program = torch.onnx.export(
-                whole,
+                flat,
                 tuple(inputs),
                 input_names=_numbered("input", len(inputs)),
                 output_names=_numbered("output", outputs),
@@ -118,11 +122,11 @@ def _traced(whole: nn.Module, inputs: Sequence[Tensor], outputs: int) -> bytes:
             f"the model cannot be traced for ONNX: {describe_fault(cause)}. Look for Python that "
             "branches on a tensor's values, or export .safetensors"
         ) from None
-    return _tidied(proto)
+    return _serialise(proto)
 
 
-def _tidied(proto: Any) -> bytes:
-    """Without the tracebacks that hold this machine's paths, and with a name for the batch."""
+def _serialise(proto: Any) -> bytes:
+    """Serialise the graph, without tracebacks that hold local paths, and name the batch axis."""
     for node in proto.graph.node:
         del node.metadata_props[:]
     batch = proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param
@@ -151,16 +155,16 @@ def _session(graph: bytes) -> Any:
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
-    with _as_refusal():
+    with _reporting_runtime_errors():
         return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
 def _compare(
     session: Any, inputs: Sequence[Tensor], expected: Sequence[Tensor], task: Task
 ) -> float:
-    """The largest difference, if that is within the tolerance."""
+    """Return onnxruntime's largest difference from PyTorch, or raise if it is too large."""
     given = dict(zip(_numbered("input", len(inputs)), inputs, strict=True))
-    with _as_refusal():
+    with _reporting_runtime_errors():
         found = session.run(None, {i.name: given[i.name].numpy() for i in session.get_inputs()})
     largest = 0.0
     for theirs, ours in zip(map(torch.as_tensor, found), expected, strict=True):
@@ -184,7 +188,7 @@ def _compare(
 
 
 @contextmanager
-def _as_refusal() -> Iterator[None]:
+def _reporting_runtime_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # its errors have no common base
@@ -193,7 +197,7 @@ def _as_refusal() -> Iterator[None]:
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """The exporter talks of its own insides, and prints the whole graph when it fails."""
+    """Silence the exporter, which logs its internals and prints the whole graph when it fails."""
     before, sink = logging.root.manager.disable, io.StringIO()
     logging.disable(logging.CRITICAL)
     try:

@@ -1,4 +1,4 @@
-"""A model's inner layers: their names, and their outputs even under DataParallel's threads."""
+"""Finding a model's layers by name, and capturing their outputs with forward hooks."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -15,39 +15,39 @@ from runner.samples import tensors_in
 
 
 class FeatureHooks:
-    """Copies of the model share its hooks, so each thread keeps what its own copy gives."""
+    """Captures the outputs of named layers, per thread, since DataParallel's copies share hooks."""
 
     def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
-        self._names, self._layers = names, [_layer(model, name) for name in names]
+        self._names, self._layers = names, [_find_layer(model, name) for name in names]
         self._by_thread: dict[int, dict[int, torch.Tensor]] = {}
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         with ExitStack() as hooks:
-            for place, layer in enumerate(self._layers):
-                hooks.enter_context(layer.register_forward_hook(partial(self._keep, place)))
+            for index, layer in enumerate(self._layers):
+                hooks.enter_context(layer.register_forward_hook(partial(self._capture, index)))
             yield
 
     def take(self) -> list[torch.Tensor]:
-        """Of a layer that ran several times, the last output."""
+        """Return this thread's captured outputs. A layer that ran twice gives its last one."""
         found = self._by_thread.pop(threading.get_ident(), {})
-        for place, name in enumerate(self._names):
-            if place not in found:
+        for index, name in enumerate(self._names):
+            if index not in found:
                 raise UserError(f"the layer {name} is never called, or returns no tensor")
-        return [found[place] for place in range(len(self._names))]
+        return [found[index] for index in range(len(self._names))]
 
-    def _keep(self, place: int, layer: nn.Module, inputs: Any, output: Any) -> None:
+    def _capture(self, index: int, layer: nn.Module, inputs: Any, output: Any) -> None:
         if tensors := tensors_in(output):  # copied, since the next layer may work in place
             own = self._by_thread.setdefault(threading.get_ident(), {})
-            own[place] = tensors[0].to(torch.float32, copy=True)
+            own[index] = tensors[0].to(torch.float32, copy=True)
 
 
 def name_matches(name: str, patterns: Sequence[str]) -> bool:
-    """Whether a pattern, with * and ?, names this tensor or a submodule that it is in."""
+    """Tell whether a parameter's name, or a module that it is in, matches a pattern (* and ?)."""
     return any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns)
 
 
-def _layer(model: nn.Module, name: str) -> nn.Module:
+def _find_layer(model: nn.Module, name: str) -> nn.Module:
     for full_name in (name, f"layers.{name}"):
         try:
             return model.get_submodule(full_name)

@@ -1,4 +1,4 @@
-"""Half-precision weights, and the fp32 copy in which small updates are not rounded away."""
+"""`--fp16`: a model in half precision, and the fp32 copy that the optimizer updates."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from runner.samples import map_tensors
 
 
 def convert_to_half(model: nn.Module, buffers: bool) -> None:
-    """Store the model in fp16, except BatchNorm, whose statistics need the range."""
+    """Convert a model to fp16 in place, except BatchNorm, whose statistics need the range."""
     for module in model.modules():
         if isinstance(module, _BatchNorm):
             continue
@@ -25,7 +25,13 @@ def to_half(inputs: Any) -> Any:
     return map_tensors(lambda t: t.half() if t.is_floating_point() else t, inputs)
 
 
+def to_float(value: Any) -> Any:
+    return map_tensors(lambda t: t.float() if t.dtype in (torch.half, torch.bfloat16) else t, value)
+
+
 class Fp32Copy:
+    """Master weights in fp32, in which small updates are not rounded away."""
+
     def __init__(self, module: nn.Module) -> None:
         self.copy_of: dict[torch.Tensor, nn.Parameter] = {
             weight: nn.Parameter(weight.detach().clone(), weight.requires_grad)

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 from torch.func import functional_call
 
+from runner.hooks import LossHooks, hooks_of
 from runner.model.feature_hooks import FeatureHooks
-from runner.model.fp16 import to_half
+from runner.model.fp16 import to_float, to_half
 from runner.samples import map_tensors
 from runner.task import Task
 
@@ -21,34 +22,39 @@ _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def needs_target(loss: Any) -> bool:
-    """Of a loss or its class."""
-    return bool(getattr(loss, "needs_target", True))
+    """Tell whether a loss, or a loss class, needs ground truth."""
+    return bool(hooks_of(loss, LossHooks).needs_target)
 
 
 def extras_for(
     loss: Any, inputs: Any, extras: Mapping[str, torch.Tensor]
 ) -> Mapping[str, torch.Tensor]:
-    """Other losses never get the inputs: many of them call the model's output `inputs`."""
+    """Add the model's `inputs` to a batch's extras, but only for a loss that needs no target.
+
+    Many other losses use the name `inputs` for the model's output.
+    """
     return extras if needs_target(loss) else {**extras, "inputs": inputs}
 
 
 @dataclass(frozen=True)
-class Request:
-    """What a call is to do besides the usual. DataParallel hands it whole to each GPU.
+class ForwardOptions:
+    """Options for one forward pass. DataParallel passes the object to each GPU unsplit.
 
     Args:
-        predicts: Whether to work out the prediction.
-        weights: Tensors to use in place of the parameters of these names.
-        taps: The layers whose outputs are wanted.
+        predict: Whether to compute the task's prediction.
+        detach_prediction: Whether to compute it without gradients.
+        weights: Tensors to use in place of the parameters of the same names.
+        feature_hooks: The hooks on the layers whose outputs are wanted.
     """
 
-    predicts: bool = True
+    predict: bool = True
+    detach_prediction: bool = True
     weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    taps: FeatureHooks | None = None
+    feature_hooks: FeatureHooks | None = None
 
 
 class ModelAndLoss(nn.Module):
-    """Without a loss, or without a target that the loss needs, it only predicts."""
+    """Runs the model and then the loss. Without a loss or a target, it only predicts."""
 
     def __init__(
         self, model: nn.Module, loss: nn.Module | None, task: Task, precision: Precision = "fp32"
@@ -65,54 +71,52 @@ class ModelAndLoss(nn.Module):
         target: Any,
         extras: Mapping[str, torch.Tensor],
         rows: torch.Tensor,
-        attached: bool = False,
-        request: Request | None = None,
-    ) -> tuple[Any, ...]:
-        """Each loss repeated once per sample, and the prediction, with gradients if `attached`.
+        options: ForwardOptions | None = None,
+    ) -> tuple[dict[str, torch.Tensor], Any, list[torch.Tensor]]:
+        """Return the losses, each repeated once per sample, the prediction, and the features.
 
-        If the request has taps, their outputs follow.
-
-        DataParallel may cut ten samples into 3, 3, 3 and 1. It cuts `rows`, one entry per sample
-        on the main device, alike, so the mean of the gathered losses weighs each replica rightly.
+        DataParallel may split ten samples into 3, 3, 3 and 1. It splits `rows`, which has one entry
+        per sample, in the same way, so the mean of the gathered losses weights each GPU correctly.
         """
-        request = request or Request()
-        output = map_tensors(_widened, self._run_model(inputs, rows.device.type, request.weights))
-        features = [request.taps.take()] if request.taps else []
+        options, device_type = options or ForwardOptions(), rows.device.type
+        weights = {name: w.to(attrgetter(name)(self.model)) for name, w in options.weights.items()}
+        model_inputs = inputs
+        if self.precision == "half" and device_type == "cpu":
+            # Most CPUs convolve fp16 some 60 times slower, so the weights are cast for each call.
+            weights = to_float(dict(self.model.named_parameters()) | weights)
+        elif self.precision == "half":
+            model_inputs = to_half(inputs)
+
+        dtype = _AUTOCAST.get(self.precision)  # entered here: DataParallel's threads would lose it
+        with torch.autocast(device_type, dtype) if dtype else nullcontext():
+            if weights:
+                named = {f"model.{name}": weight for name, weight in weights.items()}
+                output = functional_call(_TaskCall(self.model, self._task), named, (model_inputs,))
+            else:
+                output = self._task.forward(self.model, model_inputs)
+        output = to_float(output)  # for the loss: an error of 300, squared, overflows fp16
+        features = options.feature_hooks.take() if options.feature_hooks else []
+
         losses = {}
         if self.loss is not None and (target is not None or not needs_target(self.loss)):
-            given = extras_for(self.loss, inputs, extras)
-            losses = self._task.compute_loss(self.loss, output, target, given)
-        with nullcontext() if attached else torch.no_grad():
-            prediction = self._task.prediction(output) if request.predicts else None
-        prediction = prediction if attached else map_tensors(torch.Tensor.detach, prediction)
+            extras = extras_for(self.loss, inputs, extras)
+            losses = self._task.compute_loss(self.loss, output, target, extras)
+        prediction = None
+        if options.predict and options.detach_prediction:
+            with torch.no_grad():
+                prediction = map_tensors(torch.Tensor.detach, self._task.prediction(output))
+        elif options.predict:
+            prediction = self._task.prediction(output)
         repeated = {label: loss.mean().expand(len(rows)) for label, loss in losses.items()}
-        return repeated, prediction, *features
-
-    def _run_model(self, inputs: Any, device_type: str, weights: Mapping[str, torch.Tensor]) -> Any:
-        given = {name: new.to(attrgetter(name)(self.model)) for name, new in weights.items()}
-        if self.precision == "half" and device_type == "cpu":
-            # Most CPUs convolve halves some 60 times slower, so they are widened for each call.
-            given = map_tensors(_widened, dict(self.model.named_parameters()) | given)
-        elif self.precision == "half":
-            inputs = to_half(inputs)
-        # Entered here, since DataParallel's threads would forget the type.
-        dtype = _AUTOCAST.get(self.precision)
-        with torch.autocast(device_type, dtype) if dtype else nullcontext():
-            if not given:
-                return self._task.forward(self.model, inputs)
-            named = {f"model.{name}": weight for name, weight in given.items()}
-            return functional_call(_TaskCall(self.model, self._task), named, (inputs,))
+        return repeated, prediction, features
 
 
 class _TaskCall(nn.Module):
+    """`Task.forward` as a module, which `functional_call` needs."""
+
     def __init__(self, model: nn.Module, task: Task) -> None:
         super().__init__()
         self.model, self._task = model, task
 
     def forward(self, inputs: Any) -> Any:
         return self._task.forward(self.model, inputs)
-
-
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    """Losses are computed in fp32: an error of 300 squared overflows half precision."""
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

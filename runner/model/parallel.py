@@ -1,4 +1,4 @@
-"""A `ModelAndLoss` on its devices and in its precision."""
+"""Running a `ModelAndLoss` on its devices: DataParallel, DistributedDataParallel and fp16."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,21 +10,25 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from runner.config.config import Config
+from runner.config.instantiate import build
+from runner.console import warn
 from runner.errors import UserError
 from runner.model.feature_hooks import FeatureHooks
 from runner.model.fp16 import Fp32Copy, convert_to_half
-from runner.model.model_and_loss import ModelAndLoss, Request
+from runner.model.freezing import freeze
+from runner.model.model_and_loss import ForwardOptions, ModelAndLoss
 from runner.runtime.devices import Devices
 from runner.samples import Batch, map_tensors
 from runner.strategy import Outputs
+from runner.task import Task
 
 
 class ParallelModel:
-    """Calling it gives a batch's mean losses by label, and its prediction.
+    """A `ModelAndLoss` on its devices. GPUs share it through DataParallel, processes through DDP.
 
     Args:
-        module: With its weights loaded, and those that are frozen marked so.
-        devices: Several GPUs share it through DataParallel, several processes through DDP.
+        module: The module, with its weights loaded and the frozen ones marked.
         trains: Whether there will be gradients.
         always_in_eval: Submodules that stay in eval mode during training.
     """
@@ -37,6 +41,7 @@ class ParallelModel:
         always_in_eval: Sequence[nn.Module] = (),
     ) -> None:
         self.module = module.to(devices.main)
+        self.model = module.model
         self._devices = devices
         self._always_in_eval = always_in_eval
         self._distributed = devices.world.size > 1
@@ -51,7 +56,7 @@ class ParallelModel:
         # With a single GPU the wrapper only calls the module; on a CPU it would move it to one.
         self._local = nn.DataParallel(module, devices.gpus) if devices.gpus else module
         self._ddp = None
-        # DDP cannot see the gradients that have moved to an fp32 copy: see `average_gradients`.
+        # DDP cannot see the gradients that have moved to an fp32 copy: see `all_reduce_gradients`.
         if self._distributed and trains and not is_half:
             with warnings.catch_warnings(action="ignore", category=FutureWarning):
                 self._ddp = DistributedDataParallel(
@@ -61,25 +66,16 @@ class ParallelModel:
                     find_unused_parameters=True,  # a head that the loss does not read
                 )
 
-    def __call__(self, batch: Batch) -> tuple[dict[str, torch.Tensor], Any]:
-        return self.run(batch)[:2]
-
-    def run(
-        self,
-        batch: Batch,
-        attached: bool = False,
-        predicts: bool = True,
-        layers: Sequence[str] = (),
-        weights: Mapping[str, torch.Tensor] | None = None,
-    ) -> Outputs:
-        taps = FeatureHooks(self.module.model, layers)
-        request = Request(predicts, weights or {}, taps)
-        wrapped = self._ddp if self._ddp and self.module.training else self._local
+    def run(self, batch: Batch, layers: Sequence[str] = (), **options: Any) -> Outputs:
+        """Run model and loss on a batch, capturing `layers`. See `ForwardOptions` for the rest."""
+        hooks = FeatureHooks(self.model, layers)
+        forward_options = ForwardOptions(feature_hooks=hooks, **options)
+        wrapper = self._ddp if self._ddp and self.module.training else self._local
         rows = torch.empty(len(batch), device=self._devices.main)
         try:
-            with taps.attached():
-                losses, *others = wrapped(
-                    batch.inputs, batch.target, batch.extras, rows, attached, request
+            with hooks.attached():
+                losses, prediction, features = wrapper(
+                    batch.inputs, batch.target, batch.extras, rows, forward_options
                 )
         except Exception as error:
             if "more than 1 value per channel when training" in str(error):
@@ -87,21 +83,21 @@ class ParallelModel:
                     "--batch_size: BatchNorm cannot train on a single value, so each device needs "
                     "at least two samples of this size"
                 ) from None
-            error.add_note("`runner check` with the same model and loss may say how to mend this.")
+            error.add_note("`runner check` with the same model and loss may say how to fix this.")
             raise
-        return Outputs({label: loss.mean() for label, loss in losses.items()}, *others)
+        return Outputs({label: loss.mean() for label, loss in losses.items()}, prediction, features)
 
     def train(self) -> None:
         self.module.train()
         for module in self._always_in_eval:
             module.eval()
 
-    def accumulating(self, more_follow: bool) -> AbstractContextManager[Any]:
-        """Around a forward and backward pass. Only a step's last one talks to other processes."""
-        return self._ddp.no_sync() if self._ddp and more_follow else nullcontext()
+    def no_sync(self, unless: bool) -> AbstractContextManager[Any]:
+        """Skip DDP's all-reduce for a forward and backward pass, unless it is the step's last."""
+        return self._ddp.no_sync() if self._ddp and not unless else nullcontext()
 
-    def average_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Do once a step what DDP does for its own: for the fp32 copy, and a strategy's modules."""
+    def all_reduce_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Average the gradients that DDP does not see: the fp32 copy's, and a strategy's own."""
         if not self._distributed:
             return
         shared = {*self.module.parameters()} if self._ddp else set()
@@ -118,15 +114,15 @@ class ParallelModel:
             parameter.grad = mean.view_as(parameter) if is_used else None
 
     @contextmanager
-    def scoring(self, weights: Mapping[str, torch.Tensor]) -> Iterator[None]:
-        """Eval mode, with `weights` in place of the model's own, and alike in every process."""
-        state = self.module.model.state_dict()
+    def evaluating(self, weights: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        """Switch to eval mode without gradients, with `weights` in place of the model's own."""
+        state = self.model.state_dict()
         own = {name: state[name].clone() for name in weights}
         self.module.eval()
         try:
             for name, weight in weights.items():
                 state[name].copy_(weight)
-            self.broadcast(list(self.module.buffers()))  # statistics drift apart
+            self.broadcast(list(self.module.buffers()))  # each process has its own statistics
             with torch.no_grad():
                 yield
         finally:
@@ -134,17 +130,50 @@ class ParallelModel:
                 state[name].copy_(weight)
 
     def trained_parameters(self) -> dict[str, nn.Parameter]:
-        """What the optimizer updates, by name."""
+        """Return the parameters that the optimizer updates, by name; under fp16, the copy's."""
         copy_of = self.fp32_copy.copy_of if self.fp32_copy else {}
         named = self.module.named_parameters()
         return {name: copy_of.get(p, p) for name, p in named if p.requires_grad}
 
     def weights(self) -> dict[str, Any]:
-        """The model's state at full precision. These are its live tensors, not copies."""
-        state = self.module.model.state_dict(keep_vars=True)
+        """Return the model's state dict at full precision. The tensors are not copies."""
+        state = self.model.state_dict(keep_vars=True)
         copy_of = self.fp32_copy.copy_of if self.fp32_copy else {}
         return map_tensors(lambda tensor: copy_of.get(tensor, tensor).detach(), state)
 
     def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
-        for tensor in tensors if self._distributed else ():
-            dist.broadcast(tensor.detach(), src=0, group=self._group)
+        """Overwrite the tensors with those of the main process."""
+        if self._distributed:
+            for tensor in tensors:
+                dist.broadcast(tensor.detach(), src=0, group=self._group)
+
+
+def wrap_model(
+    model: nn.Module, config: Config, task: Task, devices: Devices, trains: bool
+) -> ParallelModel:
+    """Join a model with the run's loss, and apply --fp16, --amp, --freeze and --compile."""
+    options = config.options
+    loss = None if options.inference else build(config, "loss", devices)
+    if options.amp and devices.main.type == "cpu":
+        warn(
+            f"--amp {options.amp} is many times slower than fp32 on a CPU that has no "
+            f"{options.amp} units"
+        )
+    module = ModelAndLoss(model, loss, task, "half" if options.fp16 else options.amp or "fp32")
+    wrapped = ParallelModel(module, devices, trains, freeze(model, options) if trains else [])
+    if options.compile and trains and hasattr(config.factories["strategy"], "set_up"):
+        warn(f"--compile is left out, since --strategy {config['strategy']} reaches into the model")
+    elif options.compile:
+        _compile(model, devices)
+    return wrapped
+
+
+def _compile(model: nn.Module, devices: Devices) -> None:
+    if len(devices.gpus) > 1:
+        raise UserError("--compile: DataParallel cannot copy a compiled model; start with torchrun")
+    try:  # a missing compiler would otherwise show only at the first step
+        torch.compile(torch.neg)(torch.ones(2, device=devices.main))
+    except RuntimeError as error:
+        cause = " ".join(str(error).partition("\n\n")[0].split())
+        raise UserError(f"--compile: it does not work here: {cause:.300}") from None
+    model.compile()  # in place, so that the weights keep their names

@@ -1,9 +1,9 @@
-"""The learning rate over time: `--scheduler`, or flownet2-pytorch's division every N steps."""
+"""Learning rate schedules: `--scheduler`, or flownet2-pytorch's division every N steps."""
 
 import copy
 import warnings
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer, lr_scheduler
 
@@ -12,68 +12,92 @@ from runner.config.config import Config
 from runner.config.instantiate import build
 from runner.config.stages import is_schedule_flag
 from runner.errors import UserError
+from runner.hooks import SchedulerHooks, hooks_of
 
-LOWEST_DIVIDED_RATE = 1e-6
-# What schedulers write into an optimizer's groups, besides the rate and the momentum.
-_MARKS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
+#: The slot of the model's optimizer.
+MAIN = "optimizer"
+MIN_DIVIDED_LR = 1e-6
+#: What schedulers write into an optimizer's groups, besides the rate and the momentum.
+_SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
 
 
-class Schedule:
-    """Moves the optimizer's rate.
+class TrainingLength(NamedTuple):
+    """The epochs and steps that a schedule spans, and the steps in the current stage's epoch."""
 
-    Args:
-        config: Chooses how.
-        optimizer: At its starting rate.
-        epochs: How many the schedule has to span.
-        steps: The same in steps.
-        steps_per_epoch: In the present stage.
-        higher_is_better: The direction of the main score.
+    epochs: int
+    steps: int
+    steps_per_epoch: int
+
+
+def scheduler_slot(config: Config, optimizer_slot: str) -> str:
+    """Return the slot of an optimizer's scheduler, or "" if a strategy declares none for it."""
+    if optimizer_slot == MAIN:
+        return "scheduler"
+    return next((s.name for s in config.slots.values() if s.schedules == optimizer_slot), "")
+
+
+class Scheduler:
+    """Steps one optimizer's learning rate scheduler at the right times, and resumes it.
+
+    Its `unit` says when: after each "step", after each "epoch", or with each validation "metric".
     """
 
     def __init__(
         self,
         config: Config,
+        optimizer_slot: str,
         optimizer: Optimizer,
-        epochs: int,
-        steps: int,
-        steps_per_epoch: int,
+        length: TrainingLength,
         higher_is_better: bool,
     ) -> None:
-        self._steps_per_epoch = steps_per_epoch
-        self._config, self._optimizer = config, optimizer
+        self._config, self._optimizer_slot, self._optimizer = config, optimizer_slot, optimizer
+        self.slot = scheduler_slot(config, optimizer_slot)
+        self._factory = config.factories.get(self.slot)
+        self._is_main = optimizer_slot == MAIN  # the --schedule_* flags apply only to the model's
         self._higher_is_better = higher_is_better
-        self.unit = _unit_of(config)
-        self._length = max(epochs if self.unit == "epoch" else steps, 1)
+        self.unit = self._find_unit()
+        self._steps_per_epoch = 1 if self.unit == "epoch" else length.steps_per_epoch
+        self._length = max(length.epochs if self.unit == "epoch" else length.steps, 1)
         self._counts = {"step": 0, "epoch": 0}
         self._scheduler = self._build()
         if type(self._scheduler).__module__.startswith("torch.") and self.unit != "metric":
             try:
                 self._advance()  # some settings fail only here, which may be an epoch away
             except (ArithmeticError, ValueError) as error:
-                raise UserError(
-                    f"--scheduler {config['scheduler']}: its step fails: {error}"
-                ) from None
-            self.start_over()
+                chosen = f"--{self.slot} {config[self.slot]}"
+                raise UserError(f"{chosen}: its step fails: {error}") from None
+            self.reset()
 
-    def count(self, unit: str) -> None:
-        """A "step" has changed the weights, or an "epoch" is complete."""
+    def step(self, unit: str = "step") -> None:
+        """Count one finished "step" or "epoch", and change the learning rate if that is due."""
         self._counts[unit] += 1
         if self._scheduler and unit == self.unit:
             self._advance()
         frequency = self._config.options.schedule_lr_frequency
-        if unit == "step" and frequency and self._counts[unit] % frequency == 0:
+        if self._is_main and unit == "step" and frequency and self._counts[unit] % frequency == 0:
             for group in self._optimizer.param_groups:
                 divided = group["lr"] / self._config.options.schedule_lr_fraction
-                group["lr"] = max(divided, min(group["lr"], LOWEST_DIVIDED_RATE))
+                group["lr"] = max(divided, min(group["lr"], MIN_DIVIDED_LR))
 
-    def validated(self, score: float) -> None:
+    def step_on_score(self, score: float) -> None:
+        """Pass a validation score to a scheduler such as ReduceLROnPlateau."""
         if self.unit == "metric":
             self._scheduler.step(score)
 
     def forget_scores(self) -> None:
-        """The rate stays where it is."""
+        """Clear a plateau scheduler's best score. The learning rate stays as it is."""
         if self.unit == "metric":
             self._scheduler = self._build()
+
+    def reset(self) -> None:
+        """Go back to the start of the schedule, and to the optimizer's initial rate."""
+        defaults = self._optimizer.defaults
+        for group in self._optimizer.param_groups:
+            for key in _SCHEDULER_KEYS:
+                group.pop(key, None)
+            group.update({k: defaults[k] for k in ("lr", "momentum", "betas") if k in defaults})
+        self._counts = {"step": 0, "epoch": 0}
+        self._scheduler = self._build()
 
     def state_dict(self) -> dict[str, Any]:
         scheduler = self._scheduler.state_dict() if self._scheduler else {}
@@ -81,82 +105,73 @@ class Schedule:
         return {"counts": dict(self._counts), "scheduler": scheduler, **shape}
 
     def load_state_dict(self, state: dict[str, Any], changed: Collection[str]) -> None:
-        """Go on from `state`, after the optimizer has loaded its own.
-
-        Args:
-            state: From `state_dict`.
-            changed: The flags that have new values since.
-        """
-        new_rate, new_optimizer = "optimizer_lr" in changed, "optimizer" in changed
+        """Restore the schedule after the optimizer. `changed` are the flags with new values."""
+        new_rate = f"{self._optimizer_slot}_lr" in changed
+        new_optimizer = self._optimizer_slot in changed
         spans_run = self._scheduler and self._injected().keys() & {"total_steps", "T_max"}
-        as_it_was = not (
+        is_unchanged = not (
             new_optimizer
             or state["groups"] != len(self._optimizer.param_groups)
-            or any(map(is_schedule_flag, changed))
+            or any(map(self._owns, changed))
             or (spans_run and state["length"] != self._length)
         )
         can_replay = bool(self._scheduler) and self.unit != "metric"
-        if as_it_was and not (new_rate and can_replay):
+        if is_unchanged and not (new_rate and can_replay):
             if self._scheduler:
                 self._scheduler.load_state_dict(copy.deepcopy(state["scheduler"]))
         elif can_replay or (new_optimizer and not new_rate):
-            # Where the run would be now, had it had these settings from the start.
-            self.start_over()
+            # Replay the schedule, as if the run had had the new settings from the start.
+            self.reset()
             for _ in range(state["counts"].get(self.unit, 0)):
-                self.count(self.unit)
-            if "scheduler" not in changed and hasattr(self._scheduler, "keep_place"):
-                self._scheduler.keep_place(state["scheduler"])
-        elif "scheduler" in changed:  # the old one may have brought the rate down to zero
-            self.start_over()
+                self.step(self.unit)
+            if self.slot not in changed:
+                hooks_of(self._scheduler, SchedulerHooks).keep_place(state["scheduler"])
+        elif self.slot in changed:  # the old scheduler may have brought the rate down to zero
+            self.reset()
         self._counts = dict(state["counts"])
 
-    def start_over(self) -> None:
-        for group in self._optimizer.param_groups:
-            for mark in _MARKS:
-                group.pop(mark, None)
-            defaults = self._optimizer.defaults
-            group.update({k: defaults[k] for k in ("lr", "momentum", "betas") if k in defaults})
-        self._counts = {"step": 0, "epoch": 0}
-        self._scheduler = self._build()
+    def _owns(self, flag: str) -> bool:
+        if self._is_main:
+            return is_schedule_flag(flag)
+        return bool(self.slot) and self._config.slots[self.slot].owns(flag)
 
     def _advance(self) -> None:
         # OneCycleLR raises past its end, where a shortened run may stand.
         if "total_steps" in self._injected() and self._scheduler.last_epoch >= self._length:
             return
-        with warnings.catch_warnings():  # it cannot tell that a resumed optimizer has stepped
+        with warnings.catch_warnings():  # torch cannot tell that a resumed optimizer has stepped
             warnings.filterwarnings("ignore", "Detected call of")
             self._scheduler.step()
 
     def _injected(self) -> dict[str, Any]:
-        factory = self._config.factories["scheduler"]
-        assert factory
+        """Return the constructor arguments that come from the run rather than from flags."""
+        assert self._factory
         offered: dict[str, Any] = {"optimizer": self._optimizer, "total_steps": self._length}
-        offered["steps_per_epoch"] = 1 if self.unit == "epoch" else self._steps_per_epoch
-        length, mode = (
-            self._config.settings.get(f"scheduler_{name}") for name in ("T_max", "mode")
-        )
-        if length and length.value is REQUIRED:
+        offered["steps_per_epoch"] = self._steps_per_epoch
+        t_max = self._config.settings.get(f"{self.slot}_T_max")
+        if t_max and t_max.value is REQUIRED:
             offered["T_max"] = self._length
+        mode = self._config.settings.get(f"{self.slot}_mode")
         if mode and self.unit == "metric" and not mode.changed:
             offered["mode"] = "max" if self._higher_is_better else "min"
-        return {name: value for name, value in offered.items() if name in parameters_of(factory)}
+        return {name: v for name, v in offered.items() if name in parameters_of(self._factory)}
 
     def _build(self) -> Any:
-        return self._config["scheduler"] and build(self._config, "scheduler", **self._injected())
+        return build(self._config, self.slot, **self._injected()) if self._factory else None
 
-
-def _unit_of(config: Config) -> str:
-    """What the scheduler counts: "step", "epoch" or "metric"."""
-    factory, wanted = config.factories["scheduler"], config.options.schedule_unit
-    if factory is None:
-        return "step"
-    kind = factory if isinstance(factory, type) else object
-    usual = "epoch"  # as torch documents the rest
-    if issubclass(kind, lr_scheduler.ReduceLROnPlateau):
-        usual = "metric"
-    elif issubclass(kind, lr_scheduler.CyclicLR) or "total_steps" in parameters_of(factory):
-        usual = "step"
-    usual = getattr(factory, "unit", usual)
-    if wanted and usual == "metric":
-        raise UserError(f"--schedule_unit: {config['scheduler']} follows the validation score")
-    return wanted or usual
+    def _find_unit(self) -> str:
+        factory = self._factory
+        if factory is None:
+            return "step"
+        kind = factory if isinstance(factory, type) else object
+        unit = "epoch"  # as torch documents for most of its schedulers
+        if issubclass(kind, lr_scheduler.ReduceLROnPlateau):
+            unit = "metric"
+        elif issubclass(kind, lr_scheduler.CyclicLR) or "total_steps" in parameters_of(factory):
+            unit = "step"
+        unit = hooks_of(factory, SchedulerHooks).unit or unit
+        wanted = self._config.options.schedule_unit if self._is_main else None
+        if wanted and unit == "metric":
+            name = self._config[self.slot]
+            raise UserError(f"--schedule_unit: {name} follows the validation score")
+        return wanted or unit

@@ -1,6 +1,5 @@
 """Reading text files, and atomic writes, so that a crash never leaves half a file."""
 
-import codecs
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ write_checks: list[Callable[[Path], None]] = []
 
 
 def read_text(path: Path, limit: int) -> str:
-    """UTF-8, UTF-16 or Windows' Western code page. The `UserError` does not name the file.
+    """Read a text file in UTF-8, UTF-16 or Windows-1252. A `UserError` does not name the file.
 
     Args:
         path: The file.
@@ -31,12 +30,12 @@ def read_text(path: Path, limit: int) -> str:
         raise UserError(str(error.strerror).lower()) from None
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError("this is a workbook or an archive; save the sheet as CSV, or unpack it")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", "replace")
+    from ftfy import guess_bytes  # here, since it takes a while to import
+
     try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:  # Notepad's and Excel's; a wrong guess shows as a missing file
-        return raw.decode("cp1252", "replace")
+        return guess_bytes(raw)[0].removeprefix("\ufeff")
+    except UnicodeDecodeError:
+        raise UserError("its UTF-16 text is cut off or damaged") from None
 
 
 def check_may_write(path: Path) -> None:

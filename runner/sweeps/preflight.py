@@ -13,7 +13,7 @@ from runner.config.config import Config
 from runner.config.options import BOOKKEEPING, DEVICE_CHOICE
 from runner.console import console, warn
 from runner.data.loader import Loader
-from runner.engine.build import score_directions
+from runner.engine.metrics import score_directions
 from runner.engine.plan import make_plan
 from runner.errors import UserError, format_names
 from runner.runtime.devices import Devices

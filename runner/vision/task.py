@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any, ClassVar
 
-from runner.components.registry import Choice
-from runner.task import Task
+from runner.task import Choice, Task
 
 #: A user's dataset may still have the parameter under its older name.
 _FRACTION_NAMES = ("validation_fraction", "validation_share")

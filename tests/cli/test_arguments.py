@@ -82,7 +82,7 @@ def test_mistakes_get_one_line(cli, line, message):
 def test_help_shows_the_chosen_class_s_flags(cli):
     usual, chosen = cli("--task flow --help").out, cli("--model TinyFlow --optimizer SGD -h").out
     assert "--model_batchNorm" in usual and "--model_batchNorm" not in chosen
-    assert "--model_levels INT" in chosen and "The pyramid's height" in chosen
+    assert "--model_levels INT" in chosen and "The number of pyramid" in chosen
     assert "--optimizer_momentum FLOAT" in chosen and "--optimizer_params" not in chosen
     assert "(required)" in cli("--inference_dataset ImagesFromFolder --help").out
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import runner
-from runner.components.kinds import EVENTS, kind_of, offered_by
+from runner.components.kinds import EVENTS, components_in, kind_of
 from runner.components.lookup import find
 
 
@@ -77,9 +77,9 @@ def test_a_module_offers_its_own_public_classes_or_those_that_it_lists():
     plugin.Net = module("Net", lambda self, x: x, __module__="mine.nets")
     plugin._Block = module("_Block", lambda self, x: x, __module__="mine")
     plugin.Linear = nn.Linear
-    assert [name for _, name, _ in offered_by(plugin)] == ["Net"]
+    assert [name for _, name, _ in components_in(plugin)] == ["Net"]
     plugin.__all__ = ["Linear"]
-    assert [name for _, name, _ in offered_by(plugin)] == ["Linear"]
+    assert [name for _, name, _ in components_in(plugin)] == ["Linear"]
 
 
 def test_register_is_a_decorator_too():

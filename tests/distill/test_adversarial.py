@@ -199,7 +199,7 @@ def test_a_pruned_teacher_gives_other_features(cli, distilling):
         ("--d_optimizer_lr -1", "--d_optimizer Adam: Invalid learning rate"),
         ("--d_optimizer_rl 1", "--d_optimizer_rl: no such flag"),
         ("--d_scheduler StepLR", "--d_scheduler_step_size is required by --d_scheduler StepLR"),
-        ("--d_optimizer LBFGS", "several optimizers cannot follow"),
+        ("--d_optimizer LBFGS", "not supported in a strategy with several optimizers"),
         ("--discriminator_kernel_size 2", "odd, from 1 to 15"),
         ("--strategy_feature_weight 0", "nothing is learnt"),
     ],

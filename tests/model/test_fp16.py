@@ -51,4 +51,4 @@ def test_fp16_resumes_exactly_and_scores_like_fp32(cli):
 
 
 def test_lbfgs_is_refused_with_fp16(cli):
-    assert "fp16 cannot scale" in cli.refusal(QUICK, "--fp16 --optimizer LBFGS")
+    assert "LBFGS is not supported with fp16" in cli.refusal(QUICK, "--fp16 --optimizer LBFGS")

@@ -126,10 +126,10 @@ def public_flags():
 
 def stored_paths():
     """The module paths that `runner.run` of f26cb28 stored for a class, with their kinds."""
-    stand_ins = [c for c in components() if c.is_stand_in and c.kind not in ("command", "format")]
+    builtins = [c for c in components() if c.is_builtin and c.kind not in ("command", "format")]
     return {
         f"{c.factory.__module__}.{c.factory.__name__}": f"{c.kind} {c.qualified_name}"
-        for c in stand_ins
+        for c in builtins
         if is_ours(c.factory) or c.name == "MSELoss"
     }
 

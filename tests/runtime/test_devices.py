@@ -68,7 +68,7 @@ def test_autocast_covers_the_model_but_not_the_loss(amp, dtype):
     for module in (model, loss):
         module.register_forward_hook(lambda module, inputs, output: seen.append(output.dtype))
     module = ModelAndLoss(model, loss, Task(), amp)
-    losses, _ = module(torch.ones(1, 1), torch.full((1, 1), 300.0), {}, torch.empty(1))
+    losses, *_ = module(torch.ones(1, 1), torch.full((1, 1), 300.0), {}, torch.empty(1))
     assert seen == [dtype, torch.float32] and losses["MSELoss"].isfinite().all()
 
 
@@ -127,7 +127,7 @@ def test_all_gpus_on_an_uneven_batch_agree_with_the_cpu(precision):
     network = ParallelModel(
         ModelAndLoss(model, nn.L1Loss(), Task(), precision), devices, trains=True
     )
-    losses, _ = network(batch.to(devices.main))
+    losses, *_ = network.run(batch.to(devices.main))
     assert losses["L1Loss"].item() == pytest.approx(
         expected, rel=1e-3 if precision == "fp32" else 2e-2
     )

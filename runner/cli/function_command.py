@@ -1,9 +1,17 @@
-"""A plugin's command: a function whose signature is its command line."""
+"""Running a function as a subcommand: its signature is its command line."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from runner.components.signature import REQUIRED, Parameter, aliases_of, parameters_of, variadic_of
+from runner.cli.help_text import describe, print_help
+from runner.components.signature import (
+    REQUIRED,
+    Parameter,
+    aliases_of,
+    parameters_of,
+    summary_of,
+    variadic_of,
+)
 from runner.components.text import Words
 from runner.config.options import PLUGIN_FLAGS
 from runner.errors import UnknownFlag, UserError, nearest
@@ -11,7 +19,7 @@ from runner.introspection import signature_of
 
 
 class CommandSignature:
-    """Parameters without a default are words, `*words` takes the rest, and the others are flags."""
+    """Parses arguments for a function: required parameters are positional, the rest are flags."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self.name, self.function = name, function
@@ -35,9 +43,16 @@ class CommandSignature:
         words = [
             p.name.upper() if p.default is REQUIRED else f"[{p.name.upper()}]" for p in self.words
         ]
-        words += [f"[{self.rest.name.upper()} ...]"] if self.rest else []
-        words += ["[--flag [VALUE ...]] ..."] * bool(self.flags or self._takes_any_flag)
+        if self.rest:
+            words.append(f"[{self.rest.name.upper()} ...]")
+        if self.flags or self._takes_any_flag:
+            words.append("[--flag [VALUE ...]] ...")
         return " ".join(["usage: runner", self.name, *words])
+
+    def show_help(self) -> None:
+        words = [(p.name.upper(), p.help) for p in (*self.words, self.rest) if p]
+        flags = [describe(flag, parameter) for flag, parameter in self.flags.items()]
+        print_help(f"{self.usage}\n", [(summary_of(self.function), words + flags)])
 
     def call(self, words: Sequence[str], flags: Mapping[str, Words]) -> Any:
         is_short = len(words) < sum(p.default is REQUIRED for p in self.words)
@@ -65,7 +80,7 @@ class CommandSignature:
         values = [_read(p.name.upper(), p, Words([word])) for p, word in pairs]
         try:
             return self.function(*values, **keywords)
-        except UnknownFlag as error:  # which was passed on, but may be a slip for one of these
+        except UnknownFlag as error:  # which was passed on, but may be a typo for one of these
             match = nearest(error.flag, [*self.flags, *error.known])
             if match in self.flags and error.flag in flags:
                 raise UserError(f"--{error.flag}: no such flag; did you mean --{match}?") from None
@@ -74,5 +89,5 @@ class CommandSignature:
 
 def _read(context: str, parameter: Parameter, raw: Words) -> Any:
     if parameter.type is None:
-        raise UserError(f"{context}: no text can stand for this parameter")
+        raise UserError(f"{context}: this parameter cannot be set from the command line")
     return parameter.type.read_given(raw, context)

@@ -1,4 +1,4 @@
-"""The flags of a half-typed run, and the values that one of them can take."""
+"""Shell completion of a run's flags and their values, from the flags typed so far."""
 
 import re
 from collections.abc import Mapping
@@ -19,11 +19,13 @@ from runner.sweeps.options import SweepOptions
 
 
 def run_words(given: Mapping[str, Words], open_flag: str | None, is_check: bool) -> list[str]:
-    """Values for `open_flag` or, without one, flags."""
+    """List the values that `open_flag` can take or, without one, the run's flags."""
     config = _config(dataset_flags_in_full(given) if is_check else given)
     if open_flag is None:
-        short = [f.removeprefix("training_") for f in config.slot_settings("training_dataset")]
-        return [f"--{flag}" for flag in (*config.settings, "help", *short * is_check)]
+        flags = [*config.settings, "help"]
+        if is_check:
+            flags += [f.removeprefix("training_") for f in config.slot_settings("training_dataset")]
+        return [f"--{flag}" for flag in flags]
     kind = "dataset" if open_flag == "dataset" else kind_chosen_by(open_flag)
     if kind:
         return names(kind, config["task"] if "task" in given else None)
@@ -40,7 +42,8 @@ def sweep_words(given: Mapping[str, Words], open_flag: str | None) -> list[str]:
     of_a_run = {flag: words for flag, words in given.items() if flag not in own}
     if open_flag == "vary":
         return [f"{flag}=" for flag in _config(of_a_run).settings]
-    return run_words(of_a_run, open_flag, False) + [f"--{f}" for f in own if open_flag is None]
+    own_flags = [] if open_flag else [f"--{flag}" for flag in own]
+    return run_words(of_a_run, open_flag, False) + own_flags
 
 
 def _listed_by(value_type: ValueType | None) -> list[str]:
@@ -49,7 +52,7 @@ def _listed_by(value_type: ValueType | None) -> list[str]:
 
 
 def _config(given: Mapping[str, Words]) -> Config:
-    """Without the flags that do not hold yet, such as one of a model that is still to be named."""
+    """Resolve a half-typed command, skipping flags that are not valid yet."""
     held: dict[str, Words] = {}
     first = (*PLUGIN_FLAGS, "task", "config")
     for flag in sorted(

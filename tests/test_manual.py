@@ -11,7 +11,7 @@ from pathlib import Path
 from runner_flow.formats import read_flow
 from support import logged, result
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+DOCS = Path(__file__).resolve().parents[1] / "docs" / "tutorials"
 
 
 def follow(page):

@@ -57,7 +57,7 @@ def load_model(checkpoint: File, **flags: Any) -> nn.Module:
         flags: Further flags, such as `model` for a bare state dict, or `plugin`.
     """
     layers = _layers({**flags, "weights": checkpoint})
-    with console.muted(but_warnings=True), preserve_rng_state(), _advice_for_python():
+    with console.muted(keep_warnings=True), preserve_rng_state(), _advice_for_python():
         return ModelLoader(layers).load()
 
 
@@ -69,7 +69,7 @@ def load_predictor(*, quiet: bool = True, **flags: Any) -> Predictor:
         flags: The flags for the model, its weights and the hardware. If they name no weights,
             the model's published ones are used.
     """
-    with console.muted(but_warnings=True) if quiet else nullcontext(), _advice_for_python():
+    with console.muted(keep_warnings=True) if quiet else nullcontext(), _advice_for_python():
         return Predictor(_layers(flags))
 
 

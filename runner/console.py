@@ -34,7 +34,7 @@ class Console:
         self._log_path: Path | None = None
         self._unlogged: list[str] = []  # set-up prints before the run may touch its folder
 
-    def say(self, text: str, colour: str = "", stream: TextIO | None = None) -> None:
+    def print(self, text: str, colour: str = "", stream: TextIO | None = None) -> None:
         if self.rank == 0 and (stream or sys.stdout) not in self._muted:
             self._show(text, colour, stream)
 
@@ -52,11 +52,11 @@ class Console:
             tqdm.write(shown, file=stream)
             stream.flush()
         except OSError as error:
-            self.give_up_on(stream, error)
+            self.discard_stream(stream, error)
         self._unlogged.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
         self._write_log()
 
-    def give_up_on(self, stream: TextIO, error: OSError) -> None:
+    def discard_stream(self, stream: TextIO, error: OSError) -> None:
         """Discard a failed stream's output: a full disk or `| head` must not end a run."""
         with Path(os.devnull).open("wb") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
@@ -74,7 +74,7 @@ class Console:
             self._warned.add(text)
             if self.on_warning:
                 self.on_warning(text)
-            self.say(f"warning: {text}", Fore.YELLOW + Style.BRIGHT, sys.stderr)
+            self.print(f"warning: {text}", Fore.YELLOW + Style.BRIGHT, sys.stderr)
 
     def error(self, text: str) -> None:
         speaker = f"runner (rank {self.rank})" if self.rank else "runner"
@@ -83,21 +83,21 @@ class Console:
     @contextmanager
     def section(self, title: str, timed: bool = True) -> Iterator[None]:
         """Print a heading, indent the block's lines under it, and end with the time it took."""
-        self.say(title, Style.BRIGHT)
+        self.print(title, Style.BRIGHT)
         start = time.perf_counter()
         self._depth += 1
         try:
             yield
             if timed:
-                self.say(f"done in {time.perf_counter() - start:.1f} s", Style.DIM)
+                self.print(f"done in {time.perf_counter() - start:.1f} s", Style.DIM)
         finally:
             self._depth -= 1
 
     @contextmanager
-    def muted(self, but_warnings: bool = False) -> Iterator[None]:
+    def muted(self, keep_warnings: bool = False) -> Iterator[None]:
         """Print nothing in the block, except errors and optionally warnings."""
         before = self._muted
-        self._muted = [*before, sys.stdout] if but_warnings else [*before, sys.stdout, sys.stderr]
+        self._muted = [*before, sys.stdout] if keep_warnings else [*before, sys.stdout, sys.stderr]
         try:
             yield
         finally:
@@ -140,7 +140,7 @@ def show_text(text: str) -> None:
     try:
         print(_encodable(text, sys.stdout), end="", flush=True)
     except OSError as error:
-        console.give_up_on(sys.stdout, error)
+        console.discard_stream(sys.stdout, error)
 
 
 def _encodable(text: str, stream: TextIO) -> str:
@@ -148,7 +148,7 @@ def _encodable(text: str, stream: TextIO) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def room_in_section() -> int | None:
+def section_width() -> int | None:
     """Return the maximum width of an indented line, or None in a pipe, which has no limit."""
     return max(shutil.get_terminal_size().columns - 3, 60) if sys.stdout.isatty() else None
 
@@ -164,7 +164,7 @@ console = Console()
 
 def notice(text: str) -> None:
     """Print one line, on the screen and in the run's log."""
-    console.say(text)
+    console.print(text)
 
 
 def warn(text: str) -> None:

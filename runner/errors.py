@@ -120,7 +120,7 @@ def nearest(word: str, candidates: Iterable[str]) -> str | None:
     return by_lower_case[matches[0]] if matches else None
 
 
-def describe_fault(error: BaseException) -> str:
+def describe_exception(error: BaseException) -> str:
     """Format an exception as one line, with the last file and line of the user's code in it."""
     frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     text = str(error)

@@ -62,7 +62,6 @@ class LossHooks(Protocol):
 
     def training_progressed(self, fraction: float) -> None:
         """Receive the fraction of the schedule that is done, before each training step."""
-        return None
 
 
 class DatasetHooks(Protocol):
@@ -114,7 +113,6 @@ class SchedulerHooks(Protocol):
 
     def keep_place(self, state: dict[str, Any]) -> None:
         """Receive the old `state_dict` when a resumed run has changed the schedule's settings."""
-        return None
 
 
 class StrategyHooks(Protocol):
@@ -131,7 +129,6 @@ class StrategyHooks(Protocol):
 
     def set_up(self, setup: Setup) -> None:
         """Build and load what the strategy needs, before each stage."""
-        return None
 
     def validation_scores(self, models: Models, batch: Batch) -> Mapping[str, Tensor]:
         """Return further batch means to record during validation."""

@@ -48,7 +48,8 @@ class ConvMuon(Optimizer):
             for each in weights:
                 state = self.state[each]
                 state["step"] = state.get("step", 0) + 1
-                for name in ("mean",) if _is_matrix(each) else ("mean", "square"):
+                names = ("mean",) if _is_matrix(each) else ("mean", "square")
+                for name in names:
                     if name not in state:
                         state[name] = torch.zeros_like(each)
             gradients = [each.grad for each in weights]

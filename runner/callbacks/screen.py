@@ -39,9 +39,9 @@ def show_arguments(config: Config, phases: tuple[str, ...]) -> None:
                 continue
             line = f"{flag}: {to_text(setting.value)}"
             if setting.changed:
-                console.say(f"* {line}", Fore.MAGENTA)
+                console.print(f"* {line}", Fore.MAGENTA)
             elif slot_of(flag) not in idle:
-                console.say(f"  {line}")
+                console.print(f"  {line}")
 
 
 def format_scores(values: Mapping[str, float]) -> str:

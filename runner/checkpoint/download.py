@@ -32,7 +32,7 @@ class RemoteRun:
     @classmethod
     def at(cls, remote: Remote) -> "RemoteRun":
         sizes = remote.sizes(run_dir.holds_records)
-        arguments = (remote / "args.txt").start(_MAX_ARGS_BYTES) if "args.txt" in sizes else b""
+        arguments = (remote / "args.txt").read_head(_MAX_ARGS_BYTES) if "args.txt" in sizes else b""
         model = run_dir.model_named_in(arguments.decode(errors="replace"))
         own = {name: size for name, size in sizes.items() if run_dir.is_own(name, model)}
         return cls(remote, model, own, list(sizes))
@@ -41,7 +41,7 @@ class RemoteRun:
     def is_training_run(self) -> bool:
         return "args.txt" in self.sizes and any(name.startswith("train/") for name in self.sizes)
 
-    def is_past_of(self, local: Path) -> bool:
+    def is_no_further_than(self, local: Path) -> bool:
         """Return whether this is the run in `local`, at the same step or an earlier one.
 
         Each start of a run opens event files with names of their own, which only ever grow.
@@ -50,13 +50,13 @@ class RemoteRun:
         return bool(events) and all(p.exists() and p.stat().st_size >= n for p, n in events.items())
 
 
-def downloaded_checkpoint(remote: Remote, best: bool) -> Path:
+def download_checkpoint(remote: Remote, best: bool) -> Path:
     """Download a checkpoint, or that of a run's folder, unless the cached copy is current."""
     if _require_info(remote)["type"] == "directory":
         run = RemoteRun.at(remote)
         name = run_dir.checkpoint_among(run.names, run.model, best, remote.url)
         if name is None:
-            raise run_dir.no_checkpoint_in(str(remote))
+            raise run_dir.no_checkpoint_error(str(remote))
         remote = remote / name
     folder = Path(torch.hub.get_dir(), "runner", hashlib.sha256(remote.url.encode()).hexdigest())
     path, stamp, partial = folder / remote.name, folder / ".version", folder / ".partial"
@@ -88,11 +88,11 @@ def restore_run(remote: Remote, root: Path, world: World, is_required: bool) -> 
     return outcome
 
 
-def refuse_if_further(remote: Remote, root: Path) -> None:
+def check_upload_not_ahead(remote: Remote, root: Path) -> None:
     """Raise if the uploaded copy of the run in `root` is further along, to protect that copy."""
     with suppress(RemoteError):  # the uploader will warn of it
         run = RemoteRun.at(remote)
-        if run.is_training_run and _is_same_run(run, root) and not run.is_past_of(root):
+        if run.is_training_run and _is_same_run(run, root) and not run.is_no_further_than(root):
             raise UserError(
                 f"{remote}: the run has continued there since {root} was written; fetch it with "
                 f"--resume {remote.url} --save {root}, or name another --upload"
@@ -107,7 +107,7 @@ def _require_info(remote: Remote) -> dict[str, object]:
 
 
 def _restore(remote: Remote, root: Path, is_required: bool) -> bool:
-    has_checkpoint = run_dir.checkpoint_in(root, best=False) is not None
+    has_checkpoint = run_dir.find_checkpoint(root, best=False) is not None
     try:
         if is_required and _require_info(remote)["type"] != "directory":
             return False
@@ -119,7 +119,7 @@ def _restore(remote: Remote, root: Path, is_required: bool) -> bool:
         return False
     if not run.is_training_run:
         return False
-    if run.is_past_of(root) and has_checkpoint:
+    if run.is_no_further_than(root) and has_checkpoint:
         notice(f"{root} has come at least as far as {remote.url}, so nothing is downloaded")
     elif is_required or not has_checkpoint or _is_same_run(run, root):
         with run_dir.locked(root):
@@ -139,7 +139,7 @@ def _download(run: RemoteRun, root: Path) -> None:
     try:
         for name in names:
             (run.remote / name).download(staging / name)
-        folder.make_room([])
+        folder.archive_previous_run([])
         with writing_to(root):
             for name in sorted(names, key=run_dir.is_events):  # last, as they mark it complete
                 (root / name).parent.mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,7 @@ from typing import Any, TypedDict
 import numpy as np
 import torch
 
-from runner.checkpoint.pickle_protocols import in_protocol_2
+from runner.checkpoint.pickle_protocols import convert_to_protocol_2
 from runner.components.registry import components
 from runner.errors import UserError, error_context, import_extra
 from runner.storage.files import atomic_write
@@ -200,7 +200,7 @@ def _load_pickled(path: Path, is_zip: bool) -> Any:
     try:
         if is_zip:
             _verify_checksums(path)
-        copy = in_protocol_2(path, is_zip)
+        copy = convert_to_protocol_2(path, is_zip)
         # With mmap, the optimizer's state takes no memory unless training needs it. But Windows
         # cannot replace a mapped file, as a resumed run's next save does.
         mmap = is_zip and copy is None and sys.platform != "win32"

@@ -27,7 +27,7 @@ _REPLACED = {
 }
 
 
-def in_protocol_2(path: Path, is_zip: bool) -> BinaryIO | None:
+def convert_to_protocol_2(path: Path, is_zip: bool) -> BinaryIO | None:
     """Return an in-memory copy of a checkpoint in protocol 2, or None if it needs none."""
     copy = io.BytesIO()
     if is_zip:

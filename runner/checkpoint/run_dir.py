@@ -62,7 +62,7 @@ class RunDir:
         suffix = "" if score is None else "-" + re.sub(r"[^\w.@]", "-", score)
         return self.root / f"{self._model_name}_model_best{suffix}.pth.tar"
 
-    def of_epoch(self, epoch: int) -> Path:
+    def epoch_checkpoint(self, epoch: int) -> Path:
         return self.root / f"{self._model_name}_epoch-{epoch}.pth.tar"
 
     def epoch_files(self) -> list[Path]:
@@ -77,11 +77,11 @@ class RunDir:
     def output_stem(self, name: str, epoch: int) -> Path:
         return self.root / "inference" / f"{name}.epoch-{epoch}"
 
-    def has_as_latest(self, checkpoint: Path) -> bool:
+    def is_latest_checkpoint(self, checkpoint: Path) -> bool:
         names = (self.latest, self.latest_alias)
         return any(name.exists() and name.samefile(checkpoint) for name in names)
 
-    def make_room(self, outputs: Sequence[Path]) -> dict[Path, Path]:
+    def archive_previous_run(self, outputs: Sequence[Path]) -> dict[Path, Path]:
         """Move an earlier run's files aside, with any that `outputs` would overwrite."""
         earlier = [*_records_in(self.records), *outputs]
         if self._is_training:
@@ -96,9 +96,9 @@ class RunDir:
             earlier += self.root.glob("inference/*.epoch-*")
         had_run = (self.records / "args.txt").exists()
         what = "An earlier run's files" if had_run else "Files that this run would overwrite"
-        return self.move_aside(earlier, what)
+        return self.archive(earlier, what)
 
-    def move_aside(self, paths: Sequence[Path], what: str) -> dict[Path, Path]:
+    def archive(self, paths: Sequence[Path], what: str) -> dict[Path, Path]:
         """Move those of `paths` that exist to a new `previous/<n>/`, and return where each went."""
         present = [path for path in dict.fromkeys(paths) if path.exists() or path.is_symlink()]
         if not present:
@@ -162,7 +162,7 @@ def holds_training_run(root: Path) -> bool:
     return has_events or ((root / "args.txt").exists() and any(root.glob(f"*{_LATEST_ALIAS}")))
 
 
-def checkpoint_in(root: Path, best: bool) -> Path | None:
+def find_checkpoint(root: Path, best: bool) -> Path | None:
     """Return a folder's best or latest checkpoint, falling back to the other kind."""
     names = [path.name for path in root.glob("*.pth.tar")]
     name = checkpoint_among(names, _recorded_model(root), best, str(root))
@@ -170,8 +170,9 @@ def checkpoint_in(root: Path, best: bool) -> Path | None:
 
 
 def checkpoint_among(names: Sequence[str], model: str | None, best: bool, where: str) -> str | None:
-    """Like `checkpoint_in`, for a list of file names. `where` names the folder in errors."""
-    for ending in (_BEST, _LATEST) if best else (_LATEST, _BEST):
+    """Like `find_checkpoint`, for a list of file names. `where` names the folder in errors."""
+    endings = (_BEST, _LATEST) if best else (_LATEST, _BEST)
+    for ending in endings:
         found = sorted(name for name in names if name.endswith(ending) and name[0] != ".")
         found = [name for name in found if name == f"{model}{ending}"] or found
         if len(found) > 1:
@@ -181,15 +182,15 @@ def checkpoint_among(names: Sequence[str], model: str | None, best: bool, where:
     return None
 
 
-def checkpoint_at(path: Path, best: bool, context: str = "") -> Path:
+def resolve_checkpoint(path: Path, best: bool, context: str = "") -> Path:
     """Return `path` if it is a file, and otherwise the checkpoint in that folder."""
-    found = checkpoint_in(path, best) if path.is_dir() else path
+    found = find_checkpoint(path, best) if path.is_dir() else path
     if found is None:
-        raise no_checkpoint_in(path, context)
+        raise no_checkpoint_error(path, context)
     return found
 
 
-def no_checkpoint_in(root: Path | str, context: str = "") -> UserError:
+def no_checkpoint_error(root: Path | str, context: str = "") -> UserError:
     below = sorted(root.glob(f"*/*{_LATEST}")) if isinstance(root, Path) else []
     runs = format_names(list(dict.fromkeys(str(path.parent) for path in below)))
     hint = f"; see {runs}" if below else ""
@@ -228,7 +229,7 @@ def is_checkpoint(name: str) -> bool:
     return name.endswith(".pth.tar")
 
 
-def latest_beside(best: Path) -> Path | None:
+def latest_for_best(best: Path) -> Path | None:
     """Given a best checkpoint, return the path of its run's latest. Otherwise return None."""
     match = re.fullmatch(r"(.+)_model_best.*\.pth\.tar", best.name)
     return best.with_name(match[1] + _LATEST) if match else None

@@ -37,7 +37,7 @@ def upload_target(url: str, root: Path) -> Remote:
     remote = Remote(url, "upload")
     if re.search(r"[*?[]", url):
         raise UserError(f"{remote}: fsspec takes *, ? and [ for patterns; name another folder")
-    if remote.is_folder(root):
+    if remote.is_local_folder(root):
         raise UserError(f"{remote}: this is the run's own folder")
     return remote
 
@@ -171,7 +171,7 @@ class _Mirror:
         if uploaded.is_training_run and not run_dir.holds_training_run(self._local):
             self._remote = self._remote / self._role
             uploaded = RemoteRun.at(self._remote)
-        if uploaded.is_past_of(self._local):
+        if uploaded.is_no_further_than(self._local):
             epochs = [name for name in uploaded.sizes if run_dir.epoch_of(name) is not None]
             for name in sorted(epochs, key=_upload_order)[:-1]:  # these never change again
                 self._sent[name] = _version(self._local / name)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from runner.errors import UserError, describe_fault
+from runner.errors import UserError, describe_exception
 from runner.runtime.seeding import seed_everything
 from runner.samples import Batch, Sample, stack_by_shape, tensors_in
 
@@ -40,7 +40,7 @@ class Check:
         except UserError as error:
             return "FAILED", str(error)
         except Exception as error:
-            return "FAILED", f"{describe_fault(error)}. {self.advice}".strip()
+            return "FAILED", f"{describe_exception(error)}. {self.advice}".strip()
 
 
 def stack(*samples: Sample) -> Batch:

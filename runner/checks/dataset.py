@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from runner.checks.base import Check, Skipped, is_finite
-from runner.errors import UserError, describe_fault, pluralize
+from runner.errors import UserError, describe_exception, pluralize
 from runner.runtime.seeding import seed_cpu
 from runner.samples import Sample, stack_by_shape, tensors_in
 from runner.task import Task
@@ -87,7 +87,7 @@ class DatasetChecks:
         except UserError as error:
             cause = f"--{error.parameter}: {error}" if error.parameter else str(error)
         except Exception as error:
-            cause = describe_fault(error)
+            cause = describe_exception(error)
             if index > 0 and isinstance(error, IndexError):
                 cause += ". Does __len__ count too many?"
         raise UserError(f"sample {index}: {cause}")

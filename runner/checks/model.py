@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from runner.checkpoint.io import read_checkpoint
 from runner.checks import base
 from runner.checks.base import Check, Skipped, are_close, floats_in, is_finite, stack
-from runner.errors import UserError, describe_fault, format_names
+from runner.errors import UserError, describe_exception, format_names
 from runner.model.fp16 import convert_to_half, to_half
 from runner.model.loading import load_weights
 from runner.runtime.seeding import seed_everything
@@ -72,7 +72,7 @@ class ModelChecks:
                 if not is_finite(self._predict(self._model, *self._samples[size][:2])):
                     raise UserError("the output is not finite")
             except Exception as error:
-                cause = str(error) if isinstance(error, UserError) else describe_fault(error)
+                cause = str(error) if isinstance(error, UserError) else describe_exception(error)
                 raise UserError(f"at {size}: {cause}. {self._task.size_advice}".strip()) from None
         return ", ".join(sizes)
 
@@ -127,7 +127,7 @@ class ModelChecks:
                 load_weights(copy, read_checkpoint(path, "").weights)
             except UserError as error:
                 raise UserError(
-                    f"{str(error).removeprefix(f'{path}: ')}; make every layer in __init__, and "
+                    f"{error.args[0]}; make every layer in __init__, and "
                     "keep only tensors and plain values in the state"
                 ) from None
         if not are_close(self._predict(self._model, *self._pair), self._predict(copy, *self._pair)):

@@ -17,7 +17,7 @@ from runner.config.files import with_config_files
 from runner.config.instantiate import args_namespace, build, build_task
 from runner.config.resolve import find_task
 from runner.config.stages import resolve_stages
-from runner.console import console, room_in_section, show_text
+from runner.console import console, section_width, show_text
 from runner.data.datasets import build_dataset, needs_labels
 from runner.errors import RunStopped, UserError, pluralize
 from runner.model.loading import new_model
@@ -45,7 +45,7 @@ def check(arguments: Sequence[str]) -> None:
         config = resolve_stages([small, *layers])[0].config
     if failures := _check_components(config, named):
         raise RunStopped(f"{pluralize(len(failures), 'check')} failed: {'; '.join(failures)}")
-    console.say("Every check that could be made has passed", Fore.GREEN)
+    console.print("Every check that could be made has passed", Fore.GREEN)
 
 
 def _check_components(config: Config, named: list[str]) -> list[str]:
@@ -87,12 +87,12 @@ def _run_checks(config: Config, slot: str, checks: Iterable[Check]) -> list[str]
         for each in checks:
             outcome, text = each.run()
             lines = [f"{outcome:<8} {each.title}: {text}".removesuffix(": ")]
-            if width := room_in_section():
+            if width := section_width():
                 lines = textwrap.wrap(
                     lines[0], width, subsequent_indent=" " * 9, break_on_hyphens=False
                 )
             for line in lines:
-                console.say(line, _COLOURS[outcome])
+                console.print(line, _COLOURS[outcome])
             if outcome == "FAILED":
                 failures.append(f"{each.title} of {config[slot]}")
                 if each.is_fatal:

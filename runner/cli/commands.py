@@ -6,30 +6,58 @@ from pkgutil import resolve_name
 from typing import Any
 
 from runner.cli.arguments import split_command
+from runner.cli.function_command import CommandSignature
 from runner.components.text import Words
 from runner.console import notice
 from runner.errors import UnknownComponent, UserError, nearest
 
-#: Where each of the core's commands is, to be imported when it is used, and what it does.
+#: The core's commands: each one's function, which is imported when it is used, and a summary.
 BUILT_IN = {
     "list": ("runner.cli.listing:list_components", "Show every component."),
     "check": ("runner.cli.checking:check", "Try a model, a loss or a dataset in seconds."),
     "inspect": ("runner.cli.inspection:inspect_checkpoint", "Show what a checkpoint holds."),
     "export": ("runner.cli.exporting:export", "Write a model as ONNX or safetensors."),
     "sweep": ("runner.cli.sweeping:sweep", "Run many trials over some flags' values."),
-    "compare": ("runner.cli.comparing:compare", "Compare the settings and scores of runs."),
+    "compare": ("runner.cli.comparing:compare_runs", "Compare the settings and scores of runs."),
     "completion": ("runner.cli.completion:completion", "Print a shell's completion script."),
 }
+SUMMARIES = [(name, summary) for name, (_, summary) in BUILT_IN.items()]
+#: These parse their own arguments. For the others, the function's signature is the command line.
+_PARSE_THEMSELVES = ("check", "sweep", "completion")
 
 
 def run_command(name: str, arguments: Sequence[str]) -> int:
-    """Run a subcommand and return its exit status. A plugin's command wins over a built-in one."""
-    is_plugins = name != "completion" and _is_plugin_command(name, arguments)  # which must be fast
-    if name in BUILT_IN and not is_plugins:
-        status = resolve_name(BUILT_IN[name][0])(arguments)
+    """Run a subcommand and return its exit status."""
+    if name == "completion":  # shells call it at start-up, so it must not import plugins
+        function = resolve_name(BUILT_IN[name][0])
     else:
-        status = call_with(arguments, name, find_command(name))
+        function = find_command(name, split_command(arguments)[1])
+    if name in _PARSE_THEMSELVES and function.__module__.startswith("runner.cli."):
+        status = function(arguments)
+    else:
+        status = CommandSignature(name, function).call(*split_command(arguments))
     return status if type(status) is int else 0
+
+
+def find_command(name: str, flags: Mapping[str, Words]) -> Callable[..., Any]:
+    """Import the plugins and return a command's function. A plugin's wins over a built-in one."""
+    from runner.components import lookup
+    from runner.config.config import COMMAND_LINE, Layer
+    from runner.config.resolve import load_plugins
+
+    load_plugins([Layer(COMMAND_LINE, flags)])
+    found = lookup.candidates("command", name)
+    if name in BUILT_IN and not found:
+        return resolve_name(BUILT_IN[name][0])
+    if name in BUILT_IN:
+        notice(f"The command {name} is the one of the plugin {found[0].plugin}, not the built-in")
+    lookup.notice_if_shadowing("command", name)
+    try:
+        return lookup.find("command", name, "its first word").factory
+    except UnknownComponent:
+        match = nearest(name, [*BUILT_IN, *lookup.names("command", None)])
+        advice = f"did you mean {match}?" if match else "flags start with --, see runner --help"
+        raise UserError(f"{name!r} is not a flag or command; {advice}") from None
 
 
 def keeping_out_local_plugins(
@@ -44,42 +72,3 @@ def keeping_out_local_plugins(
 
     switch = Layer(COMMAND_LINE, {"no_local_plugins": flags.get("no_local_plugins", True)})
     return local_plugins_off(resolve_options([switch]).no_local_plugins)
-
-
-def call_with(arguments: Sequence[str], name: str, function: Callable[..., Any]) -> Any:
-    """Run a function as the command `name`, or show its help."""
-    from runner.cli.function_command import CommandSignature
-
-    words, flags = split_command(arguments)
-    signature = CommandSignature(name, function)
-    return signature.show_help() if "help" in flags else signature.call(words, flags)
-
-
-def find_command(name: str) -> Callable[..., Any]:
-    from runner.components.lookup import find, names
-
-    try:
-        return find("command", name, "its first word").factory
-    except UnknownComponent:
-        match = nearest(name, [*BUILT_IN, *names("command", None)])
-        advice = f"did you mean {match}?" if match else "flags start with --, see runner --help"
-        raise UserError(f"{name!r} is not a flag or command; {advice}") from None
-
-
-def _is_plugin_command(name: str, arguments: Sequence[str]) -> bool:
-    from runner.components.lookup import candidates, notice_if_shadowing
-    from runner.config.config import COMMAND_LINE, Layer
-    from runner.config.resolve import load_plugins
-
-    load_plugins([Layer(COMMAND_LINE, split_command(arguments)[1])])
-    found = candidates("command", name)
-    if found and name in BUILT_IN:
-        notice(
-            f"The command {name} is the one of the plugin {found[0].plugin}, not the built-in one"
-        )
-    notice_if_shadowing("command", name)
-    return bool(found)
-
-
-def builtin_summaries() -> list[tuple[str, str]]:
-    return [(name, summary) for name, (_, summary) in BUILT_IN.items()]

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from runner.cli.commands import call_with
 from runner.console import notice, warn
 from runner.errors import UserError
 from runner.sweeps import comparison
@@ -14,10 +13,6 @@ from runner.sweeps.runs import Run, find_runs, read_run
 
 _DEFAULT_PLOT = Path("compare.png")
 _SUFFIXES = {"csv": [".csv"], "markdown": [".md", ".markdown"], "plot": [".png", ".svg", ".pdf"]}
-
-
-def compare(arguments: Sequence[str]) -> None:
-    call_with(arguments, "compare", compare_runs)
 
 
 def compare_runs(

@@ -1,10 +1,8 @@
 """`runner export`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from runner.cli.commands import call_with
 from runner.components.text import Url
 from runner.components.values import at_least
 from runner.config.config import COMMAND_LINE, Layer
@@ -12,11 +10,7 @@ from runner.errors import UserError
 from runner.export import check_extension, export_model
 
 
-def export(arguments: Sequence[str]) -> None:
-    call_with(arguments, "export", _export)
-
-
-def _export(
+def export(
     file: Path,
     *,
     weights: Path | Url | None = None,

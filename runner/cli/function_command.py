@@ -1,6 +1,7 @@
 """Running a function as a subcommand: its signature is its command line."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from runner.cli.help_text import describe, print_help
@@ -49,12 +50,15 @@ class CommandSignature:
             words.append("[--flag [VALUE ...]] ...")
         return " ".join(["usage: runner", self.name, *words])
 
-    def show_help(self) -> None:
+    def _show_help(self) -> None:
         words = [(p.name.upper(), p.help) for p in (*self.words, self.rest) if p]
         flags = [describe(flag, parameter) for flag, parameter in self.flags.items()]
         print_help(f"{self.usage}\n", [(summary_of(self.function), words + flags)])
 
     def call(self, words: Sequence[str], flags: Mapping[str, Words]) -> Any:
+        """Call the function with the parsed arguments, or show its help and return None."""
+        if "help" in flags:
+            return self._show_help()
         is_short = len(words) < sum(p.default is REQUIRED for p in self.words)
         if is_short and any(flags.values()):  # which have taken the words for their values
             raise UserError(f"{self.usage}; flags come last")
@@ -78,11 +82,17 @@ class CommandSignature:
             raise UserError(self.usage)
         pairs = zip(takers, words, strict=False)
         values = [_read(p.name.upper(), p, Words([word])) for p, word in pairs]
-        try:
+        with self.suggesting_own_flags(flags):
             return self.function(*values, **keywords)
-        except UnknownFlag as error:  # which was passed on, but may be a typo for one of these
+
+    @contextmanager
+    def suggesting_own_flags(self, given: Mapping[str, Words]) -> Iterator[None]:
+        """If a flag that was passed on to a run is unknown, it may be a typo of one of ours."""
+        try:
+            yield
+        except UnknownFlag as error:
             match = nearest(error.flag, [*self.flags, *error.known])
-            if match in self.flags and error.flag in flags:
+            if match in self.flags and error.flag in given:
                 raise UserError(f"--{error.flag}: no such flag; did you mean --{match}?") from None
             raise
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from runner.cli.commands import builtin_summaries
+from runner.cli.commands import SUMMARIES
 from runner.cli.help_text import INTRODUCTION, Section, about_runner, describe, print_help
 from runner.components import lookup
 from runner.components.registry import components
@@ -23,7 +23,7 @@ def registered_commands() -> list[tuple[str, str]]:
 
 
 def _sections(config: Config) -> Iterator[Section]:
-    yield from about_runner(builtin_summaries() + registered_commands())
+    yield from about_runner(SUMMARIES + registered_commands())
     for group in GROUPS:
         yield summary_of(group), _flags(config, parameters_of(group))
     task_flags = [flag for flag in parameters_of(config.task_class) if flag in config.settings]

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +10,20 @@ import torch
 
 from runner.callbacks.screen import format_scores
 from runner.checkpoint.io import Checkpoint, read_checkpoint
-from runner.checkpoint.run_dir import checkpoint_at
+from runner.checkpoint.run_dir import resolve_checkpoint
 from runner.components.text import to_text
-from runner.config.resolve import find_task, load_plugins
-from runner.console import console, notice, show_text
+from runner.config.resolve import find_task
+from runner.console import console, notice
 from runner.errors import UserError
 
-_USAGE = "usage: runner inspect FILE|FOLDER"
 
+def inspect_checkpoint(path: Path) -> None:
+    """Show a checkpoint's architecture, scores, training data and config.
 
-def inspect_checkpoint(arguments: Sequence[str]) -> None:
-    if {"-h", "--help"} & {*arguments}:
-        show_text(
-            f"{_USAGE}\n\nShow a checkpoint's architecture, scores, training data and config.\n"
-        )
-        return
-    if len(arguments) != 1:
-        raise UserError(_USAGE)
-    found = checkpoint_at(Path(arguments[0]), best=False)
-    load_plugins([])  # the installed ones, for their formats
-    checkpoint = read_checkpoint(found, "")
+    Args:
+        path: A checkpoint, or a run's folder.
+    """
+    checkpoint = read_checkpoint(resolve_checkpoint(path, best=False), "")
     try:
         _show(checkpoint)
     except (KeyError, TypeError, ValueError, AttributeError):

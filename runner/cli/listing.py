@@ -1,37 +1,26 @@
 """`runner list`: every component, with its task, its source and what it is."""
 
 import inspect
-from collections.abc import Sequence
 
-from runner.cli.arguments import split_command
-from runner.cli.commands import builtin_summaries
+from runner.cli.commands import SUMMARIES
 from runner.components.discovery import source_of
 from runner.components.lookup import name_for
 from runner.components.registry import KINDS, Component, components, task_of
 from runner.components.signature import summary_of
-from runner.config.config import COMMAND_LINE, Layer
-from runner.config.options import PLUGIN_FLAGS
-from runner.config.resolve import load_plugins
-from runner.console import console, notice, room_in_section, show_text
+from runner.console import console, notice, section_width
 from runner.errors import UserError
 
-_USAGE = "usage: runner list [KIND] [--plugin PATH|MODULE] [--no_local_plugins]"
 
+def list_components(*kinds: str) -> None:
+    """Show components with their task and source. --plugin and --no_local_plugins work too.
 
-def list_components(arguments: Sequence[str]) -> None:
-    words, flags = split_command(arguments)
-    if "help" in flags:
-        names = ", ".join(KINDS)
-        show_text(f"{_USAGE}\n\nShow components with task and source. The kinds: {names}.\n")
-        return
-    if flags.keys() - PLUGIN_FLAGS:
-        raise UserError(_USAGE)
-    kinds = [*map(_as_kind, words)] or KINDS
-    load_plugins([Layer(COMMAND_LINE, flags)])
-    tables = {kind: _rows(kind) for kind in kinds}
+    Args:
+        kinds: Which to show, such as model, loss or dataset. By default all.
+    """
+    tables = {kind: _rows(kind) for kind in [*map(_as_kind, kinds)] or KINDS}
     rows = [row for table in tables.values() for row in table]
     widths = [max((len(row[column]) for row in rows), default=0) for column in range(3)]
-    room = room_in_section()
+    room = section_width()
     for kind, table in tables.items():
         with console.section(kind, timed=False):
             for *cells, summary in table:
@@ -51,7 +40,7 @@ def _as_kind(word: str) -> str:
 def _rows(kind: str) -> list[tuple[str, str, str, str]]:
     rows = []
     if kind == "command":
-        rows = [(name, "any", "runner", text) for name, text in builtin_summaries()]
+        rows = [(name, "any", "runner", text) for name, text in SUMMARIES]
     by_plugin = list(dict.fromkeys(component.plugin for component in components(kind)))
     ordered = sorted(components(kind), key=lambda c: (by_plugin.index(c.plugin), c.name.lower()))
     return [*rows, *map(_row, ordered)]

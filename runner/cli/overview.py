@@ -6,7 +6,7 @@ from contextlib import suppress
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
-from runner.cli.commands import builtin_summaries
+from runner.cli.commands import SUMMARIES
 from runner.cli.help_text import INTRODUCTION, Section, about_runner, describe, print_help
 from runner.components.importing import location_of
 from runner.components.registry import LOCAL_FOLDER
@@ -26,7 +26,7 @@ def show_overview() -> None:
 
 
 def _sections() -> Iterator[Section]:
-    yield from about_runner(builtin_summaries() + _plugins_commands())
+    yield from about_runner(SUMMARIES + _plugins_commands())
     for group in GROUPS:
         yield summary_of(group), [describe(*each) for each in parameters_of(group).items()]
     slots = [(f"--{name} NAME", slot.help) for name, slot in SLOTS.items()]

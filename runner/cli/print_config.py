@@ -28,4 +28,4 @@ def print_config(layers: Sequence[Layer]) -> None:
 def _show(flag: str, setting: Setting) -> None:
     value = "(required)" if setting.value is REQUIRED else to_text(setting.value)
     colour = "" if setting.source == DEFAULT else Fore.MAGENTA
-    console.say(f"{f'{flag}: {value}':<50}  # {setting.source}", colour)
+    console.print(f"{f'{flag}: {value}':<50}  # {setting.source}", colour)

@@ -4,26 +4,21 @@ from collections.abc import Sequence
 
 from runner.cli.arguments import split_command
 from runner.cli.function_command import CommandSignature
-from runner.errors import UnknownFlag, UserError, import_extra, nearest
+from runner.errors import UserError, import_extra
 from runner.sweeps.options import SweepOptions
 
 
 def sweep(arguments: Sequence[str]) -> None:
     words, flags = split_command(arguments, repeatable=("vary",))
     signature = CommandSignature("sweep", SweepOptions)
-    if "help" in flags:
-        signature.show_help()
+    own = {flag: flags.pop(flag) for flag in (*signature.flags, "help") if flag in flags}
+    options = signature.call(words, own)
+    if options is None:  # it has shown the help
         return
-    options = signature.call(words, {f: flags.pop(f) for f in signature.flags if f in flags})
     if not options.vary:
         raise UserError("say what to vary, as in --vary optimizer_lr=1e-4,1e-3")
     import_extra("optuna", "optuna")
     from runner.sweeps.sweep import Sweep
 
-    try:
+    with signature.suggesting_own_flags(flags):
         Sweep(options, flags).run()
-    except UnknownFlag as error:
-        match = nearest(error.flag, [*signature.flags, *error.known])
-        if match in signature.flags and error.flag in flags:
-            raise UserError(f"--{error.flag}: no such flag; did you mean --{match}?") from None
-        raise

@@ -1,4 +1,4 @@
-"""Finding and importing plugins: installed ones, those in ./plugins, and those of --plugin."""
+"""Finding plugins and their recipes: installed ones, those in ./plugins, and those of --plugin."""
 
 import pkgutil
 import sys
@@ -24,7 +24,7 @@ from runner.components.importing import (
 from runner.components.kinds import components_in, kind_of
 from runner.components.registry import LOCAL_FOLDER, Component, plugin_of
 from runner.console import warn
-from runner.errors import UserError, describe_fault
+from runner.errors import UserError, describe_exception
 
 _GROUP = "runner.plugins"
 _DISTRIBUTION = "flownet-runner"
@@ -170,7 +170,7 @@ def _load(
         if is_missing_module(error, module) and not is_installed:
             return False
         registry.remove(lambda component: component.plugin == name and component not in before)
-        import_error = describe_fault(error)
+        import_error = describe_exception(error)
     if path is None and not (import_error and "." in module):  # its parent may be what is broken
         path = location_of(module)
     _plugins[key or module] = Plugin(name, module, path, is_installed, is_local, import_error)
@@ -213,3 +213,17 @@ def _unload(plugin: Plugin) -> None:
     assert plugin.path
     if str(plugin.path.parent) in sys.path:
         sys.path.remove(str(plugin.path.parent))
+
+
+def recipes(named: Sequence[str] = (), local: bool = False) -> dict[str, Path]:
+    """Find the files in each plugin package's recipes/, by names like "flow/quickstart"."""
+    folders = {entry.name: location_of(entry.module) for entry in installed_plugins()}
+    installed = {entry.module for entry in installed_plugins()}
+    own = [*(local_paths() if local else []), *(plugin_path(n) or location_of(n) for n in named)]
+    folders = {path.name: path for path in own if path and path.name not in installed} | folders
+    return {
+        f"{name}/{path.stem}": path
+        for name, folder in folders.items()
+        if folder
+        for path in sorted(folder.glob("recipes/[!._]*.*"))
+    }

@@ -89,7 +89,8 @@ def kind_of(member: Any) -> str | None:
 def components_in(module: ModuleType) -> Iterator[tuple[str, str, Any]]:
     """Yield (kind, name, class) for a module's `__all__`, or else for its own public classes."""
     listed = getattr(module, "__all__", None)
-    for name in [*vars(module)] if listed is None else listed:
+    names = list(vars(module)) if listed is None else listed
+    for name in names:
         member = getattr(module, name, None)
         if kind := kind_of(member):
             is_own = plugin_of(member.__module__) == plugin_of(module.__name__)

@@ -18,8 +18,7 @@ import docstring_parser
 
 from runner.compat import parameter_aliases
 from runner.components import values
-from runner.components.annotations import type_of_annotation, type_of_default
-from runner.components.values import ValueType
+from runner.components.values import ValueType, type_of_annotation, type_of_default
 from runner.introspection import signature_of
 
 REQUIRED: Any = inspect.Parameter.empty

@@ -1,16 +1,20 @@
-"""Parsing flag values from text, with one rule for each type.
+"""Parsing flag values from text, with one rule for each type annotation.
 
 `read` takes a word, a list of words, or a value that is typed already (from a checkpoint), and
 raises ValueError if it is not what `expected` describes.
 """
 
 import math
+import os
 import re
+import types
+import typing
+from collections import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from runner.components.text import Url, Words, to_plain, to_text
 from runner.errors import UserError
@@ -254,3 +258,65 @@ _GUESS = union([NONE, INT, FLOAT, one_of([True, False]), TEXT])
 NUMBER = _scalar("NUMBER", "a number", union([INT, FLOAT]).read, rank=3)
 #: The type of a parameter that has neither an annotation nor a telling default.
 ANYTHING = ValueType("VALUE", "a value", _read_anything, _SEQUENCE_RANK)
+
+
+_SIMPLE = {
+    type(None): NONE,
+    bool: BOOL,
+    int: INT,
+    float: FLOAT,
+    str: TEXT,
+    Url: URL,
+}
+_LIST_LIKE = (list, abc.Sequence, abc.MutableSequence, abc.Iterable, abc.Collection)
+
+
+def type_of_annotation(annotation: Any) -> ValueType | None:
+    """Return the value type for an annotation, or None if no flag can set it, as for a tensor."""
+    origin = typing.get_origin(annotation) or annotation
+    arguments = typing.get_args(annotation)
+    if annotation is None:
+        return NONE
+    if annotation is Any:
+        return ANYTHING
+    if origin is Annotated:
+        inner = type_of_annotation(arguments[0])
+        for rule in arguments[1:]:
+            if inner and isinstance(rule, Rule):
+                inner = with_rule(inner, rule)
+        return inner
+    if origin is Literal:
+        return one_of(arguments)
+    if origin in (typing.Union, types.UnionType):
+        members = list(dict.fromkeys(filter(None, map(type_of_annotation, arguments))))
+        if members in ([], [NONE]):
+            return None
+        return members[0] if len(members) == 1 else union(members)
+    if origin is tuple and arguments and arguments[-1] is not Ellipsis:
+        elements = [element for element in map(type_of_annotation, arguments) if element]
+        return fixed_tuple(elements) if len(elements) == len(arguments) else None
+    if origin is tuple or origin in _LIST_LIKE:
+        element = type_of_annotation(arguments[0]) if arguments else ANYTHING
+        return element and sequence(element, tuple if origin is tuple else list)
+    if not isinstance(origin, type):
+        return None
+    if issubclass(origin, Enum):
+        return one_of(list(origin))
+    if issubclass(origin, PurePath | os.PathLike):
+        return PATH
+    return _SIMPLE.get(origin)
+
+
+def type_of_default(default: Any) -> ValueType | None:
+    """Infer the value type of a parameter without an annotation from its default."""
+    if default is None:
+        return ANYTHING
+    if type(default) is int:
+        return NUMBER
+    if type(default) not in (list, tuple):
+        return type_of_annotation(type(default))
+    elements = {type_of_default(item) for item in default}
+    if None in elements:
+        return None
+    element = elements.pop() if len(elements) == 1 else None
+    return sequence(element or ANYTHING, type(default))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.components.recipes import recipes
+from runner.components.discovery import recipes
 from runner.components.signature import parameters_of
 from runner.config.config import Layer
 from runner.config.options import ALIASES, PLUGIN_FLAGS, Options
@@ -66,7 +66,9 @@ def _add_file(
         raise UserError(f"{named_by} {name}: over the limit of {_MAX_FILES} config files")
     values = read_config(path, source)
     parents = values.pop("extends", None) or []
-    for parent in parents if isinstance(parents, list | tuple) else [parents]:
+    if not isinstance(parents, list | tuple):
+        parents = [parents]
+    for parent in parents:
         _add_file(
             str(parent), path.parent, f"{source}: extends", (*chain, path.resolve()), files, known
         )

@@ -16,11 +16,15 @@ from runner.config.slots import Slot, slots_with
 
 
 def qualify_names(layer: Layer, task: Component, only: Sequence[Slot] | None = None) -> Layer:
-    """Prefix each name in the layer with its plugin, if alone it would mean something else."""
+    """Prefix each name in the layer with its plugin, if alone it would mean something else.
+
+    `only` limits this to a strategy's slots, which are known later than the others.
+    """
     if layer.is_users and not layer.sources and layer.trusted:
         return layer
     values = dict(layer.values)
-    for slot in slots_with(values) if only is None else only:
+    slots = slots_with(values) if only is None else only
+    for slot in slots:
         if isinstance(values.get(slot.name), str):
             values[slot.name] = _qualified(slot.kind, values[slot.name], layer, task)
     if values.get("metrics") and only is None:

@@ -82,7 +82,9 @@ def _parse_yaml(text: str, path: Path) -> Any:
             return [convert(item) for item in node.value]
         mapping = _unique((str(convert(key)), convert(value)) for key, value in node.value)
         merged = mapping.pop("<<", [])
-        for other in merged if isinstance(merged, list) else [merged]:
+        if not isinstance(merged, list):
+            merged = [merged]
+        for other in merged:
             if not isinstance(other, dict):
                 raise UserError(f"line {node.start_mark.line + 1}: << takes a mapping")
             mapping = other | mapping

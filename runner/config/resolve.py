@@ -19,7 +19,7 @@ from runner.config.options import EXCLUSIVE, PLUGIN_FLAGS, Options
 from runner.config.slots import Slot, slots_with
 from runner.config.strategy_slots import add_strategy_slots, weight_flags
 from runner.config.unknown_flags import explain_unknown
-from runner.errors import UnknownComponent, UnknownFlag, UserError
+from runner.errors import UnknownComponent, UnknownFlag, UserError, error_context
 from runner.hooks import ComponentHooks, hooks_of
 from runner.task import Task
 
@@ -168,8 +168,8 @@ def _refuse_unknown(stack: Sequence[Layer], config: Config) -> None:
         for flag in layer.values:
             is_known = flag in config.settings or flag == STAGES
             if not is_known and not _is_default_of_other_torch_version(flag, layer):
-                cause = explain_unknown(flag, config)
-                error = UnknownFlag(f"{context_of(flag, layer.source)}: {cause}")
+                error = UnknownFlag(explain_unknown(flag, config))
+                error.context = (context_of(flag, layer.source),)
                 error.flag, error.known = flag, tuple(config.settings)
                 raise error
 
@@ -207,10 +207,8 @@ def _find(kind: str, flag: str, name: str, stack: Sequence[Layer], task: str) ->
     if not naming.trusted:
         raise UnknownComponent(f"{context}: {name} is imported only if the command names it")
     module, _, last = name.rpartition(".")
-    try:
+    with error_context(context):
         return Component(kind, last, import_dotted(name), module)
-    except UserError as error:
-        raise UserError(f"{context}: {error}") from None
 
 
 def _find_metrics(

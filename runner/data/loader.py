@@ -100,7 +100,7 @@ class Loader:
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=num_workers,
-            worker_init_fn=partial(workers.leave_signals_to_the_run, self._closed),
+            worker_init_fn=partial(workers.ignore_stop_signals, self._closed),
             multiprocessing_context=workers.start_method() if num_workers else None,
             persistent_workers=self.phase is Phase.TRAINING and num_workers > 0,
             pin_memory=bool(self._devices.gpus),

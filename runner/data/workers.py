@@ -51,7 +51,7 @@ def start_method() -> str | None:
     return None
 
 
-def leave_signals_to_the_run(closed: ctypes.c_bool, worker: int) -> None:
+def ignore_stop_signals(closed: ctypes.c_bool, worker: int) -> None:
     """Make a worker ignore Ctrl-C and SIGTERM, since only the run knows when to stop."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0) if closed.value else None)

@@ -138,7 +138,7 @@ def _aliases(
         yield run_dir.best(f"stage{state.stage + 1}")
     ends_epoch = not state.samples_in_epoch or stage_is_over(stages, state)
     if stages[state.stage].config.options.keep_checkpoints and state.step and ends_epoch:
-        yield run_dir.of_epoch(state.latest_epoch)
+        yield run_dir.epoch_checkpoint(state.latest_epoch)
 
 
 def changed_flags(context: Context, checkpoint: Checkpoint) -> dict[str, Any]:

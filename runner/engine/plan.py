@@ -96,7 +96,8 @@ def make_plan(
     facts: Mapping[str, Any] = facts_in(checkpoint, stages[first].config)
     facts_are_fixed = not trains or bool(checkpoint and checkpoint.is_resumed)
     stages, tasks, datasets, samplers = list(stages), {}, {}, {}
-    for index in range(first, len(stages) if trains else first + 1):
+    last = len(stages) - 1 if trains else first
+    for index in range(first, last + 1):
         stage, options = stages[index], stages[index].config.options
         title = f" of stage {index + 1}" if len(stages) > 1 else ""
         tasks[index] = build_task(stage.config)

@@ -28,7 +28,9 @@ def prepare_run_dir(context: Context, start: ResumePoint) -> list[Callback]:
     in_place = False
     if resumed and world.is_main_process and not context.config.options.profile:
         # Under another --start_epoch it would write the same epochs' files again.
-        in_place = context.run_dir.has_as_latest(resumed.path) and resumed.epoch == state.epoch
+        in_place = (
+            context.run_dir.is_latest_checkpoint(resumed.path) and resumed.epoch == state.epoch
+        )
     rewind = None
     # The gather is also a barrier: every process has read its inputs before any file moves.
     if world.gather(in_place)[0] and resumed:
@@ -69,7 +71,7 @@ def discard_outdated_bests(context: Context, earlier: Checkpoint | None) -> None
     outdated = best.discard_incomparable(data, has_new_flags, discard_all)
     if context.devices.world.is_main_process:
         paths = [context.run_dir.best(suffix) for suffix in outdated]
-        context.run_dir.move_aside(
+        context.run_dir.archive(
             paths, "Earlier scores no longer compare; the best checkpoints so far"
         )
 
@@ -90,7 +92,9 @@ def _move_earlier_run(context: Context, start: ResumePoint) -> None:
     if outputs:  # with their siblings, or old images would pass for those of the new predictions
         stem = context.run_dir.output_stem(context.config.options.name, context.state.latest_epoch)
         outputs += sorted(stem.parent.glob(f"{glob.escape(stem.name)}-*"))
-    moved = {old.resolve(): new for old, new in context.run_dir.make_room(outputs).items()}
+    moved = {
+        old.resolve(): new for old, new in context.run_dir.archive_previous_run(outputs).items()
+    }
 
     def location(source: Checkpoint) -> str:
         return str(moved.get(resolved[source.path], source.path).absolute())

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from runner.checkpoint.download import downloaded_checkpoint, restore_run
+from runner.checkpoint.download import download_checkpoint, restore_run
 from runner.checkpoint.io import Checkpoint, read_checkpoint
 from runner.checkpoint.model_files import restore_model_files
 from runner.checkpoint.pretrained import chosen_weights, history_of, published_checkpoint
 from runner.checkpoint.restore_config import missing_imports_error, restore_config
 from runner.checkpoint.run_dir import (
-    checkpoint_at,
-    checkpoint_in,
+    find_checkpoint,
     holds_training_run,
-    no_checkpoint_in,
+    no_checkpoint_error,
+    resolve_checkpoint,
     undo_interrupted_move,
 )
 from runner.components.text import Url
@@ -136,17 +136,17 @@ def _find_checkpoint(options: Options, layers: Sequence[Layer]) -> tuple[str, Pa
     if path is None and (options.is_pretrained or options.predictions):
         return flag, None
     if path is None or path is True:
-        found = checkpoint_in(options.save, best) if path or options.evaluate else None
+        found = find_checkpoint(options.save, best) if path or options.evaluate else None
         if options.evaluate and not (found or _sets(layers, "model")):
-            raise no_checkpoint_in(options.save, "--evaluate: ")
+            raise no_checkpoint_error(options.save, "--evaluate: ")
         return flag, found
     if isinstance(path, Url):
-        return flag, downloaded_checkpoint(Remote(path, flag), best)
+        return flag, download_checkpoint(Remote(path, flag), best)
     if not path.is_dir():
         return flag, path
-    found = checkpoint_in(path, best)
+    found = find_checkpoint(path, best)
     if found is None and (best or not holds_training_run(path)):
-        raise no_checkpoint_in(path, f"--{flag}: ")
+        raise no_checkpoint_error(path, f"--{flag}: ")
     return flag, found
 
 
@@ -164,7 +164,7 @@ def _restart(layers: Sequence[Layer], options: Options, world: World) -> ResumeP
     has_run = holds_training_run(folder) and recorded.exists()
     stored = read_config(recorded, str(recorded)) if has_run else {}
     if not options.trains or not (stored or _sets(layers, "model") or _sets(layers, STAGES)):
-        raise no_checkpoint_in(folder, "--resume: ")
+        raise no_checkpoint_error(folder, "--resume: ")
     notice(f"{folder} holds no checkpoint yet, so the run starts from its beginning")
     below = Layer(str(recorded), stored | {"save": folder}, trusted=False)
     above = [layer.without(lambda flag: flag in ("resume", "config")) for layer in layers]
@@ -232,7 +232,7 @@ def _read_part(specification: str) -> tuple[str, Checkpoint]:
     part, equals, name = specification.partition("=")
     if not equals or "/" in part:
         part, name = "", specification
-    found = checkpoint_at(Path(name).expanduser(), best=True, context="--part_weights: ")
+    found = resolve_checkpoint(Path(name).expanduser(), best=True, context="--part_weights: ")
     return part, read_checkpoint(found, "part_weights")
 
 

@@ -11,7 +11,7 @@ from setproctitle import setproctitle
 
 from runner.callbacks.base import Callback, combine
 from runner.callbacks.screen import format_scores, show_arguments
-from runner.checkpoint.download import refuse_if_further
+from runner.checkpoint.download import check_upload_not_ahead
 from runner.checkpoint.io import Checkpoint
 from runner.checkpoint.restore_config import as_command, importing_flags
 from runner.checkpoint.run_dir import RunDir, locked
@@ -84,7 +84,7 @@ def _run(layers: Sequence[Layer], world: World, watchers: Sequence[Callback]) ->
         url = upload_in(start.config.layers)
         remote = upload_target(url, options.save) if url and world.is_main_process else None
         if remote and (options.resume or not options.trains):
-            refuse_if_further(remote, options.save)
+            check_upload_not_ahead(remote, options.save)
 
         if start.has_finished and start.checkpoint:
             run_dir = RunDir(options.save, start.config["model"], "training")
@@ -186,7 +186,7 @@ def _next_stage(context: TrainingContext) -> TrainingContext:
     context.free_memory()
     state.begin_stage(plan.stages[state.stage + 1])
     with console.section(f"Stage {state.stage + 1} of {len(plan.stages)}"):
-        with console.muted(but_warnings=True):
+        with console.muted(keep_warnings=True):
             new = build_context(plan, state, devices, checkpoint)
         assert isinstance(new, TrainingContext)
         checkpointer.restore_state(new, checkpoint, new_stage=True)

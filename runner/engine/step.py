@@ -20,8 +20,8 @@ Timer = Callable[[str], AbstractContextManager[Any]]
 class TrainingStep:
     """One training step over its accumulated batches. Strategies get it as a `runner.Step`.
 
-    After `execute`, `logged` holds the mean losses and `predictions` one for each batch. A loss
-    that is reported twice is logged from before the first update.
+    After `execute`, `logged` holds the mean losses and the learning rates, and `predictions` has
+    one entry for each batch. A loss that is reported twice is logged from before the first update.
     """
 
     def __init__(
@@ -35,7 +35,8 @@ class TrainingStep:
         self.number, self.fraction, self.share = number, fraction, fraction
         self.model = context.model.model
         self.predictions: list[Any] = []
-        self._context, self._batches, self._timer = context, batches, timer
+        self._context, self.batches, self._timer = context, batches, timer
+        self._rates = context.optimizers.learning_rates()  # before the schedulers move them
         self._losses: dict[str, Any] = {}
         self._other_values: dict[str, Any] = {}
         self._batch_predictions: list[Any] = []
@@ -54,6 +55,7 @@ class TrainingStep:
         context, slots = self._context, optimizers or (MAIN,)
         model, scaler, chosen = context.model, context.optimizers.scaler, self._optimizers(slots)
         max_norm = context.config.options.gradient_clip
+        self._batch_predictions.clear()  # a forward pass outside `update` does not count
         if chosen[0].needs_closure:
             return self._update_with_closure(losses_of, chosen[0])
 
@@ -61,8 +63,8 @@ class TrainingStep:
             each.optimizer.zero_grad()
         results = []
         with context.auxiliary.training_only(slots), self._reporting_out_of_memory():
-            for batch in self._batches:
-                with model.no_sync(unless=batch is self._batches[-1]):
+            for batch in self.batches:
+                with model.no_sync(unless=batch is self.batches[-1]):
                     with self._timer("forward"):
                         losses = losses_of(batch)
                     results.append(self._check(losses, slots))
@@ -92,7 +94,7 @@ class TrainingStep:
             main.optimizer.zero_grad()
             results = []
             with self._reporting_out_of_memory():
-                for batch in self._batches:
+                for batch in self.batches:
                     with self._timer("forward"):
                         losses = losses_of(batch)
                     results.append(self._check(losses, [MAIN]))
@@ -143,7 +145,7 @@ class TrainingStep:
 
     def measure(self, values_of: Callable[[Batch], Mapping[str, Any]]) -> None:
         with torch.no_grad():
-            self._add_values(self._means([values_of(batch) for batch in self._batches]))
+            self._add_values(self._means([values_of(batch) for batch in self.batches]))
 
     def weights(self) -> dict[str, torch.Tensor]:
         return self._context.model.weights()
@@ -153,7 +155,7 @@ class TrainingStep:
     @property
     def logged(self) -> dict[str, Any]:
         others = {label: v for label, v in self._other_values.items() if label not in self._losses}
-        return self._losses | others
+        return self._losses | others | self._rates
 
     def _optimizers(self, slots: Sequence[str]) -> list[ScheduledOptimizer]:
         for slot in slots:
@@ -161,7 +163,6 @@ class TrainingStep:
                 raise self._strategy_error(
                     f"it steps {slot}, which has been given nothing to train"
                 )
-        self._batch_predictions.clear()  # those of a forward pass outside `update` do not count
         return [self._context.optimizers.by_slot[slot] for slot in slots]
 
     def _weight_of(self, batch: Batch) -> float:
@@ -206,8 +207,8 @@ class TrainingStep:
 
     def _means(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         means: dict[str, Any] = {}
-        samples, device = sum(map(len, self._batches)), self._context.devices.main
-        for row, batch in zip(rows, self._batches, strict=True):
+        samples, device = sum(map(len, self.batches)), self._context.devices.main
+        for row, batch in zip(rows, self.batches, strict=True):
             for label, value in row.items():
                 weighted = torch.as_tensor(value, device=device) * (len(batch) / samples)
                 means[label] = means.get(label, 0) + weighted

@@ -1,6 +1,5 @@
 """Calling a strategy's `set_up`, in which it builds, loads and registers its auxiliary models."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import nn
 
 from runner.checkpoint.io import Checkpoint, read_checkpoint
-from runner.checkpoint.run_dir import checkpoint_at
+from runner.checkpoint.run_dir import resolve_checkpoint
 from runner.components.lookup import is_same_choice
 from runner.components.text import to_text
 from runner.config.config import COMMAND_LINE, Layer
@@ -23,8 +22,7 @@ from runner.model.loading import weights_sha256
 from runner.model.model_and_loss import ModelAndLoss
 from runner.model.parallel import ParallelModel
 from runner.runtime.seeding import preserve_rng_state
-from runner.samples import Batch, Phase
-from runner.strategy import Outputs
+from runner.samples import Phase
 
 
 def set_up_strategy(context: Context) -> None:
@@ -42,17 +40,8 @@ class _Setup:
     def __init__(self, context: Context) -> None:
         self._context, self._config, self._auxiliary = context, context.config, context.auxiliary
         self.model = context.model.model
+        self.run = torch.no_grad()(context.auxiliary.run)
         self.example = context.loaders[Phase.TRAINING].example().to(context.devices.main)
-
-    def run(
-        self,
-        batch: Batch,
-        model: str = "model",
-        layers: Sequence[str] = (),
-        weights: Mapping[str, torch.Tensor] | None = None,
-    ) -> Outputs:
-        with torch.no_grad():
-            return self._auxiliary.run(batch, model, layers, weights)
 
     def build(self, slot: str, **given: Any) -> Any:
         try:
@@ -92,7 +81,7 @@ class _Setup:
         self._auxiliary.trained[name] = module, optimizer
 
     def read_weights(self, path: Any) -> dict[str, torch.Tensor]:
-        checkpoint = read_checkpoint(checkpoint_at(Path(path), best=True), "")
+        checkpoint = read_checkpoint(resolve_checkpoint(Path(path), best=True), "")
         self._refuse_if_in_run_dir(checkpoint)
         return checkpoint.weights
 

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from runner.callbacks.base import Callback, Pass, Record, during
@@ -29,7 +30,7 @@ class Trainer:
         self._context, self._callbacks, self._stop = context, callbacks, stop
         self._state, self._options = context.state, context.config.options
         self._loader, self._world = context.train_loader, context.devices.world
-        self._meter = Meter()
+        self._report_progress = hooks_of(context.model.module.loss, LossHooks).training_progressed
 
     def train(self) -> None:
         """Train to the end of the stage. Each epoch is validated if that is due, and saved."""
@@ -54,48 +55,53 @@ class Trainer:
 
     def _train_epoch(self, epoch: int) -> None:
         """Train to the end of the epoch, unless the stage ends or a signal arrives first."""
-        context, state, options = self._context, self._state, self._options
-        schedule_steps = context.plan.schedule_length(state).steps
-        stage_steps = context.plan.projected_end(state, state.stage).step - state.stage_start[1]
-        report_progress = hooks_of(context.model.module.loss, LossHooks).training_progressed
-        context.set_train_mode()
-        self._meter, start = Meter(), time.perf_counter()
-
-        with during(self._callbacks, self._describe_pass(epoch)):
+        state, options, start = self._state, self._options, time.perf_counter()
+        with during(self._callbacks, self._start_epoch(epoch)):
             for load_time, batches in timed(self._load_steps(epoch)):
                 if self._stop_signal():
                     break
-                # Step
-                rates = context.optimizers.learning_rates()
-                report_progress((state.step - state.schedule_start[1]) / schedule_steps)
-                fraction = (state.step + 1 - state.stage_start[1]) / stage_steps
-                step = TrainingStep(context, batches, state.step + 1, fraction)
-                try:
+                step = self._new_step(batches)
+                with self._saving_after(OutOfMemory):
                     step.execute()
-                except OutOfMemory as error:
-                    raise self._save_after_error(error) from None
-                state.step += 1
-                state.samples_in_epoch += self._loader.sampler.per_step
-                state.history[-1]["steps"] += 1
-                self._meter.add(step.logged | rates | {"load": load_time}, batches)
-                self._callbacks.batch_finished(state.step, batches, step.predictions)
+                self._count_step(step, load_time)
                 if self._stage_is_over():
                     break
-                # Log
                 if state.step % options.log_frequency == 0:
                     self._log()
-                # Save, unless the epoch is about to end and to save anyway
                 every = options.checkpoint_frequency
                 if every and state.step % every == 0 and self._steps_left():
                     self._log()  # which refuses a loss that is not finite
-                    self._save(gather_rng_states(context))
+                    self._save(gather_rng_states(self._context))
             self._log()
-
         if not self._steps_left():
             state.epoch, state.samples_in_epoch = epoch, 0
-            for scheduler in context.optimizers.schedulers:
+            for scheduler in self._context.optimizers.schedulers:
                 scheduler.step("epoch")
             self._callbacks.epoch_finished(epoch, time.perf_counter() - start)
+
+    def _start_epoch(self, epoch: int) -> Pass:
+        """Switch to training mode, and describe the epoch for the callbacks."""
+        plan, state, sampler = self._context.plan, self._state, self._loader.sampler
+        self._context.set_train_mode()
+        self._meter = Meter()
+        self._schedule_steps = plan.schedule_length(state).steps
+        self._stage_steps = plan.projected_end(state, state.stage).step - state.stage_start[1]
+        last_epoch, steps = plan.projected_end(state).latest_epoch, sampler.steps()
+        done = steps - self._steps_left()
+        return Pass("training", epoch, last_epoch, state.step, sampler.own_samples, steps, done)
+
+    def _new_step(self, batches: list[Batch]) -> TrainingStep:
+        state = self._state
+        self._report_progress((state.step - state.schedule_start[1]) / self._schedule_steps)
+        fraction = (state.step + 1 - state.stage_start[1]) / self._stage_steps
+        return TrainingStep(self._context, batches, state.step + 1, fraction)
+
+    def _count_step(self, step: TrainingStep, load_time: float) -> None:
+        self._state.step += 1
+        self._state.samples_in_epoch += self._loader.sampler.per_step
+        self._state.history[-1]["steps"] += 1
+        self._meter.add(step.logged | {"load": load_time}, step.batches)
+        self._callbacks.batch_finished(step.number, step.batches, step.predictions)
 
     def _log(self) -> None:
         """Log the means of the steps since the last log, over all processes."""
@@ -170,22 +176,23 @@ class Trainer:
 
     def _load_steps(self, epoch: int) -> Iterator[list[Batch]]:
         """Yield the epoch's remaining steps. On a bad file or a killed worker, save first."""
-        try:
+        with self._saving_after(UserError):
             yield from self._loader.steps(epoch, self._state.samples_in_epoch, self._state.feedback)
-        except UserError as error:
-            raise self._save_after_error(error) from None
 
-    def _save_after_error(self, error: UserError) -> UserError:
-        """Save the finished steps, and return the error to raise.
-
-        A distributed run does not save here, since the other processes do not know of the error.
-        """
-        if self._world.size > 1 or not self._state.samples_in_epoch or self._options.no_checkpoints:
-            return error
-        self._log()
-        self._save(gather_rng_states(self._context))
-        resume = self._context.plan.resume_command
-        return UserError(f"{error}. Saved at step {self._state.step}; once fixed: {resume}")
+    @contextmanager
+    def _saving_after(self, kind: type[UserError]) -> Iterator[None]:
+        """If the block raises this kind of error, save the finished steps before stopping."""
+        try:
+            yield
+        except kind as error:
+            # A distributed run cannot save here, since the other processes know of no error.
+            may_save = self._world.size == 1 and not self._options.no_checkpoints
+            if not (may_save and self._state.samples_in_epoch):
+                raise
+            self._log()
+            self._save(gather_rng_states(self._context))
+            step, resume = self._state.step, self._context.plan.resume_command
+            raise UserError(f"{error}. Saved at step {step}; once fixed: {resume}") from None
 
     def _stop_signal(self) -> int:
         """Return the signal that any process has received, or 0, so that all stop at one step."""
@@ -199,12 +206,6 @@ class Trainer:
 
     def _steps_left(self) -> int:
         return self._loader.sampler.steps(self._state.samples_in_epoch)
-
-    def _describe_pass(self, epoch: int) -> Pass:
-        sampler, step = self._loader.sampler, self._state.step
-        last_epoch = self._context.plan.projected_end(self._state).latest_epoch
-        done = sampler.steps() - self._steps_left()
-        return Pass("training", epoch, last_epoch, step, sampler.own_samples, sampler.steps(), done)
 
     def _diverged(self, step: int, indices: list[int]) -> RunStopped:
         names, training_set = [], self._loader.dataset

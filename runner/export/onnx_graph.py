@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from runner.console import notice
-from runner.errors import UserError, describe_fault, import_extra
+from runner.errors import UserError, describe_exception, import_extra
 from runner.samples import Sample, map_tensors, tensors_in
 from runner.storage.files import atomic_write
 from runner.task import Task
@@ -81,7 +81,7 @@ def _test_case(flat: nn.Module, samples: Sequence[Any]) -> _TestCase:
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
         shapes = " and ".join(str(tuple(tensor.shape)) for tensor in inputs)
         raise UserError(
-            f"the model fails on a batch of {shapes}: {describe_fault(error)}"
+            f"the model fails on a batch of {shapes}: {describe_exception(error)}"
         ) from None
 
 
@@ -119,8 +119,8 @@ def _trace(flat: nn.Module, inputs: Sequence[Tensor], outputs: int) -> bytes:
         while cause.__cause__:
             cause = cause.__cause__
         raise UserError(
-            f"the model cannot be traced for ONNX: {describe_fault(cause)}. Look for Python that "
-            "branches on a tensor's values, or export .safetensors"
+            f"the model cannot be traced for ONNX: {describe_exception(cause)}. Look for Python "
+            "that branches on a tensor's values, or export .safetensors"
         ) from None
     return _serialise(proto)
 

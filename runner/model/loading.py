@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
 from runner.checkpoint.io import Checkpoint
-from runner.checkpoint.run_dir import latest_beside
+from runner.checkpoint.run_dir import latest_for_best
 from runner.config.config import Config, hook_dict
 from runner.config.instantiate import build
 from runner.console import notice, warn
@@ -111,7 +111,7 @@ def _load_whole(
 
 def _warn_if_untrained(checkpoint: Checkpoint) -> None:
     """Warn if a best checkpoint still holds the weights that its fine-tuning started from."""
-    latest = latest_beside(checkpoint.path)
+    latest = latest_for_best(checkpoint.path)
     if latest and checkpoint.progress.get("step") == 0:
         trained = latest if latest.exists() else f"that run's {latest.name}"
         warn(

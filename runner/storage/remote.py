@@ -72,7 +72,7 @@ class Remote:
     def names(self) -> list[str]:
         return [name for name, _ in self._entries()]
 
-    def start(self, length: int) -> bytes:
+    def read_head(self, length: int) -> bytes:
         """Read the first `length` bytes."""
         with self._file_system() as (fs, path), fs.open(path, "rb") as file:
             return bytes(file.read(length))
@@ -104,7 +104,7 @@ class Remote:
         with self._file_system() as (fs, path), suppress(FileNotFoundError):
             fs.rm_file(path)
 
-    def is_folder(self, local: Path) -> bool:
+    def is_local_folder(self, local: Path) -> bool:
         """Return whether this is a file:// URL of the local folder."""
         is_local = self.url.startswith(("file:", "local:"))
         return is_local and Path(self._path()).resolve() == local.resolve()

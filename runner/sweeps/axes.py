@@ -9,7 +9,7 @@ from typing import Any
 from runner.components.text import Words, to_plain
 from runner.components.values import ValueType
 from runner.config.options import ALIASES
-from runner.errors import UserError
+from runner.errors import UserError, error_context
 
 MAX_POINTS = 100_000
 _NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
@@ -102,14 +102,12 @@ def parse_axis(word: str) -> Axis:
     flag = ALIASES.get(f"--{flag}", flag)
     if not (equals and flag.isidentifier()):
         raise UserError(f"--vary {word[:80]}: {_USAGE}, in quotes if there are spaces")
-    try:
+    with error_context(f"--vary {flag}"):
         if match := _RANGE.fullmatch(spec):
             return _parse_range(flag, *match.groups())
         if _MISTYPED_RANGE.fullmatch(spec):
             raise UserError("a range is LOW..HIGH, optionally followed by :log or :POINTS")
         return Choices(flag, _parse_list(spec))
-    except UserError as error:
-        raise UserError(f"--vary {flag}: {error}") from None
 
 
 def _parse_range(flag: str, first: str, last: str, options: str) -> Range:

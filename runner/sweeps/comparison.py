@@ -51,9 +51,9 @@ class Table:
         if max(map(len, lines)) >= shutil.get_terminal_size((160, 0)).columns:
             transposed = _align(list(zip(*columns, strict=True)))
             lines = min(lines, transposed, key=lambda each: max(map(len, each)))
-        console.say(lines[0], Style.BRIGHT)
+        console.print(lines[0], Style.BRIGHT)
         for line in lines[1:]:
-            console.say(line)
+            console.print(line)
 
     def write_csv(self, path: Path) -> None:
         """Write the table at full precision, with standard deviations in their own columns."""

@@ -17,6 +17,7 @@ from runner.engine.metrics import score_directions
 from runner.engine.plan import make_plan
 from runner.errors import UserError, format_names
 from runner.runtime.devices import Devices
+from runner.samples import Phase
 from runner.sweeps.axes import Choices, Range, json_key
 from runner.sweeps.runs import format_values
 from runner.sweeps.space import Space, Values, grid_of
@@ -120,13 +121,13 @@ def _data_key(config: Config) -> str:
 
 
 def _find_objective(space: Space, values: Values) -> Objective:
-    origin, cpu = space.resolve(space.layers(values), dry_run=False), Devices()
-    with console.muted(but_warnings=True):
-        plan = make_plan(origin.stages, origin.state.stage, cpu, origin.checkpoint, "")
+    start, cpu = space.resolve(space.layers(values), dry_run=False), Devices()
+    with console.muted(keep_warnings=True):
+        plan = make_plan(start.stages, start.state.stage, cpu, start.checkpoint, "")
     last = max(plan.datasets)
     config, datasets = plan.stages[last].config, plan.datasets[last]
     for slot in config.slots_of_kind("dataset"):
-        if slot.phase == "validation" and slot.data_name in datasets:
+        if slot.phase == Phase.VALIDATION and slot.data_name in datasets:
             loader = Loader(datasets[slot.data_name], slot, config, plan.tasks[last], cpu)
             directions = score_directions(config, cpu, [loader])
             return Objective(*next(iter(directions.items()), (None, False)))

@@ -25,14 +25,14 @@ from typing import Any
 import torch
 
 from runner.callbacks.base import Callback, Pass
-from runner.checkpoint.run_dir import TRIAL_MARK, checkpoint_in, holds_training_run
+from runner.checkpoint.run_dir import TRIAL_MARK, find_checkpoint, holds_training_run
 from runner.components.discovery import local_plugins_off
 from runner.config.config import COMMAND_LINE, Layer
 from runner.config.options import Options
 from runner.config.resolve import resolve_options, upload_in
 from runner.console import console, notice, warn
 from runner.engine.run import run
-from runner.errors import Interrupted, UserError, describe_fault
+from runner.errors import Interrupted, UserError, describe_exception
 from runner.runtime.devices import allowed_gpus, usable_cores
 from runner.storage.files import write_text
 from runner.storage.locks import Lock
@@ -63,7 +63,7 @@ def read_remote_token(remote: Remote) -> str | None:
     """Return the token of the trial that was uploaded to `remote`, if there is one."""
     with suppress(ValueError, TypeError):
         if TRIAL_MARK in remote.names():
-            return dict(json.loads((remote / TRIAL_MARK).start(1000))).get("token")
+            return dict(json.loads((remote / TRIAL_MARK).read_head(1000))).get("token")
     return None
 
 
@@ -162,7 +162,7 @@ def _trial_main(job: Job, sweep: Connection) -> None:
         ending = "failed", str(error)
         console.error(str(error))
     except Exception as error:
-        ending = "failed", describe_fault(error)
+        ending = "failed", describe_exception(error)
         traceback.print_exc()
     reporter.has_started = True  # from here on a signal has nothing to stop
     with suppress(OSError):
@@ -252,7 +252,7 @@ def _run_trial(job: Job, reporter: _Reporter) -> None:
 
 
 def _can_resume(job: Job, owns_folder: bool) -> bool:
-    if owns_folder and checkpoint_in(job.folder, best=False):
+    if owns_folder and find_checkpoint(job.folder, best=False):
         return True
     url = upload_in(job.layers)  # it may hold another machine's attempt
     if not url or (holds_training_run(job.folder) and not owns_folder):

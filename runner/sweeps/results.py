@@ -75,7 +75,7 @@ class Results:
                 warn(caveat)
             best, values = ranked[0], format_values(ranked[0].values)
             line = f"{best.name} has {self.objective}, {Score(best.score or 0)}: {values}"
-            console.say(line, Fore.GREEN)
+            console.print(line, Fore.GREEN)
             notice(self._describe_location(best, has_others=len(ranked) > 1))
             self._plot(ranked, groups)
         written = [name for name in RESULTS if (self.folder / name).exists()]

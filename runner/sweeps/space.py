@@ -57,7 +57,7 @@ class Space:
         for flag in (*self._fixed, *self.flags):
             if all(flag in branch.unknown for branch in self._branches.values()):
                 error = next(iter(self._branches.values())).unknown[flag]
-                raise UserError(f"--vary {str(error)[2:]}") if flag in self.flags else error
+                raise UserError(f"--vary {flag}: {error.args[0]}") if flag in self.flags else error
         self._spellings = _spellings(self.flags, [each.config for each in self._branches.values()])
         for flag in self.flags:
             if self.flags.count(flag) > 1 or self._spellings[flag] != flag:

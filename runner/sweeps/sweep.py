@@ -59,7 +59,7 @@ class Sweep:
         if shared.print_config:
             raise UserError("--print_config is for one run; leave out `sweep` and --vary")
         self.options, self.folder = options, _sweep_folder(layers, shared)
-        with console.muted(but_warnings=True):
+        with console.muted(keep_warnings=True):
             self.space = Space(layers, axes, self.folder / "trial-NNN")
             self.objective = preflight(self.space)
         self.sampler = Sampler(self.space, self.objective, options)
@@ -261,7 +261,7 @@ class Sweep:
             warn("--prune has nothing to act on with one validation; see --validation_frequency")
         duration = f"{time.monotonic() - running.started_at:,.0f} s"
         if state == "failed":
-            console.say(f"{title} failed: {cause}. See {folder / OUTPUT}", Fore.RED)
+            console.print(f"{title} failed: {cause}. See {folder / OUTPUT}", Fore.RED)
         elif state == "stopped":
             notice(f"{title} has stopped unfinished")
         elif state == "pruned":
@@ -269,7 +269,7 @@ class Sweep:
         else:
             line = f"{title} is done in {duration}: {self._format_score(outcome['score'])}"
             if self.results.ranked()[0].number == trial.number:
-                console.say(f"{line}, the best so far", Fore.GREEN)
+                console.print(f"{line}, the best so far", Fore.GREEN)
             else:
                 notice(line)
         self.results.update()

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.cli.completion import complete
+from runner.cli.completion_words import complete
 from support import QUICK, result, write_plugin
 
 PLUGIN = '''

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner import at_least
-from runner.components.annotations import type_of_annotation, type_of_default
 from runner.components.text import Words, to_plain, to_text
+from runner.components.values import type_of_annotation, type_of_default
 
 
 class Mode(enum.Enum):

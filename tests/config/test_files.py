@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from runner import UserError
 from runner.callbacks.records import format_config
 from runner.cli.arguments import split_command
-from runner.components.recipes import recipes
+from runner.components.discovery import recipes
 from runner.config.config import COMMAND_LINE, Layer
 from runner.config.files import read_config, with_config_files
 from runner.config.parsers import parse_file

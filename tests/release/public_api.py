@@ -11,8 +11,7 @@ import re
 from importlib import import_module
 
 import runner
-from runner.components.discovery import discover
-from runner.components.recipes import recipes
+from runner.components.discovery import discover, recipes
 from runner.components.registry import components
 from runner.components.signature import parameters_of
 from runner.config.options import ALIASES, Options
@@ -28,7 +27,7 @@ DOCUMENTED = (
 )
 #: The core's commands, with the function or class that declares their flags.
 COMMANDS = {
-    "export": "runner.cli.exporting:_export",
+    "export": "runner.cli.exporting:export",
     "compare": "runner.cli.comparing:compare_runs",
     "sweep": "runner.sweeps.options:SweepOptions",
 }

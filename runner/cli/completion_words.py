@@ -1,21 +1,68 @@
-"""Shell completion of a run's flags and their values, from the flags typed so far."""
+"""The words that complete a half-typed command: commands, flags and their values."""
 
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
-from runner.cli.arguments import dataset_flags_in_full
+from runner.cli.arguments import dataset_flags_in_full, split_command
+from runner.cli.commands import BUILT_IN, find_command, keeping_out_local_plugins
+from runner.cli.function_command import CommandSignature
+from runner.components.discovery import recipes
 from runner.components.lookup import names
-from runner.components.recipes import recipes
+from runner.components.registry import KINDS
 from runner.components.signature import parameters_of
 from runner.components.text import Words
 from runner.components.values import ValueType
 from runner.config.config import COMMAND_LINE, Config, Layer
 from runner.config.files import with_config_files
 from runner.config.options import PLUGIN_FLAGS
+from runner.config.resolve import load_plugins
 from runner.config.slots import kind_chosen_by
 from runner.config.stages import resolve_stages
 from runner.errors import UserError
 from runner.sweeps.options import SweepOptions
+
+
+def complete(line: str) -> list[str]:
+    """List the completions for the last word of a command line."""
+    with suppress(UserError, ValueError):  # half a command is often no command
+        _, *before, begun = shlex.split(f"{line}\0")
+        begun = begun.removesuffix("\0")
+        with keeping_out_local_plugins(*split_command(before)):
+            found = {word for word in _choices(before, begun) if word.startswith(begun)}
+        # A shell would put these on the command line as they are.
+        return sorted(word for word in found if shlex.quote(word) == word)
+    return []
+
+
+def _choices(before: list[str], begun: str) -> Iterable[str]:
+    words, flags = split_command(before)
+    wants_flag = begun.startswith("-")
+    open_flag = None if wants_flag or not flags else _last_flag(before)
+    given = {flag: raw for flag, raw in flags.items() if flag not in (open_flag, "help")}
+    load_plugins([Layer(COMMAND_LINE, given)])
+    match words:
+        case [] if not before and not wants_flag:
+            return [*BUILT_IN, *names("command", None)]
+        case [] | ["check"]:
+            return run_words(given, open_flag, is_check=bool(words))
+        case ["sweep"] if "sweep" not in names("command", None):
+            return sweep_words(given, open_flag)
+        case ["list", *_]:
+            if wants_flag:
+                return [f"--{flag}" for flag in PLUGIN_FLAGS]
+            return [] if flags else KINDS
+        case ["completion"]:
+            return ("bash", "zsh", "fish")
+        case [name, *_] if wants_flag:
+            return [f"--{flag}" for flag in CommandSignature(name, find_command(name, given)).flags]
+    return []
+
+
+def _last_flag(words: list[str]) -> str:
+    start = max(index for index, word in enumerate(words) if not split_command([word])[0])
+    return next(iter(split_command([words[start]])[1]))
 
 
 def run_words(given: Mapping[str, Words], open_flag: str | None, is_check: bool) -> list[str]:

@@ -31,6 +31,7 @@ from .hooks import MetricHooks as MetricHooks
 from .hooks import ModelHooks as ModelHooks
 from .hooks import SchedulerHooks as SchedulerHooks
 from .hooks import StrategyHooks as StrategyHooks
+from .hooks import VisionDatasetHooks as VisionDatasetHooks
 from .hooks import hooks_of as hooks_of
 from .introspection import signature_of as signature_of
 from .model.feature_hooks import name_matches as name_matches

@@ -84,6 +84,18 @@ class DatasetHooks(Protocol):
         return None
 
 
+class VisionDatasetHooks(Protocol):
+    """Hooks of a dataset of images with classes, for classification or detection."""
+
+    #: The class names, in the order of the labels. Every training and validation set needs them.
+    classes: Sequence[Any] | None = None
+    #: `renumber(mapping)` maps the labels to the run's classes, if their order differs. In
+    #: classification it receives the run's class names; in detection, each label's new index.
+    renumber: Callable[[Any], None] | None = None
+    #: `file_name(index)` returns a sample's file, for messages and saved predictions.
+    file_name: Callable[[int], Any] | None = None
+
+
 class MetricHooks(Protocol):
     """Hooks of a metric, besides the methods of `runner.Metric`."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runner import ClassNames, UserError, format_names, notice
+from runner import ClassNames, UserError, VisionDatasetHooks, format_names, hooks_of, notice
 from runner_classify import imagenet
 
 
@@ -32,14 +32,14 @@ def resolve_classes(
     for slot, names in labelled.items():
         indices = [index_of.get(name) for name in names]
         found.check_mapping(slot, indices, display_names, "renumber(classes)")
-        if hasattr(datasets[slot], "renumber"):
-            datasets[slot].renumber(classes)
+        if renumber := hooks_of(datasets[slot], VisionDatasetHooks).renumber:
+            renumber(classes)
     notice(f"{len(classes):,} classes: {format_names(display_names)}")
     return classes
 
 
 def _check_unique(dataset: Any, slot: str) -> None:
-    names = getattr(dataset, "classes", None)
+    names = hooks_of(dataset, VisionDatasetHooks).classes
     if names is not None and len(set(map(str, names))) < len(names):
         raise UserError(f"--{slot}: two classes of {type(dataset).__name__} have the same name")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from runner import Batch, RowCollector, write_table
+from runner import Batch, RowCollector, VisionDatasetHooks, hooks_of, write_table
 from runner_classify.viz import class_name
 
 
@@ -33,8 +33,8 @@ class ClassWriter:
             write_table(self.folders[0] / f"{name}.csv", [header, *rows])
 
     def _row(self, index: int, labels: list[int], probabilities: list[float]) -> list[Any]:
-        has_files = hasattr(self._dataset, "file_name")
-        row: list[Any] = [str(self._dataset.file_name(index)) if has_files else index]
+        file_name = hooks_of(self._dataset, VisionDatasetHooks).file_name
+        row: list[Any] = [str(file_name(index)) if file_name else index]
         for label, probability in zip(labels, probabilities, strict=True):
             row += [class_name(label, self._classes), f"{probability:.6f}"]
         return row

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runner import ClassNames, UserError, format_names, notice, warn
+from runner import ClassNames, UserError, VisionDatasetHooks, format_names, hooks_of, notice, warn
 from runner_detect.coco_classes import canonical_name
 
 #: The class names under --single_class.
@@ -79,5 +79,5 @@ def _renumber(dataset: Any, slot: str, found: ClassNames, classes: list[str]) ->
     index_of |= {name: index for index, name in enumerate(classes)}  # "A" and "a" may both exist
     indices = [index_of.get(name, index_of.get(canonical_name(name))) for name in names]
     found.check_mapping(slot, indices, classes, "renumber(indices)")
-    if hasattr(dataset, "renumber"):
-        dataset.renumber(indices)
+    if renumber := hooks_of(dataset, VisionDatasetHooks).renumber:
+        renumber(indices)

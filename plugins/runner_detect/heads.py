@@ -7,8 +7,9 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor, nn
 
-from runner import UserError
+from runner import UserError, hooks_of
 from runner_detect.boxes import nms, to_corners
+from runner_detect.hooks import DetectionModelHooks
 
 #: The columns of one anchor's logits.
 CENTRE, SIZE, OBJECTNESS, CLASSES = slice(0, 2), slice(2, 4), 4, slice(5, None)
@@ -41,7 +42,8 @@ def split_heads(
     model: nn.Module, maps: Any, input_size: Sequence[int], num_classes: int | None
 ) -> list[Head]:
     """Check a model's output maps, and pair each with its anchors and stride."""
-    anchors: Any = getattr(model, "anchors", None)
+    hooks = hooks_of(model, DetectionModelHooks)
+    anchors, scales = hooks.anchors, hooks.scale_xy
     name = f"--model {type(model).__name__}"
     if not isinstance(maps, list | tuple):
         raise UserError(f"{name}: it must return a list of maps, not a {type(maps).__name__}")
@@ -54,8 +56,9 @@ def split_heads(
             f"{name}: its attribute `anchors` needs a list of (width, height) for each of its "
             f"{len(maps)} maps, like [[(30, 60), (60, 45)]] for one"
         )
+    if scales is None:
+        scales = [1.0] * len(maps)
     heads: list[Head] = []
-    scales: Any = getattr(model, "scale_xy", [1.0] * len(maps))
     for output, sizes, scale in zip(maps, anchors, scales, strict=True):
         per_anchor = 5 + (num_classes or max(output.shape[1] // len(sizes) - 5, 1))
         channels = len(sizes) * per_anchor

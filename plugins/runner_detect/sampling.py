@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from runner import UserError
+from runner import UserError, hooks_of
+from runner_detect.hooks import DetectionDatasetHooks
 
 #: A fraction of the mean weight. Every image can be drawn, even one without objects.
 _MIN_WEIGHT = 0.1
@@ -14,7 +15,7 @@ _MIN_WEIGHT = 0.1
 def require_labels(datasets: Iterable[Any]) -> None:
     """Raise `UserError` unless every dataset has a method `labels(index)`."""
     for dataset in datasets:
-        if not hasattr(dataset, "labels"):
+        if hooks_of(dataset, DetectionDatasetHooks).labels is None:
             name = type(dataset).__name__
             raise UserError(f"--weighted_sampling: give {name} a method labels(index)")
 

@@ -8,9 +8,19 @@ from typing import Any
 
 from torch import Tensor
 
-from runner import Batch, RowCollector, atomic_write, format_names, notice, write_image
+from runner import (
+    Batch,
+    RowCollector,
+    VisionDatasetHooks,
+    atomic_write,
+    format_names,
+    hooks_of,
+    notice,
+    write_image,
+)
 from runner_detect import coco_classes
 from runner_detect.coco_classes import canonical_name
+from runner_detect.hooks import DetectionDatasetHooks
 from runner_detect.targets import parse_item
 from runner_detect.transforms import to_original_pixels
 from runner_detect.viz import draw_detections
@@ -63,8 +73,8 @@ class DetectionWriter:
         notice(f"Detections with a score of {self._threshold:g} or more: {summary or 'none'}")
 
     def _file_name(self, index: int) -> str:
-        has_files = hasattr(self._dataset, "file_name")
-        return str(self._dataset.file_name(index)) if has_files else f"{index:06d}"
+        file_name = hooks_of(self._dataset, VisionDatasetHooks).file_name
+        return str(file_name(index)) if file_name else f"{index:06d}"
 
     def _image_path(self, index: int) -> Path:
         """Return where to save a drawn image. The path never leaves the output folder.
@@ -77,15 +87,16 @@ class DetectionWriter:
 
     def _image_ids(self) -> Sequence[Any]:
         """Return the dataset's ids; or numeric file names, as in COCO; or else count from 1."""
-        if hasattr(self._dataset, "image_ids"):
-            return list(self._dataset.image_ids)
+        given = hooks_of(self._dataset, DetectionDatasetHooks).image_ids
+        if given is not None:
+            return list(given)
         stems = [PurePosixPath(self._file_name(n)).stem for n in range(len(self._dataset))]
         numbers = [int(stem) for stem in stems if stem.isdecimal() and len(stem) < 16]
         return numbers if len(set(numbers)) == len(stems) else range(1, len(stems) + 1)
 
     def _category_ids(self) -> list[int]:
         """Return each class's id: the dataset's; or COCO's for its classes; or else the index."""
-        given = getattr(self._dataset, "category_ids", {})
+        given = hooks_of(self._dataset, DetectionDatasetHooks).category_ids
         ids = {canonical_name(name): category_id for name, category_id in given.items()}
         if ids:
             unused = max(ids.values()) + 1  # for classes that the dataset does not have

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from runner import (
     Batch,
+    ModelHooks,
     Models,
     Outputs,
     Rule,
@@ -19,6 +20,7 @@ from runner import (
     UserError,
     between,
     format_names,
+    hooks_of,
     notice,
     renamed,
     warn,
@@ -202,9 +204,8 @@ def read_masks(
     except UserError as error:
         raise UserError(str(error), parameter) from None
     try:
-        if translate := getattr(model, "translate_weights", None):
-            stored = translate(stored)
-        return masks_from_state_dict(stored, weights)
+        translated = hooks_of(model, ModelHooks).translate_weights(stored)
+        return masks_from_state_dict(translated, weights)
     except UserError as error:
         raise UserError(f"{path}: {error}", parameter) from None
 

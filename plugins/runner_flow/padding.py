@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runner import UserError
+from runner import UserError, hooks_of
+from runner_flow.hooks import FlowModelHooks
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ class Padding:
     @classmethod
     def for_model(cls, model: nn.Module, height: int, width: int) -> "Padding":
         """Return the margins that the model's `size_multiple` and `smallest_size` require."""
-        multiple = getattr(model, "size_multiple", 64)
-        given = getattr(model, "smallest_size", 1)
+        hooks = hooks_of(model, FlowModelHooks)
+        multiple, given = hooks.size_multiple, hooks.smallest_size
         min_size = tuple(given) if isinstance(given, tuple | list) else (given, given)
         if len(min_size) != 2 or not all(type(n) is int and n > 0 for n in (multiple, *min_size)):
             raise UserError(

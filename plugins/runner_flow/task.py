@@ -10,7 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner import Batch, Choice, Report, Rule, Sample, UserError, VisionTask, Writer, between, warn
+from runner import (
+    Batch,
+    Choice,
+    Report,
+    Rule,
+    Sample,
+    UserError,
+    VisionTask,
+    Writer,
+    between,
+    hooks_of,
+    warn,
+)
 from runner_flow import checks, compat
 from runner_flow.cropping import crop_window
 from runner_flow.datasets import default_dataset
@@ -19,6 +31,7 @@ from runner_flow.datasets.pairs import PairFiles
 from runner_flow.evaluation.report import FlowReport
 from runner_flow.evaluation.saved_predictions import SavedFlow
 from runner_flow.evaluation.writer import FlowWriter
+from runner_flow.hooks import FlowDatasetHooks, FlowLossHooks
 from runner_flow.inference.pipeline import Budget, InferencePipeline, Scale
 from runner_flow.label_check import check_labels
 from runner_flow.models import recognise_model
@@ -183,11 +196,12 @@ class FlowTask(VisionTask):
         if predictions is not None and compat.is_old_loss(loss):
             name = type(loss).__name__
             return compat.call_old_loss(call, name, flow, predictions, target)
-        wants_all = predictions is not None and getattr(loss, "reads_all_predictions", False)
+        wants_all = predictions is not None and hooks_of(loss, FlowLossHooks).reads_all_predictions
         return call(predictions if wants_all else flow, target)
 
     def sample_file(self, dataset: Any, index: int) -> Any:
-        return dataset.frame_paths(index)[0] if hasattr(dataset, "frame_paths") else None
+        frame_paths = hooks_of(dataset, FlowDatasetHooks).frame_paths
+        return frame_paths(index)[0] if frame_paths else None
 
     def preview_images(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
         return previews(prediction, batch, row, _MAX_PREVIEW_WIDTH)
@@ -220,7 +234,7 @@ class FlowTask(VisionTask):
 
 
 def _check_submission(dataset: Any) -> None:
-    if not hasattr(dataset, "submission_name"):
+    if hooks_of(dataset, FlowDatasetHooks).submission_name is None:
         raise UserError("only Sintel, KITTI and Spring have a server", parameter="submission")
     if isinstance(dataset, PairFiles) and dataset.truth_path(0):
         warn("--submission: this data has ground truth; a server wants flow for the test folder")

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runner.errors import UserError, format_names
+from runner.hooks import VisionDatasetHooks, hooks_of
 
 
 class ClassNames:
@@ -26,10 +27,11 @@ class ClassNames:
         for slot, dataset in datasets.items():
             if slot.startswith("inference"):
                 continue
-            if getattr(dataset, "classes", None) is None:
+            names = hooks_of(dataset, VisionDatasetHooks).classes
+            if names is None:
                 name = type(dataset).__name__
                 raise UserError(f"--{slot}: give {name} a list of names, as `classes`")
-            self.by_slot[slot] = [str(name) for name in dataset.classes]
+            self.by_slot[slot] = [str(name) for name in names]
             if slot.startswith("training") and not are_fixed:
                 self.training.append(self.by_slot[slot])
         stored = known.get("classes")
@@ -56,7 +58,8 @@ class ClassNames:
                 f"--{slot} {type(dataset).__name__}: its classes include {format_names(unknown)}, "
                 f"but those of {source} are {format_names(classes)}; {advice}"
             )
-        if list(indices) != list(range(len(names))) and not hasattr(dataset, "renumber"):
+        is_in_order = list(indices) == list(range(len(names)))
+        if not (is_in_order or hooks_of(dataset, VisionDatasetHooks).renumber):
             raise UserError(
                 f"--{slot}: its classes are in another order than those of {source}; give it a "
                 f"method {hook}"

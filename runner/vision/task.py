@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any, ClassVar
 
+from runner.hooks import VisionDatasetHooks, hooks_of
 from runner.task import Choice, Task
 
 #: A user's dataset may still have the parameter under its older name.
@@ -31,7 +32,8 @@ class VisionTask(Task):
 
     def sample_file(self, dataset: Any, index: int) -> Any:
         """Return the name of a sample's file, or None if the dataset has no `file_name(index)`."""
-        return dataset.file_name(index) if hasattr(dataset, "file_name") else None
+        file_name = hooks_of(dataset, VisionDatasetHooks).file_name
+        return file_name(index) if file_name else None
 
     def describe_sample(self, dataset: Any, index: int) -> str:
         file = self.sample_file(dataset, index)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner import Batch, UserError, notice
+from runner import Batch, UserError, hooks_of, notice
 from runner_flow.evaluation.writer import frame_names
 from runner_flow.formats import read_flow
 from runner_flow.formats.flow_files import FORMATS
+from runner_flow.hooks import FlowDatasetHooks
 
 _MAX_FILES = 2_000_000
 _MAX_INDEX_BYTES = 2**30
@@ -92,10 +93,10 @@ def _flow_files(folder: Path) -> dict[Path, Path]:
 
 def _naming_schemes(dataset: Any) -> Iterator[list[Path]]:
     """Yield each possible list of file names for the pairs, from most specific to numbered."""
-    indices = range(len(dataset))
-    for method in ("submission_name", "truth_path", "frame_paths"):
-        if hasattr(dataset, method):
-            results = map(getattr(dataset, method), indices)
+    indices, hooks = range(len(dataset)), hooks_of(dataset, FlowDatasetHooks)
+    for method in (hooks.submission_name, hooks.truth_path, hooks.frame_paths):
+        if method:
+            results: list[Any] = [method(index) for index in indices]
             paths = [Path(a[0] if isinstance(a, tuple | list) else a) for a in results]
             parts = [path.with_suffix("").parts for path in paths]
             for depth in range(_MAX_DEPTH, 0, -1):

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from runner import Batch, UserError, warn, write_table
+from runner import Batch, UserError, hooks_of, warn, write_table
 from runner_flow.formats import write_flow, write_image
+from runner_flow.hooks import FlowDatasetHooks
 from runner_flow.viz.colours import colour_flow
 
 
@@ -45,13 +46,14 @@ class FlowWriter:
             if folder:
                 rows = [(i, f"{i:06d}{suffix}", *frame_names(self._dataset, i)) for i in indices]
                 write_table(folder / "index.csv", [("index", "file", "frame1", "frame2"), *rows])
-        needed = getattr(self._dataset, "submission_length", None)
+        needed = hooks_of(self._dataset, FlowDatasetHooks).submission_length
         if self._submission_dir and needed and len(indices) != needed:
             warn(f"this benchmark takes {needed:,} files, and the submission has {len(indices):,}")
 
 
 def frame_names(dataset: Any, index: int) -> list[str]:
     """Return the absolute paths of a pair's frames, or empty strings if the dataset has none."""
-    if not hasattr(dataset, "frame_paths"):
+    frame_paths = hooks_of(dataset, FlowDatasetHooks).frame_paths
+    if frame_paths is None:
         return ["", ""]
-    return [str(Path(path).absolute()) for path in dataset.frame_paths(index)]
+    return [str(Path(path).absolute()) for path in frame_paths(index)]

@@ -1,14 +1,15 @@
 """`FlowEstimator`: the flow between two frames, for Python programs and for `runner flow`."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 
-from runner import UserError, load_predictor, signature_of
+from runner import UserError, hooks_of, load_predictor, signature_of
 from runner_flow.formats.arrays import as_frame
+from runner_flow.hooks import FlowModelHooks
 from runner_flow.inference.pipeline import InferencePipeline
 from runner_flow.models import RAFTSmall
 
@@ -61,8 +62,7 @@ class FlowEstimator:
 
     def cache_features(self) -> AbstractContextManager[None]:
         """Return a context in which the model may reuse a frame's features for the next pair."""
-        context = getattr(self.predictor.model, "remembering_frames", nullcontext)
-        return context()
+        return hooks_of(self.predictor.model, FlowModelHooks).remembering_frames()
 
     def estimate(
         self, first: np.ndarray, second: np.ndarray, start: np.ndarray | None = None

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from runner import UserError, notice, signature_of
+from runner import UserError, hooks_of, notice, signature_of
+from runner_flow.hooks import FlowModelHooks
 from runner_flow.inference.tiling import Size, choose_tile_size, count_tiles
 from runner_flow.padding import Padding
 
@@ -53,7 +54,7 @@ def make_plan(
     # Weights count twice: their file stays mapped while they are copied.
     fixed = _BASE_BYTES + 2 * weights + _IO_BYTES_PER_PIXEL * batch_size * math.prod(unscaled)
     per_pixel = _SAFETY_FACTOR * _bytes_per_pixel(model, device)
-    volume_bytes = getattr(model, "all_pairs_bytes", lambda height, width: 0)
+    volume_bytes = hooks_of(model, FlowModelHooks).all_pairs_bytes
     if fixed + batch_size * (per_pixel * pixels + volume_bytes(*size)) <= limit:
         return Plan()
 

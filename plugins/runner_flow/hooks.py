@@ -1,0 +1,55 @@
+"""The optional methods and attributes that the flow task looks for, besides `runner.hooks`.
+
+Read them with `runner.hooks_of`. The values and method bodies here are the defaults.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Protocol
+
+
+class FlowModelHooks(Protocol):
+    """Hooks of a flow model.
+
+    Two optional parameters of `forward` are hooks too. `start` receives an initial flow under
+    `--warm_start`, at full size and in pixels. `on_demand` is True when the correlation volume of
+    `all_pairs_bytes` would exceed `--memory_budget`.
+    """
+
+    #: Frames are padded until their height and width are multiples of this.
+    size_multiple: int = 64
+    #: Frames are padded to at least this size: one number, or a height and a width.
+    smallest_size: int | tuple[int, int] = 1
+
+    def all_pairs_bytes(self, height: int, width: int) -> int:
+        """Return the size of one pair's correlation volume, which `on_demand` avoids storing."""
+        return 0
+
+    def remembering_frames(self) -> AbstractContextManager[None]:
+        """Return a context in which the model may reuse a frame's features for the next pair.
+
+        `runner flow` enters it around the pairs of a video.
+        """
+        return nullcontext()
+
+
+class FlowLossHooks(Protocol):
+    """Hooks of a flow loss."""
+
+    #: Whether the loss receives all `Predictions` in place of the final flow. It still receives
+    #: one tensor whenever the model returns one, as in validation.
+    reads_all_predictions: bool = False
+
+
+class FlowDatasetHooks(Protocol):
+    """Hooks of a flow dataset. `--predictions` matches files to pairs by any of the three paths."""
+
+    #: `frame_paths(index)` returns the files of a pair's two frames, for messages and index.csv.
+    frame_paths: Callable[[int], tuple[Path, Path]] | None = None
+    #: `truth_path(index)` returns the file of a pair's ground truth.
+    truth_path: Callable[[int], Path | None] | None = None
+    #: `submission_name(index)` returns the relative path of a pair's flow under `--submission`.
+    submission_name: Callable[[int], Path] | None = None
+    #: The number of files that the benchmark's server expects. Any other count gets a warning.
+    submission_length: int | None = None

@@ -105,6 +105,15 @@ class FlowTask(VisionTask):
         self._save_flow = save_flow
         self._visualize = inference_visualize
 
+    @property
+    def fitting(self) -> InferencePipeline:
+        """The old name of `inference`."""
+        return self.inference
+
+    @fitting.setter
+    def fitting(self, pipeline: InferencePipeline) -> None:
+        self.inference = pipeline
+
     @classmethod
     def recognise(cls, weights: Mapping[str, Tensor]) -> Choice | None:
         return recognise_model(weights)

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from footage import FLOW, PLACES, scene_image, write_frames
-from runner_flow import FlowEstimator, FlowPairs, Predictions, datasets
+from runner_flow import FlowEstimator, FlowPairs, FlowTask, Predictions, datasets
 from runner_flow.augmentation import Augmented
+from runner_flow.inference.pipeline import InferencePipeline
 from support import LATEST, SMALL, contents, result, same_weights, write_flo, write_frame
 
 
@@ -58,3 +59,38 @@ def test_members_and_functions(ruler):
     assert estimator.can_start_warm and estimator.tile_for((20, 30)) is None
     assert Predictions.of([torch.zeros(1, 2, 4, 4)]).units == (20,)
     assert datasets.companion_dataset is datasets.default_dataset
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["between", "estimate", "tile_for", "tile_size", "remembering_frames", "cache_features"],
+)
+def test_an_estimator_may_override_either_name(cli, ruler, monkeypatch, method):
+    calls = []
+
+    def override(self, *arguments):
+        calls.append(method)
+        return getattr(FlowEstimator, method)(self, *arguments)
+
+    subclass = type("Mine", (FlowEstimator,), {method: override})
+    monkeypatch.setattr("runner_flow.clips.command.FlowEstimator", subclass)
+    write_frames(PLACES[:3])
+    cli("flow frames", FLOW)
+    assert calls
+    if method in ("between", "estimate"):
+        calls.clear()
+        subclass(model="Ruler")(scene_image(0), scene_image(2))
+        assert calls == [method]
+
+
+def test_can_start_warm_can_be_set(ruler):
+    estimator = FlowEstimator(model="Ruler")
+    estimator.can_start_warm = False
+    assert not estimator.supports_warm_start
+
+
+def test_fitting_is_the_task_s_inference_pipeline():
+    task = FlowTask(inference_scale=0.5)
+    assert task.fitting is task.inference and task.fitting.scale == 0.5
+    task.fitting = pipeline = InferencePipeline(scale=2)
+    assert task.inference is pipeline

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import runner
 from detection_support import SHAPES, make_yolo, small_darknet
 from runner_classify import ClassifyTask
-from runner_classify.datasets import ImageFolder
+from runner_classify.datasets import ImageFolder, Shapes
 from runner_detect import DetectTask
 from runner_detect.metrics import Precision
 from support import make_classes, result, same_weights, weights
@@ -122,3 +123,13 @@ def test_runner_mask_takes_the_old_flag(cli):
     for flag in ("spare", "exclude"):
         cli(f"mask {flag}.pth --weights work --sparsity 0.5 --{flag} fc")
     assert same_weights("spare.pth", "exclude.pth") and "fc.weight" not in weights("spare.pth")
+
+
+@pytest.mark.parametrize("method", ["picture", "load_image"])
+def test_a_classification_dataset_may_override_either_name(method):
+    def inverted(self, index):
+        return 255 - np.asarray(getattr(Shapes, method)(self, index))
+
+    plain, mine = Shapes(), type("Inverted", (Shapes,), {method: inverted})()
+    assert plain.picture(1) == plain.load_image(1) == plain[1][0]
+    assert np.array_equal(mine[1][0], 255 - np.asarray(plain[1][0]))

@@ -25,11 +25,15 @@ class ClassificationDataset(Dataset[tuple[Any, int | None]]):
 
     def __getitem__(self, index: int) -> tuple[Any, int | None]:
         label = int(self.labels[index])
-        return self.load_image(index), label if self.classes else None
+        return self.picture(index), label if self.classes else None
 
     def load_image(self, index: int) -> Any:
         """Return one image, as a Pillow image or a uint8 array."""
         raise NotImplementedError
+
+    def picture(self, index: int) -> Any:
+        """The old name of `load_image`. `__getitem__` calls it, so that overrides still work."""
+        return self.load_image(index)
 
     def renumber(self, classes: Sequence[str]) -> None:
         """Map the labels to the run's `classes`, which may be more or in another order."""

@@ -74,7 +74,7 @@ def build_index(
     predictor, source, numbers = job.estimator.predictor, job.source, job.numbers
     settings = {flag: v for flag, v in predictor.settings.items() if flag != "memory_budget"}
     settings |= {"start": numbers.start, "stride": numbers.step, "format": file_format}
-    tile = job.estimator.tile_size(source.size)
+    tile = job.estimator.tile_for(source.size)
     settings |= {"warm_start": job.warm_start, "tile": tile and [*tile]}
     file = predictor.weights_file
     weights = {

@@ -56,7 +56,7 @@ class Job:
     def threads(self) -> int:
         """How many background threads read, write and encode: one each, or none."""
         size = self.source.size
-        if math.prod(size) > _MAX_THREADED_PIXELS or self.estimator.tile_size(size):
+        if math.prod(size) > _MAX_THREADED_PIXELS or self.estimator.tile_for(size):
             return 0  # there is no memory for extra frames
         return 1
 
@@ -70,7 +70,7 @@ class Job:
         count = 0
         # A warm start reads the previous pair's file, so writing cannot run in the background.
         writers = 0 if self.warm_start else self.threads
-        with self.estimator.cache_features() if self.threads else nullcontext():
+        with self.estimator.remembering_frames() if self.threads else nullcontext():
             for entry in threaded_map(lambda finish: finish(), self._run_model(), writers):
                 count += 1
                 yield entry
@@ -122,9 +122,9 @@ class Job:
     ) -> list[np.ndarray]:
         """Estimate the forward flow and, if an output needs it, the backward flow."""
         start = None if start_from is None else forward_project(self.folder.read_flow(start_from))
-        flows = [self.estimator.estimate(first.pixels, second.pixels, start)]
+        flows = [self.estimator.between(first.pixels, second.pixels, start)]
         if {"backward", "occlusion"} & {*self.kinds}:
-            flows.append(self.estimator.estimate(second.pixels, first.pixels))
+            flows.append(self.estimator.between(second.pixels, first.pixels))
         return flows
 
     def _finish_pair(

@@ -27,6 +27,7 @@ class FlowEstimator:
     def __init__(self, *, quiet: bool = True, **flags: Any) -> None:
         if not any(flag in flags for flag in _MODEL_FLAGS):
             flags["model"] = _default_model(flags)
+        #: The `runner.Predictor` that runs the model.
         self.predictor = load_predictor(quiet=quiet, **flags)
         pipeline = getattr(self.predictor.task, "inference", None)
         if not isinstance(pipeline, InferencePipeline):
@@ -51,7 +52,7 @@ class FlowEstimator:
         if frames[0].shape != frames[1].shape:
             sizes = " and ".join(f"{frame.shape[1]}×{frame.shape[2]}" for frame in frames)
             raise UserError(f"the frames' sizes differ: {sizes} (height×width)")
-        return self.estimate(*frames)
+        return self.between(*frames)
 
     def tile_size(self, size: tuple[int, int]) -> tuple[int, int] | None:
         """Return the tile size for frames of this size, or None if they need no tiling.
@@ -76,15 +77,30 @@ class FlowEstimator:
         flow: np.ndarray = self.predictor(inputs)[0].contiguous().numpy()
         return flow
 
-    # Names of earlier releases.
-    between = estimate
-    tile_for = tile_size
-    remembering_frames = cache_features
+    # --- Old names. Our own code calls these, so that an override of either name is reached.
+
+    def between(
+        self, first: np.ndarray, second: np.ndarray, start: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The old name of `estimate`."""
+        return self.estimate(first, second, start)
+
+    def tile_for(self, size: tuple[int, int]) -> tuple[int, int] | None:
+        """The old name of `tile_size`."""
+        return self.tile_size(size)
+
+    def remembering_frames(self) -> AbstractContextManager[None]:
+        """The old name of `cache_features`."""
+        return self.cache_features()
 
     @property
     def can_start_warm(self) -> bool:
-        """The earlier name of `supports_warm_start`."""
+        """The old name of `supports_warm_start`."""
         return self.supports_warm_start
+
+    @can_start_warm.setter
+    def can_start_warm(self, value: bool) -> None:
+        self.supports_warm_start = value
 
 
 def _default_model(flags: dict[str, Any]) -> str:

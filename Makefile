@@ -6,7 +6,7 @@ PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 CONDA_CREATE ?= micromamba create --yes --quiet --override-channels --channel conda-forge
 NEWEST_PYTHON ?= 3.14
 
-.PHONY: install demo test test-integration test-oldest test-newest lint
+.PHONY: install demo test test-integration test-oldest test-newest lint docs
 
 install: $(INSTALLED)
 
@@ -32,6 +32,10 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The API reference, from the docstrings. A test checks that it is current.
+docs: install
+	$(BIN)/python docs/make_api_reference.py
 
 # The second suite, against heavy libraries: the ONNX tracer, inductor, timm, and s3fs with moto.
 test-integration: install .envs/integration/installed

@@ -20,6 +20,7 @@ class UserError(Exception):
         parameter: The constructor parameter that is wrong. The line then starts with its flag.
     """
 
+    #: The command's exit status.
     exit_status = 2
     #: The slot of the component that raised it, such as "training_dataset". The engine sets it.
     slot: str | None = None

@@ -44,7 +44,14 @@ class Sample:
 
 @dataclass
 class Batch:
-    """Stacked samples of one shape. `indices` are their positions in the dataset."""
+    """Stacked samples of one shape.
+
+    Args:
+        inputs: The samples' `inputs`, with the batch as the first dimension.
+        target: The samples' `target`, or None without ground truth.
+        extras: The samples' `extras`, by name.
+        indices: The samples' positions in the dataset.
+    """
 
     inputs: Any
     target: Any

@@ -13,7 +13,13 @@ Losses = Mapping[str, torch.Tensor]
 
 
 class Outputs(NamedTuple):
-    """A model's results for one batch. `features` are the requested layers' outputs, in fp32."""
+    """A model's results for one batch.
+
+    Args:
+        losses: The loss's batch means, by name.
+        prediction: What `Task.prediction` makes of the model's output.
+        features: The requested layers' outputs, in fp32.
+    """
 
     losses: dict[str, torch.Tensor]
     prediction: Any

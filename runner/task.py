@@ -22,7 +22,9 @@ from runner.samples import Batch, Sample
 class Choice:
     """A component's name with values for its parameters, as `Choice("RAFT", {"iterations": 4})`."""
 
+    #: The component's name, as a user would type it.
     name: str
+    #: Values for its constructor's parameters, by name.
     parameters: Mapping[str, Any] = field(default_factory=dict)
 
     def as_flags(self, slot: str) -> dict[str, Any]:

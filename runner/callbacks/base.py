@@ -40,6 +40,9 @@ class Record:
     """The logged values of a few training steps, or of a whole validation or inference pass.
 
     Args:
+        phase: "training", "validation", "validation2" and so on, or "inference".
+        epoch: The epoch that is being trained, or that was trained last.
+        step: The number of training steps so far.
         samples: The number of samples that it covers, over all processes.
         values: The means of losses, metrics, "lr" and "load" (seconds of waiting for a batch).
         series: The same values for each batch.

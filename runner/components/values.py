@@ -27,7 +27,9 @@ _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 class Rule:
     """A condition on a flag's value, as in `Annotated[int, Rule("even", is_even)]`."""
 
+    #: What the value must be, for error messages, such as "at least 1".
     description: str
+    #: Tells whether a value is allowed.
     holds: Callable[[Any], bool]
 
 

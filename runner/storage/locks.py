@@ -52,6 +52,7 @@ class Lock:
         return True
 
     def release(self) -> None:
+        """Give up the lock, if it is held."""
         self._held.close()
 
     def __enter__(self) -> Self:

@@ -77,7 +77,8 @@ class FlowEstimator:
         flow: np.ndarray = self.predictor(inputs)[0].contiguous().numpy()
         return flow
 
-    # --- Old names. Our own code calls these, so that an override of either name is reached.
+    # --- Old names
+    # Our own code calls these, so that an override of either name is reached.
 
     def between(
         self, first: np.ndarray, second: np.ndarray, start: np.ndarray | None = None

@@ -44,10 +44,8 @@ def _path_with_contents(stored: Any, contents: bytes) -> str:
     digest = hashlib.sha256(contents).hexdigest()[:32]
     copy = Path(torch.hub.get_dir(), "runner", digest + Path(stored).suffix[:16])
     for path in (Path(stored), copy):
-        is_alike = (
-            os.access(path, os.R_OK) and path.is_file() and path.stat().st_size == len(contents)
-        )
-        if is_alike and path.read_bytes() == contents:
+        is_readable = os.access(path, os.R_OK) and path.is_file()
+        if is_readable and path.stat().st_size == len(contents) and path.read_bytes() == contents:
             return str(path.absolute())
     with atomic_write(copy) as file:
         file.write(contents)

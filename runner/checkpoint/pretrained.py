@@ -90,9 +90,7 @@ def fetch(weights: Pretrained) -> Path:
     with writing_to(path), path.open("rb") as file:
         checksum = hashlib.file_digest(file, "sha256").hexdigest()
     if not checksum.startswith(weights.sha256.lower()):
-        fix = (
-            "install its package again" if is_packaged else "delete it, and it is downloaded again"
-        )
+        fix = "install its package again" if is_packaged else "delete it to download it again"
         raise UserError(f"{path} has the wrong checksum; {fix}")
     return path
 

@@ -23,11 +23,9 @@ def restore_config(
 ) -> list[Layer]:
     """Return the checkpoint's settings that apply to this command, as layers below the user's."""
     source = str(checkpoint.path)
-    # A checkpoint that does not say which plugins it used means the built-in components.
-    plugin = None if checkpoint.sources else "runner"
-    stored = Layer(
-        source, checkpoint.config, trusted=False, plugin=plugin, sources=checkpoint.sources
-    )
+    stored = Layer(source, checkpoint.config, trusted=False, sources=checkpoint.sources)
+    if not checkpoint.sources:  # without a record of its plugins, it means the built-in components
+        stored = replace(stored, plugin="runner")
     task = find_task([stored.without(lambda flag: flag != "task"), *layers])
     if not checkpoint.config:
         model = task.recognise(checkpoint.weights)
@@ -43,13 +41,8 @@ def restore_config(
         if any(flag in DEVICE_CHOICE for layer in layers for flag in layer.values):
             values = {flag: v for flag, v in values.items() if flag not in DEVICE_CHOICE}
         whole = replace(stored, values=values).without(_NEVER_RESTORED.__contains__)
-        filled_in = {
-            flag: value for flag, value in whole.values.items() if _slot(flag) in fallbacks
-        }
-        return [
-            replace(stored, source=FALLBACK, values=filled_in),
-            whole.without(filled_in.__contains__),
-        ]
+        chosen = whole.without(lambda flag: _slot(flag) in fallbacks)
+        return [replace(whole.without(chosen.values.__contains__), source=FALLBACK), chosen]
 
     # Evaluation and inference take the run's model and data, but not its other flags.
     aliases = aliases_of(task)
@@ -102,28 +95,24 @@ def missing_imports_error(
         if layer.source == COMMAND_LINE
         for flag, words in layer.values.items()
     }
-    needed = {f: words for f, words in importing_flags(stored).items() if not _is_known(f, words)}
-    flags = typed | {flag: words for flag, words in needed.items() if flag not in typed}
-    if flags == typed:
+    missing = {
+        flag: words
+        for flag, words in importing_flags(stored).items()
+        if flag not in typed and not _is_known(flag, words)
+    }
+    if not missing:
         return None
-    for flag, (name, *_) in needed.items():
-        if name.startswith("__main__.") and flag not in typed:
+    for flag, (name, *_) in missing.items():
+        if name.startswith("__main__."):
             return UserError(
                 f"{what}: its {flag} was defined in a script. Give runner.run the class again, as "
                 f"{flag}={name.removeprefix('__main__.')}, or move it to a file in ./plugins"
             )
+    start = f"{what}: its run imported code, which loading never does. If you trust that code"
     if spell_flag("model", layers) != "--model":  # a teacher's flags are not the typed command
-        missing = [
-            f"{spell_flag(f, layers)} {shlex.join(flags[f])}" for f in flags if f not in typed
-        ]
-        return UserError(
-            f"{what}: its run imported code, which loading never does. If you trust that code, "
-            f"add {' '.join(missing)}"
-        )
-    return NeedsImports(
-        f"{what}: its run imported code, which loading never does. If you trust that code, "
-        f"run: {as_command(flags)}"
-    )
+        flags = [f"{spell_flag(flag, layers)} {shlex.join(missing[flag])}" for flag in missing]
+        return UserError(f"{start}, add {' '.join(flags)}")
+    return NeedsImports(f"{start}, run: {as_command(typed | missing)}")
 
 
 def as_command(flags: Mapping[str, Sequence[str]]) -> str:

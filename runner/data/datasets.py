@@ -84,15 +84,12 @@ def _with_held_out(config: Config, task: Task) -> Config:
 def _with_matching_settings(config: Config, task: Task) -> Config:
     """Give the validation sets the settings that the task copies from the training sets."""
     filled = [slot for slot in config.slots_of_kind("dataset") if config[slot.name]]
-    values = {
-        f"{scored.name}_{name}": value
-        for scored, trained in product(filled, filled)
-        if (scored.phase, trained.phase) == (Phase.VALIDATION, Phase.TRAINING)
-        for name, value in task.matching_settings(
-            config.choice(scored.name), config.choice(trained.name)
-        ).items()
-        if config.settings[f"{scored.name}_{name}"].source == DEFAULT
-    }
+    values: dict[str, Any] = {}
+    for slot, other in product(filled, filled):
+        if slot.phase == Phase.VALIDATION and other.phase == Phase.TRAINING:
+            matched = task.matching_settings(config.choice(slot.name), config.choice(other.name))
+            values |= {f"{slot.name}_{name}": value for name, value in matched.items()}
+    values = {flag: v for flag, v in values.items() if config.settings[flag].source == DEFAULT}
     return resolve([*config.layers, Layer(FALLBACK, values)]) if values else config
 
 
@@ -100,10 +97,8 @@ def _concatenate(members: dict[str, Any], config: Config) -> NamedConcatDataset:
     combined = NamedConcatDataset(members)
     if len(combined) > MAX_SAMPLES:
         raise UserError(f"the training sets together are over the limit of {MAX_SAMPLES:,} samples")
-    fractions = [
-        f"{len(data) / len(combined):.1%} {config[slot]}" for slot, data in members.items()
-    ]
-    notice(f"Mixture: {len(combined):,} samples; {', '.join(fractions)}")
+    parts = [f"{len(data) / len(combined):.1%} {config[slot]}" for slot, data in members.items()]
+    notice(f"Mixture: {len(combined):,} samples; {', '.join(parts)}")
     return combined
 
 

@@ -96,10 +96,8 @@ def build_context(
     if not trains:
         return context
     set_up_strategy(context)
-    files = read_model_files(config)
-    return TrainingContext(
-        **vars(context), model_files=files, optimizers=_build_optimizers(context)
-    )
+    files, optimizers = read_model_files(config), _build_optimizers(context)
+    return TrainingContext(**vars(context), model_files=files, optimizers=optimizers)
 
 
 def _show_batch_size(config: Config, devices: Devices, loaders: Mapping[str, Loader]) -> None:
@@ -113,7 +111,7 @@ def _show_batch_size(config: Config, devices: Devices, loaders: Mapping[str, Loa
 
 def _build_optimizers(context: Context) -> Optimizers:
     """Build the model's optimizer, and each of the strategy's that has something to train."""
-    config, by_slot = context.config, {}
+    config, model, by_slot = context.config, context.model.model, {}
     length = context.plan.schedule_length(context.state)
     validates = any(loader.phase is Phase.VALIDATION for loader in context.loaders.values())
     with console.section("Building the optimizer"):
@@ -124,9 +122,7 @@ def _build_optimizers(context: Context) -> Optimizers:
             elif not parameters:
                 continue
             higher = context.criteria.stage_higher_is_better
-            by_slot[slot] = ScheduledOptimizer(
-                config, slot, context.model.model, parameters, length, higher
-            )
+            by_slot[slot] = ScheduledOptimizer(config, slot, model, parameters, length, higher)
             scheduler = by_slot[slot].scheduler
             if not validates and (config.options.early_stop or scheduler.unit == "metric"):
                 flag = "early_stop" if config.options.early_stop else scheduler.slot

@@ -12,7 +12,7 @@ from runner.engine.metrics import MetricAdapter, build_metrics
 from runner.engine.state import TrainerState
 from runner.errors import Interrupted, UserError
 from runner.hooks import StrategyHooks, hooks_of
-from runner.runtime.seeding import get_rng_state, set_rng_state
+from runner.runtime.seeding import preserve_rng_state
 from runner.runtime.signals import StopRequest
 from runner.samples import Phase
 from runner.task import Report, Writer
@@ -57,17 +57,14 @@ class Evaluator:
 
     def evaluate(self) -> list[PassResult]:
         """Make one pass over each dataset except the training set."""
-        context = self._context
+        context, model = self._context, self._context.model
         loaders = [each for each in context.loaders.values() if each.phase is not Phase.TRAINING]
         if not loaders:
             return []
-        rng_state = get_rng_state(context.devices)  # so that validating does not change training
         context.auxiliary.set_training(False)
-        try:
-            with context.model.evaluating(context.published_weights()):
-                return [self._run_pass(loader, loader is loaders[0]) for loader in loaders]
-        finally:
-            set_rng_state(rng_state, context.devices)
+        # The RNG is preserved so that validating does not change the training.
+        with preserve_rng_state(context.devices), model.evaluating(context.published_weights()):
+            return [self._run_pass(loader, loader is loaders[0]) for loader in loaders]
 
     def _run_pass(self, loader: Loader, is_first: bool) -> PassResult:
         context, state, sampler = self._context, self._context.state, loader.sampler
@@ -105,16 +102,15 @@ class Evaluator:
                 feedback |= metric.feedback()
             images |= metric.draw_images()
         means = {label: mean for label, mean in means.items() if label not in own.metrics}
-        values, series = scores | means, series_of(rows)
-        self._callbacks.logged(
-            Record(loader.name, epoch, state.step, len(indices), values, series, speed, images)
-        )
+        name, count, series = loader.name, len(indices), series_of(rows)
+        record = Record(name, epoch, state.step, count, scores | means, series, speed, images)
+        self._callbacks.logged(record)
 
         means.pop("load", None)
         for label, value in [*reported.items(), *means.items()]:
             scores.setdefault(label, value)
-        prefix, loss = "" if is_first else f"{loader.name}/", next(iter(means), None)
-        return PassResult(loader.name, loader.phase, prefix, len(indices), scores, loss, feedback)
+        prefix, loss = "" if is_first else f"{name}/", next(iter(means), None)
+        return PassResult(name, loader.phase, prefix, count, scores, loss, feedback)
 
     def _run_batches(
         self, loader: Loader, own: _Shard, meter: Meter, writer: Writer | None
@@ -127,9 +123,10 @@ class Evaluator:
                 raise Interrupted(f"stopped during {loader.name}", 128 + self._stop.signal_number)
             predictions = []
             for batch in batches:
-                losses, prediction = (
-                    ({}, read_saved(batch)) if read_saved else context.model.run(batch)[:2]
-                )
+                if read_saved:
+                    losses, prediction = dict[str, Any](), read_saved(batch)
+                else:
+                    losses, prediction, _ = context.model.run(batch)
                 if batch.target is not None:
                     for metric in own.metrics.values():
                         metric.update(prediction, batch)

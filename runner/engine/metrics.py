@@ -44,15 +44,12 @@ class MetricAdapter:
 
     def __init__(self, name: str, config: Config, devices: Devices) -> None:
         factory = config.metrics[name]
-        parameters = parameters_of(factory)
-        flags = config.task_flags(
-            [*config.task_class.metric_options, *config.slot_settings("loss")]
-        )
+        parameters, options = parameters_of(factory), config.task_class.metric_options
+        flags = config.task_flags([*options, *config.slot_settings("loss")])
         offered = config.all_facts | {flag: config[flag] for flag in flags}
         arguments = {key: value for key, value in offered.items() if key in parameters}
-        if needed := [
-            n for n, p in parameters.items() if p.default is REQUIRED and n not in arguments
-        ]:
+        needed = [p.name for p in parameters.values() if p.default is REQUIRED]
+        if needed := [name for name in needed if name not in arguments]:
             raise UserError(
                 f"--metrics {name}: a metric is built without arguments, and this takes "
                 f"{needed[0]}; write a class with update(prediction, target) and compute()"
@@ -65,9 +62,7 @@ class MetricAdapter:
             if not hasattr(metric, method):
                 raise UserError(f"--metrics {name}: it has no method {method}")
         if devices.world.size > 1 and not hasattr(metric, "merge"):
-            raise UserError(
-                f"--metrics {name}: it has no method merge, which several processes need"
-            )
+            raise UserError(f"--metrics {name}: it has no method merge, which torchrun needs")
         if isinstance(metric, nn.Module):
             metric.to(devices.main)
         self.higher_is_better = hooks_of(metric, MetricHooks).higher_is_better

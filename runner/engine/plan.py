@@ -64,9 +64,8 @@ class Plan:
             last_epoch, last_step = _stage_end(stage, end)
             per_epoch = sampler.steps()
             done = per_epoch - sampler.steps(end.samples_in_epoch)
-            left = int(
-                max(min((last_epoch - end.epoch) * per_epoch - done, last_step - end.step), 0)
-            )
+            to_last_epoch = (last_epoch - end.epoch) * per_epoch - done
+            left = int(max(min(to_last_epoch, last_step - end.step), 0))
             epochs, steps = divmod(done + left, per_epoch)
             end.epoch, end.samples_in_epoch = end.epoch + epochs, steps * sampler.per_step
             end.step += left

@@ -23,14 +23,12 @@ from runner.samples import Phase
 def prepare_run_dir(context: Context, start: ResumePoint) -> list[Callback]:
     """Get the folder ready, and return the callbacks that write its logs."""
     world, state, checkpoint = context.devices.world, context.state, start.checkpoint
-    trains = context.phase is Phase.TRAINING
+    run_dir, trains = context.run_dir, context.phase is Phase.TRAINING
     resumed = checkpoint if checkpoint and checkpoint.is_resumed and trains else None
     in_place = False
     if resumed and world.is_main_process and not context.config.options.profile:
         # Under another --start_epoch it would write the same epochs' files again.
-        in_place = (
-            context.run_dir.is_latest_checkpoint(resumed.path) and resumed.epoch == state.epoch
-        )
+        in_place = resumed.epoch == state.epoch and run_dir.is_latest_checkpoint(resumed.path)
     rewind = None
     # The gather is also a barrier: every process has read its inputs before any file moves.
     if world.gather(in_place)[0] and resumed:
@@ -70,10 +68,8 @@ def discard_outdated_bests(context: Context, earlier: Checkpoint | None) -> None
     has_new_flags = any(s.phase == Phase.VALIDATION for s in filter(None, map(slot_of, changed)))
     outdated = best.discard_incomparable(data, has_new_flags, discard_all)
     if context.devices.world.is_main_process:
-        paths = [context.run_dir.best(suffix) for suffix in outdated]
-        context.run_dir.archive(
-            paths, "Earlier scores no longer compare; the best checkpoints so far"
-        )
+        what = "Earlier scores no longer compare; the best checkpoints so far"
+        context.run_dir.archive([context.run_dir.best(suffix) for suffix in outdated], what)
 
 
 def _validation_data(context: Context) -> dict[str, tuple[int, int]]:
@@ -92,9 +88,8 @@ def _move_earlier_run(context: Context, start: ResumePoint) -> None:
     if outputs:  # with their siblings, or old images would pass for those of the new predictions
         stem = context.run_dir.output_stem(context.config.options.name, context.state.latest_epoch)
         outputs += sorted(stem.parent.glob(f"{glob.escape(stem.name)}-*"))
-    moved = {
-        old.resolve(): new for old, new in context.run_dir.archive_previous_run(outputs).items()
-    }
+    moves = context.run_dir.archive_previous_run(outputs)
+    moved = {old.resolve(): new for old, new in moves.items()}
 
     def location(source: Checkpoint) -> str:
         return str(moved.get(resolved[source.path], source.path).absolute())

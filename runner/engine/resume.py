@@ -239,7 +239,7 @@ def _read_part(specification: str) -> tuple[str, Checkpoint]:
 def _stored_state(checkpoint: Checkpoint, stages: Sequence[Stage]) -> TrainerState:
     try:
         state = TrainerState.from_stored(checkpoint.training["progress"])
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError):
         raise UserError(f"{checkpoint}: its stored progress is damaged; try --weights") from None
     state.stage = min(state.stage, len(stages) - 1)
     start = stages[0].config.settings["start_epoch"]

@@ -37,7 +37,7 @@ from runner.engine.trainer import Trainer
 from runner.errors import error_context, format_names, reporting_out_of_memory
 from runner.runtime.devices import choose_devices, set_determinism
 from runner.runtime.distributed import World, process_group
-from runner.runtime.seeding import get_rng_state, set_rng_state
+from runner.runtime.seeding import preserve_rng_state
 from runner.runtime.signals import StopRequest, deferred_signals
 from runner.samples import Phase, map_tensors
 
@@ -105,6 +105,7 @@ def _run(layers: Sequence[Layer], world: World, watchers: Sequence[Callback]) ->
         if remote:  # last, so that the others have closed their files before its final upload
             loggers.append(Uploader(remote, context.run_dir))
         cleanup.callback(combine(loggers).close)
+        stages = context.plan.stages
         del start  # its checkpoint can be gigabytes
 
         if options.profile and isinstance(context, TrainingContext):
@@ -113,9 +114,7 @@ def _run(layers: Sequence[Layer], world: World, watchers: Sequence[Callback]) ->
         else:
             with deferred_signals() as stop:
                 _run_stage(context, loggers, stop)
-                while isinstance(context, TrainingContext) and not run_is_over(
-                    context.plan.stages, state
-                ):
+                while isinstance(context, TrainingContext) and not run_is_over(stages, state):
                     context = _next_stage(context)
                     _run_stage(context, loggers, stop)
         return _finish(context)
@@ -127,9 +126,8 @@ def _run_stage(context: Context, loggers: list[Callback], stop: StopRequest) -> 
     callbacks = combine([*loggers, *context.callbacks.values()])
     set_determinism(config.options.deterministic)
     if isinstance(context, TrainingContext):
-        entry = history_entry(
-            context.train_loader.dataset, context.plan.stored[state.stage], config
-        )
+        stored = context.plan.stored[state.stage]
+        entry = history_entry(context.train_loader.dataset, stored, config)
         if not (state.step and state.history and is_same_data(state.history[-1], entry, config)):
             state.history.append(entry)
         Trainer(context, callbacks, stop).train()
@@ -198,14 +196,13 @@ def _next_stage(context: TrainingContext) -> TrainingContext:
 def _check_later_stages(context: Context) -> None:
     """Build each later stage and drop it, so that a mistake in the last shows before the first."""
     plan, state = context.plan, copy.copy(context.state)
-    one_process, rng_state = replace(context.devices, world=World()), get_rng_state(context.devices)
-    for index in range(state.stage + 1, len(plan.stages)):
-        state.begin_stage(plan.stages[index])
-        weights, facts = context.model.weights(), dict(context.config.facts)
-        so_far = Checkpoint("", Path("the weights so far"), weights, facts=facts)
-        with error_context(f"stage {index + 1}"), console.muted():
-            build_context(plan, state, one_process, so_far).close()
-    set_rng_state(rng_state, context.devices)
+    weights, facts = context.model.weights(), dict(context.config.facts)
+    so_far = Checkpoint("", Path("the weights so far"), weights, facts=facts)
+    with preserve_rng_state(context.devices), console.muted():
+        for index in range(state.stage + 1, len(plan.stages)):
+            state.begin_stage(plan.stages[index])
+            with error_context(f"stage {index + 1}"):
+                build_context(plan, state, replace(context.devices, world=World()), so_far).close()
 
 
 def _resume_command(config: Config, world: World) -> str:
@@ -216,9 +213,8 @@ def _resume_command(config: Config, world: World) -> str:
         flags["upload"] = [url]
     if world.size == 1:
         return as_command(flags)
-    nodes = (
-        f"--nnodes {world.size // world.local_size} ... " if world.size > world.local_size else ""
-    )
+    machines = world.size // world.local_size
+    nodes = f"--nnodes {machines} ... " if machines > 1 else ""
     return f"torchrun {nodes}--nproc_per_node {world.local_size} -m {as_command(flags)}"
 
 
@@ -269,10 +265,8 @@ def _finish(context: Context) -> Result:
     return _result(state, context.main_score, run_dir, outputs)
 
 
-def _result(
-    state: TrainerState, main_score: str | None, run_dir: RunDir, outputs: Sequence[Path]
-) -> Result:
-    scores = state.scores(main_score)
+def _result(state: TrainerState, main: str | None, run_dir: RunDir, outputs: list[Path]) -> Result:
+    scores = state.scores(main)
     return Result(
         metrics=scores["metrics"],
         best=scores["best"]["metrics"] if scores["best"] else {},

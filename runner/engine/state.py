@@ -7,23 +7,13 @@ from typing import Any
 from runner.config.stages import Stage
 from runner.engine.best import BestScores
 
-#: The key in a checkpoint of each field. These keys are a released format, and must not change.
+#: The fields that checkpoints store under another key. The keys are a released format.
 _STORED_KEYS = {
-    "epoch": "epoch",
     "samples_in_epoch": "position",
-    "step": "step",
-    "stage": "stage",
-    "stage_start": "stage_start",
-    "schedule_start": "schedule_start",
     "validation_pending": "owes_validation",
     "baseline_pending": "owes_baseline",
     "last_validation": "last",
-    "history": "history",
-    "feedback": "feedback",
-}
-_STORED_KEYS_OF_BEST = {
     "by_score": "bests",
-    "validation_data": "validation_data",
     "group": "best_among",
     "best_score": "to_beat",
     "best_step": "stage_best",
@@ -65,13 +55,16 @@ class TrainerState:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "TrainerState":
-        """Read the state from a checkpoint's dict. A missing key raises KeyError."""
-        best = BestScores(**{name: stored[key] for name, key in _STORED_KEYS_OF_BEST.items()})
-        return cls(**{name: stored[key] for name, key in _STORED_KEYS.items()}, best=best)
+        """Read the state from a checkpoint's flat dict. An unknown key raises TypeError."""
+        field_of = {key: name for name, key in _STORED_KEYS.items()}
+        values = {field_of.get(key, key): value for key, value in dict(stored).items()}
+        best = {name: values.pop(name) for name in asdict(BestScores()) if name in values}
+        return cls(**values, best=BestScores(**best))
 
     def to_stored(self) -> dict[str, Any]:
-        fields = asdict(self) | asdict(self.best)
-        return {key: fields[name] for name, key in (_STORED_KEYS | _STORED_KEYS_OF_BEST).items()}
+        values = asdict(self)
+        values |= values.pop("best")
+        return {_STORED_KEYS.get(name, name): value for name, value in values.items()}
 
     @property
     def latest_epoch(self) -> int:

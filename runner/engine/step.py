@@ -14,6 +14,7 @@ from runner.optim.scheduler import MAIN
 from runner.samples import Batch, map_tensors
 from runner.strategy import Losses, Outputs
 
+LossFunction = Callable[[Batch], Losses]
 Timer = Callable[[str], AbstractContextManager[Any]]
 
 
@@ -50,7 +51,7 @@ class TrainingStep:
         if not self._losses:
             raise self._strategy_error("it never called step.update")
 
-    def update(self, losses_of: Callable[[Batch], Losses], *optimizers: str) -> None:
+    def update(self, losses_of: LossFunction, *optimizers: str) -> None:
         """Backpropagate the first loss of each batch, then step the optimizers in these slots."""
         context, slots = self._context, optimizers or (MAIN,)
         model, scaler, chosen = context.model, context.optimizers.scaler, self._optimizers(slots)
@@ -85,9 +86,7 @@ class TrainingStep:
         if context.optimizers.update_scale():  # False if the gradients overflowed
             self._after_update(slots)
 
-    def _update_with_closure(
-        self, losses_of: Callable[[Batch], Losses], main: ScheduledOptimizer
-    ) -> None:
+    def _update_with_closure(self, losses_of: LossFunction, main: ScheduledOptimizer) -> None:
         """Update with LBFGS, which evaluates the loss several times. It has no fp16 and no DDP."""
 
         def closure() -> Any:
@@ -160,9 +159,7 @@ class TrainingStep:
     def _optimizers(self, slots: Sequence[str]) -> list[ScheduledOptimizer]:
         for slot in slots:
             if slot not in self._context.optimizers.by_slot:
-                raise self._strategy_error(
-                    f"it steps {slot}, which has been given nothing to train"
-                )
+                raise self._strategy_error(f"it steps {slot}, which has nothing to train")
         return [self._context.optimizers.by_slot[slot] for slot in slots]
 
     def _weight_of(self, batch: Batch) -> float:
@@ -186,9 +183,8 @@ class TrainingStep:
             )
         if not getattr(_first(losses), "requires_grad", False):
             advice = "; is too much under --freeze?" if self._context.config.options.freeze else ""
-            raise UserError(
-                f"the loss {next(iter(losses))} depends on no weight that is trained{advice}"
-            )
+            label = next(iter(losses))
+            raise UserError(f"the loss {label} depends on no weight that is trained{advice}")
         return map_tensors(torch.Tensor.detach, losses), predictions
 
     def _record(self, results: list[tuple[Losses, list[Any]]], slots: Sequence[str]) -> Losses:

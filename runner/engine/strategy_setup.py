@@ -64,9 +64,8 @@ class _Setup:
                 raise error from None
             for flag in config.task_class.weight_options:
                 if flag in config.settings and loader.config[flag] != config[flag]:
-                    notice(
-                        f"Its --{flag} is {to_text(loader.config[flag])}; it gets this run's inputs"
-                    )
+                    value = to_text(loader.config[flag])
+                    notice(f"Its --{flag} is {value}; it gets this run's inputs")
         self._auxiliary.hashes[slot] = weights_sha256(model)
         precision = self._context.model.module.precision
         module = ModelAndLoss(model, None, build_task(loader.config), precision).eval()
@@ -90,31 +89,25 @@ class _Setup:
         config, flags = self._config, {}
         for flag, setting in config.slot_settings(slot).items():
             # A default is left out, or it would override the checkpoint's value.
-            if setting.changed or (flag == slot and setting.value):
-                is_weight_flag = flag in weight_flags(config.slots[slot])
-                name = (
-                    setting.parameter.name if is_weight_flag else "model" + flag.removeprefix(slot)
-                )
-                flags[name] = setting.value
+            if setting.changed and flag in weight_flags(config.slots[slot]):
+                flags[setting.parameter.name] = setting.value
+            elif setting.changed or (flag == slot and setting.value):
+                flags["model" + flag.removeprefix(slot)] = setting.value
         if not (flags.get("weights") or flags.get("pretrained")):
             raise UserError(f"--{slot}_weights is required, or else --{slot}_pretrained")
         if not (flags.get("weights") or flags.get("model")):
             raise UserError(f"--{slot}_pretrained needs a class; name one with --{slot}")
         flags |= {flag: config[flag] for flag in ("task", *PLUGIN_FLAGS)}
         loader = ModelLoader([Layer(COMMAND_LINE, flags, model_slot=slot)])
-        assert loader.checkpoint
-        task = loader.checkpoint.config.get("task", config["task"])
-        if not is_same_choice("task", task, config["task"]):
-            raise UserError(
-                f"{loader.checkpoint}: it is of --task {task}, and this run of {config['task']}"
-            )
-        self._refuse_if_in_run_dir(loader.checkpoint)
+        checkpoint, task = loader.checkpoint, config["task"]
+        assert checkpoint
+        if not is_same_choice("task", its_task := checkpoint.config.get("task", task), task):
+            raise UserError(f"{checkpoint}: it is of --task {its_task}, and this run of {task}")
+        self._refuse_if_in_run_dir(checkpoint)
         return loader
 
     def _refuse_if_in_run_dir(self, checkpoint: Checkpoint) -> None:
         """Refuse a file that this run would move or replace, since a resume reads it again."""
         is_inside = checkpoint.path.resolve().parent == self._config.options.save.resolve()
         if is_inside and checkpoint.path.name.endswith(".pth.tar"):
-            raise UserError(
-                f"{checkpoint}: this run would move it aside; name another folder with --save"
-            )
+            raise UserError(f"{checkpoint}: this run would move it aside; name another --save")

@@ -48,10 +48,8 @@ class Trainer:
             if self._options.no_checkpoints or not self._world.is_main_process:
                 raise
             state.validation_pending |= self._stage_is_over()
-            folder = save_elsewhere(self._context)
-            raise FolderLost(
-                f"{error}. Saved at step {state.step}; to go on, use --resume {folder}"
-            ) from None
+            advice = f"to go on, use --resume {save_elsewhere(self._context)}"
+            raise FolderLost(f"{error}. Saved at step {state.step}; {advice}") from None
 
     def _train_epoch(self, epoch: int) -> None:
         """Train to the end of the epoch, unless the stage ends or a signal arrives first."""
@@ -208,12 +206,10 @@ class Trainer:
         return self._loader.sampler.steps(self._state.samples_in_epoch)
 
     def _diverged(self, step: int, indices: list[int]) -> RunStopped:
-        names, training_set = [], self._loader.dataset
+        names, datasets = [], members_of(self._loader.dataset)
         for index in indices[:_MAX_NAMED_SAMPLES]:
-            slot, own_index = locate(training_set, index)
-            names.append(
-                self._context.task.describe_sample(members_of(training_set)[slot], own_index)
-            )
+            slot, own_index = locate(self._loader.dataset, index)
+            names.append(self._context.task.describe_sample(datasets[slot], own_index))
         if len(indices) > _MAX_NAMED_SAMPLES:
             names.append("...")
         return RunStopped(

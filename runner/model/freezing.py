@@ -15,9 +15,8 @@ def freeze(model: nn.Module, options: Options) -> list[nn.Module]:
     for pattern in patterns:
         matched = [p for name, p in model.named_parameters() if name_matches(name, [pattern])]
         if not matched:
-            raise UserError(
-                f"--freeze {pattern}: it matches no parameter; {suggest_part(pattern, model)}"
-            )
+            advice = suggest_part(pattern, model)
+            raise UserError(f"--freeze {pattern}: it matches no parameter; {advice}")
         for parameter in matched:
             parameter.requires_grad_(False)
     if patterns:

@@ -34,10 +34,8 @@ def build_model(
     """Construct the model and load its starting weights. A head for other classes starts anew."""
     stored_facts = facts_in(checkpoint, config)
     config = replace(config, facts=config.facts or stored_facts)
-    same_facts, new = (
-        not _facts_differ(config.facts, stored_facts),
-        partial(new_model, config, devices),
-    )
+    same_facts = not _facts_differ(config.facts, stored_facts)
+    new = partial(new_model, config, devices)
     # Training always initialises, since its later random numbers depend on that.
     model = build_without_init(new) if checkpoint and same_facts and not trains else new()
     count = sum(parameter.numel() for parameter in model.parameters())
@@ -76,9 +74,8 @@ def _head_tensors(model: nn.Module, config: Config, devices: Devices) -> list[st
     larger = {name: _one_more(value) for name, value in config.facts.items()}
     with preserve_rng_state():
         other = new_model(replace(config, facts=larger), devices).state_dict()
-    names = [
-        name for name, own in model.state_dict().items() if _shape(other.get(name)) != _shape(own)
-    ]
+    own = model.state_dict()
+    names = [name for name in own if _shape(other.get(name)) != _shape(own[name])]
     if names:
         notice(f"The weights were made for other data, so these start anew: {', '.join(names)}")
     return names
@@ -95,15 +92,13 @@ def _load_whole(
     except UserError as error:
         recognised = config.task_class.recognise(weights)
         held = checkpoint.config.get("model") or (recognised and recognised.name)
-        if held and held != config["model"]:
-            flag = config.flag("model")
+        name, flag = config["model"], config.flag("model")
+        if held and held != name:
             raise UserError(
-                f"{checkpoint}: it holds {held} weights, which do not fit {flag} "
-                f"{config['model']}; leave out {flag}, or load a part with --part_weights"
+                f"{checkpoint}: it holds {held} weights, which do not fit {flag} {name}; leave out "
+                f"{flag}, or load a part with --part_weights"
             ) from None
-        raise UserError(
-            f"{checkpoint}: these weights do not fit {config['model']}; {error}"
-        ) from None
+        raise UserError(f"{checkpoint}: these weights do not fit {name}; {error}") from None
     epoch = f" (epoch {checkpoint.latest_epoch})" if checkpoint.latest_epoch else ""
     notice(f"Weights from {checkpoint.path}{epoch}")
     _warn_if_untrained(checkpoint)
@@ -121,6 +116,7 @@ def _warn_if_untrained(checkpoint: Checkpoint) -> None:
 
 
 def initialise(model: nn.Module, scheme: str) -> None:
+    """Apply `--init` to the convolutions and linear layers."""
     fill = {"xavier_uniform": nn.init.xavier_uniform_, "xavier_normal": nn.init.xavier_normal_}
     for module in model.modules():
         if isinstance(module, _ConvNd | nn.Linear):
@@ -147,9 +143,7 @@ def load_weights(
             if key in weights and _shape(weights[key]) != _shape(wanted[key])
         ],
     }
-    differences = [
-        f"{len(keys)} {problem} ({keys[0]})" for problem, keys in problems.items() if keys
-    ]
+    differences = [f"{len(keys)} {kind} ({keys[0]})" for kind, keys in problems.items() if keys]
     if differences:
         is_part = len(differences) == 1 and problems["missing"]
         advice = "; --part_weights takes a file that holds only some" if is_part else ""
@@ -165,9 +159,8 @@ def load_part(model: nn.Module, part: str, checkpoint: Checkpoint) -> None:
     """Load a checkpoint into the submodule `part`, or if that is empty, into matching tensors."""
     modules = dict(model.named_modules())
     if part not in modules:
-        raise UserError(
-            f"--part_weights: the model has no part {part}; {suggest_part(part, model)}"
-        )
+        advice = suggest_part(part, model)
+        raise UserError(f"--part_weights: the model has no part {part}; {advice}")
     weights, prefix = checkpoint.weights, f"{part}."
     if part and any(key.startswith(prefix) for key in weights):  # a whole model: take that part
         weights = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
@@ -175,9 +168,8 @@ def load_part(model: nn.Module, part: str, checkpoint: Checkpoint) -> None:
         load_weights(modules[part], weights, whole=bool(part))
     except UserError as error:
         hint = "" if part else f"; to load it into a part, write PART={checkpoint.path}"
-        raise UserError(
-            f"{checkpoint}: it does not fit {part or 'the model'}; {error}{hint}"
-        ) from None
+        target = part or "the model"
+        raise UserError(f"{checkpoint}: it does not fit {target}; {error}{hint}") from None
     notice(f"Weights of {part or f'{len(weights)} tensors'} from {checkpoint.path}")
     _warn_if_untrained(checkpoint)
 

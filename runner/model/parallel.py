@@ -69,14 +69,12 @@ class ParallelModel:
     def run(self, batch: Batch, layers: Sequence[str] = (), **options: Any) -> Outputs:
         """Run model and loss on a batch, capturing `layers`. See `ForwardOptions` for the rest."""
         hooks = FeatureHooks(self.model, layers)
-        forward_options = ForwardOptions(feature_hooks=hooks, **options)
+        request = ForwardOptions(feature_hooks=hooks, **options)
         wrapper = self._ddp if self._ddp and self.module.training else self._local
         rows = torch.empty(len(batch), device=self._devices.main)
         try:
             with hooks.attached():
-                losses, prediction, features = wrapper(
-                    batch.inputs, batch.target, batch.extras, rows, forward_options
-                )
+                losses, *others = wrapper(batch.inputs, batch.target, batch.extras, rows, request)
         except Exception as error:
             if "more than 1 value per channel when training" in str(error):
                 raise UserError(
@@ -85,7 +83,7 @@ class ParallelModel:
                 ) from None
             error.add_note("`runner check` with the same model and loss may say how to fix this.")
             raise
-        return Outputs({label: loss.mean() for label, loss in losses.items()}, prediction, features)
+        return Outputs({label: loss.mean() for label, loss in losses.items()}, *others)
 
     def train(self) -> None:
         self.module.train()
@@ -107,9 +105,8 @@ class ParallelModel:
         used = gradients[0].new_tensor([p.grad is not None for p in trained])
         flat = torch.cat([used, *(gradient.flatten() for gradient in gradients)])
         dist.all_reduce(flat, group=self._group)
-        used, *means = (flat / self._devices.world.size).split(
-            [len(used), *map(torch.numel, trained)]
-        )
+        sizes = [len(used), *map(torch.numel, trained)]
+        used, *means = (flat / self._devices.world.size).split(sizes)
         for parameter, is_used, mean in zip(trained, used.tolist(), means, strict=True):
             parameter.grad = mean.view_as(parameter) if is_used else None
 
@@ -154,11 +151,8 @@ def wrap_model(
     """Join a model with the run's loss, and apply --fp16, --amp, --freeze and --compile."""
     options = config.options
     loss = None if options.inference else build(config, "loss", devices)
-    if options.amp and devices.main.type == "cpu":
-        warn(
-            f"--amp {options.amp} is many times slower than fp32 on a CPU that has no "
-            f"{options.amp} units"
-        )
+    if (amp := options.amp) and devices.main.type == "cpu":
+        warn(f"--amp {amp} is many times slower than fp32 on a CPU that has no {amp} units")
     module = ModelAndLoss(model, loss, task, "half" if options.fp16 else options.amp or "fp32")
     wrapped = ParallelModel(module, devices, trains, freeze(model, options) if trains else [])
     if options.compile and trains and hasattr(config.factories["strategy"], "set_up"):

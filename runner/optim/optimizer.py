@@ -50,9 +50,7 @@ class ScheduledOptimizer:
         if isinstance(self.optimizer, torch.optim.SparseAdam):
             owners = [module for module in model.modules() if [*module.parameters(recurse=False)]]
             if not all(getattr(module, "sparse", False) for module in owners):
-                raise UserError(
-                    f"{self}: it takes only sparse gradients, and the model's are dense"
-                )
+                raise UserError(f"{self}: it needs sparse gradients, and the model's are dense")
         self._dry_run()
         self.scheduler = Scheduler(config, slot, self.optimizer, length, higher_is_better)
         closure = signature_of(self.optimizer.step).parameters.get("closure")
@@ -117,10 +115,9 @@ class ScheduledOptimizer:
         if hooks_of(scheduler, SchedulerHooks).separates_biases:
             biases = {p for name, p in self.parameters.items() if name.endswith(".bias")}
             last = groups.pop()
-            groups.append(last | {"params": [p for p in last["params"] if p not in biases]})
-            groups.append(
-                last | {"params": [p for p in last["params"] if p in biases], BIASES: True}
-            )
+            both = last["params"]
+            groups.append(last | {"params": [p for p in both if p not in biases]})
+            groups.append(last | {"params": [p for p in both if p in biases], BIASES: True})
         return groups if len(groups) > 1 else parameters
 
     def _parameter_names(self) -> list[str]:

@@ -24,15 +24,13 @@ def seed_everything(seed: int) -> None:
 
 
 @contextmanager
-def preserve_rng_state() -> Iterator[None]:
-    """Restore the state of the CPU's generators after the block."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+def preserve_rng_state(devices: Devices | None = None) -> Iterator[None]:
+    """Restore the state of the CPU's generators after the block, and that of `devices` if given."""
+    state = get_rng_state(devices or Devices())
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
+        set_rng_state(state, devices or Devices())
 
 
 def get_rng_state(devices: Devices) -> dict[str, Any]:

@@ -84,7 +84,7 @@ def _advice_for_python() -> Iterator[None]:
 def _layers(*settings: Mapping[str, Any]) -> list[Layer]:
     """Turn keyword arguments into layers, with paths as text and classes as their names."""
     layers = [Layer(COMMAND_LINE, _map_values(flattened(values), _as_text)) for values in settings]
-    if any(map(_holds_class, (v for layer in layers for v in layer.values.values()))):
+    if any(_holds_class(layer.values) for layer in layers):
         load_plugins(layers)  # a class may be one of theirs
     return [Layer(COMMAND_LINE, _map_values(layer.values, _as_name)) for layer in layers]
 

@@ -20,6 +20,7 @@ from runner.storage.files import atomic_write
 _MAX_POINTS = 500
 _SECONDS_BETWEEN_DRAWINGS = 300
 _NOT_DRAWN = ("phase", "epoch", "step", "load")
+_COLOURS = {"training": "C0", "validation": "C1"}
 
 
 class Plots(Callback):
@@ -55,11 +56,9 @@ class Plots(Callback):
             axes = figure.add_subplot(rows, columns, number, xlabel="step")
             axes.set_title(label, parse_math=False)
             for phase, points in by_phase.items():
-                colour = {"training": "C0", "validation": "C1"}.get(phase)
+                colour = _COLOURS.get(phase, f"C{len(axes.lines) + 2}")
                 marker = "." if len(points) < 50 else ""
-                axes.plot(
-                    *points.T, marker=marker, label=phase, color=colour or f"C{len(axes.lines) + 2}"
-                )
+                axes.plot(*points.T, marker=marker, label=phase, color=colour)
             axes.grid(alpha=0.3)
             axes.legend(loc="upper right")
         with atomic_write(self._folder / "curves.png") as file:

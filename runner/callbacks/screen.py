@@ -26,13 +26,12 @@ _BAR_FORMAT = "{desc} {n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}, {rate_f
 def show_arguments(config: Config, phases: tuple[str, ...]) -> None:
     """Print the run's flags, except the defaults of slots that these phases do not use."""
     used = {"model", *phases}
-    if Phase.TRAINING in phases:
+    if Phase.TRAINING in phases:  # several training sets are one phase
         used |= {"optimizer", "scheduler", "strategy", "callback"}
+        used |= {slot.data_name for slot in config.slots.values() if slot.phase == Phase.TRAINING}
     if not config.options.inference:
         used.add("loss")
     idle = [slot for slot in config.slots.values() if slot.data_name not in used]
-    if Phase.TRAINING in phases:  # several training sets are one phase
-        idle = [slot for slot in idle if slot.phase != Phase.TRAINING]
     with console.section("Arguments (* differs from the default)", timed=False):
         for flag, setting in config.settings.items():
             if setting.value is REQUIRED or (flag == "metrics" and phases == ("inference",)):

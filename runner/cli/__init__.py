@@ -72,7 +72,7 @@ def _run(flags: dict[str, Words]) -> None:
     given = Layer(COMMAND_LINE, flags)
     if wants_help:
         show_help([given])
-    elif resolve_options([given.without(lambda flag: flag != "print_config")]).print_config:
+    elif resolve_options([given], only=["print_config"]).print_config:
         print_config([given])
     else:
         try:

@@ -15,7 +15,6 @@ from runner.cli.arguments import dataset_flags_in_full, split_command
 from runner.config.config import COMMAND_LINE, FALLBACK, Config, Layer
 from runner.config.files import with_config_files
 from runner.config.instantiate import args_namespace, build, build_task
-from runner.config.resolve import find_task
 from runner.config.stages import resolve_stages
 from runner.console import console, section_width, show_text
 from runner.data.datasets import build_dataset, needs_labels
@@ -41,7 +40,7 @@ def check(arguments: Sequence[str]) -> None:
     config = resolve_stages(layers)[0].config
     named = [slot for slot in config.slots if config[slot] and not config.is_unset(slot)]
     if "model" not in named:
-        small = Layer(FALLBACK, find_task(layers).trial_defaults)
+        small = Layer(FALLBACK, config.task_class.trial_defaults)
         config = resolve_stages([small, *layers])[0].config
     if failures := _check_components(config, named):
         raise RunStopped(f"{pluralize(len(failures), 'check')} failed: {'; '.join(failures)}")

@@ -78,8 +78,8 @@ def run_words(given: Mapping[str, Words], open_flag: str | None, is_check: bool)
         return names(kind, config["task"] if "task" in given else None)
     if open_flag == "config":
         return [*recipes(config["plugin"], local=not config["no_local_plugins"])]
-    value_type = open_flag in config.settings and config.settings[open_flag].parameter.type
-    return _listed_by(value_type or None)
+    setting = config.settings.get(open_flag)
+    return _listed_by(setting.parameter.type) if setting else []
 
 
 def sweep_words(given: Mapping[str, Words], open_flag: str | None) -> list[str]:
@@ -102,14 +102,11 @@ def _config(given: Mapping[str, Words]) -> Config:
     """Resolve a half-typed command, skipping flags that are not valid yet."""
     held: dict[str, Words] = {}
     first = (*PLUGIN_FLAGS, "task", "config")
-    for flag in sorted(
-        given, key=lambda f: (f not in first, f != "strategy", not kind_chosen_by(f))
-    ):
-        try:
+    order = sorted(given, key=lambda f: (f not in first, f != "strategy", not kind_chosen_by(f)))
+    for flag in order:  # those that bring other flags come first
+        with suppress(UserError):
             _resolved(held | {flag: given[flag]})
             held[flag] = given[flag]
-        except UserError:
-            continue
     return _resolved(held)
 
 

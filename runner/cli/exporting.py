@@ -36,5 +36,6 @@ def export(
         raise UserError("--size is for ONNX; the other formats hold weights, which fit any size")
     if not (weights or {"model", "resume", "config"} & {*flags}):
         raise UserError("say which model to export, with --weights or --model")
-    flags |= {"weights": str(weights)} if weights else {}
+    if weights:
+        flags["weights"] = str(weights)
     export_model(file, [Layer(COMMAND_LINE, flags)], size)

@@ -5,14 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from runner.cli.help_text import describe, print_help
-from runner.components.signature import (
-    REQUIRED,
-    Parameter,
-    aliases_of,
-    parameters_of,
-    summary_of,
-    variadic_of,
-)
+from runner.components import signature
+from runner.components.signature import REQUIRED, Parameter
 from runner.components.text import Words
 from runner.config.options import PLUGIN_FLAGS
 from runner.errors import UnknownFlag, UserError, nearest
@@ -26,15 +20,14 @@ class CommandSignature:
         self.name, self.function = name, function
         declared = signature_of(function).parameters
         self._takes_any_flag = any(p.kind is p.VAR_KEYWORD for p in declared.values())
-        self.rest = variadic_of(function)
+        self.rest = signature.variadic_of(function)
         self.words: list[Parameter] = []
         self.flags: dict[str, Parameter] = {}
-        for parameter in parameters_of(function).values():
+        for parameter in signature.parameters_of(function).values():
             own = declared.get(parameter.name)
-            by_place = own is not None and own.kind is not own.KEYWORD_ONLY
-            if by_place and (
-                parameter.default is REQUIRED or parameter.positional_only or self.rest
-            ):
+            can_be_positional = own is not None and own.kind is not own.KEYWORD_ONLY
+            is_word = parameter.default is REQUIRED or parameter.positional_only or self.rest
+            if can_be_positional and is_word:
                 self.words.append(parameter)
             elif parameter.type:
                 self.flags[parameter.name] = parameter
@@ -53,7 +46,7 @@ class CommandSignature:
     def _show_help(self) -> None:
         words = [(p.name.upper(), p.help) for p in (*self.words, self.rest) if p]
         flags = [describe(flag, parameter) for flag, parameter in self.flags.items()]
-        print_help(f"{self.usage}\n", [(summary_of(self.function), words + flags)])
+        print_help(f"{self.usage}\n", [(signature.summary_of(self.function), words + flags)])
 
     def call(self, words: Sequence[str], flags: Mapping[str, Words]) -> Any:
         """Call the function with the parsed arguments, or show its help and return None."""
@@ -63,7 +56,7 @@ class CommandSignature:
         if is_short and any(flags.values()):  # which have taken the words for their values
             raise UserError(f"{self.usage}; flags come last")
         keywords: dict[str, Any] = {}
-        aliases = aliases_of(self.function)
+        aliases = signature.aliases_of(self.function)
         for spelling, raw in flags.items():
             flag = aliases.get(spelling, spelling)
             if flag in self.flags:
@@ -77,7 +70,9 @@ class CommandSignature:
         for flag, parameter in self.flags.items():
             if parameter.default is REQUIRED and flag not in keywords:
                 raise UserError(f"--{flag} is required by runner {self.name}")
-        takers = self.words + ([self.rest] * len(words) if self.rest else [])
+        takers = list(self.words)
+        if self.rest:
+            takers += [self.rest] * len(words)
         if is_short or len(words) > len(takers):
             raise UserError(self.usage)
         pairs = zip(takers, words, strict=False)

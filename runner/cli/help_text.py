@@ -2,7 +2,7 @@
 
 import shutil
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from runner.components.signature import REQUIRED, Parameter
 from runner.components.text import to_text
@@ -37,12 +37,13 @@ def print_help(introduction: str, sections: Iterable[Section]) -> None:
     show_text("\n".join(lines))
 
 
-def about_runner(commands: list[tuple[str, str]]) -> Iterator[Section]:
-    yield "Commands, each with its own --help", commands
-    yield "About runner", [("-h, --help", "Show this help."), ("--version", "Show the version.")]
+def about_runner(commands: list[tuple[str, str]]) -> list[Section]:
+    flags = [("-h, --help", "Show this help."), ("--version", "Show the version.")]
+    return [("Commands, each with its own --help", commands), ("About runner", flags)]
 
 
 def describe(flag: str, parameter: Parameter) -> tuple[str, str]:
+    """Return a flag's two columns in the help: its usage, and its description and default."""
     assert parameter.type
     usage = ", ".join([f"--{flag}", *(alias for alias in ALIASES if ALIASES[alias] == flag)])
     default = parameter.default

@@ -1,13 +1,12 @@
 """A bare `runner --help`. It imports no plugin, and so no torch, which would take seconds."""
 
 import ast
-from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
 from runner.cli.commands import SUMMARIES
-from runner.cli.help_text import INTRODUCTION, Section, about_runner, describe, print_help
+from runner.cli.help_text import INTRODUCTION, about_runner, describe, print_help
 from runner.components.importing import location_of
 from runner.components.registry import LOCAL_FOLDER
 from runner.components.signature import parameters_of, summary_of
@@ -22,16 +21,14 @@ _MORE = (
 
 
 def show_overview() -> None:
-    print_help(INTRODUCTION, _sections())
-
-
-def _sections() -> Iterator[Section]:
-    yield from about_runner(SUMMARIES + _plugins_commands())
+    sections = about_runner(SUMMARIES + _plugins_commands())
     for group in GROUPS:
-        yield summary_of(group), [describe(*each) for each in parameters_of(group).items()]
+        flags = [describe(flag, parameter) for flag, parameter in parameters_of(group).items()]
+        sections.append((summary_of(group), flags))
     slots = [(f"--{name} NAME", slot.help) for name, slot in SLOTS.items()]
-    yield "Components, whose parameters become flags such as --optimizer_lr", slots
-    yield "More", [_MORE, ("runner list", "Every component and command, and where it is from.")]
+    sections.append(("Components, whose parameters become flags such as --optimizer_lr", slots))
+    more = [_MORE, ("runner list", "Every component and command, and where it is from.")]
+    print_help(INTRODUCTION, [*sections, ("More", more)])
 
 
 def _plugins_commands() -> list[tuple[str, str]]:

@@ -2,11 +2,11 @@
 
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -62,7 +62,7 @@ def discover(named: Sequence[str] = (), local: bool = True) -> None:
     for entry in installed_plugins():
         if _is_ours(entry):
             registry.builtin_plugins.add(entry.module)
-        _load(entry.module, entry.load, key=entry.value, is_installed=True)
+        _load(entry.module, entry=entry)
     paths = local_paths() if local else []
     for plugin in plugins():
         if plugin.is_local and plugin.path not in paths:
@@ -127,7 +127,7 @@ def _load_local(path: Path) -> None:
     elif plugin_of(module) in ("runner", *(p.name for p in plugins() if p.module != module)):
         warn(f"the plugin {display_path(path)} is left out: another has its name; rename it")
     else:
-        _load(module, partial(import_module, module), path, is_local=True)
+        _load(module, path, is_local=True)
 
 
 def _load_named(name: str) -> None:
@@ -139,7 +139,7 @@ def _load_named(name: str) -> None:
     elif all(map(str.isidentifier, name.split("."))):
         add_to_path(Path.cwd())
         module = name
-    if module is None or not _load(module, partial(import_module, module), path):
+    if module is None or not _load(module, path):
         raise UserError(f"--plugin {name}: there is no such Python file, package or module")
 
 
@@ -150,51 +150,40 @@ def _name_problem(path: Path) -> str:
 
 
 def _load(
-    module: str,
-    import_it: Callable[[], Any],
-    path: Path | None = None,
-    key: str | None = None,
-    is_installed: bool = False,
-    is_local: bool = False,
+    module: str, path: Path | None = None, entry: EntryPoint | None = None, is_local: bool = False
 ) -> bool:
-    """Import a plugin and register its components. Return False if there is no such module.
-
-    `key` tells apart several entry points into one module.
-    """
-    if (key or module) in _plugins:
+    """Import a plugin and register its components. Return False if there is no such module."""
+    key = entry.value if entry else module  # several entry points may lead into one module
+    if key in _plugins:
         return True
     name, import_error, before = plugin_of(module), "", registry.components()
     try:
-        _register_components(import_it(), name)
+        _register_components(entry.load() if entry else import_module(module), name)
     except (Exception, SystemExit) as error:  # a script's argparse exits
-        if is_missing_module(error, module) and not is_installed:
+        if is_missing_module(error, module) and not entry:
             return False
         registry.remove(lambda component: component.plugin == name and component not in before)
         import_error = describe_exception(error)
     if path is None and not (import_error and "." in module):  # its parent may be what is broken
         path = location_of(module)
-    _plugins[key or module] = Plugin(name, module, path, is_installed, is_local, import_error)
+    _plugins[key] = Plugin(name, module, path, entry is not None, is_local, import_error)
     return True
 
 
 def _register_components(loaded: Any, plugin: str) -> None:
     if isinstance(loaded, ModuleType):
         found = [*components_in(loaded)]
-        has_components = found or any(
-            component.plugin == plugin for component in registry.components()
-        )
-        if not (has_components or hasattr(loaded, "__all__")):
+        has_registered = any(component.plugin == plugin for component in registry.components())
+        if not (found or has_registered or hasattr(loaded, "__all__")):
             found = [each for module in _modules_in(loaded) for each in components_in(module)]
     else:  # an entry point may name one class
         found = [(kind, loaded.__name__, loaded)] if (kind := kind_of(loaded)) else []
     known = registry.components()
+    taken = {(other.kind, other.name) for other in known if other.plugin == plugin}
     for kind, name, member in found:  # an explicit `register` call wins over detection
-        if not any(
-            other.factory is member
-            or (other.kind, other.name, other.plugin) == (kind, name, plugin)
-            for other in known
-            if other.plugin == plugin or other.name == name
-        ):
+        same_class = [other for other in known if other.factory is member]
+        is_registered = any(other.plugin == plugin or other.name == name for other in same_class)
+        if not is_registered and (kind, name) not in taken:
             registry.add(Component(kind, name, member, plugin))
 
 

@@ -16,14 +16,11 @@ def plugin_path(name: str | Path) -> Path | None:
     """Return the absolute path if `name` is a Python file or a package's folder, else None."""
     try:
         path = Path(name).expanduser().absolute()
-        is_file = path.suffix == ".py" and path.is_file()
-        return path.parent.resolve() / path.name if is_file else _package_at(path)
+        if path.suffix == ".py" and path.is_file():
+            return path.parent.resolve() / path.name
+        return path.resolve() if (path / "__init__.py").is_file() else None
     except (OSError, RuntimeError):  # a name that is too long, or an unknown user's home
         return None
-
-
-def _package_at(path: Path) -> Path | None:
-    return path.resolve() if (path / "__init__.py").is_file() else None
 
 
 def module_name_for(path: Path) -> str | None:
@@ -67,8 +64,7 @@ def import_dotted(name: str) -> Callable[..., Any]:
         raise UserError(str(error)) from None
     if not callable(found):
         raise UserError(f"{name} is not a class or function")
-    factory: Callable[..., Any] = found
-    return factory
+    return found
 
 
 def _try_import(module: str) -> bool:

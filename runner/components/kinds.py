@@ -5,17 +5,16 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from torch import nn, optim
 from torch.nn.modules.loss import _Loss
 from torch.utils.data import Dataset
 
+from runner.compat import Factory
 from runner.components.registry import KINDS, Component, add, plugin_of
 from runner.introspection import signature_of
 from runner.task import Task
-
-Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 #: The methods that only a callback has.
 EVENTS = (
@@ -77,9 +76,8 @@ def kind_of(member: Any) -> str | None:
         if member.forward is nn.Module.forward:
             return None
         return "loss" if _is_loss(member) else "model"
-    if issubclass(member, Dataset):
-        return "dataset"
-    if _has(member, "__len__", "__getitem__") and not issubclass(member, tuple | dict | str):
+    is_indexed = _has(member, "__len__", "__getitem__")
+    if issubclass(member, Dataset) or (is_indexed and not issubclass(member, tuple | dict | str)):
         return "dataset"
     if _has(member, "take_step"):
         return "strategy"

@@ -1,7 +1,8 @@
 """Looking up a component by name, and explaining why a name is not found."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from runner.components.discovery import display_path, plugins, source_of
@@ -102,14 +103,11 @@ def find(
 def refuse_broken(name: str, context: str) -> None:
     """Raise the import error of a plugin that failed to load, if it seems to define `name`."""
     for plugin in plugins():
-        files = _python_files(plugin.path)  # which are listed only if they are read
-        if plugin.import_error and (
-            name.startswith(f"{plugin.name}.") or _file_defining(name, files)
-        ):
-            raise UserError(
-                f"{context}: {name} is in the plugin {plugin}, which is broken: "
-                f"{plugin.import_error}"
-            )
+        if not plugin.import_error:
+            continue
+        if name.startswith(f"{plugin.name}.") or _file_defining(name, [plugin.path]):
+            problem = f"{name} is in the plugin {plugin}, which is broken"
+            raise UserError(f"{context}: {problem}: {plugin.import_error}")
 
 
 def _advice(kind: str, name: str, task: str | None, is_users: bool) -> str:
@@ -121,15 +119,11 @@ def _advice(kind: str, name: str, task: str | None, is_users: bool) -> str:
             fix = f"; if that is wrong, call {call} there" if is_doubtful and is_own else ""
             return f"{name} in {source_of(other)} is taken for a {other.kind}{fix}"
     loaded = [plugin.path for plugin in plugins() if plugin.path and not plugin.is_installed]
-    file = _file_defining(
-        name, [f for path in (*loaded, Path(LOCAL_FOLDER)) for f in _python_files(path)]
-    )
+    file = _file_defining(name, [*loaded, Path(LOCAL_FOLDER)])
     if file and any(file.resolve().is_relative_to(path) for path in loaded):
-        ways = (
-            [f"a {kind} is a public class with {_REQUIREMENTS[kind]}"]
-            if kind in _REQUIREMENTS
-            else []
-        )
+        ways = []
+        if kind in _REQUIREMENTS:
+            ways.append(f"a {kind} is a public class with {_REQUIREMENTS[kind]}")
         if kind != "metric":
             ways.append(f"to offer something else that builds one, call {call}")
         return f"{display_path(file)} has that name, but does not offer it: {'; '.join(ways)}"
@@ -143,20 +137,14 @@ def _advice(kind: str, name: str, task: str | None, is_users: bool) -> str:
     return f"{listed}put your own in ./{LOCAL_FOLDER} or name its file with --plugin"
 
 
-def _python_files(path: Path | None) -> Iterator[Path]:
-    if path:
-        yield from [path] if path.is_file() else sorted(path.rglob("[!.]*.py"))
-
-
-def _file_defining(name: str, files: Iterable[Path]) -> Path | None:
-    """Find the first file whose text seems to define or register `name`. It may not parse."""
+def _file_defining(name: str, paths: Iterable[Path | None]) -> Path | None:
+    """Find the first file under `paths` that seems to define `name`. It may not parse."""
     word = re.escape(name)
     pattern = re.compile(rf"""\b(class|def)\s+{word}\b|\bname\s*=\s*["']{word}["']""")
-    for file in files:
-        try:
-            with file.open(encoding="utf-8", errors="replace") as source:
+    for path in filter(None, paths):
+        files = [path] if path.is_file() else sorted(path.rglob("[!.]*.py"))
+        for file in files:
+            with suppress(OSError), file.open(encoding="utf-8", errors="replace") as source:
                 if pattern.search(source.read(_MAX_SOURCE_LENGTH).replace("\0", "")):
                     return file
-        except OSError:
-            continue
     return None

@@ -40,7 +40,7 @@ class Parameter:
 
 def parameters_of(factory: Callable[..., Any]) -> Mapping[str, Parameter]:
     """Return the parameters of a class's constructor, or of a function, by name."""
-    return _read_parameters(factory)
+    return _read_parameters(factory)  # mypy refuses to pass a class to a cached function
 
 
 @cache
@@ -48,17 +48,11 @@ def _read_parameters(factory: Callable[..., Any]) -> dict[str, Parameter]:
     helps = _parameter_help(factory)
     parameters: dict[str, Parameter] = {}
     for function, declared in _declared_parameters(factory):
-        default = _default_of(factory, declared)
-        parameters.setdefault(
-            declared.name,
-            Parameter(
-                name=declared.name,
-                type=_type_of(declared.annotation, default, function),
-                default=default,
-                help=helps.get(declared.name, ""),
-                positional_only=declared.kind is declared.POSITIONAL_ONLY,
-            ),
-        )
+        name, default = declared.name, _default_of(factory, declared)
+        value_type = _type_of(declared.annotation, default, function)
+        positional_only = declared.kind is declared.POSITIONAL_ONLY
+        parameter = Parameter(name, value_type, default, helps.get(name, ""), positional_only)
+        parameters.setdefault(name, parameter)  # a subclass's comes first
     return parameters
 
 
@@ -148,7 +142,7 @@ def _resolved(annotation: Any, function: Callable[..., Any]) -> Any:
     if annotation is inspect.Parameter.empty:
         return annotation
 
-    def holder() -> None: ...
+    def holder() -> None: ...  # get_type_hints takes a function
 
     holder.__annotations__ = {"value": annotation}
     names = _USUAL_NAMES | vars(sys.modules.get(function.__module__, typing))
@@ -172,10 +166,5 @@ def _parameter_help(factory: Callable[..., Any]) -> dict[str, str]:
 
 def _as_plain_text(text: str) -> str:
     """Flatten docstring text to one line, without Sphinx roles and "(default: ...)" remarks."""
-    text = re.sub(
-        r":\w+:(?=`)|<\w+>(?=`)|\s*\(default: (?:[^()]|\([^()]*\))*\)",
-        "",
-        text,
-        flags=re.IGNORECASE,
-    )
+    text = re.sub(r"(?i):\w+:(?=`)|<\w+>(?=`)|\s*\(default: (?:[^()]|\([^()]*\))*\)", "", text)
     return " ".join(text.replace("`_", "").replace("`", "").split())

@@ -11,6 +11,7 @@ import types
 import typing
 from collections import abc
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path, PurePath
@@ -76,7 +77,7 @@ class ValueType:
 def _scalar(metavar: str, expected: str, read: Callable[[Any], Any], rank: int) -> ValueType:
     def read_one(raw: Any) -> Any:
         if isinstance(raw, list | tuple):
-            (raw,) = raw
+            (raw,) = raw  # a ValueError unless there is exactly one
         return read(raw)
 
     return ValueType(metavar, expected, read_one, rank, is_switch=read is _read_bool)
@@ -182,10 +183,8 @@ def union(members: Sequence[ValueType]) -> ValueType:
         # A list of one that is typed already stays a list; one word prefers a single value.
         typed_list = isinstance(raw, list | tuple) and not isinstance(raw, Words)
         for member in sorted(ranked, key=lambda m: typed_list and m.rank != _SEQUENCE_RANK):
-            try:
+            with suppress(ValueError):
                 return member.read(raw)
-            except ValueError:
-                continue
         raise ValueError(raw)
 
     return ValueType(
@@ -222,12 +221,10 @@ def sequence(element: ValueType, container: type) -> ValueType:
 
 def _items(raw: Any, elements: Sequence[ValueType]) -> Sequence[Any]:
     """Split a sequence's raw value into items. For numbers, `(0.9, 0.99)` is like `0.9 0.99`."""
-    if isinstance(raw, list | tuple) and not isinstance(raw, Words):
-        return raw
+    if raw is None:
+        raise ValueError(raw)
     if not isinstance(raw, str | Words):
-        if raw is None:
-            raise ValueError(raw)
-        return [raw]
+        return raw if isinstance(raw, list | tuple) else [raw]
     words = [raw] if isinstance(raw, str) else raw
     if any(element.rank >= PATH.rank for element in elements):
         return words
@@ -241,16 +238,12 @@ def with_rule(inner: ValueType, rule: Rule) -> ValueType:
             raise ValueError(raw)
         return value
 
-    expected = f"{inner.expected}, {rule.description}"
-    return ValueType(inner.metavar, expected, read, inner.rank, inner.is_switch)
+    return replace(inner, expected=f"{inner.expected}, {rule.description}", read=read)
 
 
 def _read_anything(raw: Any) -> Any:
-    if isinstance(raw, Words) and len(raw) == 1:
-        raw = raw[0]
-    if isinstance(raw, list | tuple):
-        if isinstance(raw, Words) and not raw:
-            raise ValueError(raw)
+    is_list = len(raw) > 1 if isinstance(raw, Words) else isinstance(raw, list | tuple)
+    if is_list:
         return [_read_anything(item) for item in raw]
     return _GUESS.read(raw)
 
@@ -262,14 +255,7 @@ NUMBER = _scalar("NUMBER", "a number", union([INT, FLOAT]).read, rank=3)
 ANYTHING = ValueType("VALUE", "a value", _read_anything, _SEQUENCE_RANK)
 
 
-_SIMPLE = {
-    type(None): NONE,
-    bool: BOOL,
-    int: INT,
-    float: FLOAT,
-    str: TEXT,
-    Url: URL,
-}
+_SIMPLE = {type(None): NONE, Any: ANYTHING, bool: BOOL, int: INT, float: FLOAT, str: TEXT, Url: URL}
 _LIST_LIKE = (list, abc.Sequence, abc.MutableSequence, abc.Iterable, abc.Collection)
 
 
@@ -279,8 +265,6 @@ def type_of_annotation(annotation: Any) -> ValueType | None:
     arguments = typing.get_args(annotation)
     if annotation is None:
         return NONE
-    if annotation is Any:
-        return ANYTHING
     if origin is Annotated:
         inner = type_of_annotation(arguments[0])
         for rule in arguments[1:]:

@@ -76,9 +76,9 @@ class Config:
         settings: Every flag's setting.
         factories: The class or function in each slot, or None for an empty slot.
         metrics: The metric classes, by the names under which their scores are recorded.
-        facts: The dataset metadata, once the data or a checkpoint has given it.
         dropped: By slot and config file, the flags for a class that a later layer has replaced.
         aliases: The other spellings of renamed flags. `settings` accepts these too.
+        facts: The dataset metadata, once the data or a checkpoint has given it.
     """
 
     layers: tuple[Layer, ...]
@@ -87,9 +87,9 @@ class Config:
     slots: Mapping[str, Slot]
     factories: Mapping[str, Callable[..., Any] | None]
     metrics: Mapping[str, Callable[..., Any]]
+    dropped: Mapping[tuple[str, str], list[str]]
+    aliases: Mapping[str, str]
     facts: Mapping[str, Any] = field(default_factory=dict)
-    dropped: Mapping[tuple[str, str], list[str]] = field(default_factory=dict)
-    aliases: Mapping[str, str] = field(default_factory=dict)
 
     def __getitem__(self, flag: str) -> Any:
         return self.settings[flag].value
@@ -128,7 +128,7 @@ class Config:
         return spell_flag(name, self.layers)
 
     def task_flags(self, names: Sequence[str]) -> list[str]:
-        """Return those of `names` that are flags of this run, in both spellings if renamed."""
+        """Keep the `names` that are flags of this run, in both spellings if renamed."""
         flags = [name for name in names if name in self.settings]
         for pair in self.aliases.items():
             if not set(pair).isdisjoint(names):
@@ -176,9 +176,7 @@ class Config:
             for flag, setting in self.settings.items()
             if flag not in unstored and setting.value is not REQUIRED and slot_of(flag) not in idle
         }
-        stored["plugin"] = [
-            str(path) if (path := plugin_path(name)) else name for name in self["plugin"]
-        ]
+        stored["plugin"] = [str(plugin_path(name) or name) for name in self["plugin"]]
         return stored
 
 

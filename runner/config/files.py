@@ -9,7 +9,7 @@ from runner.components.discovery import recipes
 from runner.components.signature import parameters_of
 from runner.config.config import Layer
 from runner.config.options import ALIASES, PLUGIN_FLAGS, Options
-from runner.config.parsers import parse_file
+from runner.config.parsers import parse_file, unique_dict
 from runner.config.resolve import STAGES, resolve_options
 from runner.config.slots import slot_of
 from runner.errors import UserError, error_context, nearest
@@ -21,16 +21,33 @@ _MAX_FILES = 100
 
 def with_config_files(layers: Sequence[Layer]) -> list[Layer]:
     """Return `layers`, preceded by a layer for each file that their `--config` names."""
-    wanted = ("config", *PLUGIN_FLAGS)
-    options = resolve_options([layer.without(lambda flag: flag not in wanted) for layer in layers])
+    options = resolve_options(layers, only=("config", *PLUGIN_FLAGS))
     known = recipes(options.plugin, local=not options.no_local_plugins) if options.config else {}
     files: list[Layer] = []
+
+    def add_file(name: str, base: Path, named_by: str, chain: tuple[Path, ...]) -> None:
+        """Add the layers of the files that this one extends, and then its own."""
+        path, source = _locate(name, base, named_by, known)
+        if path.resolve() in chain:
+            raise UserError(f"{named_by} {name}: these files extend each other in a circle")
+        if len(files) + len(chain) >= _MAX_FILES:
+            raise UserError(f"{named_by} {name}: over the limit of {_MAX_FILES} config files")
+        values = read_config(path, source)
+        parents = values.pop("extends", None) or []
+        if not isinstance(parents, list | tuple):
+            parents = [parents]
+        for parent in parents:
+            add_file(str(parent), path.parent, f"{source}: extends", (*chain, path.resolve()))
+        is_recipe = path in known.values()
+        files.append(Layer(source, values, plugin=path.parents[1].name if is_recipe else None))
+
     for name in options.config:
-        _add_file(name, Path(), "--config", (), files, known)
+        add_file(name, Path(), "--config", ())
     return [*files, *layers]
 
 
 def default_folder(config_names: Sequence[str]) -> Path:
+    """Return the run's folder when --save is not given, such as work/quickstart."""
     return Path("work", "_".join(Path(name).stem for name in config_names))
 
 
@@ -50,32 +67,6 @@ def read_config(path: Path, source: str) -> dict[str, Any]:
     return values
 
 
-def _add_file(
-    name: str,
-    base: Path,
-    named_by: str,
-    chain: tuple[Path, ...],
-    files: list[Layer],
-    known: Mapping[str, Path],
-) -> None:
-    """Append to `files` the layers of the files that this one extends, and then its own."""
-    path, source = _locate(name, base, named_by, known)
-    if path.resolve() in chain:
-        raise UserError(f"{named_by} {name}: these files extend each other in a circle")
-    if len(files) + len(chain) >= _MAX_FILES:
-        raise UserError(f"{named_by} {name}: over the limit of {_MAX_FILES} config files")
-    values = read_config(path, source)
-    parents = values.pop("extends", None) or []
-    if not isinstance(parents, list | tuple):
-        parents = [parents]
-    for parent in parents:
-        _add_file(
-            str(parent), path.parent, f"{source}: extends", (*chain, path.resolve()), files, known
-        )
-    is_recipe = path in known.values()
-    files.append(Layer(source, values, plugin=path.parents[1].name if is_recipe else None))
-
-
 def _locate(name: str, base: Path, named_by: str, known: Mapping[str, Path]) -> tuple[Path, str]:
     path = base / os.path.expanduser(name)  # noqa: PTH111 (Path's raises at an unknown user)
     if os.path.isfile(path):  # noqa: PTH113 (Path's raises at a name that is too long)
@@ -91,12 +82,7 @@ def flattened(settings: Any) -> dict[str, Any]:
     """Flatten nested settings: `optimizer: {lr: 0.1}` becomes `optimizer_lr: 0.1`."""
     if not isinstance(settings, Mapping):
         raise UserError(f"expected settings like `batch_size: 4`; got {str(settings)[:60]!r}")
-    flat: dict[str, Any] = {}
-    for flag, value in _flags_in(settings):
-        if flag in flat:
-            raise UserError(f"{flag} is given twice")
-        flat[flag] = value
-    return flat
+    return unique_dict(_flags_in(settings))
 
 
 def _flags_in(settings: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
@@ -105,10 +91,9 @@ def _flags_in(settings: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
         flag = ALIASES.get(f"--{flag}", flag)
         slot = slot_of(flag)
         # A strategy's slots are not known yet, since the file may be what names its plugin.
-        may_be_slot = (
-            slot.name == flag if slot else flag not in (*parameters_of(Options), STAGES, "extends")
-        )
-        if not (may_be_slot and isinstance(value, Mapping) and (slot or value)):
+        may_be_strategy_slot = flag not in (*parameters_of(Options), STAGES, "extends")
+        is_slot = slot.name == flag if slot else may_be_strategy_slot
+        if not (is_slot and isinstance(value, Mapping) and (slot or value)):
             yield flag, value
             continue
         # `name` is the class too, unless `class` is there: some classes have such a parameter.

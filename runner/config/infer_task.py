@@ -15,7 +15,7 @@ def implied_task(layers: Sequence[Layer]) -> Component | None:
     """Return the task that the named components belong to, or None if none has one."""
     implied = {
         f"--{flag} {name}": find("task", task, "--task", is_users=False)
-        for flag, name, task in _bound(layers)
+        for flag, name, task in _components_with_task(layers)
     }
     classes: list[Any] = [task.factory for task in implied.values()]
     for task, task_class in zip(implied.values(), classes, strict=True):
@@ -28,12 +28,12 @@ def implied_task(layers: Sequence[Layer]) -> Component | None:
     raise UserError(f"these are for different tasks: {which}; choose one with --task")
 
 
-def _bound(layers: Sequence[Layer]) -> Iterator[tuple[str, str, str]]:
+def _components_with_task(layers: Sequence[Layer]) -> Iterator[tuple[str, str, str]]:
     """Yield (flag, name, task) for each named component that belongs to a task."""
     given = {f: v for layer in layers if layer.source != FALLBACK for f, v in layer.values.items()}
     for slot in slots_with(given):
         if slot.kind in TASK_BOUND and slot.name in given:
             name = " ".join(to_words(given[slot.name]))
-            task, *others = {task_of(c) for c in candidates(slot.kind, name)} or {None}
-            if task and not others:
+            tasks = {task_of(component) for component in candidates(slot.kind, name)}
+            if len(tasks) == 1 and (task := tasks.pop()):
                 yield slot.name, name, task

@@ -34,7 +34,7 @@ def qualify_names(layer: Layer, task: Component, only: Sequence[Slot] | None = N
 
 
 def qualify_task(layer: Layer) -> Layer:
-    """Do the same for the task that a checkpoint names."""
+    """Prefix the task that a checkpoint names with its plugin, if the name alone is unclear."""
     for task in components("task"):
         is_stored = layer.sources.get(f"task/{task.name}") == task.plugin
         if is_stored and layer.values.get("task") == task.name:
@@ -53,7 +53,7 @@ def _qualified(kind: str, name: str, layer: Layer, task: Component) -> str:
         if not meant and winners and winners[0].precedence > 0:
             return f"{source}.{name}"
     elif layer.is_users:
-        meant = []
+        return name
     else:
         meant = _of_own_plugin(named(kind, name, task.name), layer, task) or winners
     if not meant or [c.factory for c in winners] == [meant[0].factory]:

@@ -13,13 +13,8 @@ Count = Annotated[int, at_least(1)]
 CountOrNever = Annotated[int, at_least(0)]
 CountOrAll = Annotated[int, Rule("at least 1 or -1 for all", lambda n: n >= 1 or n == -1)]
 Positive = Annotated[float, Rule("above 0 and finite", lambda value: 0 < value < math.inf)]
-FileName = Annotated[
-    str,
-    Rule(
-        "without slashes and of up to 100 characters",
-        lambda name: re.fullmatch(r"[^/\\\x00-\x1f]{1,100}", name) is not None,
-    ),
-]
+_FILE_NAME = re.compile(r"[^/\\\x00-\x1f]{1,100}")
+FileName = Annotated[str, Rule("without slashes and of up to 100 characters", _FILE_NAME.fullmatch)]
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def _decode(raw: bytes) -> str:
     return re.sub(lead_in, lambda start: start[0].replace("\xa0", " "), text)
 
 
-def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def unique_dict(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
@@ -80,7 +80,7 @@ def _parse_yaml(text: str, path: Path) -> Any:
             return node.value if node.style else _YAML_SPELLINGS.get(node.value.lower(), node.value)
         if isinstance(node, yaml.SequenceNode):
             return [convert(item) for item in node.value]
-        mapping = _unique((str(convert(key)), convert(value)) for key, value in node.value)
+        mapping = unique_dict((str(convert(key)), convert(value)) for key, value in node.value)
         merged = mapping.pop("<<", [])
         if not isinstance(merged, list):
             merged = [merged]
@@ -104,7 +104,7 @@ def _parse_yaml(text: str, path: Path) -> Any:
 
 def _parse_json(text: str, path: Path) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_unique)
+        return json.loads(text, object_pairs_hook=unique_dict)
     except ValueError as error:
         raise UserError(f"not valid JSON: {error}") from None
 

@@ -43,7 +43,7 @@ def resolve(layers: Sequence[Layer]) -> Config:
     settings = _settings({**parameters_of(Options), **task_flags}, stack)
     if settings["predictions"].value:  # saved predictions need no default model or loss
         stack[0] = stack[0].without(lambda flag: flag.partition("_")[0] in ("model", "loss"))
-    metrics = _find_metrics(settings["metrics"], stack, task_name)
+    metrics = _find_metrics(settings["metrics"].value, stack, task_name)
 
     # Then each slot: its class, and the flags that the class's parameters become.
     waiting = slots_with(flag for layer in stack for flag in layer.values)
@@ -72,16 +72,8 @@ def resolve(layers: Sequence[Layer]) -> Config:
         stack[0] = replace(stack[0], values={**stack[0].values, **wanted}).respelled(aliases)
         settings |= _settings(task_flags, stack)
 
-    config = Config(
-        tuple(layers),
-        AliasDict(settings, aliases),
-        task_class,
-        slots,
-        factories,
-        metrics,
-        dropped=dropped,
-        aliases=aliases,
-    )
+    by_flag = AliasDict(settings, aliases)
+    config = Config(tuple(layers), by_flag, task_class, slots, factories, metrics, dropped, aliases)
     _refuse_unknown(stack, config)
     _refuse_exclusive(settings)
     if settings["predictions"].value and (config["model"] or config["loss"]):
@@ -89,10 +81,11 @@ def resolve(layers: Sequence[Layer]) -> Config:
     return config
 
 
-def resolve_options(layers: Sequence[Layer]) -> Options:
-    """Resolve only the core's flags, which say what else to read before the rest is resolved."""
-    flags = {name: p for name, p in parameters_of(Options).items() if name != "upload"}
-    settings = _settings(flags, layers)
+def resolve_options(layers: Sequence[Layer], only: Sequence[str] = ()) -> Options:
+    """Resolve the core's flags, or `only` some, which say what to read before the rest."""
+    core = parameters_of(Options)
+    wanted = only or [flag for flag in core if flag != "upload"]  # see upload_in
+    settings = _settings({flag: core[flag] for flag in wanted}, layers)
     _refuse_exclusive(settings)
     return Options(**{flag: setting.value for flag, setting in settings.items()})
 
@@ -102,14 +95,13 @@ def upload_in(layers: Sequence[Layer]) -> Url | None:
     giving = [layer for layer in layers if layer.trusted and "upload" in layer.values]
     if not giving or "upload" in parameters_of(find_task(layers)):
         return None
-    return cast(Url | None, _read("upload", parameters_of(Options)["upload"], giving[-1]).value)
+    return resolve_options(giving, only=["upload"]).upload
 
 
 def load_plugins(layers: Sequence[Layer]) -> None:
     """Import the installed plugins, and those that the user's flags ask for."""
-    flags = {flag: parameters_of(Options)[flag] for flag in PLUGIN_FLAGS}
-    settings = _settings(flags, [layer for layer in layers if layer.trusted])
-    discover(settings["plugin"].value, local=not settings["no_local_plugins"].value)
+    options = resolve_options([layer for layer in layers if layer.trusted], only=PLUGIN_FLAGS)
+    discover(options.plugin, local=not options.no_local_plugins)
 
 
 def find_task(layers: Sequence[Layer]) -> type[Task]:
@@ -156,7 +148,8 @@ def _choose(slot: Slot, stack: list[Layer]) -> tuple[Setting, list[Layer]]:
     for position, layer in enumerate(stack):
         if slot.name in layer.values:
             setting = _read(slot.name, parameter, layer)
-            since = since if is_same_choice(slot.kind, setting.value, chosen.value) else position
+            if not is_same_choice(slot.kind, setting.value, chosen.value):
+                since = position
             chosen = setting
     kept = weight_flags(slot)  # as --weights outlasts a change of --model
     lower = [layer.without(lambda f: slot.owns(f) and f not in kept) for layer in stack[:since]]
@@ -211,12 +204,10 @@ def _find(kind: str, flag: str, name: str, stack: Sequence[Layer], task: str) ->
         return Component(kind, last, import_dotted(name), module)
 
 
-def _find_metrics(
-    chosen: Setting, stack: Sequence[Layer], task: str
-) -> dict[str, Callable[..., Any]]:
+def _find_metrics(names: Sequence[str], stack: Sequence[Layer], task: str) -> dict[str, Any]:
     """Look up the metrics, and key them by their plain names unless two of them share one."""
     found = []
-    for name in dict.fromkeys(chosen.value):
+    for name in dict.fromkeys(names):
         metric = _find("metric", "metrics", name, stack, task)
         if name not in (metric.name, metric.qualified_name):  # its class's module path
             metric = replace(metric, name=name.rpartition(".")[2])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.components import values
-from runner.components.text import to_text, to_words
+from runner.components.text import to_words
 from runner.config.config import Config, Layer
 from runner.config.options import DEVICE_CHOICE, MODE, STARTING, UNSTORED
 from runner.config.resolve import STAGES, context_of, resolve
@@ -78,9 +78,10 @@ def resolve_stages(layers: Sequence[Layer]) -> list[Stage]:
         overlay = overlay.respelled(config.aliases)
         own = tuple(flag for flag, setting in config.settings.items() if setting.source == source)
         lost = tuple(flag for flag in overlay.values if flag not in own)
-        length, cut = _length(entry, source), config.options.stage_steps
-        length = (None, min(cut, length[1] or cut)) if cut else length
-        stages.append(Stage(config, *length, tuple(overlay.values), lost))
+        epochs, steps = _length(entry, source)
+        if limit := config.options.stage_steps:
+            epochs, steps = None, min(limit, steps or limit)
+        stages.append(Stage(config, epochs, steps, tuple(overlay.values), lost))
     return stages
 
 
@@ -118,9 +119,5 @@ def _length(entry: Mapping[str, Any], source: str) -> tuple[int | None, int | No
     if ("epochs" in entry) == ("steps" in entry):
         raise UserError(f"{source}: give its length as either `epochs` or `steps`")
     unit = "epochs" if "epochs" in entry else "steps"
-    try:
-        length = _LENGTH.read(entry[unit])
-    except ValueError:
-        got = to_text(entry[unit])[:200]
-        raise UserError(f"{source}: {unit}: expected {_LENGTH.expected}; got {got}") from None
+    length = _LENGTH.read_given(entry[unit], f"{source}: {unit}")
     return (length, None) if unit == "epochs" else (None, length)

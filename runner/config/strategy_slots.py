@@ -10,20 +10,18 @@ from runner.components.signature import Parameter
 from runner.components.text import to_words
 from runner.config.config import Layer, Setting
 from runner.config.slots import Slot, declared_by, slot_of
-from runner.errors import UserError
+from runner.errors import UserError, error_context
 from runner.hooks import StrategyHooks, hooks_of
 
 _KINDS = ("model", "helper", "loss", "optimizer", "scheduler")
+_WEIGHTS_HELP = (
+    "Its checkpoint, or a run's folder. A runner checkpoint also sets the class and its flags."
+)
 #: The flags that a model's slot has besides its class's.
-WEIGHT_FLAGS = {
-    "weights": Parameter(
-        "weights",
-        values.union([values.PATH, values.NONE]),
-        None,
-        "Its checkpoint, or a run's folder. A runner checkpoint also sets the class and its flags.",
-    ),
-    "pretrained": Parameter("pretrained", values.BOOL, False, "Take its published weights."),
-}
+_WEIGHT_FLAGS = (
+    Parameter("weights", values.union([values.PATH, values.NONE]), None, _WEIGHTS_HELP),
+    Parameter("pretrained", values.BOOL, False, "Take its published weights."),
+)
 
 
 def add_strategy_slots(
@@ -38,15 +36,12 @@ def add_strategy_slots(
         taken: The flags that exist so far.
     """
     slots = declared_by(strategy)
-    for slot in slots:
-        if slot.kind not in _KINDS:
-            raise UserError(
-                f"--strategy: the kind of its slot {slot.name} is none of {', '.join(_KINDS)}"
-            )
-        if slot_of(slot.name) or any(map(slot.owns, taken)):
-            raise UserError(
-                f"--strategy: this run has other flags that start like its slot {slot.name}"
-            )
+    with error_context("--strategy"):
+        for slot in slots:
+            if slot.kind not in _KINDS:
+                raise UserError(f"the kind of its slot {slot.name} is none of {', '.join(_KINDS)}")
+            if slot_of(slot.name) or any(map(slot.owns, taken)):
+                raise UserError(f"this run has other flags that start like its slot {slot.name}")
     naming = [place for place, layer in enumerate(whole) if "strategy" in layer.values]
     former = [
         slot
@@ -55,12 +50,12 @@ def add_strategy_slots(
         for slot in declared_by(component.factory)
         if slot not in slots
     ]
-    stack = [
-        layer.without(lambda f: f not in taken and any(slot.owns(f) for slot in former))
-        if place < max(naming, default=0)
-        else layer
-        for place, layer in enumerate(stack)
-    ]
+    last = max(naming, default=0)
+
+    def is_left_over(flag: str) -> bool:
+        return flag not in taken and any(slot.owns(flag) for slot in former)
+
+    stack = [*(layer.without(is_left_over) for layer in stack[:last]), *stack[last:]]
     defaults = {slot.name: slot.default for slot in slots if slot.default}
     if slots:
         defaults |= hooks_of(strategy, StrategyHooks).slot_defaults
@@ -71,4 +66,4 @@ def weight_flags(slot: Slot) -> dict[str, Parameter]:
     """Return the `_weights` and `_pretrained` flags of a strategy's model slot."""
     if slot.kind != "model" or slot.name == "model":
         return {}
-    return {f"{slot.name}_{name}": parameter for name, parameter in WEIGHT_FLAGS.items()}
+    return {f"{slot.name}_{parameter.name}": parameter for parameter in _WEIGHT_FLAGS}

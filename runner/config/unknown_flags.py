@@ -13,7 +13,6 @@ def explain_unknown(flag: str, config: Config) -> str:
     slot = config.slot_of(flag)
     if slot:
         chosen = f"--{slot.name} {config[slot.name] or 'none'}"
-        shared = config.task_class.shared_options
         name = flag.removeprefix(f"{slot.name}_")
         owners = [
             name_for(owner, config["task"])
@@ -24,7 +23,7 @@ def explain_unknown(flag: str, config: Config) -> str:
             return f"it is a flag of {', '.join(sorted(owners))}, but this run has {chosen}"
         if name in config.task_class.facts:
             return f"no such flag; {name} comes from the data or the checkpoint"
-        if name in shared:
+        if name in config.task_class.shared_options:
             return f"no such flag; did you mean --{name}?"
         factory = config.factories[slot.name]
         if name in hooks_of(factory, DatasetHooks).training_only:
@@ -32,18 +31,14 @@ def explain_unknown(flag: str, config: Config) -> str:
         if factory and name in parameters_of(factory):
             return f"the parameter {name} of {chosen} cannot be set with a flag"
         # Compared without the prefix, which would make every one of them look close.
-        own = [
-            s.parameter.name for f, s in config.slot_settings(slot.name).items() if f != slot.name
-        ]
-        match = nearest(name, own)
-        if match:
+        own = [each for each in config.slot_settings(slot.name) if each != slot.name]
+        if match := nearest(name, [each.removeprefix(f"{slot.name}_") for each in own]):
             return f"no such flag; did you mean --{slot.name}_{match}?"
         if not factory:
             return f"no such flag, since this run has {chosen}"
         return f"no such flag; `runner {chosen} --help` lists those of {config[slot.name]}"
-    owners = [
-        c.name for c in components("strategy") if any(s.owns(flag) for s in declared_by(c.factory))
-    ]
+    strategies = components("strategy")
+    owners = [c.name for c in strategies if any(s.owns(flag) for s in declared_by(c.factory))]
     if owners:
         chosen = config["strategy"] or "none"
         return f"it is a flag of --strategy {' and '.join(owners)}, but this run's is {chosen}"

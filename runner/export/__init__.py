@@ -54,10 +54,9 @@ def check_extension(path: Path, layers: Sequence[Layer]) -> None:
 def _format_of(path: Path) -> Any:
     writers = {f.extension: f for f in reversed(weight_formats()) if hasattr(f, "write")}
     if path.suffix.lower() not in writers:
-        raise UserError(
-            f"{path}: name a file to write, ending in {' or '.join([*_OWN_EXTENSIONS, *writers])}, "
-            "and the checkpoint with --weights"
-        )
+        endings = " or ".join([*_OWN_EXTENSIONS, *writers])
+        advice = f"name a file to write, ending in {endings}, and the checkpoint with --weights"
+        raise UserError(f"{path}: {advice}")
     return writers[path.suffix.lower()]
 
 
@@ -66,11 +65,8 @@ def _write_weights(path: Path, model: nn.Module, loader: ModelLoader) -> None:
     config, files = loader.config, read_model_files(loader.config)
     stored = config.stored(())
     stored |= {flag: Path(stored[flag]).name for flag in files}
-    wanted = (
-        "task",
-        *config.slot_settings("model"),
-        *config.task_flags(config.task_class.weight_options),
-    )
+    task_flags = config.task_flags(config.task_class.weight_options)
+    wanted = ("task", *config.slot_settings("model"), *task_flags)
     checkpoint = Checkpoint(
         flag="",
         path=path,

@@ -23,7 +23,7 @@ _OPSET = 20
 _OLDEST_TORCH = "2.7"
 _RELATIVE_TOLERANCE = 1e-3
 _MAX_FILE_SIZE = 2**31 - 2**26
-#: A batch's tensors, and what PyTorch makes of them.
+#: A batch's input tensors, and PyTorch's outputs for them.
 _TestCase = tuple[Sequence[Tensor], Sequence[Tensor]]
 
 
@@ -62,9 +62,8 @@ def write_onnx(
     try:
         graph, session, difference = _trace_and_check(flat, mixed, task)
     except UserError:  # such as from len(batch), which the tracer takes for a constant
-        graph, session, difference = _trace_and_check(
-            flat, [_test_case(flat, [one]) for one in three], task
-        )
+        singles = [_test_case(flat, [one]) for one in three]
+        graph, session, difference = _trace_and_check(flat, singles, task)
         notice("The model's code fixes the size of a batch, so the file takes one sample at a time")
     with atomic_write(path) as file:
         file.write(graph + _metadata(facts))  # protobuf merges messages that follow each other
@@ -80,9 +79,8 @@ def _test_case(flat: nn.Module, samples: Sequence[Any]) -> _TestCase:
             return inputs, flat(*inputs)
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
         shapes = " and ".join(str(tuple(tensor.shape)) for tensor in inputs)
-        raise UserError(
-            f"the model fails on a batch of {shapes}: {describe_exception(error)}"
-        ) from None
+        cause = describe_exception(error)
+        raise UserError(f"the model fails on a batch of {shapes}: {cause}") from None
 
 
 def _trace_and_check(
@@ -91,7 +89,7 @@ def _trace_and_check(
     """Trace the first test case. Return the graph, its session, and the largest error."""
     graph = _trace(flat, cases[0][0], len(cases[0][1]))
     session = _session(graph)
-    return graph, session, max(_compare(session, *case, task) for case in cases)
+    return graph, session, max(_compare(session, case, task) for case in cases)
 
 
 def _trace(flat: nn.Module, inputs: Sequence[Tensor], outputs: int) -> bytes:
@@ -159,10 +157,9 @@ def _session(graph: bytes) -> Any:
         return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
-def _compare(
-    session: Any, inputs: Sequence[Tensor], expected: Sequence[Tensor], task: Task
-) -> float:
+def _compare(session: Any, case: _TestCase, task: Task) -> float:
     """Return onnxruntime's largest difference from PyTorch, or raise if it is too large."""
+    inputs, expected = case
     given = dict(zip(_numbered("input", len(inputs)), inputs, strict=True))
     with _reporting_runtime_errors():
         found = session.run(None, {i.name: given[i.name].numpy() for i in session.get_inputs()})
@@ -175,10 +172,9 @@ def _compare(
             )
         if ours.numel():
             difference = float((theirs.double() - ours.double()).abs().max())
-            allowed = task.export_tolerance or _RELATIVE_TOLERANCE * float(
-                ours.double().abs().max()
-            )
-            if not difference <= allowed:
+            magnitude = float(ours.double().abs().max())
+            allowed = task.export_tolerance or _RELATIVE_TOLERANCE * magnitude
+            if not difference <= allowed:  # so that NaN fails too
                 raise UserError(
                     f"onnxruntime differs from PyTorch by {difference:.3g}, and {allowed:.3g} is "
                     "allowed, so nothing was written"

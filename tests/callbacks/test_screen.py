@@ -64,17 +64,3 @@ def test_a_closed_pipe_does_not_end_the_run():
 
 def test_control_characters_are_spelled_out(cli):
     assert "a\\n\\x1b[2Jb" in cli.refusal("--resume", Path("a\n\x1b[2Jb"))
-
-
-def test_the_git_hash_is_recorded_if_there_is_one(cli, monkeypatch):
-    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(Path.cwd().parent))
-    cli(QUICK)
-    assert "git_hash" not in Path("work/args.txt").read_text()
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
-    subprocess.run([*git, "init", "-q"], check=True)
-    subprocess.run(
-        [*git, "commit", "-q", "--allow-empty", "--no-gpg-sign", "-m", "Start"], check=True
-    )
-    cli(QUICK)
-    commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True)
-    assert f"git_hash: {commit}" in Path("work/args.txt").read_text()

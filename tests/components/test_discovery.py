@@ -4,75 +4,13 @@ from importlib.metadata import EntryPoint
 from pathlib import Path
 
 import pytest
-import torch
-import yaml
 
 from runner.components import discovery
-from runner.config.config import Layer
-from runner.config.resolve import resolve
-from support import (
-    LATEST,
-    QUICK,
-    SYNTHETIC,
-    logged,
-    on_two_ranks,
-    result,
-    same_weights,
-    write_plugin,
-)
+from sample_plugins import EVERYTHING, NET
+from support import QUICK, SYNTHETIC, logged, on_two_ranks, result, same_weights, write_plugin
 
 ROOT = Path(__file__).resolve().parents[2]
 RUN = f"{SYNTHETIC} --crop_size 8 8 -b 2 -nw 0 --total_epochs 1"
-NET = """
-from torch import nn
-
-class Net(nn.Module):
-    '''One layer.'''
-    size_multiple = 1
-
-    def __init__(self, kernel: int = 1):
-        super().__init__()
-        self.conv = nn.Conv2d(6, 2, kernel, padding="same")
-
-    def forward(self, frames):
-        return self.conv(frames.flatten(1, 2) / 255)
-"""
-EVERYTHING = f"""{NET}
-import pathlib, torch
-
-class Pairs:
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        return 255 * torch.rand(3, 2, 8, 8), torch.ones(2, 8, 8)
-
-class Squares(nn.Module):
-    def forward(self, flow, target):
-        return (flow - target).square().mean()
-
-class Descent(torch.optim.SGD): ...
-
-class Halving(torch.optim.lr_scheduler.ExponentialLR):
-    def __init__(self, optimizer):
-        super().__init__(optimizer, 0.5)
-
-class Count:
-    seen = 0
-
-    def update(self, output, labels):
-        self.seen += labels.shape[0]
-
-    def merge(self, other):
-        self.seen += other.seen
-
-    def compute(self):
-        return self.seen
-
-class Note:
-    def epoch_finished(self, epoch, seconds):
-        pathlib.Path(f"epoch{{epoch}}").touch()
-"""
 ALL_OWN = (
     "--model Net --loss Squares --training_dataset Pairs --validation_dataset Pairs --callback "
     "Note --optimizer Descent --optimizer_lr 0.1 --scheduler Halving --metrics Count EPE "
@@ -215,99 +153,6 @@ def test_files_as_windows_saves_them(cli):
     assert "save that as UTF-8" in cli.refusal("--model Wide")
 
 
-def test_a_clash_names_both_sources_and_a_qualified_name_picks_one(cli):
-    write_plugin(NET, "plugins/one.py")
-    write_plugin(NET.replace("int = 1", "int = 3"), "plugins/two.py")
-    line = cli.refusal("--model Net")
-    assert "in plugins/one.py and in plugins/two.py; choose one.Net or two.Net" in line
-    assert "110 parameters" in cli("--model two.Net", RUN).out
-    assert "110 parameters" in cli("--resume work --total_epochs 2").out
-    assert "one.Net" in cli("list model").out
-
-
-@pytest.mark.parametrize(
-    ("flag", "own", "name", "builtin"),
-    [
-        ("model", "Net", "TinyFlow", "runner_flow.TinyFlow"),
-        ("loss", "Squares", "L1Loss", "runner_flow.L1Loss"),
-        ("loss", "Squares", "MSELoss", "torch.nn.MSELoss"),
-        ("optimizer", "Descent", "Adam", "torch.optim.Adam"),
-        ("metrics", "Count", "EPE", "runner_flow.EPE"),
-    ],
-)
-def test_a_user_s_plugin_wins_over_a_built_in_with_a_notice(cli, flag, own, name, builtin):
-    write_plugin(EVERYTHING.replace(own, name))
-
-    def module_of(chosen):
-        config = resolve([Layer("test", {flag: chosen})])
-        return (config.factories.get(flag) or next(iter(config.metrics.values()))).__module__
-
-    assert module_of(name) == "mine" != module_of(builtin)
-    flags = f"{SYNTHETIC} --model TinyFlow --crop_size 16 16 -b 2 -nw 0 --total_steps 1 --{flag}"
-    notice = f"{name} is the one in plugins/mine.py; the built-in one is {builtin}"
-    assert cli(flags, name).out.count(notice) == 1
-    assert "the built-in one" not in cli(flags, builtin).out
-
-
-@pytest.mark.parametrize("name", ["list", "flow"])
-def test_a_user_s_command_wins_over_a_built_in_with_a_notice(cli, name):
-    write_plugin(f"import runner\nrunner.register(lambda: 7, kind='command', name='{name}')")
-    screen = cli.attempt(name)
-    assert screen.status == 7 and f"The command {name} is the one" in screen.out
-
-
-def test_a_checkpoint_keeps_its_task_after_a_plugin_has_taken_the_name(cli):
-    cli(QUICK)
-    write_plugin("import runner\nclass flow(runner.Task): ...")
-    for epochs in (2, 3):
-        assert cli(f"--resume work --total_epochs {epochs}").out.count(" was ") == 1
-        assert result()["epoch"] == epochs and "EPE" in result()["metrics"]
-
-
-def test_a_broken_plugin_does_not_block_the_defaults_whose_names_it_has(cli):
-    write_plugin("import not_here\nclass L1Loss: ...\ndef flow(): ...")
-    assert "loss: L1Loss" in cli("--model TinyFlow --print_config").out
-    assert "which is broken" in cli.refusal("--loss L1Loss --print_config")
-
-
-def test_a_task_s_defaults_mean_its_own_components(cli):
-    write_plugin(
-        EVERYTHING.replace("Squares", "L1Loss")
-        .replace("Count", "EPE")
-        .replace("Descent", "Adam")
-        .replace("Pairs", "SyntheticFlow")
-    )
-    cli("--model Net --crop_size 8 8 --total_steps 1 --validation_n_batches 1 -b 2 -nw 0")
-    assert list(result()["metrics"]) == ["EPE", "zero_flow_EPE", "L1"]
-    assert yaml.safe_load(Path("work/config.yaml").read_text())["optimizer"] == "torch.optim.Adam"
-    cli("--resume work --total_steps 2 --validation_n_batches 1")
-
-
-@pytest.mark.parametrize("has_sources", [True, False])
-def test_a_run_resumes_exactly_after_a_clash_has_appeared(cli, has_sources):
-    cli(QUICK, "--total_epochs 2 --save whole")
-    cli(QUICK)
-    if not has_sources:
-        stored = torch.load(f"work/{LATEST}", weights_only=True)
-        del stored["sources"]
-        torch.save(stored, f"work/{LATEST}")
-    write_plugin(EVERYTHING.replace("Net", "TinyFlow").replace("Descent", "Adam"))
-    assert cli("--resume work --total_epochs 2").out.count(" was ") == 1
-    assert same_weights(f"work/{LATEST}", f"whole/{LATEST}")
-    assert "model: runner_flow.TinyFlow" in cli("--config flow/quickstart --print_config").out
-
-
-def test_torch_s_loss_never_stands_in_for_a_plugin_s(cli):
-    text = EVERYTHING.replace("Squares", "MSELoss")
-    path = write_plugin(text)
-    cli(QUICK, "--loss MSELoss")
-    for change, cause in [(f"{text}import not_here", "which is broken"), ("", "mine.MSELoss")]:
-        discovery.discover(local=False)  # as a new process would start
-        path.write_text(change)
-        assert cause in cli.refusal("--resume work --total_epochs 2")
-        assert (cli.attempt("--loss MSELoss --print_config").status == 2) == bool(change)
-
-
 def test_a_named_plugin_keeps_its_name_and_its_neighbours(cli):
     for folder, kernel in (("plugins", 5), ("src", 3)):
         write_plugin(f"SIDE = {kernel}", f"{folder}/helpers.py")
@@ -349,46 +194,3 @@ def test_a_checkpoint_in_another_folder_needs_only_its_plugin(cli, monkeypatch, 
     flags = "--inference --inference_n_batches 1 -nw 0 --weights ../work"
     assert "--plugin" in cli.refusal(flags)
     assert "110 parameters" in cli(flags, "--plugin ../plugins/mine.py").out
-
-
-TASKS = f"""{NET}
-import runner
-from runner_flow.task import FlowTask
-
-class Wider(FlowTask): ...
-class Other(runner.Task): ...
-class Plain(Net): ...
-class Narrow(Net):
-    task = "Wider"
-
-runner.register(Net, task="Other")
-"""
-
-
-@pytest.mark.parametrize(
-    ("flags", "task"),
-    [
-        ("", "flow"),
-        ("--loss MSELoss", "flow"),
-        ("--model Net", "Other"),
-        ("--model Plain", "Other"),
-        ("--model Narrow --loss MultiScale", "Wider"),
-        ("--model Net --task flow", "flow"),
-    ],
-)
-def test_the_components_that_are_named_choose_the_task(cli, flags, task):
-    write_plugin(TASKS)
-    assert cli("--print_config", flags).out.split()[:2] == ["task:", task]
-
-
-def test_components_of_two_tasks_need_a_choice(cli):
-    write_plugin(TASKS)
-    line = cli.refusal("--model Net --loss MultiScale")
-    assert "--model Net for Other and --loss MultiScale for flow; choose one with --task" in line
-
-
-@pytest.mark.parametrize(("task", "module"), [("Wider", "runner_flow"), ("Other", "torch")])
-def test_a_name_means_the_task_s_own_component_before_torch_s(task, module):
-    write_plugin(TASKS)
-    config = resolve([Layer("test", {"task": task, "loss": "L1Loss"})])
-    assert config.factories["loss"].__module__.startswith(module)

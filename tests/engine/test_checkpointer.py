@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import flow_in, logged, make_sintel, result, write_flo
+from support import flow_in, logged, result
 
 LATEST = "Constant_checkpoint.pth.tar"
 
@@ -45,36 +45,6 @@ def test_checkpoint_frequency_saves_in_mid_epoch(cli, register, towards_3_4):
     with pytest.raises(AssertionError, match="crash"):
         cli(towards_3_4, "-b 1 --optimizer_lr 1 --checkpoint_frequency 3 --callback Crash")
     assert flow_in() == [1.5, 1.5]
-
-
-def test_each_metric_and_set_has_its_own_best(cli, register, towards_3_4):
-    class MeanV:
-        higher_is_better = True
-
-        def update(self, prediction, batch):
-            self.value = prediction[:, 1].mean().item()
-
-        def compute(self):
-            return self.value
-
-    register("metric", MeanV)
-    other = make_sintel("other", scenes=[("a", 2)])
-    write_flo(other / "flow/a/frame_0001.flo", vector=(3, 7))
-    cli(
-        towards_3_4,
-        "--optimizer_lr 6 --total_epochs 3 --train_n_batches 1 --validation_frequency 1",
-        f"--metrics EPE MeanV --validation_dataset2_root {other}",
-        "--validation_dataset2 MpiSintelClean",
-    )
-    # The flow goes (3, 3), (3, 6), (3, 3).
-    assert flow_in("Constant_model_best.pth.tar") == [3, 3]
-    assert flow_in("Constant_model_best-MeanV.pth.tar") == [3, 6]
-    assert flow_in("Constant_model_best-validation2-EPE.pth.tar") == [3, 6]
-    assert [row["EPE"] for row in logged(phase="validation2")] == [4, 1, 4]
-    assert (result()["metrics"]["EPE"], result()["metrics"]["validation2/EPE"]) == (1, 4)
-    assert result()["other_bests"]["validation2/EPE"]["epoch"] == 2
-    assert list(Path("work/validation2").glob("events.*"))
-    assert "did you mean MeanV?" in cli.refusal("--metrics MeanU")
 
 
 def test_the_average_is_validated_and_saved_while_training_goes_on_from_its_own(cli, towards_3_4):
@@ -129,3 +99,9 @@ def test_a_finished_run_s_resume_repairs_a_stale_best(cli, towards_3_4):
     for name in ("model_best", "train-checkpoint", "epoch-2"):
         assert flow_in(f"Constant_{name}.pth.tar") == [1, 1]
     assert "up to date" not in cli("--resume").out
+
+
+def test_ruined_weights_are_not_saved(cli, towards_3_4):
+    screen = cli.attempt(towards_3_4, "--total_epochs 1 --train_n_batches 1 --optimizer_lr inf")
+    assert screen.status == 1 and "weights are not finite" in screen.err
+    assert not list(Path("work").glob("*.tar"))

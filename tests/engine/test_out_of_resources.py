@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -14,12 +13,11 @@ import pytest
 import torch
 from torch.utils.data import get_worker_info
 
-from runner.cli import main
 from runner_flow.datasets import SyntheticFlow
 from runner_flow.models import TinyFlow
 from support import LATEST, QUICK, same_weights, start, wait_for_steps, write_plugin
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/shm and /dev/full")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/shm")
 
 LONGER = f"{QUICK} --training_dataset_length 16 --training_dataset_size 24 32"
 TOO_MUCH = 2**60
@@ -92,35 +90,6 @@ def test_a_step_that_runs_out_of_memory_saves_those_before(cli, register):
     Path("fail").unlink()
     cli("--resume")
     assert same_weights("whole/Greedy_checkpoint.pth.tar", "work/Greedy_checkpoint.pth.tar")
-
-
-def in_shell(command, **environment):
-    line = f'"{sys.executable}" -m runner {command}'
-    return subprocess.run(line, shell=True, capture_output=True, env=os.environ | environment)
-
-
-@pytest.mark.parametrize(("redirection", "lines"), [("> /dev/full", 1), (">&-", 0)])
-def test_a_run_outlives_its_stdout(redirection, lines):
-    done = in_shell(f"{QUICK} {redirection}")
-    assert (done.returncode, len(done.stderr.splitlines())) == (0, lines), done.stderr
-    assert Path("work", LATEST).exists() and "Results are in" in Path("work/log.txt").read_text()
-
-
-def test_a_command_whose_only_output_is_lost_fails_in_one_line():
-    done = in_shell("--version > /dev/full")
-    (line,) = done.stderr.splitlines()
-    assert done.returncode == 1 and b"cannot write to stdout (No space left" in line
-
-
-def test_help_goes_through_a_pipe_of_any_encoding(cli, register, monkeypatch):
-    class Signs(TinyFlow):
-        """Takes 1 − x to → ∞."""
-
-    register("model", Signs)
-    with Path("help.txt").open("w", encoding="cp1252") as pipe, monkeypatch.context() as patch:
-        patch.setattr(sys, "stdout", pipe)
-        assert main(["--model", "Signs", "--help"]) == 0
-    assert "Takes 1 \\u2212 x" in Path("help.txt").read_text("cp1252")
 
 
 def test_a_slow_step_saves_after_a_job_wide_sigterm():

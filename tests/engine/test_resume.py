@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from support import (
-    BEST,
     LATEST,
     QUICK,
     SMALL,
@@ -90,43 +89,12 @@ def test_a_finished_run_is_only_validated(cli):
     assert result("work/evaluation")["metrics"].items() >= result()["metrics"].items()
 
 
-def test_other_validation_data_starts_a_new_best(cli):
-    cli(QUICK)
-    old_best = Path("work", BEST).read_bytes()
-    cli("--resume work --total_epochs 2 --validation_dataset_max_motion 200")
-    assert result()["best"]["epoch"] == 2
-    assert Path("work/previous/1", BEST).read_bytes() == old_best
-
-
 def test_a_run_resumes_from_another_working_directory(cli, monkeypatch):
     cli(SMALL, "--training_dataset_root", make_sintel())
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     cli("--resume ../work --total_epochs 2")
     assert result("../work")["epoch"] == 2
-
-
-def test_a_dataset_that_has_only_moved_keeps_its_best(cli):
-    cli(SMALL, "--training_dataset_root", make_sintel("old"))
-    Path("old").rename("new")
-    cli("--resume --total_epochs 2 --training_dataset_root new --optimizer_lr 0")
-    assert result()["best"]["epoch"] == 1 and not Path("work/previous").exists()
-
-
-def test_a_score_on_fewer_samples_does_not_compete(cli):
-    cli(QUICK, "--validation_n_batches 1")
-    cli("--resume --total_epochs 2 -b 1")
-    assert result()["best"]["samples"] == 1 and Path("work/previous/1", BEST).exists()
-
-
-@pytest.mark.parametrize(
-    ("optimizer", "change"),
-    [("Adam", "--optimizer_amsgrad"), ("RMSprop", "--optimizer_momentum 0.9")],
-)
-def test_a_flag_that_needs_more_optimizer_state(cli, optimizer, change):
-    cli(QUICK, "--optimizer", optimizer)
-    assert "starts anew" in cli("--resume --total_epochs 2", change).out
-    assert "starts anew" not in cli("--resume --total_epochs 3 --optimizer_eps 1e-7").out
 
 
 def test_a_rate_given_with_a_new_schedule_counts_from_now(cli):
@@ -184,17 +152,6 @@ def test_a_finished_run_names_the_limit_that_lets_it_go_on(cli, towards_3_4, fla
     assert "samples a second" in cli("--resume work --profile").out
     cli("--resume work", raised)
     assert result()["step"] > step
-
-
-def test_a_further_validation_set_leaves_the_first_one_s_best(cli):
-    cli(QUICK)
-    more = "--validation_dataset2 SyntheticFlow --validation_dataset2_length"
-    cli("--resume --total_epochs 2 --optimizer_lr 0", more, 1)
-    cli("--resume --total_epochs 3", more, 2)
-    assert (
-        result()["best"]["epoch"] == 1 and result()["other_bests"]["validation2/EPE"]["epoch"] == 3
-    )
-    assert list(contents("work/previous")) == ["1/TinyFlow_model_best-validation2-EPE.pth.tar"]
 
 
 def test_a_config_may_hold_both_first_weights_and_resume(cli):

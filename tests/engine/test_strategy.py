@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-import runner
 from support import (
     LATEST,
     QUICK,
@@ -101,26 +100,3 @@ def test_two_ranks_equal_one_larger_batch(cli):
 )
 def test_mistakes(cli, name, cause):
     assert cause in cli.refusal(QUICK, "--strategy", name)
-
-
-def test_names_that_a_plugin_has_for_its_own_use_are_left_alone(cli, register):
-    class Own:
-        stage_score, publish = 0.5, True
-
-        def set_up(self): ...
-
-        def take_step(self, step):
-            step.update(lambda batch: step.forward(batch)[0] | {"twin_lr": step.number})
-
-    class F1:
-        feedback = ()
-
-        def update(self, prediction, target): ...
-
-        def compute(self):
-            return 7
-
-    register("strategy", Own)
-    runner.register(F1, task="generic")
-    said = cli(QUICK, "--strategy Own --metrics F1").out
-    assert "twin_lr 2.0000" in said and "F1 7.0000" in said

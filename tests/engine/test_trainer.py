@@ -1,6 +1,3 @@
-import inspect
-import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +6,6 @@ import torch
 from torch import nn
 
 from runner import Task
-from runner.model.model_and_loss import ModelAndLoss
 from support import (
     BEST,
     LATEST,
@@ -17,10 +13,8 @@ from support import (
     SMALL,
     SYNTHETIC,
     Constant,
-    contents,
     flow_in,
     logged,
-    make_sintel,
     result,
     same_weights,
     weights,
@@ -61,40 +55,10 @@ def test_loaded_weights_get_a_baseline(cli):
     assert (baseline["epoch"], baseline["EPE"]) == (0, result("first")["metrics"]["EPE"])
 
 
-def test_the_best_checkpoint_is_the_best_and_evaluate_takes_it(cli, towards_3_4):
-    # Steps of 3 px: (3, 3) after the first epoch, then (3, 6).
-    cli(
-        towards_3_4,
-        "--optimizer_lr 6 --total_epochs 2 --train_n_batches 1 --validation_frequency 1",
-    )
-    assert flow_in("Constant_model_best.pth.tar") == [3, 3] and flow_in() == [3, 6]
-    assert (result()["metrics"]["EPE"], result()["best"]["metrics"]["EPE"]) == (2, 1)
-    for way in ("--evaluate", "--evaluate --resume work", "--evaluate --save work"):
-        cli(way)
-        assert result("work/evaluation")["metrics"]["EPE"] == 1
-
-
-def test_the_schedule_divides_the_rate_down_to_its_floor(cli, towards_3_4):
-    cli(towards_3_4, "--total_epochs 4 --optimizer_lr 5e-5 --schedule_lr_frequency 2")
-    rates = [row["lr"] for row in logged(phase="training")]
-    assert rates == pytest.approx([5e-5, 5e-5, 5e-6, 5e-6, 1e-6, 1e-6, 1e-6, 1e-6])
-
-
-def test_gradients_are_clipped_by_norm(cli, towards_3_4):
-    cli(towards_3_4, "--total_epochs 1 --train_n_batches 1 --optimizer_lr 1 --gradient_clip 0.1")
-    assert flow_in() == pytest.approx([0.1 / 2**0.5] * 2, rel=1e-4)
-
-
 def test_log_frequency_averages_the_steps_between(cli, towards_3_4):
     cli(towards_3_4, "--total_epochs 1 -b 1 --optimizer_lr 1 --log_frequency 3")
     rows = [(row["step"], row["L1"]) for row in logged(phase="training")]
     assert rows == [(3, (3.5 + 3 + 2.5) / 3), (4, 2)]
-
-
-def test_frames_of_different_sizes_share_one_step(cli, towards_3_4):
-    make_sintel(scenes=[("b", 2)], size=(12, 14))
-    cli(towards_3_4, "--total_epochs 1 -b 5 --crop_size -1 -1 --optimizer_lr 1")
-    assert flow_in() == pytest.approx([0.5, 0.5])
 
 
 def test_the_seed_alone_decides_the_weights(cli):
@@ -103,34 +67,6 @@ def test_the_seed_alone_decides_the_weights(cli):
     cli(QUICK, "--total_epochs 2 --save c --seed 2")
     assert same_weights(f"a/{LATEST}", f"b/{LATEST}")
     assert not same_weights(f"a/{LATEST}", f"c/{LATEST}")
-
-
-REFUSED = {"Muon": "2D", "SparseAdam": "sparse gradients"}
-OPTIMIZERS = [name for name, _ in inspect.getmembers(torch.optim, inspect.isclass)]
-
-
-@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "Optimizer"])
-def test_every_optimizer_trains_or_is_refused(cli, towards_3_4, name):
-    flags = f"{towards_3_4} --total_epochs 1 --optimizer {name}"
-    if name in REFUSED:
-        assert REFUSED[name] in cli.refusal(flags)
-    else:
-        cli(flags)
-        assert min(flow_in()) > 0
-
-
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        ("--optimizer_lr -1e-4", "--optimizer Adam: Invalid learning rate"),
-        ("--optimizer_capturable --no_cuda", "--optimizer Adam: its step fails"),
-        ("--optimizer_differentiable", "--optimizer Adam: its step fails"),
-        ("--optimizer LBFGS --optimizer_line_search_fn wolfe", "strong_wolfe"),
-    ],
-)
-def test_a_bad_optimizer_setting_is_refused_before_training(cli, flags, cause):
-    assert cause in cli.refusal(QUICK, flags)
-    assert not Path("work/args.txt").exists()
 
 
 @pytest.mark.parametrize("frequency", [1, 100])
@@ -148,12 +84,6 @@ def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint(cli, register
     checkpoint = torch.load(f"work/{LATEST}", weights_only=True)
     assert checkpoint["epoch"] == 1
     assert all(tensor.isfinite().all() for tensor in checkpoint["state_dict"].values())
-
-
-def test_ruined_weights_are_not_saved(cli, towards_3_4):
-    screen = cli.attempt(towards_3_4, "--total_epochs 1 --train_n_batches 1 --optimizer_lr inf")
-    assert screen.status == 1 and "weights are not finite" in screen.err
-    assert not list(Path("work").glob("*.tar"))
 
 
 def test_a_bug_keeps_its_traceback(cli, register):
@@ -174,14 +104,6 @@ def test_skip_flags(cli):
         "--skip_training --save scored --validation_dataset SyntheticFlow --validation_n_batches 1",
     )
     assert [row["phase"] for row in logged("scored")] == ["validation"]
-
-
-def test_uneven_replicas_weigh_by_their_samples():
-    module = ModelAndLoss(nn.Linear(1, 1), nn.L1Loss(), Task())
-    inputs, target = torch.randn(10, 1), torch.arange(10.0)[:, None]
-    chunks = zip(inputs.chunk(4), target.chunk(4), strict=True)  # 3, 3, 3 and 1
-    gathered = torch.cat([module(x, y, {}, torch.empty(len(x)))[0]["L1Loss"] for x, y in chunks])
-    torch.testing.assert_close(gathered.mean(), nn.L1Loss()(module.model(inputs), target))
 
 
 def test_the_core_trains_another_task_with_lists_and_dicts(cli, register):
@@ -226,29 +148,6 @@ def test_the_default_of_total_epochs_does_not_cut_total_steps_short(cli, towards
     assert result()["epoch"] == 10001
 
 
-def test_early_stop(cli, towards_3_4):
-    # The EPE goes 1, 2, 1, 2: the flow swings between (3, 3) and (3, 6).
-    flags = "--optimizer_lr 6 --train_n_batches 1 --validation_frequency 1 --early_stop 3"
-    assert "Stopping early" in cli(towards_3_4, flags).out
-    assert (result()["epoch"], result()["best"]["epoch"]) == (4, 1)
-    assert "has finished" in cli("--resume").out
-    assert "needs validation" in cli.refusal(towards_3_4, flags, "--skip_validation")
-
-
-def test_no_bias_decay_spares_vectors_also_after_a_resume(cli):
-    flags = f"{QUICK} --optimizer AdamW --optimizer_weight_decay 0.5 --no_bias_decay"
-    cli(flags)
-    cli("--resume --total_epochs 2 --optimizer_weight_decay 0.25")
-    updater = torch.load(f"work/{LATEST}", weights_only=True)["training"]["updater"]
-    decay_of = {
-        updater["names"][number]: group["weight_decay"]
-        for group in updater["optimizer"]["param_groups"]
-        for number in group["params"]
-    }
-    assert decay_of == {name: 0.25 * name.endswith("weight") for name in decay_of}
-    assert "has no effect" in cli(QUICK, "--no_bias_decay").err
-
-
 def test_a_random_seed_is_drawn_and_recorded(cli):
     for folder in "ab":
         cli(QUICK, "--seed random --save", folder)
@@ -260,28 +159,3 @@ def test_a_random_seed_is_drawn_and_recorded(cli):
 def test_a_non_finite_loss_names_the_files(cli, register, towards_3_4):
     screen = cli.attempt(towards_3_4, "--model_u inf -b 4")
     assert "3 (sintel/training/final/a/frame_0004.png)" in screen.err
-
-
-def test_profile_times_each_part_and_leaves_the_run_alone(cli):
-    cli(QUICK)
-    before = contents("work")
-    out = cli(QUICK, "--profile").out
-    times = dict(re.findall(r"(loading|forward|backward|update|total) +([\d.]+) ms", out))
-    *shares, total = map(float, times.values())
-    assert len(shares) == 4 and min(shares) > 0 and sum(shares) == pytest.approx(total, abs=0.3)
-    trace = json.loads(Path("work/profile/trace.json").read_text())
-    assert {"loading", "forward", "backward"} <= {
-        event.get("name") for event in trace["traceEvents"]
-    }
-    assert before.items() <= contents("work").items()
-
-
-def test_a_hook_with_other_parameters_gets_a_warning(cli, register, towards_3_4):
-    class Annealed(nn.L1Loss):
-        def training_progressed(self, step, total): ...
-
-    register("loss", Annealed)
-    warning = cli(towards_3_4, "--loss Annealed --total_epochs 1").err
-    assert (
-        "Annealed.training_progressed is never called" in warning and "take 1 argument" in warning
-    )

@@ -113,3 +113,9 @@ def test_another_optimizer_keeps_the_divisions(cli, flags):
     cli(flags, "--optimizer_lr 1e-3 --schedule_lr_frequency 4")
     cli("--resume --total_epochs 5 --optimizer AdamW")
     assert rates()[8:] == pytest.approx([1e-5] * 2)
+
+
+def test_the_schedule_divides_the_rate_down_to_its_floor(cli, towards_3_4):
+    cli(towards_3_4, "--total_epochs 4 --optimizer_lr 5e-5 --schedule_lr_frequency 2")
+    rates = [row["lr"] for row in logged(phase="training")]
+    assert rates == pytest.approx([5e-5, 5e-5, 5e-6, 5e-6, 1e-6, 1e-6, 1e-6, 1e-6])

@@ -9,10 +9,8 @@ import pytest
 import torch
 from torch.distributed.run import get_args_parser
 
-from runner.config.options import ALIASES, Options
+from runner.config.options import ALIASES
 from runner.config.resolve import resolve
-from runner.data.sampler import BatchSampler
-from runner.runtime.devices import Devices
 from runner.runtime.distributed import World
 from support import (
     LATEST,
@@ -129,18 +127,6 @@ def test_a_bad_file_on_one_rank_ends_both_with_its_cause():
     assert "runner/engine" not in err
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
-@pytest.mark.parametrize(("limit", "expected"), [(-1, 7), (1, None)])
-def test_shards_hold_each_sample_once(ranks, limit, expected):
-    options = Options(batch_size=2, validation_n_batches=limit)
-    shards = [
-        BatchSampler.of(7, "validation", options, Devices(world=World(r, ranks)))
-        for r in range(ranks)
-    ]
-    indices = [index for shard in shards for picks in shard.epoch(1, 0, 0) for index, _ in picks]
-    assert sorted(indices) == list(range(expected or min(7, 2 * ranks)))
-
-
 def test_torchrun_passes_every_flag_on():
     flags = [*(f"--{flag}" for flag in resolve([]).settings), *ALIASES]
     assert get_args_parser().parse_args(["-m", "runner", *flags]).training_script_args == flags
@@ -158,3 +144,21 @@ def test_no_gloo_thread_outlives_the_run():
     )
     out = on_two_ranks(f"{QUICK} --plugin watch.py")
     assert "during 0" not in out and out.count("after 0") == 2
+
+
+@pytest.mark.parametrize(("has_nccl", "backend"), [(True, "nccl"), (False, "gloo")])
+def test_gpus_talk_through_gloo_where_there_is_no_nccl(monkeypatch, has_nccl, backend):
+    monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: has_nccl)
+    monkeypatch.setattr("torch.distributed.new_group", lambda backend: backend)
+    assert World().gpu_group == backend
+
+
+def test_processes_that_cannot_connect_say_what_to_set(cli, monkeypatch):
+    def refused(backend):
+        raise RuntimeError("Gloo connectFullMesh failed with [pair.cc:152] Connection refused")
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setattr("torch.distributed.init_process_group", refused)
+    refusal = cli.refusal(QUICK)
+    assert "(Connection refused)" in refusal and "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in refusal

@@ -1,0 +1,23 @@
+"""`--profile`: timing and tracing a few training steps."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from support import QUICK, contents
+
+
+def test_profile_times_each_part_and_leaves_the_run_alone(cli):
+    cli(QUICK)
+    before = contents("work")
+    out = cli(QUICK, "--profile").out
+    times = dict(re.findall(r"(loading|forward|backward|update|total) +([\d.]+) ms", out))
+    *shares, total = map(float, times.values())
+    assert len(shares) == 4 and min(shares) > 0 and sum(shares) == pytest.approx(total, abs=0.3)
+    trace = json.loads(Path("work/profile/trace.json").read_text())
+    assert {"loading", "forward", "backward"} <= {
+        event.get("name") for event in trace["traceEvents"]
+    }
+    assert before.items() <= contents("work").items()

@@ -1,9 +1,9 @@
-"""Train across two hosts, kill one, and compare the weights with those of an unbroken run.
+"""Train across two hosts, kill one, and compare the weights with an uninterrupted run's.
 
 sudo python benchmarks/two_hosts.py --save work/two-hosts
 
-The hosts are Linux network namespaces that a virtual cable joins, so it needs root and `ip`. They
-share the file system, as a cluster's machines do. Each host's output is kept beside its run.
+The hosts are Linux network namespaces joined by a veth pair, so this needs root and `ip`. They
+share the file system, as a cluster's machines do. Each host's output is saved beside its run.
 """
 
 import argparse
@@ -38,6 +38,7 @@ def ip(words: str) -> None:
 
 @contextmanager
 def two_hosts() -> Iterator[None]:
+    """Create the two connected namespaces, and remove them and their processes afterwards."""
     try:
         for name in NAMESPACES:
             ip(f"netns add {name}")
@@ -55,6 +56,7 @@ def two_hosts() -> Iterator[None]:
 
 
 def start(host: int, folder: Path) -> subprocess.Popen[bytes]:
+    """Start torchrun on one host."""
     torchrun = (
         f"-m torch.distributed.run --nnodes 2 --nproc_per_node 1 --max-restarts 3 "
         f"--rdzv_backend c10d --rdzv_endpoint {ADDRESSES[0]}:29400 --rdzv_id {folder.name} "
@@ -90,6 +92,7 @@ def wait_for_step(step: int, folder: Path, launchers: list[subprocess.Popen[byte
 
 
 def train(folder: Path, is_broken: bool) -> dict[str, torch.Tensor]:
+    """Train on both hosts and return the weights. If `is_broken`, interrupt it three times."""
     launchers = [start(host, folder) for host in (0, 1)]
     if is_broken:
         wait_for_step(70, folder, launchers)

@@ -1,3 +1,5 @@
+"""Fixtures for all tests: an isolated working directory, the `cli` runner and toy runs."""
+
 import gc
 import os
 import signal
@@ -40,7 +42,7 @@ def less_garbage_collection():
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test has an empty working directory, and its own plugins."""
+    """Give each test an empty working directory and its own plugin registry."""
     monkeypatch.chdir(tmp_path)
     discovery.discover()
     monkeypatch.setattr(registry, "_components", dict(registry._components))
@@ -75,12 +77,13 @@ class Screen:
 
 
 class Command:
-    """The `runner` command, in this process. Strings are split at spaces."""
+    """Runs the `runner` command in this process. String arguments are split at spaces."""
 
     def __init__(self, capsys):
         self._capsys = capsys
 
     def attempt(self, *parts):
+        """Run a command, and return its output whatever the exit status."""
         words = [w for part in parts for w in (part.split() if type(part) is str else [str(part)])]
         self._capsys.readouterr()
         status = main(words)
@@ -92,7 +95,7 @@ class Command:
         return screen
 
     def refusal(self, *parts):
-        """The one line with which bad input is turned down."""
+        """Run a command that must exit with status 2, and return its one error line."""
         screen = self.attempt(*parts)
         assert screen.status == 2, screen
         (line,) = [line for line in screen.err.splitlines() if "warning:" not in line]
@@ -101,14 +104,14 @@ class Command:
 
 @pytest.fixture
 def cli(capsys, request, monkeypatch):
-    if not request.node.get_closest_marker("draws"):  # it takes longer than most runs here
+    if not request.node.get_closest_marker("draws"):  # plotting takes longer than most runs
         monkeypatch.setattr(Plots, "close", lambda self: None)
     return Command(capsys)
 
 
 @pytest.fixture
 def signal_at(register):
-    """Flags with which a run sends itself SIGTERM after the given step."""
+    """Return a function of a step, whose flags make a run send itself SIGTERM after that step."""
 
     class SignalAt:
         def __init__(self, step: int):
@@ -124,7 +127,7 @@ def signal_at(register):
 
 @pytest.fixture
 def towards_3_4(register):
-    """Flags for a constant flow that SGD moves by 0.5·lr a step towards (3, 4)."""
+    """Return flags for a constant flow that SGD moves by 0.5·lr a step towards (3, 4)."""
     register("model", Constant)
     data = f"--training_dataset_root {make_sintel(scenes=[('a', 5)])} --crop_size 8 8 -b 2 -nw 0"
     return f"--model Constant --optimizer SGD {data}"
@@ -132,7 +135,7 @@ def towards_3_4(register):
 
 @pytest.fixture
 def ruler(register):
-    """The size and first guess of each call of --model Ruler."""
+    """Register --model Ruler, and return the list of each call's size and initial flow."""
     register("model", Ruler)
     Ruler.calls.clear()
     return Ruler.calls

@@ -1,4 +1,4 @@
-"""Small runs, generated data, and readers of a run's folder."""
+"""Test helpers: flags for small runs, generated datasets, and readers for a run's folder."""
 
 import json
 import os
@@ -56,7 +56,7 @@ def write_frame(path, size=(20, 30), seed=0):
 
 
 def write_flo(path, size=(20, 30), vector=(3.0, 4.0)):
-    """Written here from the format's description, not by the code under test."""
+    """Write a .flo file from the format's specification, without the code under test."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     field = np.broadcast_to(np.asarray(vector, "<f4"), (*size, 2))
@@ -92,25 +92,27 @@ def write_truth(path, size=(20, 30), vector=(3.0, 4.0)):
 
 
 def make_things(root="FlyingThings3D", flows="optical_flow", ending=".pfm"):
-    """Three frames a scene. A flow's u is its frame's number, and its v the direction."""
+    """Write a FlyingThings3D of three frames a scene, with u = frame number and v = direction."""
     for split, camera, number in product(("TRAIN", "TEST"), ("left", "right"), (6, 7, 8)):
         for name in ("clean", "final"):
             write_frame(f"{root}/frames_{name}pass/{split}/A/0000/{camera}/{number:04d}.png")
-        for towards, step in (("Future", 1), ("Past", -1)):
-            folder = f"{root}/{flows}/{split}/A/0000/into_{towards.lower()}/{camera}"
-            name = f"OpticalFlowInto{towards}_{number:04d}_{camera[0].upper()}{ending}"
+        for direction, step in (("Future", 1), ("Past", -1)):
+            folder = f"{root}/{flows}/{split}/A/0000/into_{direction.lower()}/{camera}"
+            name = f"OpticalFlowInto{direction}_{number:04d}_{camera[0].upper()}{ending}"
             write_truth(f"{folder}/{name}", vector=(number, step))
     return Path(root)
 
 
 def make_kitti(root="KITTI2015/training", camera="image_2", pairs=2, flow=True):
-    """Truth in the lower half, of which the first ten columns are occluded."""
+    """Write a KITTI with ground truth in the lower half, whose first ten columns are occluded."""
     for number in range(pairs):
         size = (20, 30 + number)
         for frame in (10, 11):
             write_frame(f"{root}/{camera}/{number:06d}_{frame}.png", size)
         field = np.full((*size, 2), np.nan)
-        for name, left in (("flow_noc", 10), ("flow_occ", 0)) if flow else ():
+        if not flow:
+            continue
+        for name, left in (("flow_noc", 10), ("flow_occ", 0)):
             field[10:, left:] = (3, 4)
             write_truth(f"{root}/{name}/{number:06d}_10.png", size, field)
     return Path(root)
@@ -133,10 +135,12 @@ def make_spring(root="spring/train", scenes=("0001", "0045"), truth=(3.0, 4.0)):
 
 
 def result(folder="work"):
+    """Read a run's result.json."""
     return json.loads(Path(folder, "result.json").read_text())
 
 
 def logged(folder="work", phase=None):
+    """Read the rows of a run's metrics.jsonl, optionally of one phase."""
     rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     return [row for row in rows if phase in (None, row["phase"])]
 
@@ -151,12 +155,13 @@ def same_weights(first, second):
 
 
 def contents(folder):
+    """Read the bytes of every file in a folder, by relative path."""
     files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 def start(flags, **options):
-    """The command in a process of its own."""
+    """Start `runner` in a subprocess."""
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True} | options
     return subprocess.Popen([sys.executable, "-m", "runner", *flags.split()], **options)
 
@@ -171,6 +176,7 @@ def wait_for_steps(process, steps, folder="work"):
 
 
 def flow_in(name="Constant_checkpoint.pth.tar"):
+    """Read the (u, v) that a checkpoint of `Constant` in ./work predicts."""
     return weights(Path("work", name))["flow"].tolist()
 
 
@@ -182,7 +188,7 @@ def write_plugin(text, path="plugins/mine.py"):
 
 
 def launch(flags):
-    """The command in two processes, under torchrun."""
+    """Start `runner` in two processes under torchrun."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -194,6 +200,7 @@ def launch(flags):
 
 
 def on_two_ranks(flags):
+    """Run `runner` to its end on two ranks, and return its stdout."""
     process = launch(flags)
     try:
         out, err = process.communicate(timeout=180)
@@ -205,6 +212,7 @@ def on_two_ranks(flags):
 
 
 def make_classes(root, names, each=2):
+    """Write a classification dataset with one folder of images for each class."""
     for name, number in product(names, range(each)):
         write_frame(Path(root, name, f"{number}.png"), seed=[number, *name.encode()])
     return Path(root)

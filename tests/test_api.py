@@ -1,3 +1,5 @@
+"""The Python API: `runner.run` and `runner.load_model`."""
+
 from importlib import import_module
 from pathlib import Path
 
@@ -33,7 +35,7 @@ SETTINGS = {
 }
 
 
-def test_a_run_is_the_command_s(cli):
+def test_run_gives_the_same_result_as_the_command(cli):
     cli(QUICK, "--optimizer_lr 0.01 --save command")
     title = getproctitle()
     done = runner.run(SETTINGS | {"optimizer_lr": 5}, optimizer_lr=0.01, save=Path("python"))
@@ -70,7 +72,7 @@ def test_a_built_in_class_is_stored_by_its_name(cli):
     assert start("--resume work --total_epochs 2").wait() == 0
 
 
-def test_a_metric_s_class_names_its_score():
+def test_a_metric_given_as_a_class_is_scored_under_the_class_name():
     data = [(torch.zeros(2), 0), (torch.ones(2), 1)]
     pairs = type("Pairs", (), {"__len__": lambda _: 2, "__getitem__": lambda _, n: data[n]})
     flags = {"task": "generic", "loss": "CrossEntropyLoss", "validation_dataset": pairs}
@@ -78,7 +80,7 @@ def test_a_metric_s_class_names_its_score():
     assert done.metrics["Accuracy"] == 50
 
 
-def test_load_model(cli, capsys):
+def test_load_model_returns_the_best_weights_in_eval_mode_without_side_effects(cli, capsys):
     cli(QUICK)
     state = torch.get_rng_state()
     model = runner.load_model("work")
@@ -106,14 +108,14 @@ def test_bad_input_raises(flags, cause):
         runner.run(**flags)
 
 
-def test_a_local_plugin_s_class_goes_by_its_name(cli, monkeypatch):
+def test_a_class_from_a_local_plugin_is_stored_by_its_name(cli, monkeypatch):
     write_plugin("from support import Constant\nclass Net(Constant): ...")
     monkeypatch.syspath_prepend(".")
     runner.run(SETTINGS, model=import_module("plugins.mine").Net)
     assert "model: Net" in cli("--resume work --print_config").out
 
 
-def test_a_script_s_class_can_move_to_a_plugin(cli):
+def test_a_class_defined_in_a_script_can_move_to_a_plugin(cli):
     runner.run(SETTINGS, model=type("Net", (Constant,), {"__module__": "__main__"}), model_u=7)
     registry.remove(lambda component: component.name == "Net")
     assert "as model=Net, or move it" in cli.refusal("--resume work")
@@ -121,8 +123,9 @@ def test_a_script_s_class_can_move_to_a_plugin(cli):
     assert cli("--resume work --total_epochs 2").out.count(" was ") == 1
 
 
-def test_a_metric_that_derives_from_the_protocol(cli, register):
+def test_a_metric_may_subclass_the_protocol(cli, register):
     class Count(runner.Metric):
+        # The attribute `pictures` must not be mistaken for a hook.
         higher_is_better, pictures = None, 0
 
         def update(self, prediction, batch):

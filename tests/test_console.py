@@ -20,19 +20,19 @@ def in_shell(command, **environment):
 
 
 @pytest.mark.parametrize(("redirection", "lines"), [("> /dev/full", 1), (">&-", 0)])
-def test_a_run_outlives_its_stdout(redirection, lines):
+def test_a_run_continues_when_stdout_is_full_or_closed(redirection, lines):
     done = in_shell(f"{QUICK} {redirection}")
     assert (done.returncode, len(done.stderr.splitlines())) == (0, lines), done.stderr
     assert Path("work", LATEST).exists() and "Results are in" in Path("work/log.txt").read_text()
 
 
-def test_a_command_whose_only_output_is_lost_fails_in_one_line():
+def test_a_command_that_cannot_print_its_output_fails_with_one_line():
     done = in_shell("--version > /dev/full")
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and b"cannot write to stdout (No space left" in line
 
 
-def test_help_goes_through_a_pipe_of_any_encoding(cli, register, monkeypatch):
+def test_help_escapes_characters_that_the_pipe_cannot_encode(cli, register, monkeypatch):
     class Signs(TinyFlow):
         """Takes 1 − x to → ∞."""
 

@@ -6,7 +6,7 @@ import runner
 from support import QUICK
 
 
-def test_a_hook_with_other_parameters_gets_a_warning(cli, register, towards_3_4):
+def test_a_hook_with_the_wrong_signature_gets_a_warning(cli, register, towards_3_4):
     class Annealed(nn.L1Loss):
         def training_progressed(self, step, total): ...
 
@@ -17,7 +17,7 @@ def test_a_hook_with_other_parameters_gets_a_warning(cli, register, towards_3_4)
     )
 
 
-def test_names_that_a_plugin_has_for_its_own_use_are_left_alone(cli, register):
+def test_attributes_that_only_share_the_name_of_a_hook_are_ignored(cli, register):
     class Own:
         stage_score, publish = 0.5, True
 
@@ -36,5 +36,5 @@ def test_names_that_a_plugin_has_for_its_own_use_are_left_alone(cli, register):
 
     register("strategy", Own)
     runner.register(F1, task="generic")
-    said = cli(QUICK, "--strategy Own --metrics F1").out
-    assert "twin_lr 2.0000" in said and "F1 7.0000" in said
+    output = cli(QUICK, "--strategy Own --metrics F1").out
+    assert "twin_lr 2.0000" in output and "F1 7.0000" in output

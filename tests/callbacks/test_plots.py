@@ -1,3 +1,5 @@
+"""Drawing curves.png."""
+
 import json
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from support import QUICK
 
 
 @pytest.mark.draws
-def test_a_run_draws_training_and_validation(cli):
+def test_a_run_plots_training_and_validation_curves(cli):
     cli(QUICK, "--total_epochs 2 --validation_frequency 1")
     curves = read_curves(Path("work/metrics.jsonl"))
     assert list(curves) == ["L1", "EPE", "lr", "zero_flow_EPE"]

@@ -1,3 +1,5 @@
+"""What a run prints to a terminal, a pipe and its log."""
+
 import os
 import re
 import subprocess
@@ -12,7 +14,7 @@ from support import LATEST, QUICK, start
 MAGENTA = "\x1b[35m"
 
 
-def on_a_terminal(flags, **environment):
+def run_on_terminal(flags, **environment):
     pty, termios = pytest.importorskip("pty"), pytest.importorskip("termios")
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (40, 140))
@@ -21,25 +23,25 @@ def on_a_terminal(flags, **environment):
     )
     process = start(flags, stdout=terminal, stderr=terminal, env=environment)
     os.close(terminal)
-    shown = b""
+    output = b""
     with suppress(OSError), os.fdopen(screen, "rb", buffering=0) as stream:
         while chunk := stream.read(4096):
-            shown += chunk
-    assert process.wait() == 0, shown
-    return shown.decode()
+            output += chunk
+    assert process.wait() == 0, output
+    return output.decode()
 
 
 def test_a_terminal_gets_colour_and_bars():
-    shown = on_a_terminal(QUICK)
-    assert f"{MAGENTA}  * batch_size: 2" in shown and "\n    seed: 1\r" in shown
+    output = run_on_terminal(QUICK)
+    assert f"{MAGENTA}  * batch_size: 2" in output and "\n    seed: 1\r" in output
     assert re.search(
-        r"Epoch 1/1 \d/3 \|.*batch.*L1 [\d.]+, EPE [\d.]+, lr 0.001, load \d+ ms", shown
+        r"Epoch 1/1 \d/3 \|.*batch.*L1 [\d.]+, EPE [\d.]+, lr 0.001, load \d+ ms", output
     )
     assert not re.search(r"\x1b|\|", Path("work/log.txt").read_text())
 
 
 def test_no_color_is_respected():
-    assert not re.search(r"\x1b\[\d+m", on_a_terminal(QUICK, NO_COLOR="1"))
+    assert not re.search(r"\x1b\[\d+m", run_on_terminal(QUICK, NO_COLOR="1"))
 
 
 def test_a_pipe_gets_plain_lines_which_the_log_repeats(cli):
@@ -62,5 +64,5 @@ def test_a_closed_pipe_does_not_end_the_run():
     assert Path("work", LATEST).exists()
 
 
-def test_control_characters_are_spelled_out(cli):
+def test_control_characters_are_escaped(cli):
     assert "a\\n\\x1b[2Jb" in cli.refusal("--resume", Path("a\n\x1b[2Jb"))

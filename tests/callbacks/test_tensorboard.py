@@ -1,3 +1,5 @@
+"""The TensorBoard events that a run writes."""
+
 import shutil
 
 import numpy as np
@@ -15,7 +17,7 @@ def events(folder):
     return EventAccumulator(folder).Reload()
 
 
-def test_flownet2_pytorch_s_tags(cli):
+def test_tags_match_flownet2_pytorch(cli):
     cli(QUICK)
     train, validation = events("work/train"), events("work/validation")
     # tensorboardX writes a space as an underscore.
@@ -28,14 +30,14 @@ def test_flownet2_pytorch_s_tags(cli):
     assert score.value == pytest.approx(result()["metrics"]["EPE"])
 
 
-def test_pictures_config_and_hparams(cli):
+def test_images_config_and_hparams_are_logged(cli):
     cli(QUICK)
     train, validation = events("work/train"), events("work/validation")
     names = ("frame", "prediction", "truth", "error")
     expected = {f"validation_sample_{number}/{name}" for number in range(3) for name in names}
     assert set(validation.Tags()["images"]) == expected
-    (picture,) = train.Images("training_sample_0/truth")
-    assert (picture.height, picture.width) == (16, 24)
+    (image,) = train.Images("training_sample_0/truth")
+    assert (image.height, image.width) == (16, 24)
     (text,) = train.Tensors("config/text_summary")
     assert b"\n    model: TinyFlow\n" in text.tensor_proto.string_val[0]
     session = validation.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
@@ -43,7 +45,7 @@ def test_pictures_config_and_hparams(cli):
     assert (hparams["model"].string_value, hparams["batch_size"].number_value) == ("TinyFlow", 2)
 
 
-def test_steps_that_are_taken_again_show_once(cli):
+def test_steps_repeated_after_a_resume_are_logged_once(cli):
     cli(QUICK)
     shutil.copy(f"work/{LATEST}", "epoch1.pth")
     cli("--resume work --total_epochs 2")
@@ -55,7 +57,7 @@ def test_steps_that_are_taken_again_show_once(cli):
 
 
 @pytest.mark.parametrize("column", [[0.0], [-3.0], [1e20] * 3, [*np.sin(np.arange(99.0) ** 2)]])
-def test_a_histogram_is_numpy_s(column):
+def test_histograms_match_those_of_tensorboardx(column):
     ours = _histogram("a label", column).value[0]
     expected = summary.histogram("a label", np.array(column), [*ours.histo.bucket_limit]).value[0]
     assert ours.tag == expected.tag and sum(ours.histo.bucket) == len(column)

@@ -1,3 +1,5 @@
+"""Reading and writing checkpoint files, including damaged and foreign ones."""
+
 import io
 import os
 import sys
@@ -24,15 +26,15 @@ def as_bytes(contents, zipped=True):
     return buffer.getvalue()
 
 
-def as_flownet2_pytorch_saves(state_dict, epoch):
-    """Not zipped, on a GPU, and with a scalar from NumPy 1."""
+def flownet2_pytorch_bytes(state_dict, epoch):
+    """Make a checkpoint like flownet2-pytorch's: unzipped, on a GPU, with a NumPy 1 scalar."""
     contents = {"arch": "X", "epoch": epoch, "state_dict": state_dict, "best_EPE": np.float64(1.5)}
     data = as_bytes(contents, zipped=False).replace(b"numpy._core", b"numpy.core")
     assert b"X\x03\0\0\0cpu" in data and b"numpy.core.multiarray" in data
     return data.replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:0", 1)
 
 
-def test_ours_keeps_flownet2_pytorch_s_keys_and_needs_no_pickled_objects(cli):
+def test_a_checkpoint_has_the_flownet2_pytorch_keys_and_no_pickled_objects(cli):
     cli(QUICK)
     checkpoint = torch.load(f"work/{LATEST}", weights_only=True)
     assert (checkpoint["arch"], checkpoint["epoch"], checkpoint["runner_format"]) == (
@@ -44,9 +46,9 @@ def test_ours_keeps_flownet2_pytorch_s_keys_and_needs_no_pickled_objects(cli):
     assert Path("work/TinyFlow_train-checkpoint.pth.tar").samefile(f"work/{LATEST}")
 
 
-def test_an_old_checkpoint_s_architecture_is_recognised(cli):
+def test_the_architecture_of_a_flownet2_pytorch_checkpoint_is_recognised(cli):
     state = {k: v for k, v in FlowNet2S(True).state_dict().items() if "num_batches" not in k}
-    Path("old.pth.tar").write_bytes(as_flownet2_pytorch_saves(state, epoch=0))
+    Path("old.pth.tar").write_bytes(flownet2_pytorch_bytes(state, epoch=0))
     data = f"--evaluate --resume old.pth.tar --validation_dataset_root {make_sintel()} -nw 0"
     screen = cli(data)
     assert "* model: FlowNet2S\n  * model_batchNorm: True" in screen.out
@@ -56,9 +58,9 @@ def test_an_old_checkpoint_s_architecture_is_recognised(cli):
     assert "do not fit FlowNet2S; tensors: 10 missing" in cli.refusal(data, "--model_batchNorm no")
 
 
-def test_an_old_checkpoint_resumes_at_its_epoch(cli, register):
+def test_a_flownet2_pytorch_checkpoint_resumes_at_its_stored_epoch(cli, register):
     register("model", Constant)
-    Path("old.pth.tar").write_bytes(as_flownet2_pytorch_saves(WEIGHTS, epoch=7))
+    Path("old.pth.tar").write_bytes(flownet2_pytorch_bytes(WEIGHTS, epoch=7))
     flags = f"--resume old.pth.tar --training_dataset_root {make_sintel()} --crop_size 8 8 -nw 0"
     assert "name it with --model" in cli.refusal(flags)
     cli(flags, "--model Constant --total_epochs 7")
@@ -76,7 +78,7 @@ def test_an_old_checkpoint_resumes_at_its_epoch(cli, register):
         {"_orig_mod.module.flow": WEIGHTS["flow"]},
     ],
 )
-def test_common_layouts(contents):
+def test_common_state_dict_layouts_load(contents):
     torch.save(contents, "w.pth")
     assert read_checkpoint(Path("w.pth"), "weights").weights["flow"].tolist() == [3, 0]
 
@@ -104,7 +106,7 @@ class Payload:
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_checkpoint_gets_one_line(cli, data, cause):
+def test_a_bad_checkpoint_is_refused_with_its_cause(cli, data, cause):
     if data is not None:
         Path("bad.pth").write_bytes(data)
     line = cli.refusal("--inference --resume bad.pth")
@@ -114,7 +116,7 @@ def test_a_bad_checkpoint_gets_one_line(cli, data, cause):
 
 @pytest.mark.parametrize("zipped", [True, False])
 @given(data=st.data())
-def test_a_checkpoint_cut_anywhere_is_refused(zipped, data):
+def test_a_checkpoint_truncated_anywhere_is_refused(zipped, data):
     whole = as_bytes({"state_dict": WEIGHTS}, zipped)
     Path("cut.pth").write_bytes(whole[: data.draw(st.integers(0, 10**6)) % len(whole)])
     with pytest.raises(UserError):
@@ -136,7 +138,7 @@ def test_a_folder_without_a_checkpoint_is_refused(cli):
     assert "--resume: work holds no" in cli.refusal("--resume")
 
 
-def loaded(contents, **options):
+def save_and_read(contents, **options):
     torch.save(contents, "a.pth", **options)
     return read_checkpoint(Path("a.pth"), "weights")
 
@@ -154,7 +156,7 @@ def test_one_flipped_bit_in_a_tensor_is_noticed(offset, bit):
 def test_a_file_that_was_saved_without_checksums_loads():
     torch.serialization.set_crc32_options(False)
     try:
-        assert loaded(WEIGHTS).weights["flow"].tolist() == [3, 0]
+        assert save_and_read(WEIGHTS).weights["flow"].tolist() == [3, 0]
     finally:
         torch.serialization.set_crc32_options(True)
 
@@ -174,17 +176,19 @@ PLAIN = st.recursive(
 @given(PLAIN, st.integers(3, 5), st.booleans())
 def test_newer_pickle_protocols_give_the_same_values(value, protocol, zipped):
     contents = {"runner_format": 1, "state_dict": WEIGHTS, "config": {"a": value, "b": value}}
-    checkpoint = loaded(contents, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    checkpoint = save_and_read(
+        contents, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped
+    )
     assert checkpoint.config == contents["config"]
     assert checkpoint.weights["flow"].tolist() == [3, 0]
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
-def test_what_training_scripts_save_beside_the_weights_loads(protocol):
+def test_namespaces_paths_and_numpy_scalars_beside_the_weights_load(protocol):
     arguments = Namespace(lr=0.1, data=Path("/data"), sizes=[1, 2], skip={"a"})
     model = torch.nn.BatchNorm1d(2).state_dict()
     contents = {"state_dict": model, "args": arguments, "metric": np.float64(1)}
-    assert loaded(contents, pickle_protocol=protocol).weights.keys() == model.keys()
+    assert save_and_read(contents, pickle_protocol=protocol).weights.keys() == model.keys()
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -196,7 +200,7 @@ def test_no_protocol_runs_code(protocol, zipped):
 
     contents = {"state_dict": WEIGHTS, "args": Namespace(hook=Payload())}
     with pytest.raises(UserError, match="mkdir"):
-        loaded(contents, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+        save_and_read(contents, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
     assert not Path("ran").exists()
 
 
@@ -211,7 +215,7 @@ def test_on_windows_the_file_is_not_kept_mapped(monkeypatch, platform, is_mapped
     assert checkpoint.weights
 
 
-def test_a_mid_epoch_checkpoint_has_one_epoch_number(cli, signal_at):
+def test_a_mid_epoch_checkpoint_shows_the_same_epoch_everywhere(cli, signal_at):
     stopped = cli.attempt(QUICK, "--total_epochs 2", signal_at(4))
     assert logged()[-1]["epoch"] == 2 and stopped.status == 143
     assert "Epoch 2, step 4" in cli(f"inspect work/{LATEST}").out

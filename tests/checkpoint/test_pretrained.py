@@ -1,4 +1,4 @@
-"""Downloads, from a server on loopback."""
+"""`--pretrained`, with downloads from a local test server."""
 
 import hashlib
 import io
@@ -19,23 +19,23 @@ from support import Constant, flow_in, make_kitti, result
 SCORE = "--evaluate --model Published --validation_dataset Kitti2015 -nw 0"
 
 
-def saved(*flow):
+def checkpoint_bytes(*flow):
     contents = io.BytesIO()
     torch.save({"module.flow": torch.tensor(flow)}, contents)
     return contents.getvalue()
 
 
-FILES = {"/right.pth": saved(3.0, 4.0), "/still.pth": saved(0.0, 0.0)}
+FILES = {"/right.pth": checkpoint_bytes(3.0, 4.0), "/still.pth": checkpoint_bytes(0.0, 0.0)}
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
-        contents, fault = FILES[self.path], self.server.fault
-        self.send_response(404 if fault == "absent" else 200)
+        contents, failure = FILES[self.path], self.server.failure
+        self.send_response(404 if failure == "absent" else 200)
         self.send_header("Content-Length", str(len(contents)))
         self.end_headers()
-        self.wfile.write({"cut": contents[:99], "other": contents[::-1]}.get(fault, contents))
+        self.wfile.write({"cut": contents[:99], "other": contents[::-1]}.get(failure, contents))
 
     def log_message(self, *arguments): ...
 
@@ -45,14 +45,14 @@ def server(isolated, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.fault = [], None
+        server.requests, server.failure = [], None
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         pretrained = {
             name[1:-4]: runner.Pretrained(
                 f"http://127.0.0.1:{server.server_port}{name}",
                 hashlib.sha256(contents).hexdigest()[:8],
                 "CC0",
-                ("KITTI 2015",) * (name == "/right.pth"),
+                ("KITTI 2015",) if name == "/right.pth" else (),
             )
             for name, contents in FILES.items()
         }
@@ -74,7 +74,7 @@ def test_weights_are_downloaded_once(cli, server, monkeypatch):
     assert result()["metrics"]["EPE"] == 5 and server.requests == ["/right.pth", "/still.pth"]
 
 
-def test_fine_tuning_resumes_without_them(cli, server):
+def test_fine_tuning_resumes_without_downloading_again(cli, server):
     flags = "--model Published --pretrained --training_dataset Kitti2015 --crop_size 20 20 -nw 0"
     cli(flags, "--total_epochs 1 --optimizer_lr 0 --resume")
     assert flow_in("Published_checkpoint.pth.tar") == [3, 4]
@@ -86,7 +86,7 @@ def test_fine_tuning_resumes_without_them(cli, server):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"),
+    ("failure", "cause"),
     [
         ("absent", "Not Found"),
         ("cut", "broke off after 99"),
@@ -94,18 +94,18 @@ def test_fine_tuning_resumes_without_them(cli, server):
         ("off", "refused"),
     ],
 )
-def test_a_failed_download_says_which_file_to_put_where(cli, server, fault, cause):
-    server.fault = fault
-    if fault == "off":
+def test_a_failed_download_says_which_file_to_put_where(cli, server, failure, cause):
+    server.failure = failure
+    if failure == "off":
         server.shutdown()
         server.server_close()
     line = cli.refusal(SCORE, "--pretrained")
     assert cause in line and "/right.pth some other way" in line
     assert not [*Path("cache").rglob("*right.pth"), *Path("cache").rglob("*.partial")]
-    place = Path(line.partition("save it as ")[2])
-    place.write_bytes(FILES["/still.pth"])
+    path = Path(line.partition("save it as ")[2])
+    path.write_bytes(FILES["/still.pth"])
     assert "wrong checksum" in cli.refusal(SCORE, "--pretrained")
-    place.write_bytes(FILES["/right.pth"])
+    path.write_bytes(FILES["/right.pth"])
     cli(SCORE, "--pretrained")
 
 
@@ -120,11 +120,11 @@ def test_a_failed_download_says_which_file_to_put_where(cli, server, fault, caus
         ("--model Published --pretrained --weights a.pth", "exclude each other"),
     ],
 )
-def test_refusals(cli, flags, cause):
+def test_bad_pretrained_flags_are_refused(cli, flags, cause):
     assert cause in cli.refusal(flags)
 
 
-def test_a_published_file_is_known_by_its_name(cli):
+def test_a_published_file_is_recognised_by_its_name(cli):
     name = RAFTSmall.pretrained["things"].path.name
     torch.save(RAFTSmall().state_dict(), name)
     cli(
@@ -135,7 +135,7 @@ def test_a_published_file_is_known_by_its_name(cli):
     assert "FlyingThings3D/train, behind" in cli("inspect work").out
 
 
-def test_a_file_in_the_package_is_read_where_it_is_and_checked(cli, register, server):
+def test_packaged_weights_are_read_in_place_and_checksummed(cli, register, server):
     class Packaged(Constant):
         checksum = hashlib.sha256(FILES["/right.pth"]).hexdigest()
         pretrained: ClassVar = {"own": runner.Pretrained(Path("own.pth"), checksum, "MIT")}

@@ -1,4 +1,4 @@
-"""A checkpoint never causes an import."""
+"""Restoring a checkpoint's settings must never import code."""
 
 import shlex
 import sys
@@ -23,8 +23,8 @@ runner.register(Mine, kind="model")
 
 
 @pytest.fixture
-def forget():
-    """Writes a module, and gives a function that undoes its import."""
+def unload_module():
+    """Write my_parts.py, and return a function that undoes its import."""
     Path("my_parts.py").write_text(MODULE)
 
     def undo():
@@ -45,9 +45,11 @@ def forget():
         "--model TinyFlow --optimizer my_parts.Descent --optimizer_momentum 0.5",
     ],
 )
-def test_resuming_needs_the_importing_flags_again_and_prints_the_whole_command(cli, forget, flags):
+def test_resuming_needs_the_importing_flags_again_and_prints_the_whole_command(
+    cli, unload_module, flags
+):
     cli(flags, SYNTHETIC, "--crop_size 8 8 -nw 0 --total_epochs 1 -b 2")
-    forget()
+    unload_module()
     line = cli.refusal("--resume work --total_epochs 2")
     cli("inspect work")
     assert not Path("imported").exists()
@@ -57,9 +59,9 @@ def test_resuming_needs_the_importing_flags_again_and_prints_the_whole_command(c
     assert result()["epoch"] == 2 and len(logged(phase="training")) == 6
 
 
-def test_inference_needs_only_what_it_uses(cli, forget):
+def test_inference_does_not_need_the_optimizer_import(cli, unload_module):
     cli(QUICK, "--optimizer my_parts.Descent")
-    forget()
+    unload_module()
     cli("--inference --resume work --inference_n_batches 1 -nw 0")
     assert not Path("imported").exists()
 
@@ -74,6 +76,6 @@ def test_inference_needs_only_what_it_uses(cli, forget):
         ("--model weights/a.pth", "is not a path like"),
     ],
 )
-def test_refusals(cli, forget, flags, cause):
+def test_bad_plugin_and_import_paths_are_refused(cli, unload_module, flags, cause):
     Path("json.py").touch()
     assert cause in cli.refusal(flags)

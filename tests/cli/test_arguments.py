@@ -1,3 +1,5 @@
+"""Splitting a command line into flags, and the errors for bad ones."""
+
 import pytest
 import torch
 from hypothesis import given
@@ -20,7 +22,7 @@ MUON = "Muon, " if hasattr(torch.optim, "Muon") else ""
         ("--name=--odd --x -inf", {"name": ["--odd"], "x": ["-inf"]}),
     ],
 )
-def test_spellings(line, flags):
+def test_every_flag_spelling_is_accepted(line, flags):
     assert split_command(line.split()) == ([], flags)
 
 
@@ -68,5 +70,5 @@ def test_any_command_line_is_split_or_refused(arguments):
         ),
     ],
 )
-def test_mistakes_get_one_line(cli, line, message):
+def test_a_bad_command_line_is_refused_with_one_line(cli, line, message):
     assert message in cli.refusal(line)

@@ -1,3 +1,5 @@
+"""`runner list`, and the commands that plugins add."""
+
 from pathlib import Path
 
 import pytest
@@ -21,12 +23,12 @@ def test_list_shows_task_source_and_first_line(cli):
     assert "choose from task, model" in cli.refusal("list nets")
 
 
-def test_a_command_s_signature_is_its_command_line(cli):
+def test_a_function_signature_defines_the_command_line(cli):
     screen = cli.attempt("count 1e3 a b --top 7 --quiet")
     assert (screen.status, screen.out) == (7, f"{(1000, (Path('a'), Path('b')), 7, True)}\n")
-    shown = " ".join(cli("count --help").out.split())
-    assert shown.startswith("usage: runner count FIRST [FILES ...] [--flag")
-    assert "FILES Where to look. --top INT How many. (default: 3)" in shown
+    help_text = " ".join(cli("count --help").out.split())
+    assert help_text.startswith("usage: runner count FIRST [FILES ...] [--flag")
+    assert "FILES Where to look. --top INT How many. (default: 3)" in help_text
     assert "Count things." in cli("--help").out
 
 
@@ -48,5 +50,5 @@ def test_a_command_passes_flags_on_to_a_run(cli):
         ("completion csh", "usage: runner completion bash|zsh|fish"),
     ],
 )
-def test_refusals(cli, line, cause):
+def test_bad_command_arguments_are_refused(cli, line, cause):
     assert cause in cli.refusal(line)

@@ -45,7 +45,7 @@ def plugin(isolated):
         ("count 1 --", ["--quiet", "--top"]),
     ],
 )
-def test_completion(line, words):
+def test_a_partial_line_gets_the_expected_completions(line, words):
     assert complete(f"runner {line}") == words
 
 
@@ -70,13 +70,13 @@ def test_completion(line, words):
         )
     )
 )
-def test_any_half_typed_line_is_completed_or_left_alone(words):
+def test_any_partial_line_gets_only_shell_safe_completions(words):
     for word in complete(" ".join(["runner", *words[:5], ""])):
         assert re.fullmatch(r"[\w./-]+", word)
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
-def test_the_bash_script(cli):
+def test_the_bash_script_completes_flags_and_hides_plugin_output(cli):
     write_plugin("print('--model_noise')", "plugins/noisy.py")
     script = cli("completion bash").out
     script += 'COMP_POINT=${#COMP_LINE}; _runner runner; echo "${COMPREPLY[@]}"'

@@ -1,3 +1,5 @@
+"""`runner inspect`."""
+
 import re
 
 import torch
@@ -6,7 +8,7 @@ from runner_flow.models import TinyFlow
 from support import QUICK, SMALL, make_sintel, result
 
 
-def test_inspect_follows_the_weights_through_every_fine_tuning(cli):
+def test_inspect_shows_the_history_of_every_fine_tuning(cli):
     torch.save({"state_dict": TinyFlow().state_dict(), "best_EPE": 2.5, "epoch": 9}, "theirs.pth")
     theirs = cli("inspect theirs.pth").out
     assert "Architecture: TinyFlow\n" in theirs and "best: EPE 2.5000" in theirs
@@ -28,6 +30,6 @@ def test_inspect_follows_the_weights_through_every_fine_tuning(cli):
     assert "\n  batch_size: 2\n" in out
 
 
-def test_refusals(cli):
+def test_inspect_refuses_a_missing_argument_or_file(cli):
     assert "usage: runner inspect" in cli.refusal("inspect")
     assert cli.refusal("inspect gone.pth") == "runner: gone.pth: no such file or directory"

@@ -1,3 +1,5 @@
+"""Finding and importing plugins."""
+
 import subprocess
 import sys
 from importlib.metadata import EntryPoint
@@ -11,7 +13,7 @@ from support import QUICK, SYNTHETIC, logged, on_two_ranks, result, same_weights
 
 ROOT = Path(__file__).resolve().parents[2]
 RUN = f"{SYNTHETIC} --crop_size 8 8 -b 2 -nw 0 --total_epochs 1"
-ALL_OWN = (
+PLUGIN_COMPONENTS = (
     "--model Net --loss Squares --training_dataset Pairs --validation_dataset Pairs --callback "
     "Note --optimizer Descent --optimizer_lr 0.1 --scheduler Halving --metrics Count EPE "
     "--crop_size 8 8 --total_epochs 2"
@@ -24,7 +26,7 @@ def install(monkeypatch, name, value):
     monkeypatch.syspath_prepend("site")
 
 
-def assert_all_own_were_used():
+def assert_plugin_components_were_used():
     assert result()["metrics"]["Count"] == 4 and Path("epoch2").exists()
     assert [(row["lr"], "Squares" in row) for row in logged(phase="training")[::2]] == [
         (0.1, True),
@@ -33,7 +35,7 @@ def assert_all_own_were_used():
 
 
 @pytest.mark.parametrize(
-    ("path", "flags", "said"),
+    ("path", "flags", "reported"),
     [
         ("plugins/mine.py", "", "plugins/mine.py"),
         ("plugins/mine/__init__.py", "", "plugins/mine"),
@@ -46,26 +48,27 @@ def assert_all_own_were_used():
         ("site/mine.py", "", None),
     ],
 )
-def test_every_kind_is_recognised_from_every_source(cli, monkeypatch, path, flags, said):
+def test_every_kind_is_recognised_from_every_source(cli, monkeypatch, path, flags, reported):
     write_plugin(EVERYTHING, path)
-    if said is None:
+    if reported is None:
         install(monkeypatch, "any", "mine")
-    screen = cli(ALL_OWN, flags, "-b 2 -nw 0")
-    assert_all_own_were_used()
+    screen = cli(PLUGIN_COMPONENTS, flags, "-b 2 -nw 0")
+    assert_plugin_components_were_used()
     lines = [line for line in screen.out.splitlines() if "Imported" in line]
-    assert lines == [f"Imported plugins: {said}"] * bool(said) and not screen.err
+    expected = [f"Imported plugins: {reported}"] if reported else []
+    assert lines == expected and not screen.err
 
 
-def test_under_torchrun():
+def test_plugins_work_under_torchrun():
     write_plugin(EVERYTHING)
-    assert on_two_ranks(f"{ALL_OWN} -b 1 -nw 0").count("Imported plugins") == 1
-    assert_all_own_were_used()
+    assert on_two_ranks(f"{PLUGIN_COMPONENTS} -b 1 -nw 0").count("Imported plugins") == 1
+    assert_plugin_components_were_used()
 
 
-def test_in_spawned_workers(cli):
-    write_plugin(EVERYTHING, "plugins/json.py")  # which cannot go by its plain name
+def test_plugins_work_in_spawned_workers(cli):
+    write_plugin(EVERYTHING, "plugins/json.py")  # `import json` would find the standard one
     write_plugin(EVERYTHING.replace("Pairs", "Named") + "__all__ = ['Named']", "other/named.py")
-    flags = f"{ALL_OWN} --plugin other/named.py --validation_dataset Named -b 2"
+    flags = f"{PLUGIN_COMPONENTS} --plugin other/named.py --validation_dataset Named -b 2"
     script = "import multiprocessing as m, runner.cli as c; m.set_start_method('spawn'); "
     command = [sys.executable, "-c", f"{script}exit(c.main())", *flags.split(), "-nw", "1"]
     subprocess.run(command, check=True, capture_output=True)
@@ -74,7 +77,7 @@ def test_in_spawned_workers(cli):
 
 
 @pytest.mark.parametrize("init", ["", "from .nets import Net", "from pack.nets import *"])
-def test_a_package_offers_what_it_imports_or_else_its_modules(cli, init):
+def test_a_package_provides_its_imports_or_else_the_classes_of_its_modules(cli, init):
     write_plugin(init, "plugins/pack/__init__.py")
     write_plugin(NET, "plugins/pack/nets.py")
     write_plugin("model: Net\nmodel_kernel: 3", "plugins/pack/recipes/wide.yaml")
@@ -82,21 +85,21 @@ def test_a_package_offers_what_it_imports_or_else_its_modules(cli, init):
 
 
 @pytest.mark.parametrize("line", ["from base import Net", "from plugins.base import Net"])
-def test_a_class_from_a_sibling_counts_once(cli, line):
+def test_a_class_imported_from_another_plugin_is_listed_once(cli, line):
     write_plugin(f"{NET}\nimport runner\nrunner.register(Net, name='other')", "plugins/base.py")
     write_plugin(f"{line}\nclass Wide(Net): ...", "plugins/a.py")
     listed = [row.split()[0] for row in cli("list models").out.splitlines() if "plugins/" in row]
     assert sorted(listed) == ["Wide", "other"]
 
 
-def test_strays_in_the_folder_are_not_imported(cli):
+def test_stray_files_in_the_plugins_folder_are_not_imported(cli):
     for name in ("._mine.py", "_helper.py", "mine.py.bak", "notes.txt", "data/script.py"):
         write_plugin("raise SystemExit", f"plugins/{name}")
     screen = cli(QUICK)
     assert "Imported" not in screen.out and not screen.err
 
 
-def test_a_checkout_s_own_plugins_count_once(cli):
+def test_built_in_plugins_are_not_imported_again_from_a_checkout(cli):
     Path("plugins").symlink_to(ROOT / "plugins")
     screen = cli(QUICK)
     assert "Imported" not in screen.out and not screen.err
@@ -115,7 +118,7 @@ def test_local_discovery_can_be_turned_off(cli):
     assert not Path("imported").exists()
 
 
-def test_one_process_in_two_folders_gets_each_one_s_plugins(cli, monkeypatch, tmp_path):
+def test_local_plugins_are_reloaded_when_the_working_directory_changes(cli, monkeypatch, tmp_path):
     for folder, kernel in (("first", 3), ("second", 5)):
         write_plugin(NET.replace("int = 1", f"int = {kernel}"), tmp_path / folder / "plugins/a.py")
         monkeypatch.chdir(tmp_path / folder)
@@ -123,7 +126,7 @@ def test_one_process_in_two_folders_gets_each_one_s_plugins(cli, monkeypatch, tm
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"),
+    ("bad_line", "cause"),
     [
         ("import not_here", "ModuleNotFoundError: No module named 'not_here' (mine.py, line 15)"),
         ("def (", "SyntaxError: invalid syntax (mine.py, line 15)"),
@@ -132,11 +135,13 @@ def test_one_process_in_two_folders_gets_each_one_s_plugins(cli, monkeypatch, tm
     ],
 )
 @pytest.mark.parametrize("source", ["local", "named", "installed"])
-def test_a_broken_plugin_is_an_error_only_when_chosen(cli, monkeypatch, fault, cause, source):
+def test_a_broken_plugin_is_an_error_only_when_chosen(cli, monkeypatch, bad_line, cause, source):
     path = write_plugin(
-        f"{NET}\n{fault}", "plugins/mine.py" if source == "local" else "site/mine.py"
+        f"{NET}\n{bad_line}", "plugins/mine.py" if source == "local" else "site/mine.py"
     )
-    flags = f"--print_config {f'--plugin {path}' * (source == 'named')}"
+    flags = "--print_config"
+    if source == "named":
+        flags += f" --plugin {path}"
     if source == "installed":
         install(monkeypatch, "any", "mine")
     (warning,) = cli(flags).err.splitlines()
@@ -146,14 +151,14 @@ def test_a_broken_plugin_is_an_error_only_when_chosen(cli, monkeypatch, fault, c
     assert "did you mean TinyFlow?" in cli.refusal(flags, "--model TinyFlo")
 
 
-def test_files_as_windows_saves_them(cli):
+def test_a_plugin_with_a_bom_and_crlf_loads_and_utf16_is_reported(cli):
     write_plugin("").write_bytes(NET.replace("\n", "\r\n").encode("utf-8-sig"))
     Path("plugins/wide.py").write_text(NET.replace("Net", "Wide"), "utf-16")
     assert "model_kernel: 1" in cli("--model Net --print_config").out
     assert "save that as UTF-8" in cli.refusal("--model Wide")
 
 
-def test_a_named_plugin_keeps_its_name_and_its_neighbours(cli):
+def test_a_named_plugin_and_its_helpers_win_over_local_files_of_the_same_name(cli):
     for folder, kernel in (("plugins", 5), ("src", 3)):
         write_plugin(f"SIDE = {kernel}", f"{folder}/helpers.py")
         write_plugin(

@@ -1,3 +1,5 @@
+"""Reading parameters, defaults and help from a constructor."""
+
 import sys
 from dataclasses import dataclass, field
 
@@ -37,7 +39,7 @@ class Child(Parent):
         super().__init__(3, fixed=True, **rest)
 
 
-def test_kwargs_bring_in_what_the_child_leaves_open():
+def test_kwargs_expose_the_parent_parameters_that_the_child_does_not_set():
     parameters = parameters_of(Child)
     assert {name: p.default for name, p in parameters.items()} == {
         "rate": REQUIRED,
@@ -47,7 +49,7 @@ def test_kwargs_bring_in_what_the_child_leaves_open():
     }
 
 
-def test_an_annotation_that_cannot_be_resolved_spoils_no_other():
+def test_an_unresolvable_annotation_does_not_affect_the_others():
     parameters = parameters_of(Child)
     assert [parameters[name].type.metavar for name in ("rate", "broken")] == ["FLOAT", "FLOAT"]
 
@@ -58,12 +60,12 @@ def test_help_comes_from_every_docstring_and_style():
     assert summary_of(Child) == "A child that fills in some of its parent's parameters."
 
 
-def test_a_class_without_a_constructor_has_its_parent_s():
-    class Heir(Parent): ...
+def test_a_class_without_a_constructor_inherits_its_parameters():
+    class Subclass(Parent): ...
 
     class Plain(nn.Module): ...
 
-    assert list(parameters_of(Heir)) == ["channels", "width", "depth", "fixed"]
+    assert list(parameters_of(Subclass)) == ["channels", "width", "depth", "fixed"]
     assert not parameters_of(Plain)
 
 
@@ -75,7 +77,7 @@ def test_the_annotation_wins_over_the_default_and_none_is_implied():
     assert parameters["limit"].type.read(Words(["none"])) is None
 
 
-def test_a_dataclass_field_s_factory_gives_its_default():
+def test_a_dataclass_default_factory_gives_the_default():
     @dataclass
     class Widths:
         widths: list[int] = field(default_factory=lambda: [1, 2])

@@ -1,3 +1,5 @@
+"""Parsing flag values by type."""
+
 import enum
 import shlex
 from collections.abc import Callable, Sequence
@@ -69,7 +71,7 @@ def read(value_type, text):
         (Annotated[int, at_least(1)] | None, "none", None),
     ],
 )
-def test_an_annotation_reads(annotation, text, value):
+def test_valid_text_is_parsed_by_annotation(annotation, text, value):
     value_type = type_of_annotation(annotation)
     assert repr(read(value_type, text)) == repr(value)
     assert repr(value_type.read(to_plain(value))) == repr(value)
@@ -93,7 +95,7 @@ def test_an_annotation_reads(annotation, text, value):
         (Annotated[int, at_least(1)], "0"),
     ],
 )
-def test_an_annotation_refuses(annotation, text):
+def test_invalid_text_is_refused_by_annotation(annotation, text):
     with pytest.raises(ValueError):
         read(type_of_annotation(annotation), text)
 
@@ -113,12 +115,12 @@ def test_an_annotation_refuses(annotation, text):
         (Path("a"), "b", Path("b")),
     ],
 )
-def test_a_default_gives_the_type(default, text, value):
+def test_the_type_is_inferred_from_the_default(default, text, value):
     assert repr(read(type_of_default(default), text)) == repr(value)
 
 
 @pytest.mark.parametrize("annotation", [Callable, torch.Tensor | None, list[torch.nn.Module], dict])
-def test_no_text_stands_for(annotation):
+def test_an_unsupported_annotation_has_no_value_type(annotation):
     assert type_of_annotation(annotation) is None
 
 
@@ -127,7 +129,7 @@ def test_a_stored_list_of_one_stays_a_list():
 
 
 NUMBERS = st.floats(allow_nan=False)
-TYPED = [
+VALUES_BY_TYPE = [
     (int, st.integers()),
     (float | None, NUMBERS | st.none()),
     (str, st.text()),
@@ -138,9 +140,9 @@ TYPED = [
 ]
 
 
-@pytest.mark.parametrize(("annotation", "strategy"), TYPED)
+@pytest.mark.parametrize(("annotation", "strategy"), VALUES_BY_TYPE)
 @given(data=st.data())
-def test_what_is_shown_can_be_typed(annotation, strategy, data):
+def test_a_formatted_value_parses_back(annotation, strategy, data):
     value = data.draw(strategy)
     assert read(type_of_annotation(annotation), to_text(value)) == value
 
@@ -148,7 +150,7 @@ def test_what_is_shown_can_be_typed(annotation, strategy, data):
 JUNK = st.recursive(st.none() | st.booleans() | st.floats() | st.text(max_size=5), st.lists)
 
 
-@pytest.mark.parametrize("annotation", [*(a for a, _ in TYPED), Path, Any])
+@pytest.mark.parametrize("annotation", [*(a for a, _ in VALUES_BY_TYPE), Path, Any])
 @given(raw=JUNK | st.lists(st.text(max_size=5)).map(Words) | st.just({"a": 1}))
 def test_any_input_is_refused_or_gives_a_stable_value(annotation, raw):
     value_type = type_of_annotation(annotation)

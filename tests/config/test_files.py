@@ -1,3 +1,5 @@
+"""Config files and recipes."""
+
 import json
 from pathlib import Path
 
@@ -34,7 +36,7 @@ AS_DATA = {
     "crop_size": [64, 96],
     "model": "FlowNet2S",
 }
-SAME = {
+EQUIVALENT_FILES = {
     "a.yaml": YAML,
     "b.yml": YAML.replace("class:", "name:").replace("[64, 96]", "64 96"),
     "pasted.yaml": YAML.replace("  ", "\xa0\xa0").replace(": ", ":\xa0").replace(", ", ",\xa0"),
@@ -50,19 +52,19 @@ def config_of(line):
     return resolve(with_config_files([Layer(COMMAND_LINE, split_command(line.split())[1])]))
 
 
-@pytest.mark.parametrize("name", SAME)
+@pytest.mark.parametrize("name", EQUIVALENT_FILES)
 @pytest.mark.parametrize(
     ("encoding", "ending"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", " \t\r\n")]
 )
-def test_every_language_reads_as_people_mean_it(name, encoding, ending):
-    Path(name).write_bytes(SAME[name].replace("\n", ending).encode(encoding))
+def test_every_file_format_and_encoding_gives_the_same_config(name, encoding, ending):
+    Path(name).write_bytes(EQUIVALENT_FILES[name].replace("\n", ending).encode(encoding))
     config = config_of(f"--config {name}")
     expected = AS_DATA | {"crop_size": (64, 96), "optimizer": "SGD", "optimizer_lr": 1e-4}
     changed = {flag: setting.value for flag, setting in config.settings.items() if setting.changed}
     assert changed == expected | {"config": (name,)}
 
 
-def test_later_layers_win_and_print_config_says_which(cli):
+def test_later_layers_win_and_print_config_shows_each_source(cli):
     Path("configs").mkdir()
     Path("configs/base.yaml").write_text(
         "extends: flow/quickstart\nseed: 2\nname: base\nbatch_size: 2"
@@ -93,7 +95,7 @@ def test_yaml_anchors_merge():
     assert (config["validation_dataset_layers"], config["validation_dataset_seed"]) == (2, 3)
 
 
-BOMB = "".join(f"k{n}: &k{n} [{f'*k{n - 1}, ' * 9 if n else 1}]\n" for n in range(12))
+ALIAS_BOMB = "".join(f"k{n}: &k{n} [{f'*k{n - 1}, ' * 9 if n else 1}]\n" for n in range(12))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +117,7 @@ BOMB = "".join(f"k{n}: &k{n} [{f'*k{n - 1}, ' * 9 if n else 1}]\n" for n in rang
         ("a.yaml", "format: 2", "newer than this runner's"),
         ("a.yaml", "name: caf\xe9", "line 1 is not UTF-8"),
         ("a.yaml", "seed: &a [*a]", "contains itself"),
-        ("a.yaml", BOMB, "over the limit of 100,000 values"),
+        ("a.yaml", ALIAS_BOMB, "over the limit of 100,000 values"),
         ("a.yaml", "#" * 2**20 + "\n", "over the limit of 1 MiB"),
         ("a.yaml", "seed: !!python/object/apply:os.mkdir [ran]", "a.yaml: seed: expected"),
         ("a.yaml", "amp: bf16\nfp16: on", "--fp16 False overrides the one from a.yaml"),
@@ -126,7 +128,7 @@ BOMB = "".join(f"k{n}: &k{n} [{f'*k{n - 1}, ' * 9 if n else 1}]\n" for n in rang
     ],
     ids=lambda value: value[:20],
 )
-def test_a_bad_file_gets_one_line(cli, name, text, cause):
+def test_a_bad_config_file_is_refused_with_its_cause(cli, name, text, cause):
     Path(name).write_text(text, encoding="latin-1")
     assert cause in cli.refusal("--config", name)
     assert not Path("ran").exists()
@@ -136,7 +138,7 @@ def test_a_bad_file_gets_one_line(cli, name, text, cause):
 @given(
     pieces=st.lists(st.sampled_from([*' \n\t:-,=[]{}"&*!?|<1\0', "seed", "model", "stages", "<<"]))
 )
-def test_any_text_is_read_or_refused_by_name(name, pieces):
+def test_any_text_is_parsed_or_refused_with_the_file_name(name, pieces):
     Path(name).write_text("".join(pieces))
     try:
         config = config_of(f"--config {name}")
@@ -147,14 +149,14 @@ def test_any_text_is_read_or_refused_by_name(name, pieces):
 
 
 @given(st.text(), st.lists(st.text()), st.floats(allow_nan=False), st.booleans())
-def test_what_a_run_writes_reads_back(text, texts, number, switch):
+def test_a_written_config_yaml_round_trips(text, texts, number, switch):
     stored = {"name": text, "freeze": texts, "rgb_max": number, "fp16": switch, "init": None}
     Path("config.yaml").write_text(format_config(stored), encoding="utf-8")
     values = read_config(Path("config.yaml"), "config.yaml")
     assert values | {"rgb_max": float(values["rgb_max"])} == stored | {"fp16": str(switch).lower()}
 
 
-def test_recipes_go_by_name_and_name_their_folder(cli):
+def test_a_recipe_is_found_by_name_and_sets_the_save_folder(cli):
     assert "flow/quickstart" in recipes()
     cli("--config flow/quickstart --total_steps 2 --validation_n_batches 1 -nw 0")
     assert result("work/quickstart")["step"] == 2
@@ -165,7 +167,7 @@ def test_recipes_go_by_name_and_name_their_folder(cli):
 @pytest.mark.parametrize(
     "more", ["", "--fp16 --accumulate 2 --scheduler OneCycleLR --scheduler_max_lr 1e-3"]
 )
-def test_config_yaml_repeats_a_run_from_anywhere(cli, monkeypatch, more):
+def test_config_yaml_reproduces_a_run_from_another_directory(cli, monkeypatch, more):
     cli(QUICK, "--save first")
     cli(SMALL, more, "--total_epochs 2 --weights first --training_dataset_root", make_sintel())
     Path("elsewhere").mkdir()
@@ -178,7 +180,7 @@ def test_config_yaml_repeats_a_run_from_anywhere(cli, monkeypatch, more):
     )
 
 
-def test_settings_that_another_class_drops_are_named(cli):
+def test_changing_a_class_warns_about_the_dropped_settings(cli):
     Path("a.yaml").write_text("optimizer: SGD\noptimizer_lr: 0.5\noptimizer_momentum: 0.9\n")
     assert not cli(QUICK, "--config a.yaml").err
     warning = cli(QUICK, "--config a.yaml --optimizer Adam").err

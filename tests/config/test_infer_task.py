@@ -32,19 +32,19 @@ runner.register(Net, task="Other")
         ("--model Net --task flow", "flow"),
     ],
 )
-def test_the_components_that_are_named_choose_the_task(cli, flags, task):
+def test_the_task_is_inferred_from_the_named_components(cli, flags, task):
     write_plugin(TASKS)
     assert cli("--print_config", flags).out.split()[:2] == ["task:", task]
 
 
-def test_components_of_two_tasks_need_a_choice(cli):
+def test_components_of_two_tasks_need_the_task_flag(cli):
     write_plugin(TASKS)
     line = cli.refusal("--model Net --loss MultiScale")
     assert "--model Net for Other and --loss MultiScale for flow; choose one with --task" in line
 
 
 @pytest.mark.parametrize(("task", "module"), [("Wider", "runner_flow"), ("Other", "torch")])
-def test_a_name_means_the_task_s_own_component_before_torch_s(task, module):
+def test_a_loss_of_the_task_wins_over_the_torch_loss_of_the_same_name(task, module):
     write_plugin(TASKS)
     config = resolve([Layer("test", {"task": task, "loss": "L1Loss"})])
     assert config.factories["loss"].__module__.startswith(module)

@@ -35,7 +35,7 @@ def test_a_clash_names_both_sources_and_a_qualified_name_picks_one(cli):
         ("metrics", "Count", "EPE", "runner_flow.EPE"),
     ],
 )
-def test_a_user_s_plugin_wins_over_a_built_in_with_a_notice(cli, flag, own, name, builtin):
+def test_a_user_plugin_wins_over_a_built_in_with_a_notice(cli, flag, own, name, builtin):
     write_plugin(EVERYTHING.replace(own, name))
 
     def module_of(chosen):
@@ -50,7 +50,7 @@ def test_a_user_s_plugin_wins_over_a_built_in_with_a_notice(cli, flag, own, name
 
 
 @pytest.mark.parametrize("name", ["list", "flow"])
-def test_a_user_s_command_wins_over_a_built_in_with_a_notice(cli, name):
+def test_a_user_command_wins_over_a_built_in_with_a_notice(cli, name):
     write_plugin(f"import runner\nrunner.register(lambda: 7, kind='command', name='{name}')")
     screen = cli.attempt(name)
     assert screen.status == 7 and f"The command {name} is the one" in screen.out
@@ -64,13 +64,13 @@ def test_a_checkpoint_keeps_its_task_after_a_plugin_has_taken_the_name(cli):
         assert result()["epoch"] == epochs and "EPE" in result()["metrics"]
 
 
-def test_a_broken_plugin_does_not_block_the_defaults_whose_names_it_has(cli):
+def test_a_broken_plugin_does_not_block_defaults_of_the_same_name(cli):
     write_plugin("import not_here\nclass L1Loss: ...\ndef flow(): ...")
     assert "loss: L1Loss" in cli("--model TinyFlow --print_config").out
     assert "which is broken" in cli.refusal("--loss L1Loss --print_config")
 
 
-def test_a_task_s_defaults_mean_its_own_components(cli):
+def test_task_defaults_are_not_shadowed_by_user_plugins(cli):
     write_plugin(
         EVERYTHING.replace("Squares", "L1Loss")
         .replace("Count", "EPE")
@@ -97,7 +97,7 @@ def test_a_run_resumes_exactly_after_a_clash_has_appeared(cli, has_sources):
     assert "model: runner_flow.TinyFlow" in cli("--config flow/quickstart --print_config").out
 
 
-def test_torch_s_loss_never_stands_in_for_a_plugin_s(cli):
+def test_a_torch_loss_never_replaces_a_broken_or_missing_plugin_loss(cli):
     text = EVERYTHING.replace("Squares", "MSELoss")
     path = write_plugin(text)
     cli(QUICK, "--loss MSELoss")

@@ -13,7 +13,7 @@ from runner.config.parsers import parse_file
 
 
 def cpu_seconds(path):
-    """Of this process alone, so that a busy machine does not count."""
+    """Measure the CPU time of parsing a file, which a busy machine does not inflate."""
     start = time.process_time()
     with suppress(UserError):
         parse_file(Path(path))
@@ -22,14 +22,14 @@ def cpu_seconds(path):
 
 @pytest.mark.parametrize("ending", [".yaml", ".toml", ".json"])
 @pytest.mark.parametrize("run", [" ", "\t", "-", '"', "{", ",a", '\\"', ",'"])
-def test_a_long_run_of_one_character_takes_no_time(ending, run):
+def test_long_repetitive_text_is_parsed_quickly(ending, run):
     Path(f"long{ending}").write_text(f"name: a{run * 60_000}b")
     assert cpu_seconds(f"long{ending}") < 3
 
 
 @pytest.mark.parametrize("line", ["KEY = 1", "[KEY]", "[[ KEY ]]", "a = {b = 1, KEY = 1}"])
 @pytest.mark.parametrize("part", ["a", ' "a\\"" ', "'#'"])
-def test_a_toml_key_has_a_limit_of_parts(line, part):
+def test_a_toml_key_with_too_many_parts_is_refused(line, part):
     Path("a.toml").write_text(line.replace("KEY", ".".join([part] * 32)))
     assert parse_file(Path("a.toml"))
     Path("a.toml").write_text(line.replace("KEY", ".".join([part] * 2000)))
@@ -38,6 +38,6 @@ def test_a_toml_key_has_a_limit_of_parts(line, part):
 
 
 @given(st.lists(st.floats(allow_nan=False), min_size=40, max_size=60))
-def test_a_toml_list_of_numbers_is_no_long_key(numbers):
+def test_a_toml_list_of_floats_is_not_taken_for_a_dotted_key(numbers):
     Path("a.toml").write_text(f"a = {numbers}")
     assert parse_file(Path("a.toml")) == {"a": numbers}

@@ -1,3 +1,5 @@
+"""Resolving layers of flags into a config."""
+
 import enum
 from pathlib import Path
 
@@ -14,11 +16,11 @@ from runner.config.slots import SLOTS
 from support import SYNTHETIC, Constant
 
 
-def typed(line):
+def command_line(line):
     return Layer(COMMAND_LINE, split_command(line.split())[1])
 
 
-def test_the_defaults_are_flownet2_pytorch_s():
+def test_the_defaults_match_flownet2_pytorch():
     expected = {
         "model": "FlowNet2",
         "loss": "L1Loss",
@@ -56,14 +58,14 @@ def test_the_defaults_are_flownet2_pytorch_s():
 
 
 @pytest.mark.parametrize(("words", "value"), [("", True), ("False", False), ("true", True)])
-def test_a_switch_takes_a_value_or_none(words, value):
-    assert resolve([typed(f"--model_batchNorm {words}")])["model_batchNorm"] is value
+def test_a_boolean_flag_takes_an_optional_value(words, value):
+    assert resolve([command_line(f"--model_batchNorm {words}")])["model_batchNorm"] is value
 
 
-def test_another_class_drops_what_lower_layers_gave_the_old_one():
+def test_changing_a_class_drops_the_flags_from_lower_layers():
     lower = Layer("stored", {"optimizer": "Adam", "optimizer_lr": 0.5, "optimizer_amsgrad": True})
-    assert resolve([lower, typed("--optimizer Adam")])["optimizer_lr"] == 0.5
-    assert resolve([lower, typed("--optimizer SGD")])["optimizer_lr"] == 0.001
+    assert resolve([lower, command_line("--optimizer Adam")])["optimizer_lr"] == 0.5
+    assert resolve([lower, command_line("--optimizer SGD")])["optimizer_lr"] == 0.001
 
 
 def test_an_error_names_the_layer():
@@ -71,7 +73,7 @@ def test_an_error_names_the_layer():
         resolve([Layer("old.pth", {"seed": [1, 2]})])
 
 
-def test_no_flag_begins_with_a_slot_s_prefix():
+def test_no_core_flag_begins_with_a_slot_prefix():
     flags = [
         flag for flag, setting in resolve([]).settings.items() if flag == setting.parameter.name
     ]
@@ -79,15 +81,15 @@ def test_no_flag_begins_with_a_slot_s_prefix():
 
 
 @pytest.mark.parametrize("slot", SLOTS.values(), ids=SLOTS)
-def test_every_component_s_settings_survive_being_stored(slot):
+def test_the_settings_of_every_component_round_trip_through_yaml(slot):
     assert names(slot.kind, "flow") or slot.kind == "strategy"
     for name in names(slot.kind, "flow"):
-        stored = resolve([typed(f"--{slot.name} {name}")]).stored(("training",))
+        stored = resolve([command_line(f"--{slot.name} {name}")]).stored(("training",))
         again = resolve([Layer("file", yaml.safe_load(yaml.safe_dump(stored)))])
         assert again.stored(("training",)) == stored
 
 
-def test_flags_reach_the_constructor_and_come_back_from_its_checkpoint(cli, register):
+def test_flags_reach_the_constructor_and_are_restored_from_a_checkpoint(cli, register):
     class Mode(enum.Enum):
         A = 1
         B = 2

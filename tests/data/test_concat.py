@@ -1,3 +1,5 @@
+"""Training on several datasets at once."""
+
 import os
 from collections import Counter
 
@@ -15,7 +17,7 @@ def mixed():
     )
 
 
-def test_an_epoch_takes_each_set_by_its_weight(cli, register, mixed):
+def test_an_epoch_mixes_the_datasets_in_proportion_to_their_sizes(cli, register, mixed):
     seen = []
 
     class Watch:
@@ -26,11 +28,11 @@ def test_an_epoch_takes_each_set_by_its_weight(cli, register, mixed):
     screen = cli(mixed, "-b 3 --callback Watch --training_dataset2_colour 0.1")
     assert "Mixture: 9 samples; 33.3% MpiSintelFinal, 66.7% Kitti2015" in screen.out
     assert Counter(seen) == {True: 3, False: 6} and seen != sorted(seen, reverse=True)
-    shown = cli("inspect work").out
-    assert " and 6 samples of Kitti2015 (" in shown and "replicates 3, colour 0.1)" in shown
+    output = cli("inspect work").out
+    assert " and 6 samples of Kitti2015 (" in output and "replicates 3, colour 0.1)" in output
 
 
-def test_it_resumes_exactly(cli, mixed, signal_at):
+def test_a_run_on_mixed_datasets_resumes_exactly(cli, mixed, signal_at):
     cli(mixed, "--save whole")
     assert cli.attempt(mixed, signal_at(2)).status == 143
     cli("--resume work --callback none")
@@ -38,7 +40,7 @@ def test_it_resumes_exactly(cli, mixed, signal_at):
     assert cli("inspect work").out.count(" steps on ") == 1
 
 
-def test_a_fault_names_its_own_slot(cli, mixed):
+def test_an_error_names_the_slot_of_the_failing_dataset(cli, mixed):
     assert "--training_dataset2_root" in cli.refusal(mixed, "--training_dataset2_root absent")
     assert "name both" in cli.refusal(SMALL, "--training_dataset2 SyntheticFlow")
     os.truncate("KITTI2015/training/flow_occ/000001_10.png", 60)

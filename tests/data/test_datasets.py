@@ -1,3 +1,5 @@
+"""Building and checking a run's datasets, and the fallbacks for those not named."""
+
 from pathlib import Path
 
 import pytest
@@ -8,36 +10,40 @@ from support import LATEST, SMALL, logged, make_chairs, make_sintel, result, wri
 BRIEF = f"{SMALL} --train_n_batches 1 --validation_n_batches 1"
 
 
-def stored(folder="work"):
+def stored_config(folder="work"):
     return yaml.safe_load(Path(folder, "config.yaml").read_text())
 
 
-def test_with_no_data_named_everything_is_synthetic(cli):
+def test_synthetic_data_is_used_if_no_dataset_is_named(cli):
     assert cli(BRIEF).out.count("is absent: using SyntheticFlow") == 2
-    assert stored()["training_dataset"] == stored()["validation_dataset"] == "SyntheticFlow"
+    assert (
+        stored_config()["training_dataset"]
+        == stored_config()["validation_dataset"]
+        == "SyntheticFlow"
+    )
 
 
 def test_the_default_folder_is_used_if_it_is_there(cli):
     make_sintel("MPI-Sintel/flow/training")
     assert "absent" not in cli(BRIEF).out
-    assert stored()["validation_dataset"] == "MpiSintelClean"
+    assert stored_config()["validation_dataset"] == "MpiSintelClean"
 
 
 def test_sintel_is_validated_on_its_clean_pass(cli):
     root = make_sintel()
     assert f"using MpiSintelClean (root {root})" in cli(BRIEF, "--training_dataset_root", root).out
-    assert stored()["validation_dataset_root"] == str(root.absolute())
+    assert stored_config()["validation_dataset_root"] == str(root.absolute())
 
 
 def test_chairs_is_validated_on_its_validation_split(cli):
     cli(BRIEF, "--training_dataset FlyingChairs --training_dataset_root", make_chairs())
-    assert stored()["validation_dataset_split"] == "validation" and result()["samples"] == 1
+    assert stored_config()["validation_dataset_split"] == "validation" and result()["samples"] == 1
 
 
 @pytest.mark.parametrize(
     ("marks", "more"), [(None, ""), ("1\n2\n1", "--training_dataset_split all")]
 )
-def test_validation_is_left_out_if_nothing_is_held_back(cli, marks, more):
+def test_validation_is_skipped_without_a_held_out_split(cli, marks, more):
     root = make_chairs(marks=marks)
     screen = cli(BRIEF, more, "--training_dataset FlyingChairs --training_dataset_root", root)
     assert "validation is left out" in screen.out and not logged(phase="validation")
@@ -49,13 +55,13 @@ def test_validation_data_is_never_trained_on(cli):
     assert [row["phase"] for row in logged()] == ["validation"]
 
 
-def test_a_fallback_in_a_checkpoint_gives_way_to_named_data(cli):
+def test_named_data_overrides_a_stored_fallback(cli):
     cli(BRIEF)
     cli(f"--evaluate --resume work/{LATEST} --validation_dataset_root", make_sintel())
     assert result("work/evaluation")["metrics"]["zero_flow_EPE"] == 5
 
 
-def test_a_slot_can_be_emptied(cli):
+def test_a_dataset_slot_accepts_none(cli):
     cli(BRIEF, "--validation_dataset none")
     assert [row["phase"] for row in logged()] == ["training"]
     assert "no data for inference" in cli.refusal("--inference --inference_dataset none")
@@ -81,7 +87,7 @@ def test_ground_truth_is_needed_to_train_or_evaluate(cli):
     assert "no ground truth, so validation is left out" in screen.err
 
 
-def shorten(path):
+def truncate(path):
     path.write_bytes(path.read_bytes()[:-8])
 
 
@@ -92,7 +98,7 @@ def claim_huge_size(path):
 @pytest.mark.parametrize(
     ("file", "damage", "cause"),
     [
-        ("flow/cave/frame_0001.flo", shorten, "too short"),
+        ("flow/cave/frame_0001.flo", truncate, "too short"),
         ("flow/cave/frame_0001.flo", claim_huge_size, "its header claims"),
         (
             "flow/cave/frame_0001.flo",
@@ -131,11 +137,11 @@ def test_empty_and_enormous_datasets_are_refused(cli, register):
     assert "over the limit" in cli.refusal(BRIEF, flags, "1e30")
 
 
-def test_a_typed_root_must_exist_even_if_it_is_not_used(cli):
+def test_a_root_on_the_command_line_must_exist_even_if_unused(cli):
     assert "gone does not exist" in cli.refusal(BRIEF, "--inference_dataset_root gone")
 
 
-def test_the_likely_slips_with_a_folder_of_frames_get_advice(cli):
+def test_common_mistakes_with_a_folder_of_frames_get_advice(cli):
     write_frame("frames/1.png")
     write_frame("frames/2.png")
     root, chosen = (
@@ -147,7 +153,7 @@ def test_the_likely_slips_with_a_folder_of_frames_get_advice(cli):
     assert "no flow is written without --save_flow" in cli(root, chosen, "--inference").err
 
 
-def test_new_training_data_on_resume_brings_its_own_validation(cli):
+def test_new_training_data_on_resume_gets_a_matching_validation_set(cli):
     cli(BRIEF)
     cli(
         "--resume --total_epochs 2 --training_dataset MpiSintelFinal --training_dataset_root",
@@ -163,6 +169,6 @@ def test_training_flags_need_training_data(cli, flag):
     assert not Path("work/result.json").exists()
 
 
-def test_beside_weights_idle_training_flags_get_a_warning(cli):
+def test_unused_training_flags_only_warn_if_weights_are_given(cli):
     scoring = f"--model TinyFlow --pretrained -nw 0 --validation_dataset_root {make_sintel()}"
     assert "--total_steps has no effect" in cli(scoring, "--total_steps 20").err

@@ -1,4 +1,4 @@
-"""A training set that makes whole batches on the device."""
+"""The `batch_maker` hook, with which a training set generates whole batches on the device."""
 
 import pytest
 import torch
@@ -17,6 +17,7 @@ class Line(nn.Linear):
 
 @pytest.fixture
 def calls(register):
+    """Register the components, and return a list that gets each generated batch's indices."""
     made = []
 
     class Points:
@@ -44,7 +45,9 @@ def calls(register):
     return made
 
 
-def test_it_gets_the_samples_and_seeds_that_workers_would_also_on_a_resume(cli, calls, signal_at):
+def test_batch_maker_gets_the_same_indices_and_seeds_as_workers_even_on_resume(
+    cli, calls, signal_at
+):
     cli(RUN, "--total_epochs 2 --training_dataset_batched false --save workers")
     assert not calls
     assert cli.attempt(RUN, "--total_epochs 2", signal_at(1)).status == 143
@@ -53,6 +56,6 @@ def test_it_gets_the_samples_and_seeds_that_workers_would_also_on_a_resume(cli, 
     assert same_weights("workers/Line_checkpoint.pth.tar", "work/Line_checkpoint.pth.tar")
 
 
-def test_validation_reads_single_items(cli, calls):
+def test_validation_does_not_use_batch_maker(cli, calls):
     cli("--evaluate --task generic --model Line --loss MSELoss --validation_dataset Points")
     assert not calls

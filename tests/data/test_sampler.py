@@ -16,5 +16,5 @@ def test_shards_hold_each_sample_once(ranks, limit, expected):
         BatchSampler.of(7, "validation", options, Devices(world=World(r, ranks)))
         for r in range(ranks)
     ]
-    indices = [index for shard in shards for picks in shard.epoch(1, 0, 0) for index, _ in picks]
+    indices = [index for shard in shards for step in shard.epoch(1, 0, 0) for index, _ in step]
     assert sorted(indices) == list(range(expected or min(7, 2 * ranks)))

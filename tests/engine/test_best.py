@@ -5,7 +5,7 @@ from pathlib import Path
 from support import BEST, QUICK, SMALL, contents, flow_in, logged, make_sintel, result, write_flo
 
 
-def test_the_best_checkpoint_is_the_best_and_evaluate_takes_it(cli, towards_3_4):
+def test_the_best_checkpoint_has_the_best_score_and_evaluate_loads_it(cli, towards_3_4):
     # Steps of 3 px: (3, 3) after the first epoch, then (3, 6).
     cli(
         towards_3_4,
@@ -13,12 +13,12 @@ def test_the_best_checkpoint_is_the_best_and_evaluate_takes_it(cli, towards_3_4)
     )
     assert flow_in("Constant_model_best.pth.tar") == [3, 3] and flow_in() == [3, 6]
     assert (result()["metrics"]["EPE"], result()["best"]["metrics"]["EPE"]) == (2, 1)
-    for way in ("--evaluate", "--evaluate --resume work", "--evaluate --save work"):
-        cli(way)
+    for flags in ("--evaluate", "--evaluate --resume work", "--evaluate --save work"):
+        cli(flags)
         assert result("work/evaluation")["metrics"]["EPE"] == 1
 
 
-def test_early_stop(cli, towards_3_4):
+def test_early_stop_ends_the_run_after_validations_without_a_new_best(cli, towards_3_4):
     # The EPE goes 1, 2, 1, 2: the flow swings between (3, 3) and (3, 6).
     flags = "--optimizer_lr 6 --train_n_batches 1 --validation_frequency 1 --early_stop 3"
     assert "Stopping early" in cli(towards_3_4, flags).out
@@ -27,7 +27,7 @@ def test_early_stop(cli, towards_3_4):
     assert "needs validation" in cli.refusal(towards_3_4, flags, "--skip_validation")
 
 
-def test_each_metric_and_set_has_its_own_best(cli, register, towards_3_4):
+def test_each_metric_and_validation_set_has_its_own_best_checkpoint(cli, register, towards_3_4):
     class MeanV:
         higher_is_better = True
 
@@ -57,7 +57,7 @@ def test_each_metric_and_set_has_its_own_best(cli, register, towards_3_4):
     assert "did you mean MeanV?" in cli.refusal("--metrics MeanU")
 
 
-def test_other_validation_data_starts_a_new_best(cli):
+def test_changed_validation_data_resets_the_best_score(cli):
     cli(QUICK)
     old_best = Path("work", BEST).read_bytes()
     cli("--resume work --total_epochs 2 --validation_dataset_max_motion 200")
@@ -65,20 +65,20 @@ def test_other_validation_data_starts_a_new_best(cli):
     assert Path("work/previous/1", BEST).read_bytes() == old_best
 
 
-def test_a_dataset_that_has_only_moved_keeps_its_best(cli):
+def test_a_moved_dataset_keeps_the_best_score(cli):
     cli(SMALL, "--training_dataset_root", make_sintel("old"))
     Path("old").rename("new")
     cli("--resume --total_epochs 2 --training_dataset_root new --optimizer_lr 0")
     assert result()["best"]["epoch"] == 1 and not Path("work/previous").exists()
 
 
-def test_a_score_on_fewer_samples_does_not_compete(cli):
+def test_a_different_validation_sample_count_resets_the_best_score(cli):
     cli(QUICK, "--validation_n_batches 1")
     cli("--resume --total_epochs 2 -b 1")
     assert result()["best"]["samples"] == 1 and Path("work/previous/1", BEST).exists()
 
 
-def test_a_further_validation_set_leaves_the_first_one_s_best(cli):
+def test_adding_a_validation_set_keeps_the_best_score_of_the_first(cli):
     cli(QUICK)
     more = "--validation_dataset2 SyntheticFlow --validation_dataset2_length"
     cli("--resume --total_epochs 2 --optimizer_lr 0", more, 1)

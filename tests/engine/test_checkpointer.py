@@ -1,4 +1,4 @@
-"""Which checkpoints a run keeps."""
+"""Saving checkpoints, and which of them a run keeps."""
 
 import shutil
 from pathlib import Path
@@ -11,28 +11,30 @@ from support import flow_in, logged, result
 LATEST = "Constant_checkpoint.pth.tar"
 
 
-def kept():
+def checkpoint_names():
     return sorted(
         path.name[len("Constant_") : -len(".pth.tar")] for path in Path("work").glob("*.tar")
     )
 
 
 @pytest.mark.parametrize(("keep", "epochs"), [("2", [3, 4]), ("all", [1, 2, 3, 4])])
-def test_keep_checkpoints(cli, towards_3_4, keep, epochs):
+def test_keep_checkpoints_keeps_the_last_epochs(cli, towards_3_4, keep, epochs):
     cli(
         towards_3_4,
         "--optimizer_lr 0.5 --total_epochs 4 --checkpoint_frequency 1 --keep_checkpoints",
         keep,
     )
-    assert [name for name in kept() if "epoch" in name] == [f"epoch-{epoch}" for epoch in epochs]
+    assert [name for name in checkpoint_names() if "epoch" in name] == [
+        f"epoch-{epoch}" for epoch in epochs
+    ]
     assert flow_in("Constant_epoch-3.pth.tar") == [1.5, 1.5]
     cli(towards_3_4, "--total_epochs 1")
     assert Path("work/previous/1/Constant_epoch-4.pth.tar").exists()
 
 
-def test_no_checkpoints(cli, towards_3_4, signal_at):
+def test_no_checkpoints_saves_nothing(cli, towards_3_4, signal_at):
     cli(towards_3_4, "--total_epochs 1 --no_checkpoints")
-    assert kept() == [] and result()["best"]
+    assert checkpoint_names() == [] and result()["best"]
     assert "nothing is saved" in cli.attempt(towards_3_4, "--no_checkpoints", signal_at(1)).err
 
 
@@ -47,7 +49,9 @@ def test_checkpoint_frequency_saves_in_mid_epoch(cli, register, towards_3_4):
     assert flow_in() == [1.5, 1.5]
 
 
-def test_the_average_is_validated_and_saved_while_training_goes_on_from_its_own(cli, towards_3_4):
+def test_ema_weights_are_validated_and_saved_but_training_resumes_from_the_raw_ones(
+    cli, towards_3_4
+):
     cli(towards_3_4, "--optimizer_lr 1 --total_epochs 1 --callback EMA --callback_decay 0.1")
     assert flow_in() == pytest.approx([0.1 * 0.5 + 0.9 * 1] * 2)
     assert result()["metrics"]["L1"] == pytest.approx(3.5 - 0.95)
@@ -73,7 +77,7 @@ def test_a_stripped_checkpoint_resumes_with_a_warning(cli, towards_3_4):
         "export a.safetensors --overwrite --weights work",
     ],
 )
-def test_a_best_checkpoint_that_was_never_trained_says_so(cli, towards_3_4, command):
+def test_loading_an_untrained_best_checkpoint_warns(cli, towards_3_4, command):
     torch.save({"flow": torch.tensor([3.0, 3.9])}, "good.pth")
     training = cli(towards_3_4, "--weights good.pth --optimizer_lr 5 --total_steps 1")
     assert "no validation beat the starting weights" in training.err
@@ -83,15 +87,13 @@ def test_a_best_checkpoint_that_was_never_trained_says_so(cli, towards_3_4, comm
     assert "started from" not in cli(command.replace(" work", " work/" + LATEST)).err
 
 
-def test_a_finished_run_s_resume_repairs_a_stale_best(cli, towards_3_4):
+def test_resuming_a_finished_run_repairs_stale_checkpoint_links(cli, towards_3_4):
     cli(
         towards_3_4,
         "--optimizer_lr 0.5 --total_epochs 2 --validation_frequency 1 --keep_checkpoints all",
     )
-    for name in (
-        "model_best",
-        "train-checkpoint",
-    ):  # as a kill right after the last save leaves them
+    # A kill right after the last save leaves these links at the previous epoch.
+    for name in ("model_best", "train-checkpoint"):
         Path(f"work/Constant_{name}.pth.tar").unlink()
         shutil.copy("work/Constant_epoch-1.pth.tar", f"work/Constant_{name}.pth.tar")
     Path("work/Constant_epoch-2.pth.tar").unlink()
@@ -101,7 +103,7 @@ def test_a_finished_run_s_resume_repairs_a_stale_best(cli, towards_3_4):
     assert "up to date" not in cli("--resume").out
 
 
-def test_ruined_weights_are_not_saved(cli, towards_3_4):
+def test_non_finite_weights_are_not_saved(cli, towards_3_4):
     screen = cli.attempt(towards_3_4, "--total_epochs 1 --train_n_batches 1 --optimizer_lr inf")
     assert screen.status == 1 and "weights are not finite" in screen.err
     assert not list(Path("work").glob("*.tar"))

@@ -1,4 +1,4 @@
-"""A step that reads a value, or sends one from Python, makes the processor wait for a GPU."""
+"""Training steps must not make the CPU wait for the GPU, as reading a tensor's value does."""
 
 import traceback
 
@@ -6,9 +6,16 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-WAITS = ("_local_scalar_dense", "lift_fresh", "nonzero", "masked_select", "equal", "is_nonzero")
-# Loading is the workers' work, and Adam keeps its count of steps on the CPU.
-ON_THE_CPU = ("torch/optim/", "torch/utils/data/")
+SYNCING_OPS = (
+    "_local_scalar_dense",
+    "lift_fresh",
+    "nonzero",
+    "masked_select",
+    "equal",
+    "is_nonzero",
+)
+# Data loading normally happens in workers, and Adam keeps its step count on the CPU.
+CPU_ONLY_CODE = ("torch/optim/", "torch/utils/data/")
 RUN = "-b 1 -nw 0 --crop_size 64 64 --total_steps 4 --log_frequency 4 --skip_validation"
 RUN += " --no_checkpoints"
 FLOW = [
@@ -18,7 +25,7 @@ FLOW = [
 ]
 
 
-class Waits(TorchDispatchMode):
+class SyncRecorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.found = []
@@ -26,14 +33,14 @@ class Waits(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.__name__.partition(".")[0]
         by_mask = name == "index" and any(i is not None and i.dtype == torch.bool for i in args[1])
-        if name in WAITS or by_mask:
+        if name in SYNCING_OPS or by_mask:
             stack = traceback.extract_stack()
-            if not any(part in frame.filename for frame in stack for part in ON_THE_CPU):
+            if not any(part in frame.filename for frame in stack for part in CPU_ONLY_CODE):
                 self.found.append((name, [f"{f.name}:{f.lineno}" for f in stack[-5:-1]]))
         return func(*args, **kwargs or {})
 
 
-def around_the_third_step(register, enter, leave):
+def wrap_third_step(register, enter, leave):
     class Watch:
         def batch_finished(self, step, batches, predictions):
             if step in (2, 3):
@@ -44,18 +51,18 @@ def around_the_third_step(register, enter, leave):
 
 
 @pytest.mark.parametrize("flags", [*FLOW, f"{FLOW[2]} --amp fp16"])
-def test_only_a_scaled_loss_is_waited_for_between_logs(cli, register, flags):
-    waits = Waits()
-    watch = around_the_third_step(register, waits.__enter__, lambda: waits.__exit__(*[None] * 3))
+def test_only_loss_scaling_syncs_the_device_between_logs(cli, register, flags):
+    syncs = SyncRecorder()
+    watch = wrap_third_step(register, syncs.__enter__, lambda: syncs.__exit__(*[None] * 3))
     cli(RUN, flags, watch, "--devices cpu")
-    assert bool(waits.found) == ("fp16" in flags), waits.found
+    assert bool(syncs.found) == ("fp16" in flags), syncs.found
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("flags", FLOW)
-def test_a_gpu_is_not_waited_for_between_logs(cli, register, flags):
+def test_no_cuda_sync_happens_between_logs(cli, register, flags):
     mode = torch.cuda.set_sync_debug_mode
-    watch = around_the_third_step(register, lambda: mode("error"), lambda: mode("default"))
+    watch = wrap_third_step(register, lambda: mode("error"), lambda: mode("default"))
     try:
         screen = cli.attempt(RUN, flags, watch, "--devices 0")
     finally:

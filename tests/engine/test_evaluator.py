@@ -1,3 +1,5 @@
+"""Validation scores, and the files that inference writes."""
+
 import csv
 from pathlib import Path
 
@@ -19,7 +21,7 @@ from support import (
 )
 
 FIELDS = Path("work/inference/run.epoch-0-flow-field")
-PICTURES = Path("work/inference/run.epoch-0-flow-vis")
+IMAGES = Path("work/inference/run.epoch-0-flow-vis")
 
 
 @pytest.fixture(autouse=True)
@@ -28,13 +30,14 @@ def constant(register):
 
 
 def frames(names=("f1.png", "f2.png", "f10.png"), size=(21, 35)):
+    """Write frames, and return the flags that run inference on them."""
     for name in names:
         write_frame(Path("frames", name), size)
     return "--inference --inference_dataset ImagesFromFolder --inference_dataset_root frames -nw 0"
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 8])
-def test_every_image_counts_once_on_its_valid_pixels(cli, batch_size):
+def test_scores_average_over_images_and_ignore_invalid_pixels(cli, batch_size):
     root = make_sintel(scenes=[("a", 3)])  # two pairs with an EPE of 5
     make_sintel(scenes=[("b", 2), ("c", 2)], size=(9, 11))
     half_unknown = np.full((9, 11, 2), (12.0, 16.0))
@@ -47,7 +50,7 @@ def test_every_image_counts_once_on_its_valid_pixels(cli, batch_size):
     assert result()["metrics"]["L1"] == pytest.approx((3.5 + 3.5 + 14 + 0) / 4)
 
 
-def test_inference_writes_a_full_size_flow_and_picture_for_each_pair(cli):
+def test_inference_writes_a_full_size_flow_and_image_for_each_pair(cli):
     screen = cli(frames(), "--model Constant --model_u 2 --save_flow --inference_visualize")
     assert sorted(path.name for path in FIELDS.iterdir()) == [
         "000000.flo",
@@ -56,8 +59,8 @@ def test_inference_writes_a_full_size_flow_and_picture_for_each_pair(cli):
     ]
     flow = cv2.readOpticalFlow(str(FIELDS / "000001.flo"))
     assert flow.shape == (21, 35, 2) and (flow == (2, 0)).all()
-    picture = np.asarray(Image.open(PICTURES / "000001-vis.png"))
-    assert picture.shape == (21, 35, 3) and (picture == (255, 0, 0)).all()
+    image = np.asarray(Image.open(IMAGES / "000001-vis.png"))
+    assert image.shape == (21, 35, 3) and (image == (255, 0, 0)).all()
     with (FIELDS / "index.csv").open() as file:
         rows = [
             (r["file"], Path(r["frame1"]).name, Path(r["frame2"]).name)
@@ -66,16 +69,16 @@ def test_inference_writes_a_full_size_flow_and_picture_for_each_pair(cli):
     assert rows == [("000000.flo", "f1.png", "f2.png"), ("000001.flo", "f2.png", "f10.png")]
     assert "EPE" not in screen.out and result()["metrics"] == {}
     assert "RANDOM WEIGHTS" in screen.err
-    assert screen.out.splitlines()[-1] == f"Results are in {FIELDS} and {PICTURES}"
+    assert screen.out.splitlines()[-1] == f"Results are in {FIELDS} and {IMAGES}"
 
 
-def test_pictures_need_no_save_flow_and_zero_flow_is_white(cli):
+def test_visualisation_works_without_save_flow_and_zero_flow_is_white(cli):
     cli(frames(), "--model Constant --inference_visualize")
-    assert (np.asarray(Image.open(PICTURES / "000000-vis.png")) == 255).all()
+    assert (np.asarray(Image.open(IMAGES / "000000-vis.png")) == 255).all()
     assert not FIELDS.exists()
 
 
-def test_odd_names_stay_text_in_the_index(cli, monkeypatch):
+def test_special_characters_in_file_names_survive_in_the_index(cli, monkeypatch):
     names = ['=1+1,"a".png', "=2\né.png"]
     flags = frames(names)
     monkeypatch.chdir("frames")
@@ -85,7 +88,7 @@ def test_odd_names_stay_text_in_the_index(cli, monkeypatch):
     assert [row["frame1"], row["frame2"]] == [str(Path(name).absolute()) for name in names]
 
 
-def test_inference_size_batches_and_name(cli):
+def test_inference_respects_its_size_batch_and_name_flags(cli):
     flags = frames([f"{number}.png" for number in range(7)])
     cli(
         flags,
@@ -96,7 +99,7 @@ def test_inference_size_batches_and_name(cli):
     assert [cv2.readOpticalFlow(str(file)).shape for file in files] == [(10, 35, 2)] * 4
 
 
-def test_inference_from_a_checkpoint_is_epoch_0_and_ignores_the_run_s_limits(cli):
+def test_inference_from_a_checkpoint_ignores_the_stored_name_and_batch_limits(cli):
     root = make_sintel()
     cli(
         SMALL,
@@ -127,20 +130,20 @@ def test_output_flags_without_inference_warn(cli):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_bad_validation_file_is_one_line_and_costs_no_training(cli, workers):
+def test_a_bad_validation_file_is_reported_and_the_epoch_is_saved(cli, workers):
     root = make_sintel()
     damaged = root / "clean/cave/frame_0002.png"
-    whole = damaged.read_bytes()
-    damaged.write_bytes(whole[:200])  # its header is fine
+    original = damaged.read_bytes()
+    damaged.write_bytes(original[:200])  # its header is fine
     line = cli.refusal(SMALL, f"--training_dataset_root {root} -nw {workers}")
     assert f"--validation_dataset MpiSintelClean: {damaged}: the image is damaged" in line
-    damaged.write_bytes(whole)
+    damaged.write_bytes(original)
     cli("--resume work")
     assert [(row["phase"], row["step"]) for row in logged()] == [("training", 1), ("validation", 1)]
     assert result()["best"]["epoch"] == 1
 
 
-def test_a_model_that_returns_the_wrong_size_is_told_so(cli, register):
+def test_an_output_of_the_wrong_size_is_reported(cli, register):
     class Quarter(Constant):
         def forward(self, frames):
             return super().forward(frames)[..., ::4, ::4]

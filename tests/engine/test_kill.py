@@ -1,4 +1,4 @@
-"""SIGKILL, in processes of their own."""
+"""Resuming runs that were killed with SIGKILL."""
 
 import os
 import random
@@ -24,14 +24,14 @@ def steps_in(folder):
 
 
 @pytest.mark.parametrize("variant", ["-nw 0", "-nw 2 --fp16"])
-def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(cli, variant):
+def test_a_run_killed_at_random_moments_equals_an_uninterrupted_one(cli, variant):
     cli(FLAGS, variant, "--save whole")
-    chance = random.Random(variant)
+    rng = random.Random(variant)
     command = f"{FLAGS} {variant}"
     for earliest in (1, 20, 40):
         process = start(command, start_new_session=True)
-        wait_for_steps(process, earliest + chance.randrange(12))
-        time.sleep(chance.uniform(0, 0.04))
+        wait_for_steps(process, earliest + rng.randrange(12))
+        time.sleep(rng.uniform(0, 0.04))
         os.killpg(process.pid, signal.SIGKILL)
         assert process.wait() == -signal.SIGKILL
         command = f"--resume {variant}"
@@ -39,8 +39,10 @@ def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(cli, variant):
 
     for name in (LATEST, BEST):
         assert same_weights(f"whole/{name}", f"work/{name}")
-    untimed = [[row | {"load": 0} for row in logged(folder)] for folder in ("whole", "work")]
-    assert untimed[0] == untimed[1]
+    rows_without_timing = [
+        [row | {"load": 0} for row in logged(folder)] for folder in ("whole", "work")
+    ]
+    assert rows_without_timing[0] == rows_without_timing[1]
     train, validation = steps_in("work/train"), steps_in("work/validation")
     assert train["average_batch_L1"] == list(range(1, STEPS + 1))
     assert validation["average_batch_EPE"] == list(range(10, STEPS + 1, 10))
@@ -56,7 +58,7 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again(cli):
     assert same_weights(f"first/{LATEST}", f"work/{LATEST}")
 
 
-def test_one_command_with_resume_both_starts_a_job_and_goes_on_with_it(cli):
+def test_the_same_command_with_resume_starts_and_continues_a_job(cli):
     cli(QUICK, "--save first")
     job = f"{QUICK} --weights first --seed random --start_epoch 2 --resume"
     cli(job, "--total_epochs 2")

@@ -1,4 +1,4 @@
-"""Runs whose shared memory, workers, memory or stdout fail."""
+"""Runs that lose a data worker, or run out of memory or shared memory."""
 
 import os
 import shutil
@@ -46,20 +46,20 @@ def test_small_shared_memory_means_fewer_workers_and_the_same_weights(
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"),
+    ("fail", "cause"),
     [
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "a data worker was killed"),
         (lambda: torch.empty(TOO_MUCH, dtype=torch.uint8), "the CPU's memory ran out"),
     ],
 )
-def test_a_worker_s_end_costs_no_finished_step(cli, register, fault, cause):
+def test_finished_steps_are_saved_when_a_worker_fails(cli, register, fail, cause):
     class Fragile(SyntheticFlow):
         calls = 0
 
         def __getitem__(self, index):
             self.calls += 1
             if get_worker_info() and self.calls > 12 and Path("fail").exists():
-                fault()
+                fail()
             return super().__getitem__(index)
 
     register("dataset", Fragile)
@@ -72,7 +72,7 @@ def test_a_worker_s_end_costs_no_finished_step(cli, register, fault, cause):
     assert same_weights(f"whole/{LATEST}", f"work/{LATEST}")
 
 
-def test_a_step_that_runs_out_of_memory_saves_those_before(cli, register):
+def test_finished_steps_are_saved_when_memory_runs_out(cli, register):
     class Greedy(TinyFlow):
         calls = 0
 
@@ -93,7 +93,7 @@ def test_a_step_that_runs_out_of_memory_saves_those_before(cli, register):
 
 
 def test_a_slow_step_saves_after_a_job_wide_sigterm():
-    """The workers must outlive it, which those of Python 3.14's fork server do not."""
+    """The workers must survive the signal. Those of Python 3.14's fork server would not."""
     write_plugin(
         """
         import time
@@ -103,7 +103,7 @@ def test_a_slow_step_saves_after_a_job_wide_sigterm():
 
         from runner_flow.datasets import SyntheticFlow
 
-        _utils.MP_STATUS_CHECK_INTERVAL = 0.05  # how long a loader waits until it looks at them
+        _utils.MP_STATUS_CHECK_INTERVAL = 0.05  # seconds between checks for dead workers
 
         class Slow(SyntheticFlow):
             calls = 0
@@ -123,9 +123,9 @@ def test_a_slow_step_saves_after_a_job_wide_sigterm():
         os.killpg(process.pid, signal.SIGTERM)
         time.sleep(0.5)
         Path("go").touch()
-        _, said = process.communicate(timeout=120)
+        _, stderr = process.communicate(timeout=120)
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-    assert process.returncode == 143 and "Traceback" not in said, said
+    assert process.returncode == 143 and "Traceback" not in stderr, stderr
     assert Path("work", LATEST).exists()

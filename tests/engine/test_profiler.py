@@ -9,13 +9,13 @@ import pytest
 from support import QUICK, contents
 
 
-def test_profile_times_each_part_and_leaves_the_run_alone(cli):
+def test_profile_times_each_phase_and_changes_no_existing_file(cli):
     cli(QUICK)
     before = contents("work")
     out = cli(QUICK, "--profile").out
     times = dict(re.findall(r"(loading|forward|backward|update|total) +([\d.]+) ms", out))
-    *shares, total = map(float, times.values())
-    assert len(shares) == 4 and min(shares) > 0 and sum(shares) == pytest.approx(total, abs=0.3)
+    *parts, total = map(float, times.values())
+    assert len(parts) == 4 and min(parts) > 0 and sum(parts) == pytest.approx(total, abs=0.3)
     trace = json.loads(Path("work/profile/trace.json").read_text())
     assert {"loading", "forward", "backward"} <= {
         event.get("name") for event in trace["traceEvents"]

@@ -1,3 +1,5 @@
+"""Resuming a run, with the same flags or with new ones."""
+
 import os
 import signal
 from pathlib import Path
@@ -20,7 +22,7 @@ from support import (
 )
 
 
-def test_a_resumed_run_equals_an_unbroken_one(cli):
+def test_a_resumed_run_equals_an_uninterrupted_one(cli):
     flags = f"{QUICK} --schedule_lr_frequency 2 --schedule_lr_fraction 2"
     cli(flags, "--total_epochs 3 --save whole")
     cli(flags, "--save parts")
@@ -32,7 +34,7 @@ def test_a_resumed_run_equals_an_unbroken_one(cli):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_in_mid_epoch_and_the_run_goes_on_exactly(cli, number):
+def test_a_signal_saves_in_mid_epoch_and_the_run_resumes_exactly(cli, number):
     flags = f"{QUICK} --training_dataset_length 200"
     process = start(f"{flags} -nw 2", start_new_session=True)
     wait_for_steps(process, 2)
@@ -46,7 +48,7 @@ def test_a_signal_saves_in_mid_epoch_and_the_run_goes_on_exactly(cli, number):
     assert [row["step"] for row in logged(phase="training")] == list(range(1, 101))
 
 
-def test_a_live_run_holds_its_folder_and_a_killed_one_does_not(cli):
+def test_a_live_run_locks_its_folder_and_a_killed_one_does_not(cli):
     process = start(f"{QUICK} --total_epochs 100000 -nw 2")
     try:
         wait_for_steps(process, 5)
@@ -60,7 +62,7 @@ def test_a_live_run_holds_its_folder_and_a_killed_one_does_not(cli):
     assert [row["step"] for row in logged(phase="training")] == list(range(1, 3 * epochs + 1))
 
 
-def test_a_full_disk_is_one_line_and_spares_the_last_checkpoint(cli):
+def test_a_full_disk_is_reported_and_leaves_the_last_checkpoint_intact(cli):
     resource = pytest.importorskip("resource")
     cli(QUICK)
     before = Path("work", LATEST).read_bytes()
@@ -74,7 +76,7 @@ def test_a_full_disk_is_one_line_and_spares_the_last_checkpoint(cli):
     assert Path("work", LATEST).read_bytes() == before and not list(Path("work").glob(".*.partial"))
 
 
-def test_a_new_rate_wins_over_the_stored_one(cli):
+def test_a_new_learning_rate_overrides_the_stored_one(cli):
     cli(QUICK)
     cli("--resume work --total_epochs 2 --optimizer_lr 0.002")
     cli("--resume work --total_epochs 3 --optimizer SGD --optimizer_lr 1e-5")
@@ -97,7 +99,7 @@ def test_a_run_resumes_from_another_working_directory(cli, monkeypatch):
     assert result("../work")["epoch"] == 2
 
 
-def test_a_rate_given_with_a_new_schedule_counts_from_now(cli):
+def test_a_learning_rate_given_with_a_new_schedule_applies_from_the_resume(cli):
     cli(QUICK, "--schedule_lr_frequency 1")
     cli("--resume --total_epochs 2 --optimizer_lr 1e-3 --schedule_lr_frequency 0")
     assert logged(phase="training")[-1]["lr"] == 1e-3
@@ -109,7 +111,7 @@ def test_a_finished_run_without_validation_has_nothing_to_do(cli):
     assert "has finished" in cli("--resume").out and contents("work") == before
 
 
-def test_the_choice_of_devices_is_resumed_unless_another_is_made(cli):
+def test_devices_are_restored_on_resume_unless_others_are_given(cli):
     cli(QUICK, "--devices cpu")
     assert "* devices: cpu" in cli("--resume --total_epochs 2").out
     screen = cli("--resume --total_epochs 3 --no_cuda --accumulate 2")
@@ -117,7 +119,7 @@ def test_the_choice_of_devices_is_resumed_unless_another_is_made(cli):
     assert "the effective batch size was 2 and is now 4" in screen.err
 
 
-def test_a_signal_before_an_epoch_s_first_step_repeats_no_validation(cli, register, towards_3_4):
+def test_a_signal_at_the_start_of_an_epoch_repeats_no_validation(cli, register, towards_3_4):
     class AtEpoch2:
         def pass_started(self, current):
             if (current.phase, current.epoch) == ("training", 2):
@@ -131,7 +133,7 @@ def test_a_signal_before_an_epoch_s_first_step_repeats_no_validation(cli, regist
 
 
 @pytest.mark.parametrize(
-    ("flags", "way", "raised"),
+    ("flags", "advice", "higher_limit"),
     [
         ("--total_epochs 1", "raise --total_epochs;", "--total_epochs 2"),
         ("--total_steps 1", "raise --total_steps;", "--total_steps 2"),
@@ -143,18 +145,18 @@ def test_a_signal_before_an_epoch_s_first_step_repeats_no_validation(cli, regist
         ("--config 1.yaml --save work", "longer or more stages", "--config 2.yaml"),
     ],
 )
-def test_a_finished_run_names_the_limit_that_lets_it_go_on(cli, towards_3_4, flags, way, raised):
+def test_a_finished_run_names_the_limit_to_raise(cli, towards_3_4, flags, advice, higher_limit):
     for epochs in (1, 2):
         Path(f"{epochs}.yaml").write_text(f"stages: [epochs: {epochs}]")
     cli(towards_3_4, flags)
     step = result()["step"]
-    assert way in cli("--resume work").out
+    assert advice in cli("--resume work").out
     assert "samples a second" in cli("--resume work --profile").out
-    cli("--resume work", raised)
+    cli("--resume work", higher_limit)
     assert result()["step"] > step
 
 
-def test_a_config_may_hold_both_first_weights_and_resume(cli):
+def test_a_config_may_have_both_weights_and_resume(cli):
     cli(QUICK, "--save first")
     Path("job.yaml").write_text("weights: first\nresume: yes")
     for epochs in (1, 2):
@@ -176,11 +178,11 @@ def test_a_config_may_hold_both_first_weights_and_resume(cli):
 def test_a_resume_on_changed_data_gets_a_warning(cli, towards_3_4, change, warning):
     cli(towards_3_4, "--total_epochs 1 --skip_validation")
     change()
-    said = cli("--resume --total_epochs 2").err
-    assert warning in said and ("training data has changed" in said) == bool(warning)
+    stderr = cli("--resume --total_epochs 2").err
+    assert warning in stderr and ("training data has changed" in stderr) == bool(warning)
 
 
-def test_a_run_goes_on_under_a_torch_whose_classes_have_other_parameters(cli):
+def test_a_run_resumes_under_a_torch_version_with_other_parameters(cli):
     cli(QUICK, "--optimizer SGD --scheduler StepLR --scheduler_step_size 1")
     stored = torch.load(f"work/{LATEST}", weights_only=True)
     for config in (stored["config"], stored["training"]["config"]):
@@ -189,6 +191,6 @@ def test_a_run_goes_on_under_a_torch_whose_classes_have_other_parameters(cli):
     cli("--resume other.pth --total_epochs 2 --save other")
     assert result("other")["epoch"] == 2
 
-    stored["training"]["config"]["optimizer_decoupled_weight_decay"] = True  # which would matter
+    stored["training"]["config"]["optimizer_decoupled_weight_decay"] = True  # not the default
     torch.save(stored, "other.pth")
     assert "decoupled_weight_decay" in cli.refusal("--resume other.pth --total_epochs 2")

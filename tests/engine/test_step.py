@@ -1,4 +1,4 @@
-"""The way from the training loop to the model."""
+"""One training step: its call depth, gradient clipping and mixed sample sizes."""
 
 import inspect
 from pathlib import Path

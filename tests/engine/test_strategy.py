@@ -1,3 +1,5 @@
+"""Custom training steps."""
+
 import pytest
 import torch
 
@@ -29,7 +31,7 @@ class Towards:
         step.update(losses_of)
 
 class Consistent:
-    '''Two passes for each batch, weighted by a state of its own.'''
+    '''A consistency loss from two forward passes, with a weight that is saved as state.'''
     weight = 1.0
 
     def take_step(self, step):
@@ -68,7 +70,7 @@ def test_the_base_class_is_the_supervised_step(cli):
 
 
 @pytest.mark.parametrize("flags", ["", "--fp16", "-b 1 --accumulate 2"])
-def test_its_own_loss_moves_the_weights(cli, towards_3_4, flags):
+def test_the_loss_of_a_strategy_updates_the_weights(cli, towards_3_4, flags):
     cli(
         towards_3_4,
         flags,
@@ -79,7 +81,7 @@ def test_its_own_loss_moves_the_weights(cli, towards_3_4, flags):
     assert [(row["pull"], row["number"], row["L1"]) for row in rows] == [(9, 1, 3.5), (8.5, 2, 4)]
 
 
-def test_its_state_is_resumed(cli):
+def test_strategy_state_is_resumed(cli):
     cli(QUICK, "--strategy Consistent --total_epochs 2 --save whole")
     cli(QUICK, "--strategy Consistent")
     cli("--resume work --total_epochs 2")
@@ -98,5 +100,5 @@ def test_two_ranks_equal_one_larger_batch(cli):
 @pytest.mark.parametrize(
     ("name", "cause"), [("Idle", "never called step.update"), ("Unlabelled", "a dict of losses")]
 )
-def test_mistakes(cli, name, cause):
+def test_a_misuse_of_step_update_is_reported(cli, name, cause):
     assert cause in cli.refusal(QUICK, "--strategy", name)

@@ -1,3 +1,5 @@
+"""The training loop: validation, logging, limits, seeds and divergence."""
+
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +41,7 @@ def test_tinyflow_learns(cli):
     assert scores["EPE"] < 0.7 * min(scores["zero_flow_EPE"], result("untrained")["metrics"]["EPE"])
 
 
-def test_validation_comes_at_its_frequency_and_after_the_last_epoch(cli):
+def test_validation_runs_at_its_frequency_and_after_the_last_epoch(cli):
     cli(QUICK, "--total_epochs 5 --validation_frequency 2 --train_n_batches 2")
     assert [(r["epoch"], r["step"]) for r in logged(phase="validation")] == [
         (2, 4),
@@ -48,7 +50,7 @@ def test_validation_comes_at_its_frequency_and_after_the_last_epoch(cli):
     ]
 
 
-def test_loaded_weights_get_a_baseline(cli):
+def test_loaded_weights_are_validated_before_training(cli):
     cli(QUICK, "--save first")
     cli(QUICK, "--weights first")
     baseline, _ = logged(phase="validation")
@@ -61,7 +63,7 @@ def test_log_frequency_averages_the_steps_between(cli, towards_3_4):
     assert rows == [(3, (3.5 + 3 + 2.5) / 3), (4, 2)]
 
 
-def test_the_seed_alone_decides_the_weights(cli):
+def test_weights_depend_on_the_seed_but_not_on_workers_or_validation(cli):
     cli(QUICK, "--total_epochs 2 --save a")
     cli(QUICK, "--total_epochs 2 --save b -nw 2 --validation_frequency 1")
     cli(QUICK, "--total_epochs 2 --save c --seed 2")
@@ -70,7 +72,7 @@ def test_the_seed_alone_decides_the_weights(cli):
 
 
 @pytest.mark.parametrize("frequency", [1, 100])
-def test_a_non_finite_loss_stops_the_run_and_spares_the_checkpoint(cli, register, frequency):
+def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_checkpoint(cli, register, frequency):
     class Diverging(nn.Module):
         calls = 0
 
@@ -96,7 +98,7 @@ def test_a_bug_keeps_its_traceback(cli, register):
         cli("--model Buggy", SYNTHETIC)
 
 
-def test_skip_flags(cli):
+def test_skip_validation_and_skip_training_leave_out_their_phase(cli):
     cli(QUICK, "--skip_validation --save trained")
     assert not logged("trained", "validation") and not Path("trained", BEST).exists()
     cli(
@@ -106,7 +108,7 @@ def test_skip_flags(cli):
     assert [row["phase"] for row in logged("scored")] == ["validation"]
 
 
-def test_the_core_trains_another_task_with_lists_and_dicts(cli, register):
+def test_a_custom_task_trains_on_nested_lists_and_dicts(cli, register):
     class Plain(Task): ...
 
     class Sum(nn.Module):

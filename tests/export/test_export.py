@@ -1,3 +1,5 @@
+"""`runner export` to ONNX and safetensors."""
+
 import sys
 from pathlib import Path
 
@@ -17,17 +19,17 @@ from support import QUICK, exports_onnx
 
 
 class Mixer(nn.Module):
-    def __init__(self, fault: str = ""):
+    def __init__(self, defect: str = ""):
         super().__init__()
-        self.fault, self.layer = fault, nn.Linear(3, 2)
+        self.defect, self.layer = defect, nn.Linear(3, 2)
 
     def forward(self, values, offset=0):
         result = self.layer(values) + offset
-        if self.fault == "differs":
+        if self.defect == "differs":
             return result + (values[:, :1] == 0.5) * torch.compiler.is_exporting()
-        if self.fault == "branches":
+        if self.defect == "branches":
             return result if result.sum() > 0 else -result
-        if self.fault == "fixed":
+        if self.defect == "fixed":
             return result.view(len(values), 2)
         return {"mixed": result, "doubled": 2 * result}
 
@@ -62,7 +64,7 @@ def run_onnx(**inputs):
         pytest.param({"weights": "raft.pth", "model_iterations": 1}, marks=pytest.mark.heavy),
     ],
 )
-def test_a_flow_model_with_its_padding(cli, flags):
+def test_an_onnx_flow_model_includes_its_padding_and_matches_pytorch(cli, flags):
     torch.manual_seed(0)
     torch.save(RAFT().state_dict(), "raft.pth")
     screen = cli("export a.onnx --size 37 70", *(f"--{flag} {v}" for flag, v in flags.items()))
@@ -74,7 +76,7 @@ def test_a_flow_model_with_its_padding(cli, flags):
 
 
 @exports_onnx
-def test_several_inputs_and_outputs_from_a_dataset(cli, mixer):
+def test_onnx_exports_several_inputs_and_outputs_from_a_dataset(cli, mixer):
     assert "needs an example input" in cli.refusal(mixer)
     cli(mixer, "--inference_dataset Rows")
     mixed, doubled = run_onnx(input1=np.zeros((5, 3), "f4"), input2=np.full((5, 2), 9, "f4"))
@@ -82,8 +84,8 @@ def test_several_inputs_and_outputs_from_a_dataset(cli, mixer):
 
 
 @exports_onnx
-def test_code_that_fixes_the_batch_size_takes_one_sample(cli, mixer):
-    assert "one sample at a time" in cli(mixer, "--size 3 --model_fault fixed").out
+def test_a_model_with_a_fixed_batch_size_is_exported_for_one_sample(cli, mixer):
+    assert "one sample at a time" in cli(mixer, "--size 3 --model_defect fixed").out
     assert run_onnx(input=np.zeros((1, 3), "f4"))[0].shape == (1, 2)
 
 
@@ -91,8 +93,8 @@ def test_code_that_fixes_the_batch_size_takes_one_sample(cli, mixer):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--inference_dataset Rows --model_fault differs", "differs from PyTorch by 1,"),
-        ("--size 3 --model_fault branches", "cannot be traced"),
+        ("--inference_dataset Rows --model_defect differs", "differs from PyTorch by 1,"),
+        ("--size 3 --model_defect branches", "cannot be traced"),
         ("--size 4", "fails on a batch of (2, 4)"),
         ("--size 3 --fp16", "--fp16: it is a flag of runs"),
     ],
@@ -113,7 +115,7 @@ def test_a_torch_that_is_too_old_is_named(cli, mixer, monkeypatch):
     assert "ONNX export needs torch 2.7, and this is 2.6.0" in cli.refusal(mixer, "--size 3")
 
 
-def test_safetensors_bring_their_model_along(cli):
+def test_a_safetensors_export_can_rebuild_its_model(cli):
     cli(QUICK, "--rgb_max 100")
     cli("export a.safetensors --weights work")
     model, original = runner.load_model("a.safetensors"), runner.load_model("work")
@@ -128,7 +130,7 @@ def test_safetensors_bring_their_model_along(cli):
     assert "truncated or damaged" in cli.refusal("inspect b.safetensors")
 
 
-def test_tensors_with_two_names_and_other_programs_files(cli):
+def test_safetensors_handles_shared_tensors_and_files_without_metadata(cli):
     cli("export a.safetensors --model RAFT")
     safetensors.torch.save_file(safetensors.torch.load_file("a.safetensors"), "bare.safetensors")
     assert type(runner.load_model("bare.safetensors")) is RAFT

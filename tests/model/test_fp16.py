@@ -1,3 +1,5 @@
+"""Training in half precision with an fp32 copy and loss scaling."""
+
 import pytest
 import torch
 from torch import nn
@@ -14,7 +16,8 @@ def test_batch_norm_stays_in_fp32():
 
 
 @pytest.fixture
-def from_1(register):
+def fp16_flags(register):
+    """Return flags that train a constant flow in fp16, starting from u = 1."""
     register("model", Constant)
     return (
         f"--model Constant --model_u 1 --optimizer SGD --training_dataset_root {make_sintel()} "
@@ -22,17 +25,17 @@ def from_1(register):
     )
 
 
-def test_updates_too_small_for_fp16_add_up_in_the_copy(cli, from_1):
-    cli(from_1, "--optimizer_lr 2e-5")
+def test_updates_too_small_for_fp16_accumulate_in_the_fp32_copy(cli, fp16_flags):
+    cli(fp16_flags, "--optimizer_lr 2e-5")
     flow = weights("work/Constant_checkpoint.pth.tar")["flow"]
     assert flow.dtype == torch.float32
     assert flow[0].item() == pytest.approx(1 + 3e-5, abs=1e-6)
     assert flow[0].half() == 1
 
 
-def test_an_overflow_skips_the_step_and_the_schedule_and_lowers_the_scale(cli, from_1):
+def test_an_overflow_skips_the_step_and_the_schedule_and_lowers_the_scale(cli, fp16_flags):
     # A gradient of 0.5 overflows half precision at a scale of 2**17, and not at 2**16.
-    screen = cli(from_1, f"--optimizer_lr 1 --fp16_scale {2**17} --schedule_lr_frequency 1")
+    screen = cli(fp16_flags, f"--optimizer_lr 1 --fp16_scale {2**17} --schedule_lr_frequency 1")
     assert "skipped a step, loss scale now 65536" in screen.out
     assert [row["lr"] for row in logged(phase="training")] == [1, 1, 0.1]
     checkpoint = torch.load("work/Constant_checkpoint.pth.tar", weights_only=True)

@@ -1,3 +1,5 @@
+"""Initialising a model, loading weights into its parts, and freezing them."""
+
 from pathlib import Path
 
 import pytest
@@ -35,7 +37,7 @@ class Stack(nn.Module):
 
 
 @pytest.fixture(autouse=True)
-def toys(register):
+def toy_models(register):
     register("model", Single)
     register("model", Stack)
 
@@ -64,7 +66,7 @@ def test_a_net_is_trained_alone_and_then_frozen_inside_a_stack(cli):
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*meta parameter")
-def test_each_step_of_flownet2_s_paper_fits_the_next(model, part, source, capsys):
+def test_each_flownet2_variant_loads_into_the_next_larger_one(model, part, source, capsys):
     with torch.device("meta"):
         whole, earlier = getattr(models, model)(), getattr(models, source)()
     load_part(whole, part, Checkpoint("part_weights", Path("file"), earlier.state_dict()))
@@ -77,7 +79,7 @@ def test_freeze_batch_norm_keeps_the_statistics_through_validations(cli):
     assert (state["1.running_var"] == 1).all() and (state["1.weight"] != 1).all()
 
 
-def test_unfreezing_on_resume_keeps_the_others_optimizer_state(cli):
+def test_unfreezing_on_resume_keeps_the_optimizer_state_of_other_parameters(cli):
     cli(FLAGS, "--model Stack --freeze *.0.weight second")
     cli("--resume --total_epochs 2 --freeze second")
     updater = torch.load("work/Stack_checkpoint.pth.tar", weights_only=True)["training"]["updater"]
@@ -89,7 +91,7 @@ def test_unfreezing_on_resume_keeps_the_others_optimizer_state(cli):
 @pytest.mark.parametrize(
     ("scheme", "is_bounded"), [("xavier_uniform", True), ("xavier_normal", False)]
 )
-def test_init(cli, scheme, is_bounded):
+def test_init_draws_xavier_weights_and_zero_biases(cli, scheme, is_bounded):
     cli(FLAGS, "--model Single --optimizer_lr 0 --init", scheme)
     state, deviation = weights("work/Single_checkpoint.pth.tar"), (2 / (6 + 64)) ** 0.5
     assert (
@@ -110,6 +112,6 @@ def test_init(cli, scheme, is_bounded):
         ("--part_weights first=gone.pth", "--part_weights gone.pth: no such file"),
     ],
 )
-def test_refusals(cli, flags, cause):
+def test_bad_freeze_and_part_weights_flags_are_refused(cli, flags, cause):
     torch.save(Single().state_dict(), "single.pth")
     assert cause in cli.refusal(FLAGS, "--model Stack", flags)

@@ -9,7 +9,7 @@ from runner.model.model_and_loss import ModelAndLoss
 from support import LATEST, QUICK, logged, weights
 
 
-def test_uneven_replicas_weigh_by_their_samples():
+def test_uneven_replicas_are_weighted_by_their_sample_counts():
     module = ModelAndLoss(nn.Linear(1, 1), nn.L1Loss(), Task())
     inputs, target = torch.randn(10, 1), torch.arange(10.0)[:, None]
     chunks = zip(inputs.chunk(4), target.chunk(4), strict=True)  # 3, 3, 3 and 1

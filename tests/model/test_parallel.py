@@ -23,7 +23,7 @@ needs_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 @pytest.mark.heavy
-def test_compile_runs_the_compiled_model_and_keeps_its_names(cli, register):
+def test_compile_runs_the_compiled_model_and_keeps_the_state_dict_keys(cli, register):
     register("model", Pointwise)
     flags = (
         f"--model Pointwise {SYNTHETIC} --crop_size 8 8 -nw 0 --total_epochs 1 --skip_validation"
@@ -47,10 +47,10 @@ def test_all_gpus_on_an_uneven_batch_agree_with_the_cpu(precision):
     model, devices = nn.Linear(4, 1), Devices(list(range(torch.cuda.device_count())))
     batch = Batch(torch.randn(7, 4), torch.randn(7, 1), {}, list(range(7)))
     expected = nn.L1Loss()(model(batch.inputs), batch.target).item()
-    network = ParallelModel(
+    model_on_gpus = ParallelModel(
         ModelAndLoss(model, nn.L1Loss(), Task(), precision), devices, trains=True
     )
-    losses, *_ = network.run(batch.to(devices.main))
+    losses, *_ = model_on_gpus.run(batch.to(devices.main))
     assert losses["L1Loss"].item() == pytest.approx(
         expected, rel=1e-3 if precision == "fp32" else 2e-2
     )

@@ -36,7 +36,7 @@ def test_a_bad_optimizer_setting_is_refused_before_training(cli, flags, cause):
     assert not Path("work/args.txt").exists()
 
 
-def test_no_bias_decay_spares_vectors_also_after_a_resume(cli):
+def test_no_bias_decay_exempts_biases_even_after_a_resume(cli):
     flags = f"{QUICK} --optimizer AdamW --optimizer_weight_decay 0.5 --no_bias_decay"
     cli(flags)
     cli("--resume --total_epochs 2 --optimizer_weight_decay 0.25")
@@ -46,7 +46,7 @@ def test_no_bias_decay_spares_vectors_also_after_a_resume(cli):
         for group in updater["optimizer"]["param_groups"]
         for number in group["params"]
     }
-    assert decay_of == {name: 0.25 * name.endswith("weight") for name in decay_of}
+    assert decay_of == {name: 0.25 if name.endswith("weight") else 0 for name in decay_of}
     assert "has no effect" in cli(QUICK, "--no_bias_decay").err
 
 
@@ -54,7 +54,7 @@ def test_no_bias_decay_spares_vectors_also_after_a_resume(cli):
     ("optimizer", "change"),
     [("Adam", "--optimizer_amsgrad"), ("RMSprop", "--optimizer_momentum 0.9")],
 )
-def test_a_flag_that_needs_more_optimizer_state(cli, optimizer, change):
+def test_optimizer_state_is_reset_only_if_a_new_flag_needs_more_of_it(cli, optimizer, change):
     cli(QUICK, "--optimizer", optimizer)
     assert "starts anew" in cli("--resume --total_epochs 2", change).out
     assert "starts anew" not in cli("--resume --total_epochs 3 --optimizer_eps 1e-7").out

@@ -1,3 +1,5 @@
+"""Learning rate schedules, and how they resume."""
+
 import math
 
 import pytest
@@ -5,7 +7,7 @@ import pytest
 from runner.components.lookup import names
 from support import Constant, logged, make_sintel, same_weights
 
-NEEDS = {
+REQUIRED_FLAGS = {
     "ConstantLR": "--scheduler_total_iters 3",
     "StepLR": "--scheduler_step_size 1",
     "MultiStepLR": "--scheduler_milestones 1 2",
@@ -15,14 +17,14 @@ NEEDS = {
     "OneCycleLR": "--scheduler_max_lr 1",
     "ReduceLROnPlateau": "--scheduler_patience 0 --scheduler_threshold 0.9",
 }
-NEED_CODE = ("LambdaLR", "MultiplicativeLR", "SequentialLR", "ChainedScheduler")
-USABLE = [*NEEDS, "LinearLR", "CosineAnnealingLR", "PolynomialLR"]
+NEED_PYTHON_OBJECTS = ("LambdaLR", "MultiplicativeLR", "SequentialLR", "ChainedScheduler")
+USABLE = [*REQUIRED_FLAGS, "LinearLR", "CosineAnnealingLR", "PolynomialLR"]
 USABLE += ["WarmupCosine", "BiasWarmup", "Cyclical"]
 
 
 @pytest.fixture
 def flags(register):
-    """Four epochs of two steps."""
+    """Return flags for four epochs of two steps each."""
     register("model", Constant)
     root = make_sintel(scenes=[("a", 3)])
     return (
@@ -35,13 +37,13 @@ def rates(folder="work"):
     return [row["lr"] for row in logged(folder, "training")]
 
 
-def test_every_scheduler_is_tried_here():
-    assert set(names("scheduler", None)) == {*USABLE, *NEED_CODE}
+def test_these_tests_cover_every_scheduler():
+    assert set(names("scheduler", None)) == {*USABLE, *NEED_PYTHON_OBJECTS}
 
 
 @pytest.mark.parametrize("name", USABLE)
-def test_a_scheduler_moves_the_rate_and_resumes_exactly(cli, flags, signal_at, name):
-    flags += f" --scheduler {name} {NEEDS.get(name, '')}"
+def test_a_scheduler_changes_the_rate_and_resumes_exactly(cli, flags, signal_at, name):
+    flags += f" --scheduler {name} {REQUIRED_FLAGS.get(name, '')}"
     cli(flags, "--save whole")
     assert cli.attempt(flags, signal_at(step=5)).status == 143
     cli("--resume --callback none")
@@ -49,7 +51,7 @@ def test_a_scheduler_moves_the_rate_and_resumes_exactly(cli, flags, signal_at, n
     assert same_weights(*(f"{folder}/Constant_checkpoint.pth.tar" for folder in ("whole", "work")))
 
 
-@pytest.mark.parametrize("name", NEED_CODE)
+@pytest.mark.parametrize("name", NEED_PYTHON_OBJECTS)
 def test_a_scheduler_that_takes_code_is_refused(cli, flags, name):
     assert "no flag can give its parameter" in cli.refusal(flags, "--scheduler", name)
 
@@ -66,16 +68,19 @@ def cosine(steps):
         ("CosineAnnealingLR", [rate for rate in cosine(4) for _ in range(2)]),
         ("WarmupCosine --scheduler_warmup 2", [0.5, 1, *cosine(6)]),
         ("WarmupCosine --scheduler_warmup 0.4 --total_steps 5", [0.5, 1, *cosine(3)]),
-        (f"ReduceLROnPlateau {NEEDS['ReduceLROnPlateau']}", [1, 1, 1, 1, 0.1, 0.1, 0.01, 0.01]),
+        (
+            f"ReduceLROnPlateau {REQUIRED_FLAGS['ReduceLROnPlateau']}",
+            [1, 1, 1, 1, 0.1, 0.1, 0.01, 0.01],
+        ),
     ],
 )
-def test_rates(cli, flags, more, expected):
+def test_schedulers_give_the_expected_rates(cli, flags, more, expected):
     cli(flags, "--scheduler", more)
     assert rates() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("scheduler", ["WarmupCosine", "OneCycleLR --scheduler_max_lr 1"])
-def test_a_longer_run_goes_on_where_its_longer_schedule_would_be(cli, flags, scheduler):
+def test_an_extended_run_follows_the_longer_schedule(cli, flags, scheduler):
     cli(flags, "--scheduler", scheduler, "--total_epochs 6 --save long")
     cli(flags, "--scheduler", scheduler)
     cli("--resume --total_epochs 6")
@@ -98,7 +103,7 @@ def test_a_new_rate_rescales_the_schedule(cli, flags):
         ("StepLR --scheduler_step_size 0", "--scheduler StepLR: "),
     ],
 )
-def test_refusals(cli, flags, more, cause):
+def test_bad_scheduler_flags_are_refused(cli, flags, more, cause):
     assert cause in cli.refusal(flags, "--scheduler", more)
 
 
@@ -109,13 +114,13 @@ def test_a_finished_cosine_does_not_leave_the_next_schedule_at_zero(cli, flags, 
     assert rates()[8:] == [1, 1]
 
 
-def test_another_optimizer_keeps_the_divisions(cli, flags):
+def test_changing_the_optimizer_keeps_the_decayed_rate(cli, flags):
     cli(flags, "--optimizer_lr 1e-3 --schedule_lr_frequency 4")
     cli("--resume --total_epochs 5 --optimizer AdamW")
     assert rates()[8:] == pytest.approx([1e-5] * 2)
 
 
-def test_the_schedule_divides_the_rate_down_to_its_floor(cli, towards_3_4):
+def test_schedule_lr_frequency_divides_the_rate_down_to_a_minimum(cli, towards_3_4):
     cli(towards_3_4, "--total_epochs 4 --optimizer_lr 5e-5 --schedule_lr_frequency 2")
     rates = [row["lr"] for row in logged(phase="training")]
     assert rates == pytest.approx([5e-5, 5e-5, 5e-6, 5e-6, 1e-6, 1e-6, 1e-6, 1e-6])

@@ -1,3 +1,5 @@
+"""Tuning glibc's malloc to reuse freed memory."""
+
 import os
 import platform
 import subprocess
@@ -18,7 +20,9 @@ print(third / first)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-@pytest.mark.parametrize("own", [{}, {"MALLOC_TRIM_THRESHOLD_": "131072"}])
-def test_freed_memory_is_used_again_unless_the_user_says_otherwise(own):
-    share = subprocess.check_output([sys.executable, "-c", SCRIPT], env=os.environ | own)
-    assert (float(share) < 0.1) == (not own)
+@pytest.mark.parametrize("malloc_settings", [{}, {"MALLOC_TRIM_THRESHOLD_": "131072"}])
+def test_freed_memory_is_reused_unless_the_user_configures_malloc(malloc_settings):
+    page_fault_ratio = subprocess.check_output(
+        [sys.executable, "-c", SCRIPT], env=os.environ | malloc_settings
+    )
+    assert (float(page_fault_ratio) < 0.1) == (not malloc_settings)

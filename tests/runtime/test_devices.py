@@ -1,3 +1,5 @@
+"""Choosing devices, and training on a GPU."""
+
 import pytest
 import torch
 
@@ -30,7 +32,7 @@ def four_gpus(monkeypatch):
         ({"devices": (1, 3)}, World(rank=3, size=4, local_rank=1, local_size=2), [3]),
     ],
 )
-def test_which_gpus_are_chosen(four_gpus, options, world, gpus):
+def test_device_flags_choose_the_expected_gpus(four_gpus, options, world, gpus):
     assert choose_devices(Options(**options), world).gpus == gpus
 
 
@@ -48,11 +50,11 @@ def test_more_processes_than_gpus_are_refused(four_gpus):
         ("--fp16 --amp bf16", "exclude each other"),
     ],
 )
-def test_refusals(cli, flags, cause):
+def test_bad_device_and_precision_flags_are_refused(cli, flags, cause):
     assert cause in cli.refusal(QUICK, flags)
 
 
-def test_the_autotuner_is_on_unless_deterministic(cli):
+def test_cudnn_benchmark_is_on_unless_deterministic(cli):
     cli(QUICK, "--deterministic")
     assert not torch.backends.cudnn.benchmark and torch.are_deterministic_algorithms_enabled()
     cli(QUICK)
@@ -73,7 +75,7 @@ def test_a_gpu_run_trains_resumes_and_infers_like_a_cpu_one(cli, precision):
 
 
 @needs_gpu
-def test_a_deterministic_gpu_run_repeats(cli, register):
+def test_a_deterministic_gpu_run_is_reproducible(cli, register):
     register("model", Pointwise)
     for folder in "ab":
         cli(f"--model Pointwise {SYNTHETIC} --total_epochs 2 --deterministic --save {folder}")

@@ -1,4 +1,4 @@
-"""Two gloo ranks, started by torchrun."""
+"""Distributed runs, mostly on two gloo ranks under torchrun."""
 
 import csv
 import signal
@@ -67,7 +67,7 @@ def test_ranks_and_accumulation_equal_one_larger_batch(cli):
         assert_close_weights("one", "smaller")
 
 
-def test_fp16_gradients_are_shared_when_accumulated_over_uneven_ranks(cli):
+def test_fp16_gradients_are_all_reduced_when_accumulated_over_uneven_ranks(cli):
     flags = f"{SGD} --fp16 --fp16_scale 8 --training_dataset_length 3 --total_epochs 1 -b 1"
     cli(flags, "--accumulate 4 --save one")
     on_two_ranks(f"{flags} --accumulate 2 --save ranks --validation_dataset_length 1")
@@ -75,7 +75,7 @@ def test_fp16_gradients_are_shared_when_accumulated_over_uneven_ranks(cli):
     assert result("ranks")["samples"] == 1  # the second rank had none
 
 
-def test_seven_pairs_are_each_scored_and_written_once(cli):
+def test_an_uneven_split_scores_and_writes_each_sample_once(cli):
     root = make_sintel(scenes=[("a", 8)])
     flags = f"--model TinyFlow -nw 0 --validation_dataset_root {root} --skip_training"
     flags += " --render_validation -b 3 --inference_batch_size 3 --devices cpu"
@@ -93,7 +93,7 @@ def test_seven_pairs_are_each_scored_and_written_once(cli):
         assert [row["file"] for row in csv.DictReader(index)] == names
 
 
-def test_a_stopped_run_goes_on_exactly_through_a_stage_that_unfreezes(cli):
+def test_a_stopped_run_resumes_exactly_through_a_stage_that_unfreezes(cli):
     Path("awkward_plugin.py").write_text(PLUGIN)
     Path("stages.yaml").write_text("stages: [{steps: 200, freeze: head}, {steps: 5, freeze: none}]")
     flags = f"{QUICK} --plugin awkward_plugin.py --model Awkward --config stages.yaml"
@@ -147,7 +147,7 @@ def test_no_gloo_thread_outlives_the_run():
 
 
 @pytest.mark.parametrize(("has_nccl", "backend"), [(True, "nccl"), (False, "gloo")])
-def test_gpus_talk_through_gloo_where_there_is_no_nccl(monkeypatch, has_nccl, backend):
+def test_the_gpu_backend_falls_back_to_gloo_without_nccl(monkeypatch, has_nccl, backend):
     monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: has_nccl)
     monkeypatch.setattr("torch.distributed.new_group", lambda backend: backend)
     assert World().gpu_group == backend

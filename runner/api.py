@@ -79,6 +79,9 @@ def _advice_for_python() -> Iterator[None]:
         yield
     except NeedsImports as error:
         raise UserError(f"{error} (here, give the flags that you left out as keywords)") from None
+    except UserError as error:  # the caller may be a component of another run, with its own flags
+        error.slot = error.parameter = None
+        raise
 
 
 def _layers(*settings: Mapping[str, Any]) -> list[Layer]:

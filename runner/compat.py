@@ -36,7 +36,9 @@ def renamed(**new_names: str) -> Callable[[Factory], Factory]:
     def accepting_old_names(function: Any) -> Any:
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **{new_names.get(k, k): value for k, value in kwargs.items()})
+            for old in new_names.keys() & kwargs.keys():
+                kwargs[new_names[old]] = kwargs.pop(old)
+            return function(*args, **kwargs)
 
         return wrapper
 

@@ -136,3 +136,29 @@ def test_a_metric_may_subclass_the_protocol(cli, register):
 
     register("metric", Count)
     assert "Count 3.0000" in cli(QUICK, "--metrics EPE Count").out
+
+
+def test_a_model_whose_train_returns_nothing_can_be_loaded(register):
+    class Unchained(Constant):
+        def train(self, mode=True):
+            super().train(mode)
+
+    register("model", Unchained)
+    torch.save(Unchained(3.0, 4.0).state_dict(), "flow.pth")
+    assert not runner.load_model("flow.pth", model="Unchained").training
+    predictor = runner.load_predictor(weights="flow.pth", model="Unchained")
+    assert predictor(torch.zeros(1, 3, 2, 8, 8))[0, :, 0, 0].tolist() == [3, 4]
+
+
+def test_an_error_from_a_nested_load_starts_with_the_calling_component_s_flag(cli, register):
+    def Perceptual():
+        return runner.load_model("net.pth", model="refusing")
+
+    def refusing():
+        raise runner.UserError("it is too wide", parameter="width")
+
+    torch.save({"weight": torch.zeros(1)}, "net.pth")
+    register("model", refusing)
+    register("loss", Perceptual)
+    line = cli.refusal(QUICK, "--loss Perceptual")
+    assert line == "runner: --loss Perceptual: --width: it is too wide"

@@ -1,5 +1,7 @@
 """Old spellings of public names and of parameters."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -94,3 +96,8 @@ def test_a_checkpoint_with_the_old_names_resumes_and_loads(cli):
     stored = torch.load("work/Line_checkpoint.pth.tar", weights_only=True)
     assert stored["config"]["training_dataset_length"] == 6 and result()["step"] == 6
     assert [entry["steps"] for entry in stored["history"]] == [6]
+
+
+def test_replacing_a_field_by_its_old_name_takes_the_new_value():
+    record = runner.Record("validation", 1, 1, 1, {}, {}, 1.0, pictures={"a": 1})
+    assert dataclasses.replace(record, pictures={"b": 2}).images == {"b": 2}

@@ -42,10 +42,8 @@ class WarmupCosine(LRScheduler):
             factor = (step + 1) / warmup
         else:
             progress = min((step - warmup) / max(self.total_steps - warmup, 1), 1)
-            factor = (
-                self.final_fraction
-                + (1 - self.final_fraction) * (1 + math.cos(math.pi * progress)) / 2
-            )
+            final = self.final_fraction
+            factor = final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
         return [rate * factor for rate in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:

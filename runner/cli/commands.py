@@ -16,7 +16,7 @@ BUILT_IN = {
     "list": ("runner.cli.listing:list_components", "Show every component."),
     "check": ("runner.cli.checking:check", "Try a model, a loss or a dataset in seconds."),
     "inspect": ("runner.cli.inspection:inspect_checkpoint", "Show what a checkpoint holds."),
-    "export": ("runner.cli.exporting:export", "Write a model as ONNX or safetensors."),
+    "export": ("runner.export:export", "Write a model as ONNX or safetensors."),
     "sweep": ("runner.cli.sweeping:sweep", "Run many trials over some flags' values."),
     "compare": ("runner.cli.comparing:compare_runs", "Compare the settings and scores of runs."),
     "completion": ("runner.cli.completion:completion", "Print a shell's completion script."),
@@ -43,9 +43,11 @@ def find_command(name: str, flags: Mapping[str, Words]) -> Callable[..., Any]:
     """Import the plugins and return a command's function. A plugin's wins over a built-in one."""
     from runner.components import lookup
     from runner.config.config import COMMAND_LINE, Layer
+    from runner.config.files import with_config_files
     from runner.config.resolve import load_plugins
 
-    load_plugins([Layer(COMMAND_LINE, flags)])
+    layers = [Layer(COMMAND_LINE, flags)]
+    load_plugins(with_config_files(layers) if name == "check" else layers)  # which takes --config
     found = lookup.candidates("command", name)
     if name in BUILT_IN and not found:
         return resolve_name(BUILT_IN[name][0])

@@ -50,12 +50,11 @@ def _usable_in(task: str | None, among: list[Component]) -> list[Component]:
 def notice_if_shadowing(kind: str, name: str, task: str | None = None) -> None:
     """Tell the user if a name means their plugin's component in place of a built-in one."""
     builtins = [component for component in named(kind, name, task) if component.is_builtin]
+    hidden = min(builtins, key=lambda component: component.precedence, default=None)
     for winner in candidates(kind, name, task):
-        if builtins and not winner.is_builtin and winner.factory is not builtins[0].factory:
-            notice(
-                f"The {kind} {name} is the one in {source_of(winner)}; "
-                f"the built-in one is {builtins[0].qualified_name}"
-            )
+        if hidden and not winner.is_builtin and winner.factory is not hidden.factory:
+            where, other = source_of(winner), hidden.qualified_name
+            notice(f"The {kind} {name} is the one in {where}; the built-in one is {other}")
 
 
 def is_same_choice(kind: str, first: object, second: object) -> bool:
@@ -93,19 +92,20 @@ def find(
         raise UserError(f"{context}: there is a {kind} {name} in {sources}; choose {qualified}")
     # A built-in must not silently replace the component of a plugin that failed to import.
     if not found or (is_users and found[0].precedence > 0 and name == found[0].name):
-        refuse_broken(name, context)
+        refuse_broken(name, context, may_be_function=not found or kind != "task")
     if not found:
         advice = _advice(kind, name, task, is_users)
         raise UnknownComponent(f"{context}: there is no {kind} named {name!r}; {advice}")
     return found[0]
 
 
-def refuse_broken(name: str, context: str) -> None:
+def refuse_broken(name: str, context: str, may_be_function: bool = True) -> None:
     """Raise the import error of a plugin that failed to load, if it seems to define `name`."""
+    keywords = "class|def" if may_be_function else "class"
     for plugin in plugins():
         if not plugin.import_error:
             continue
-        if name.startswith(f"{plugin.name}.") or _file_defining(name, [plugin.path]):
+        if name.startswith(f"{plugin.name}.") or _file_defining(name, [plugin.path], keywords):
             problem = f"{name} is in the plugin {plugin}, which is broken"
             raise UserError(f"{context}: {problem}: {plugin.import_error}")
 
@@ -137,10 +137,12 @@ def _advice(kind: str, name: str, task: str | None, is_users: bool) -> str:
     return f"{listed}put your own in ./{LOCAL_FOLDER} or name its file with --plugin"
 
 
-def _file_defining(name: str, paths: Iterable[Path | None]) -> Path | None:
+def _file_defining(
+    name: str, paths: Iterable[Path | None], words: str = "class|def"
+) -> Path | None:
     """Find the first file under `paths` that seems to define `name`. It may not parse."""
-    word = re.escape(name)
-    pattern = re.compile(rf"""\b(class|def)\s+{word}\b|\bname\s*=\s*["']{word}["']""")
+    escaped = re.escape(name)
+    pattern = re.compile(rf"""\b({words})\s+{escaped}\b|\bname\s*=\s*["']{escaped}["']""")
     for path in filter(None, paths):
         files = [path] if path.is_file() else sorted(path.rglob("[!.]*.py"))
         for file in files:

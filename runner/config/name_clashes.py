@@ -64,6 +64,7 @@ def _qualified(kind: str, name: str, layer: Layer, task: Component) -> str:
 def _of_own_plugin(matches: list[Component], layer: Layer, task: Component) -> list[Component]:
     """Keep the matches of the recipe's or the task's plugin. Built-in ones count as one plugin."""
     parents = [plugin_of(parent.__module__) for parent in cast(Any, task.factory).__mro__]
+    parents = [name for name in parents if name not in ("runner", "torch")]  # these suit any task
     for plugin in (layer.plugin, task.plugin, *parents):
         if own := [component for component in matches if component.plugin == plugin]:
             return own

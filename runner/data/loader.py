@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import islice
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from runner.errors import UserError, reporting_out_of_memory
 from runner.hooks import DatasetHooks, hooks_of
 from runner.runtime.devices import Devices, usable_cores
 from runner.runtime.seeding import preserve_rng_state, seed_cpu
-from runner.samples import Batch, Phase, stack_by_shape, tensors_in
+from runner.samples import Batch, Phase, map_tensors, stack_by_shape, tensors_in
 from runner.task import Task
 
 
@@ -163,8 +164,9 @@ def _prefetch(steps: Iterator[list[Batch]], device: torch.device) -> Iterator[li
     while ahead:
         main, ready = torch.cuda.current_stream(device), ahead
         main.wait_stream(side)
-        for tensor in tensors_in([(batch.inputs, batch.target, batch.extras) for batch in ready]):
-            tensor.record_stream(main)  # or the next copy could reuse its memory too early
+        # Without this, the next copy could reuse the batches' memory too early.
+        tensors = [(batch.inputs, batch.target, batch.extras) for batch in ready]
+        map_tensors(methodcaller("record_stream", main), tensors)
         ahead = start_copying()
         yield ready
 

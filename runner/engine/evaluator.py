@@ -106,10 +106,10 @@ class Evaluator:
         record = Record(name, epoch, state.step, count, scores | means, series, speed, images)
         self._callbacks.logged(record)
 
-        means.pop("load", None)
-        for label, value in [*reported.items(), *means.items()]:
+        losses = {k: v for k, v in record.values.items() if k not in (*own.metrics, "load")}
+        for label, value in [*reported.items(), *losses.items()]:
             scores.setdefault(label, value)
-        prefix, loss = "" if is_first else f"{name}/", next(iter(means), None)
+        prefix, loss = "" if is_first else f"{name}/", next(iter(losses), None)
         return PassResult(name, loader.phase, prefix, count, scores, loss, feedback)
 
     def _run_batches(

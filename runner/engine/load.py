@@ -38,7 +38,9 @@ class ModelLoader:
     def load(self, devices: Devices | None = None) -> nn.Module:
         """Build the model with its weights, on the CPU and in eval mode."""
         devices, parts = devices or Devices(), self.start.part_weights
-        return build_model(self.config, devices, self.checkpoint, parts, trains=False).eval()
+        model = build_model(self.config, devices, self.checkpoint, parts, trains=False)
+        model.eval()  # not chained, since many overrides of `train` return nothing
+        return model
 
     def facts(self) -> dict[str, Any]:
         return facts_in(self.checkpoint, self.config)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from runner.checkpoint.download import download_checkpoint, restore_run
 from runner.checkpoint.io import Checkpoint, read_checkpoint
 from runner.checkpoint.model_files import restore_model_files
 from runner.checkpoint.pretrained import chosen_weights, history_of, published_checkpoint
@@ -18,6 +17,7 @@ from runner.checkpoint.run_dir import (
     resolve_checkpoint,
     undo_interrupted_move,
 )
+from runner.checkpoint.upload import download_checkpoint, restore_run
 from runner.components.text import Url
 from runner.config.config import DEFAULT, Config, Layer, spell_flag
 from runner.config.files import default_folder, read_config, with_config_files
@@ -118,7 +118,7 @@ def _sets(layers: Sequence[Layer], flag: str) -> bool:
 
 def _without_initial_weights(layers: Sequence[Layer]) -> list[Layer]:
     """Drop `--weights` under `--resume`, so that the same command can be given again to resume."""
-    resume = resolve_options([layer.without(lambda f: f != "resume") for layer in layers]).resume
+    resume = resolve_options(layers, only=["resume"]).resume
     if not resume:
         return list(layers)
     giver = max(index for index, layer in enumerate(layers) if "resume" in layer.values)

@@ -11,11 +11,10 @@ from setproctitle import setproctitle
 
 from runner.callbacks.base import Callback, combine
 from runner.callbacks.screen import format_scores, show_arguments
-from runner.checkpoint.download import check_upload_not_ahead
 from runner.checkpoint.io import Checkpoint
 from runner.checkpoint.restore_config import as_command, importing_flags
 from runner.checkpoint.run_dir import RunDir, locked
-from runner.checkpoint.upload import Uploader, upload_target
+from runner.checkpoint.upload import Uploader, check_upload_not_ahead, upload_target
 from runner.components.discovery import plugins
 from runner.components.lookup import notice_if_shadowing
 from runner.components.text import to_text

@@ -1,16 +1,16 @@
 """`runner export`: writing a model as ONNX, safetensors or a plugin's format."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from torch import nn
 
 from runner.checkpoint.io import Checkpoint, weight_formats, write_safetensors
 from runner.checkpoint.model_files import read_model_files
-from runner.config.config import Config, Layer
+from runner.components.text import Url
+from runner.components.values import at_least
+from runner.config.config import COMMAND_LINE, Config, Layer
 from runner.config.instantiate import build_task
-from runner.config.resolve import load_plugins
 from runner.console import notice
 from runner.data.datasets import build_dataset
 from runner.engine.load import ModelLoader
@@ -24,9 +24,40 @@ from runner.task import Task
 _OWN_EXTENSIONS = (".onnx", ".safetensors")
 
 
-def export_model(path: Path, layers: Sequence[Layer], size: tuple[int, ...] | None) -> None:
+def export(
+    file: Path,
+    *,
+    weights: Path | Url | None = None,
+    size: tuple[Annotated[int, at_least(1)], ...] | None = None,
+    overwrite: bool = False,
+    **flags: Any,
+) -> None:
+    """Write a model as ONNX, checked with onnxruntime, or as safetensors.
+
+    Args:
+        file: What to write: NAME.onnx, NAME.safetensors, or Darknet's NAME.weights.
+        weights: A checkpoint, or a run's folder. A run's other flags for the model and its weights
+            work too: --model, --model_iterations, --pretrained and so on.
+        size: The input size of the ONNX file. For flow a height and a width, by default
+            384 512. For a classifier or a detector by default its --image_size. For other tasks one
+            input's shape, by default that of the run's data.
+        overwrite: Replace the file if it is there.
+    """
+    if file.suffix.lower() not in _OWN_EXTENSIONS:
+        _format_of(file)  # which refuses an unknown one
+    if file.exists() and not overwrite:
+        raise UserError(f"{file} is there already; add --overwrite to replace it")
+    if size and file.suffix.lower() != ".onnx":
+        raise UserError("--size is for ONNX; the other formats hold weights, which fit any size")
+    if not (weights or {"model", "resume", "config"} & {*flags}):
+        raise UserError("say which model to export, with --weights or --model")
+    if weights:
+        flags["weights"] = str(weights)
+    _export_model(file, ModelLoader([Layer(COMMAND_LINE, flags)]), size)
+
+
+def _export_model(path: Path, loader: ModelLoader, size: tuple[int, ...] | None) -> None:
     """Export the model that the flags mean, in the format of the path's extension."""
-    loader = ModelLoader(layers)
     config, datasets = loader.config, loader.config.slots_of_kind("dataset")
     loader.refuse_other_flags([f for slot in datasets for f in config.slot_settings(slot.name)])
     if loader.checkpoint and loader.checkpoint.path.resolve() == path.resolve():
@@ -43,12 +74,6 @@ def export_model(path: Path, layers: Sequence[Layer], size: tuple[int, ...] | No
         settings = {flag: config[flag] for flag in config.task_flags(task.weight_options)}
         _format_of(path).write(path, model, settings | loader.facts())
     notice(f"Wrote {path}, {path.stat().st_size / 1e6:,.2f} MB")
-
-
-def check_extension(path: Path, layers: Sequence[Layer]) -> None:
-    if path.suffix.lower() not in _OWN_EXTENSIONS:
-        load_plugins(layers)
-        _format_of(path)
 
 
 def _format_of(path: Path) -> Any:

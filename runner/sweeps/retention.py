@@ -5,9 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from runner.checkpoint.download import RemoteRun
 from runner.checkpoint.run_dir import RunDir, is_checkpoint, locked, own_files
-from runner.checkpoint.upload import Uploader
+from runner.checkpoint.upload import RemoteRun, Uploader
 from runner.console import warn
 from runner.errors import UserError
 from runner.storage.files import writing_to

@@ -175,7 +175,7 @@ def _spellings(varied: Sequence[str], configs: Sequence[Config]) -> dict[str, st
 
 def _without_bare_resume(layers: Sequence[Layer]) -> list[Layer]:
     """Drop a --resume without a path. Job scripts often have it, and a sweep resumes anyway."""
-    if resolve_options([layer.without(lambda f: f != "resume") for layer in layers]).resume is True:
+    if resolve_options(layers, only=["resume"]).resume is True:
         return [layer.without(lambda flag: flag == "resume") for layer in layers]
     return list(layers)
 

@@ -55,7 +55,7 @@ class Sweep:
             raise UserError("a sweep starts its own processes; use --parallel, not torchrun")
         axes = [parse_axis(word) for word in options.vary]
         layers = with_config_files([Layer(COMMAND_LINE, run_flags)])
-        shared = resolve_options([x.without(lambda f: f not in _SHARED_FLAGS) for x in layers])
+        shared = resolve_options(layers, only=_SHARED_FLAGS)
         if shared.print_config:
             raise UserError("--print_config is for one run; leave out `sweep` and --vary")
         self.options, self.folder = options, _sweep_folder(layers, shared)

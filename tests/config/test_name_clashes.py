@@ -106,3 +106,24 @@ def test_a_torch_loss_never_replaces_a_broken_or_missing_plugin_loss(cli):
         path.write_text(change)
         assert cause in cli.refusal("--resume work --total_epochs 2")
         assert (cli.attempt("--loss MSELoss --print_config").status == 2) == bool(change)
+
+
+def test_a_function_in_a_broken_plugin_is_not_taken_for_a_stored_task(cli):
+    cli(QUICK)
+    write_plugin("import not_here\ndef flow(): ...")
+    cli("--resume work --total_epochs 2")
+    cli("--config work/config.yaml --print_config")
+
+
+def test_a_user_s_task_gets_the_user_s_components_for_its_defaults():
+    task = "import runner\nclass Own(runner.Task):\n    defaults = {'metrics': ['accuracy']}"
+    write_plugin(task, "plugins/task.py")
+    write_plugin(EVERYTHING.replace("Count", "accuracy"))
+    assert resolve([Layer("test", {"task": "Own"})]).metrics["accuracy"].__module__ == "mine"
+
+
+def test_check_obeys_no_local_plugins_in_a_config_file(cli):
+    write_plugin("open('imported', 'w').close()")
+    Path("a.yaml").write_text("no_local_plugins: true\nloss: L1Loss")
+    cli("check --config a.yaml")
+    assert not Path("imported").exists()

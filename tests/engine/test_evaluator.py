@@ -150,3 +150,13 @@ def test_an_output_of_the_wrong_size_is_reported(cli, register):
 
     register("model", Quarter)
     assert "it returned (1, 2, 6, 10), but full-size" in cli.refusal(frames(), "--model Quarter")
+
+
+def test_a_value_that_a_callback_adds_to_a_record_reaches_the_result(cli, register):
+    class Adding:
+        def logged(self, record):
+            record.values["extra"] = 7.0
+
+    register("callback", Adding)
+    cli(QUICK, "--callback Adding")
+    assert result()["metrics"]["extra"] == 7

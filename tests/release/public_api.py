@@ -27,7 +27,7 @@ DOCUMENTED = (
 )
 #: The core's commands, with the function or class that declares their flags.
 COMMANDS = {
-    "export": "runner.cli.exporting:export",
+    "export": "runner.export:export",
     "compare": "runner.cli.comparing:compare_runs",
     "sweep": "runner.sweeps.options:SweepOptions",
 }

@@ -63,7 +63,7 @@ def _adapt_weights(
 def _pretrained(flags: Mapping[str, Any]) -> dict[str, Pretrained]:
     """Describe timm's weights for the chosen model, with their preprocessing."""
     if "name" not in flags:
-        raise UserError("it is required by --model timm", parameter="name")
+        raise UserError("it is required by timm", parameter="name")
     cfg = _pretrained_cfg(flags["name"])
     if not (cfg and cfg.hf_hub_id):
         raise UserError(f"timm has no weights for {flags['name']} on Hugging Face", "name")

@@ -1,4 +1,4 @@
-"""Decides on one numbering of the classes for a run's datasets and its weights."""
+"""Chooses one list of classes for a run, so that its datasets and weights use the same indices."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -45,7 +45,7 @@ def _check_unique(dataset: Any, slot: str) -> None:
 
 
 def _union(name_lists: Sequence[Sequence[str]]) -> list[str]:
-    """Merge lists of names in order. Any subset of ImageNet's ids gives all 1,000 of them."""
+    """Merge lists of class names in order. A subset of ImageNet's ids expands to all 1,000."""
     classes = list(dict.fromkeys(name for names in name_lists for name in names))
     if set(classes) <= set(imagenet.IDS):
         return list(imagenet.IDS)
@@ -57,7 +57,7 @@ def _union(name_lists: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _guess_classes(name_lists: Sequence[Sequence[str]], num_classes: Any) -> list[str] | None:
-    """Name the classes of weights that store only how many they have."""
+    """Choose class names for weights that have none: the data's, ImageNet's, or "0", "1", ..."""
     if name_lists:
         classes = _union(name_lists)
         if num_classes not in (None, len(classes)):

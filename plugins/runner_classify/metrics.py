@@ -40,7 +40,7 @@ class Top5(Top1):
 
 
 class Confusion:
-    """The confusion matrix, as an image in TensorBoard. It gives no score."""
+    """The confusion matrix, logged as an image in TensorBoard. This metric has no numeric value."""
 
     higher_is_better = None
 

@@ -54,7 +54,7 @@ class ClassifyTask(VisionTask):
         crop_pct: The fraction of an image's shorter side that the centre crop covers.
         interpolation: The filter that resizes images.
         mean: The mean to subtract from red, green and blue, on a scale of 0 to 1.
-        std: The standard deviation to divide them by.
+        std: The standard deviation to divide red, green and blue by, on a scale of 0 to 1.
         tta: Test-time augmentation: average over 2 variants (flip) or 10 (shifts and flips).
         top_classes: How many classes --inference lists for each image.
     """
@@ -75,7 +75,10 @@ class ClassifyTask(VisionTask):
     weight_options = ("image_size", "crop_pct", "interpolation", "mean", "std")
     prediction_options = ("tta",)
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "CifarResNet"}
+    #: Generated images, used when the user names no dataset and the default data is missing.
     synthetic_dataset = "runner_classify.Shapes"
+    #: A validation set with the same `root` as a training set gets that set's
+    #: `validation_fraction`, so that the two share no images.
     source_parameters = ("root",)
     input_advice = "forward gets B×3×H×W normalised images, and returns B×num_classes logits."
 
@@ -101,7 +104,7 @@ class ClassifyTask(VisionTask):
 
     @classmethod
     def facts_of(cls, weights: Mapping[str, Tensor]) -> dict[str, Any]:
-        """Infer `num_classes` from a layer that is named like a head, or the only linear layer."""
+        """Infer `num_classes` from a state dict's head (such as `fc`), or its only linear layer."""
         matrices = {n: w for n, w in weights.items() if n.endswith(".weight") and w.ndim == 2}
         heads = [f"{head}.weight" for head in ("fc", "head", "head.fc", "classifier")]
         if len(matrices) == 1:
@@ -137,7 +140,7 @@ class ClassifyTask(VisionTask):
         return [Sample(transform(as_rgb(image))[:, :height, :width]) for image, _ in items]
 
     def prepare(self, item: Any, phase: str) -> Sample:
-        """Transform a dataset item: an image, or an image and its index in `classes`."""
+        """Turn a dataset item, `image` or `(image, class index)`, into a preprocessed `Sample`."""
         image, label = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
         if phase == "training":
             inputs = self._transforms.for_training(as_rgb(image))
@@ -154,7 +157,10 @@ class ClassifyTask(VisionTask):
         return Sample(inputs, torch.tensor(index))
 
     def forward(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        """Normalise the images and return logits. With --tta, return the log mean probabilities."""
+        """Normalise B×3×H×W images (0 to 255), run the model, and return B×classes logits.
+
+        With --tta, evaluation returns the log of the mean probabilities over the variants.
+        """
         if inputs.ndim != 4 or inputs.shape[1] != 3:
             raise UserError(f"a batch of images must be B×3×H×W, not {tuple(inputs.shape)}")
         inputs = inputs if inputs.is_floating_point() else inputs.float()

@@ -14,7 +14,7 @@ Crop = Literal["resized", "padded", "centre"]
 Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 _MAX_CROP_ASPECT = 4 / 3
 _CROP_ATTEMPTS = 10
-#: A longer image is cropped before it is resized, or a thin strip would take gigabytes.
+#: A more elongated image is cropped first, since resizing a thin strip can take gigabytes.
 _MAX_IMAGE_ASPECT = 16
 #: The principal components of ImageNet's colours, in columns, and their eigenvalues.
 _EIGENVECTORS = torch.tensor(
@@ -39,7 +39,10 @@ class Transforms:
     lighting: float
 
     def for_evaluation(self, image: Image.Image) -> Tensor:
-        """Resize the whole image, then crop its centre: the same pixels as for published scores."""
+        """Resize the shorter side to `size / crop_pct`, then crop the centre `size`×`size` pixels.
+
+        This is the preprocessing that published accuracies are measured with.
+        """
         short_side = math.floor(self.size / self.crop_pct)
         max_side = _MAX_IMAGE_ASPECT * min(image.size)
         if max(image.size) > max_side:
@@ -72,7 +75,11 @@ class Transforms:
 
 
 def tta_variants(images: Tensor, tta: Literal["flip", "shifts"]) -> list[Tensor]:
-    """Return a batch and its mirror image; with "shifts", also both shifted to each corner."""
+    """Return the test-time augmentation variants of a B×3×H×W batch.
+
+    "flip" gives 2: the batch and its mirror image. "shifts" gives 10: the batch, a copy shifted
+    towards each corner, and the mirror images of these five.
+    """
     variants = [images]
     if tta == "shifts":
         height, width = images.shape[-2:]

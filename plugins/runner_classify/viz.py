@@ -24,14 +24,14 @@ def class_name(index: int, classes: Sequence[str] | None) -> str:
 def draw_confusion_matrix(
     counts: Mapping[tuple[int, int], int], classes: Sequence[str] | None
 ) -> np.ndarray:
-    """Draw counts by (true, predicted) class, with each row shaded by its fractions.
+    """Draw a confusion matrix as an RGB array, from `counts[true class, predicted class]`.
 
-    If there are many classes, only the most confused ones are shown.
+    A cell is shaded by its fraction of the row. With many classes, only the most confused appear.
     """
     totals: Counter[int] = Counter()
     for (true, _), count in counts.items():
         totals[true] += count
-    # Pick whole pairs, or a class might be shown without the one that it is confused with.
+    # Classes are picked in pairs, so that each appears with the class that it is confused with.
     cells = sorted(counts, key=lambda cell: (cell[0] == cell[1], -counts[cell], cell))
     present = list(dict.fromkeys(index for cell in cells for index in cell))
     shown = sorted(present[:_MAX_CLASSES_SHOWN])

@@ -45,9 +45,9 @@ def _area(sides: Tensor) -> Tensor:
 def nms(boxes: Tensor, classes: Tensor, iou_threshold: float, max_boxes: int) -> Tensor:
     """Run greedy non-maximum suppression within each class, and return the kept indices.
 
-    The boxes must be sorted by score, best first. A box is kept unless a better kept box overlaps
-    it. Applying that rule to a whole block until nothing changes gives the greedy result
-    (Cluster-NMS, Zheng et al., 2020).
+    The N×4 boxes must be sorted by score, best first. A box is dropped if its IoU with a better,
+    kept box is above `iou_threshold`. That rule is applied to a block of boxes at once until
+    nothing changes, which gives the greedy result (Cluster-NMS, Zheng et al., 2020).
     """
 
     def suppresses(better: Tensor, worse: Tensor) -> Tensor:

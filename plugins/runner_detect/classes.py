@@ -1,4 +1,4 @@
-"""Decides on one numbering of the classes for a run's datasets and its weights."""
+"""Chooses one list of classes for a run, so that its datasets and weights use the same indices."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -46,7 +46,7 @@ def resolve_classes(
 
 
 def stored_classes(facts: Mapping[str, Any]) -> list[str] | None:
-    """Return the class names stored with weights, or default names if only their count is."""
+    """Return a checkpoint's class names, or "0", "1", ... if it stores only `num_classes`."""
     names, count = ClassNames({}, facts, are_fixed=True).stored, facts.get("num_classes")
     if names is not None or count is None:
         return names
@@ -60,7 +60,7 @@ def _is_unnamed(names: Sequence[str]) -> bool:
 
 
 def _union(name_lists: Sequence[Sequence[str]]) -> list[str]:
-    """Return the first list unchanged, followed by the names that the others add."""
+    """Merge lists of class names: the first list unchanged, then the new names of the others."""
     classes = list(name_lists[0]) if name_lists else []
     for names in name_lists[1:]:
         present = set(map(canonical_name, classes))

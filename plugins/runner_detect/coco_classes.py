@@ -24,5 +24,5 @@ def canonical_name(name: str) -> str:
 
 
 def is_coco(names: list[str]) -> bool:
-    """Tell whether these are COCO's 80 classes in order, in any spelling."""
+    """Tell whether `names` are COCO's 80 classes in order, ignoring case, spacing and synonyms."""
     return list(map(canonical_name, names)) == list(map(canonical_name, NAMES))

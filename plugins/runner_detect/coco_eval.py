@@ -13,12 +13,15 @@ import numpy as np
 from runner import import_extra
 from runner_detect.targets import CLASS, CROWD
 
-#: COCO's AP counts this many detections of a class in one image.
+#: COCO's AP counts at most this many detections of a class in one image.
 COCO_MAX_DETECTIONS = 100
 
 
 class ImageResult(NamedTuple):
-    """One image's N×6 detections and M×6 ground-truth objects, in its original pixels."""
+    """One image's detections and ground truth, with boxes in the original image's pixels.
+
+    `detections` is N×6: box, score and class. `objects` is M×6: box, class and crowd flag.
+    """
 
     detections: np.ndarray
     objects: np.ndarray
@@ -26,10 +29,10 @@ class ImageResult(NamedTuple):
 
 @dataclass(frozen=True)
 class ClassScores:
-    """The scores of one class.
+    """The detection scores of one class, and its number of ground-truth objects.
 
     Precision and recall are at an IoU of 0.5, over the detections that reach the display threshold.
-    `AP50` and `AP` count each image's best detections up to a cap; the others count all.
+    `AP50` and `AP` count at most --ap_detections detections per image; `uncapped_*` count all.
     """
 
     objects: int
@@ -52,7 +55,10 @@ _cache: dict[bytes, dict[int, ClassScores]] = {}
 def score_classes(
     results: Mapping[int, ImageResult], display_threshold: float, cap: int = COCO_MAX_DETECTIONS
 ) -> dict[int, ClassScores]:
-    """Score each class that has objects. The last result is cached, since every metric needs it."""
+    """Compute precision, recall and AP for each class that has ground-truth objects.
+
+    The latest result is cached, since every detection metric asks for the same scores.
+    """
     ordered = [results[index] for index in sorted(results)]
     digest = hashlib.sha256(repr((display_threshold, cap)).encode())
     for rows in chain.from_iterable(ordered):
@@ -83,7 +89,7 @@ def _evaluate(
         images = [image for image in coco.evalImgs[start : start + len(results)] if image]
         num_objects = sum(int((image["gtIgnore"] == 0).sum()) for image in images)
         hits = np.concatenate([_true_positives(image, display_threshold) for image in images])
-        # Each holds one AP for each IoU threshold, from 0.5 up.
+        # Both arrays hold one AP for each IoU threshold, from 0.5 to 0.95.
         capped, uncapped = coco.eval["precision"][:, :, index, 0].mean(1).T
         scores = ClassScores(
             objects=num_objects,
@@ -98,7 +104,10 @@ def _evaluate(
 
 
 def _true_positives(image: Mapping[str, Any], threshold: float) -> np.ndarray:
-    """Tell whether each detection matches an object. Skips low scores, and those in crowds."""
+    """Return a boolean for each of an image's detections: True if it matches an object at IoU 0.5.
+
+    Detections that score below `threshold` or match a crowd region are left out.
+    """
     counted = (np.array(image["dtScores"]) >= threshold) & ~image["dtIgnore"][0].astype(bool)
     return np.asarray(image["dtMatches"][0][counted] > 0)
 

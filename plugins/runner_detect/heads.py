@@ -19,7 +19,10 @@ _INITIAL_OBJECTNESS = 0.01
 
 
 class Head(TypedDict):
-    """The logits of one scale, B×rows×columns×anchors×(5 + classes), and how to decode them."""
+    """The output of one YOLO head, with the anchors and stride that decode it into boxes.
+
+    `logits` is B×rows×columns×anchors×(5 + classes): x, y, width, height, objectness and classes.
+    """
 
     logits: Tensor
     anchors: Tensor
@@ -41,7 +44,7 @@ def init_head_biases(layer: nn.Conv2d, num_anchors: int) -> None:
 def split_heads(
     model: nn.Module, maps: Any, input_size: Sequence[int], num_classes: int | None
 ) -> list[Head]:
-    """Check a model's output maps, and pair each with its anchors and stride."""
+    """Check a YOLO model's output maps, and return a `Head` (logits, anchors, stride) for each."""
     hooks = hooks_of(model, DetectionModelHooks)
     anchors, scales = hooks.anchors, hooks.scale_xy
     name = f"--model {type(model).__name__}"
@@ -75,7 +78,10 @@ def split_heads(
 
 
 def decode_boxes(head: Head, logits: Tensor, cells: Tensor, anchors: Tensor) -> Tensor:
-    """Turn logits into boxes in input pixels. `cells` holds the (column, row) of each."""
+    """Decode logits into (left, top, right, bottom) boxes in input pixels.
+
+    `cells` holds each box's grid cell as (column, row), and `anchors` its anchor's (width, height).
+    """
     scale = head["scale_xy"]
     centres = (logits[..., CENTRE].sigmoid() * scale - (scale - 1) / 2 + cells) * head["stride"]
     return to_corners(centres, logits[..., SIZE].clamp(max=_MAX_LOG_SIZE).exp() * anchors)
@@ -99,9 +105,10 @@ def decode_heads(heads: Sequence[Head]) -> Tensor:
 def select_detections(
     decoded: Tensor, score_threshold: float, nms_iou: float, max_detections: int
 ) -> Tensor:
-    """Apply the score threshold and NMS. Returns B×max_detections×6, best first, zero-padded.
+    """Select detections from the output of `decode_heads`, with a score threshold and NMS.
 
-    One box may be returned for several classes.
+    Returns B×max_detections×6 (box, score, class), best first, padded with zeros. One box may be
+    returned for several classes.
     """
     detections = decoded.new_zeros(len(decoded), max_detections, 6)
     for output, rows in zip(detections, decoded, strict=True):

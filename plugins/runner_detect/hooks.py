@@ -1,6 +1,7 @@
-"""The methods and attributes that the detection task looks for, besides `runner.hooks`.
+"""Attributes and methods (hooks) that your model or dataset can define for the detection task.
 
-Read them with `runner.hooks_of`. The values here are the defaults.
+They add to the general hooks in `runner.hooks`. You need not inherit from these classes: the task
+reads a hook with `runner.hooks_of`, which returns the default given here if the hook is missing.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,9 +10,12 @@ from typing import Any, Protocol
 
 
 class DetectionModelHooks(Protocol):
-    """Hooks of a detection model, which returns a list of B×(anchors × (5 + classes))×h×w maps."""
+    """Attributes that tell the task how to decode a detection model's output into boxes.
 
-    #: A list of (width, height) in input pixels for each output map. Every model needs it.
+    The model must return a list with one B×(anchors × (5 + classes))×h×w map for each scale.
+    """
+
+    #: Required. For each output map, a list of its anchors as (width, height) in input pixels.
     anchors: Any = None
     #: Darknet's `scale_x_y` for each output map, which lets a box's centre reach the edge of its
     #: cell. None means 1 for every map.
@@ -19,7 +23,7 @@ class DetectionModelHooks(Protocol):
 
 
 class DetectionDatasetHooks(Protocol):
-    """Hooks of a detection dataset, besides `runner.VisionDatasetHooks`."""
+    """Optional members of a detection dataset, in addition to `runner.VisionDatasetHooks`."""
 
     #: `labels(index)` returns the class of each object in an image. `--weighted_sampling` needs it.
     labels: Callable[[int], Any] | None = None

@@ -23,8 +23,8 @@ class YoloLoss(nn.Module):
         objectness_gain: The weight of the objectness loss, averaged over each head's anchors.
         class_gain: The weight of the class loss, summed over classes and averaged over the
             matched anchors.
-        anchor_iou: An object is matched with its best anchor, and with every anchor whose shape
-            has an IoU with it above this.
+        anchor_iou: An object is matched with its best anchor, and with every other anchor whose
+            IoU with the object, by width and height alone, is above this value.
         focal_gamma: The gamma of the focal loss (Lin et al., 2017); 0 is plain cross-entropy.
     """
 
@@ -42,7 +42,10 @@ class YoloLoss(nn.Module):
         self._giou_ratio = 0.0
 
     def training_progressed(self, fraction: float) -> None:
-        """Move the objectness target of matched anchors from 1 to their GIoU, by half-way."""
+        """Schedule the objectness target, given the `fraction` of training that is done.
+
+        A matched anchor's target moves from 1 to its box's GIoU over the first half of training.
+        """
         self._giou_ratio = min(2 * fraction, 1.0)
 
     def forward(self, heads: Sequence[Head], target: Tensor) -> dict[str, Tensor]:
@@ -67,7 +70,7 @@ class YoloLoss(nn.Module):
         return {"YOLO": torch.stack(list(losses.values())).sum(), **losses}
 
     def _match_anchors(self, heads: Sequence[Head], sizes: Tensor) -> Tensor:
-        """Return a boolean matrix of objects by the anchors of all heads, matched by shape."""
+        """Match objects to anchors by width and height, as an objects×anchors boolean matrix."""
         anchors = torch.cat([head["anchors"] for head in heads])
         origin = sizes.new_zeros(2)
         ious = iou(to_corners(origin, sizes)[:, None], to_corners(origin, anchors))
@@ -84,7 +87,8 @@ class YoloLoss(nn.Module):
     ) -> Tensor:
         """Return one head's box, objectness and class losses.
 
-        `images`, `anchors`, `objects` and `weights` have one row for each match.
+        `images` (batch indices), `anchors` (anchor indices), `objects` and `weights` have one row
+        for each matched pair of an object and an anchor.
         """
         logits, boxes = head["logits"], objects[:, :4]
         _, height, width, num_anchors, _ = logits.shape
@@ -113,7 +117,7 @@ class YoloLoss(nn.Module):
         loss = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
         if not self._gamma:
             return loss
-        # Clamped away from zero, where a power below 1 has no gradient.
+        # The clamp avoids zero, where the gradient of a power below 1 is infinite.
         return loss * (target - logits.sigmoid()).abs().clamp(min=1e-6) ** self._gamma
 
 

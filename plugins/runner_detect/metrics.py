@@ -15,13 +15,13 @@ from runner_detect.transforms import to_original_pixels
 from runner_detect.viz import draw_class_scores
 
 FITNESS_WEIGHTS = (0.0, 0.01, 0.99, 0.0, 0.0)
-#: Warn if the cap on detections lowers mAP50 by this much.
+#: A warning is given if the --ap_detections limit lowers mAP50 by at least this much.
 _CAP_TOLERANCE = 0.001
 
 
 @renamed(shown_score="display_threshold")
 class DetectionMetric:
-    """Collects each image's detections and objects, and averages one field of `ClassScores`."""
+    """Base class of the detection metrics: the mean over classes of one `ClassScores` field."""
 
     higher_is_better: bool | None = None
     _field = ""
@@ -125,7 +125,7 @@ class Recall(DetectionMetric):
 
 
 class F1(DetectionMetric):
-    """The harmonic mean of a class's precision and recall."""
+    """The F1 score (the harmonic mean of precision and recall), averaged over the classes."""
 
     higher_is_better = True
     _field = "F1"

@@ -8,7 +8,7 @@ import numpy as np
 from runner import UserError, hooks_of
 from runner_detect.hooks import DetectionDatasetHooks
 
-#: A fraction of the mean weight. Every image can be drawn, even one without objects.
+#: An image's minimum weight, as a fraction of the mean, so that images without objects are drawn.
 _MIN_WEIGHT = 0.1
 
 
@@ -21,9 +21,10 @@ def require_labels(datasets: Iterable[Any]) -> None:
 
 
 def image_weights(datasets: Sequence[Any], ap_by_class: Mapping[int, float]) -> np.ndarray:
-    """Weight each image by the sum over its objects of (1 − class AP)² ÷ class frequency.
+    """Return a sampling weight for each image, higher if its classes are rare or have a low AP.
 
-    A class that validation has not scored gets the mean AP.
+    The weight is the sum over the image's objects of (1 − class AP)² ÷ class frequency. A class
+    that validation has not scored gets the mean AP.
     """
     labels = [np.asarray(d.labels(index), np.int64) for d in datasets for index in range(len(d))]
     classes = np.concatenate(labels)

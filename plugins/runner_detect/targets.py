@@ -11,28 +11,31 @@ from torch import Tensor
 
 from runner import UserError, as_rgb
 
-#: The columns that follow an object's box. In a target, rows of class −1 are padding.
+#: The columns of an object's class and crowd flag, after its box. Rows of class −1 are padding.
 CLASS, CROWD = 4, 5
-#: Targets are padded to a multiple of this. A sample with more objects goes in a separate batch.
+#: Targets are padded to a multiple of this many rows. Longer targets go in a separate batch.
 _PAD_TO = 512
 
 
 class AnnotatedImage(NamedTuple):
-    """An image and its N×6 objects, in its pixels. `objects` is None if it is unlabelled."""
+    """An image and its N×6 objects (box in pixels, class, crowd flag), or None if unlabelled."""
 
     image: Image.Image
     objects: Tensor | None
 
 
 def parse_item(item: Any, num_classes: int | None) -> AnnotatedImage:
-    """Check and convert a dataset item: an image, or an image and N×5 or N×6 objects."""
+    """Check a dataset item, `image` or `(image, objects)`, and convert it to an `AnnotatedImage`.
+
+    `objects` is N×5 (left, top, right, bottom, class), or N×6 with a crowd flag.
+    """
     image, given = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
     if given is None:
         return AnnotatedImage(as_rgb(image), None)
     try:
         objects = torch.tensor(np.asarray(given, np.float32))
     except (TypeError, ValueError):
-        objects = torch.zeros(1)  # refused below
+        objects = torch.zeros(1)  # The shape check below raises the error.
     if not objects.numel():
         objects = torch.zeros(0, 6)
     if objects.ndim != 2 or objects.shape[1] not in (5, 6) or not objects.isfinite().all():

@@ -70,8 +70,8 @@ class DetectTask(VisionTask):
         multi_scale: Train each step at a random size, from 2/3 to 1.5 times --image_size.
         weighted_sampling: Sample images more often if their classes are rare or have a low AP.
         score_threshold: Drop detections whose score is at or below this.
-        display_threshold: The score from which detections are drawn, and count for precision,
-            recall and F1.
+        display_threshold: The minimum score for a detection to be drawn, and to count in
+            precision, recall and F1.
         nms_iou: NMS drops a box if its IoU with a better box of its class is above this.
         max_detections: The maximum number of detections for one image.
         fitness_weights: The weights of precision, recall, mAP50, mAP and F1 in the fitness.
@@ -98,6 +98,7 @@ class DetectTask(VisionTask):
     weight_options = ("image_size", "validation_image_size", "resize", "single_class")
     prediction_options = ("score_threshold", "nms_iou", "max_detections")
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "YoloNano", "model_width": 0.25}
+    #: Generated images, used when the user names no dataset and the default data is missing.
     synthetic_dataset = "runner_detect.ScatteredShapes"
     input_advice = "forward gets B×3×H×W images from 0 to 1, and returns a map for each scale."
 
@@ -185,7 +186,7 @@ class DetectTask(VisionTask):
         return samples
 
     def prepare(self, item: Any, phase: str) -> Sample:
-        """Transform a dataset item: an image, or an image and its N×5 or N×6 objects."""
+        """Turn a dataset item, `image` or `(image, objects)`, into a preprocessed `Sample`."""
         annotated = self._parse(item)
         if phase == "training":
             return _make_sample(*self._transforms.for_training([annotated], self._size))
@@ -195,7 +196,10 @@ class DetectTask(VisionTask):
         return _make_sample(canvas, objects, placement=placement)
 
     def read_sample(self, dataset: Any, index: int, phase: str, step_seed: int) -> Sample:
-        """Read one sample. Training adds mosaics, and picks one input size for the whole step."""
+        """Read and preprocess one sample. In training, it may be a mosaic of four images.
+
+        `step_seed` picks the --multi_scale size, so that all samples of a step have the same size.
+        """
         if phase != "training":
             return self.prepare(dataset[index], phase)
         indices = [index]

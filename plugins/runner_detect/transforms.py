@@ -17,13 +17,17 @@ from runner_detect.targets import AnnotatedImage
 
 Resize = Literal["letterbox", "stretch"]
 _GREY = 114
-#: In training, a box is dropped if cropping leaves less than this fraction, or these pixels.
+#: Training drops a box if cropping leaves less than this fraction of its area, or this many pixels
+#: of a side.
 _MIN_VISIBLE_AREA, _MIN_VISIBLE_SIDE = 0.2, 2
 
 
 @dataclass(frozen=True)
 class Transforms:
-    """Puts images and their boxes on a square canvas. The fields are flags of `DetectTask`."""
+    """Resizes and augments images and their boxes into the model's square input (the canvas).
+
+    The fields are flags of `DetectTask`.
+    """
 
     resize: Resize
     hsv: tuple[float, float, float]
@@ -34,10 +38,10 @@ class Transforms:
     def for_evaluation(
         self, item: AnnotatedImage, size: int
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Centre the whole image on the canvas. Return the canvas, its objects and the placement.
+        """Resize an image to fit `size`×`size`, centred. Return (pixels, objects, placement).
 
-        The placement is (left, top, width, height, original width, original height), which
-        `to_original_pixels` needs.
+        The placement says where the image is in the result, for `to_original_pixels`: (left, top,
+        width, height, original width, original height).
         """
         canvas, (width, height) = _blank_canvas(size), self._resized_size(item.image, size)
         corner = (size - width) // 2, (size - height) // 2
@@ -87,7 +91,10 @@ class Transforms:
 
 
 def to_original_pixels(rows: Tensor, placement: Tensor) -> Tensor:
-    """Map the box at the start of each row from the canvas to the original image, and clip it."""
+    """Map boxes from the model's input pixels back to the original image, and clip them to it.
+
+    Each row starts with a box. `placement` comes from `Transforms.for_evaluation`.
+    """
     corner, resized, original = (pair.repeat(2) for pair in placement.view(3, 2))
     boxes = ((rows[:, :4] - corner) * original / resized).clamp(min=0).minimum(original)
     return torch.cat([boxes, rows[:, 4:]], 1)
@@ -104,7 +111,7 @@ def _to_tensor(image: Image.Image) -> Tensor:
 def _paste(
     canvas: Tensor, item: AnnotatedImage, corner: tuple[int, int], size: tuple[int, int]
 ) -> Tensor | None:
-    """Resize an image to `size` and paste it at `corner`. Return its objects in canvas pixels."""
+    """Resize an image to `size`, paste it on `canvas` at `corner`, and return its moved objects."""
     (left, top), (width, height), side = corner, size, canvas.shape[1]
     # Darknet's weights were trained without antialiasing, so blur only what would alias badly.
     factor_x = math.ceil(item.image.width / width / 3)
@@ -121,7 +128,7 @@ def _paste(
 
 
 def _clip_objects(objects: Tensor, size: int) -> Tensor:
-    """Clip boxes to the canvas, and drop those of which too little is left."""
+    """Clip boxes to a `size`×`size` image, and drop the boxes that have too little left."""
     clipped = torch.cat([objects[:, :4].clamp(0, size), objects[:, 4:]], 1)
     before, after = box_sizes(objects), box_sizes(clipped)
     is_large = (after >= before.clamp(max=_MIN_VISIBLE_SIDE)).all(1)

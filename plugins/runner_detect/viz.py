@@ -25,7 +25,7 @@ def class_name(label: int, classes: Sequence[str] | None) -> str:
 def draw_detections(
     image: Image.Image, detections: Tensor, classes: Sequence[str] | None, threshold: float
 ) -> np.ndarray:
-    """Draw the detections that reach `threshold`. The best are on top, so their labels show."""
+    """Draw N×6 detections (box, score, class) that score `threshold` or more, the best on top."""
     boxes = [
         (box, int(label), f" {score:.2f}")
         for *box, score, label in reversed(detections.tolist())
@@ -56,7 +56,7 @@ def draw_batch(inputs: Tensor, targets: Tensor, classes: Sequence[str] | None) -
 
 
 def to_pil_image(pixels: Tensor) -> Image.Image:
-    """Convert a 3×H×W tensor with values from 0 to 255."""
+    """Convert a 3×H×W tensor with values from 0 to 255 to a Pillow image."""
     return Image.fromarray(pixels.byte().permute(1, 2, 0).cpu().numpy())
 
 

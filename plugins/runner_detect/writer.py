@@ -79,14 +79,14 @@ class DetectionWriter:
     def _image_path(self, index: int) -> Path:
         """Return where to save a drawn image. The path never leaves the output folder.
 
-        a.png becomes a.png.jpg, since there may be an a.jpg too.
+        ".jpg" is appended (a.png becomes a.png.jpg), so that a.png and a.jpg do not collide.
         """
         parts = [part for part in PurePosixPath(self._file_name(index)).parts if part.strip("./")]
         path = self.folders[0].joinpath("pictures", *parts)
         return path if path.suffix.lower() in (".jpg", ".jpeg") else Path(f"{path}.jpg")
 
     def _image_ids(self) -> Sequence[Any]:
-        """Return the dataset's ids; or numeric file names, as in COCO; or else count from 1."""
+        """Return each image's id: the dataset's own, else its numeric file name, else 1, 2, ..."""
         given = hooks_of(self._dataset, DetectionDatasetHooks).image_ids
         if given is not None:
             return list(given)
@@ -95,7 +95,7 @@ class DetectionWriter:
         return numbers if len(set(numbers)) == len(stems) else range(1, len(stems) + 1)
 
     def _category_ids(self) -> list[int]:
-        """Return each class's id: the dataset's; or COCO's for its classes; or else the index."""
+        """Return each class's `category_id`: the dataset's own, else COCO's, else its index."""
         given = hooks_of(self._dataset, DetectionDatasetHooks).category_ids
         ids = {canonical_name(name): category_id for name, category_id in given.items()}
         if ids:

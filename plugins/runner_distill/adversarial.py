@@ -26,7 +26,7 @@ _TEACHER, _STUDENT = 0, 1
 
 
 class Adversarial(Prune):
-    """Distil a teacher: the student learns features that a discriminator takes for the teacher's.
+    """Adversarial distillation: train a student's features to look like a teacher's, as in a GAN.
 
     Args:
         pairs: The layers to match, each as TEACHER:STUDENT or one name for both. Give a Darknet
@@ -124,7 +124,7 @@ class Adversarial(Prune):
         notice(message)
 
     def take_step(self, step: Step) -> None:
-        """Update the student, and then the discriminators on the same features."""
+        """One training step: update the student, then the discriminators on the same features."""
         if not self._pairs:
             return self.update(step, lambda batch, outputs: self._add_task_loss({}, outputs))
         detached: dict[int, _Features] = {}  # by the batch's id
@@ -168,7 +168,10 @@ class Adversarial(Prune):
         return scores | {"feature_gap": _mean(feature_gap(*pair) for pair in features)}
 
     def _add_task_loss(self, losses: dict[str, Tensor], outputs: Outputs) -> dict[str, Tensor]:
-        """Add the weighted task loss to "total", which stays first, and log its terms too."""
+        """Return `losses` with the weighted task loss added to "total", and the task's terms too.
+
+        "total" stays the first key, since the first value is the one that is minimised.
+        """
         if not self._task_weight:
             return losses
         task = task_losses(outputs)
@@ -183,7 +186,7 @@ class Adversarial(Prune):
         return [align(t, s) for align, t, s in zip(self._aligners, teacher, student, strict=True)]
 
     def _discriminate(self, features: _Features, side: int) -> list[Tensor]:
-        """Return each discriminator's logits for one side: `_TEACHER` or `_STUDENT`."""
+        """Run each discriminator on the teacher's (`side=_TEACHER`) or the student's features."""
         pairs = zip(self._discriminators, features, strict=True)
         return [discriminator(pair[side]) for discriminator, pair in pairs]
 

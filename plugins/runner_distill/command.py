@@ -25,7 +25,7 @@ def mask(
     overwrite: bool = False,
     **flags: Any,
 ) -> None:
-    """Write a pruning mask that removes a model's zeros and its smallest weights.
+    """Write a pruning mask that prunes a model's zero weights and its smallest weights.
 
     Args:
         file: The file to write, for --strategy_mask.
@@ -54,5 +54,5 @@ def _is_mask(file: Path) -> bool:
     try:
         tensors = torch.load(file, "cpu", weights_only=True, mmap=True)["state_dict"].values()
         return all(tensor.dtype == torch.bool for tensor in tensors)
-    except Exception:  # other files raise nearly anything
+    except Exception:  # torch.load can raise almost any error for a file of another kind.
         return False

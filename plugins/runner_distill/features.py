@@ -12,7 +12,10 @@ Kernel = Annotated[int, Rule("odd, from 1 to 15", lambda size: size in range(1, 
 
 
 class PatchDiscriminator(nn.Module):
-    """A PatchGAN discriminator of three convolutions. High logits mean the teacher's features.
+    """A PatchGAN discriminator that tells a teacher's feature maps from a student's.
+
+    Three convolutions turn B×C×H×W features into B×1×H×W logits, one for each patch. A high logit
+    means that the patch looks like the teacher's, and a low one like the student's.
 
     Args:
         kernel_size: The kernel size of the first two convolutions, which sets the patch size.
@@ -36,7 +39,11 @@ class PatchDiscriminator(nn.Module):
 
 
 class FeatureAligner(nn.Module):
-    """Gives a teacher's and a student's features the same shape, and a scale of about 1."""
+    """Makes a teacher's and a student's feature maps comparable, by giving them the same shape.
+
+    The larger map is average-pooled, and a 1×1 convolution adapts the student's channels if needed.
+    Both maps are divided by the root mean square of the teacher's example features.
+    """
 
     scale: Tensor
 
@@ -58,7 +65,7 @@ class FeatureAligner(nn.Module):
 
 
 def feature_gap(teacher: Tensor, student: Tensor) -> Tensor:
-    """Return 1 − the cosine similarity of two feature maps, after removing channel means."""
+    """Return the mean cosine distance of two B×C×H×W feature maps, with channel means removed."""
     if teacher[0, 0].numel() > 1:
         teacher, student = (each - each.mean((2, 3), keepdim=True) for each in (teacher, student))
     return 1 - F.cosine_similarity(teacher.flatten(1), student.flatten(1)).mean()
@@ -78,7 +85,7 @@ def _pool_to(features: Tensor, height: int, width: int) -> Tensor:
 
 
 def _as_feature_map(features: Tensor) -> Tensor:
-    """Reshape to B×C×H×W. Vectors become B×C×1×1, and B×N×C tokens become B×C×N×1."""
+    """Reshape a layer's output to B×C×H×W: B×C vectors to B×C×1×1, B×N×C tokens to B×C×N×1."""
     if features.ndim < 2:
         raise UserError("a layer's output needs a dimension for its channels", "pairs")
     if features.ndim == 3:

@@ -10,14 +10,17 @@ from runner import UserError, name_matches
 
 #: A boolean tensor for each pruned parameter, by name. True keeps a weight.
 Masks = dict[str, Tensor]
-#: In global pruning, each layer keeps at least this fraction of the whole model's density.
+#: In global pruning, a layer's density (1 − sparsity) is at least this times the model's density.
 _MIN_LAYER_DENSITY = 0.25
-#: Each gate starts 95 % open, so that trained weights keep working.
+#: Each gate starts at sigmoid(3) = 0.95, so that a trained model's output changes little.
 _INITIAL_LOGIT = 3.0
 
 
 def prunable_weights(model: nn.Module, exclude: Sequence[str] = ()) -> dict[str, Tensor]:
-    """Return the kernels and matrices, but no biases or norms. `exclude` works like --freeze."""
+    """Return the parameters to prune, by name: kernels and matrices, but no biases or norms.
+
+    `exclude` holds names or patterns of parameters to leave out, written as for --freeze.
+    """
     weights: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.ndim > 1}
     for pattern in exclude:
         names = [name for name, _ in model.named_parameters() if name_matches(name, [pattern])]
@@ -32,7 +35,10 @@ def prunable_weights(model: nn.Module, exclude: Sequence[str] = ()) -> dict[str,
 def magnitude_masks(
     weights: Mapping[str, Tensor], sparsity: float, previous: Masks, per_layer: bool
 ) -> Masks:
-    """Prune `sparsity` of the weights: first those that `previous` prunes, then the smallest."""
+    """Return masks that prune the fraction `sparsity` of the weights with the smallest magnitude.
+
+    Weights that the masks in `previous` prune stay pruned, and count towards that fraction.
+    """
     # Weights that are pruned already get a magnitude of −1, and protected ones get infinity.
     magnitudes = {}
     for name, weight in weights.items():
@@ -44,7 +50,8 @@ def magnitude_masks(
         groups = [[name] for name in magnitudes]
     else:
         groups = [list(magnitudes)]
-        # A layer's scale is arbitrary if a norm follows it, so some would otherwise vanish whole.
+        # Protect each layer's largest weights. A layer before a norm can have any scale, so a
+        # global threshold could prune all of it.
         for magnitude in magnitudes.values():
             flat = magnitude.view(-1)
             largest = flat.topk(math.ceil((1 - sparsity) * _MIN_LAYER_DENSITY * len(flat)))
@@ -61,7 +68,10 @@ def magnitude_masks(
 
 
 def masks_from_state_dict(stored: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> Masks:
-    """Make masks from the zeros in masks, pruned weights or torch.nn.utils.prune's `*_mask`."""
+    """Return masks for `weights` that prune every position where the state dict `stored` is zero.
+
+    `stored` may hold masks, pruned weights, or the `*_mask` buffers of torch.nn.utils.prune.
+    """
     masks = {}
     for name, weight in weights.items():
         found = stored.get(f"{name}_mask", stored.get(name))

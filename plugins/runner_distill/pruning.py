@@ -38,7 +38,7 @@ Sparsity = Annotated[
     float, Rule("a fraction from 0 to below 1", lambda fraction: 0 <= fraction < 1)
 ]
 Weight = Annotated[float, between(0, 1e9)]
-#: Returns named values. The first is minimised, and all are logged.
+#: A function that returns losses by name. The first is minimised, and all are logged.
 _ComputeLosses = Callable[[Batch, Outputs], dict[str, Tensor]]
 
 
@@ -54,8 +54,9 @@ class Prune(Strategy):
         mask: Prune the weights that are zero in this file: from `runner mask`, or a checkpoint.
         exclude: Submodules or parameters not to prune, by name or with * and ?.
         soft: Learn a gate for each weight, and prune those whose gate ends below 0.5.
-        penalty: The loss weight of the mean gate value, which pushes the gates to close.
-        sharpness: The factor on the gates' logits at the end of the stage. It is 1 until half-way.
+        penalty: With soft masks, the loss weight of the mean gate value. Higher values prune more.
+        sharpness: With soft masks, the final factor on the gates' logits. The factor grows from 1
+            to this value over the second half of the stage.
     """
 
     state_family = "masks"
@@ -106,7 +107,10 @@ class Prune(Strategy):
         self.update(step, lambda batch, outputs: task_losses(outputs))
 
     def update(self, step: Step, losses_of: _ComputeLosses, layers: Sequence[str] = ()) -> None:
-        """Take one optimizer step with the masks applied. `layers` are the features to capture."""
+        """Take one optimizer step on the first loss from `losses_of`, with the masks applied.
+
+        `layers` names the layers whose outputs `losses_of` gets in `outputs.features`.
+        """
 
         def masked_losses(batch: Batch) -> dict[str, Tensor]:
             gates = {}
@@ -141,11 +145,14 @@ class Prune(Strategy):
         return self._logged_sparsity()
 
     def best_among(self) -> int | None:
-        """Compare only equally pruned checkpoints, or the densest would always be the best."""
+        """Return the number of pruned weights, or None. The best score is reset when it changes.
+
+        Without the reset, the least pruned checkpoint would always stay the best.
+        """
         return sum(int((~mask).sum()) for mask in self._hard_masks().values()) or None
 
     def publish(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Apply hard masks to the weights that are validated and saved, even while gates learn."""
+        """Return the pruned weights to validate and save. Soft gates are rounded to 0 or 1."""
         masks = self._hard_masks()
         mask_of = {weight: masks[name] for name, weight in self._weights.items() if name in masks}
         # A tied weight has several names, and each of them needs the mask.
@@ -196,7 +203,7 @@ def task_losses(outputs: Outputs) -> dict[str, Tensor]:
 def read_masks(
     setup: Setup, model: nn.Module, path: Path | None, weights: Mapping[str, Tensor], parameter: str
 ) -> Masks:
-    """Read masks for `weights` from a file, if one is given. Errors name the flag `parameter`."""
+    """Read masks for `weights` from `path`, if given. `parameter` is the flag to name in errors."""
     if path is None:
         return {}
     try:

@@ -32,11 +32,11 @@ class ClassificationDataset(Dataset[tuple[Any, int | None]]):
         raise NotImplementedError
 
     def picture(self, index: int) -> Any:
-        """The old name of `load_image`. `__getitem__` calls it, so that overrides still work."""
+        """Call `load_image`. This old name is kept, so that subclasses that override it work."""
         return self.load_image(index)
 
     def renumber(self, classes: Sequence[str]) -> None:
-        """Map the labels to the run's `classes`, which may be more or in another order."""
+        """Turn the labels into indices into `classes`, which may add or reorder class names."""
         index_of = {name: index for index, name in enumerate(classes)}
         self.labels = np.array([index_of[name] for name in self.classes])[self.labels]
         self.classes = list(classes)

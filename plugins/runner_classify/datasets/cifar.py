@@ -9,7 +9,7 @@ import numpy as np
 from runner import MissingData, UserError
 from runner_classify.datasets.base import TRAINING, ClassificationDataset
 
-#: The task's flags for images of 32×32.
+#: Default values of the task's flags for 32×32 images.
 CIFAR_DEFAULTS = {"image_size": 32, "crop": "padded", "crop_pct": 1.0}
 Split = Literal["train", "test"]
 _PIXELS = 3 * 32 * 32
@@ -29,7 +29,10 @@ _CIFAR10_CLASSES = (
 
 
 class _Cifar(ClassificationDataset):
-    """Reads CIFAR records: one byte for each label, then 1,024 each of red, green and blue."""
+    """Base class that reads CIFAR's binary files.
+
+    A record is one byte for each label, then 1,024 bytes each of red, green and blue.
+    """
 
     task_defaults: ClassVar[Mapping[str, Any]] = CIFAR_DEFAULTS
 

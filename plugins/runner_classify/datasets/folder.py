@@ -25,7 +25,7 @@ from runner import (
 from runner_classify.datasets.base import INFERENCE, TRAINING, ClassificationDataset
 
 _TRAINING_PATTERNS = (r"(.*[_-])?train(ing)?\d*",)
-#: In order of preference.
+#: Folder names that mark a validation split, in order of preference.
 _VALIDATION_PATTERNS = (r"(.*[_-])?(val|valid|validation|eval)\d*", r"(.*[_-])?test(ing)?\d*")
 #: Folders that macOS and Synology add.
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
@@ -33,7 +33,7 @@ _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 
 @renamed(validation_share="validation_fraction")
 class ImageFolder(ClassificationDataset):
-    """One folder for each class, with images at any depth. For inference, any folder of images.
+    """One folder per class, with its images at any depth. For inference, any folder of images.
 
     Args:
         root: The folder that holds the class folders, or the one that holds train/ and val/.
@@ -61,7 +61,7 @@ class ImageFolder(ClassificationDataset):
         else:
             self._root = _split_folder(root, slot == TRAINING or bool(validation_fraction))
             by_class = _files_by_class(self._root)
-            # The path is hashed, since checkpoints store this and get shared.
+            # The path is hashed for privacy, since checkpoints store this label and get shared.
             label = f"folder {hashlib.sha256(os.fsencode(self._root.resolve())).hexdigest()[:12]}"
             if validation_fraction:
                 by_class = {
@@ -70,7 +70,7 @@ class ImageFolder(ClassificationDataset):
                 }
                 label += "/kept" if slot == TRAINING else "/held out"
             self.covers = (label,)
-        # One array, since each worker would end up with its own copy of a million strings.
+        # An array, unlike a list of strings, is not copied into each DataLoader worker's memory.
         self._files = np.array([os.fsencode(file) for files in by_class.values() for file in files])
         labels = np.repeat(np.arange(len(by_class)), [len(files) for files in by_class.values()])
         super().__init__([] if slot == INFERENCE else list(by_class), labels)
@@ -84,7 +84,7 @@ class ImageFolder(ClassificationDataset):
 
 
 def validation_folder(root: Path) -> Path | None:
-    """Find the validation folder inside a training root, or beside it if it is called train."""
+    """Find the validation folder: beside `root` if `root` is named train/, or else inside it."""
     folder = root.parent if re.fullmatch(_TRAINING_PATTERNS[0], root.name, re.IGNORECASE) else root
     if not _find_split(folder, _TRAINING_PATTERNS):
         return None
@@ -92,7 +92,7 @@ def validation_folder(root: Path) -> Path | None:
 
 
 def _find_split(folder: Path, patterns: tuple[str, ...]) -> Path | None:
-    """Return the first subfolder that matches a pattern and holds folders itself."""
+    """Return the first subfolder whose name matches a pattern and that has subfolders too."""
     names = list_folder(folder)
     for pattern in patterns:
         for split in (folder / n for n in names if re.fullmatch(pattern, n, re.IGNORECASE)):
@@ -121,7 +121,10 @@ def _split_folder(root: Path, for_training: bool) -> Path:
 
 
 def _check_no_classes_beside(split: Path) -> None:
-    """Refuse a single train/ or val/ beside other folders of images, since it may be a class."""
+    """Raise `UserError` if a lone train/ or val/ folder may be a class instead of a split.
+
+    That is the case when other folders of images are beside it.
+    """
     known = "|".join((*_TRAINING_PATTERNS, *_VALIDATION_PATTERNS, *_SYSTEM_FOLDERS))
     for other in (split.parent / name for name in list_folder(split.parent)):
         if other.is_dir() and not re.fullmatch(known, other.name, re.I) and list_images(other):
@@ -140,7 +143,7 @@ def _files_by_class(root: Path) -> dict[str, list[str]]:
         if not (root / name).is_dir():
             continue
         if files := [f"{name}/{file}" for file in list_images(root / name)]:
-            # macOS stores accents apart from their letters.
+            # NFC makes names match across systems: macOS stores accents as separate characters.
             by_class.setdefault(unicodedata.normalize("NFC", name), []).extend(files)
         else:
             warn(f"{root / name} holds no images, so it is not a class")

@@ -30,7 +30,7 @@ def conv(in_channels: int, layer: ConvSpec) -> nn.Conv2d:
 
 
 def basic_branch(width: int) -> Branch:
-    """Describe the basic block: two 3×3 convolutions. The width doubles with each stage."""
+    """Return the `Branch` of a basic block: two 3×3 convolutions. Widths double with each stage."""
     return lambda stage, stride: [
         ConvSpec(width * 2**stage, 3, stride),
         ConvSpec(width * 2**stage, 3),
@@ -38,7 +38,7 @@ def basic_branch(width: int) -> Branch:
 
 
 def bottleneck_branch(inner_width: int, width: int, groups: int = 1) -> Branch:
-    """Describe the bottleneck block: 1×1, 3×3 and 1×1. The widths double with each stage."""
+    """Return the `Branch` of a bottleneck block: 1×1, 3×3, 1×1. Widths double with each stage."""
     return lambda stage, stride: [
         ConvSpec(inner_width * 2**stage, 1),
         ConvSpec(inner_width * 2**stage, 3, stride, groups),
@@ -72,7 +72,10 @@ class ResidualBlock(nn.Module):
 
 
 class BaseResNet(nn.Module):
-    """ResNet: a stem, stages of blocks, and a linear head. Later stages halve the resolution."""
+    """ResNet: a stem, stages of residual blocks, global average pooling and a linear head.
+
+    Each stage after the first halves the resolution.
+    """
 
     def __init__(
         self,

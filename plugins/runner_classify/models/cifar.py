@@ -81,7 +81,8 @@ class WideResNet(_CifarModel):
         super().__init__(
             ConvSpec(16, 3), [depth // 6] * 3, basic_branch(16 * width), num_classes, block
         )
-        self.bn1 = nn.BatchNorm2d(self.fc.in_features)  # at the end, not after the stem
+        # With pre-activation blocks, this norm runs after the last stage instead of the stem.
+        self.bn1 = nn.BatchNorm2d(self.fc.in_features)
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.forward_stages(self.conv1(images))

@@ -32,10 +32,10 @@ def _adapt_weights(
     shapes: Mapping[str, Size],
     weights: Mapping[str, Tensor],
 ) -> Mapping[str, Tensor]:
-    """Pass weights that do not fit through the model's `pretrained_filter_fn`.
+    """Convert a state dict whose names or shapes do not fit the timm model `name`.
 
-    That renames tensors and resizes a ViT's position embedding. timm applies it only while it
-    builds a model, so a second one is built.
+    The model's `pretrained_filter_fn` renames tensors and resizes a ViT's position embedding.
+    timm applies that function only while it builds a model, so a second model is built here.
     """
     cfg = _pretrained_cfg(name)
     head = getattr(cfg, "classifier", None) or ()
@@ -61,7 +61,7 @@ def _adapt_weights(
 
 
 def _pretrained(flags: Mapping[str, Any]) -> dict[str, Pretrained]:
-    """Describe timm's weights for the chosen model, with their preprocessing."""
+    """Return the URL, licence and preprocessing of timm's pretrained weights for `--model_name`."""
     if "name" not in flags:
         raise UserError("it is required by timm", parameter="name")
     cfg = _pretrained_cfg(flags["name"])
@@ -87,7 +87,10 @@ vars(timm)["pretrained"] = _pretrained
 
 
 def _pretrained_cfg(name: str) -> Any:
-    """Look up a model in timm's own registry. A name from a checkpoint must fetch nothing."""
+    """Return timm's pretrained config for a model name, or None if the model has none.
+
+    Only timm's local registry is read, so that a name in a checkpoint cannot start a download.
+    """
     library, architecture = _import_timm(), name.partition(".")[0]
     if not library.is_model(architecture):
         close = get_close_matches(architecture[:100], library.list_models(), 1)

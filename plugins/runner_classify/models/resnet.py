@@ -28,7 +28,7 @@ def _timm_weights(name: str, licence: str = "Apache-2.0", **settings: Any) -> di
 
 
 class _ResNet(BaseResNet):
-    """Base of the ImageNet models, which have the names and weights of torchvision and timm."""
+    """Base class of the ImageNet ResNets. They load torchvision's and timm's state dicts."""
 
     pretrained: ClassVar[Mapping[str, Pretrained]]
     _layout: ClassVar[tuple[Sequence[int], Branch]]

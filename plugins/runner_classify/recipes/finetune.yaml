@@ -19,5 +19,5 @@ stages:
     optimizer_lr: 1e-2
   - epochs: 4
     freeze: none
-    freeze_batch_norm: true   # new statistics would undo what the head has learnt
+    freeze_batch_norm: true   # New BatchNorm statistics would undo what the head has learnt.
     optimizer_lr: 3e-4

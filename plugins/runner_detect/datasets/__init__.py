@@ -39,4 +39,4 @@ def default_validation_set(training: Choice) -> Choice | None:
     return None
 
 
-companion_dataset = default_validation_set  # its name in earlier releases
+companion_dataset = default_validation_set  # an alias: the name in earlier releases

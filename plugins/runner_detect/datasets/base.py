@@ -19,7 +19,7 @@ _SPLITS = {"training": "train(ing)?", "validation": "val|valid|validation", "tes
 
 
 class DetectionDataset(Dataset[tuple[Image.Image, np.ndarray | None]]):
-    """Image files with their objects. A subclass lists them, and implements `__getitem__`.
+    """Base class for image files with boxes. A subclass lists both, and implements `__getitem__`.
 
     Args:
         paths: The image files.
@@ -31,14 +31,14 @@ class DetectionDataset(Dataset[tuple[Image.Image, np.ndarray | None]]):
         self, paths: Sequence[Path], classes: Sequence[str], objects: Sequence[np.ndarray]
     ) -> None:
         self.classes = list(classes)
-        # A few arrays, since each worker would end up with its own copy of a million objects.
+        # Arrays, unlike Python lists, are not copied into each DataLoader worker's memory.
         absolute = [os.path.abspath(path) for path in paths]  # noqa: PTH100 (it must keep links)
         self._root = Path(os.path.commonpath([os.path.dirname(p) for p in absolute]))  # noqa: PTH120
         prefix_length = len(os.fspath(self._root).rstrip(os.sep)) + 1
         self._files = np.array([os.fsencode(path[prefix_length:]) for path in absolute])
         self._starts = np.cumsum([0, *map(len, objects)])
         self._objects = np.concatenate([np.zeros((0, 6)), *objects], dtype=np.float32)
-        # The paths are hashed, since checkpoints store this and get shared.
+        # The paths are hashed for privacy, since checkpoints store `covers` and get shared.
         listing = os.fsencode(self._root.resolve()) + self._files.tobytes()
         self.covers = (f"pictures {hashlib.sha256(listing).hexdigest()[:12]}",)
 
@@ -53,7 +53,7 @@ class DetectionDataset(Dataset[tuple[Image.Image, np.ndarray | None]]):
         return self._root / self.file_name(index)
 
     def objects(self, index: int) -> np.ndarray:
-        """Return a copy of an image's N×6 objects."""
+        """Return a copy of an image's N×6 objects: box, class and crowd flag."""
         index = range(len(self))[index]  # raises IndexError, and resolves negative indices
         return self._objects[self._starts[index] : self._starts[index + 1]].copy()
 

@@ -30,7 +30,7 @@ class CocoDetection(DetectionDataset):
 
     Args:
         root: The folder with annotations/ and the image folders, or one JSON file.
-        annotations: The JSON file, if it is elsewhere. `root` is then the image folder.
+        annotations: The JSON file, if it is not in `root`. `root` is then the image folder.
     """
 
     def __init__(
@@ -65,7 +65,8 @@ class CocoDetection(DetectionDataset):
         path, size = self.path(index), self._sizes[index]
         image = read_image(path)
         if all(type(side) in (int, float) and side > 0 for side in size) and image.size != size:
-            with open_image(path) as unrotated:  # some tools label it without its EXIF rotation
+            # Some labelling tools ignore the EXIF rotation, so try the unrotated image.
+            with open_image(path) as unrotated:
                 if unrotated.size != size:
                     raise UserError(
                         f"{path} is {image.width}×{image.height}, but its boxes are for "
@@ -76,7 +77,10 @@ class CocoDetection(DetectionDataset):
 
 
 def annotation_files(root: Path) -> dict[str, list[Path]]:
-    """Group the JSON files in `root` by the split in their file or folder name, or under ""."""
+    """Find the JSON files in `root` and its subfolders, grouped as "training" and "validation".
+
+    File names decide the split, or else folder names. If neither does, all files get the key "".
+    """
     folders = [root, *(root / name for name in list_folder(root) if (root / name).is_dir())]
     files = [f / name for f in folders for name in list_folder(f) if name.lower().endswith(".json")]
     files = [file for file in files if file.name.startswith("instances")] or files
@@ -96,7 +100,10 @@ def _find_annotation_file(root: Path, for_training: bool) -> Path:
 
 
 def _images_folder(root: Path, file: Path, names: list[str]) -> tuple[Path, list[str]]:
-    """Find the image folder, and the names in it. Some tools write their own machine's paths."""
+    """Find the folder with an annotation file's images. Return it, and the images' paths in it.
+
+    Bare file names are tried too, since some labelling tools store paths from another machine.
+    """
     split = file.stem.rpartition("_")[2]
     bases = [file.parent, file.absolute().parent.parent]
     if root.is_dir():
@@ -126,7 +133,7 @@ def _clean_entry(entry: dict[str, Any]) -> dict[str, Any]:
 def _parse_annotations(
     contents: Any,
 ) -> tuple[list[Any], list[Any], Mapping[Any, list[Any]] | None]:
-    """Check the JSON, and return its images, its categories by id, and each image's objects."""
+    """Check COCO JSON. Return its images, its categories sorted by id, and objects by image id."""
     if not isinstance(contents, dict):
         raise UserError(
             "expected `images`, `categories` and `annotations`; this may be a results file"
@@ -138,7 +145,7 @@ def _parse_annotations(
     categories.sort(key=lambda category: category["id"])
     if not isinstance(contents.get("annotations"), list):
         return images, categories, None
-    # Roboflow lists the project itself, as the parent of all classes.
+    # Roboflow adds the project as a first, unused category that is the parent of all others.
     is_parent = {c.get("supercategory") == categories[0]["name"] for c in categories[1:]} == {True}
     used = (isinstance(e, dict) and e.get("category_id") for e in contents["annotations"])
     if is_parent and categories[0]["id"] not in used:

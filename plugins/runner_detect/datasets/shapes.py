@@ -62,11 +62,11 @@ class ScatteredShapes(Dataset[tuple[Image.Image, np.ndarray]]):
         return image, objects
 
     def labels(self, index: int) -> np.ndarray:
-        """Return the classes of an image's objects, without drawing it."""
+        """Return the classes of an image's objects, without rendering the image."""
         return self._layout(index)[2][:, CLASS]
 
     def _layout(self, index: int) -> tuple[np.random.Generator, tuple[int, int], np.ndarray]:
-        """Return an image's generator, size and objects. Shapes that would touch are left out."""
+        """Place an image's shapes so that none touch. Return its RNG, size and N×5 objects."""
         generator = np.random.default_rng([self._is_training, range(self._length)[index]])
         size = self._size, round(self._size * generator.uniform(0.75, 1))
         objects = np.zeros((0, 5), int)

@@ -83,7 +83,7 @@ class YoloNano(nn.Module):
 
     Args:
         width: The width multiplier for every layer's channels.
-        anchors: Pairs of width,height in pixels: equally many for each head, the largest first.
+        anchors: Pairs of width,height in pixels, largest first. Each head gets a third of them.
     """
 
     def __init__(
@@ -111,7 +111,7 @@ class YoloNano(nn.Module):
             else:
                 downsample = _expand_project(widths[index - 1], channels, channels, 2)
             stage = nn.Sequential(downsample, *(_Residual(channels) for _ in range(num_blocks)))
-            # Built for every stage, since leaving it out would change the seeded initial weights.
+            # Unused attention blocks are built too, so that a seed keeps its initial weights.
             attention = _ChannelAttention(channels)
             if index >= 2:
                 stage.append(attention)

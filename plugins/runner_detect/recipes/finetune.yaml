@@ -1,12 +1,12 @@
-# Fine-tune on classes that the weights know, at a learning rate that keeps most of their mAP.
+# Fine-tune on classes that the weights were trained on, with a low learning rate to keep their mAP.
 # New classes get new heads, which learn far faster without this recipe.
 # Name the weights with --weights, and the images with --training_dataset_root.
 task: detect
 optimizer_lr: 1e-4
 scheduler:
-  class: WarmupCosine       # the default, BiasWarmup, starts the biases at ten times the rate
+  class: WarmupCosine       # The default, BiasWarmup, starts biases at 10× the learning rate.
   warmup: 0.2
-freeze_batch_norm: true     # statistics of a few augmented batches would replace the trained ones
+freeze_batch_norm: true     # A few augmented batches would overwrite the trained statistics.
 no_bias_decay: true
 mosaic: 0
 scale: 0.2

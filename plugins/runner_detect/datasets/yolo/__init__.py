@@ -31,7 +31,7 @@ from runner_detect.text_files import read_lines
 
 @renamed(validation_share="validation_fraction")
 class YoloDataset(DetectionDataset):
-    """A dataset in YOLO's format, with a label file for each image. For inference, any images.
+    """A dataset in YOLO's format, with a label file for each image. Inference needs no labels.
 
     Args:
         root: A data.yaml, a Darknet .data, a list of images, or a folder with images/ and
@@ -97,7 +97,8 @@ class YoloDataset(DetectionDataset):
 def has_validation_split(root: Path, fraction: float) -> bool:
     """Tell whether `root` has data to validate on, or enough images to hold out `fraction`.
 
-    A split that is named but missing counts too, so that the validation set reports it.
+    A split that the config names but that does not exist counts too, so that loading it reports
+    the error.
     """
     layout = find_layout(root)
     if fraction:

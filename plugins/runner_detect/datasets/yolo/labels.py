@@ -12,12 +12,15 @@ from runner_detect.text_files import read_lines
 MAX_CLASSES = 100_000
 IMAGE_FOLDERS = ("images", "jpegimages")
 _MAX_FILE_SIZE = 2**24
-#: Tools let a box hang a little over the image's edge.
+#: How far a coordinate may be outside 0 to 1. Labelling tools let boxes cross the image's edge.
 _MAX_OVERHANG = 0.1
 
 
 def label_file(image: Path) -> Path | None:
-    """Find an image's label file: under labels/ instead of the last images/, or beside it."""
+    """Find an image's label file: labels/a.txt for images/a.jpg, or else a.txt beside the image.
+
+    If the path has several images/ folders, the last one is replaced.
+    """
     parts, folders = image.absolute().parent.parts, [image.parent]
     for index, part in enumerate(parts):
         if part.lower() in IMAGE_FOLDERS:
@@ -31,7 +34,10 @@ def label_file(image: Path) -> Path | None:
 def read_labels(
     path: Path | None, num_classes: int | None, has_keypoints: bool = False
 ) -> np.ndarray:
-    """Read N×6 objects, with boxes in fractions. Drops duplicate lines and empty boxes."""
+    """Read a label file as N×6 objects: box in fractions of the image, class, and crowd flag 0.
+
+    Duplicate lines and empty boxes are dropped.
+    """
     if path is None:
         return np.zeros((0, 6), np.float32)
     rows = []

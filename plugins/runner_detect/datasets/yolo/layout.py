@@ -34,7 +34,7 @@ class Layout:
 
 
 def find_layout(root: Path) -> Layout:
-    """Read the layout from a config file at or in `root`, or else infer it from folder names."""
+    """Find a dataset's splits and class names, from its config file or else its folder names."""
     if root.suffix.lower() in CONFIG_SUFFIXES and not root.is_dir():
         return _layout_from_config(root)
     files = [root / name for name in list_folder(root) if name.lower().endswith(CONFIG_SUFFIXES)]

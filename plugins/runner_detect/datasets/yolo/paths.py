@@ -14,20 +14,23 @@ class PathNotFound(UserError):
 
 
 class PathFinder:
-    """Resolves the paths in one file, which may be relative to any folder or from another machine.
+    """Finds the files and folders that a data.yaml or an image list names, even if they have moved.
 
-    It tries the file's folder, that folder's parent and the working directory. Then it tries the
-    path's trailing parts inside the file's folder.
+    A path is tried relative to the file's folder, that folder's parent and the working directory.
+    Then its leading parts are dropped one by one, and the rest is tried in the file's folder.
     """
 
     def __init__(self, file: Path) -> None:
         self._file, self._folders = file, [file.parent]
-        #: Maps each found path to the entry that gave it, and whether that was shortened.
+        #: Maps each found path to the path as written, and whether leading parts were dropped.
         self._entries: dict[Path, tuple[Path, bool]] = {}
         self._has_warned = False
 
     def set_base(self, text: str) -> None:
-        """Apply a data.yaml's `path`. As in Ultralytics, it may be under a datasets/ folder."""
+        """Look up later paths in the folder that a data.yaml's `path` key names.
+
+        As in Ultralytics, that folder may be inside a datasets/ folder.
+        """
         given = _as_path(text)
         in_datasets = [base / "datasets" / given for base in (*self._base_folders(), Path(".."))]
         found = (
@@ -40,7 +43,7 @@ class PathFinder:
     def find(self, text: str, context: str, warn_once: bool = False) -> Path:
         """Resolve one path, or raise `PathNotFound`. Messages start with `context`.
 
-        Use `warn_once` for a list, whose lines have all moved in the same way.
+        With `warn_once`, only the first moved path gives a warning, which suits a list of images.
         """
         given = _as_path(text)
         whole = self._find_whole(given)
@@ -85,5 +88,5 @@ def _as_path(text: str) -> Path:
 
 
 def _first_existing(paths: list[Path]) -> Path | None:
-    # Path.exists raises at a name that is too long.
+    # Unlike os.path.exists, Path.exists raises an error if a name is too long.
     return next((path for path in paths if os.path.exists(path)), None)  # noqa: PTH110

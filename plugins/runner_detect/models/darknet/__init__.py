@@ -22,7 +22,7 @@ from runner_detect.models.darknet.layer_specs import (
 from runner_detect.models.darknet.layers import Convolution
 from runner_detect.text_files import read_names
 
-#: The state-dict key of a .weights file's numbers, which take a .cfg to split into tensors.
+#: The state-dict key for all of a .weights file's floats. Splitting them up needs the .cfg.
 FLAT_WEIGHTS = "darknet floats"
 
 
@@ -65,7 +65,10 @@ class Darknet(nn.Module):
         return [outputs[index] for index in self._heads]
 
     def translate_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """Split a .weights file into named tensors. It may end early, after any whole layer."""
+        """Convert the flat array of a Darknet .weights file into a state dict.
+
+        The file may end after any whole layer, as a backbone's does. Other weights pass unchanged.
+        """
         if FLAT_WEIGHTS not in weights:
             return weights
         shapes, floats = dict(_tensor_shapes(self._original_specs)), weights[FLAT_WEIGHTS]
@@ -96,7 +99,7 @@ class Darknet(nn.Module):
         """Take the default image size and resize mode from the .cfg's [net] section."""
         net = cls._sections(flags)[0]
         side = max(net.number(key, 0, 0, 4096) for key in ("width", "height"))
-        # AlexeyAB's Darknet, which made most weights, stretches unless the .cfg says otherwise.
+        # Most weights come from AlexeyAB's Darknet, which stretches images unless letter_box=1.
         resize = "letterbox" if net.number("letter_box", 0, 0, 1) else "stretch"
         defaults: dict[str, Any] = {"resize": resize}
         if side:
@@ -145,7 +148,10 @@ def _tensor_shapes(specs: list[LayerSpec]) -> Iterator[tuple[str, tuple[int, ...
 
 
 def _names_beside(cfg: Path, count: int) -> list[str] | None:
-    """Read the .names file named like the .cfg, or else the only one with `count` names."""
+    """Read `count` class names from a .names file in the .cfg's folder, or return None.
+
+    A file with the .cfg's stem is preferred. Otherwise only one list of `count` names may exist.
+    """
     paths = [cfg.parent / name for name in list_folder(cfg.parent) if name.endswith(".names")]
     matches = {}
     for path in [path for path in paths if path.stem == cfg.stem] or paths:

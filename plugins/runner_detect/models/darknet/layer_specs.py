@@ -16,7 +16,7 @@ _MAX_LAYERS, _MAX_CHANNELS, _MAX_WEIGHTS = 2000, 2**20, 10**9
 _MAX_KERNEL = 255
 #: Shapes are traced for an image of this size, to find layers that do not fit together.
 _TRIAL_SIZE = 1024
-#: Keys of Darknet forks that change what a layer computes, each with its one harmless value.
+#: Unsupported .cfg keys from Darknet forks. Each maps to the only value that has no effect.
 _UNSUPPORTED_KEYS = {
     **dict.fromkeys(("binary", "xnor", "flipped", "antialiasing", "new_coords"), "0"),
     **dict.fromkeys(("maxpool_depth", "coordconv", "assisted_excitation", "sway"), "0"),
@@ -46,7 +46,7 @@ class LayerSpec:
 
 
 def build_specs(sections: list[Section]) -> list[LayerSpec]:
-    """Check the sections, and return a spec for each one after [net]."""
+    """Check a .cfg's sections, and return a `LayerSpec` for each section after [net]."""
     net, *others = sections
     if net.number("channels", 3, 1, _MAX_CHANNELS) != 3:
         raise net.error_at("only 3 input channels are supported", "channels")
@@ -78,7 +78,7 @@ def num_classes_of(yolo: Section) -> int:
 
 
 def resize_heads(sections: list[Section], count: int) -> list[Section]:
-    """Return a copy of valid sections, with the heads resized to `count` classes."""
+    """Return a copy of a checked .cfg's sections, with each YOLO head sized for `count` classes."""
     changed = [replace(section, options=dict(section.options)) for section in sections]
     for before, section in pairwise(changed):
         if section.kind == "yolo" and num_classes_of(section) != count:
@@ -202,7 +202,7 @@ def _activation(section: Section, default: str) -> str:
     return name
 
 
-#: Each takes a section, the spec of a layer that would pass its input on, and the earlier specs.
+#: Each function makes a `LayerSpec` from a section, an identity layer's spec and the earlier specs.
 _SECTION_READERS = {
     "convolutional": _convolutional,
     "maxpool": _maxpool,

@@ -18,7 +18,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 
 
 class Convolution(nn.Module):
-    """[convolutional]: a convolution, BatchNorm unless it has a bias, and an activation."""
+    """Darknet's [convolutional] layer: convolution, BatchNorm (if there is no bias), activation."""
 
     def __init__(self, conv: nn.Conv2d, activation: str) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class Convolution(nn.Module):
 
 
 class MaxPool(nn.Module):
-    """[maxpool]: max pooling with Darknet's padding, which is larger right and below."""
+    """Darknet's [maxpool] layer. Uneven padding puts the extra pixel at the right and bottom."""
 
     def __init__(self, size: int, stride: int) -> None:
         super().__init__()
@@ -43,7 +43,10 @@ class MaxPool(nn.Module):
 
 
 class Route(nn.Module):
-    """[route]: concatenates one channel group of each input."""
+    """Darknet's [route] layer: concatenates its inputs along the channels.
+
+    Each input is split into `groups` channel groups, and only the one at index `group` is used.
+    """
 
     def __init__(self, groups: int, group: int) -> None:
         super().__init__()
@@ -55,7 +58,7 @@ class Route(nn.Module):
 
 
 class Shortcut(nn.Module):
-    """[shortcut]: adds its inputs, and applies an activation."""
+    """Darknet's [shortcut] layer: a residual sum of its inputs, followed by an activation."""
 
     def __init__(self, activation: str) -> None:
         super().__init__()

@@ -36,7 +36,8 @@ class DarknetWeights:
         if size > _MAX_FILE_SIZE:
             raise UserError(f"it is over the limit of {_MAX_FILE_SIZE // 2**30} GiB")
         major, minor = np.fromfile(path, "<u4", 2)
-        header = _VERSION.size + (8 if 10 * major + minor >= 2 else 4)  # and a count of images seen
+        # The version is followed by the count of images seen: 8 bytes since version 0.2, 4 before.
+        header = _VERSION.size + (8 if 10 * major + minor >= 2 else 4)
         if size <= header or size % 4:
             raise UserError("the file is truncated")
         floats = torch.from_numpy(np.fromfile(path, "<f4", offset=header).astype("f4", copy=False))
@@ -48,7 +49,10 @@ class DarknetWeights:
         return {"state_dict": {FLAT_WEIGHTS: floats}, "config": config, "sources": sources}
 
     def write(self, path: Path, model: nn.Module, known: Mapping[str, Any]) -> None:
-        """Write the weights, and also a .cfg and .names, since size and classes may differ."""
+        """Write a .weights file, and beside it the .cfg and .names files that match the model.
+
+        The original .cfg may not fit, since the image size and the classes can differ from it.
+        """
         if not isinstance(model, Darknet):
             raise UserError(f"{path}: only a model built from a .cfg has Darknet weights")
         cfg, names = path.with_suffix(".cfg"), path.with_suffix(".names")

@@ -1,4 +1,4 @@
-"""The components that belong to no task: torch's own, the generic task, and a few of ours."""
+"""Registers the components that belong to no task: torch's, the generic task, and our own."""
 
 import inspect
 

@@ -1,4 +1,4 @@
-"""YOLO's learning-rate schedule, with a warm-up of its own for the biases."""
+"""YOLO's learning-rate schedule, with a separate warm-up for the biases."""
 
 from typing import Annotated, Any
 
@@ -12,7 +12,7 @@ from runner.components.values import at_least, between
 
 @renamed(final_share="final_fraction", first_momentum="warmup_momentum")
 class BiasWarmup(WarmupCosine):
-    """WarmupCosine, but during warm-up the biases' learning rate falls and the momentum rises.
+    """YOLO's schedule: warm-up, then cosine decay. In warm-up the bias rate falls, momentum rises.
 
     Args:
         bias_factor: The biases start at the optimizer's learning rate times this.

@@ -21,7 +21,7 @@ _BETA2 = 0.99
 class ConvMuon(Optimizer):
     """Muon for a whole model: it flattens convolutions to matrices, and uses AdamW for the rest.
 
-    The rest is biases, norms, and layers with fewer than 16 inputs or outputs.
+    The rest means biases, norm layers, and layers with fewer than 16 inputs or outputs.
 
     Args:
         lr: The learning rate, on the same scale as Adam's.

@@ -11,7 +11,7 @@ from runner.components.values import Rule, at_least, between
 from runner.errors import UserError
 
 Momentum = Annotated[float, Rule("from 0 to below 1", lambda value: 0 <= value < 1)]
-_EPSILON = 1e-9  # a sum of fractions of an epoch must not fall just short of a cycle's end
+_EPSILON = 1e-9  # keeps rounding errors from falling just short of a cycle's end
 
 
 def set_momentum(optimizer: Optimizer, momentum: float) -> None:
@@ -27,11 +27,11 @@ def set_momentum(optimizer: Optimizer, momentum: float) -> None:
     final_share="final_fraction", highest_momentum="max_momentum", lowest_momentum="min_momentum"
 )
 class Cyclical(LRScheduler):
-    """The 1cycle policy: the learning rate rises and falls, the momentum opposite (Smith, 2018).
+    """1cycle schedule (Smith, 2018): learning rate goes up then down, momentum down then up.
 
     Args:
-        divisor: A cycle rises from the optimizer's rate divided by this to that rate, and returns.
-        final_fraction: The last fraction of a cycle, in which the rate falls by the divisor again.
+        divisor: A cycle starts at the optimizer's rate / divisor, rises to that rate, and returns.
+        final_fraction: The last fraction of a cycle, in which the rate falls to rate / divisor².
         max_momentum: The momentum, or Adam's beta1, at the low learning rates.
         min_momentum: The momentum at the highest learning rate.
         cycle_epochs: The length of a cycle, which may be fractional. By default the whole run.
@@ -66,7 +66,8 @@ class Cyclical(LRScheduler):
         return self._apply_position()
 
     def keep_place(self, earlier: dict[str, Any]) -> None:
-        """Restore the epoch count on resuming: the replay assumed this stage's epoch length."""
+        """Restore the epoch count from the `earlier` state on resuming, and update the rates."""
+        # Replaying the steps is not enough: it assumes this stage's epoch length throughout.
         self.epochs = earlier["epochs"]
         for group, rate in zip(self.optimizer.param_groups, self._apply_position(), strict=True):
             group["lr"] = rate

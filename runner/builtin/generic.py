@@ -1,4 +1,4 @@
-"""The generic task: plain supervised learning, for models and data of no other task."""
+"""The generic task: plain supervised learning, for models and data that fit no other task."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,7 +30,7 @@ class GenericTask(Task):
         self._target_keys = (target_key,) if target_key else _TARGET_KEYS
 
     def prepare(self, item: Any, phase: str) -> Sample:
-        """Convert an item: inputs alone, (inputs, target), (input, ..., target) or a dict."""
+        """Convert a dataset item to a `Sample`: inputs, (input, ..., target) or a dict."""
         target = None
         if isinstance(item, Mapping):
             key = next((key for key in self._target_keys if key in item), None)
@@ -80,7 +80,7 @@ class GenericTask(Task):
 
 
 def _as_tensors(value: Any) -> Any:
-    """Convert numbers and arrays to tensors of the dtypes that torch expects. Text stays."""
+    """Convert nested numbers and arrays to tensors of torch's usual dtypes. Text is unchanged."""
     if isinstance(value, Mapping):
         return {key: _as_tensors(item) for key, item in value.items()}
     is_numbers = isinstance(value, list) and all(isinstance(v, int | float) for v in value)

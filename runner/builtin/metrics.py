@@ -35,7 +35,7 @@ class _Mean:
 
 
 def _reshape_like(prediction: Tensor, target: Tensor) -> Tensor:
-    """Match the shapes. B×1 against B would broadcast to B×B, and silently give a wrong score."""
+    """Reshape `prediction` to the target's shape, or raise. B×1 and B must not broadcast to B×B."""
     if prediction.squeeze().shape != target.squeeze().shape:
         raise UserError(
             "--metrics: it cannot compare a prediction of "
@@ -59,9 +59,9 @@ class MSE(_Mean):
 
 
 class Accuracy(_Mean):
-    """The percentage of correct classes, from B×classes scores or one value for two classes.
+    """Classification accuracy in percent, from B×classes scores or one value for two classes.
 
-    Single values are probabilities if all those of a pass lie from 0 to 1, and otherwise logits.
+    Single values count as probabilities if all in a pass are from 0 to 1, and otherwise as logits.
     Targets that the loss ignores do not count.
     """
 
@@ -73,7 +73,7 @@ class Accuracy(_Mean):
         self._total_as_logits, self._has_logits = 0, False
 
     def _terms(self, prediction: Tensor, target: Tensor) -> Tensor:
-        labels = target.long()  # since an unsigned 156 equals -100
+        labels = target.long()  # as uint8, 156 would equal -100
         counted = labels != self._ignore_index
         if prediction.numel() == target.numel():
             values = _reshape_like(prediction, target)

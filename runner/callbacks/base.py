@@ -47,7 +47,7 @@ class Record:
         values: The means of losses, metrics, "lr" and "load" (seconds of waiting for a batch).
         series: The same values for each batch.
         speed: Batches per second.
-        images: What the metrics have drawn, as H×W×3 arrays.
+        images: The images that metrics have drawn, as H×W×3 arrays.
         rates: The names of the values that are learning rates.
     """
 
@@ -78,7 +78,7 @@ class Callback:
         """Called after each pass over a dataset, even if it failed."""
 
     def logged(self, record: Record) -> None:
-        """Called with the training losses at each log, and with the scores of each other pass."""
+        """Called with the training losses at each log step, and with every other pass's scores."""
 
     def epoch_finished(self, epoch: int, seconds: float) -> None:
         """Called after each complete training epoch."""
@@ -114,7 +114,7 @@ class _CallbackList:
 
 
 def combine(callbacks: Iterable[Any]) -> Callback:
-    """Make one callback that passes each event on to all of these that have its method."""
+    """Combine callbacks into one, which forwards each event to those that have a method for it."""
     return cast(Callback, _CallbackList(callbacks))
 
 

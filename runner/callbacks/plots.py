@@ -1,4 +1,4 @@
-"""curves.png: losses, scores and the learning rate, for a look without TensorBoard."""
+"""Plotting curves.png: losses, scores and the learning rate, to view without TensorBoard."""
 
 import math
 import time
@@ -38,7 +38,7 @@ class Plots(Callback):
             self._draw()
 
     def close(self) -> None:
-        with suppress(UserError):  # on a full disk, what ended the run is the error to report
+        with suppress(UserError):  # a full disk must not hide the error that ended the run
             self._draw()
 
     def _draw(self) -> None:
@@ -66,7 +66,7 @@ class Plots(Callback):
 
 
 def read_curves(path: Path) -> dict[str, dict[str, np.ndarray]]:
-    """Read (step, value) points by label and phase. Long curves are averaged down."""
+    """Read metrics.jsonl as (step, value) arrays by label and phase. Downsample long curves."""
     points: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
     for row in read_metrics(path):
         for label, value in row.items():

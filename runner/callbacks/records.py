@@ -82,7 +82,7 @@ def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Writes lists on one line and uses no aliases, since people copy lines out of the file."""
+    """A YAML dumper with one-line lists and no aliases, so that lines can be copied elsewhere."""
 
     def ignore_aliases(self, data: Any) -> bool:
         return True

@@ -1,4 +1,4 @@
-"""The screen: the arguments, progress bars, and a line for each epoch and validation."""
+"""Console output: the arguments, progress bars, and a line for each epoch and validation."""
 
 import sys
 import time
@@ -24,7 +24,7 @@ _BAR_FORMAT = "{desc} {n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}, {rate_f
 
 
 def show_arguments(config: Config, phases: tuple[str, ...]) -> None:
-    """Print the run's flags, except the defaults of slots that these phases do not use."""
+    """Print the run's flags, except the default values of components that `phases` do not use."""
     used = {"model", *phases}
     if Phase.TRAINING in phases:  # several training sets are one phase
         used |= {"optimizer", "scheduler", "strategy", "callback"}

@@ -1,4 +1,4 @@
-"""TensorBoard events, under flownet2-pytorch's tags."""
+"""Logging to TensorBoard, with the same tag names as flownet2-pytorch."""
 
 import math
 import textwrap
@@ -36,7 +36,7 @@ class TensorBoard(Callback):
     Args:
         folder: Events go into its train/, validation/, validation2/ and so on.
         task: Draws the preview images.
-        options: A training sample is drawn as often as the run validates.
+        options: Its `validation_frequency` also sets how often a training sample is drawn.
         stored_config: The config in plain values.
         phases: The names of the run's training and validation sets.
         rewind: Set if the run is resumed in the same folder.
@@ -58,16 +58,16 @@ class TensorBoard(Callback):
             flag: value if isinstance(value, int | float) else to_text(value)
             for flag, value in stored_config.items()
         }
-        # Beside the validation scores if there are any, since the hparams tab shows those.
+        # Log hparams with the validation scores, if any, since the hparams tab shows those.
         self._hparams_phase: str | None = "validation" if "validation" in phases else phases[0]
         first, *_ = [self._log(phase) for phase in phases]
-        as_code = textwrap.indent(format_config(stored_config), "    ")  # or Markdown would read it
+        as_code = textwrap.indent(format_config(stored_config), "    ")  # a Markdown code block
         first.add(summary.text("config", as_code), first.first_step)
 
     def pass_started(self, current: Pass) -> None:
         self._phase = current.phase
         self._seen = 0
-        # Positions in the pass. Neighbouring frames look alike, so they are spread over it.
+        # The positions of the samples to draw. They are spread out, as neighbours look alike.
         self._previewed: list[int] = []
         if current.phase == Phase.TRAINING:
             self._add_epoch_time()
@@ -92,7 +92,7 @@ class TensorBoard(Callback):
         if record.phase == Phase.INFERENCE:
             return
         log = self._log(record.phase)
-        # As one event, since this may be done at every step.
+        # All values go into one event, since this may run at every step.
         curves = Summary()
         curves.value.add(tag=_tag("batch logs per second"), simple_value=record.speed)
         for label, value in record.values.items():
@@ -105,13 +105,13 @@ class TensorBoard(Callback):
             log.add(summary.image(name, pixels, dataformats="HWC"), record.step)
         if record.phase == self._hparams_phase:
             self._hparams_phase = None
-            # Not the first part, a list of columns: TensorBoard would take one run's for all.
-            # Without it, it shows every run's settings, and first those that differ.
+            # Skip the first part, the column list: TensorBoard would use one run's for all runs.
+            # Without that list, it shows the settings of all runs, those that differ first.
             for part in summary.hparams(self._hparams, [])[1:]:
                 log.add(part, record.step)
 
     def epoch_finished(self, epoch: int, seconds: float) -> None:
-        # Held back until the epoch is saved. Its axis is the epoch, so a rewind would miss it.
+        # Write this only after the epoch is saved: a resume rewinds steps, but this axis is epochs.
         self._epoch_time = (epoch, seconds)
 
     def saving(self) -> None:
@@ -139,7 +139,7 @@ class TensorBoard(Callback):
 
 @lru_cache(maxsize=4096)
 def _tag(label: str) -> str:
-    """Return a label as tensorboardX would clean it up for a tag."""
+    """Convert a label to a valid TensorBoard tag, as tensorboardX does."""
     return str(summary.scalar(label, 0).value[0].tag)
 
 
@@ -148,7 +148,7 @@ def _histogram(label: str, column: list[float]) -> Any:
     low, high, bins = min(column), max(column), min(len(column), _MAX_BINS)
     margin = max(-low, high, 1e-12) * 1e-6  # so that equal values have a range too
     start, width = low - margin, (high - low + 2 * margin) / bins
-    # Each bin is known by its right edge, so an empty one comes first.
+    # A bin is defined by its right edge, so an empty bin comes first.
     edges, counts = [start + number * width for number in range(bins + 1)], [0] * (bins + 1)
     for value in column:
         counts[bisect_right(edges, value, hi=bins)] += 1
@@ -157,7 +157,7 @@ def _histogram(label: str, column: list[float]) -> Any:
 
 
 class _EventLog:
-    """An event file that is written synchronously. SummaryWriter hangs training on a full disk."""
+    """Writes a TensorBoard event file synchronously, since SummaryWriter hangs on a full disk."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         self.first_step = first_step
@@ -168,7 +168,7 @@ class _EventLog:
             # Absolute, as tensorboardX takes a path like "s3:x" for a bucket. The suffix keeps a
             # run that starts within the same second from overwriting the file.
             self._writer = EventsWriter(str(folder.absolute() / "events"), f".{time.time_ns()}")
-        # From a folder's second start on, TensorBoard drops what it has from that step onwards.
+        # On a resume, this START event makes TensorBoard drop its data from `first_step` onwards.
         self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
 
     def add(self, content: Any, step: int) -> None:
@@ -182,7 +182,7 @@ class _EventLog:
             self._writer.flush()
 
     def close(self) -> None:
-        with suppress(OSError):  # whatever ended the run is the error to report
+        with suppress(OSError):  # do not hide the error that ended the run
             self._writer.close()
 
     def _write(self, event: Any) -> None:

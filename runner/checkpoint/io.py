@@ -1,4 +1,4 @@
-"""The checkpoint format, read and written in one place.
+"""Reading and writing checkpoint files.
 
 Besides its own checkpoints, runner reads flownet2-pytorch's, bare state dicts, safetensors files
 and the formats that plugins register. Reading never runs code from the file.
@@ -50,7 +50,7 @@ class TrainingEntry(TypedDict, total=False):
     progress: dict[str, Any]  # the TrainerState
     samples_per_step: int
     data_fingerprint: list[float]
-    unpublished: dict[str, Any]  # the trained tensors that `state_dict` has averages or masks for
+    unpublished: dict[str, Any]  # the raw weights, where `state_dict` has averaged or masked ones
     updater: dict[str, Any]  # optimizers, schedulers and the loss scale
     loss: dict[str, Any]
     callbacks: dict[str, Any]  # by slot, the strategy included
@@ -62,7 +62,7 @@ class TrainingEntry(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint in memory. Only runner's own have the fields after `best`.
+    """A checkpoint in memory. The fields after `best` are set only for runner's own files.
 
     Args:
         flag: The flag that named it, such as "resume" or "teacher_weights".
@@ -93,7 +93,7 @@ class Checkpoint:
 
     @property
     def is_resumed(self) -> bool:
-        """Whether the run restores the training state from it, not only the weights."""
+        """Whether the run restores this checkpoint's training state, and not only its weights."""
         return self.flag == "resume" and bool(self.training)
 
     @property
@@ -111,7 +111,7 @@ class Checkpoint:
 
 
 def write_checkpoint(checkpoint: Checkpoint) -> None:
-    """Save a checkpoint at its `path`. Its top-level keys are those of flownet2-pytorch's too."""
+    """Save a checkpoint at its `path`, with top-level keys that flownet2-pytorch can read too."""
     contents = {
         "runner_format": FORMAT,
         "arch": checkpoint.config["model"],
@@ -125,7 +125,7 @@ def write_checkpoint(checkpoint: Checkpoint) -> None:
 
 
 def write_safetensors(checkpoint: Checkpoint) -> None:
-    """Save a checkpoint's weights as safetensors, with what rebuilds the model as JSON metadata."""
+    """Save a checkpoint's weights as safetensors, with the model's config as JSON metadata."""
     library = import_extra("safetensors.torch", "export")
     tensors = {}
     for name, weight in checkpoint.weights.items():
@@ -140,7 +140,7 @@ def write_safetensors(checkpoint: Checkpoint) -> None:
 
 
 def read_checkpoint(path: Path, flag: str) -> Checkpoint:
-    """Read a file in any supported format. Errors start with `flag`, which may be empty."""
+    """Read a checkpoint of any supported format. Error messages start with `flag`, if not empty."""
     with error_context(_describe(flag, path)):
         contents = _load(path)
         if not isinstance(contents, Mapping):
@@ -158,7 +158,7 @@ def read_checkpoint(path: Path, flag: str) -> Checkpoint:
 
 
 def weight_formats() -> list[Any]:
-    """Create the file formats that plugins have registered, the latest first."""
+    """Return an instance of each weight file format that plugins registered, the latest first."""
     return [component.factory() for component in reversed(components("format"))]
 
 
@@ -167,7 +167,7 @@ def _describe(flag: str, path: Path) -> str:
 
 
 def _load(path: Path) -> Any:
-    """Load a file's raw contents, with the loader that its first bytes call for."""
+    """Load a checkpoint file's raw contents. Its first bytes decide which loader is used."""
     try:
         if path.exists() and not path.is_file():
             raise UserError("it is not a file")
@@ -247,7 +247,7 @@ def _explain_unknown_file(start: bytes) -> str:
 
 
 def _safe_types() -> list[Any]:
-    """List the harmless types that training scripts save: namespaces, paths and NumPy numbers."""
+    """List the extra types that are safe to unpickle: namespaces, paths and NumPy numbers."""
     allowed: list[Any] = [argparse.Namespace, SimpleNamespace, np.dtype]
     for module in ("pathlib", "pathlib._local"):  # the second is Python 3.13's
         for cls in (PurePosixPath, PureWindowsPath):

@@ -14,7 +14,7 @@ from runner.errors import UserError
 from runner.hooks import ModelHooks, hooks_of
 from runner.storage.files import atomic_write
 
-#: It maps each byte to a letter, so any file survives as text in JSON.
+#: This encoding maps each byte to one character, so any file can be stored as text in JSON.
 _BYTES_AS_TEXT = "latin-1"
 
 
@@ -25,7 +25,8 @@ def read_model_files(config: Config) -> dict[str, str]:
 
 
 def restore_model_files(checkpoint: Checkpoint) -> Checkpoint:
-    """Point the checkpoint's config at copies of its files, if the originals have changed."""
+    """Restore model files, such as a Darknet cfg, from the checkpoint if changed or missing."""
+    # The copies go to the cache, and the returned checkpoint's config points to them.
     try:
         paths = {
             flag: _path_with_contents(checkpoint.config[flag], text.encode(_BYTES_AS_TEXT))

@@ -18,7 +18,7 @@ _PICKLES_IN_OLD_FILE = 5
 _FIRST_TEXT_INDEX = 2**31
 _TEXT = ("SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8")
 _BYTES = ("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8")
-#: Sets become lists and tuples. They are never weights, so it does no harm.
+#: Sets become lists and tuples. That is harmless, since sets never hold weights.
 _REPLACED = {
     "PROTO": pickle.PROTO + b"\x02",
     "EMPTY_SET": pickle.EMPTY_LIST,
@@ -28,7 +28,7 @@ _REPLACED = {
 
 
 def convert_to_protocol_2(path: Path, is_zip: bool) -> BinaryIO | None:
-    """Return an in-memory copy of a checkpoint in protocol 2, or None if it needs none."""
+    """Return an in-memory copy of a checkpoint in pickle protocol 2, or None if it is not newer."""
     copy = io.BytesIO()
     if is_zip:
         with zipfile.ZipFile(path) as archive:
@@ -92,7 +92,7 @@ def _translate(data: bytes) -> tuple[bytes, int]:
 
 
 def _assemble(items: list[bytes | str]) -> bytes:
-    """Join the opcodes. Each string is written once, or a small file could fill the memory."""
+    """Join opcodes and strings into a pickle. Each string is stored once, to bound memory use."""
     output, indices = bytearray(), dict[str, bytes]()
     for item in items:
         if isinstance(item, bytes):

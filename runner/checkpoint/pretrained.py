@@ -63,10 +63,10 @@ class Pretrained:
 
     @property
     def path(self) -> Path:
-        """The file's place in torch.hub's cache, where another library may have put it already."""
+        """The file's path in torch.hub's cache, where another library may have put it already."""
         if isinstance(self.url, Path):
             return self.url
-        if self.is_on_hub:  # where nearly every file is called model.safetensors
+        if self.is_on_hub:  # on the hub, nearly every file is called model.safetensors
             name = self.url.removeprefix(_HUB).replace("/", "--")
         else:
             name = PurePosixPath(urlsplit(self.url).path).name
@@ -101,7 +101,7 @@ def _from_hub(weights: Pretrained) -> Path:
     owner, model, file = str(weights.url).removeprefix(_HUB).split("/", 2)
     try:
         return Path(hub.hf_hub_download(f"{owner}/{model}", file))
-    except Exception as error:  # its own, and those of whichever HTTP library it has
+    except Exception as error:  # the hub client and its HTTP library raise many types
         cause = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
         raise UserError(
             f"the download failed ({cause:.200}). Get {file} of {owner}/{model} from Hugging Face "
@@ -142,7 +142,7 @@ def _copy(url: str, file: BinaryIO) -> str:
 
 
 def chosen_weights(config: Config) -> tuple[str, Pretrained]:
-    """Return the name and the description of the weights that `--pretrained` means."""
+    """Return the name and the `Pretrained` entry of the weights that `--pretrained` selects."""
     available, model = published_weights_of(config), config["model"]
     if not available:
         others = [
@@ -162,13 +162,13 @@ def chosen_weights(config: Config) -> tuple[str, Pretrained]:
 
 
 def published_checkpoint(config: Config) -> Checkpoint:
-    """Fetch the weights that `--pretrained` means, as the checkpoint to start from."""
+    """Fetch the weights that `--pretrained` selects, and return them as a `Checkpoint`."""
     name, weights = chosen_weights(config)
     notice(f"Pretrained weights of {config['model']}: {name}. Licence: {weights.licence}")
     flag = config.flag("pretrained")
     with error_context(flag):
         path = fetch(weights)
-    # The hub's files are all called alike.
+    # Record a hub file by its URL, since their file names are all alike.
     entry: dict[str, Any] = {"weights": weights.url if weights.is_on_hub else path.name}
     if weights.trained_on:
         entry["covers"] = list(weights.trained_on)
@@ -177,7 +177,7 @@ def published_checkpoint(config: Config) -> Checkpoint:
 
 
 def history_of(checkpoint: Checkpoint, config: Config) -> list[dict[str, Any]]:
-    """Return what a checkpoint was trained on. A published file is recognised by its name."""
+    """Return a checkpoint's training-data history. Published weights are matched by file name."""
     if checkpoint.config or checkpoint.history:
         return checkpoint.history
     entry: dict[str, Any] = {"weights": checkpoint.path.name}

@@ -21,7 +21,7 @@ _NEVER_RESTORED = (*UNSTORED, *STARTING, *MODE, "plugin")
 def restore_config(
     checkpoint: Checkpoint, options: Options, layers: Sequence[Layer]
 ) -> list[Layer]:
-    """Return the checkpoint's settings that apply to this command, as layers below the user's."""
+    """Return the checkpoint's settings for this command, as config layers below the user's."""
     source = str(checkpoint.path)
     stored = Layer(source, checkpoint.config, trusted=False, sources=checkpoint.sources)
     if not checkpoint.sources:  # without a record of its plugins, it means the built-in components
@@ -67,7 +67,7 @@ def _slot(flag: str) -> str | None:
 
 
 def importing_flags(values: Mapping[str, Any]) -> dict[str, list[str]]:
-    """Return the settings that import code. These are never restored: a command must give them."""
+    """Return the settings that import code. For safety, a checkpoint never restores them."""
     flags = {"plugin": to_words(values.get("plugin") or [])}
     flags |= {
         f: [v]
@@ -80,7 +80,7 @@ def importing_flags(values: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def _is_known(flag: str, names: Sequence[str]) -> bool:
-    """Tell whether dotted names are just qualified names of plugins that are loaded anyway."""
+    """Return whether all dotted `names` refer to registered components, and so need no import."""
     kind = kind_chosen_by(flag)
     return kind is not None and all(candidates(kind, name) for name in names)
 
@@ -88,7 +88,7 @@ def _is_known(flag: str, names: Sequence[str]) -> bool:
 def missing_imports_error(
     what: str, stored: Mapping[str, Any], layers: Sequence[Layer]
 ) -> UserError | None:
-    """Return an error with the full command, if the typed one lacks a stored run's imports."""
+    """Return an error naming the flags to add, if a stored run needs imports the command lacks."""
     typed = {
         flag: to_words(words)
         for layer in layers

@@ -17,7 +17,7 @@ _LATEST = "_checkpoint.pth.tar"
 _LATEST_ALIAS = "_train-checkpoint.pth.tar"
 _BEST = "_model_best.pth.tar"
 _CHECKPOINTS = (_LATEST, _LATEST_ALIAS, "_model_best*.pth.tar", "_epoch-*.pth.tar")
-#: The folder in `previous/` that collects files, and is then renamed to its number in one step.
+#: Files are first collected in this folder in `previous/`, which is then renamed atomically.
 _STAGING = ".moving"
 #: The file that marks a run as a trial of a sweep.
 TRIAL_MARK = "trial.json"
@@ -82,7 +82,7 @@ class RunDir:
         return any(name.exists() and name.samefile(checkpoint) for name in names)
 
     def archive_previous_run(self, outputs: Sequence[Path]) -> dict[Path, Path]:
-        """Move an earlier run's files aside, with any that `outputs` would overwrite."""
+        """Move an earlier run's files, and any existing `outputs`, to `previous/<n>/`."""
         earlier = [*_records_in(self.records), *outputs]
         if self._is_training:
             names = [self._model_name]
@@ -99,7 +99,7 @@ class RunDir:
         return self.archive(earlier, what)
 
     def archive(self, paths: Sequence[Path], what: str) -> dict[Path, Path]:
-        """Move those of `paths` that exist to a new `previous/<n>/`, and return where each went."""
+        """Move the existing `paths` to a new `previous/<n>/`. Return each one's new path."""
         present = [path for path in dict.fromkeys(paths) if path.exists() or path.is_symlink()]
         if not present:
             return {}
@@ -170,7 +170,7 @@ def find_checkpoint(root: Path, best: bool) -> Path | None:
 
 
 def checkpoint_among(names: Sequence[str], model: str | None, best: bool, where: str) -> str | None:
-    """Like `find_checkpoint`, for a list of file names. `where` names the folder in errors."""
+    """Pick the best or latest checkpoint from file names. `where` names the folder in errors."""
     endings = (_BEST, _LATEST) if best else (_LATEST, _BEST)
     for ending in endings:
         found = sorted(name for name in names if name.endswith(ending) and name[0] != ".")
@@ -198,7 +198,7 @@ def no_checkpoint_error(root: Path | str, context: str = "") -> UserError:
 
 
 def next_number(taken: Iterable[str]) -> str:
-    """Return the name for a new folder in `previous/`."""
+    """Return the next number after the `taken` names, to name a new folder in `previous/`."""
     return str(max((int(name) for name in taken if name.isdecimal()), default=0) + 1)
 
 
@@ -211,7 +211,7 @@ def own_files(root: Path) -> list[str]:
 
 
 def is_own(name: str, model: str | None) -> bool:
-    """Return whether a relative name is that of a record, or of one of the model's checkpoints."""
+    """Return whether a relative file name is a run's log or record, or a checkpoint of `model`."""
     checkpoints = [glob.escape(model) + ending for ending in _CHECKPOINTS] if model else []
     patterns = (*_RECORDS, "validation*-report/*", *checkpoints)
     return "/." not in name and any(fnmatchcase(name, pattern) for pattern in patterns)
@@ -230,7 +230,7 @@ def is_checkpoint(name: str) -> bool:
 
 
 def latest_for_best(best: Path) -> Path | None:
-    """Given a best checkpoint, return the path of its run's latest. Otherwise return None."""
+    """Return the path of the latest checkpoint beside a best one, or None for any other file."""
     match = re.fullmatch(r"(.+)_model_best.*\.pth\.tar", best.name)
     return best.with_name(match[1] + _LATEST) if match else None
 

@@ -38,7 +38,7 @@ _Messages = deque[tuple[Callable[[str], None], str]]
 
 
 def upload_target(url: str, root: Path) -> Remote:
-    """Validate the URL of --upload for the run in `root`."""
+    """Validate the --upload URL for the run in `root`, and return it as a `Remote`."""
     remote = Remote(url, "upload")
     if re.search(r"[*?[]", url):
         raise UserError(f"{remote}: fsspec takes *, ? and [ for patterns; name another folder")
@@ -48,7 +48,7 @@ def upload_target(url: str, root: Path) -> Remote:
 
 
 class Uploader(Callback):
-    """Uploads in the background. Training never waits, so some checkpoints may be skipped."""
+    """Uploads a run's files in a thread. Training never waits, so checkpoints may be skipped."""
 
     def __init__(self, remote: Remote, folder: RunDir) -> None:
         self._remote, self._root = remote, folder.root
@@ -114,19 +114,19 @@ class Uploader(Callback):
 
 
 class _Mirror:
-    """Keeps a remote copy of one folder of records up to date."""
+    """Keeps the remote copy of one run folder up to date."""
 
     def __init__(self, local: Path, remote: Remote, role: str) -> None:
         self._local, self._remote, self._role = local, remote, role
         self._sent: dict[str, _Version] = {}
         self._has_room = False
-        self._archive: Remote | None = None  # where an earlier upload moves, the same on each retry
+        self._archive: Remote | None = None  # where an earlier upload is moved; kept for retries
 
     def has_new_checkpoint(self) -> bool:
         return any(map(run_dir.is_checkpoint, self._changed()))
 
     def send(self, messages: _Messages) -> None:
-        check_may_write(self._local)  # or another run's files would be sent in place of ours
+        check_may_write(self._local)  # the folder may now hold another run's files
         if not self._has_room:
             self._make_room(messages)
         staging = self._local / ".upload"
@@ -153,13 +153,13 @@ class _Mirror:
         return [name for name in names if self._sent.get(name) != _version(self._local / name)]
 
     def _snapshot(self, staging: Path) -> dict[str, _Version]:
-        """Copy the changed files to `staging`, checkpoints first, so that no record is older."""
+        """Copy the changed files to `staging`. Checkpoints go first, so no log lags behind them."""
         versions: dict[str, _Version] = {}
         # List them again for each kind, since the run may have saved in the meantime.
         for kind in (run_dir.is_latest, run_dir.is_checkpoint, bool):
             for name in [name for name in self._changed() if kind(name) and name not in versions]:
                 path, staged = self._local / name, staging / name
-                version = _version(path)  # first, so that a change in between is sent again
+                version = _version(path)  # read first, so a change during the copy is sent again
                 if not path.exists():
                     continue
                 if run_dir.is_checkpoint(name):
@@ -171,7 +171,7 @@ class _Mirror:
         return versions
 
     def _make_room(self, messages: _Messages) -> None:
-        """Move any other run's upload to `previous/`, so that nothing of it is overwritten."""
+        """Move another run's upload at this URL to `previous/`, so that it is not overwritten."""
         uploaded = RemoteRun.at(self._remote)
         if uploaded.is_training_run and not run_dir.holds_training_run(self._local):
             self._remote = self._remote / self._role
@@ -232,16 +232,16 @@ class RemoteRun:
         return "args.txt" in self.sizes and any(name.startswith("train/") for name in self.sizes)
 
     def is_no_further_than(self, local: Path) -> bool:
-        """Return whether this is the run in `local`, at the same step or an earlier one.
+        """Return whether this upload is the same run as `local`, and is not ahead of it.
 
-        Each start of a run opens event files with names of their own, which only ever grow.
+        It compares TensorBoard event files: each start of a run creates new ones, which only grow.
         """
         events = {local / name: n for name, n in self.sizes.items() if run_dir.is_events(name)}
         return bool(events) and all(p.exists() and p.stat().st_size >= n for p, n in events.items())
 
 
 def download_checkpoint(remote: Remote, best: bool) -> Path:
-    """Download a checkpoint, or that of a run's folder, unless the cached copy is current."""
+    """Download a checkpoint into the cache, unless it is current. The URL may be a run's folder."""
     if _require_info(remote)["type"] == "directory":
         run = RemoteRun.at(remote)
         name = run_dir.checkpoint_among(run.names, run.model, best, remote.url)
@@ -271,7 +271,7 @@ def restore_run(remote: Remote, root: Path, world: World, is_required: bool) -> 
     try:
         outcome = world.is_main_process and _restore(remote, root, is_required)
     except UserError as error:
-        outcome = error  # the other processes are waiting
+        outcome = error  # raised after the gather, which the other processes wait for
     outcome = world.gather(outcome)[0]
     if isinstance(outcome, UserError):
         raise outcome
@@ -279,7 +279,7 @@ def restore_run(remote: Remote, root: Path, world: World, is_required: bool) -> 
 
 
 def check_upload_not_ahead(remote: Remote, root: Path) -> None:
-    """Raise if the uploaded copy of the run in `root` is further along, to protect that copy."""
+    """Raise if the upload is ahead of the run in `root`, since uploading would overwrite it."""
     with suppress(RemoteError):  # the uploader will warn of it
         run = RemoteRun.at(remote)
         if run.is_training_run and _is_same_run(run, root) and not run.is_no_further_than(root):
@@ -303,7 +303,7 @@ def _restore(remote: Remote, root: Path, is_required: bool) -> bool:
             return False
         run = RemoteRun.at(remote)
     except RemoteError as error:
-        if is_required or not has_checkpoint:  # starting over could throw away days
+        if is_required or not has_checkpoint:  # starting over could lose days of training
             raise
         warn(f"{error}; resuming from {root} without checking the upload")
         return False
@@ -324,14 +324,14 @@ def _is_same_run(run: RemoteRun, root: Path) -> bool:
 def _download(run: RemoteRun, root: Path) -> None:
     notice(f"Downloading the run at {run.remote.url} into {root}")
     folder, staging = RunDir(root, run.model or "", "training"), root / ".download"
-    # The latest first: a run that is still live must not have records that end before it.
+    # Download the latest checkpoint first, so that a live run's logs do not end before it.
     names = sorted({*run.sizes} - {folder.latest_alias.name}, key=lambda n: n != folder.latest.name)
     try:
         for name in names:
             (run.remote / name).download(staging / name)
         folder.archive_previous_run([])
         with writing_to(root):
-            for name in sorted(names, key=run_dir.is_events):  # last, as they mark it complete
+            for name in sorted(names, key=run_dir.is_events):  # events last: they mark completion
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
                 (staging / name).replace(root / name)
     finally:

@@ -10,7 +10,7 @@ from runner.errors import UserError, describe_exception
 from runner.runtime.seeding import seed_everything
 from runner.samples import Batch, Sample, stack_by_shape, tensors_in
 
-#: Relative to an output's largest value. Summing in another order changes it far less.
+#: Relative to an output's largest value. Rounding differences are far smaller.
 _TOLERANCE = 1e-3
 EPSILON_ADVICE = "add a small constant under any root, logarithm or divisor"
 #: Up to three samples of each input size, by the name of the size.
@@ -23,11 +23,11 @@ class Skipped(Exception):
 
 @dataclass(frozen=True)
 class Check:
-    """One check. Its function fails by raising, and may return a few words on what it saw."""
+    """One check of `runner check`. `function` raises to fail, and may return a short summary."""
 
     title: str
     function: Callable[[], str | None]
-    advice: str = ""  # how to fix any exception other than a UserError, which says so itself
+    advice: str = ""  # shown after any exception except a UserError, which has its own advice
     is_fatal: bool = False  # if it fails, the later checks are pointless
 
     def run(self) -> tuple[Literal["ok", "FAILED", "skipped"], str]:
@@ -51,7 +51,7 @@ def stack(*samples: Sample) -> Batch:
 
 
 def other_sizes(samples: SamplesBySize) -> list[str]:
-    """Return all sizes but the first, which the other checks use."""
+    """Return the names of all sample sizes but the first, or skip the check if there are none."""
     if len(samples) < 2:
         raise Skipped("the task has no samples of other sizes")
     return list(samples)[1:]
@@ -76,7 +76,7 @@ def are_close(first: Any, second: Any) -> bool:
 
 @torch.no_grad()
 def randomize_zeros(model: torch.nn.Module) -> torch.nn.Module:
-    """Add noise to all-zero parameters. A last layer of zeros would hide any error before it."""
+    """Fill all-zero parameters with noise, since a zero last layer would hide earlier errors."""
     for parameter in model.parameters():
         if parameter.is_floating_point() and not parameter.any():
             parameter.normal_(std=0.01)

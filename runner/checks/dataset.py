@@ -1,4 +1,4 @@
-"""Checks of a dataset, on a few samples from its start to its end."""
+"""Checks of a dataset, on a few evenly spaced samples."""
 
 import pickle
 from collections.abc import Callable, Iterator
@@ -98,7 +98,7 @@ def _to_bytes(sample: Sample) -> list[bytes]:
 
 
 def check_readable(dataset: Any) -> str:
-    """Read up to 20,000 items, and report all damaged ones at once. For `Task.dataset_trials`."""
+    """A check for `Task.dataset_trials`: read up to 20,000 items, and report all that fail."""
     count, errors = min(len(dataset), _MAX_READ), []
     for index in range(count):
         try:

@@ -74,7 +74,7 @@ class LossChecks:
             )
 
     def _perfect_prediction(self) -> None:
-        """Check the gradient at zero error, where a root, as in an end-point error, has none."""
+        """Check that gradients are finite at zero error, where a square root's is not."""
         batch = stack(self._first, self._first)
         prediction = self._task.raw_prediction(self._forward(batch, training=False))
         if [t.shape for t in floats_in(prediction)] != [t.shape for t in floats_in(batch.target)]:

@@ -161,7 +161,7 @@ class ModelChecks:
 
 
 class _ConvolveInFloat32(TorchFunctionMode):
-    """Convolves in fp32 and rounds to half, as a GPU does. A CPU's fp16 is 60 times slower."""
+    """Runs fp16 convolutions in fp32 and rounds them, like a GPU. CPU fp16 is 60 times slower."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_convolution = getattr(func, "__name__", "").startswith("conv")

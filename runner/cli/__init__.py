@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             status = _dispatch(list(sys.argv[1:] if arguments is None else arguments))
         return 1 if status == 0 and console.has_lost_output else status
     except UserError as error:
-        if console.rank == 0 or not isinstance(error, RunStopped):  # which all processes share
+        if console.rank == 0 or not isinstance(error, RunStopped):  # all ranks raise RunStopped
             console.error(str(error))
         return error.exit_status
     except OSError as error:
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    if arguments[:2] == ["completion", "--line"]:  # whose value is a command line of its own
+    if arguments[:2] == ["completion", "--line"]:  # the value of --line must not be parsed
         return run_command(arguments[0], arguments[1:])
     words, flags = split_command(arguments)
     with keeping_out_local_plugins(words, flags):
@@ -49,7 +49,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _run(flags: dict[str, Words]) -> None:
-    """Do a run, or show its help or config. Imports are late, since torch takes seconds."""
+    """Start a run, or show the version, help or config. Imports are late, since torch's is slow."""
     if "version" in flags:
         from importlib.metadata import version
 

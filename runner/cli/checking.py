@@ -74,7 +74,7 @@ def _check_components(config: Config, named: list[str]) -> list[str]:
     model_failures = []
     if samples and "model" in named:
         model_failures = _run_checks(config, "model", ModelChecks(build_model, task, samples))
-    if samples and "loss" in named and not model_failures:  # it would only repeat those
+    if samples and "loss" in named and not model_failures:  # a broken model would fail these too
         loss_checks = LossChecks(lambda: (build(config, "loss"), build_model()), task, samples)
         failures += _run_checks(config, "loss", loss_checks)
     return failures + model_failures

@@ -40,14 +40,14 @@ def run_command(name: str, arguments: Sequence[str]) -> int:
 
 
 def find_command(name: str, flags: Mapping[str, Words]) -> Callable[..., Any]:
-    """Import the plugins and return a command's function. A plugin's wins over a built-in one."""
+    """Import the plugins and return a command's function. A plugin may override a built-in one."""
     from runner.components import lookup
     from runner.config.config import COMMAND_LINE, Layer
     from runner.config.files import with_config_files
     from runner.config.resolve import load_plugins
 
     layers = [Layer(COMMAND_LINE, flags)]
-    load_plugins(with_config_files(layers) if name == "check" else layers)  # which takes --config
+    load_plugins(with_config_files(layers) if name == "check" else layers)  # check takes --config
     found = lookup.candidates("command", name)
     if name in BUILT_IN and not found:
         return resolve_name(BUILT_IN[name][0])
@@ -65,7 +65,7 @@ def find_command(name: str, flags: Mapping[str, Words]) -> Callable[..., Any]:
 def keeping_out_local_plugins(
     words: Sequence[str], flags: Mapping[str, Words]
 ) -> AbstractContextManager[None]:
-    """Keep ./plugins from being imported under `--no_local_plugins` and for `runner inspect`."""
+    """Return a context that skips ./plugins, for `--no_local_plugins` and `runner inspect`."""
     if "no_local_plugins" not in flags and [*words[:1]] != ["inspect"]:
         return nullcontext()
     from runner.components.discovery import local_plugins_off

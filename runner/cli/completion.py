@@ -1,4 +1,4 @@
-"""Shell completion. The shell asks at each Tab, since the flags depend on what has been typed."""
+"""`runner completion`: shell scripts that call runner at each Tab to get the completions."""
 
 from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
@@ -7,7 +7,7 @@ from io import StringIO
 from runner.console import show_text
 from runner.errors import UserError
 
-# Where there is no answer, each falls back to the names of files.
+# Each script falls back to file names if runner has no completions.
 _SCRIPTS = {
     "bash": """\
 _runner() {
@@ -33,7 +33,7 @@ def completion(arguments: Sequence[str]) -> None:
         case [shell] if shell in _SCRIPTS:
             show_text(f"{_SCRIPTS[shell]}\n")
         case ["--line", line]:
-            from runner.cli.completion_words import complete  # which imports torch
+            from runner.cli.completion_words import complete  # imported late: it imports torch
 
             with redirect_stdout(StringIO()), redirect_stderr(StringIO()):  # a plugin may print
                 found = complete(line)

@@ -26,12 +26,12 @@ from runner.sweeps.options import SweepOptions
 
 def complete(line: str) -> list[str]:
     """List the completions for the last word of a command line."""
-    with suppress(UserError, ValueError):  # half a command is often no command
+    with suppress(UserError, ValueError):  # a half-typed command is often invalid
         _, *before, begun = shlex.split(f"{line}\0")
         begun = begun.removesuffix("\0")
         with keeping_out_local_plugins(*split_command(before)):
             found = {word for word in _choices(before, begun) if word.startswith(begun)}
-        # A shell would put these on the command line as they are.
+        # Drop words that need quotes, since a shell inserts them unquoted.
         return sorted(word for word in found if shlex.quote(word) == word)
     return []
 
@@ -66,7 +66,7 @@ def _last_flag(words: list[str]) -> str:
 
 
 def run_words(given: Mapping[str, Words], open_flag: str | None, is_check: bool) -> list[str]:
-    """List the values that `open_flag` can take or, without one, the run's flags."""
+    """List a run's completions: the values of `open_flag`, or all flags if that is None."""
     config = _config(dataset_flags_in_full(given) if is_check else given)
     if open_flag is None:
         flags = [*config.settings, "help"]
@@ -103,7 +103,7 @@ def _config(given: Mapping[str, Words]) -> Config:
     held: dict[str, Words] = {}
     first = (*PLUGIN_FLAGS, "task", "config")
     order = sorted(given, key=lambda f: (f not in first, f != "strategy", not kind_chosen_by(f)))
-    for flag in order:  # those that bring other flags come first
+    for flag in order:  # flags that add other flags come first
         with suppress(UserError):
             _resolved(held | {flag: given[flag]})
             held[flag] = given[flag]

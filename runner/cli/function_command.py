@@ -53,7 +53,7 @@ class CommandSignature:
         if "help" in flags:
             return self._show_help()
         is_short = len(words) < sum(p.default is REQUIRED for p in self.words)
-        if is_short and any(flags.values()):  # which have taken the words for their values
+        if is_short and any(flags.values()):  # a flag has consumed the positional arguments
             raise UserError(f"{self.usage}; flags come last")
         keywords: dict[str, Any] = {}
         aliases = signature.aliases_of(self.function)
@@ -61,7 +61,7 @@ class CommandSignature:
             flag = aliases.get(spelling, spelling)
             if flag in self.flags:
                 keywords[flag] = _read(f"--{flag}", self.flags[flag], raw)
-            elif self._takes_any_flag:  # as they were typed, which `runner.run` reads
+            elif self._takes_any_flag:  # passed on unparsed, since `runner.run` parses them
                 keywords[flag] = raw
             elif flag not in PLUGIN_FLAGS:
                 match = nearest(flag, self.flags)
@@ -82,7 +82,7 @@ class CommandSignature:
 
     @contextmanager
     def suggesting_own_flags(self, given: Mapping[str, Words]) -> Iterator[None]:
-        """If a flag that was passed on to a run is unknown, it may be a typo of one of ours."""
+        """Suggest this command's own flag if the block raises `UnknownFlag` for a typo of it."""
         try:
             yield
         except UnknownFlag as error:

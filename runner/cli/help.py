@@ -1,4 +1,4 @@
-"""`--help` beside other flags, which also lists the flags of the chosen components."""
+"""The full `--help`, shown when other flags are given. It lists the chosen components' flags."""
 
 from collections.abc import Iterable, Sequence
 

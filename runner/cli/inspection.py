@@ -1,4 +1,4 @@
-"""`runner inspect`: what a checkpoint holds. It builds nothing and imports nothing from it."""
+"""`runner inspect`: show what a checkpoint holds, without building its model or importing code."""
 
 import math
 import textwrap

@@ -1,4 +1,4 @@
-"""`runner list`: every component, with its task, its source and what it is."""
+"""`runner list`: show every component with its task, source and summary."""
 
 import inspect
 
@@ -52,5 +52,5 @@ def _row(component: Component) -> tuple[str, str, str, str]:
     factory = component.factory
     summary = summary_of(factory)
     if len(inspect.cleandoc(factory.__doc__ or "").split("\n\n")[0].splitlines()) > 1:
-        summary = summary.partition(". ")[0].removesuffix(".") + "."  # it ends inside a later line
+        summary = summary.partition(". ")[0].removesuffix(".") + "."  # keep the first sentence
     return name, task or "any", source_of(component), summary

@@ -1,4 +1,4 @@
-"""A bare `runner --help`. It imports no plugin, and so no torch, which would take seconds."""
+"""`runner --help` without other flags. It avoids importing plugins and torch, which is slow."""
 
 import ast
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""`--print_config`: each setting, and where it came from."""
+"""`--print_config`: show each setting and where it came from."""
 
 from collections.abc import Sequence
 

@@ -13,7 +13,7 @@ def sweep(arguments: Sequence[str]) -> None:
     signature = CommandSignature("sweep", SweepOptions)
     own = {flag: flags.pop(flag) for flag in (*signature.flags, "help") if flag in flags}
     options = signature.call(words, own)
-    if options is None:  # it has shown the help
+    if options is None:  # --help was shown
         return
     if not options.vary:
         raise UserError("say what to vary, as in --vary optimizer_lr=1e-4,1e-3")

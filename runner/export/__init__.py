@@ -44,7 +44,7 @@ def export(
         overwrite: Replace the file if it is there.
     """
     if file.suffix.lower() not in _OWN_EXTENSIONS:
-        _format_of(file)  # which refuses an unknown one
+        _format_of(file)  # raises for an unknown extension
     if file.exists() and not overwrite:
         raise UserError(f"{file} is there already; add --overwrite to replace it")
     if size and file.suffix.lower() != ".onnx":
@@ -57,7 +57,7 @@ def export(
 
 
 def _export_model(path: Path, loader: ModelLoader, size: tuple[int, ...] | None) -> None:
-    """Export the model that the flags mean, in the format of the path's extension."""
+    """Load the model and write it to `path`, in the format that the extension names."""
     config, datasets = loader.config, loader.config.slots_of_kind("dataset")
     loader.refuse_other_flags([f for slot in datasets for f in config.slot_settings(slot.name)])
     if loader.checkpoint and loader.checkpoint.path.resolve() == path.resolve():
@@ -115,7 +115,7 @@ def _without_paths(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_data(config: Config, task: Task) -> list[Sample]:
-    """Take example inputs from a dataset: the first three samples, if they have one shape."""
+    """Return example samples for tracing: up to three from a dataset, all of one shape."""
     advice = "give one input's shape with --size, or name data with --inference_dataset"
     for slot in reversed(config.slots_of_kind("dataset")):
         if config[slot.name]:

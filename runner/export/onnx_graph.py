@@ -1,4 +1,4 @@
-"""ONNX export of a model with its task's padding. The file is checked with onnxruntime first."""
+"""ONNX export of a model, including its task's padding. onnxruntime checks it before writing."""
 
 import io
 import json
@@ -28,7 +28,7 @@ _TestCase = tuple[Sequence[Tensor], Sequence[Tensor]]
 
 
 class _FlatModel(nn.Module):
-    """The task's forward pass as a module with flat tensors in and out, which ONNX needs."""
+    """Wraps the task's forward pass to take and return flat tuples of tensors, as ONNX needs."""
 
     def __init__(self, model: nn.Module, task: Task, layout: Any) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class _FlatModel(nn.Module):
 def write_onnx(
     path: Path, model: nn.Module, task: Task, samples: Sequence[Sample], facts: Mapping[str, Any]
 ) -> None:
-    """Trace, check and write the model. Each of `facts` becomes JSON in the file's metadata."""
+    """Export a model to ONNX and check it. Each of `facts` becomes JSON in the file's metadata."""
     if torch.__version__ < _OLDEST_TORCH:  # torch's version compares by number
         raise UserError(
             f"ONNX export needs torch {_OLDEST_TORCH}, and this is {torch.__version__}; upgrade "
@@ -54,19 +54,19 @@ def write_onnx(
         import_extra(library, "export")
     if sum(tensor.nbytes for tensor in tensors_in(model.state_dict())) > _MAX_FILE_SIZE:
         raise UserError("the weights are over the limit of 2 GB for one ONNX file")
-    # Traced on two, or the batch's size would count as fixed; checked on another sample too.
+    # Trace with two samples, since a batch size of 1 would become fixed. Check with a third.
     three = [samples[number % len(samples)].inputs for number in range(3)]
     flat = _FlatModel(model, task, default_collate(three[:1])).eval()
     mixed = [_test_case(flat, three[:2]), _test_case(flat, three[2:])]
     notice("Tracing the model, which can take minutes")
     try:
         graph, session, difference = _trace_and_check(flat, mixed, task)
-    except UserError:  # such as from len(batch), which the tracer takes for a constant
+    except UserError:  # the model may call len(batch), which the tracer treats as a constant
         singles = [_test_case(flat, [one]) for one in three]
         graph, session, difference = _trace_and_check(flat, singles, task)
         notice("The model's code fixes the size of a batch, so the file takes one sample at a time")
     with atomic_write(path) as file:
-        file.write(graph + _metadata(facts))  # protobuf merges messages that follow each other
+        file.write(graph + _metadata(facts))  # protobuf merges concatenated messages
     for each in (*session.get_inputs(), *session.get_outputs()):
         notice(f"{each.name}: {'×'.join(map(str, each.shape))}, {each.type[len('tensor(') : -1]}")
     notice(f"onnxruntime agrees with PyTorch to {difference:.2g}")
@@ -86,7 +86,7 @@ def _test_case(flat: nn.Module, samples: Sequence[Any]) -> _TestCase:
 def _trace_and_check(
     flat: nn.Module, cases: Sequence[_TestCase], task: Task
 ) -> tuple[bytes, Any, float]:
-    """Trace the first test case. Return the graph, its session, and the largest error."""
+    """Trace the first case and check all. Return the graph, its session and the largest error."""
     graph = _trace(flat, cases[0][0], len(cases[0][1]))
     session = _session(graph)
     return graph, session, max(_compare(session, case, task) for case in cases)
@@ -109,7 +109,7 @@ def _trace(flat: nn.Module, inputs: Sequence[Tensor], outputs: int) -> bytes:
             )
             assert program
             proto = program.model_proto
-            with suppress(Exception):  # it fails on some sound graphs, which then stay as they are
+            with suppress(Exception):  # the optimizer fails on some valid graphs; keep those as is
                 program.optimize()
                 proto = program.model_proto
     except Exception as error:
@@ -124,7 +124,7 @@ def _trace(flat: nn.Module, inputs: Sequence[Tensor], outputs: int) -> bytes:
 
 
 def _serialise(proto: Any) -> bytes:
-    """Serialise the graph, without tracebacks that hold local paths, and name the batch axis."""
+    """Serialise the ONNX graph. Name its batch axis, and drop tracebacks (local paths)."""
     for node in proto.graph.node:
         del node.metadata_props[:]
     batch = proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param
@@ -187,7 +187,7 @@ def _compare(session: Any, case: _TestCase, task: Task) -> float:
 def _reporting_runtime_errors() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # its errors have no common base
+    except Exception as error:  # onnxruntime's errors have no common base class
         raise UserError(f"onnxruntime cannot run the model: {error!s:.400}") from None
 
 

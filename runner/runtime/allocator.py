@@ -1,4 +1,4 @@
-"""Tuning of glibc's malloc. Page faults on fresh memory can cost more than the work on it."""
+"""Tuning glibc's malloc to reuse memory. Page faults can cost more than the computation itself."""
 
 import ctypes
 import os

@@ -12,8 +12,6 @@ from runner.runtime.distributed import World
 
 
 class DeviceFlags(Protocol):
-    """The flags of a run that choose its devices."""
-
     @property
     def devices(self) -> str | tuple[int, ...] | None: ...
     @property

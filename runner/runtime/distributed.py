@@ -34,7 +34,7 @@ class World:
 
     @cached_property
     def gpu_group(self) -> Any:
-        """The process group for weights and gradients on GPUs. Windows has no NCCL."""
+        """The process group for GPU tensors: NCCL, or gloo where that is missing (Windows)."""
         return dist.new_group(backend="nccl" if dist.is_nccl_available() else "gloo")
 
     def gather(self, value: Value) -> list[Value]:
@@ -62,8 +62,8 @@ class World:
 
 @contextmanager
 def process_group() -> Iterator[World]:
-    """Join the other processes of a torchrun job, if there are any, for the block."""
-    # Cluster shells export WORLD_SIZE to anything; torchrun also sets LOCAL_RANK.
+    """Yield the `World`. Under torchrun, set up the process group for the block."""
+    # Clusters may set WORLD_SIZE for any process; only torchrun also sets LOCAL_RANK.
     size = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
     if size == 1:
         yield World()

@@ -12,7 +12,7 @@ from runner.runtime.devices import Devices
 
 
 def seed_cpu(seed: int) -> None:
-    """Seed the CPU's generators. Unlike `torch.manual_seed`, it is fast enough for each sample."""
+    """Seed Python, NumPy and torch (CPU). Unlike `torch.manual_seed`, fast enough per sample."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -25,7 +25,7 @@ def seed_everything(seed: int) -> None:
 
 @contextmanager
 def preserve_rng_state(devices: Devices | None = None) -> Iterator[None]:
-    """Restore the state of the CPU's generators after the block, and that of `devices` if given."""
+    """Restore the CPU's RNG state after the block, and also that of `devices` if given."""
     state = get_rng_state(devices or Devices())
     try:
         yield

@@ -14,11 +14,11 @@ write_checks: list[Callable[[Path], None]] = []
 
 
 def read_text(path: Path, limit: int) -> str:
-    """Read a text file in UTF-8, UTF-16 or Windows-1252. A `UserError` does not name the file.
+    """Read a text file in UTF-8, UTF-16 or Windows-1252. Error messages leave out the path.
 
     Args:
         path: The file.
-        limit: Its largest size, in bytes.
+        limit: The maximum file size, in bytes.
     """
     try:
         if path.stat().st_size > limit:
@@ -30,7 +30,7 @@ def read_text(path: Path, limit: int) -> str:
         raise UserError(str(error.strerror).lower()) from None
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError("this is a workbook or an archive; save the sheet as CSV, or unpack it")
-    from ftfy import guess_bytes  # here, since it takes a while to import
+    from ftfy import guess_bytes  # imported late, since it is slow to import
 
     try:
         return guess_bytes(raw)[0].removeprefix("\ufeff")
@@ -39,14 +39,14 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def check_may_write(path: Path) -> None:
-    """Raise if `path` is in a folder that this process locked, but that was since moved."""
+    """Raise `FolderLost` if `path` is in a folder that was moved or deleted after we locked it."""
     for check in list(write_checks):  # a copy, since an upload's thread calls this too
         check(path)
 
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """Report a full disk or a missing permission as one line that names `path`."""
+    """Turn an `OSError` in the block, such as a full disk, into a `UserError` that names `path`."""
     try:
         check_may_write(path)
         yield
@@ -89,7 +89,7 @@ def link(source: Path, alias: Path) -> None:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    # A fixed name, so that what a killed run left behind is reused and does not pile up.
+    # The name is fixed, so that the leftovers of killed runs do not pile up.
     partial = path.with_name(f".{path.name}.partial")
     with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -18,9 +18,9 @@ console.check_log_path = check_may_write  # the log must not go to a lost folder
 
 
 class Lock:
-    """A lock on a file. `with Lock(path):` waits for it.
+    """A file lock between processes. `with Lock(path):` waits until it is free.
 
-    On a file system without locks it warns, and every process gets it.
+    On a file system without locks it only warns, and every process gets the lock.
 
     Args:
         path: The lock's file. Its folder must exist.
@@ -76,7 +76,7 @@ class Lock:
 
 
 def supports_locks(folder: Path) -> bool:
-    """Test whether flock works. filelock would else use a marker file, which outlives a kill."""
+    """Return whether flock works in `folder`. filelock's fallback stays locked after a kill."""
     if sys.platform == "win32":
         return True
     import fcntl

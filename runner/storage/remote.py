@@ -18,7 +18,7 @@ class RemoteError(UserError):
 
 
 class Remote:
-    """A remote file or folder, named by `flag` in errors. Creating one uses no network."""
+    """A file or folder at a URL. Errors name it by `flag`. Creating one makes no network call."""
 
     def __init__(self, url: str, flag: str) -> None:
         import fsspec
@@ -73,7 +73,6 @@ class Remote:
         return [name for name, _ in self._entries()]
 
     def read_head(self, length: int) -> bytes:
-        """Read the first `length` bytes."""
         with self._file_system() as (fs, path), fs.open(path, "rb") as file:
             return bytes(file.read(length))
 
@@ -83,7 +82,7 @@ class Remote:
             fs.get_file(path, str(target))
 
     def upload(self, source: Path, twin: "Remote | None" = None) -> None:
-        """Upload a file atomically. `twin` is a remote file with the same contents, to copy."""
+        """Upload a file atomically, or copy `twin`, an identical remote file, if given."""
         with self._file_system() as (fs, path):
             if self._is_object_store:  # a rename would need more permissions
                 _put(fs, source, twin, path)
@@ -105,7 +104,7 @@ class Remote:
             fs.rm_file(path)
 
     def is_local_folder(self, local: Path) -> bool:
-        """Return whether this is a file:// URL of the local folder."""
+        """Return whether this is a file:// URL that points to the folder `local`."""
         is_local = self.url.startswith(("file:", "local:"))
         return is_local and Path(self._path()).resolve() == local.resolve()
 
@@ -138,7 +137,7 @@ class Remote:
 
 
 def _put(fs: Any, source: Path, twin: Remote | None, path: str) -> None:
-    """Copy the twin within the remote file system if possible, and otherwise upload the file."""
+    """Write `source` to the remote `path`, by a remote copy of the identical `twin` if possible."""
     if twin:
         with suppress(NotImplementedError, FileNotFoundError, PermissionError):
             fs.cp_file(twin._path(), path)

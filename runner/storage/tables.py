@@ -13,7 +13,7 @@ from runner.storage.files import atomic_write, writing_to
 
 
 def write_table(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    """Write a UTF-8 CSV file. Text that a spreadsheet would run as a formula gets an apostrophe."""
+    """Write a UTF-8 CSV file. Text that looks like a spreadsheet formula gets a leading `'`."""
     table = io.StringIO()
     csv.writer(table).writerows([_escape_formula(cell) for cell in row] for row in rows)
     with atomic_write(path) as file:
@@ -33,7 +33,7 @@ class RowCollector:
         self._file: Path | None = None
 
     def add(self, indices: Sequence[int], rows: Sequence[Any]) -> None:
-        """Save a JSON-serializable row for each of these samples."""
+        """Save one JSON-serializable row for each sample index in `indices`."""
         mode = "a" if self._file else "w"
         self._file = self._file or self._folder / f".from-{indices[0]}.jsonl"
         with writing_to(self._file):
@@ -43,7 +43,7 @@ class RowCollector:
 
     @contextmanager
     def joined(self, indices: Sequence[int]) -> Iterator[list[Any]]:
-        """Yield these samples' rows, on the main process. The files go once the block succeeds."""
+        """Yield the rows for `indices`, on the main process. Delete the files on success."""
         files = sorted(self._folder.glob(".from-*.jsonl"), key=lambda path: path.stat().st_mtime)
         lines = (line for path in files for line in path.read_text().splitlines(keepends=True))
         found = dict(json.loads(line) for line in lines if line.endswith("\n"))

@@ -21,13 +21,13 @@ _USAGE = "write FLAG=A,B,C or FLAG=LOW..HIGH"
 
 @dataclass(frozen=True)
 class Choices:
-    """An axis that lists its values."""
+    """A varied flag with a list of values, as in `--vary FLAG=A,B,C`."""
 
     flag: str
     values: tuple[Any, ...]
 
     def with_type(self, value_type: ValueType) -> "Choices":
-        """Parse the values as the flag's type, and drop duplicates."""
+        """Return a copy with the values parsed as the flag's type, and without duplicates."""
         read = [to_plain(value_type.read_given(raw, f"--vary {self.flag}")) for raw in self.values]
         return replace(self, values=tuple({json_key(value): value for value in read}.values()))
 
@@ -37,18 +37,18 @@ class Choices:
 
 @dataclass(frozen=True)
 class Range:
-    """An axis of the numbers from `low` to `high`, both included."""
+    """A varied flag with a numeric range from `low` to `high`, both included."""
 
     flag: str
     low: float
     high: float
     is_log: bool = False
     points: int | None = None  # how many evenly spaced values a grid takes
-    gain: float = 1.0  # how strongly evolution mutates it
+    gain: float = 1.0  # scales the mutations of --sampler evolve
     is_int: bool = False
 
     def with_type(self, value_type: ValueType) -> "Range":
-        """Parse both ends as the flag's type. If both are integers, so is the whole range."""
+        """Return a copy with both ends parsed as the flag's type. Two ints give an int range."""
         context = f"--vary {self.flag}"
         ends = [value_type.read_given(end, context) for end in (self.low, self.high)]
         if not all(map(is_number, ends)):
@@ -133,9 +133,9 @@ def _parse_range(flag: str, first: str, last: str, options: str) -> Range:
 
 
 def _parse_list(text: str) -> tuple[Words, ...]:
-    """Split at commas. Brackets group the words of one value, and quotes protect a comma."""
+    """Split a --vary list at commas. Brackets group one value's words; quotes protect commas."""
     items = []
-    for match in _ITEM.finditer(text):  # it matches at any position, so nothing is skipped
+    for match in _ITEM.finditer(text):  # the pattern matches anywhere, so no text is skipped
         double, single, square, rounded, plain, comma = match.groups()
         if plain is None:
             inner = square if rounded is None else rounded

@@ -1,4 +1,4 @@
-"""--upload for a sweep's own files: its journal, results and log. Trials upload their own."""
+"""`--upload` of a sweep's journal (its trial store), results and log. Trials upload their own."""
 
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,7 +26,7 @@ class Backup:
         self._is_due = False
 
     def restore_journal(self) -> bool:
-        """Append the records that only the remote journal has. Return True if that was all."""
+        """Update the local journal from the uploaded one. Return True if it was empty before."""
         path = self._folder / JOURNAL
         with Lock(self._lock_file), writing_to(path), tempfile.TemporaryDirectory() as scratch:
             downloaded = Path(scratch, JOURNAL)
@@ -54,7 +54,7 @@ class Backup:
         return not local
 
     def sync(self, has_changed: bool) -> None:
-        """Upload in the background, since trials may be waiting for the sweep's reply."""
+        """Start a background upload if files have changed, so that no trial has to wait."""
         self._is_due |= has_changed
         if self._pending and self._pending.done():
             if error := self._pending.exception():

@@ -87,19 +87,19 @@ def _align(columns: Sequence[Sequence[str]]) -> list[str]:
 
 def _csv_value(cell: Any) -> Any:
     if isinstance(cell, str) and re.fullmatch(r"-\d{1,18}(\.\d+)?(e[-+]\d+)?", cell):
-        return int(cell) if cell[1:].isdecimal() else float(cell)  # or it is escaped as a formula
+        return int(cell) if cell[1:].isdecimal() else float(cell)  # as text it would be escaped
     return cell.mean if isinstance(cell, Score) else cell
 
 
 def _escape(text: str) -> str:
-    """Escape Markdown, but not underscores inside words: they mean nothing, and flags have many."""
+    """Escape Markdown characters. Underscores inside words, as in flag names, need no escape."""
     special = r"[\\`*[\]<>|&~$!]|(?<![^\W_])_|_(?![^\W_])"
     return re.sub(special, r"\\\g<0>", " ".join(text.split()))
 
 
 @dataclass(frozen=True)
 class Group:
-    """Runs that differ only in their seeds, with the settings that tell them from other runs."""
+    """Runs that differ only in their seeds. `settings` has the flags that vary between groups."""
 
     runs: Sequence[Run]
     settings: Mapping[str, str]
@@ -116,7 +116,7 @@ class Group:
 
 
 def differing_flags(runs: Sequence[Run]) -> list[str]:
-    """Return the flags whose values differ among those runs that have them."""
+    """Return the flags whose values differ between runs. Most are ignored where they are absent."""
 
     def differs(flag: str) -> bool:
         slot = slot_of(flag)
@@ -129,7 +129,7 @@ def differing_flags(runs: Sequence[Run]) -> list[str]:
 
 
 def group_runs(runs: Sequence[Run], flags: Sequence[str]) -> list[Group]:
-    """Group the runs that differ only in their seeds. If they share a main score, sort by it."""
+    """Group runs that differ only in their seeds. Sort best first if all have one main score."""
 
     def settings(run: Run) -> dict[str, str]:
         return {flag: run.settings.get(flag, "") for flag in flags if flag != "seed"}
@@ -148,7 +148,7 @@ def group_runs(runs: Sequence[Run], flags: Sequence[str]) -> list[Group]:
 
 
 def score_labels(runs: Sequence[Run], wanted: Sequence[str] = ()) -> list[str]:
-    """Return the scores to show: by default the main score and --metrics, on each dataset."""
+    """Return the score labels to show: `wanted`, or else the main score and --metrics."""
     known = list(dict.fromkeys(label for run in runs for label in run.scores))
     if list(wanted) == ["all"]:
         return known
@@ -167,7 +167,7 @@ def split_label(label: str) -> tuple[str, str]:
 
 
 def comparison_table(groups: Sequence[Group], labels: Sequence[str]) -> Table:
-    """Build a table with one row for each group."""
+    """Build the comparison table: one row for each group, with its settings and scores."""
     runs, table = [run for group in groups for run in group.runs], Table()
     table.add_column("run", [group.name for group in groups])
     for flag in groups[0].settings:

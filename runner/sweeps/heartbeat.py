@@ -1,4 +1,4 @@
-"""Liveness of a sweep's processes, so that the trials of a dead one can be taken over."""
+"""Detecting dead sweep processes, so that another process can take over their trials."""
 
 import socket
 import time
@@ -16,7 +16,7 @@ TIMEOUT_SECONDS = 600  # generous, since the machines' clocks may differ
 
 
 class Heartbeat:
-    """Shows that a process is alive: by a file lock on its machine, and by timestamps elsewhere."""
+    """Shows that a sweep process is alive: by a file lock locally, by timestamps to other hosts."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()

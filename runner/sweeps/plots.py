@@ -30,14 +30,14 @@ _MARKER_STYLES: dict[str, dict[str, Any]] = {
 
 
 def is_our_plot(path: Path) -> bool:
-    """Return whether this module wrote the PNG file, which may then be overwritten."""
+    """Return whether a PNG file was written by this module, and so is safe to overwrite."""
     with suppress(OSError, ValueError), Image.open(path, formats=["PNG"]) as image:
         return bool(image.info.get("Software") == _SOFTWARE)
     return False
 
 
 def plot_curves(groups: Sequence[Group], labels: Sequence[str], path: Path) -> bool:
-    """Plot a line for each run, coloured by its group. Return False if no run has curves."""
+    """Plot each run's learning curves, coloured by group. Return False if there are none."""
     panels: dict[str, list[tuple[int, Any]]] = {}
     for number, group in enumerate(groups):
         for run in group.runs:
@@ -58,7 +58,7 @@ def plot_curves(groups: Sequence[Group], labels: Sequence[str], path: Path) -> b
     figure = _new_figure(len(panels), legend_height=sum(0.25 + 0.18 * n.count("\n") for n in names))
     handles = {}
     for ax, (title, lines) in zip(figure.axes, panels.items(), strict=True):
-        for number, points in reversed(lines):  # so that the first is on top
+        for number, points in reversed(lines):  # the first group is drawn last, on top
             colour, marker = colours.get(number, "0.8"), "." if len(points) < 50 else ""
             (handles[number],) = ax.plot(*points.T, color=colour, marker=marker, linewidth=1.2)
         ax.set_title(title, parse_math=False)

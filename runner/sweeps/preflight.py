@@ -1,4 +1,4 @@
-"""The checks before a sweep's first trial: its flags, its data, and its match with the store."""
+"""Checks before a sweep's first trial: its flags, its data, and that it matches a stored sweep."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -46,7 +46,7 @@ class Objective:
 
 
 def preflight(space: Space) -> Objective:
-    """Resolve the config with each varied value, open each dataset, and return the objective."""
+    """Check the trials' configs and datasets before any trial runs, and return the objective."""
     points = list({json_key(v): v for v in map(space.active_values, _test_points(space))}.values())
     by_data: dict[str, dict[str, Any]] = {}
     for values in points:
@@ -77,7 +77,7 @@ def _naming_trial(values: Values) -> Iterator[None]:
 
 
 def _test_points(space: Space) -> Iterator[dict[str, Any]]:
-    """Yield each value with each choice of classes, then as many combinations as is quick."""
+    """Yield trial values to check: each value with each varied class, then part of the grid."""
     axes = [
         Choices(a.flag, (a.nearest(a.low), a.nearest(a.high))) if isinstance(a, Range) else a
         for a in space.axes
@@ -135,7 +135,7 @@ def _find_objective(space: Space, values: Values) -> Objective:
 
 
 def _warn_of_overrides(space: Space, values: Values) -> None:
-    """Warn if flags override files or stages, which can make trials equal or undo a schedule."""
+    """Warn if a flag overrides a varied config file, or a varied flag overrides a stage's value."""
     given = [*space.respell(space.fixed_layers[-1].values), *space.flags]
     files = [settings for _, settings in space.varied_files()]
     if lost := [f for f in given if any(file.get(f) != files[0].get(f) for file in files)]:
@@ -149,7 +149,7 @@ def _warn_of_overrides(space: Space, values: Values) -> None:
 def check_definition(
     store: TrialStore, space: Space, objective: Objective, trial_gpus: int, advice: str
 ) -> None:
-    """Save what all trials of a new sweep share, or raise if the command differs from that."""
+    """Store a new sweep's fixed flags and objective. On resuming, raise if the command differs."""
     # Values are compared as given, since resolved paths differ between machines.
     fixed = _normalize_flags(space.fixed_values()) | {"trial_gpus": str(trial_gpus)}
     now = {"format": FORMAT, "goal": str(objective), "varied": sorted(space.flags), "fixed": fixed}
@@ -173,7 +173,7 @@ def check_definition(
 
 
 def check_varied_files(store: TrialStore, space: Space) -> None:
-    """Raise if a file of `--vary config` changed after its use. Trials store only its name."""
+    """Raise if a `--vary config` file was edited after a trial used it. Trials store its name."""
     used = {json_key(t.values.get("config")) for t in store.trials() if t.state != "failed"}
     for names, settings in space.varied_files():
         attr, now = f"runner files {json_key(names)}", _normalize_flags(settings)
@@ -200,7 +200,7 @@ def _normalize_flags(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _normalize(raw: Any) -> str:
-    """Spell a value in one way, so that 1e-3 on the command line equals 0.001 in a file."""
+    """Return a value as canonical text, so that 1e-3 in a command equals 0.001 in a file."""
     if isinstance(raw, Mapping):
         return json_key({key: _normalize(value) for key, value in raw.items()})
     if isinstance(raw, list | tuple) and any(isinstance(item, Mapping) for item in raw):

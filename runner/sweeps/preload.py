@@ -1,4 +1,4 @@
-"""Imports for the fork server that starts the trials. They save each trial a few seconds."""
+"""Modules that the trials' fork server imports once, which saves each trial a few seconds."""
 
 import gc
 import signal
@@ -11,4 +11,4 @@ signal.signal(signal.SIGTERM, signal.SIG_IGN)
 for module in ("runner.sweeps.process", "torch._dynamo", "matplotlib.figure"):
     with suppress(ImportError):
         import_module(module)
-gc.freeze()  # so that the trials share these pages, and their garbage collectors skip them
+gc.freeze()  # the trials then share this memory, and their garbage collectors skip it

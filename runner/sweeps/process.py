@@ -1,4 +1,4 @@
-"""Running a trial in its own process: first the sweep's side of the pipe, then the trial's.
+"""Running each trial in its own process, which talks to the sweep through a pipe.
 
 The trial sends ("scored", epoch, score) after each validation, ("warned", text) for each warning,
 and last (state, cause). With --prune it waits after each score to hear whether it may continue.
@@ -43,7 +43,7 @@ _MARK_FORMAT = 1
 
 
 def assign_gpus(options: Options, parallel: int | None, per_trial: int) -> list[tuple[int, ...]]:
-    """Return the GPUs of each trial that runs at once. Extra trials share them in turn."""
+    """Return the GPU indices for each parallel trial. With too few GPUs, trials share them."""
     gpus = [] if options.devices == "mps" else allowed_gpus(options)
     if per_trial > max(len(gpus), 1):
         raise UserError(f"--trial_gpus {per_trial}: only {len(gpus)} are available")
@@ -53,14 +53,14 @@ def assign_gpus(options: Options, parallel: int | None, per_trial: int) -> list[
 
 
 def read_mark(folder: Path) -> dict[str, Any]:
-    """Read a folder's trial.json: the `token` of its trial, and whether it `has_finished`."""
+    """Read a folder's trial.json: `token` (the trial's unique id) and `has_finished`, or {}."""
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((folder / TRIAL_MARK).read_bytes()))
     return {}
 
 
 def read_remote_token(remote: Remote) -> str | None:
-    """Return the token of the trial that was uploaded to `remote`, if there is one."""
+    """Return the token (unique id) of the trial uploaded to `remote`, or None if there is none."""
     with suppress(ValueError, TypeError):
         if TRIAL_MARK in remote.names():
             return dict(json.loads((remote / TRIAL_MARK).read_head(1000))).get("token")
@@ -69,11 +69,9 @@ def read_remote_token(remote: Remote) -> str | None:
 
 @dataclass(frozen=True)
 class Job:
-    """Everything that a trial's process needs."""
-
     layers: Sequence[Layer]
     folder: Path
-    token: str  # tells the trial's own folder from one that another sweep has left
+    token: str  # the trial's unique id, to detect a folder left by another sweep
     is_retry: bool  # an earlier attempt may have left a checkpoint
     may_be_pruned: bool
     parallel: int  # how many trials share the CPU's cores
@@ -81,7 +79,7 @@ class Job:
 
 
 class TrialProcess:
-    """The sweep's handle on the process of one trial. Creating it starts the trial."""
+    """Starts a trial in a new process, and lets the sweep exchange messages with it."""
 
     def __init__(self, job: Job) -> None:
         context = _multiprocessing_context()
@@ -110,11 +108,11 @@ class TrialProcess:
             self._connection.send(may_continue)
 
     def final_state(self) -> tuple[Any, str]:
-        """Return the trial's state and its cause, once it has exited and its scores are read."""
+        """Return the trial's (state, cause). Call it after the exit and `receive_scores`."""
         self._connection.close()
         if self._ending:
             return self._ending
-        time.sleep(0.5)  # whatever is killing all processes may not have reached the sweep's yet
+        time.sleep(0.5)  # if all processes are being killed, let the signal reach the sweep too
         status = self.process.exitcode
         if status == -signal.SIGTERM:
             return "stopped", ""
@@ -138,7 +136,7 @@ def _multiprocessing_context() -> Any:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["runner.sweeps.preload"])
     environment = dict(os.environ)
-    os.environ["PYTHONSAFEPATH"] = "1"  # or a runner.py in the working directory would shadow us
+    os.environ["PYTHONSAFEPATH"] = "1"  # a runner.py in the working directory must not be imported
     try:
         forkserver.ensure_running()
     finally:
@@ -148,7 +146,7 @@ def _multiprocessing_context() -> Any:
 
 
 def _trial_main(job: Job, sweep: Connection) -> None:
-    """Run the trial and report how it ended. This is the entry point of its process."""
+    """The entry point of a trial's process: run the trial, and tell the sweep how it ended."""
     reporter = _Reporter(job, sweep)
     try:
         _set_up_process(job, reporter)
@@ -164,7 +162,7 @@ def _trial_main(job: Job, sweep: Connection) -> None:
     except Exception as error:
         ending = "failed", describe_exception(error)
         traceback.print_exc()
-    reporter.has_started = True  # from here on a signal has nothing to stop
+    reporter.has_started = True  # makes `on_signal` ignore signals from here on
     with suppress(OSError):
         sweep.send(ending)
     # A forked process skips Python's exit handlers and flushing, which plugins may rely on.
@@ -191,7 +189,7 @@ class _Reporter(Callback):
                 self.sweep.send(("warned", text))
 
     def pass_started(self, current: Pass) -> None:
-        if not self.has_started:  # the run has now taken the folder over
+        if not self.has_started:  # the folder now belongs to this run
             self.has_started = True
             _write_mark(self.job, has_finished=False)
 
@@ -207,14 +205,14 @@ class _Reporter(Callback):
                 signal.raise_signal(signal.SIGTERM)
 
     def on_signal(self, number: int, frame: object) -> None:
-        """Stop during set-up. Training has its own handler, and after it little is left to do."""
+        """Abort the trial on a signal during set-up. Later, training handles signals itself."""
         if not self.has_started:
             self.has_started = True
             raise Interrupted("stopped before its first step")
 
 
 def _set_up_process(job: Job, reporter: _Reporter) -> None:
-    """Make the process behave as if a shell had started it, with its output sent to a file."""
+    """Set up a trial's process: signals, environment, threads, and output to output.txt."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, reporter.on_signal)
     console.on_warning = reporter.forward_warning
@@ -254,7 +252,7 @@ def _run_trial(job: Job, reporter: _Reporter) -> None:
 def _can_resume(job: Job, owns_folder: bool) -> bool:
     if owns_folder and find_checkpoint(job.folder, best=False):
         return True
-    url = upload_in(job.layers)  # it may hold another machine's attempt
+    url = upload_in(job.layers)  # the upload may hold another machine's attempt
     if not url or (holds_training_run(job.folder) and not owns_folder):
         return False
     return read_remote_token(Remote(url, "upload")) == job.token

@@ -31,7 +31,7 @@ _LOCK_FILE = ".results.lock"  # several processes may share the folder
 
 @dataclass
 class Results:
-    """Writes the results from the trial store, so that each machine has the trials of all."""
+    """Writes and shows a sweep's results. It reads the trial store, to include all machines."""
 
     folder: Path
     space: Space
@@ -41,7 +41,7 @@ class Results:
 
     def ranked(self) -> list[Trial]:
         """Return the trials by state, with the done ones first, and then from best to worst."""
-        # A spare trial lost a race for the last number, and never started.
+        # A spare trial was claimed beyond --trials in a race, and never started.
         trials = [trial for trial in self.store.trials() if "is_spare" not in trial.attrs]
         trials.sort(key=lambda trial: (trial.score is None, self.objective.cost(trial.score or 0)))
         return sorted(trials, key=lambda trial: _STATE_ORDER.index(trial.state))

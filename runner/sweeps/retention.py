@@ -26,13 +26,13 @@ class Retention:
 
     def apply(self, ranked: Sequence[Trial]) -> None:
         kept, dropped = [trial for trial in ranked if trial.state == "done"], []
-        if self.keep != "all":  # --retry resumes the failed trials, so they are not among these
+        if self.keep != "all":  # failed trials keep theirs, since --retry resumes them
             dropped = kept[self.keep :] + [trial for trial in ranked if trial.state == "pruned"]
             kept = kept[: self.keep]
         if self.upload:
             try:
                 uploaded = [self._ensure_uploaded(self.upload / t.name, t) for t in kept]
-                if all(uploaded):  # or the upload could be left with no checkpoint at all
+                if all(uploaded):  # otherwise the upload could end up with no checkpoint
                     for trial in dropped:
                         self._delete_remote(self.upload / trial.name, trial)
             except RemoteError as error:
@@ -40,12 +40,12 @@ class Retention:
         for trial in dropped:
             folder = self._folder / trial.name
             if any(folder.glob("*.pth.tar")) and self._is_unchanged(trial):
-                with suppress(UserError), locked(folder), writing_to(folder):  # unless it is in use
+                with suppress(UserError), locked(folder), writing_to(folder):  # skip it if in use
                     for name in filter(is_checkpoint, own_files(folder)):
                         (folder / name).unlink()
 
     def _is_unchanged(self, trial: Trial) -> bool:
-        """Return whether the folder holds this trial, and nobody has trained it further."""
+        """Return whether the trial's local folder is still its own, and not trained further."""
         folder = self._folder / trial.name
         with suppress(UserError):
             steps = read_run(folder, trial.name).steps

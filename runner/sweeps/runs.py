@@ -36,7 +36,7 @@ class Run:
     folder: str = ""
     #: The flags' values as text. Those of a stage are named like "stage2.batch_size".
     settings: Mapping[str, str] = field(default_factory=dict)
-    scores: Mapping[str, float] = field(default_factory=dict)  # the finite ones
+    scores: Mapping[str, float] = field(default_factory=dict)  # only finite values
     main: str | None = None  # the score that chose the best validation
     metrics: Sequence[str] = ()  # the names in --metrics
     steps: int = 0  # training steps up to the last validation
@@ -46,7 +46,7 @@ class Run:
 
 
 def find_runs(folders: Sequence[Path]) -> list[Path]:
-    """Return each of the folders that is a run, and the runs below them."""
+    """Return the run folders among `folders` and their subfolders, up to three levels down."""
     found: dict[Path, Path] = {}
     for folder in folders:
         if re.match(r"[\w+.-]{2,}:/", str(folder)) and not folder.exists():
@@ -76,7 +76,7 @@ def _walk_runs(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def read_run(folder: Path, name: str, last: bool = False) -> Run:
-    """Read a run with its best scores, or with its last if the best are from before training."""
+    """Read a run's settings and best scores; its last scores if `last` or the best is at step 0."""
     config = _respell(read_config(folder / "config.yaml", str(folder / "config.yaml")), {})
     settings, path = _settings_as_text(config), folder / "result.json"
     if not path.exists():
@@ -106,7 +106,7 @@ def read_run(folder: Path, name: str, last: bool = False) -> Run:
 
 
 def as_text(value: Any) -> str:
-    """Format a flag's value, in the same way whether it is typed or read from config.yaml."""
+    """Format a flag's value as text, equal for the command line and for config.yaml."""
     words = [w.lower() if w.lower() in ("true", "false", "none") else w for w in to_words(value)]
     return " ".join(re.sub(r"^(-?\d)\.0(?=e[-+]\d+$)", r"\1", word) for word in words) or "[]"
 
@@ -116,7 +116,7 @@ def format_values(values: Mapping[str, Any]) -> str:
 
 
 def _respell(config: dict[str, Any], aliases: Mapping[str, str]) -> dict[str, Any]:
-    """Replace the old names of renamed flags, so that runs of different releases compare."""
+    """Replace old flag names by current ones, to make runs of different releases comparable."""
     aliases = dict(aliases)
     for flag, name in config.items():
         if isinstance(name, str) and (kind := kind_chosen_by(flag)):
@@ -139,7 +139,7 @@ def _settings_as_text(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _scored_datasets(config: Mapping[str, Any], result: Mapping[str, Any]) -> dict[str, Any]:
-    """Build `Run.data`. An older result.json has no `data`, but only its first dataset's size."""
+    """Describe the datasets that a run was scored on, for `Run.data`."""
     flags = dict(config)
     for stage in config.get(STAGES) or ():
         flags |= stage
@@ -149,6 +149,7 @@ def _scored_datasets(config: Mapping[str, Any], result: Mapping[str, Any]) -> di
         if (match := re.fullmatch(rf"{phase}_dataset(\d*)", slot)) and flags[slot]:
             own = {f: v for f, v in flags.items() if f == slot or f.startswith(f"{slot}_")}
             settings = {f.removeprefix(slot).lstrip("_"): as_text(v) for f, v in own.items()}
+            # An older result.json has no `data`, but only its first dataset's size.
             known = {} if match[1] else {"samples": result.get("samples")}
             known |= result.get("data", {}).get(phase + match[1], {})
             found[f"validation{match[1]}"] = {"settings": settings, **known}

@@ -25,7 +25,7 @@ _MUTATION_FACTOR_LIMITS = (0.3, 3.0)
 
 
 def default_method(axes: Sequence[Axis]) -> Method:
-    """Choose a grid if all values can be listed, and otherwise TPE. No seed is worth seeking."""
+    """Choose the default sampler: grid if all values can be listed, else TPE. Seeds are listed."""
     ranges = [a for a in axes if isinstance(a, Range) and not a.points and a.flag != "seed"]
     is_small = all(a.is_int and a.high - a.low < _MAX_GRID_INTEGERS for a in ranges)
     return "grid" if is_small else "tpe"
@@ -40,9 +40,9 @@ class Evolution:
     def select(
         self, axes: Sequence[Axis], scored: Sequence[tuple[float, Values]], rng: np.random.Generator
     ) -> Values:
-        """Draw a parent from (cost, values) pairs, or average the best of them."""
+        """Pick the values to mutate from (cost, values) pairs: a top trial's, or their mean."""
         best = sorted(scored, key=lambda each: each[0])[: self.options.evolve_parents]
-        # Fitness is the lead over the last of them, so that any scale and sign of score works.
+        # Weight each parent by its lead over the worst, so any scale and sign of score works.
         lead = best[-1][0] - np.array([cost for cost, _ in best])
         weights = lead / lead.sum() if lead.any() else np.full(len(best), 1 / len(best))
         drawn = best[rng.choice(len(best), p=weights)][1]
@@ -52,30 +52,30 @@ class Evolution:
         return {**drawn, **{a.flag: weights @ [v[a.flag] for _, v in best] for a in ranges}}
 
     def mutate(self, axis: Axis, value: Any, rng: np.random.Generator) -> Any:
-        """Multiply a number by a random factor, or now and then draw a listed value again."""
+        """Mutate a value: scale a number by a random factor, or sometimes redraw a choice."""
         mutates = rng.random() < self.options.evolve_probability
         if isinstance(axis, Choices):
             is_redrawn = mutates and rng.random() < self.options.evolve_sigma
             return axis.values[rng.integers(len(axis.values))] if is_redrawn else value
         step = axis.gain * self.options.evolve_sigma * rng.standard_normal()
-        if mutates and value == 0:  # no factor would ever move it
+        if mutates and value == 0:  # multiplying would never change a zero
             value = step * (axis.high - axis.low)
         elif mutates:
             value = value * np.clip(1 + step, *_MUTATION_FACTOR_LIMITS)
-        if axis.is_int:  # round up or down at random, or a small number would seldom move
+        if axis.is_int:  # round at random, since a small integer would otherwise seldom change
             value = np.floor(value + rng.random())
         return axis.nearest(float(value))
 
 
 class Sampler:
-    """Proposes values. It is stateless: after the same trials, all processes propose the same."""
+    """Proposes the next trial's values. Given the same past trials, all processes get the same."""
 
     def __init__(self, space: Space, objective: Objective, options: SweepOptions) -> None:
         self._space, self._objective, self._seed = space, objective, options.sampler_seed
         self.method = options.sampler or default_method(space.axes)
         self._evolution = Evolution(options)
         self.grid = space.grid() if self.method == "grid" else []
-        # For the other methods, a range with points is a list like any other.
+        # The other samplers treat a range with :POINTS as a list of choices.
         self._axes = [
             Choices(axis.flag, axis.values) if isinstance(axis, Range) and axis.points else axis
             for axis in space.axes
@@ -120,10 +120,10 @@ class Sampler:
         scores = [trial.score for trial in history if trial.score is not None]
         worst = max(scores, key=self._objective.cost, default=None)
         for trial in history:
-            if trial.state == "failed" and worst is not None:  # or TPE would keep exploring there
+            if trial.state == "failed" and worst is not None:  # keeps TPE away from failing values
                 trial = replace(trial, state="done", score=worst, reports={})
             if trial.state not in ("failed", "stopped"):
-                with suppress(ValueError):  # its value lies between the current points
+                with suppress(ValueError):  # the trial's value is not among the current choices
                     study.add_trial(_to_optuna(trial, self._axes))
         for _ in range(draws):
             asked = study.ask()
@@ -137,7 +137,7 @@ class Sampler:
 def should_prune(
     reports: Mapping[int, float], trials: Sequence[Trial], objective: Objective, first_epoch: int
 ) -> bool:
-    """Return whether a trial's best score is worse than the finished ones' median at its epoch."""
+    """Return whether to prune: the best of `reports` is worse than the done trials' median then."""
     study = _scratch_study(objective, RandomSampler())
     study.add_trials(_to_optuna(trial) for trial in trials if trial.state == "done")
     pruner = optuna.pruners.MedianPruner(_MIN_TRIALS_TO_PRUNE, first_epoch)
@@ -145,14 +145,15 @@ def should_prune(
 
 
 def _start_value(axis: Axis, base: Any) -> Any:
-    """Return the run's own value, clipped to the axis; or else the first choice or the middle."""
+    """Return evolution's first value: `base` (clipped), or else the first choice or midpoint."""
     if isinstance(axis, Choices):
         return base if base in axis else axis.values[0]
     return axis.nearest(base) if is_number(base) else axis.interpolate(0.5)
 
 
 def _scratch_study(objective: Objective, sampler: Any) -> optuna.Study:
-    """Create an in-memory study. The shared one also has interrupted attempts and old ranges."""
+    """Create an empty, temporary Optuna study in memory, for sampling or pruning."""
+    # The shared study is unsuitable: it also holds interrupted attempts and old ranges.
     direction: Any = "maximize" if objective.higher_is_better else "minimize"
     return optuna.create_study(direction=direction, sampler=sampler)
 

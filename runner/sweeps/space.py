@@ -30,17 +30,17 @@ _MAX_BRANCHES = 1000
 
 @dataclass(frozen=True)
 class _Branch:
-    """One combination of the varied classes and files, which decides what other flags exist."""
+    """One combination of the varied classes and config files. It decides which flags exist."""
 
     files: Sequence[Layer]  # read once, so that an edit does not reach later trials
     unknown: Mapping[str, UnknownFlag]  # the fixed or varied flags that this branch lacks
-    config: Config  # with the other varied flags as they would be without the sweep
+    config: Config  # the other varied flags have the values they would have without --vary
 
 
 class Space:
-    """A conditional search space: a flag applies only to those varied classes that have it.
+    """A sweep's search space. It is conditional: a flag applies only to the classes that have it.
 
-    The last of the `fixed` layers is the command line. `empty_folder` stands in for a trial's.
+    The last `fixed` layer is the command line. `empty_folder` is the --save for resolving configs.
     """
 
     def __init__(self, fixed: Sequence[Layer], axes: Sequence[Axis], empty_folder: Path) -> None:
@@ -66,19 +66,19 @@ class Space:
         self.axes = [branching.get(axis.flag) or self._with_type(axis) for axis in axes]
 
     def respell(self, values: Values) -> dict[str, Any]:
-        """Give each renamed flag one spelling: that of --vary, or else its current name."""
+        """Rename flag aliases in `values` to the name in --vary, or else to the current name."""
         return {self._spellings.get(flag, flag): value for flag, value in values.items()}
 
     def has_flag(self, flag: str, point: Values) -> bool:
-        """Return whether the classes and files that `point` chooses have this flag."""
+        """Return whether `flag` exists with the classes and config files that `point` picks."""
         return flag not in self._branch_of(point).unknown
 
     def active_values(self, point: Values) -> dict[str, Any]:
-        """Drop the values of the flags that the chosen classes do not have."""
+        """Return `point` without the flags that its chosen classes do not have."""
         return {flag: point[flag] for flag in self.flags if self.has_flag(flag, point)}
 
     def __contains__(self, values: Values) -> bool:
-        """Test a trial's values, which may come from an earlier command with other ranges."""
+        """Return whether a trial's values lie in this space. An earlier command's may not."""
         if not all(a.flag in values and values[a.flag] in a for a in self.branch_axes):
             return False
         axes = {axis.flag: axis for axis in self.axes if self.has_flag(axis.flag, values)}
@@ -91,7 +91,7 @@ class Space:
         return list({json_key(v): v for v in map(self.active_values, grid_of(self.axes))}.values())
 
     def base_values(self) -> dict[str, Any]:
-        """Return what the varied flags would be without --vary. The first branch wins."""
+        """Return the varied flags' values without --vary, from the first branch that has each."""
         settings = [branch.config.settings for branch in reversed(self._branches.values())]
         return {f: to_plain(each[f].value) for each in settings for f in self.flags if f in each}
 
@@ -148,7 +148,7 @@ class Space:
 
         config = resolve_known(given)
         if absent := [flag for flag in self.flags if flag not in config.settings]:
-            resolve_known(given | {flag: Words() for flag in absent})  # to collect their errors
+            resolve_known(given | {flag: Words() for flag in absent})  # fills `unknown`
         return _Branch(files, unknown, config)
 
     def _with_type(self, axis: Axis) -> Axis:

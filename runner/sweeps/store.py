@@ -1,4 +1,4 @@
-"""The trial store: an Optuna study, in a journal file or a database, that processes share.
+"""The trial store: an Optuna study, in a journal file or a database, shared by all processes.
 
 Processes claim trials without a lock. Each attempt at a trial is one entry of the study, written in
 one call, and entries are numbered in the order of writing. So when two processes claim the same
@@ -48,13 +48,13 @@ class StorageError(UserError):
 
 @dataclass(frozen=True)
 class Trial:
-    """One set of values of the varied flags, in the state of its latest attempt."""
+    """A trial: one set of values for the varied flags, with the state of its latest attempt."""
 
     number: int  # from 1, in the order of first claims
     values: Mapping[str, Any]
     state: State
     score: float | None = None
-    token: str = ""  # tells it from the trials of any other sweep
+    token: str = ""  # a unique id, also across sweeps
     attempt: int = 0
     entry: int = 0  # the attempt's number in the Optuna study
     reports: Mapping[int, float] = field(default_factory=dict)  # validation scores, by epoch
@@ -135,7 +135,7 @@ class TrialStore:
         """Claim a new trial, or an `earlier` one again. Return None if another process wins."""
         attrs = {"values": dict(values), "attempt": earlier.attempt + 1 if earlier else 0}
         attrs |= {"token": uuid.uuid4().hex, "owner": self._heartbeat.owner}
-        # For Optuna's own tools. It refuses a list of choices that changes, so only numbers go in.
+        # Params are only for Optuna's tools. Only numbers go in: it rejects changing choices.
         numbers = {flag: float(v) for flag, v in values.items() if is_number(v) and abs(v) < 1e300}
         template = create_trial(
             state=TrialState.RUNNING,
@@ -184,7 +184,7 @@ class TrialStore:
 
     @contextmanager
     def _updating(self, entry: int) -> Iterator[int]:
-        """Yield an entry's Optuna id. An update ends silently if the entry is finished already."""
+        """Yield an entry's Optuna id for an update, which is skipped if the entry is finished."""
         with self._reporting_errors(), suppress(UpdateFinishedTrialError):
             yield self._storage.get_trial_id_from_study_id_trial_number(self._study, entry)
 
@@ -250,7 +250,7 @@ def complete_records(journal: bytes) -> bytes:
 
 
 class _RepairingLock(JournalFileOpenLock):
-    """The lock for each write. It removes half-written records, which would spoil the next."""
+    """The journal's write lock. Acquiring it removes any half-written record before a write."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))

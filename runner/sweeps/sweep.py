@@ -48,7 +48,7 @@ class _RunningTrial(TrialProcess):
 
 
 class Sweep:
-    """One process's part in a sweep. The constructor checks all flags, and writes nothing."""
+    """Runs a sweep's trials from this process. The constructor only checks the flags."""
 
     def __init__(self, options: SweepOptions, run_flags: Mapping[str, Any]) -> None:
         if "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
@@ -90,7 +90,7 @@ class Sweep:
             if finished := sum(trial.state in ("done", "pruned", "failed") for trial in trials):
                 notice(f"Going on after {pluralize(finished, 'finished trial')}")
             self._failed_earlier = {trial.entry for trial in trials if trial.state == "failed"}
-            # It is stored, so that a command without --keep deletes nothing that another has kept.
+            # --keep is stored, so that a later command without it deletes no kept checkpoint.
             if self.options.keep is not None:
                 self.store.set_study_attr("runner keep", self.options.keep)
             retention = Retention(self.folder, self.upload, self.store.study_attr("runner keep", 1))
@@ -154,7 +154,7 @@ class Sweep:
             TrialProcess.wait_for_any(self._running.values())
             has_free_worker = False
             for worker, running in list(self._running.items()):
-                has_exited = not running.process.is_alive()  # first, so that no score is missed
+                has_exited = not running.process.is_alive()  # checked first, so no score is missed
                 for epoch, score in running.receive_scores():
                     self._on_score(running, epoch, score)
                 if has_exited:
@@ -275,7 +275,7 @@ class Sweep:
         self.results.update()
 
     def _read_outcome(self, folder: Path) -> dict[str, Any]:
-        """Read all that the results need of a trial. Other machines may not see its folder."""
+        """Read a finished trial's scores and config, to store for machines without its folder."""
         run = read_run(folder, folder.name)
         name = self.objective.name or run.main or "score"
         if name not in run.scores:
@@ -288,7 +288,8 @@ class Sweep:
         return format_scores({self.objective.name or "loss": score})
 
     def _stop_trials(self) -> None:
-        """Let any trials that still run after an error save. Their claims end with this process."""
+        """Stop the trials that still run, as after an error, and wait while they save."""
+        # The store needs no update: their claims end with this process.
         while alive := [each for each in self._running.values() if each.process.is_alive()]:
             for running in alive:
                 running.process.terminate()

@@ -1,4 +1,4 @@
-"""Class names, as a run's datasets and its starting weights give them."""
+"""Collecting and checking the class names of a run's datasets and of its initial weights."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from runner.hooks import VisionDatasetHooks, hooks_of
 
 
 class ClassNames:
-    """Collects the class names from the arguments of `Task.learn_facts`, and checks that they fit.
+    """Collects the class names of a run's datasets and weights, for `Task.learn_facts`.
 
     The task decides on the run's classes, and on when two names mean the same class.
 

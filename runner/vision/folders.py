@@ -58,7 +58,7 @@ def list_images(folder: Path, above: tuple[Path, ...] = ()) -> list[str]:
 def hash_split(
     files: Sequence[File], fraction: float, training: bool, name: Callable[[File], str] = str
 ) -> list[File]:
-    """Return the training files, or the held-out `fraction`. Hashing names makes it repeatable."""
+    """Split files by a hash of their names. Return the training or the held-out part."""
     shuffled = sorted(files, key=lambda file: hashlib.sha256(os.fsencode(name(file))).digest())
     held_out = set(shuffled[: min(max(round(fraction * len(files)), 1), len(files) - 1)])
     return [file for file in files if (file in held_out) != training]

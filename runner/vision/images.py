@@ -15,7 +15,7 @@ from runner.compat import renamed
 from runner.errors import UserError
 from runner.storage.files import atomic_write
 
-# Not all of Pillow's formats: it reads EPS by running Ghostscript.
+# Only these formats are allowed, since Pillow reads EPS by running Ghostscript.
 _FORMATS = ("PNG", "JPEG", "PPM", "BMP", "TIFF", "WEBP", "GIF")
 _MAX_PIXELS = 80_000_000
 _CHANNELS = (1, 3, 4)
@@ -80,7 +80,7 @@ def write_image(path: str | Path, image: np.ndarray) -> None:
 
 
 def ascii_label(name: str, number: int) -> str:
-    """Shorten a class name to ASCII for Pillow's font. Names in other scripts get `number`."""
+    """Make a short ASCII label of a class name for Pillow's font. Non-Latin names get `#number`."""
     letters = unicodedata.normalize("NFKD", " ".join(name.split()))
     name = "".join(letter for letter in letters if not unicodedata.combining(letter))
     if not name.isascii():

@@ -12,7 +12,7 @@ _FRACTION_NAMES = ("validation_fraction", "validation_share")
 
 
 class VisionTask(Task):
-    """A task that falls back on synthetic data, and names a sample's file in messages."""
+    """Base class for image tasks. It defaults to synthetic data, and names files in messages."""
 
     #: The dataset to use when the user names none and the default folder does not exist.
     synthetic_dataset: ClassVar[str | None] = None

@@ -1,7 +1,7 @@
 """Optical flow: the FlowNet2 family, RAFT and TinyFlow, with their losses and datasets.
 
-Frames are B×3×2×H×W (colour, then frame), RGB, 0 to 255. Flow is B×2×H×W in pixels, u (right) then
-v (down), from frame 1 to frame 2.
+Frames are B×3×2×H×W (batch, RGB, the two frames, height, width), from 0 to 255. Flow is B×2×H×W in
+pixels, u (right) then v (down), from frame 1 to frame 2.
 """
 
 import runner

@@ -22,7 +22,7 @@ def generated_items() -> dict[str, list[Any]]:
 
 
 def generated_frames(size: tuple[int, ...]) -> list[Tensor]:
-    """Return three synthetic frame pairs of this size, to export a model with."""
+    """Return three synthetic 3×2×H×W frame pairs of this size, as example inputs for export."""
     if len(size) != 2 or max(size) > MAX_SIDE:
         raise UserError(f"--size: flow takes a height and a width, each up to {MAX_SIDE}")
     scenes = SyntheticFlow(size=(size[0], size[1]), max_motion=8, slot="validation_dataset")
@@ -33,7 +33,7 @@ def check_samples(samples: list[Sample]) -> None:
     """Raise UserError if the frames are not in the range 0 to 255, or no pixel has valid flow."""
     colours = torch.cat([sample.inputs.flatten() for sample in samples])
     low, high = colours.min().item(), colours.max().item()
-    if low < -64 or high > 512 or (low != high and high <= 4):  # room for added noise
+    if low < -64 or high > 512 or (low != high and high <= 4):  # Noise may pass 0 or 255.
         raise UserError(
             f"its colours run from {low:.3g} to {high:.3g}, but frames are 0 to 255; leave "
             "scaling and centring to the model"
@@ -49,9 +49,10 @@ def check_units(
     train_flow: Tensor,
     train_predictions: Predictions | None,
 ) -> None:
-    """Raise UserError if the order or the units of a model's flows would be misread.
+    """Raise UserError if a model's output would be read in the wrong order or the wrong units.
 
-    It takes the final flow and all predictions, first from eval mode and then from training mode.
+    Each `*_flow` is the model's final flow, and each `*_predictions` is all of its flows, or None
+    if it returned one tensor. `eval_*` come from eval mode, and `train_*` from training mode.
     """
     if eval_predictions is not None and eval_predictions.units[0] == FLOWNET_UNIT:
         shape = tuple(eval_predictions[0].shape)

@@ -18,9 +18,10 @@ def is_old_item(item: Any) -> bool:
 
 
 def unwrap_old_item(item: Any, phase: str) -> tuple[Tensor, Tensor | None]:
-    """Turn an `[images], [flow]` item into frames and flow, or None if it has no ground truth.
+    """Convert flownet2-pytorch's `[images], [flow]` item to `(frames, flow or None)`.
 
-    An all-zero flow is a placeholder, unless it has the right shape and the phase expects labels.
+    An all-zero flow is a placeholder for missing ground truth and becomes None, unless it is 2×H×W
+    and `phase` is training or validation.
     """
     frames, flow = (torch.as_tensor(part[0]) for part in item)
     may_be_static = phase != "inference" and flow.shape == (2, *frames.shape[-2:])
@@ -60,8 +61,8 @@ def call_old_loss(
 ) -> dict[str, Tensor]:
     """Call a flownet2-pytorch loss with what it expects: a plain tuple of flows in pixels ÷ 20.
 
-    Such a loss does not declare whether it accepts a tuple. If it fails on one, it gets the final
-    flow.
+    Such a loss does not declare whether it accepts a tuple. If the call fails because of the tuple,
+    the loss is called again with only the final `flow`.
     """
     scales = zip(predictions, predictions.units, strict=True)
     flows = tuple(scale * (unit / FLOWNET_UNIT) for scale, unit in scales)

@@ -88,7 +88,7 @@ def convert(
 def _output_kind(
     source: Path, target: Path, by_extension: str | None, requested: str | None
 ) -> str:
-    """Return what to write, given the target's extension and `--format`, which must agree."""
+    """Return the output format, from the target's extension and `--format`, which must agree."""
     if by_extension is None:
         is_like_a_file = target.suffix and (source.is_file() or not requested)
         if target.is_file() or (is_like_a_file and not target.is_dir()):

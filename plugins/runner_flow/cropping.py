@@ -13,9 +13,9 @@ def crop_window(
     Args:
         size: The frames' height and width.
         crop: The height and width to keep; -1 keeps the whole side.
-        phase: "training", "validation" or "inference". It also selects the flag that an error
-            names.
-        source: What an error calls the frames.
+        phase: "training", "validation" or "inference". It also decides which flag an error
+            message names.
+        source: The name of the frames in an error message, such as a file path.
     """
     if crop[0] > size[0] or crop[1] > size[1]:
         raise UserError(

@@ -1,6 +1,7 @@
-"""The optional methods and attributes that the flow task looks for, besides `runner.hooks`.
+"""Optional methods and attributes that flow models, losses and datasets may define.
 
-Read them with `runner.hooks_of`. The values and method bodies here are the defaults.
+They add to those in `runner.hooks`, and are read with `runner.hooks_of`. The values and method
+bodies here are the defaults.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Protocol
 
 
 class FlowModelHooks(Protocol):
-    """Hooks of a flow model.
+    """The optional attributes and methods of a flow model.
 
     Two optional parameters of `forward` are hooks too. `start` receives an initial flow under
     `--warm_start`, at full size and in pixels. `on_demand` is True when the correlation volume of
@@ -23,7 +24,7 @@ class FlowModelHooks(Protocol):
     smallest_size: int | tuple[int, int] = 1
 
     def all_pairs_bytes(self, height: int, width: int) -> int:
-        """Return the size of one pair's correlation volume, which `on_demand` avoids storing."""
+        """Return the bytes of one pair's correlation volume, which `on_demand` avoids storing."""
         return 0
 
     def remembering_frames(self) -> AbstractContextManager[None]:
@@ -35,7 +36,7 @@ class FlowModelHooks(Protocol):
 
 
 class FlowLossHooks(Protocol):
-    """Hooks of a flow loss."""
+    """The optional attributes of a flow loss."""
 
     #: Whether the loss receives all `Predictions` in place of the final flow. It still receives
     #: one tensor whenever the model returns one, as in validation.
@@ -43,7 +44,10 @@ class FlowLossHooks(Protocol):
 
 
 class FlowDatasetHooks(Protocol):
-    """Hooks of a flow dataset. `--predictions` matches files to pairs by any of the three paths."""
+    """The optional attributes and methods of a flow dataset.
+
+    `--predictions` matches files to pairs by `frame_paths`, `truth_path` or `submission_name`.
+    """
 
     #: `frame_paths(index)` returns the files of a pair's two frames, for messages and index.csv.
     frame_paths: Callable[[int], tuple[Path, Path]] | None = None

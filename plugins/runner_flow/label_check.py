@@ -1,6 +1,6 @@
 """The label check of `runner check`: detect common mistakes in a dataset's flow, by warping.
 
-The labels are suspect if a correction, such as negating them, explains the frames clearly better.
+The ground truth is suspect if a correction, such as negating it, clearly lowers the warping error.
 """
 
 import copy
@@ -60,9 +60,9 @@ _CORRECTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def check_labels(dataset: Any, task: Task) -> str | None:
-    """Check the labels of a few pairs. Return a summary, or raise UserError if they look wrong.
+    """Check a dataset's ground-truth flow by warping a few pairs, and return a one-line summary.
 
-    Returns None if no pair can be judged.
+    Raises UserError if the flow looks wrong. Returns None if no pair can be judged.
     """
     if isinstance(dataset, Augmented):  # a crop or a flip would disguise the mistake
         dataset = copy.copy(dataset)
@@ -104,13 +104,16 @@ def check_labels(dataset: Any, task: Task) -> str | None:
 
 
 def _best_correction(errors: dict[str, float]) -> str | None:
-    """Return the correction that fits clearly better than the labels, if there is one."""
+    """Return the name of the correction that clearly lowers the warping error, or None."""
     best = min(_CORRECTIONS, key=errors.__getitem__)
     return best if errors[best] < _CLEARLY_BETTER * min(errors[_UNCHANGED], 1) else None
 
 
 def _warping_errors(sample: Sample) -> dict[str, float] | None:
-    """Return the warping error of the labels and of each correction, relative to zero flow's."""
+    """Return the warping errors of a sample's ground truth and of each correction, by name.
+
+    Errors are divided by that of zero flow. Returns None if the sample cannot be judged.
+    """
     flow = sample.target.masked_fill(~sample.extras["valid"], math.nan)[None]
     step = math.ceil(math.sqrt(flow[0, 0].numel() / _MAX_PIXELS))
     grey = sample.inputs.mean(0)[:, None]

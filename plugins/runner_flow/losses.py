@@ -1,6 +1,7 @@
 """Supervised flow losses.
 
-Each returns its own value first, then the `EPE`, averaged per image over the valid pixels.
+Each returns a dict: the loss first, then the end-point error `EPE` for logging, which is averaged
+over the valid pixels of each image.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +29,10 @@ _NORMS: dict[str, Callable[[Tensor], Tensor]] = {"L1": _absolute, "L2": length}
 
 
 def _mean_error(norm: str, flow: Tensor, target: Tensor, weight: Tensor | None) -> Tensor:
-    """Return the mean of each image's weighted mean error. An image with no weight counts as 0."""
+    """Return the flow's L1 or L2 error, as a weighted mean per image and then a batch mean.
+
+    An image whose weights are all zero counts as an error of 0.
+    """
     errors = _NORMS[norm](flow - target)
     if weight is None:
         return errors.mean()
@@ -37,7 +41,10 @@ def _mean_error(norm: str, flow: Tensor, target: Tensor, weight: Tensor | None) 
 
 
 def end_point_error(flow: Tensor, target: Tensor, valid: Tensor | None) -> Tensor:
-    """Return the mean EPE of the images that have valid pixels, or NaN. It is only for logging."""
+    """Return the mean end-point error (EPE) for logging, without gradients.
+
+    Images with no valid pixel are skipped. If no image is left, the result is NaN.
+    """
     weight = _pixel_weights(valid, target)
     fraction_scored = weight.flatten(1).any(1).float().mean()
     error = _mean_error("L2", flow.detach(), target, None if valid is None else weight)
@@ -161,10 +168,10 @@ class SequenceLoss(nn.Module):
 
 
 class RobustLoss(nn.Module):
-    """A power of the end-point error, summed over all predictions, each at its own resolution.
+    """A robust loss: the end-point error to a power, summed over all of a model's predictions.
 
-    A coarse prediction is compared with the true flow at the centre of each cell. Where two objects
-    meet, a cell's mean would be the motion of neither.
+    Each prediction is scored at its own resolution, against a nearest-neighbour resized target.
+    Averaging the target would mix the motions of two objects where they meet.
 
     Args:
         power: The exponent. Below 1, large errors, which often cannot be avoided, matter less.

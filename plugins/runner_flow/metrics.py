@@ -12,14 +12,14 @@ from runner import Batch
 
 @dataclass(frozen=True)
 class Pixels:
-    """The valid pixels of one pair, along the last dimension of each tensor.
+    """The predicted and true flow at the N pixels of one frame pair that have ground truth.
 
     Args:
         flow: The prediction, 2×N.
         truths: The ground truth, K×2×N. K is 4 for Spring, and 1 for other datasets.
-        error: The distance to the nearest of the K true vectors.
+        error: The N end-point errors, each to the nearest of the K true vectors.
         speeds: The magnitudes of the true vectors, K×N.
-        occluded: The occlusion mask, or None if the dataset has none.
+        occluded: N booleans that are true at occluded pixels, or None if the dataset has none.
     """
 
     flow: Tensor
@@ -30,7 +30,7 @@ class Pixels:
 
     @classmethod
     def from_batch(cls, prediction: Tensor, batch: Batch, row: int) -> Self:
-        """Collect the valid pixels of sample `row` in a batch."""
+        """Collect the pixels that have ground truth from sample `row` of a batch."""
         if (
             prediction.ndim != 4
             or prediction.shape[1] != 2
@@ -46,8 +46,8 @@ class Pixels:
         return cls(flow, truths, _lengths(flow - truths).amin(0), _lengths(truths), occluded)
 
     def exceeds(self, threshold: Tensor | float) -> Tensor:
-        """Mark the pixels whose error is over `threshold`."""
-        return ~(self.error <= threshold)  # so that a prediction of NaN is an outlier
+        """Return a boolean mask of the pixels whose end-point error is over `threshold` or NaN."""
+        return ~(self.error <= threshold)  # Unlike `>`, this makes NaN an outlier.
 
 
 def _lengths(vectors: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def _lengths(vectors: Tensor) -> Tensor:
 
 
 class FlowMetric:
-    """Base class of flow metrics: the mean of the values that `terms` returns for each pair."""
+    """Base class of flow metrics. A subclass defines `terms`, and the metric is their mean."""
 
     higher_is_better: bool | None = False
 
@@ -63,7 +63,11 @@ class FlowMetric:
         self._total, self._count = 0.0, 0
 
     def terms(self, pixels: Pixels) -> Tensor:
-        """Return the values to average: one for each pixel, or one for the whole pair."""
+        """Compute this metric's values for one frame pair, from its predicted and true flow.
+
+        The final score is the mean of the values of all pairs. Return one value per pixel to weight
+        all pixels equally, or a single value to weight all pairs equally.
+        """
         raise NotImplementedError
 
     def add(self, pixels: Pixels) -> None:
@@ -142,7 +146,8 @@ class WAUC(FlowMetric):
     higher_is_better = True
 
     def terms(self, pixels: Pixels) -> Tensor:
-        # Of the thresholds i/20, a pixel meets the last n, whose weights add up to n(n + 1)/200.
+        # The thresholds are i/20 px for i = 1..100. A pixel is an inlier for the largest n of them,
+        # and their weights add up to n(n + 1)/200.
         met = (101 - (20 * pixels.error).ceil()).nan_to_num(0).clamp(0, 100)
         return met * (met + 1) / 101
 

@@ -22,7 +22,7 @@ class Padding:
     def to_multiple(
         cls, height: int, width: int, multiple: int, min_size: tuple[int, int] = (1, 1)
     ) -> "Padding":
-        """Return centred margins that make each side a multiple, and at least `min_size`."""
+        """Return centred padding that makes each side divisible by `multiple` and ≥ `min_size`."""
         rows = _round_up(max(height, min_size[0]), multiple) - height
         columns = _round_up(max(width, min_size[1]), multiple) - width
         return cls(columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)

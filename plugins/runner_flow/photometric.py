@@ -70,10 +70,10 @@ class PhotometricLoss(nn.Module):
         return losses
 
     def _terms(self, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
-        """Return the census term and the smoothness term of one flow."""
+        """Return the tensor [census loss, smoothness loss] for one flow between two frames."""
         grey, other = first.mean(1, keepdim=True), second.mean(1, keepdim=True)
         compare = partial(census_distance, grey, patch=self.patch)
-        # Recomputed in the backward pass: RAFT's twelve iterations would keep 0.8 GB per crop.
+        # Checkpointing saves memory: RAFT's twelve iterations would keep 0.8 GB per crop.
         mismatch = checkpoint(compare, warp(other, flow), use_reentrant=False)
         if self.occlusion:
             visible = ~collision_occlusion(flow, mismatch)
@@ -101,7 +101,10 @@ def census_distance(first: Tensor, second: Tensor, patch: int) -> Tensor:
 
 
 def _census(grey: Tensor, patch: int) -> Iterator[Tensor]:
-    """Yield the soft sign of each neighbour's contrast, one row of the patch at a time."""
+    """Yield the soft census transform of a B×1×H×W image, as B×patch×H×W for each patch row.
+
+    Each value is the soft sign of a neighbour's brightness minus the centre pixel's.
+    """
     height, width = grey.shape[2:]
     padded = F.pad(grey, [patch // 2] * 4, mode="replicate")
     shifted = torch.cat([padded[..., left : left + width] for left in range(patch)], 1)

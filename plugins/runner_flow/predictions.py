@@ -47,7 +47,7 @@ class Predictions(tuple[Tensor, ...]):
 
     @classmethod
     def from_output(cls, output: Sequence[Tensor]) -> "Predictions":
-        """Wrap a model's outputs, dropping any that is not a flow.
+        """Convert a model's tuple or list of outputs to `Predictions`, keeping only the flows.
 
         A plain tuple that looks like FlowNet's pyramid is taken to be in pixels ÷ 20.
         """
@@ -62,11 +62,11 @@ class Predictions(tuple[Tensor, ...]):
     of = from_output
 
     def final(self, height: int, width: int) -> Tensor:
-        """Return the final flow in pixels, for unpadded frames of this size."""
+        """Return the final flow as B×2×height×width, in pixels and with the padding removed."""
         return self.at_full_size(0, height, width)
 
     def at_full_size(self, number: int, height: int, width: int) -> Tensor:
-        """Return flow `number` in pixels, upsampled and cropped to unpadded frames of this size."""
+        """Return the flow at index `number` as B×2×height×width, in pixels and without padding."""
         margins = self.padding
         size = (margins.top + height + margins.bottom, margins.left + width + margins.right)
         flow = self[number] * self.units[number]
@@ -76,7 +76,7 @@ class Predictions(tuple[Tensor, ...]):
 
 
 def as_predictions(output: Tensor | Sequence[Tensor]) -> Predictions:
-    """Wrap a model's output, whether it is one flow or several."""
+    """Convert a model's output, one flow tensor or several, to `Predictions`."""
     return Predictions([output]) if isinstance(output, Tensor) else Predictions.from_output(output)
 
 
@@ -153,7 +153,7 @@ def _is_flow(tensor: Tensor) -> bool:
 
 
 def is_not_finest_first(flows: Sequence[Tensor]) -> bool:
-    """Return whether a later flow is at least as wide as the first."""
+    """Return whether a later flow is at least as wide as `flows[0]`, unlike in a flow pyramid."""
     return any(_is_flow(flow) and flow.shape[-1] >= flows[0].shape[-1] > 1 for flow in flows[1:])
 
 

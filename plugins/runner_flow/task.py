@@ -107,7 +107,7 @@ class FlowTask(VisionTask):
 
     @property
     def fitting(self) -> InferencePipeline:
-        """The old name of `inference`."""
+        """Alias of `inference`, under its old name: the task's `InferencePipeline`."""
         return self.inference
 
     @fitting.setter
@@ -153,9 +153,10 @@ class FlowTask(VisionTask):
         return {"labels": partial(check_labels, task=self)}
 
     def prepare(self, item: Any, phase: str) -> Sample:
-        """Validate and crop an item: frames, (frames, flow) or (frames, flow, valid).
+        """Validate and crop a dataset's item, and return it as a `Sample`.
 
-        The flow may be None. Unknown flow becomes zero, and false in the `valid` mask.
+        An item is frames, (frames, flow) or (frames, flow, valid), and the flow may be None.
+        Unknown flow becomes zero, and false in the `valid` mask.
         """
         if compat.is_old_item(item):
             item = compat.unwrap_old_item(item, phase)

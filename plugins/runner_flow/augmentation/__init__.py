@@ -1,4 +1,4 @@
-"""Data augmentation as a base class. Its fields become flags of every dataset that inherits it."""
+"""`Augmented`, the dataset base class that adds data augmentation. Its fields become flags."""
 
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, ClassVar
@@ -75,7 +75,7 @@ class Augmented:
         return self.is_sparse
 
     def holds_points(self, flow: Tensor) -> bool:
-        """The earlier name of `has_sparse_flow`. A subclass may override either."""
+        """Alias of `has_sparse_flow`, under its old name. A subclass may override either."""
         return self.has_sparse_flow(flow)
 
     def augment_frames(self, frames: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ class Augmented:
             size[0] if self.crop_size[0] == -1 else self.crop_size[0],
             size[1] if self.crop_size[1] == -1 else self.crop_size[1],
         )
-        fits = crop[0] <= size[0] and crop[1] <= size[1]  # if not, the task reports it
+        fits = crop[0] <= size[0] and crop[1] <= size[1]  # The task reports a crop too large.
         if self.resizes or (fits and any((*self.flips, *self.crop_overshoot))):
             first = geometric.random_transform(
                 size, crop, self.scale, self.stretch, self.rotation, self.flips, self.crop_overshoot

@@ -27,7 +27,7 @@ def random_transform(
     flips: tuple[float, float],
     overshoot: Size,
 ) -> Tensor:
-    """Sample a random transform whose crop lies entirely inside the source frame."""
+    """Sample a 3×3 affine matrix from crop to source pixels, with the crop inside the source."""
     zoom = torch.ones(2, dtype=torch.float64)
     if bernoulli(_ZOOM_PROBABILITY):
         zoom *= 2 ** uniform(*scale or (0, 0))
@@ -36,21 +36,21 @@ def random_transform(
     mirror = zoom.new_tensor([-1 if bernoulli(probability) else 1 for probability in flips])
     linear = _rotation(math.radians(uniform(-rotation, rotation))) * mirror / zoom
 
-    # Half-widths between the outermost pixels' centres, as x and y.
+    # Half sizes (x, y) of the frame and the crop, measured between the outermost pixel centres.
     source, half = ((zoom.new_tensor(sides[::-1]) - 1) / 2 for sides in (size, crop))
     excess = (linear.abs() @ half / source.clamp_min(_EPSILON)).max()
     linear = linear / excess.clamp_min(1)
     extent = linear.abs() @ half
     spare_x, spare_y = (2 * (source - extent) + _EPSILON).clamp_min(0).long().tolist()
     below, beside = overshoot
-    # Whole pixels, so that a pair that is neither zoomed nor rotated is not blurred.
+    # The offset is in whole pixels, so that a pair that is neither zoomed nor rotated stays sharp.
     left = min(max(randint(-beside, spare_x + beside), 0), spare_x)
     top = min(randint(0, spare_y + below), spare_y)
     return _affine(linear, half, extent + extent.new_tensor([left, top]))
 
 
 def add_camera_shake(transform: Tensor, crop: Size, std: float) -> Tensor:
-    """Add a small random camera motion to a transform."""
+    """Add a random shift, rotation and zoom, of standard deviation `std`, to a 3×3 transform."""
     x, y, angle, zoom = (std * torch.randn(4)).tolist()
     half = (transform.new_tensor(crop[::-1]) - 1) / 2
     shift = transform.new_tensor([x * crop[1], y * crop[0]])
@@ -60,7 +60,10 @@ def add_camera_shake(transform: Tensor, crop: Size, std: float) -> Tensor:
 def apply_transforms(
     first: Tensor, second: Tensor, crop: Size, frames: Tensor, flow: Tensor, is_sparse: bool
 ) -> tuple[Tensor, Tensor]:
-    """Resample each frame with its own transform, and compute the flow between the results."""
+    """Resample frame 1 with the matrix `first` and frame 2 with `second`; adjust the flow to fit.
+
+    Returns the 3×2×h×w frames and the 2×h×w flow, at the size `crop`.
+    """
     rows, columns = torch.meshgrid(*map(torch.arange, crop), indexing="ij")
     pixels = torch.stack([columns, rows], -1).double()
     positions = _apply(first, pixels)
@@ -101,7 +104,7 @@ def _rotation(radians: float) -> Tensor:
 
 
 def _affine(linear: Tensor, point: Tensor, target: Tensor) -> Tensor:
-    """Return the affine matrix with this linear part that maps `point` to `target`."""
+    """Return the 3×3 affine matrix with the 2×2 part `linear` that maps `point` to `target`."""
     matrix = torch.eye(3, dtype=linear.dtype)
     matrix[:2, :2], matrix[:2, 2] = linear, target - linear @ point
     return matrix

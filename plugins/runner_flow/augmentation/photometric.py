@@ -17,7 +17,7 @@ def grey(frames: Tensor) -> Tensor:
 
 
 def recolour(frames: Tensor, strength: float, hue: float, asymmetric: float) -> Tensor:
-    """Jitter the colours of both frames alike or, with probability `asymmetric`, separately."""
+    """Apply colour jitter to both frames: the same, or with probability `asymmetric` different."""
     if bernoulli(asymmetric):
         return torch.stack([_jitter(frame, strength, hue) for frame in frames.unbind(1)], 1)
     return _jitter(frames, strength, hue)

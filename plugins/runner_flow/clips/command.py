@@ -1,4 +1,4 @@
-"""The `runner flow` command: its flags, and the job that they describe."""
+"""The `runner flow` command: parse its flags, then build and run a `Job`."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal

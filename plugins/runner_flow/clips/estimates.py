@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable
 
-#: By flow format or kind of output. The figures for compressed files are upper estimates for real
-#: footage.
+#: The keys are flow formats and kinds of output. The figures for compressed files are upper
+#: estimates for real footage.
 _BYTES_PER_PIXEL = {
     **{"flo": 8, "npy": 8, "pfm": 12, "flo5": 7.5, "png": 2.0, "none": 2.0},
     **{"pictures": 0.6, "occlusion": 0.1, "warped": 2.0, "video": 0.02, "legend": 0},

@@ -25,15 +25,15 @@ _UNITS = {
 
 @dataclass
 class Index:
-    """The contents of index.json: a job's settings and progress. The field names are stored.
+    """The contents of index.json: a job's settings and progress. Field names are its JSON keys.
 
     Args:
         settings: The flags that the flow depends on, and the tile size.
         drawing: The flags that only affect images and timestamps.
         outputs: The kinds of file that this job writes. All of them exist once it is `complete`.
-        written: The kinds that this and earlier jobs wrote. A later job deletes nothing else.
-        max_flow: The colour scale of the existing images.
-        pairs: A `name` and a `fingerprint` for each pair. The other keys are added at the end.
+        written: The kinds of file that this and earlier jobs wrote. Only these may be deleted.
+        max_flow: The motion in pixels that has full colour in the existing images.
+        pairs: A `name` and a `fingerprint` for each pair. More keys are added when the job ends.
     """
 
     inputs: list[str]
@@ -125,7 +125,10 @@ def read_index(root: Path) -> Index | None:
 
 
 def _is_valid(index: Index) -> bool:
-    """Validate an index. Files are deleted by its names, so none may point outside the folder."""
+    """Return whether an index is well formed and names no file outside the output folder.
+
+    A later job deletes the files that the index names.
+    """
     parts = (index.settings, index.weights, index.drawing)
     return (
         all(isinstance(part, dict) for part in parts)

@@ -35,9 +35,10 @@ _MAX_THREADED_PIXELS = 4_000_000
 
 @dataclass(frozen=True)
 class Job:
-    """Runs the model over the frames with the given `numbers`, skipping pairs that are finished.
+    """One run of `runner flow`: estimates and writes the flow of each unfinished frame pair.
 
-    `kinds` lists what is written for each pair: flow, and any of backward, occlusion and warped.
+    `numbers` are the indices of the frames to use. `kinds` lists what is written for each pair:
+    flow, and any of backward, occlusion and warped.
     """
 
     source: Source
@@ -48,13 +49,13 @@ class Job:
     warm_start: bool
 
     def unfinished_pairs(self, kinds: Sequence[str]) -> list[str]:
-        """Return the names of the pairs that lack a file of these kinds."""
+        """Return the names of the frame pairs that still lack an output file of any of `kinds`."""
         names = map(self.source.name, self.numbers[:-1])
         return [n for n in names if not all(is_written(self.folder.path(k, n)) for k in kinds)]
 
     @property
     def threads(self) -> int:
-        """How many background threads read, write and encode: one each, or none."""
+        """The number of background threads per stage (reading, writing, encoding): 1 or 0."""
         size = self.source.size
         if math.prod(size) > _MAX_THREADED_PIXELS or self.estimator.tile_for(size):
             return 0  # there is no memory for extra frames
@@ -66,7 +67,7 @@ class Job:
         return Renderer(self.folder, self.source.size, rate, self.threads)
 
     def entries(self) -> Generator[Entry, None, None]:
-        """Write the missing files, and yield each pair's index entry once its files exist."""
+        """Write the missing output files, and yield each finished pair's index.json entry."""
         count = 0
         # A warm start reads the previous pair's file, so writing cannot run in the background.
         writers = 0 if self.warm_start else self.threads
@@ -80,16 +81,16 @@ class Job:
             warn(f"only {count + 1:,} of {len(self.numbers):,} frames could be decoded")
 
     def estimate(self) -> list[Entry]:
-        """Write all missing files, and return the index entries of all pairs."""
+        """Write all missing output files, and return the index.json entries of all pairs."""
         return list(self.entries())
 
     def colour_scale(self, entries: list[Entry]) -> float:
-        """Choose the clip's colour scale, ignoring the meaningless flow across scene cuts."""
+        """Choose the motion in pixels that gets full colour in the clip, ignoring scene cuts."""
         counted = [entry for entry in entries if not entry["scene_cut"]] or entries
         return self.renderer.colour_scale([entry["name"] for entry in counted])
 
     def draw(self, entries: list[Entry], scale: float, save_images: bool, video: bool) -> None:
-        """Render all pairs as images, as a video, or as both."""
+        """Render the flow of all pairs as colour-coded images, as a video, or as both."""
         with ProgressBar("Images", len(entries)) as progress:
             for _ in self.renderer.render(entries, scale, save_images, video):
                 progress.advance()
@@ -106,7 +107,7 @@ class Job:
             for first, second, is_cut in read_ahead(pairs, self.threads):
                 flows = []
                 if first.name in missing:
-                    # The start is read from the file, so a resumed job gets the same values.
+                    # The initial flow is read from disk, so a resumed job gets the same values.
                     start_from = previous if self.warm_start and not is_cut else None
                     if is_timed or len(missing) == 1:
                         flows = self._estimate_pair(first, second, start_from)

@@ -19,12 +19,12 @@ KINDS = (*PER_PAIR, *_SINGLE_FILES)
 
 
 class OutputDir:
-    """The output folder: a subfolder for each kind of output, with a file named after each pair."""
+    """The output folder of `runner flow`: a subfolder per kind of output, with a file per pair."""
 
     def __init__(self, root: Path, file_format: str, size: tuple[int, int]) -> None:
         self.root, self.keeps_flow = root, file_format != "none"
         self._extension = file_format if self.keeps_flow else "png"
-        # Scratch flow is scaled down to fit KITTI's PNG, the smallest format, which ends at 512.
+        # Scratch flow is scaled down to fit KITTI's PNG, which is compact but limited to ±512.
         self._unit = 1 if self.keeps_flow else max(max(size) / 512, 1)
 
     def location(self, kind: str) -> Path:
@@ -34,7 +34,7 @@ class OutputDir:
         return self.root / _SINGLE_FILES.get(kind, kind)
 
     def path(self, kind: str, name: str) -> Path:
-        """Return the path of one pair's file of this kind."""
+        """Return the path of the pair `name`'s output file of a `kind`, such as "flow"."""
         extension = self._extension if kind in ("flow", "backward") else "png"
         return self.location(kind) / f"{name}.{extension}"
 
@@ -46,7 +46,7 @@ class OutputDir:
         return read_flow(self.path("flow", name)) * np.float32(self._unit)
 
     def files(self, kinds: Iterable[str], names: Sequence[str]) -> Iterator[Path]:
-        """Yield the existing files of these kinds, for the pairs with these names."""
+        """Yield the existing output files of the given `kinds`, for the pairs in `names`."""
         for kind in kinds:
             if kind in PER_PAIR:
                 yield from filter(Path.exists, (self.path(kind, name) for name in names))

@@ -24,7 +24,7 @@ Entry = dict[str, Any]
 
 @dataclass(frozen=True)
 class Renderer:
-    """Renders the flow files of an output folder."""
+    """Renders the flow files of an output folder as colour-coded images and as a video."""
 
     folder: OutputDir
     size: tuple[int, int]
@@ -33,7 +33,7 @@ class Renderer:
     threads: int
 
     def colour_scale(self, names: list[str]) -> float:
-        """Choose one colour scale for the pairs with these names."""
+        """Choose the motion in pixels that gets full colour, for all the pairs in `names`."""
         maxima = threaded_map(
             lambda name: robust_max(self.folder.read_flow(name)), names, self._render_threads
         )
@@ -42,7 +42,11 @@ class Renderer:
     def render(
         self, entries: Iterable[Entry], scale: float, save_images: bool, video: bool
     ) -> Iterator[Entry]:
-        """Render each pair, and then yield its entry. Existing images must have the same scale."""
+        """Render each pair's flow as an image or a video frame, and yield its index.json entry.
+
+        `scale` is the motion in pixels that gets full colour. Existing image files are reused, so
+        they must have the same scale.
+        """
         write_image(self.folder.location("legend"), legend(scale))
         images = threaded_map(
             partial(_render_pair, self.folder, scale, save_images), entries, self._render_threads
@@ -60,7 +64,7 @@ class Renderer:
 def _render_pair(
     folder: OutputDir, scale: float, save_images: bool, entry: Entry
 ) -> tuple[Entry, np.ndarray]:
-    """Return an entry with its image, which is read from its file if that exists."""
+    """Return `entry` and its pair's H×W×3 colour-coded flow image, reusing a saved image if any."""
     path = folder.path("pictures", entry["name"])
     if save_images and is_written(path):
         return entry, read_frame(path).transpose(1, 2, 0).astype(np.uint8)
@@ -71,7 +75,7 @@ def _render_pair(
 
 
 class _Encoder:
-    """Adds images to the video in order. If `add` is None, no video is written."""
+    """Appends each image, with a legend, to the video by calling `add`, unless `add` is None."""
 
     def __init__(
         self, add: Callable[[float, np.ndarray], None] | None, add_legend: Captioner, rate: float

@@ -12,11 +12,14 @@ from runner_flow.clips.output_dir import KINDS, PER_PAIR, OutputDir, is_written
 
 
 def run_job(job: Job, index: Index, overwrite: bool) -> None:
-    """Run the job. All checks that can refuse it come before anything is deleted."""
+    """Run a `runner flow` job, resuming or replacing any earlier job in its output folder.
+
+    All checks that can refuse the job run before any file is deleted.
+    """
     folder = job.folder
     earlier = read_index(folder.root)
     earlier_folder = folder
-    if earlier:  # its flow files may have another format
+    if earlier:  # The earlier job's flow files may have another format.
         earlier_folder = OutputDir(folder.root, earlier.settings["format"], (1, 1))
     _check_no_conflicts(index, earlier, folder, earlier_folder)
     resumes = earlier is not None and _should_resume(index, earlier, earlier_folder, overwrite)
@@ -39,7 +42,7 @@ def run_job(job: Job, index: Index, overwrite: bool) -> None:
 def _check_no_conflicts(
     index: Index, earlier: Index | None, folder: OutputDir, earlier_folder: OutputDir
 ) -> None:
-    """Raise UserError if the outputs would mix with the input frames, or with others' files."""
+    """Raise UserError if the outputs would mix with input frames, or with files no job wrote."""
     known = {earlier_folder.location(kind) for kind in earlier.written} if earlier else set()
     locations = {folder.location(kind) for kind in index.outputs}
     touched = [location.resolve() for location in known | locations]
@@ -47,7 +50,7 @@ def _check_no_conflicts(
         if path == folder.root.resolve() or any(map(path.is_relative_to, touched)):
             raise UserError(f"--output {folder.root}: it would mix with {path}; name another")
     foreign = [p for p in sorted(locations - known) if p.is_file() or any(p.glob("*"))]
-    if earlier:  # a foreign file with a new pair's name would be taken for its result
+    if earlier:  # An unrelated file with a new pair's name would be mistaken for its result.
         own = {*earlier_folder.files(earlier.written, earlier.names)}
         foreign += [path for path in folder.files(index.outputs, index.names) if path not in own]
     if foreign:
@@ -134,7 +137,7 @@ def _announce(job: Job, index: Index, used: int, resumes: bool) -> None:
 
 
 def _adopt_earlier(folder: OutputDir, index: Index, earlier: Index) -> None:
-    """Carry the earlier job's record over to `index`, and delete its video if that is outdated."""
+    """Copy the earlier job's colour scale and output list to `index`; delete an outdated video."""
     index.max_flow = earlier.max_flow
     index.written = [kind for kind in KINDS if kind in (*earlier.written, *index.outputs)]
     if (earlier.names, earlier.drawing.get("fps")) != (index.names, index.drawing["fps"]):
@@ -142,7 +145,7 @@ def _adopt_earlier(folder: OutputDir, index: Index, earlier: Index) -> None:
 
 
 def _remove_outdated(folder: OutputDir, index: Index, kinds: list[str]) -> None:
-    """Delete outputs of these kinds, and warn about any that this job will not write again."""
+    """Delete outputs of the given `kinds`, and warn about any that this job will not rewrite."""
     own = [kind for kind in kinds if kind in index.written]
     lost = [k for k in own if k not in index.outputs and folder.location(k).exists()]
     folder.remove(own, index.names)
@@ -177,7 +180,7 @@ def _write_outputs(job: Job, index: Index) -> None:
 
 
 def _set_scale(folder: OutputDir, index: Index, scale: float) -> None:
-    """Record the colour scale, and delete everything that was rendered with another."""
+    """Save the colour scale in the index, and delete images and videos that used another scale."""
     if scale != index.max_flow:
         _remove_outdated(folder, index, ["pictures", "video", "legend"])
     index.max_flow = scale

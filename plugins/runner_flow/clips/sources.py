@@ -38,7 +38,7 @@ class Frame:
 
 
 class Source(Protocol):
-    """A sequence of frames of one size."""
+    """The input of `runner flow`: a sequence of frames of one size, from a video or from images."""
 
     length: int
     size: tuple[int, int]
@@ -46,12 +46,12 @@ class Source(Protocol):
     rate: float
 
     def name(self, number: int) -> str:
-        """Return the output file name, without extension, of the pair that starts here."""
+        """Return the output file stem of the pair whose first frame is `number`."""
 
     def frames(self, numbers: range) -> Iterator[Frame]: ...
 
     def fingerprint(self, number: int) -> str:
-        """Return a string that changes if the frame changes, but not if its file moves."""
+        """Return a string that identifies frame `number` by its content, not by its path."""
 
 
 def open_source(inputs: Sequence[Path], rate: float | None) -> Source:
@@ -140,7 +140,7 @@ def _open_images(paths: Sequence[Path], rate: float | None) -> _Images:
 
 
 def _is_other_than_file(path: Path) -> bool:
-    """Return whether the path is a folder or a special file. A dead link counts as a frame."""
+    """Return whether the path is a folder or a special file. False for a broken symlink."""
     return path.exists() and not path.is_file()
 
 
@@ -178,7 +178,10 @@ def _open_folder(folder: Path, rate: float | None) -> _Images:
 
 
 def _out_of_order(paths: Sequence[Path], numbers: int) -> tuple[Path, Path] | None:
-    """Return the first two neighbouring paths whose numbers decrease, if there are any."""
+    """Return the first two adjacent paths whose file names count down, or None.
+
+    `numbers` holds the natsort flags that say how to parse the numbers in a name.
+    """
     key = natsort_keygen(lambda path: path.stem, numbers | ns.IGNORECASE)
     digits = re.compile(r"\d+")
     alike = ((a, b) for a, b in pairwise(paths) if digits.split(str(a)) == digits.split(str(b)))

@@ -14,7 +14,7 @@ _DOWNSCALE = 8
 
 
 def is_scene_cut(first: np.ndarray, second: np.ndarray) -> bool:
-    """Return whether two 3×H×W frames differ both in their colours and in their layout."""
+    """Detect a scene cut: whether two 3×H×W frames differ strongly in both colour and layout."""
     one, other = _thumbnail(first), _thumbnail(second)
     if (one - other).abs().mean() < _CUT_MIN_CHANGE:
         return False
@@ -23,7 +23,7 @@ def is_scene_cut(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def forward_project(flow: np.ndarray) -> np.ndarray:
-    """Predict the next pair's flow, by moving each vector to the position that it points to."""
+    """Predict the next pair's 2×H×W flow by moving each vector of `flow` to where it points."""
     size = flow.shape[1:]
     coarse = resize_flow(
         torch.from_numpy(flow).nan_to_num(0)[None], scale_size(size, 1 / _DOWNSCALE)

@@ -1,4 +1,4 @@
-"""Background threads that overlap reading and writing with the model, with bounded memory."""
+"""Background threads that read and write files while the model runs, with bounded memory."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator

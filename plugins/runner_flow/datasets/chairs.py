@@ -18,7 +18,7 @@ _MAX_SPLIT_FILE_BYTES = 16 * 2**20
 
 
 class FlyingChairs(PairFiles):
-    """Rendered chairs in front of photographs.
+    """FlyingChairs: rendered chairs that move in front of photographs.
 
     Args:
         root: The `data` folder.
@@ -84,7 +84,7 @@ def _select(pairs: dict[int, Pair], split: str, split_file: Path) -> dict[int, P
 
 
 def read_split_file(path: Path) -> list[str]:
-    """Return each sample's split in order: "1" for training and "2" for validation."""
+    """Read FlyingChairs' split file: one code per sample, "1" for training, "2" for validation."""
     try:
         text = read_text(path, _MAX_SPLIT_FILE_BYTES)
     except UserError as error:

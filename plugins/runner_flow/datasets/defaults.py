@@ -12,7 +12,10 @@ _FRACTION = "validation_fraction"
 
 
 def default_dataset(slot: str, named: Mapping[str, Choice]) -> Choice | None:
-    """Return the dataset for a slot that the user left empty, given the ones they named."""
+    """Choose a dataset for a `slot`, such as "validation_dataset", that the user left empty.
+
+    `named` maps the other slots to the datasets that the user chose. Returns None if nothing fits.
+    """
     if not named:
         return Choice("SyntheticFlow")
     if slot == TRAINING:  # data that was named for scoring is never trained on
@@ -41,7 +44,7 @@ def matching_split(validation: Choice, training: Choice) -> dict[str, Any]:
 
 
 def _evaluation_set_for(choice: Choice, is_trained_on: bool) -> Choice | None:
-    """Return the evaluation set that belongs to a dataset, if there is one."""
+    """Return the evaluation set that goes with a dataset, such as its test split, or None."""
     given, name = choice.parameters, choice.name.removeprefix("runner_flow.")
     if name in _SINTEL:
         return Choice("MpiSintelClean", {"root": given["root"]} | _split_of(given))
@@ -64,11 +67,11 @@ def _evaluation_set_for(choice: Choice, is_trained_on: bool) -> Choice | None:
 
 
 def _is_flow_pairs(choice: Choice) -> bool:
-    """Return whether this is the built-in FlowPairs, and not a plugin's dataset of that name."""
+    """Return whether `choice` is the built-in FlowPairs, and not a plugin's class of that name."""
     has_flags = all(key in choice.parameters for key in (*_FILE_PARAMETERS, _FRACTION))
     return has_flags and choice.name.removeprefix("runner_flow.") == "FlowPairs"
 
 
 def _split_of(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the `split` setting to pass on, or nothing if all data is used."""
+    """Return `{"split": ...}` from a dataset's parameters, or `{}` if the split is "all"."""
     return {} if given.get("split", "all") == "all" else {"split": given["split"]}

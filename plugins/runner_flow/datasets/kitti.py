@@ -27,8 +27,8 @@ class Kitti2015(PairFiles):
 
     is_sparse = True
     _year: ClassVar[int] = 2015
-    _cameras: ClassVar[tuple[str, str]] = ("image_2", "image_2")  # in colour, in grey
-    _lengths: ClassVar[tuple[int, int]] = (200, 200)  # with ground truth, without
+    _cameras: ClassVar[tuple[str, str]] = ("image_2", "image_2")  # (colour, grey) folders
+    _lengths: ClassVar[tuple[int, int]] = (200, 200)  # (training, testing) pairs
     _submission_folder: ClassVar[str] = "flow"
 
     def __init__(

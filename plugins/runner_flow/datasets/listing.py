@@ -16,12 +16,12 @@ STEPS = {"forward": (1,), "backward": (-1,), "both": (1, -1)}
 
 
 def each_camera(cameras: Cameras) -> tuple[str, ...]:
-    """Expand the `cameras` parameter to camera names."""
+    """Return the stereo camera names for "left", "right" or "both"."""
     return ("left", "right") if cameras == "both" else (cameras,)
 
 
 class NumberedFiles(dict[int, Path]):
-    """Maps numbers to a folder's files. The one group in `pattern` captures a file's number.
+    """A dict from frame number to file path. The regex `pattern` has one group, for the number.
 
     Args:
         names: The folder's file names, if they have been listed already.
@@ -34,7 +34,7 @@ class NumberedFiles(dict[int, Path]):
         super().__init__({int(match[1]): folder / match[0] for match in self._matches})
 
     def __missing__(self, number: int) -> Path:
-        """Return the path that the missing file would have, judging by another file's name."""
+        """Return the path that the absent file `number` would have, from another file's name."""
         if not self._matches:
             return self._folder
         other = self._matches[0]
@@ -69,7 +69,7 @@ def consecutive_pairs(
 
 
 def check_exist(pairs: Iterable[Pair]) -> Listing:
-    """Yield each pair whose files all exist, and the first missing file of any other."""
+    """Yield each pair if all of its files exist, or else the path of its first missing file."""
     for pair in pairs:
         yield next((path for path in pair if path and not path.is_file()), pair)
 

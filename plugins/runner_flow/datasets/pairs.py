@@ -19,14 +19,15 @@ from runner_flow.augmentation import Augmented
 from runner_flow.formats import flow_size, frame_size, read_flow, read_frame
 
 Replicates = Annotated[int, at_least(1)]
-# Enough for all of Sintel, in about half a second. Later pairs are checked as they are read.
+# This covers all of Sintel, in about half a second. Later pairs are checked as they are read.
 _PAIRS_CHECKED_AHEAD = 2000
 
 
 def label_of_files(paths: Iterable[Path]) -> str:
-    """Return a label for `covers` that identifies these files.
+    """Return a label that identifies a set of files, for a dataset's `covers` attribute.
 
-    It is a hash, because checkpoints store it and may be shared with other people.
+    `covers` is used to detect evaluation on training data. The label is a hash of the paths,
+    because checkpoints store it and may be shared with other people.
     """
     resolved = cache(Path.resolve)
     names = sorted(os.fsencode(resolved(path.parent) / path.name) for path in paths)
@@ -59,9 +60,9 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
             dataset's weight when several are combined.
     """
 
-    #: How many times the frames' resolution a flow file may have (2 for Spring).
+    #: A flow file may have this multiple of the frames' resolution (2 for Spring).
     truth_density: ClassVar[int] = 1
-    #: Labels that identify this data, coarse to fine, to detect evaluation on training data.
+    #: Labels of this data, such as "FlyingChairs/train", to detect evaluation on training data.
     covers: tuple[str, ...] = ()
     #: How many pairs the complete published dataset has.
     whole_length: int | None = None
@@ -103,18 +104,18 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
         return torch.from_numpy(np.stack([first, second], axis=1))
 
     def read_labels(self, pair: Pair) -> np.ndarray:
-        """Read a pair's flow. Override it if the labels depend on more than the flow file."""
+        """Read a pair's 2×H×W ground truth. Override it to use more files, such as a mask."""
         assert pair.flow
         return self.read_truth(pair.flow)
 
     def read_truth(self, path: Path) -> np.ndarray:
-        """Read one flow file. Override it to decode or correct such files."""
+        """Read one flow file as 2×H×W. Override it to decode or correct a dataset's files."""
         return read_flow(path)
 
     def read_extras(self, pair: Pair, flow: Tensor) -> dict[str, Tensor]:
-        """Read extra tensors for the metrics.
+        """Return extra tensors for the metrics, by name. By default there are none.
 
-        `occluded` is an H×W mask of the pixels that are not visible in frame 2.
+        An override may return `occluded`, an H×W mask of the pixels that frame 2 does not show.
         """
         return {}
 
@@ -127,7 +128,7 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
     def check_headers(self) -> Iterator[tuple[Path, tuple[int, int]]]:
         """Check from file headers that sizes match, and yield each first frame's path and size.
 
-        Only the first pairs are checked here.
+        Only the first 2,000 pairs are checked here. The rest are checked when they are read.
         """
         for pair in self.pairs[:_PAIRS_CHECKED_AHEAD]:
             size = frame_size(pair.first)

@@ -19,7 +19,7 @@ def find_root(
     Args:
         root: The folder that the user gave.
         holds_data: Tests whether a folder is the dataset's root.
-        sought: Describes the expected files, for the error message.
+        expected: Describes the expected files, for the error message.
         usual: Paths below `root` that are tried first.
         inner: Names of folders inside the dataset. The parent is only tried if `root` has such a
             name, so that an empty folder is never replaced by whatever lies beside it.

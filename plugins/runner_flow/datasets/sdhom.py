@@ -72,13 +72,14 @@ class ChairsSDHomTest(ChairsSDHomTrain):
 
 
 def _fits_better_flipped(pairs: list[Pair]) -> bool:
-    """Return whether the flow explains the first few pairs better when flipped vertically."""
+    """Return whether flipping the flow vertically lowers the warping error of the first pairs."""
     errors = torch.zeros(2)
     for first, second, truth in pairs[:_PAIRS_TRIED]:
         assert truth
         one, two = (torch.from_numpy(read_frame(path))[None] for path in (first, second))
         flow = torch.from_numpy(read_flow(truth)).nan_to_num()[None]
-        if one.shape == two.shape and one.shape[2:] == flow.shape[2:]:  # else reported later
+        # A size mismatch is skipped here, because the dataset reports it later.
+        if one.shape == two.shape and one.shape[2:] == flow.shape[2:]:
             errors += torch.stack([(warp(two, f) - one).abs().mean() for f in (flow, flow.flip(2))])
     if is_flipped := bool(errors[1] < errors[0]):
         notice("These .flo files fit their frames better upside down, and are read that way")

@@ -25,7 +25,7 @@ _FOLDERS = ("clean", "final", "albedo", "flow", "flow_viz", "occlusions", "inval
 
 
 class MpiSintel(PairFiles):
-    """One pass of MPI-Sintel.
+    """MPI-Sintel: scenes of an animated film, in the rendering pass that `dstype` selects.
 
     Args:
         root: The `training` folder, or the unlabelled `test` one.
@@ -76,7 +76,7 @@ class MpiSintel(PairFiles):
         self.covers = tuple(dict.fromkeys(splits.label_of(*position) for position in positions))
         if any(
             scene in splits.PAIRS for scene, _ in positions
-        ):  # not the user's data in its layout
+        ):  # Other scene names mean the user's own data in Sintel's layout.
             self.whole_length = len(passes) * splits.length_of(split, is_training)
 
     def read_extras(self, pair: Pair, flow: Tensor) -> dict[str, Tensor]:
@@ -148,7 +148,7 @@ def _list_pairs(root: Path, dstype: str) -> list[Pair]:
 
 
 def _by_number(folder: Path, extension: str) -> dict[tuple[str, int], Path]:
-    # Any prefix, as in flownet2-pytorch: people lay their own data out like Sintel's.
+    # Any prefix is accepted, as in flownet2-pytorch: people lay their own data out like Sintel's.
     pattern = re.compile(rf"(.*?)(\d+)\.{extension}", re.IGNORECASE)
     matches = filter(None, map(pattern.fullmatch, list_folder(folder)))
     return {(match[1], int(match[2])): folder / match[0] for match in matches}

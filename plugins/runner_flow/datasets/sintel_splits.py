@@ -35,7 +35,11 @@ TEST_PAIRS = 552
 
 
 def is_in(split: Split, is_training: bool, scene: str, number: int) -> bool:
-    """Return whether a pair is in the part of the split that `is_training` selects."""
+    """Return whether a Sintel pair belongs to the given part of a train/validation split.
+
+    The part is training if `is_training`, and otherwise validation. The split "all" has every pair
+    in both.
+    """
     if split == "all":
         return True
     return (scene in HELD_OUT[split] and number >= HELD_OUT[split][scene]) != is_training
@@ -48,7 +52,10 @@ def length_of(split: Split, is_training: bool) -> int:
 
 
 def label_of(scene: str, number: int) -> str:
-    """Return a pair's label for `covers`. It is fine enough to separate the parts of any split."""
+    """Return a Sintel pair's label, such as "Sintel/cave_4/late", for a dataset's `covers`.
+
+    Labels detect evaluation on training data. No split has one label in both of its parts.
+    """
     if scene not in PAIRS:
         return f"scene {scene}"
     return f"Sintel/{scene}/{'late' if number >= 25 else 'early'}"

@@ -1,4 +1,4 @@
-"""FlyingThings3D (Mayer et al., CVPR 2016), in any of its three layouts."""
+"""FlyingThings3D (Mayer et al., CVPR 2016): in the full, subset or flownet2-pytorch layout."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -93,7 +93,7 @@ class FlyingThingsFinal(FlyingThingsClean):
 
 
 def _available_steps(flows: Path, depth: str, directions: Directions) -> Sequence[int]:
-    """Return the frame steps (1, -1) of the requested directions that have flow files."""
+    """Return those of the requested directions that have flow files: 1 forward, -1 backward."""
     wanted = STEPS[directions]
     present = [
         step for step in _DIRECTION_NAMES if any(flows.glob(f"{depth}/{_DIRECTION_NAMES[step]}"))

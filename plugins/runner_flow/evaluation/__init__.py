@@ -1,1 +1,1 @@
-"""What `--evaluate` and `--inference` read and write for flow."""
+"""Flow reports and saved predictions for `--evaluate`, and the output files of `--inference`."""

@@ -1,4 +1,4 @@
-"""The flow report of `--evaluate`: all metrics, a CSV row per pair, and images of the worst."""
+"""The flow report of `--evaluate`: all metrics, a CSV row per pair, and the worst pairs' images."""
 
 import math
 from pathlib import Path
@@ -72,7 +72,7 @@ class FlowReport:
         return {name: score for name, score in computed.items() if score is not None}
 
     def _worst_of(self, indices: list[int]) -> list[int]:
-        """Return the indices with the highest EPE, the worst first. NaN counts as infinite."""
+        """Return the pair indices with the highest EPE, the worst first. NaN counts as infinite."""
 
         def sort_key(index: int) -> tuple[float, int]:
             error = self._rows[index]["EPE"] or 0

@@ -33,7 +33,7 @@ class SavedFlow:
         schemes = [names for names in _naming_schemes(dataset) if len({*names}) == len(names)]
 
         def count_matches(names: list[Path]) -> tuple[int, int]:
-            """Count the files that match, and then those among them that are not PNGs."""
+            """Return how many `names` have a flow file, and how many such files are not PNGs."""
             found = [files[name] for name in names if name in files]
             return len(found), sum(file.suffix.lower() != ".png" for file in found)
 
@@ -92,7 +92,10 @@ def _flow_files(folder: Path) -> dict[Path, Path]:
 
 
 def _naming_schemes(dataset: Any) -> Iterator[list[Path]]:
-    """Yield each possible list of file names for the pairs, from most specific to numbered."""
+    """Yield each way to name the dataset's flow files, as a list with one path per pair.
+
+    The dataset's own paths come first, from long to short. Plain numbers (000000, ...) come last.
+    """
     indices, hooks = range(len(dataset)), hooks_of(dataset, FlowDatasetHooks)
     for method in (hooks.submission_name, hooks.truth_path, hooks.frame_paths):
         if method:

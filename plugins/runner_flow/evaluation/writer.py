@@ -13,9 +13,9 @@ from runner_flow.viz.colours import colour_flow
 
 
 class FlowWriter:
-    """Writes each pair's files, named by its index, and an index.csv that lists them.
+    """Writes each pair's flow file and image, named by sample index, and an index.csv of them.
 
-    The index also names the frames if the dataset has `frame_paths(index)`.
+    index.csv also lists the input frames if the dataset has `frame_paths(index)`.
     """
 
     def __init__(

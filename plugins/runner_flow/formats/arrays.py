@@ -17,12 +17,15 @@ _OVERSHOOT = 0.25
 
 
 def as_frame(given: Any, white: float | None = None) -> np.ndarray:
-    """Convert to 3×H×W float32 RGB from 0 to 255. `white` is an array's full brightness."""
+    """Convert a path, array, tensor or Pillow image to 3×H×W float32 RGB from 0 to 255.
+
+    `white` is the input value of full brightness, such as 1.0. By default it follows the dtype.
+    """
     if isinstance(given, str | os.PathLike):
         return read_frame(os.fspath(given))
     if isinstance(given, Image.Image):
         upright = ImageOps.exif_transpose(given)
-        if upright.mode.startswith(("I", "F")):  # more than 8 bits, which convert() would clip
+        if upright.mode.startswith(("I", "F")):  # convert() would clip these modes to 8 bits.
             given = np.asarray(upright)
         else:
             given, white = np.asarray(upright.convert("RGB")), None
@@ -42,7 +45,7 @@ def as_frame(given: Any, white: float | None = None) -> np.ndarray:
 
 
 def _channels_first(array: np.ndarray) -> np.ndarray:
-    """Return the array as 3×H×W, whichever layout it has."""
+    """Convert an H×W, H×W×C or C×H×W image to 3×H×W. Grey is repeated, and alpha is dropped."""
     shape = array.shape
     array = array[0] if array.ndim == 4 and len(array) == 1 else array
     if array.ndim == 2 and array.size:

@@ -51,7 +51,8 @@ def _format_of(path: Path) -> Iterator[ModuleType]:
     try:
         with path.open("rb") as file:
             start = file.read(8)
-        by_extension = FORMATS.get(path.suffix.lower(), flo)  # gives the most useful error
+        # If no magic bytes match, the extension's reader gives the most useful error.
+        by_extension = FORMATS.get(path.suffix.lower(), flo)
         yield next(
             (each for each in FORMATS.values() if start.startswith(each.MAGIC)), by_extension
         )

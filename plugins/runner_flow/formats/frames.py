@@ -35,7 +35,7 @@ def read_frame(path: str | Path) -> np.ndarray:
             pixels = decode_png16(Path(path).read_bytes()) / np.float32(257)
         else:
             upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith("I"):  # 16-bit grey, which convert() would clip
+            if upright.mode.startswith("I"):  # convert() would clip 16-bit grey.
                 pixels = np.stack([np.asarray(upright) / np.float32(257)] * 3, axis=-1)
             else:
                 pixels = np.asarray(upright.convert("RGB"))

@@ -30,7 +30,7 @@ def mp4_writer(path: Path, rate: float) -> Iterator[Callable[[float, np.ndarray]
     if "libx264" not in av.codecs_available:
         raise UserError(f"{path}: this build of PyAV has no H.264 encoder; install it with pip")
     with atomic_write(path) as file, av.open(file, "w", format="mp4") as container:
-        # A short look-ahead, since each frame in it is held in memory.
+        # This preset has a short look-ahead, so the encoder holds few frames in memory.
         options = {"crf": "18", "preset": "veryfast", "threads": "2"}
         stream = container.add_stream("libx264", Fraction(rate).limit_denominator(1001), options)
         codec, tick = stream.codec_context, -1

@@ -20,7 +20,7 @@ def size(path: Path) -> tuple[int, int]:
 def read(path: Path) -> np.ndarray:
     try:
         with warnings.catch_warnings(action="ignore"):
-            array: np.ndarray = np.lib.format.open_memmap(path, "r")  # which never unpickles
+            array: np.ndarray = np.lib.format.open_memmap(path, "r")  # This never unpickles.
     except (ValueError, TypeError, SyntaxError, OverflowError, tokenize.TokenError):
         raise ValueError("not an .npy file of numbers, or truncated or damaged") from None
     stored = array.shape

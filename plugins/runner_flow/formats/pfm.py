@@ -9,7 +9,7 @@ from runner import atomic_write
 from runner_flow.formats.headers import check_length
 
 MAGIC = (b"PF", b"Pf")
-# Only the line's end may follow the scale: the first byte of data can look like a blank.
+# The header ends at the newline after the scale, because the first data byte may be whitespace.
 _HEADER = re.compile(
     rb"PF\s+(\d{1,12})\s+(\d{1,12})\s+([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)[ \t]*\r?\n"
 )

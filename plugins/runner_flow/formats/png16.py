@@ -1,4 +1,4 @@
-"""16-bit colour PNGs, through PyAV. Pillow would silently keep only the upper 8 bits."""
+"""Read and write 16-bit colour PNGs with PyAV, because Pillow keeps only the upper 8 bits."""
 
 import io
 import warnings

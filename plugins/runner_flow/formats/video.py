@@ -48,7 +48,7 @@ class VideoFile:
             if self.length > MAX_FRAMES:
                 raise UserError(f"{path}: it is over the limit of {MAX_FRAMES:,} frames")
             reached, declared = float(end * (stream.time_base or 0)), _declared_seconds(stream)
-            if reached and reached * (1 + 3 / self.length) < declared:  # by over 3 frames
+            if reached and reached * (1 + 3 / self.length) < declared:  # Allow 3 missing frames.
                 warn(f"{path} breaks off after {reached:.1f} of {declared:.1f} seconds")
             can_seek = container.format.name not in _UNSEEKABLE and None not in timestamps
             self._timestamps = np.sort(timestamps) if can_seek else None
@@ -69,7 +69,7 @@ class VideoFile:
         return self._timestamps is not None
 
     def frames(self, numbers: range) -> Iterator[DecodedFrame]:
-        """Yield these frames, decoding from the start so that numbers are always exact."""
+        """Yield the frames in `numbers`. Decoding starts at frame 0, so the numbering is exact."""
         with self._open() as (container, stream):
             for number, frame in enumerate(islice(self._decode(container, stream), numbers.stop)):
                 if number in numbers:
@@ -78,7 +78,7 @@ class VideoFile:
                     yield DecodedFrame(number, time, self._to_pixels(frame))
 
     def read_frames(self, numbers: range) -> list[np.ndarray]:
-        """Return a few frames from anywhere, seeking to the key frame before them if possible."""
+        """Return the frames in `numbers` as H×W×3 arrays, seeking to a key frame if possible."""
         found = self._read_by_seeking(numbers)
         if len(found) != len(numbers):
             found = [frame.pixels for frame in self.frames(numbers)]
@@ -153,13 +153,13 @@ class VideoFile:
 def _declared_seconds(stream: Any) -> float:
     """Return the duration that the file's header declares, or 0 if it has none."""
     if tag := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
-        return 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])  # Matroska's way
+        return 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])  # Matroska has this tag.
     ticks = stream.frames if stream.container.format.name == "avi" else stream.duration
     return float((ticks or 0) * (stream.time_base or 0))
 
 
 def _orientation_of(frame: Any) -> tuple[bool, int]:
-    """Return whether to flip a frame vertically, and then how many anticlockwise quarter turns."""
+    """Return how to turn a frame upright: (flip vertically first, anticlockwise quarter turns)."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return False, 0

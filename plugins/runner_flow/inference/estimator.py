@@ -78,25 +78,25 @@ class FlowEstimator:
         return flow
 
     # --- Old names
-    # Our own code calls these, so that an override of either name is reached.
+    # Internal code calls the old names, so that a subclass may override either name.
 
     def between(
         self, first: np.ndarray, second: np.ndarray, start: np.ndarray | None = None
     ) -> np.ndarray:
-        """The old name of `estimate`."""
+        """Alias of `estimate`, under its old name: return the flow between two frames."""
         return self.estimate(first, second, start)
 
     def tile_for(self, size: tuple[int, int]) -> tuple[int, int] | None:
-        """The old name of `tile_size`."""
+        """Alias of `tile_size`, under its old name: return the tile size for frames of `size`."""
         return self.tile_size(size)
 
     def remembering_frames(self) -> AbstractContextManager[None]:
-        """The old name of `cache_features`."""
+        """Alias of `cache_features`, under its old name: reuse frame features between pairs."""
         return self.cache_features()
 
     @property
     def can_start_warm(self) -> bool:
-        """The old name of `supports_warm_start`."""
+        """Alias of `supports_warm_start`: whether the model takes an initial flow."""
         return self.supports_warm_start
 
     @can_start_warm.setter

@@ -20,7 +20,7 @@ _GB = 1e9
 _AUTO_CPU_BUDGET, _AUTO_GPU_FRACTION = 4 * _GB, 0.8
 #: Memory outside the model: Python and its libraries, and the copies of frames and flow.
 _BASE_BYTES, _IO_BYTES_PER_PIXEL = 0.4 * _GB, 80
-#: Covers what is not measured: kernels have their own buffers, and the allocator leaves gaps.
+#: A margin for unmeasured memory: kernels have their own buffers, and the allocator leaves gaps.
 _SAFETY_FACTOR = 1.6
 _PROBE_SIZE = (128, 192)
 _MIN_TILE_PIXELS = 256 * 256
@@ -85,12 +85,12 @@ def make_plan(
 def _auto_budget(device: torch.device) -> float:
     if device.type != "cuda":
         return _AUTO_CPU_BUDGET
-    # Total memory, because free memory varies and a resumed job must choose the same tiles.
+    # Use total memory, because free memory varies and a resumed job must choose the same tiles.
     return _AUTO_GPU_FRACTION * torch.cuda.get_device_properties(device).total_memory
 
 
 def _bytes_per_pixel(model: nn.Module, device: torch.device) -> float:
-    """Measure the model's peak memory per pixel on small frames, so it need not declare it."""
+    """Measure a model's peak memory in bytes per input pixel, by running it on small frames."""
     # Look at the modules too, since DataParallel's replicas list no parameters.
     weights = [getattr(module, "weight", None) for module in model.modules()]
     is_half = any(
@@ -102,7 +102,7 @@ def _bytes_per_pixel(model: nn.Module, device: torch.device) -> float:
     frames = torch.zeros(1, 3, 2, *_PROBE_SIZE, dtype=dtype, device=device)
     frames = Padding.for_model(model, *_PROBE_SIZE).repeat_edges(frames)
     with torch.no_grad(), _PeakMemoryTracker([*model.parameters(), *model.buffers()]) as tracker:
-        model.forward(frames)  # not through __call__, which may be compiled
+        model.forward(frames)  # Avoid __call__, which may be compiled.
     return max(tracker.peak, frames.nbytes) / math.prod(frames.shape[-2:])
 
 

@@ -7,9 +7,10 @@ from runner_flow.ops import lands_inside, splat, warp
 
 
 def forward_backward_occlusion(forward: Tensor, backward: Tensor) -> Tensor:
-    """Mark pixels that leave the frame or fail the forward-backward consistency check.
+    """Return a B×1×H×W occlusion mask, by the forward-backward consistency check of two flows.
 
-    The thresholds are from Sundaram, Brox and Keutzer, ECCV 2010.
+    Pixels that leave the frame are occluded too. The thresholds are from Sundaram, Brox and
+    Keutzer, ECCV 2010.
     """
     back = warp(backward, forward)
     error = (forward + back).square().sum(1, keepdim=True)
@@ -19,10 +20,10 @@ def forward_backward_occlusion(forward: Tensor, backward: Tensor) -> Tensor:
 
 @torch.no_grad()
 def collision_occlusion(flow: Tensor, mismatch: Tensor) -> Tensor:
-    """Mark pixels that leave the frame, or land on the same spot as better-matching pixels.
+    """Estimate a B×1×H×W occlusion mask from the forward flow alone.
 
-    `mismatch` is each pixel's photometric error. This needs no backward flow, which would
-    double the cost of training.
+    A pixel is occluded if it leaves the frame, or lands on the same spot as pixels with a lower
+    `mismatch` (photometric error). A backward flow would double the cost of training.
     """
     arrivals = splat(torch.cat([torch.ones_like(mismatch), mismatch], 1), flow)
     count, summed = warp(arrivals, flow).split(1, 1)

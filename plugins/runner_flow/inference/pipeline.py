@@ -43,7 +43,10 @@ class InferencePipeline:
     def run(
         self, model: nn.Module, frames: Tensor, start: Tensor | None = None
     ) -> tuple[Tensor, Predictions | None]:
-        """Return the flow at the frames' size, and all predictions if the model made several."""
+        """Run the model on B×3×2×H×W frames, and return (B×2×H×W flow, all predictions).
+
+        The predictions are None if the model returns one tensor, or if frames are resized or tiled.
+        """
         size = (frames.shape[-2], frames.shape[-1])
         plan = self.plan(model, frames.shape[0], size, frames.device)
         if self.scale == 1:

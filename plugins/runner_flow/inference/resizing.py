@@ -13,7 +13,7 @@ def scale_size(size: Sequence[int], factor: float) -> tuple[int, int]:
 
 
 def resize_frames(frames: Tensor, size: Sequence[int]) -> Tensor:
-    """Resize B×3×2×H×W frames."""
+    """Resize B×3×2×H×W frame pairs bilinearly to `size`, a height and a width."""
     return _resize(frames.flatten(1, 2), size).unflatten(1, (3, 2)).to(frames.dtype)
 
 

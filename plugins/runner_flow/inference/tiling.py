@@ -76,21 +76,21 @@ def _estimate_pair(
 
 
 def _blend_weights(side: int, like: Tensor) -> Tensor:
-    """Return blending weights along a side: near 0 at the ends, and 1 past the overlap.
+    """Return 1-D blending weights for a tile's side: near 0 at the ends, and 1 past the overlap.
 
-    A model has the least context at the ends.
+    The ends get less weight because the model sees the least context there.
     """
     positions = torch.arange(side).to(like) + 0.5
     return (torch.minimum(positions, side - positions) / (_OVERLAP * side)).clamp_max(1) ** 2
 
 
 def _tiles_along(side: int, tile: float) -> int:
-    """Return how many tiles cover one side."""
+    """Return how many overlapping tiles of length `tile` cover a frame side of length `side`."""
     return max(math.ceil((side / tile - _OVERLAP) / (1 - _OVERLAP) - 1e-9), 1)
 
 
 def _shortest_side(side: int, longest: float) -> int:
-    """Return the shortest tile side that needs no more tiles than `longest` does."""
+    """Return the shortest tile length that covers `side` with as few tiles as length `longest`."""
     count = _tiles_along(side, math.floor(longest))
     return math.ceil(side / (count - (count - 1) * _OVERLAP))
 

@@ -1,6 +1,6 @@
-"""Applies the fast paths to the built-in models, whose own files hold only the architecture.
+"""Patch the built-in models with faster inference code, so their own files stay plain PyTorch.
 
-Importing `runner_flow.models` calls `enable_fast_paths`, so every instance has them.
+Importing `runner_flow.models` calls `enable_fast_paths`, so every model instance is patched.
 """
 
 import functools
@@ -25,7 +25,7 @@ from runner_flow.ops.cpu_fastpath import accelerate, cat, conv2d, is_traced, is_
 
 
 def enable_fast_paths() -> None:
-    """Patch the blocks of FlowNet and RAFT. TinyFlow is as fast with plain layers."""
+    """Patch FlowNet's and RAFT's blocks to use the fast paths. TinyFlow would gain nothing."""
     accelerate(EncoderDecoder, "predict_flows")
 
     accelerate(ResidualBlock, fuse={"conv1": "norm1", "conv2": "norm2"}, inplace=["relu"])
@@ -42,7 +42,10 @@ def enable_fast_paths() -> None:
 
 
 def _convolve_context_once() -> None:
-    """Make RAFT iterate with a `CachedContextUpdate`, on every device and also in training."""
+    """Patch `RAFT.forward` to convolve the context features once, and not in every iteration.
+
+    The patch uses `CachedContextUpdate`, on every device and also in training.
+    """
     plain_forward = RAFT.forward
 
     @functools.wraps(plain_forward)
@@ -88,7 +91,7 @@ class CachedContextUpdate:
 
 
 class _CachedContextConv:
-    """Several convolutions of [hidden, context, motion] as one, with the context's term cached."""
+    """GRU gate convolutions fused into one, with the part for the constant context precomputed."""
 
     def __init__(self, convs: Sequence[nn.Conv2d], context: Tensor) -> None:
         weight = torch.cat([conv.weight for conv in convs])

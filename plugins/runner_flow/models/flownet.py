@@ -22,7 +22,7 @@ _REDIR_CHANNELS = 32
 
 
 class LayerSpec(NamedTuple):
-    """One encoder layer. `convN` halves the size to reach level N, and `convN_1` stays there."""
+    """One encoder convolution. `convN` downsamples to 1/2^N size, and `convN_1` keeps that size."""
 
     name: str
     channels: int
@@ -114,7 +114,10 @@ class EncoderDecoder(nn.Module):
         self._encoder_layers = layers
 
     def _add_decoder(self, finest: int, inter_conv: bool, upsampling_bias: bool = True) -> None:
-        """Add decoder levels up to `finest`. `inter_conv` smooths features before each head."""
+        """Add the decoder's layers, from the deepest level to the level `finest`.
+
+        With `inter_conv`, an extra 3×3 convolution comes before each of these levels' flow heads.
+        """
         deepest = max(self._level_channels)
         self._decoder_levels = range(deepest - 1, finest - 1, -1)
         self._has_inter_conv = inter_conv

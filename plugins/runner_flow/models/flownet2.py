@@ -54,7 +54,10 @@ class _FlowNet2Base(nn.Module):
 
 
 class _SingleNetwork(_FlowNet2Base, EncoderDecoder):
-    """A model of one network. It inherits the network, because checkpoint keys have no prefix."""
+    """Base class of the FlowNet2 models that are one network and not a stack.
+
+    The network is a base class and not a submodule, because checkpoint keys have no prefix.
+    """
 
     def _build_networks(self, batch_norm: bool) -> None:
         self.build(batch_norm)

@@ -11,14 +11,17 @@ from runner_flow.ops.cpu_fastpath import is_traced
 
 
 class FrameCacheMixin:
-    """Gives a model the `remembering_frames` hook. The model encodes with `encode_frame`."""
+    """A model mixin that caches frame features, so that each video frame is encoded only once.
+
+    The model must call `encode_frame`. The cache is active inside `remembering_frames()`.
+    """
 
     training: bool
     _frame_cache: deque[tuple[Tensor, Tensor]] | None = None
 
     @contextmanager
     def remembering_frames(self) -> Iterator[None]:
-        """Reuse the last two frames' features in this context. The weights must not change."""
+        """Cache the last two frames' features in this context. Weights must not change in it."""
         self._frame_cache = deque(maxlen=2)
         try:
             yield
@@ -26,7 +29,7 @@ class FrameCacheMixin:
             self._frame_cache = None
 
     def encode_frame(self, encoder: nn.Module, frame: Tensor) -> Tensor:
-        """Return `encoder(frame)`, from the cache if it is there. Use one encoder for all calls."""
+        """Return `encoder(frame)`, cached if possible. All calls must pass the same encoder."""
         if self._frame_cache is None or self.training or is_traced(frame):
             return encoder(frame)
         for cached_frame, features in self._frame_cache:

@@ -1,7 +1,7 @@
 """RAFT: Recurrent All-Pairs Field Transforms (Teed and Deng, ECCV 2020).
 
 Layers have the names that the authors' checkpoints use. `fastpath.py` speeds these classes up from
-outside, and has an equivalent of `UpdateBlock.forward` and `ConvGRU.forward`: keep it in step.
+outside. It reimplements `UpdateBlock.forward` and `ConvGRU.forward`, so change both files together.
 """
 
 from collections.abc import Callable, Mapping
@@ -95,7 +95,7 @@ class RAFT(FrameCacheMixin, nn.Module):
         return Predictions(flows[::-1]) if self.training else flows[-1]
 
     def all_pairs_bytes(self, height: int, width: int) -> int:
-        """Return the size of one pair's correlation pyramid, which `on_demand` saves."""
+        """Return the bytes of one pair's correlation pyramid, which `on_demand` avoids storing."""
         cells = (height // _STRIDE) * (width // _STRIDE)
         return 4 * cells**2 * 4 // 3  # fp32, and the coarser levels add a third
 
@@ -180,7 +180,7 @@ class BottleneckBlock(nn.Module):
 
 
 class UpdateBlock(nn.Module):
-    """The update operator: one iteration gives a new hidden state and a flow update."""
+    """RAFT's update operator: one GRU iteration gives a new hidden state and a flow update."""
 
     def __init__(
         self, hidden_dim: int, context_dim: int, correlation_dim: int, small: bool

@@ -1,4 +1,4 @@
-"""torchvision's pretrained RAFT weights, and the conversion of their keys to ours."""
+"""torchvision's pretrained RAFT weights, and the renaming of their keys to this RAFT's."""
 
 import re
 from collections.abc import Mapping

@@ -19,7 +19,7 @@ _FLOWNET_KEYS = (
 
 
 def recognise_model(weights: Mapping[str, Tensor]) -> Choice | None:
-    """Return the built-in model and its settings that a state dict belongs to, or None."""
+    """Infer which built-in model, with which settings, a state dict is for. None if unknown."""
     for name, distinctive_key in _FLOWNET_KEYS:
         if distinctive_key in weights:
             return Choice(name, {"batchNorm": any("running_mean" in key for key in weights)})

@@ -1,6 +1,6 @@
-"""TinyFlow: a small coarse-to-fine model that learns fast, as matching does most of the work.
+"""TinyFlow: a small coarse-to-fine flow model that trains quickly, by explicit matching.
 
-This file has the basic design. The full one is in `tinyflow_full.py`.
+This file has the "basic" design. The "full" design is in `tinyflow_full.py`.
 """
 
 import os
@@ -94,7 +94,7 @@ class TinyFlow(nn.Module):
             pyramid.append(F.avg_pool2d(pyramid[-1], 2))
 
         batch = frames.shape[0]  # len() would fix the batch size of an exported model
-        flows: list[Tensor] = []  # each in cells of its own level
+        flows: list[Tensor] = []  # Each flow is in pixels of its own feature map.
         for images in reversed(pyramid):
             features = self.encoder(images.contiguous(memory_format=torch.channels_last))
             if flows:

@@ -1,8 +1,8 @@
-"""TinyFlow's full design: the best accuracy that fits into a tenth of RAFTSmall's CPU time.
+"""TinyFlow's "full" design, tuned for accuracy within a tenth of RAFTSmall's CPU time.
 
-Fixed matching operations propose flow updates, and the layers mostly learn which ones to trust.
-Flow is measured in cells of its own pyramid level. Flow and all matching are fp32, whatever the
-precision of the layers.
+Matching operations propose flow updates, and the learned layers mostly choose among them. A cell is
+one position of a feature map, and flow is measured in cells of its own pyramid level. Flow and all
+matching are fp32, whatever the precision of the layers.
 """
 
 import math
@@ -26,9 +26,9 @@ _NEIGHBOURS = ((-2, 0), (2, 0), (0, -2), (0, 2), (-4, -4), (4, -4), (-4, 4), (4,
 
 
 class FullDesign(nn.Module):
-    """A network that searches from the coarsest level down to stride 16, then refines at stride 8.
+    """TinyFlow's "full" network: coarse-to-fine matching to stride 16, refinement at stride 8.
 
-    Those two strides are always present, so fewer than three `levels` count as three.
+    Strides 16 and 8 are always used, so a `levels` below 3 acts as 3.
     """
 
     def __init__(self, levels: int, rgb_max: float, passes: int) -> None:
@@ -85,9 +85,10 @@ class FullDesign(nn.Module):
         return Predictions([full_size, *flows[::-1]], [1, *strides[::-1]])
 
     def _standardise(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """Normalise each pair's brightness and contrast.
+        """Normalise the brightness and contrast of each pair in B×3×2×H×W frames.
 
-        Returns both frames as one channels-last batch, and the same in grey at half the size.
+        Returns 2B×3×H×W channels-last images (all first frames, then all second frames), and the
+        same images in grey at half the size.
         """
         subsampled = frames[..., ::8, ::8].float()
         mean = subsampled.mean((2, 3, 4), keepdim=True)
@@ -101,13 +102,15 @@ class FullDesign(nn.Module):
 
 
 class Refiner(nn.Module):
-    """Refines one level's flow in several passes, with a hidden state that the next level gets.
+    """Base class of the recurrent blocks that refine the flow at one pyramid level.
+
+    Each pass updates the flow and a hidden state. Both are then upsampled to the next finer level.
 
     Args:
         channels: The number of channels of the features and of the hidden state.
         coarser_channels: The number of channels of the coarser level's hidden state.
         dilations: The dilation of each residual layer in a pass.
-        cue_channels: The number of channels of the cues that `propose` returns.
+        cue_channels: The number of channels of the extra features that `propose` returns.
         num_candidates: The number of candidate updates that `propose` returns.
     """
 
@@ -133,7 +136,7 @@ class Refiner(nn.Module):
             conv_block(channels, channels, dilation=dilation) for dilation in dilations
         )
         self.decide = nn.Conv2d(channels, 4 + num_candidates, 1)  # the output head
-        with torch.no_grad():  # so that an untrained model mostly follows the soft argmax
+        with torch.no_grad():  # Small weights make an untrained model follow the soft argmax.
             for weight in self.think.parameters():
                 weight.mul_(0.5)
             self.decide.weight.mul_(0.1)
@@ -148,9 +151,9 @@ class Refiner(nn.Module):
     def forward(
         self, features: Tensor, flow: Tensor, hidden: Tensor | None, passes: int, grey: Tensor
     ) -> tuple[list[Tensor], Tensor]:
-        """Return each pass's flow, and the last hidden state.
+        """Refine the B×2×h×w `flow`, and return the flow after each pass and the hidden state.
 
-        `features` and `grey` hold both frames as one batch.
+        `features` and the `grey` images have a batch of 2B: all first frames, then all second ones.
         """
         context = self.context(features[: flow.shape[0]])
         descriptors = self.describe(features)
@@ -189,29 +192,29 @@ class Refiner(nn.Module):
         return hidden
 
     def precompute(self, pair: FeaturePair, grey: Tensor) -> Any:
-        """Compute what `propose` needs and is the same in all passes."""
+        """Compute the inputs of `propose` that do not depend on the flow, once for all passes."""
         raise NotImplementedError
 
     def propose(
         self, pair: FeaturePair, precomputed: Any, flow: Tensor, smoothing: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return B×K×2×h×w candidate flow updates, and cues to their quality."""
+        """Return K candidate flow updates, B×K×2×h×w, and B×C×h×w features to rate them by."""
         raise NotImplementedError
 
     def combine(self, step: Tensor, candidates: Tensor, logits: Tensor) -> Tensor:
-        """Combine the local matching `step` and the candidates into one flow update."""
+        """Blend `step`, the local matching update, with the candidates weighted by `logits`."""
         raise NotImplementedError
 
 
 class CoarseRefiner(Refiner):
-    """The refiner of the coarse levels. A cell may take a neighbour's flow or its global match."""
+    """Refines flow at the coarse levels. Candidates are neighbours' flows and a global match."""
 
     def __init__(self, channels: int) -> None:
         count = len(_NEIGHBOURS) + 1
         super().__init__(
             channels, channels, (1, 2, 4), cue_channels=3 * count + 1, num_candidates=count
         )
-        self.far_sharpness = nn.Parameter(torch.tensor(3.5))  # as `sharpness`, for global matching
+        self.far_sharpness = nn.Parameter(torch.tensor(3.5))  # global matching's log logit scale
 
     def precompute(self, pair: FeaturePair, grey: Tensor) -> tuple[Tensor, Tensor]:
         return pair.global_match(self.far_sharpness.float().exp())
@@ -226,12 +229,12 @@ class CoarseRefiner(Refiner):
         return candidates, torch.cat([sizes, 2 * pair.similarities(flows.detach())], 1)
 
     def combine(self, step: Tensor, candidates: Tensor, logits: Tensor) -> Tensor:
-        weights = F.pad(logits - 1, (0, 0, 0, 0, 1, 0)).softmax(1)  # the first weighs `step`
+        weights = F.pad(logits - 1, (0, 0, 0, 0, 1, 0)).softmax(1)  # Index 0 is for `step`.
         return (weights[:, :, None] * torch.cat([step[:, None], candidates], 1)).sum(1)
 
 
 class FineRefiner(Refiner):
-    """The refiner of the finest level. Its candidates are Lucas-Kanade steps on the pixels."""
+    """Refines flow at stride 8. Its candidate updates are Lucas-Kanade steps on the grey images."""
 
     def __init__(self, channels: int, coarser_channels: int) -> None:
         super().__init__(channels, coarser_channels, (1, 2), cue_channels=10, num_candidates=2)
@@ -279,7 +282,7 @@ def _encoder_stage(in_channels: int, channels: int) -> nn.Sequential:
 
 
 def _neighbours(flow: Tensor, offsets: Sequence[tuple[int, int]]) -> list[Tensor]:
-    """Return the flow of each cell's neighbour at every offset (dx, dy). Edges are repeated."""
+    """Return one shifted copy of `flow` per offset (dx, dy), with replicate padding."""
     height, width = flow.shape[-2:]
     pad = max(abs(step) for offset in offsets for step in offset)
     padded = F.pad(flow, (pad,) * 4, mode="replicate")
@@ -287,7 +290,7 @@ def _neighbours(flow: Tensor, offsets: Sequence[tuple[int, int]]) -> list[Tensor
 
 
 def _squash(values: Tensor) -> Tensor:
-    """Map values into (-2, 2), so that no motion is outside the range seen in training."""
+    """Squash values into (-2, 2) by softsign, so large motion stays in the range of training."""
     return 2 * F.softsign(values)
 
 

@@ -35,7 +35,7 @@ def correlate(first: Tensor, second: Tensor, radius: int, stride: int = 1) -> Te
 
 
 def _correlate_by_rows(first: Tensor, second: Tensor, radius: int, stride: int) -> Tensor:
-    """Correlate each row of `first` with whole rows of `second`. This supports autograd."""
+    """Compute `correlate`'s cost volume by matrix products of image rows. Supports autograd."""
     batch, channels, height, width = first.shape
     window = 2 * radius + 1
     rows = _split_columns_by_phase(first.float() / channels, stride)
@@ -51,7 +51,11 @@ def _correlate_by_rows(first: Tensor, second: Tensor, radius: int, stride: int) 
 
 
 def _banded_products(rows: Tensor, other_rows: Tensor, window: int) -> Tensor:
-    """Compute the dot products of each column x with the other row's x to x + window - 1."""
+    """Return the dot products of column x of `rows` with `window` columns of `other_rows`.
+
+    Those columns are x to x + window - 1. Inputs are ...×columns×C, and the result is
+    ...×columns×window.
+    """
     strips = []
     for left in range(0, rows.shape[-2], _STRIP_WIDTH):
         # Multiplying all pairs of columns computes far more products than are needed. But one
@@ -64,16 +68,19 @@ def _banded_products(rows: Tensor, other_rows: Tensor, window: int) -> Tensor:
 
 
 def _split_columns_by_phase(features: Tensor, stride: int) -> Tensor:
-    """Rearrange to H×B×stride×columns×C, since only columns with equal x % stride are compared."""
+    """Rearrange B×C×H×W to H×B×stride×(W/stride)×C, grouping the columns by x % stride.
+
+    A strided correlation only compares columns of the same group.
+    """
     features = F.pad(features, (0, -features.shape[-1] % stride))
     return features.unflatten(-1, (-1, stride)).permute(2, 0, 4, 3, 1).contiguous()
 
 
 def _correlate_by_blocks(first: Tensor, second: Tensor, radius: int, stride: int) -> Tensor:
-    """Correlate each block of `first` with its search region in `second`, without autograd.
+    """Compute `correlate`'s cost volume with one matrix product per block, without autograd.
 
-    Few of the products are between cells that are too far apart, so this needs a third as many
-    as whole rows do.
+    Each block of `first` is multiplied only with its search region in `second`. That takes a third
+    of the multiplications of `_correlate_by_rows`.
     """
     batch, channels, height, width = first.shape
     window = 2 * radius + 1
@@ -97,7 +104,10 @@ def _correlate_by_blocks(first: Tensor, second: Tensor, radius: int, stride: int
 
 
 def _split_into_subgrids(features: Tensor, stride: int) -> Tensor:
-    """Rearrange to B×stride×stride×rows×columns×C. Cells are compared only within a subgrid."""
+    """Rearrange B×C×H×W to B×stride×stride×rows×columns×C, by (y % stride, x % stride).
+
+    A strided correlation only compares positions of the same subgrid.
+    """
     features = features.contiguous(memory_format=torch.channels_last)
     padding = (0, -features.shape[3] % stride, 0, -features.shape[2] % stride)
     if any(padding):
@@ -108,7 +118,10 @@ def _split_into_subgrids(features: Tensor, stride: int) -> Tensor:
 def _block_spans(
     size: int, block_size: int, radius: int
 ) -> Iterator[tuple[slice, slice, tuple[int, int]]]:
-    """Yield each block along one axis, its search range, and the padding that the range needs."""
+    """Split an axis into blocks, and yield (block slice, search slice, padding) for each.
+
+    The search slice reaches `radius` past the block. The padding is its overhang at either end.
+    """
     for start in range(0, size, block_size):
         end = min(start + block_size, size)
         padding = max(radius - start, 0), max(end + radius - size, 0)

@@ -4,8 +4,8 @@ A model is written with plain layers, and `accelerate` is called on its blocks f
 
     accelerate(ResidualBlock, fuse={"conv1": "norm1", "conv2": "norm2"}, inplace=["relu"])
 
-In fp32 inference on a CPU, the block's own `forward` then runs on a temporary stand-in whose
-layers are the faster ones. The model is never modified and nothing is cached. So its layers stay
+In fp32 inference on a CPU, the block's own `forward` then runs on a temporary shallow copy that
+has the faster layers. The model is never modified and nothing is cached. So its layers stay
 torch's own, and copies, state dicts and in-place weight updates need no special care.
 A layer that is hooked, replaced, compiled or exported is called as usual.
 """
@@ -116,10 +116,10 @@ def is_traced(inputs: Tensor) -> bool:
 
 
 def is_unmodified(module: nn.Module) -> bool:
-    """Return whether a module's output follows from its weights, so calls can be bypassed.
+    """Return whether `module` has only standard layers, so that a fast path may replace it.
 
-    That is false if any submodule is hooked, patched or of a third party's class, or is a
-    convolution that `conv2d` does not cover.
+    False if any submodule is hooked, patched or of a third party's class, or is a convolution that
+    `conv2d` does not support.
     """
     if _global_forward_hooks or _global_forward_pre_hooks:
         return False
@@ -160,7 +160,7 @@ def run_layers(layers: list[nn.Module], inputs: Tensor) -> Tensor:
         layer = pending.popleft()
         if type(layer) is nn.Conv2d:
             weight, bias = layer.weight, layer.bias
-            # Fusing rescales the weights in every call, so they must be fewer than the features.
+            # Fusing rescales the weights in every call, so it only helps if the input is larger.
             if pending and _is_frozen_batch_norm(pending[0]) and weight.numel() < inputs.numel():
                 weight, bias = _fuse_conv_bn(layer, pending.popleft())
             inputs = conv2d(inputs, weight, bias, layer.stride[0])
@@ -202,7 +202,7 @@ def cat(*tensors: Tensor) -> Tensor:
 def _to_best_layout(inputs: Tensor, weight: Tensor) -> Tensor:
     """Convert `inputs` to the memory format in which oneDNN has the least to reorder.
 
-    It reorders the weights for channels-last features, and otherwise the features.
+    oneDNN reorders the weights if the inputs are channels-last, and otherwise the inputs.
     """
     if 2 * inputs.numel() < weight.numel():
         return inputs.contiguous()

@@ -13,9 +13,9 @@ _DAMPING = 6.0
 
 
 class LucasKanade:
-    """Computes Lucas-Kanade steps between two B×1×H×W grey images, one for each 4×4 patch.
+    """Computes Lucas-Kanade flow updates between two B×1×H×W grey images, one per 4×4 patch.
 
-    Flow and steps are in units of patches.
+    A flow or an update of 1 means one patch, which is 4 pixels.
     """
 
     def __init__(self, first: Tensor, second: Tensor) -> None:
@@ -37,14 +37,14 @@ class LucasKanade:
         self.identity_grid = F.pixel_unshuffle(grid[:, None], _PATCH)
 
     def steps(self, flow: Tensor, grid_flow: Tensor) -> tuple[Tensor, Tensor]:
-        """Compute two steps for each patch: from the patch alone, and from the 3×3 around it.
+        """Compute two flow updates per patch: from the patch alone, and from its 3×3 neighbours.
 
         Args:
             flow: The current B×2×h×w flow.
             grid_flow: The same flow in the normalised units of `grid_sample`.
 
         Returns:
-            The B×4×h×w steps, and B×4×h×w cues to their quality (texture and error).
+            Both (u, v) updates as B×4×h×w, and B×4×h×w confidence features (texture and error).
         """
         grid = (self.identity_grid + grid_flow[:, :, None]).flatten(2, 3).permute(0, 2, 3, 1)
         warped = F.grid_sample(self.second, grid, padding_mode="border", align_corners=False)

@@ -1,4 +1,7 @@
-"""Local and global matching of L2-normalised features, as TinyFlow uses it."""
+"""Local and global matching of L2-normalised features, for TinyFlow.
+
+A cell is one position of a feature map.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +12,15 @@ _BLOCK = 8
 
 
 def l2_normalise(features: Tensor) -> Tensor:
-    """Scale each cell's feature vector to unit length."""
+    """Normalise ...×C×H×W features to unit length along the channels."""
     return features * (features.square().sum(dim=-3, keepdim=True) + 1e-4).rsqrt()
 
 
 class LocalCorrelation(nn.Module):
-    """Computes `correlate`, but summed over the channels and not averaged.
+    """A local cost volume: each feature's dot products with the other map's, within `radius`.
 
-    It takes a few large operations, which is faster for few channels and on a GPU.
+    Unlike `correlate`, it sums over the channels and does not average. It uses a few large
+    operations, which is faster for few channels and on a GPU.
     """
 
     indices: Tensor
@@ -35,7 +39,10 @@ class LocalCorrelation(nn.Module):
         self.register_buffer("offsets", offsets, persistent=False)
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
-        """Return B×(2·radius + 1)²×H×W dot products, with dy as the slower index and 0 outside."""
+        """Return the B×(2·radius + 1)²×H×W cost volume of two B×C×H×W feature maps.
+
+        The channels are the offsets (dy, dx) in row-major order. Offsets outside the map give 0.
+        """
         height, width = first.shape[-2:]
         radius, side = self.radius, _BLOCK + 2 * self.radius
         pad_bottom, pad_right = -height % _BLOCK, -width % _BLOCK
@@ -52,13 +59,15 @@ class LocalCorrelation(nn.Module):
         return cells[:, :height, :width].permute(0, 3, 1, 2)
 
     def soft_argmax(self, logits: Tensor) -> Tensor:
-        """Return the B×2×H×W expected offset (dx, dy) under a softmax over each window."""
+        """Turn B×(2·radius + 1)²×H×W matching logits into the B×2×H×W expected offset (dx, dy)."""
         probabilities = logits.permute(0, 2, 3, 1).softmax(-1)
         return (probabilities @ self.offsets.to(probabilities.dtype)).permute(0, 3, 1, 2)
 
 
 class FeaturePair:
-    """Both frames' normalised features at one pyramid level. Flow is in cells of that level.
+    """Holds the L2-normalised feature maps of two frames, and matches or warps between them.
+
+    The methods take and return flow in pixels of the feature map, and not of the frames.
 
     Args:
         features: 2B×C×h×w features: all first frames, then all second frames.
@@ -81,27 +90,37 @@ class FeaturePair:
         self._identity_grid = self._coords / self._half_size
 
     def to_grid_units(self, flow: Tensor) -> Tensor:
-        """Convert flow from cells to the normalised units of `grid_sample`."""
+        """Convert flow from feature-map pixels to the normalised units of `grid_sample`."""
         # grid_sample's backward pass on a CPU writes out of bounds at a NaN coordinate.
         return (flow / self._half_size).nan_to_num(4, 4, -4)
 
     def overshoot(self, flow: Tensor) -> Tensor:
-        """Return how far past the frame's edge the flow ends, in x and y. It is negative inside."""
+        """Return how far each flow vector ends outside the feature map, as B×2×h×w (x, y).
+
+        The distance is negative if the vector ends inside.
+        """
         return (self._coords + flow).abs() - self._half_size
 
     def warp_second(self, flow: Tensor) -> Tensor:
-        """Return frame 2's normalised features where the flow ends, with zeros outside."""
+        """Warp frame 2's features back to frame 1 by `flow`, zero-padded, and normalise them."""
         return l2_normalise(self._sample_second(flow[:, None])[:, :, 0])
 
     def similarities(self, flows: Tensor) -> Tensor:
-        """Return the B×K×h×w feature similarities along K candidate flows, B×K×2×h×w."""
+        """Score K candidate flows, B×K×2×h×w, by feature similarity, and return B×K×h×w.
+
+        A score is the dot product of frame 1's feature with frame 2's where the candidate points.
+        """
         return (self._sample_second(flows) * self.first.contiguous()[:, :, None]).sum(1)
 
     def global_match(self, logit_scale: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the flow to the soft argmax over all of frame 2, and its scaled variance."""
+        """Estimate flow by matching each position of frame 1 against all positions of frame 2.
+
+        The match is the mean position under a softmax of the similarities times `logit_scale`.
+        Returns the B×2×h×w flow, and its B×1×h×w uncertainty: the position's variance divided by 4.
+        """
         channels, height, width = self.first.shape[1:]
         moments = torch.cat([self._coords, self._coords.square().sum(0, keepdim=True)])
-        # With values as wide as the keys, attention never holds all pairs of cells at once.
+        # Padding the values to the keys' width lets attention skip storing the all-pairs matrix.
         values = F.pad(moments.flatten(1).mT, (0, channels - 3)).contiguous()
         queries, keys = (
             features.permute(0, 2, 3, 1).flatten(1, 2)[:, None].contiguous()

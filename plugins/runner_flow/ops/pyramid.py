@@ -15,7 +15,7 @@ _BLOCK = (16, 32)
 
 
 class CorrelationPyramid:
-    """The correlations of all pairs of cells in two feature maps, at several scales, in fp32."""
+    """RAFT's all-pairs correlation volume of two feature maps, stored in fp32 at several scales."""
 
     def __init__(self, first: Tensor, second: Tensor, levels: int) -> None:
         queries = _scaled_queries(first).flatten(1, 2)
@@ -42,8 +42,8 @@ class CorrelationPyramid:
 class OnDemandPyramid:
     """A `CorrelationPyramid` whose memory is linear in the image area, and not quadratic.
 
-    It computes correlations at each look-up. Neighbouring cells mostly point to neighbouring
-    places, so a block of cells is multiplied only with the box that its windows cover.
+    It computes correlations at each look-up. Flow is mostly smooth, so each block of `first` is
+    multiplied only with the bounding box of its look-up windows in `second`.
     """
 
     def __init__(self, first: Tensor, second: Tensor, levels: int) -> None:
@@ -84,12 +84,15 @@ def _matmul(queries: Tensor, keys: Tensor) -> Tensor:
 
 
 def _scaled_queries(features: Tensor) -> Tensor:
-    """Return B×H×W×C features in fp32, divided by the square root of C."""
+    """Convert B×C×H×W features to B×H×W×C in fp32, divided by the square root of C."""
     return features.float().permute(0, 2, 3, 1) / features.shape[1] ** 0.5
 
 
 def _feature_pyramid(features: Tensor, levels: int) -> list[Tensor]:
-    """Pool the features repeatedly. That equals pooling the correlations, and is far cheaper."""
+    """Return `levels` feature maps, each average-pooled to half the size of the one before.
+
+    Correlating with pooled features equals pooling the correlations, and is far cheaper.
+    """
     pyramid = [features.float()]
     while len(pyramid) < levels:
         kernel = [min(2, side) for side in pyramid[-1].shape[2:]]
@@ -98,7 +101,7 @@ def _feature_pyramid(features: Tensor, levels: int) -> list[Tensor]:
 
 
 def _end_points(flow: Tensor) -> Tensor:
-    """Return the B×H×W×2 coordinates (x, y) that each cell's flow points to."""
+    """Return the B×H×W×2 coordinates (x + u, y + v) that a B×2×H×W flow points to."""
     rows, columns = (torch.arange(n, device=flow.device, dtype=flow.dtype) for n in flow.shape[2:])
     return torch.stack([flow[:, 0] + columns, flow[:, 1] + rows[:, None]], -1)
 
@@ -117,7 +120,10 @@ def _sample_windows(volume: Tensor, centres: Tensor, radius: int) -> Tensor:
 
 
 def _blocks_with_bounds(centres: Tensor) -> Iterator[tuple[tuple[int, slice, slice], list[float]]]:
-    """Yield each block's index into `centres`, with its [min x, min y, max x, max y]."""
+    """Split the B×H×W×2 points `centres` into blocks, and yield each index and bounding box.
+
+    The index is (sample, rows, columns), and the box is [min x, min y, max x, max y].
+    """
     signed = torch.cat([-centres, centres], -1).permute(0, 3, 1, 2)
     extremes = F.max_pool2d(signed, _BLOCK, ceil_mode=True).permute(0, 2, 3, 1)
     bounds = (extremes * extremes.new_tensor([-1, -1, 1, 1])).tolist()  # one GPU sync for all
@@ -128,6 +134,9 @@ def _blocks_with_bounds(centres: Tensor) -> Iterator[tuple[tuple[int, slice, sli
 
 
 def _covered_range(low: float, high: float, level: int, radius: int) -> slice:
-    """Return the cells of `level` that windows centred between `low` and `high` can touch."""
+    """Return the rows or columns of a pyramid `level` that a block's look-up windows can read.
+
+    `low` and `high` bound the windows' centres, in the coordinates of level 0.
+    """
     start, end = int(low // 2**level) - radius, int(high // 2**level) + radius + 2
     return slice(max(start, 0), max(end, 0))

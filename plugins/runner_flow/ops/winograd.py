@@ -28,10 +28,11 @@ def is_faster(inputs: Tensor, weight: Tensor) -> bool:
 
 @cache
 def _has_fast_matmul() -> bool:
-    """Return whether matrix products use as wide a vector unit as convolutions do.
+    """Return whether this CPU's matrix products are fast enough for Winograd convolution.
 
-    Convolutions use AVX-512 on any CPU that has it, but MKL's matrix products only on Intel's.
-    This is a rule and not a timing, so that a resumed job rounds as it did before.
+    They must use MKL, with as wide vector instructions as convolutions. Convolutions use AVX-512 on
+    any CPU that has it, but MKL only on Intel's. This is a fixed rule and not a benchmark, so that
+    a resumed job gives the same numbers.
     """
     if not torch.backends.mkl.is_available():
         return False

@@ -30,7 +30,7 @@ def longest_vector(flow: np.ndarray) -> float:
 
 
 def _magnitudes(flow: np.ndarray) -> np.ndarray:
-    """Return the magnitudes. Unlike NumPy's, torch's hypot and atan2 are vectorised on any CPU."""
+    """Return the H×W lengths of a 2×H×W flow. torch's hypot, unlike NumPy's, is vectorised."""
     return torch.hypot(*torch.from_numpy(flow + np.float32(0))).numpy()
 
 
@@ -52,13 +52,13 @@ def colour_flow(flow: np.ndarray, radius: float | None = None) -> np.ndarray:
 
 
 def _row_chunks(flow: np.ndarray) -> list[slice]:
-    """Split the rows into chunks that are small enough to stay in the CPU cache."""
+    """Split a 2×H×W flow's rows into slices that are small enough to stay in the CPU cache."""
     step = max(_PIXELS_PER_CHUNK // max(flow.shape[2], 1), 1)
     return [slice(top, top + step) for top in range(0, flow.shape[1], step)]
 
 
 def _colour_into(flow: np.ndarray, radius: float, image: np.ndarray) -> None:
-    """Write the colours of `flow` into `image`."""
+    """Colour-code a 2×H×W flow into the H×W×3 `image`. Length `radius` gets full colour."""
     known = np.isfinite(flow[0]) & np.isfinite(flow[1])
     # Adding zero turns -0.0 into 0.0, which lies on the other side of the wheel's seam.
     flow = (flow if known.all() else np.where(known, flow, 0)) + np.float32(0)

@@ -1,4 +1,4 @@
-"""A colour scale that many flows share, its legend, and video frames that show the legend."""
+"""Choose one colour scale for many flow images, draw its legend, and add it to video frames."""
 
 import math
 from collections.abc import Iterable
@@ -18,7 +18,10 @@ _LEGEND_FRACTION, _MIN_LEGEND_HEIGHT, _LEGEND_ASPECT = 0.14, 48, 5.5
 
 
 def robust_max(flow: np.ndarray) -> float:
-    """Return the 99.5th percentile of the flow's magnitude, or a lower bound if that is larger."""
+    """Return the 99.5th percentile of a 2×H×W flow's magnitudes, for use as a colour scale.
+
+    The result is at least 2 pixels and 0.5 % of the diagonal, so that noise stays pale.
+    """
     step = max(round(math.sqrt(flow[0].size / 250_000)), 1)
     lengths = np.hypot(*flow[:, ::step, ::step])
     known = lengths[np.isfinite(lengths)]
@@ -27,9 +30,10 @@ def robust_max(flow: np.ndarray) -> float:
 
 
 def common_scale(maxima: Iterable[float]) -> float:
-    """Choose one colour scale from the `robust_max` of each pair, rounded to two digits.
+    """Choose the motion in pixels that gets full colour, from each pair's `robust_max`.
 
-    It is the 95th percentile, because with the maximum one glitch would make all other pairs pale.
+    It is their 95th percentile, rounded to two digits. With the maximum, one outlier would make all
+    other pairs pale.
     """
     ordered = sorted(maxima)
     chosen = ordered[len(ordered) - 1 - len(ordered) // 20]
@@ -37,7 +41,7 @@ def common_scale(maxima: Iterable[float]) -> float:
 
 
 def legend(scale: float, height: int = 96, width: int | None = None) -> np.ndarray:
-    """Draw the legend: the colour wheel, and the magnitude that its rim stands for."""
+    """Draw an RGB legend: the flow colour wheel, with a note that full colour is `scale` pixels."""
     strip = Image.new("RGB", (width or round(_LEGEND_ASPECT * height), height), (32, 32, 32))
     margin = height // 12
     steps = np.linspace(-1, 1, height - 2 * margin, dtype=np.float32)
@@ -51,7 +55,7 @@ def legend(scale: float, height: int = 96, width: int | None = None) -> np.ndarr
 
 
 class Captioner:
-    """Turns images into video frames: adds the legend, and shrinks those too large to play."""
+    """Adds the colour legend below each flow image, and shrinks images too large for an MP4."""
 
     def __init__(self, size: tuple[int, int], scale: float) -> None:
         height, width = size

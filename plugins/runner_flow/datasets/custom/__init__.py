@@ -1,4 +1,4 @@
-"""`FlowPairs`: the user's own pairs, listed in a CSV file or matched by patterns."""
+"""`FlowPairs`: a dataset of the user's own frame pairs, from a CSV file or from glob patterns."""
 
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ _SPARSE_THRESHOLD = 0.2
 
 @renamed(validation_share="validation_fraction")
 class FlowPairs(PairFiles):
-    """Your own pairs, of any sizes and formats, from a CSV or from patterns.
+    """Your own frame pairs, of any sizes and formats, from a CSV or from glob patterns.
 
     Args:
         root: A CSV with the columns frame1, frame2, flow and optionally mask and sequence. With

@@ -1,4 +1,4 @@
-"""Read a CSV list of pairs, tolerating the ways in which spreadsheets save one."""
+"""Read a CSV file that lists frame pairs, with any common delimiter, header or title rows."""
 
 import csv
 import io
@@ -30,7 +30,7 @@ _Row = tuple[int, list[str]]
 
 
 def read_csv(path: Path) -> list[Entry]:
-    """Read the pairs in a CSV file. Its paths are relative to its own folder."""
+    """Read the frame pairs that a CSV file lists. Its paths are relative to the CSV's folder."""
     try:
         return _parse(read_text(path, _MAX_BYTES), path)
     except UserError as error:
@@ -56,7 +56,7 @@ def _parse(text: str, path: Path) -> list[Entry]:
     entries, errors = [], []
     for line, cells in _rows(text, delimiter):
         is_comment = cells[0].startswith(("#", "```")) and not _is_image(cells[0])
-        if line < first_line or is_comment or _header_columns(cells):  # or a repeated header
+        if line < first_line or is_comment or _header_columns(cells):  # Headers may repeat.
             continue
         named = {name: cells[at] for name, at in columns.items() if at < len(cells) and cells[at]}
         needed = [name for name in ("frame1", "frame2", "flow") if name in columns]
@@ -109,7 +109,7 @@ def _detect_layout(text: str) -> tuple[str, int, dict[str, int]]:
 
 
 def _columns_by_position(text: str, delimiter: str, line: int, cells: list[str]) -> dict[str, int]:
-    """Assign columns by position, in a file without a header whose first pair is `cells`."""
+    """Map column names to indices for a CSV without a header. `cells` is its first data row."""
     rows = list(_leading_rows(text, delimiter))
     if earlier := [row for row in rows if row[0] < line]:
         number, above = earlier[-1]
@@ -131,7 +131,7 @@ def _leading_rows(text: str, delimiter: str) -> Iterator[_Row]:
 
 
 def _header_columns(cells: list[str]) -> dict[str, int]:
-    """Return the index of each column if the row is a header, or else an empty dict."""
+    """Map column names to indices if the row `cells` is a header, or else return an empty dict."""
     if any(map(_is_image, cells[:2])):
         return {}
     columns = {name: index for index, name in enumerate(_headings(cells)) if name}
@@ -139,9 +139,9 @@ def _header_columns(cells: list[str]) -> dict[str, int]:
 
 
 def _headings(cells: list[str]) -> list[str | None]:
-    """Return the column that each cell names, or None for an unknown heading."""
+    """Return the standard column name, such as "frame1", of each header cell; None if unknown."""
     plain = [re.sub(r"[\W_]|path|file(name)?|optional", "", cell[:100].lower()) for cell in cells]
-    if any(re.fullmatch(f"{_FRAME}0", cell) for cell in plain):  # frame0 and frame1
+    if any(re.fullmatch(f"{_FRAME}0", cell) for cell in plain):  # The numbering starts at 0.
         plain = [re.sub(f"^{_FRAME}(\\d)$", lambda m: f"frame{int(m[1]) + 1}", c) for c in plain]
     return [
         next((name for name, forms in _HEADINGS.items() if re.fullmatch(forms, cell)), None)
@@ -158,7 +158,7 @@ def _is_image(cell: str) -> bool:
 
 
 def _find_file(folder: Path, cell: str) -> Path | None:
-    """Find the file that a cell names, also if the CSV comes from another system.
+    """Find the file that a CSV cell names, even if another operating system wrote the CSV.
 
     Windows writes backslashes, and macOS stores accents apart from their letters.
     """

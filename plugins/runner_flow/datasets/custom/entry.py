@@ -1,4 +1,4 @@
-"""The record that the CSV reader and the pattern matcher both produce."""
+"""`Entry`: one frame pair of `FlowPairs`, as listed by a CSV file or matched by glob patterns."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from runner_flow.datasets.pairs import Pair
 
 
 class Entry(NamedTuple):
-    """One listed pair with its optional mask. `sequence` is empty unless the user named one."""
+    """One frame pair's files, its optional validity mask, and its sequence name ("" if none)."""
 
     pair: Pair
     mask: Path | None = None

@@ -1,4 +1,4 @@
-"""List pairs from patterns like img/*_a.png. Files whose stars match the same text form a pair."""
+"""List frame pairs from globs like img/*_a.png. Files whose `*` match the same text are a pair."""
 
 import re
 from collections.abc import Mapping
@@ -46,7 +46,10 @@ def match_patterns(root: Path, patterns: Mapping[str, str]) -> list[Entry]:
 
 
 def _match(root: Path, pattern: str, parameter: str) -> _Matches:
-    """Match a pattern, in natural order and without hidden files. Only * is special."""
+    """Return the files that a glob matches, keyed by the text that each `*` matched.
+
+    Files are in natural order, and hidden ones are skipped. `*` is the only wildcard.
+    """
     parts = Path(pattern.replace("\\", "/")).parts
     parts = (str(Path.home()), *parts[1:]) if parts[:1] == ("~",) else parts
     if any("**" in part or part.count("*") > _MAX_STARS_PER_NAME for part in parts):
@@ -73,6 +76,6 @@ def _match(root: Path, pattern: str, parameter: str) -> _Matches:
 
 
 def _fill_stars(pattern: str, texts: tuple[str, ...]) -> str:
-    """Replace the stars of a pattern with `texts`."""
+    """Replace each `*` in a glob pattern with the next string of `texts`."""
     remaining = iter(texts)
     return re.sub(r"\*", lambda star: next(remaining, "*"), pattern)

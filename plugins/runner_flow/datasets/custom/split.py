@@ -15,7 +15,10 @@ _Split = tuple[list[Entry], list[Entry]]
 
 
 def split_by_sequence(entries: Sequence[Entry], fraction: float) -> _Split:
-    """Return the training and validation pairs. The split depends only on the listing."""
+    """Split pairs into (training, validation) by whole sequences, holding out about `fraction`.
+
+    The split is deterministic: it depends on no random seed.
+    """
     sequences = _group_sequences(entries)
     wanted = fraction * len(entries)
     if len(sequences) == 1:
@@ -33,9 +36,10 @@ def split_by_sequence(entries: Sequence[Entry], fraction: float) -> _Split:
 
 
 def _group_sequences(entries: Sequence[Entry]) -> list[list[int]]:
-    """Group pair indices into sequences, by union-find.
+    """Group the indices of `entries` into sequences, by union-find.
 
-    Pairs belong together if they share a file or a sequence name or, without names, a folder.
+    Two pairs are in one sequence if they share a file or a sequence name. If no pair has a sequence
+    name and there are several folders, sharing a folder counts too.
     """
     is_named = any(entry.sequence for entry in entries)
     by_folder = not is_named and len({entry.pair.first.parent for entry in entries}) > 1

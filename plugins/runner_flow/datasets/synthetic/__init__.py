@@ -87,8 +87,8 @@ class SyntheticFlow(Augmented, Dataset[tuple[Tensor, Tensor]]):
     def batch_maker(self, device: torch.device) -> Callable[[list[int], list[int]], Sample] | None:
         """Return a function that renders batches of varied scenes on the GPU, or None.
 
-        Loader workers could not keep up with a GPU. It is not used with augmentation or cropping,
-        which it would skip.
+        DataLoader workers are too slow to feed a GPU. Returns None for plain scenes, without CUDA,
+        or with augmentation or cropping, which the function would skip.
         """
         is_augmented = any(getattr(self, f.name) != f.default for f in fields(self) if f.kw_only)
         is_cropped = any(c not in (-1, s) for c, s in zip(self.crop_size, self._size, strict=True))

@@ -1,4 +1,4 @@
-"""The textures and shape masks from which varied scenes build their layers."""
+"""The textures and object masks from which `SyntheticFlow` builds its "varied" scenes."""
 
 import math
 from dataclasses import dataclass
@@ -83,7 +83,7 @@ def _dead_leaves(rng: np.random.Generator) -> np.ndarray:
 
 
 def _stripes(rng: np.random.Generator) -> np.ndarray:
-    """Generate stripes or a grid, in which many positions look alike."""
+    """Generate a texture of stripes or a grid, whose repetition makes matching ambiguous."""
     positions = np.arange(TEXTURE_SIDE)
     across, down = (positions % rng.integers(8, 64) < rng.integers(2, 7) for _ in range(2))
     lines = across[None, :] | (down[:, None] & (rng.random() < 0.6))
@@ -92,11 +92,11 @@ def _stripes(rng: np.random.Generator) -> np.ndarray:
 
 
 def _random_mask(rng: np.random.Generator) -> np.ndarray:
-    """Generate a mask of a body, limbs or both, perhaps with holes.
+    """Generate a random object silhouette as a uint8 mask: a blob, thin limbs or both.
 
-    A tenth of each side stays empty, to leave room for blur.
+    Some masks have holes. A tenth of each side stays empty, to leave room for blur.
     """
-    side = 2 * _MASK_SIDE  # and then halved, for smooth edges
+    side = 2 * _MASK_SIDE  # Drawing at twice the size gives antialiased edges.
     image = Image.new("L", (side, side))
     draw, kind = ImageDraw.Draw(image), rng.random()
 
@@ -121,7 +121,7 @@ def _random_mask(rng: np.random.Generator) -> np.ndarray:
 
 
 def _body(rng: np.random.Generator) -> np.ndarray:
-    """Return the complex vertices of a random polygon or smooth blob, within radius 1."""
+    """Return the vertices of a random polygon or smooth blob in the unit circle, as x + iy."""
     if rng.random() < 0.5:
         count = rng.integers(3, 12)
         angles = (np.arange(count) + rng.uniform(0, 0.8, count)) * math.tau / count

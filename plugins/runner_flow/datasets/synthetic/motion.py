@@ -1,4 +1,8 @@
-"""The random flow of each layer, as complex numbers x + iy on a coarse, centred grid of `nodes`."""
+"""Random flow fields for the background and the objects of synthetic scenes.
+
+Flow and positions are complex numbers, x + iy. `nodes` is a coarse h×w grid of positions, in pixels
+from the centre of the frame.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -6,12 +10,15 @@ from torch import Tensor
 
 from runner_flow.datasets.synthetic.rng import BatchedRNG
 
-#: The slowest scenes move this many octaves less than the fastest.
+#: The fastest scenes move 2**_OCTAVES times as far as the slowest.
 _OCTAVES = 7
 
 
 def scene_speed(rng: BatchedRNG, max_motion: float, *shape: int) -> Tensor:
-    """Sample a speed in pixels. Every octave is common, and the fast ones a little more so."""
+    """Sample speeds in pixels from `max_motion` / 128 to `max_motion`, nearly log-uniformly.
+
+    Fast speeds are a little more likely. The result is B×`shape`.
+    """
     return max_motion * 2 ** (-_OCTAVES * rng.rand(*shape) ** 1.5)
 
 
@@ -40,13 +47,13 @@ def camera_flow(rng: BatchedRNG, nodes: Tensor, speed: Tensor) -> Tensor:
     flow = flow.where(~travels, flow * rng.rand(*per_scene) ** 2 + parallax)
 
     sway = _deformation(rng, 1, nodes, speed) * rng.bernoulli(0.4, *per_scene)
-    return (speed * flow + sway) * rng.bernoulli(0.88, *per_scene)  # else the camera is static
+    return (speed * flow + sway) * rng.bernoulli(0.88, *per_scene)  # Some cameras are static.
 
 
 def object_flows(
     rng: BatchedRNG, nodes: Tensor, camera: Tensor, speed: Tensor, centres: Tensor, radii: Tensor
 ) -> Tensor:
-    """Sample the objects' flows, B×L×h×w. Some objects are static, and move only by parallax."""
+    """Sample the complex B×L×h×w flows of L objects. Static ones move mainly by parallax."""
     per_layer = (centres.shape[1], 1, 1)
     speed = speed * rng.rand(*per_layer) ** 1.3
     spin = (0.35 * speed / radii).clamp_max(0.22) * rng.rand(*per_layer)
@@ -61,7 +68,7 @@ def object_flows(
 
 
 def _deformation(rng: BatchedRNG, layers: int, nodes: Tensor, speed: Tensor) -> Tensor:
-    """Sample a smooth non-rigid deformation that is too weak to fold a layer."""
+    """Sample a smooth non-rigid flow per layer, weak enough that no layer folds over itself."""
     total = torch.zeros_like(nodes)
     for knots in (4, 9):
         field = rng.normal(2 * layers, knots, knots)

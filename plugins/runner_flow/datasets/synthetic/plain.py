@@ -33,7 +33,7 @@ class _Motion:
 def render_scene(
     rng: np.random.Generator, size: tuple[int, int], max_motion: float, max_objects: int
 ) -> tuple[Tensor, Tensor]:
-    """Render one scene: 3×2×H×W frames from 0 to 255, and the 2×H×W flow of the top layer."""
+    """Render one scene: 3×2×H×W frames from 0 to 255, and the 2×H×W flow of what is visible."""
     height, width = size
     points = torch.arange(width)[None, :] + 1j * torch.arange(height)[:, None]
     texture = _random_texture(rng)
@@ -46,7 +46,7 @@ def render_scene(
         centre = complex(rng.uniform(0, width), rng.uniform(0, height))
         radius = extent * rng.uniform(0.08, 0.3)
         motion = _random_motion(rng, centre, radius, max_motion)
-        # The object lies within two radii of its centre, before and after: the rest is skipped.
+        # In both frames the object lies within two radii of its centre, so only that area is drawn.
         margin = 2 * radius * max(abs(motion.factor), 1) + abs(motion.shift) + 2
         rows, columns = (
             slice(max(int(c - margin), 0), int(c + margin) + 1) for c in (centre.imag, centre.real)
@@ -88,7 +88,7 @@ def _sample_texture(rng: np.random.Generator, texture: Tensor, positions: Tensor
     scale = cmath.rect(2 / _TEXTURE_SIDE / 2 ** rng.uniform(0.5, 2.5), rng.uniform(0, math.tau))
     grid = torch.view_as_real(positions * scale + complex(*rng.uniform(-1, 1, 2))).flatten(0, 1)
     sampled = F.grid_sample(texture, grid[None], padding_mode="reflection", align_corners=False)
-    # Mostly brightness, with less variation in hue.
+    # The texture varies mostly in brightness, and less in hue.
     mixing = (rng.normal(0, 1, (1, 3)) + rng.normal(0, 0.4, (3, 3))) * rng.uniform(0.03, 0.14)
     base = rng.uniform(0.25, 0.75) + rng.uniform(-0.2, 0.2, (3, 1))
     colours = torch.addmm(

@@ -1,4 +1,4 @@
-"""Each layer's appearance: a recoloured crop of a texture, perhaps blurred."""
+"""Sprites for the layers of synthetic scenes: recoloured texture crops, with optional blur."""
 
 import math
 
@@ -11,7 +11,10 @@ from runner_flow.datasets.synthetic.rng import BatchedRNG
 
 
 def sample_appearance(rng: BatchedRNG, layers: int, textures: int) -> tuple[Tensor, Tensor]:
-    """Sample B×L texture indices, and B×L×3×4 affine colour maps that also scale to 0..1."""
+    """Choose a random texture and colour transform for each of the L layers in B scenes.
+
+    Returns B×L texture indices, and B×L×3×4 affine colour matrices that also rescale to 0..1.
+    """
     mixing = torch.eye(3, device=rng.rand(1).device).expand(3, 3)
     mixing = mixing + 0.5 * rng.normal(layers, 3, 3) * rng.rand(layers, 1, 1) ** 2
     mixing = mixing * 1.4 * 2 ** (-3.5 * rng.rand(layers, 1, 1) ** 2.5)
@@ -45,10 +48,10 @@ def crop_textures(
 
 
 def blur(sprites: Tensor, streak: Tensor, variance: Tensor) -> Tensor:
-    """Apply motion blur along the complex `streak`, and a Gaussian blur of this `variance`.
+    """Apply motion blur and Gaussian blur to B×L×C×S×S sprites.
 
-    Both are B×L×1×1, and a negative variance sharpens. It uses the FFT, so a long streak costs no
-    more than a short one.
+    `streak` is the motion blur vector as x + iy, and `variance` is the Gaussian's; a negative one
+    sharpens. Both are B×L×1×1. With the FFT, a long streak costs no more than a short one.
     """
     side, device = sprites.shape[-1], sprites.device
     across = torch.fft.rfftfreq(side, device=device)

@@ -1,7 +1,7 @@
-"""Varied synthetic scenes, which transfer to real footage. A whole batch is rendered at once.
+"""Render batches of the "varied" synthetic scenes, on which models learn to handle real video.
 
-Frame 2 shows each layer at rest, and frame 1 samples it at x + flow(x), so the flow is exact
-whatever its shape. Points are complex numbers, x + iy, in pixels from the centre of the frame.
+Frame 2 shows each layer undeformed, and frame 1 samples the layer at x + flow(x), so any flow field
+is exact. Points are complex numbers, x + iy, in pixels from the centre of the frame.
 """
 
 import math
@@ -64,7 +64,7 @@ class _SceneRenderer:
             for side in size
         )
         self.nodes = across + 1j * down[:, None]
-        self.side = 64 * math.ceil(max(size) / 56)  # of the background; an object's is half
+        self.side = 64 * math.ceil(max(size) / 56)  # Object sprites are half of this size.
         self.speed = scene_speed(rng, max_motion, *_PER_SCENE)
         self.camera = camera_flow(rng, self.nodes, self.speed)
         self.exposure = 0.7 * rng.rand(*_PER_SCENE) ** 1.5 * rng.bernoulli(0.45, *_PER_SCENE)
@@ -122,18 +122,24 @@ class _SceneRenderer:
             torch.where(solid, self._upsample(fields[:, layer]), flow, out=flow)
 
     def _streak(self, motion: Tensor) -> Tensor:
-        """Return the motion blur vector for this motion."""
+        """Return the motion blur vector (x + iy): `motion` times the exposure, capped in length."""
         streak = motion * self.exposure
         return streak / (streak.abs() / (self.side / 16)).clamp_min(1)
 
     def _blur_variance(self, layers: int) -> Tensor:
-        """Sample each layer's blur variance. Most sharpen a little, to offset two resamplings."""
+        """Sample each layer's Gaussian blur variance, B×L×1×1.
+
+        Most values are slightly negative, which sharpens and so undoes the blur of resampling.
+        """
         rng, per_layer = self.rng, (layers, 1, 1)
         defocus = rng.log_uniform(0.3, 9, *per_layer)
         return defocus.where(rng.bernoulli(0.2, *per_layer), -0.15 * rng.rand(*per_layer))
 
     def _grids(self, flows: Tensor, centres: Tensor, to_sprite: Tensor) -> Tensor:
-        """Return the nodes' positions in the sprites, B×L×2×2×h×w: x and y, for each frame."""
+        """Return coarse `grid_sample` grids that place each layer's sprite in both frames.
+
+        The shape is B×L×2×2×h×w: scene, layer, (x, y), frame, and the grid's rows and columns.
+        """
         at_rest = (self.nodes - centres) * to_sprite
         return torch.stack([_as_channels(at_rest + flows * to_sprite), _as_channels(at_rest)], 3)
 

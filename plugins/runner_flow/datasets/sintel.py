@@ -25,11 +25,11 @@ _FOLDERS = ("clean", "final", "albedo", "flow", "flow_viz", "occlusions", "inval
 
 
 class MpiSintel(PairFiles):
-    """MPI-Sintel: scenes of an animated film, in the rendering pass that `dstype` selects.
+    """One pass of MPI-Sintel.
 
     Args:
         root: The `training` folder, or the unlabelled `test` one.
-        dstype: The rendering pass; both is clean and then final.
+        dstype: The rendering pass (a version of the frames); both is clean and then final.
         split: A published train/validation split. Training uses its training part; validation and
             inference use the rest.
     """

@@ -75,6 +75,7 @@ def load_predictor(*, quiet: bool = True, **flags: Any) -> Predictor:
 
 @contextmanager
 def _advice_for_python() -> Iterator[None]:
+    """Adapt the block's errors for a Python caller."""
     try:
         yield
     except NeedsImports as error:

@@ -30,7 +30,7 @@ def module_name_for(path: Path) -> str | None:
         return None
     add_to_path(path.parent)
     names = [stem]
-    if path.parent.name == LOCAL_FOLDER:  # where datasets.py is fine, whatever is installed
+    if path.parent.name == LOCAL_FOLDER:  # There, datasets.py may share a library's name.
         add_to_path(path.parent.parent)
         names.append(f"{LOCAL_FOLDER}.{stem}")
     return next((name for name in names if location_of(name) == path.resolve()), None)

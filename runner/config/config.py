@@ -191,7 +191,7 @@ def spell_flag(name: str, layers: Sequence[Layer]) -> str:
 
 
 def hook_dict(hook: Any, slot: str, settings: Mapping[str, Setting]) -> Mapping[str, Any]:
-    """Evaluate a hook that is a dict, or a function of the slot's flags that returns one."""
+    """Return a hook's dict. If the hook is a function, call it with the slot's flags."""
     if not callable(hook):
         return hook
     own = [setting for flag, setting in settings.items() if flag.startswith(f"{slot}_")]

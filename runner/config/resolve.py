@@ -82,7 +82,7 @@ def resolve(layers: Sequence[Layer]) -> Config:
 
 
 def resolve_options(layers: Sequence[Layer], only: Sequence[str] = ()) -> Options:
-    """Resolve the core's flags, or `only` some, which say what to read before the rest."""
+    """Parse the core's flags, or `only` some of them. This imports no plugin."""
     core = parameters_of(Options)
     wanted = only or [flag for flag in core if flag != "upload"]  # see upload_in
     settings = _settings({flag: core[flag] for flag in wanted}, layers)
@@ -151,7 +151,7 @@ def _choose(slot: Slot, stack: list[Layer]) -> tuple[Setting, list[Layer]]:
             if not is_same_choice(slot.kind, setting.value, chosen.value):
                 since = position
             chosen = setting
-    kept = weight_flags(slot)  # as --weights outlasts a change of --model
+    kept = weight_flags(slot)  # Like --weights, these outlast a change of class.
     lower = [layer.without(lambda f: slot.owns(f) and f not in kept) for layer in stack[:since]]
     return chosen, lower + stack[since:]
 
@@ -168,7 +168,7 @@ def _refuse_unknown(stack: Sequence[Layer], config: Config) -> None:
 
 
 def _is_default_of_other_torch_version(flag: str, layer: Layer) -> bool:
-    """Tell whether this is a harmless default that a run under another torch version stored."""
+    """Tell whether an unknown flag is a default value that another torch version stored."""
     return layer.source != COMMAND_LINE and any(
         flag.endswith((f"optimizer_{name}", f"scheduler_{name}"))
         and str(layer.values[flag]).lower() == default
@@ -179,7 +179,7 @@ def _is_default_of_other_torch_version(flag: str, layer: Layer) -> bool:
 def _dropped(
     slot: Slot, chosen: Setting, before: Sequence[Layer], after: Sequence[Layer]
 ) -> dict[tuple[str, str], list[str]]:
-    """List the flags that `_choose` dropped, except where a file's own later stage meant to."""
+    """List, by config file, the flags that were dropped since the slot got another class."""
     kept = {slot.name, *(flag for layer in after for flag in layer.values)}
     dropped = {}
     for layer in before:

@@ -89,7 +89,7 @@ class Loader:
 
     def close(self) -> None:
         self._closed.value = True
-        self._loader = None  # which ends its workers
+        self._loader = None  # This ends its workers.
 
     def _open(self, num_workers: int) -> None:
         self._num_workers = num_workers
@@ -105,7 +105,7 @@ class Loader:
             multiprocessing_context=workers.start_method() if num_workers else None,
             persistent_workers=self.phase is Phase.TRAINING and num_workers > 0,
             pin_memory=bool(self._devices.gpus),
-            generator=torch.Generator(),  # or starting the workers would draw from the global one
+            generator=torch.Generator(),  # Starting the workers must not use the global RNG.
         )
 
     def _generate(self, step: StepIndices) -> list[Batch]:

@@ -14,7 +14,7 @@ class Criteria:
 
     Args:
         directions: Whether higher is better, for each metric that has a best checkpoint. The first
-            is the main score. If there are none, the validation loss is the main score.
+            is the main score. If there are none, that is the loss. See `metrics.score_directions`.
         strategy: The strategy's hooks, which may name a score of their own for this stage.
     """
 
@@ -28,7 +28,7 @@ class Criteria:
 
     @property
     def stage_score(self) -> str | None:
-        """The strategy's score, which early stopping and plateau schedulers then follow."""
+        """The name of the strategy's score, which early stopping and plateau schedulers follow."""
         return self.strategy.stage_score if isinstance(self.strategy.stage_score, str) else None
 
     @property
@@ -44,7 +44,7 @@ class BestScores:
         by_score: The best validation so far for each score, the main score first.
         validation_data: Each validation set's sample count and checksum, by its scores' prefix.
         group: The strategy's `best_among()` value. Scores compete only while it stays the same.
-        best_score: The best score in this stage, negated if higher is better.
+        best_score: For early stopping, this stage's best value, negated if higher is better.
         best_step: The step at which the stage reached it.
         num_bad_validations: How many validations in a row have not beaten it.
     """
@@ -57,7 +57,7 @@ class BestScores:
     num_bad_validations: int = 0
 
     def main_score(self, criteria: Criteria) -> str | None:
-        """Return the name of the first metric, or else of the loss once that is known."""
+        """Return the name of the score that picks the best checkpoint: a metric, or the loss."""
         return next(iter(criteria.directions or self.by_score), None)
 
     def update(

@@ -31,7 +31,7 @@ from runner.model.loading import build_model
 from runner.model.model_and_loss import ModelAndLoss
 from runner.model.parallel import ParallelModel, wrap_model
 from runner.optim.optimizer import Optimizers, ScheduledOptimizer
-from runner.optim.scheduler import MAIN
+from runner.optim.scheduler import MAIN_OPTIMIZER
 from runner.runtime.devices import Devices
 from runner.runtime.seeding import seed_everything
 from runner.samples import Phase
@@ -66,11 +66,11 @@ def build_context(
         model = ParallelModel(ModelAndLoss(nn.Identity(), None, task), devices, trains=False)
     else:
         with console.section("Building the model"):
-            seed_everything(int(options.seed))  # so that initial weights do not depend on the data
+            seed_everything(int(options.seed))  # The initial weights must not depend on the data.
             module = build_model(config, devices, checkpoint, part_weights, trains)
             model = wrap_model(module, config, task, devices, trains)
             _show_batch_size(config, devices, loaders)
-    if devices.world.rank:  # or every process would drop out the same units
+    if devices.world.rank:  # Each process needs its own dropout masks.
         seed_everything(int(options.seed) + devices.world.rank)
 
     validation = [loader for loader in loaders.values() if loader.phase is Phase.VALIDATION]
@@ -117,7 +117,7 @@ def _build_optimizers(context: Context) -> Optimizers:
     with console.section("Building the optimizer"):
         for slot in (slot.name for slot in config.slots_of_kind("optimizer")):
             parameters = context.auxiliary.parameters(slot)
-            if slot == MAIN:
+            if slot == MAIN_OPTIMIZER:
                 parameters = context.model.trained_parameters() | parameters
             elif not parameters:
                 continue
@@ -127,7 +127,7 @@ def _build_optimizers(context: Context) -> Optimizers:
             if not validates and (config.options.early_stop or scheduler.unit == "metric"):
                 flag = "early_stop" if config.options.early_stop else scheduler.slot
                 raise UserError(f"--{flag} {config[flag]} needs validation, and this run has none")
-            line = config[slot] if slot == MAIN else f"{slot}: {config[slot]}"
+            line = config[slot] if slot == MAIN_OPTIMIZER else f"{slot}: {config[slot]}"
             if scheduler.slot and config[scheduler.slot]:
                 line += f", {config[scheduler.slot]} by {scheduler.unit}"
             notice(f"{line}; {pluralize(length.steps, 'step')}")

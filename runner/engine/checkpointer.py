@@ -32,7 +32,7 @@ def gather_rng_states(context: Context) -> list[dict[str, Any]]:
 
 
 def make_checkpoint(context: TrainingContext, rng_states: list[dict[str, Any]]) -> Checkpoint:
-    """Collect everything that a resume needs. The tensors are not copies."""
+    """Collect what a resume needs, without copying. `TrainingEntry` explains the stored keys."""
     state, plan, loss = context.state, context.plan, context.model.module.loss
     weights, published = context.model.weights(), context.published_weights()
     main = context.main_score or "score"

@@ -41,7 +41,7 @@ class PassResult:
 
 @dataclass
 class _Shard:
-    """What one process has computed from its part of a dataset."""
+    """The metrics, losses and report that one process computed from its part of a dataset."""
 
     metrics: dict[str, MetricAdapter]
     report: Report | None = None

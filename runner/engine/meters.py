@@ -33,7 +33,7 @@ class Meter:
         self._rows.append(Row(values, [index for batch in batches for index in batch.indices]))
 
     def take(self) -> tuple[list[Row], float]:
-        """Empty the meter, and return its rows as floats and their rate. It waits for the GPU."""
+        """Empty the meter. Return its rows as floats, and the rows per second. It syncs the GPU."""
         tensors = [v for row in self._rows for v in row.values.values() if torch.is_tensor(v)]
         numbers = iter(torch.stack(tensors).tolist() if tensors else [])
         rows = []

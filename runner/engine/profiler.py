@@ -30,7 +30,7 @@ def profile(context: TrainingContext) -> None:
         start = time.perf_counter()
         with profiler.record_function(name):
             yield
-            context.devices.synchronize()  # or GPU time is counted in a later phase
+            context.devices.synchronize()  # Else GPU time would count in a later phase.
         seconds[name] += time.perf_counter() - start
 
     def take_steps(number: int) -> None:

@@ -76,7 +76,7 @@ def find_resume_point(given: Sequence[Layer], world: World) -> ResumePoint:
             return _restart([*defaults, *users], options, world)
         return _resolve_start([*defaults, *layers], None, world)
 
-    load_plugins(layers)  # which may bring its format
+    load_plugins(layers)  # A plugin may define the file's format.
     checkpoint = restore_model_files(read_checkpoint(path, flag))
     if options.resume and _is_saved_beside(checkpoint, options):
         defaults.append(Layer(str(path), {"save": path.parent}))

@@ -39,6 +39,7 @@ from runner.runtime.distributed import World, process_group
 from runner.runtime.seeding import preserve_rng_state
 from runner.runtime.signals import StopRequest, deferred_signals
 from runner.samples import Phase, map_tensors
+from runner.storage.remote import Remote
 
 
 @dataclass(frozen=True)
@@ -68,14 +69,15 @@ class Result:
     outputs: Sequence[Path]
 
 
-def run(layers: Sequence[Layer], watchers: Sequence[Callback] = ()) -> Result:
-    """Do the run that the layers describe. `watchers` are extra callbacks outside its config."""
+def run(layers: Sequence[Layer], extra_callbacks: Sequence[Callback] = ()) -> Result:
+    """Do one run. The `layers` hold its flags, from the command line or from `runner.run`."""
     advice = "lower --batch_size (--accumulate makes up for it) or --inference_batch_size"
     with process_group() as world, reporting_out_of_memory(advice):
-        return _run(layers, world, watchers)  # whose objects must be freed before the group is
+        # A function of its own, so that its objects are freed before the process group is.
+        return _run(layers, world, extra_callbacks)
 
 
-def _run(layers: Sequence[Layer], world: World, watchers: Sequence[Callback]) -> Result:
+def _run(layers: Sequence[Layer], world: World, extra_callbacks: Sequence[Callback]) -> Result:
     with ExitStack() as cleanup:
         start = find_resume_point(layers, world)
         _show_plugins(start.config)
@@ -84,23 +86,15 @@ def _run(layers: Sequence[Layer], world: World, watchers: Sequence[Callback]) ->
         remote = upload_target(url, options.save) if url and world.is_main_process else None
         if remote and (options.resume or not options.trains):
             check_upload_not_ahead(remote, options.save)
-
-        if start.has_finished and start.checkpoint:
-            run_dir = RunDir(options.save, start.config["model"], "training")
-            if world.is_main_process:
-                checkpointer.repair_aliases(run_dir, start.checkpoint, start.stages, state)
-            if start.is_idle:
-                if remote:
-                    cleanup.enter_context(locked(options.save))
-                    Uploader(remote, run_dir).close()
-                return _result(state, next(iter(state.best.by_score), None), run_dir, [])
+        if start.has_finished and (result := _complete_finished_run(start, world, remote)):
+            return result
 
         setproctitle(str(options.save))
         if world.is_main_process:
             cleanup.enter_context(locked(options.save))
         context = _first_stage(start, world)
-        cleanup.callback(lambda: context.close())  # whichever stage's context it is by then
-        loggers = [*prepare_run_dir(context, start), *watchers]
+        cleanup.callback(lambda: context.close())  # The lambda sees the last stage's context.
+        loggers = [*prepare_run_dir(context, start), *extra_callbacks]
         if remote:  # last, so that the others have closed their files before its final upload
             loggers.append(Uploader(remote, context.run_dir))
         cleanup.callback(combine(loggers).close)
@@ -117,6 +111,20 @@ def _run(layers: Sequence[Layer], world: World, watchers: Sequence[Callback]) ->
                     context = _next_stage(context)
                     _run_stage(context, loggers, stop)
         return _finish(context)
+
+
+def _complete_finished_run(start: ResumePoint, world: World, url: Remote | None) -> Result | None:
+    """Repair a finished run's checkpoint links. If it has nothing to validate, return a result."""
+    assert start.checkpoint
+    run_dir = RunDir(start.config.options.save, start.config["model"], "training")
+    if world.is_main_process:
+        checkpointer.repair_aliases(run_dir, start.checkpoint, start.stages, start.state)
+    if not start.is_idle:
+        return None
+    if url:
+        with locked(run_dir.root):
+            Uploader(url, run_dir).close()
+    return _result(start.state, next(iter(start.state.best.by_score), None), run_dir, [])
 
 
 def _run_stage(context: Context, loggers: list[Callback], stop: StopRequest) -> None:
@@ -260,7 +268,7 @@ def _finish(context: Context) -> Result:
     else:
         places = [*(outputs or [run_dir.records]), *reports]
         notice(f"Results are in {' and '.join(map(str, places))}")
-    context.devices.world.barrier()  # so that each process finds the same files
+    context.devices.world.barrier()  # Each process must find the same files.
     return _result(state, context.main_score, run_dir, outputs)
 
 

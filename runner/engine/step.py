@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad_norm_
 from runner.engine.context import TrainingContext
 from runner.errors import UserError, reporting_out_of_memory
 from runner.optim.optimizer import ScheduledOptimizer
-from runner.optim.scheduler import MAIN
+from runner.optim.scheduler import MAIN_OPTIMIZER
 from runner.samples import Batch, map_tensors
 from runner.strategy import Losses, Outputs
 
@@ -19,10 +19,11 @@ Timer = Callable[[str], AbstractContextManager[Any]]
 
 
 class TrainingStep:
-    """One training step over its accumulated batches. Strategies get it as a `runner.Step`.
+    """One training step over its accumulated batches.
 
-    After `execute`, `logged` holds the mean losses and the learning rates, and `predictions` has
-    one entry for each batch. A loss that is reported twice is logged from before the first update.
+    Strategies get it as a `runner.Step`; `runner/strategy.py` documents those methods. After
+    `execute`, `logged` has the mean losses and learning rates, and `predictions` one entry for each
+    batch. If a strategy updates twice, the losses of its first update are logged.
     """
 
     def __init__(
@@ -33,7 +34,8 @@ class TrainingStep:
         fraction: float = 0,
         timer: Timer = nullcontext,
     ) -> None:
-        self.number, self.fraction, self.share = number, fraction, fraction
+        self.number = number
+        self.fraction = self.share = fraction  # the stage's progress; `share` is the old name
         self.model = context.model.model
         self.predictions: list[Any] = []
         self._context, self.batches, self._timer = context, batches, timer
@@ -52,8 +54,11 @@ class TrainingStep:
             raise self._strategy_error("it never called step.update")
 
     def update(self, losses_of: LossFunction, *optimizers: str) -> None:
-        """Backpropagate the first loss of each batch, then step the optimizers in these slots."""
-        context, slots = self._context, optimizers or (MAIN,)
+        """Do forward and backward for each batch, then clip the gradients and step the optimizers.
+
+        Of the named losses, the first is minimised. `optimizers` are flag names like "d_optimizer".
+        """
+        context, slots = self._context, optimizers or (MAIN_OPTIMIZER,)
         model, scaler, chosen = context.model, context.optimizers.scaler, self._optimizers(slots)
         max_norm = context.config.options.gradient_clip
         self._batch_predictions.clear()  # a forward pass outside `update` does not count
@@ -81,7 +86,7 @@ class TrainingStep:
             if max_norm:
                 clip_grad_norm_(each.parameters.values(), max_norm)
             scaler.step(each.optimizer)
-        if model.fp32_copy and MAIN in slots:
+        if model.fp32_copy and MAIN_OPTIMIZER in slots:
             model.fp32_copy.update_model()
         if context.optimizers.update_scale():  # False if the gradients overflowed
             self._after_update(slots)
@@ -96,21 +101,21 @@ class TrainingStep:
                 for batch in self.batches:
                     with self._timer("forward"):
                         losses = losses_of(batch)
-                    results.append(self._check(losses, [MAIN]))
+                    results.append(self._check(losses, [MAIN_OPTIMIZER]))
                     with self._timer("backward"):
                         (_first(losses) * self._weight_of(batch)).backward()
             if max_norm := self._context.config.options.gradient_clip:
                 clip_grad_norm_(main.parameters.values(), max_norm)
-            return _first(self._record(results, [MAIN]))
+            return _first(self._record(results, [MAIN_OPTIMIZER]))
 
         main.optimizer.step(closure)
-        self._after_update([MAIN])
+        self._after_update([MAIN_OPTIMIZER])
 
     def _after_update(self, slots: Sequence[str]) -> None:
         for each in self._optimizers(slots):
             each.scheduler.step()
         for callback in self._context.callbacks.values():
-            if MAIN in slots and hasattr(callback, "weights_updated"):
+            if MAIN_OPTIMIZER in slots and hasattr(callback, "weights_updated"):
                 callback.weights_updated(self.weights())
 
     def _supervised_losses(self, batch: Batch) -> Losses:
@@ -168,15 +173,17 @@ class TrainingStep:
         return len(batch) * sampler.world.size / sampler.per_step
 
     def _reporting_out_of_memory(self) -> AbstractContextManager[None]:
-        """Raise `OutOfMemory`, on which the trainer saves, unless weights may have changed."""
-        if self._losses or self._other_values:
+        """Report a failed allocation as `OutOfMemory`, but only before the step's first update."""
+        if self._losses or self._other_values:  # the trainer must not save a half-done step
             return nullcontext()
         return reporting_out_of_memory("lower --batch_size (--accumulate makes up for it)")
 
     def _check(self, losses: Losses, slots: Sequence[str]) -> tuple[Losses, list[Any]]:
         """Check a batch's losses. Return them detached, with the batch's prediction."""
         predictions, self._batch_predictions = self._batch_predictions[:1], []
-        if not (isinstance(losses, Mapping) and losses and (predictions or MAIN not in slots)):
+        if not (
+            isinstance(losses, Mapping) and losses and (predictions or MAIN_OPTIMIZER not in slots)
+        ):
             raise self._strategy_error(
                 "the function that step.update gets must call step.forward, and return a dict of "
                 "losses by label"
@@ -190,7 +197,7 @@ class TrainingStep:
     def _record(self, results: list[tuple[Losses, list[Any]]], slots: Sequence[str]) -> Losses:
         """Average an update's losses over the batches, and keep them for the log."""
         means = self._means([losses for losses, _ in results])
-        if MAIN not in slots:
+        if MAIN_OPTIMIZER not in slots:
             self._add_values(means)
         elif not self._losses:
             self._losses = means

@@ -35,7 +35,7 @@ def set_up_strategy(context: Context) -> None:
 
 
 class _Setup:
-    """Implements `runner.Setup`."""
+    """The object that a strategy's `set_up` receives. `runner.Setup` documents its methods."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._config, self._auxiliary = context, context.config, context.auxiliary
@@ -107,7 +107,7 @@ class _Setup:
         return loader
 
     def _refuse_if_in_run_dir(self, checkpoint: Checkpoint) -> None:
-        """Refuse a file that this run would move or replace, since a resume reads it again."""
+        """Refuse a checkpoint in --save: the run would move it, and a resume must read it again."""
         is_inside = checkpoint.path.resolve().parent == self._config.options.save.resolve()
         if is_inside and checkpoint.path.name.endswith(".pth.tar"):
             raise UserError(f"{checkpoint}: this run would move it aside; name another --save")

@@ -68,7 +68,7 @@ class Trainer:
                     self._log()
                 every = options.checkpoint_frequency
                 if every and state.step % every == 0 and self._steps_left():
-                    self._log()  # which refuses a loss that is not finite
+                    self._log()  # First, so that a loss of NaN stops the run before it saves.
                     self._save(gather_rng_states(self._context))
             self._log()
         if not self._steps_left():
@@ -83,15 +83,16 @@ class Trainer:
         self._context.set_train_mode()
         self._meter = Meter()
         self._schedule_steps = plan.schedule_length(state).steps
-        self._stage_steps = plan.projected_end(state, state.stage).step - state.stage_start[1]
+        self._stage_end = plan.projected_end(state, state.stage).step
         last_epoch, steps = plan.projected_end(state).latest_epoch, sampler.steps()
         done = steps - self._steps_left()
         return Pass("training", epoch, last_epoch, state.step, sampler.own_samples, steps, done)
 
     def _new_step(self, batches: list[Batch]) -> TrainingStep:
         state = self._state
-        self._report_progress((state.step - state.schedule_start[1]) / self._schedule_steps)
-        fraction = (state.step + 1 - state.stage_start[1]) / self._stage_steps
+        (_, schedule_start), (_, stage_start) = state.schedule_start, state.stage_start
+        self._report_progress((state.step - schedule_start) / self._schedule_steps)
+        fraction = (state.step + 1 - stage_start) / (self._stage_end - stage_start)
         return TrainingStep(self._context, batches, state.step + 1, fraction)
 
     def _count_step(self, step: TrainingStep, load_time: float) -> None:
@@ -102,7 +103,7 @@ class Trainer:
         self._callbacks.batch_finished(step.number, step.batches, step.predictions)
 
     def _log(self) -> None:
-        """Log the means of the steps since the last log, over all processes."""
+        """Log the recent steps' means over all processes. A loss of NaN stops the run."""
         if not self._meter:
             return
         own_rows, speed = self._meter.take()
@@ -128,7 +129,7 @@ class Trainer:
                 self._validate()
         except Interrupted as interruption:
             self._stop.signal_number = interruption.exit_status - 128
-        except UserError as error:  # which all processes raise together
+        except UserError as error:  # All processes raise this together.
             failure = error
         except Exception:
             self._save(rng_states)

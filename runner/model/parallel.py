@@ -62,7 +62,7 @@ class ParallelModel:
                 self._ddp = DistributedDataParallel(
                     module,
                     process_group=self._group,
-                    broadcast_buffers=False,  # or every forward would have to be in step
+                    broadcast_buffers=False,  # It would make every forward pass a collective.
                     find_unused_parameters=True,  # a head that the loss does not read
                 )
 

@@ -1,6 +1,6 @@
 """Building a model without the random initialisation that a checkpoint is about to overwrite.
 
-The meta device would do this too. But its first use imports for seconds, and a tensor that the
+The meta device would do this too. But its first use takes two seconds, and a tensor that the
 checkpoint does not hold would be left without values.
 """
 
@@ -26,7 +26,7 @@ _MIN_SKIPPED_SIZE = 1_000_000
 
 
 def build_without_init(build: Callable[[], nn.Module]) -> nn.Module:
-    """Call `build`, but leave large parameters at zero. If that changes anything else, rebuild."""
+    """Build a model with its large parameters left at zero, if nothing else depends on them."""
     before = get_rng_state(Devices())
     with _SkipInit() as mode:
         model = build()

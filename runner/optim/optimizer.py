@@ -13,7 +13,7 @@ from runner.console import notice, warn
 from runner.errors import UserError
 from runner.hooks import SchedulerHooks, hooks_of
 from runner.introspection import signature_of
-from runner.optim.scheduler import MAIN, Scheduler, TrainingLength, scheduler_slot
+from runner.optim.scheduler import MAIN_OPTIMIZER, Scheduler, TrainingLength, scheduler_slot
 from runner.runtime.devices import Devices
 
 #: Marks the parameter group of biases and norms under --no_bias_decay.
@@ -101,8 +101,8 @@ class ScheduledOptimizer:
         """Split the parameters into groups for --no_bias_decay and for the scheduler's hook."""
         config, parameters = self._config, list(self.parameters.values())
         groups: list[dict[str, Any]] = [{"params": parameters}]
-        if config.options.no_bias_decay and self._slot == MAIN:
-            if config.choice(MAIN).parameters.get("weight_decay"):
+        if config.options.no_bias_decay and self._slot == MAIN_OPTIMIZER:
+            if config.choice(MAIN_OPTIMIZER).parameters.get("weight_decay"):
                 weights = [parameter for parameter in parameters if parameter.ndim > 1]
                 others = [parameter for parameter in parameters if parameter.ndim <= 1]
                 groups = [
@@ -173,7 +173,7 @@ class Optimizers:
     def learning_rates(self) -> dict[str, float]:
         """Return the rates for the log: "lr" for the model's, and "d_lr" for --d_optimizer."""
         return {
-            f"{slot.removesuffix(MAIN)}lr": float(each.optimizer.param_groups[0]["lr"])
+            f"{slot.removesuffix(MAIN_OPTIMIZER)}lr": float(each.optimizer.param_groups[0]["lr"])
             for slot, each in self.by_slot.items()
         }
 
@@ -188,7 +188,7 @@ class Optimizers:
 
     def state_dict(self) -> dict[str, Any]:
         others = {slot: each.state_dict() for slot, each in self.by_slot.items()}
-        return {**others.pop(MAIN), "scaler": self.scaler.state_dict(), "others": others}
+        return {**others.pop(MAIN_OPTIMIZER), "scaler": self.scaler.state_dict(), "others": others}
 
     def load_state_dict(
         self,
@@ -209,11 +209,11 @@ class Optimizers:
         if state["scaler"] and "fp16_scale" not in changed:
             self.scaler.load_state_dict(state["scaler"])
             self._scale = self.scaler.get_scale()
-        stored = {MAIN: state, **state.get("others", {})}
+        stored = {MAIN_OPTIMIZER: state, **state.get("others", {})}
         for slot, each in self.by_slot.items():
             if slot not in stored:
                 continue
-            if not (slot in changed or (slot == MAIN and new_optimizer)):
+            if not (slot in changed or (slot == MAIN_OPTIMIZER and new_optimizer)):
                 each.load_optimizer_state(stored[slot], changed, replaced)
             if new_schedule:
                 each.scheduler.reset()

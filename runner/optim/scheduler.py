@@ -15,7 +15,7 @@ from runner.errors import UserError
 from runner.hooks import SchedulerHooks, hooks_of
 
 #: The slot of the model's optimizer.
-MAIN = "optimizer"
+MAIN_OPTIMIZER = "optimizer"
 MIN_DIVIDED_LR = 1e-6
 #: What schedulers write into an optimizer's groups, besides the rate and the momentum.
 _SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
@@ -31,7 +31,7 @@ class TrainingLength(NamedTuple):
 
 def scheduler_slot(config: Config, optimizer_slot: str) -> str:
     """Return the slot of an optimizer's scheduler, or "" if a strategy declares none for it."""
-    if optimizer_slot == MAIN:
+    if optimizer_slot == MAIN_OPTIMIZER:
         return "scheduler"
     return next((s.name for s in config.slots.values() if s.schedules == optimizer_slot), "")
 
@@ -53,7 +53,9 @@ class Scheduler:
         self._config, self._optimizer_slot, self._optimizer = config, optimizer_slot, optimizer
         self.slot = scheduler_slot(config, optimizer_slot)
         self._factory = config.factories.get(self.slot)
-        self._is_main = optimizer_slot == MAIN  # the --schedule_* flags apply only to the model's
+        self._is_main = (
+            optimizer_slot == MAIN_OPTIMIZER
+        )  # the --schedule_* flags apply only to the model's
         self._higher_is_better = higher_is_better
         self.unit = self._find_unit()
         self._steps_per_epoch = 1 if self.unit == "epoch" else length.steps_per_epoch

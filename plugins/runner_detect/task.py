@@ -29,6 +29,7 @@ from runner_detect import coco_classes
 from runner_detect.classes import SINGLE_CLASS, default_names, resolve_classes
 from runner_detect.coco_eval import COCO_MAX_DETECTIONS
 from runner_detect.datasets import ScatteredShapes, YoloDataset, default_validation_set
+from runner_detect.datasets.yolo import has_validation_split
 from runner_detect.heads import CLASSES, decode_heads, select_detections, split_heads
 from runner_detect.metrics import FITNESS_WEIGHTS, METRICS
 from runner_detect.report import DetectionReport
@@ -100,6 +101,8 @@ class DetectTask(VisionTask):
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "YoloNano", "model_width": 0.25}
     #: Generated images, used when the user names no dataset and the default data is missing.
     synthetic_dataset = "runner_detect.ScatteredShapes"
+    #: A validation set with the training set's root holds out the same fraction.
+    source_parameters = ("root",)
     input_advice = "forward gets B×3×H×W images from 0 to 1, and returns a map for each scale."
 
     def __init__(
@@ -164,6 +167,14 @@ class DetectTask(VisionTask):
 
     def held_out(self, training: Choice) -> Choice | None:
         return default_validation_set(training)
+
+    def matching_settings(self, validation: Choice, training: Choice) -> Mapping[str, Any]:
+        matching = super().matching_settings(validation, training)
+        try:
+            has_own_split = matching and has_validation_split(training.parameters["root"], 0)
+        except (UserError, KeyError, TypeError):
+            return {}  # It is not a YOLO folder.
+        return {} if has_own_split else matching
 
     def dataset_trials(self) -> Mapping[str, Callable[[Any], str | None]]:
         return {"images": check_readable}

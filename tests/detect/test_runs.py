@@ -172,6 +172,14 @@ def test_a_missing_validation_split_can_be_held_out_instead(cli):
     assert result()["samples"] == 1
 
 
+@pytest.mark.parametrize(("splits", "samples"), [("", 1), ("val: images/val", 4)])
+def test_the_training_root_as_validation_root_gives_no_training_images(cli, splits, samples):
+    (make_yolo(each=4) / "data.yaml").write_text(f"train: images/train\n{splits}")
+    roots = "--training_dataset_root set --validation_dataset_root set"
+    cli(small_darknet(), roots, "--training_dataset_validation_fraction 0.25 --total_steps 1 -nw 0")
+    assert result()["samples"] == samples
+
+
 def test_a_real_export_without_its_validation_split_trains(cli, shared):
     flags = (
         "--training_dataset_validation_fraction 0.2 --total_epochs 1 -nw 0 --training_dataset_root"

@@ -158,8 +158,8 @@ class StrategyHooks(Protocol):
 def hooks_of(component: Any, protocol: type[Hooks]) -> Hooks:
     """Return a view of `component` that has the protocol's default for each hook it lacks.
 
-    For example, `hooks_of(loss, LossHooks).needs_target`. A method that takes the wrong number of
-    arguments may be meant for something else, so the view warns and uses the default.
+    For example, `hooks_of(loss, LossHooks).needs_target`. If a method has a hook's name but the
+    wrong number of parameters, the view warns and uses the default.
     """
     return cast(Hooks, _WithDefaults(component, protocol))
 

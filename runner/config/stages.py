@@ -22,14 +22,14 @@ _SCHEDULE_FLAGS = ("schedule_lr_frequency", "schedule_lr_fraction", "schedule_un
 
 @dataclass(frozen=True)
 class Stage:
-    """One stage of a run. A run without `stages:` has a single stage, with no length.
+    """One stage of a run. A run without `stages:` has a single stage, which lasts to its end.
 
     Args:
         config: The settings in force.
         epochs: Its length, if that is in epochs.
         steps: Its length, if that is in steps.
         flags: The flags that it sets.
-        overridden: Those of its flags that a later layer overrides.
+        overridden: Those of its flags that the command line or a later config file overrides.
     """
 
     config: Config

@@ -33,6 +33,7 @@ class Criteria:
 
     @property
     def stage_higher_is_better(self) -> bool:
+        """The direction for early stopping. A strategy's own score is always minimised."""
         return self.higher_is_better and not self.stage_score
 
 
@@ -45,7 +46,7 @@ class BestScores:
         validation_data: Each validation set's sample count and checksum, by its scores' prefix.
         group: The strategy's `best_among()` value. Scores compete only while it stays the same.
         best_score: For early stopping, this stage's best value, negated if higher is better.
-        best_step: The step at which the stage reached it.
+        best_step: The step at which the stage reached it, which is the stage's best checkpoint.
         num_bad_validations: How many validations in a row have not beaten it.
     """
 
@@ -126,7 +127,7 @@ class BestScores:
         if "" not in changed:  # the first validation set, which has the main score
             return [*outdated]
         self.reset_patience()
-        return [*outdated, None] if outdated else []
+        return [*outdated, None] if outdated else []  # None stands for the main score's file
 
 
 def _prefix_of(score: str, prefixes: Collection[str]) -> str:

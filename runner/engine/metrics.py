@@ -1,4 +1,4 @@
-"""Building the metrics of `--metrics`, and adapting each to the `runner.Metric` interface."""
+"""Building and calling the metrics of `--metrics`, and which of them get a best checkpoint."""
 
 from collections.abc import Sequence
 from typing import Any, Self

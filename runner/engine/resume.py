@@ -55,7 +55,10 @@ class ResumePoint:
 
 
 def find_resume_point(given: Sequence[Layer], world: World) -> ResumePoint:
-    """Find the checkpoint, and resolve its settings, then config files, then flags on top."""
+    """Find where a run with the `given` flags starts: from scratch, or from a checkpoint.
+
+    Flags override config files, which override the checkpoint's settings.
+    """
     users = with_config_files(given)
     layers = _without_initial_weights(users)
     names = resolve_options(layers).config

@@ -151,7 +151,7 @@ class ScheduledOptimizer:
 
 
 class Optimizers:
-    """A run's optimizers by slot, the model's first, and the loss scale that they share."""
+    """Holds the model's optimizer, any that a strategy adds, and their shared fp16 loss scale."""
 
     def __init__(
         self, config: Config, by_slot: Mapping[str, ScheduledOptimizer], devices: Devices

@@ -28,7 +28,7 @@ class Materials:
 
     @classmethod
     def build(cls, photos: list[Path]) -> "Materials":
-        """Generate the textures and masks, which are always the same, and add the photos."""
+        """Create the fixed set of generated textures and masks. The photos become textures too."""
         rng = np.random.default_rng(0)
         kinds = (_dead_leaves, _noise, _dead_leaves, _stripes)
         textures = [kinds[n % len(kinds)](rng) for n in range(_NUM_PATTERNS)]

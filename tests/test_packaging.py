@@ -19,4 +19,4 @@ def test_the_wheel_holds_every_module_and_no_package_called_plugins():
     sources += [*ROOT.glob("plugins/runner_*/*.txt"), *ROOT.glob("plugins/runner_*/py.typed")]
     sources += [*ROOT.glob("plugins/runner_*/**/*.cfg"), *ROOT.glob("plugins/runner_*/weights/*")]
     expected = {path.relative_to(ROOT).as_posix().removeprefix("plugins/") for path in sources}
-    assert packed == {*expected, "runner/py.typed"}
+    assert packed == {*expected, "runner/py.typed", "runner/__init__.pyi"}

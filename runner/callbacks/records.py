@@ -91,8 +91,14 @@ class _Dumper(yaml.SafeDumper):
         flat = not any(isinstance(item, dict) for item in data)
         return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=flat)
 
+    def represent_str(self, data: str) -> Any:
+        # Only double quotes escape an odd line break such as U+0085, which would read as a space.
+        style = None if data.isprintable() else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
 
 _Dumper.add_representer(list, _Dumper.represent_list)
+_Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def format_config(stored_config: Mapping[str, Any]) -> str:

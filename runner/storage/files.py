@@ -33,9 +33,12 @@ def read_text(path: Path, limit: int) -> str:
     from ftfy import guess_bytes  # imported late, since it is slow to import
 
     try:
-        return guess_bytes(raw)[0].removeprefix("\ufeff")
+        text, encoding = guess_bytes(raw)
     except UnicodeDecodeError:
         raise UserError("its UTF-16 text is cut off or damaged") from None
+    if encoding == "macroman":  # ftfy guesses it only because the lines end in \r.
+        return raw.decode("cp1252", "replace")
+    return text.removeprefix("\ufeff")
 
 
 def check_may_write(path: Path) -> None:

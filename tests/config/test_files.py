@@ -149,6 +149,7 @@ def test_any_text_is_parsed_or_refused_with_the_file_name(name, pieces):
 
 
 @given(st.text(), st.lists(st.text()), st.floats(allow_nan=False), st.booleans())
+@example("\x85", ["a\u2028b"], 0.0, False)
 def test_a_written_config_yaml_round_trips(text, texts, number, switch):
     stored = {"name": text, "freeze": texts, "rgb_max": number, "fp16": switch, "init": None}
     Path("config.yaml").write_text(format_config(stored), encoding="utf-8")

@@ -313,7 +313,8 @@ def test_bad_flags_are_refused_before_the_first_trial(cli, bowl, flags, cause):
 @pytest.mark.parametrize("name", ["sweep", "compare"])
 def test_a_plugin_s_command_of_the_same_name_wins(cli, name):
     runner.register(lambda: print("mine"), kind="command", name=name)
-    assert cli(name).out == "mine\n"
+    notice, output = cli(name).out.splitlines()
+    assert output == "mine" and "not the built-in" in notice
 
 
 def test_completion(cli):

@@ -17,6 +17,7 @@ from .config.parsers import read_yaml as read_yaml
 from .config.slots import Slot as Slot
 from .console import notice as notice
 from .console import warn as warn
+from .data.streams import is_stream as is_stream
 from .engine.load import Predictor as Predictor
 from .engine.run import Result as Result
 from .errors import MissingData as MissingData
@@ -33,8 +34,11 @@ from .hooks import SchedulerHooks as SchedulerHooks
 from .hooks import StrategyHooks as StrategyHooks
 from .hooks import VisionDatasetHooks as VisionDatasetHooks
 from .hooks import hooks_of as hooks_of
+from .inputs import call_model as call_model
 from .introspection import signature_of as signature_of
 from .model.feature_hooks import name_matches as name_matches
+from .outputs import NamedOutputs as NamedOutputs
+from .outputs import split_outputs as split_outputs
 from .samples import Batch as Batch
 from .samples import Sample as Sample
 from .storage.files import atomic_write as atomic_write

@@ -90,15 +90,22 @@ def error_context(text: object) -> Iterator[None]:
 
 @contextmanager
 def reporting_out_of_memory(advice: str) -> Iterator[None]:
-    """Turn a failed allocation into `OutOfMemory`. torch has a class only for CUDA's."""
+    """Turn a failed allocation into `OutOfMemory`."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
         if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
             raise OutOfMemory(f"the CPU's memory ran out; {advice}") from None
-        if type(error).__name__ == "OutOfMemoryError" or "MPS backend out of memory" in str(error):
-            raise OutOfMemory(f"the GPU ran out of memory; {advice}, or try --fp16") from None
-        raise
+        raise OutOfMemory(f"the GPU ran out of memory; {advice}, or try --fp16") from None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Recognize a failed allocation. torch has a class only for CUDA's."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return "DefaultCPUAllocator" in str(error) or "MPS backend out of memory" in str(error)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

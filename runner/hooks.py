@@ -74,6 +74,11 @@ class DatasetHooks(Protocol):
     covers: Sequence[str] = ()
     #: The size of the published set. Scores on fewer samples are marked as partial.
     whole_length: int | None = None
+    #: `collate_fn(items)` makes a batch from a list of the dataset's items, as in a DataLoader.
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    #: A weight for each sample, or a method that returns them. Training then draws samples in
+    #: proportion to them, with replacement.
+    sample_weights: Any = None
 
     def batch_maker(self, device: device) -> Callable[[list[int], list[int]], Sample] | None:
         """Return a function that generates whole training batches, in place of the workers.
@@ -162,6 +167,11 @@ def hooks_of(component: Any, protocol: type[Hooks]) -> Hooks:
     wrong number of parameters, the view warns and uses the default.
     """
     return cast(Hooks, _WithDefaults(component, protocol))
+
+
+def needs_target(loss: Any) -> bool:
+    """Tell whether a loss or its class needs ground truth. A model's own loss, None, may not."""
+    return loss is not None and bool(hooks_of(loss, LossHooks).needs_target)
 
 
 class _WithDefaults:

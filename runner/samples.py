@@ -1,13 +1,26 @@
 """Samples, batches and phases, and helpers for nested tensors."""
 
+import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import StrEnum
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch.utils.data import default_collate
+
+#: The usual names of the labels, as a dict's key or a parameter of `forward`.
+TARGET_NAMES = ("target", "targets", "label", "labels", "y")
+
+
+class AttributeDict(dict[str, Any]):
+    """A dict whose entries can also be read as attributes, like the object that it came from."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
 
 
 class Phase(StrEnum):
@@ -51,12 +64,14 @@ class Batch:
         target: The samples' `target`, or None without ground truth.
         extras: The samples' `extras`, by name.
         indices: The samples' positions in the dataset.
+        outputs: The model's other outputs by name, without gradients, once it has run on the batch.
     """
 
     inputs: Any
     target: Any
     extras: dict[str, torch.Tensor]
     indices: list[int]
+    outputs: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -71,7 +86,7 @@ class Batch:
 
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         inputs, target, extras = map_tensors(change, (self.inputs, self.target, self.extras))
-        return replace(self, inputs=inputs, target=target, extras=extras)
+        return replace(self, inputs=inputs, target=target, extras=extras, outputs={})
 
 
 def stack_by_shape(samples: list[tuple[int, Sample]]) -> list[Batch]:
@@ -97,26 +112,37 @@ def _layout(sample: Sample) -> tuple[bool, list[str], list[torch.Size]]:
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """Apply `change` to every tensor inside nested lists, tuples, namedtuples and dicts."""
+    """Apply `change` to every tensor inside nested lists, tuples, dicts and dataclasses."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, Mapping):
-        return {key: map_tensors(change, item) for key, item in value.items()}
+        entries = {key: map_tensors(change, item) for key, item in value.items()}
+        return AttributeDict(entries) if isinstance(value, AttributeDict) else entries
     if type(value) in (list, tuple):
         return type(value)(map_tensors(change, item) for item in value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):  # a namedtuple
         return type(value)(*(map_tensors(change, item) for item in value))
     if isinstance(value, tuple) and hasattr(value, "n_fields"):  # such as torch.max returns
         return type(value)([map_tensors(change, item) for item in value])
+    if _is_dataclass_instance(value):
+        value = copy.copy(value)
+        for each in fields(value):  # `replace` would run `__post_init__` again.
+            object.__setattr__(value, each.name, map_tensors(change, getattr(value, each.name)))
     return value
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """List every tensor inside nested lists, tuples and dicts, and their subclasses."""
+    """List every tensor inside nested lists, tuples, dicts and dataclasses."""
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, Mapping):
         value = list(value.values())
+    elif _is_dataclass_instance(value):
+        value = [getattr(value, each.name) for each in fields(value)]
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
     return []
+
+
+def _is_dataclass_instance(value: Any) -> bool:
+    return is_dataclass(value) and not isinstance(value, type)

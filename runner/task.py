@@ -1,5 +1,6 @@
 """`Task`: what the engine needs to know about a kind of problem, such as flow or detection."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -12,9 +13,10 @@ from torch import nn
 from torch.utils.data import default_convert
 
 from runner.compat import label_losses
-from runner.errors import UserError
+from runner.errors import UserError, is_out_of_memory
 from runner.hooks import LossHooks, hooks_of
-from runner.introspection import signature_of
+from runner.introspection import parameter_names
+from runner.outputs import call_with_outputs, main_output_for, outputs_by_name
 from runner.samples import Batch, Sample
 
 
@@ -39,13 +41,19 @@ class Metric(Protocol):
     higher_is_better: bool | None
 
     def update(self, prediction: Any, batch: Batch) -> None:
-        """Add a batch. If the second parameter is not called `batch`, it gets only the target."""
+        """Add a batch. If the second parameter is not called `batch`, it gets only the target.
+
+        Further parameters get the model's other outputs and the batch's extras, by name.
+        """
 
     def merge(self, other: Self) -> None:
         """Add the sums and counts of another process. Only distributed runs need it."""
 
-    def compute(self) -> float | None:
-        """Return the score, or None if nothing could be scored."""
+    def compute(self) -> Any:
+        """Return the score, or None if nothing could be scored.
+
+        Of a dict of several scores, the first is the main one. Of a list, their mean is.
+        """
 
 
 class Writer(Protocol):
@@ -104,6 +112,17 @@ class Task:
         """Turn a dataset's item into a `Sample`. Augmentation goes here."""
         return Sample(*default_convert(tuple(item)))
 
+    #: False if the run can do without ground truth, as when the model computes its own loss. The
+    #: engine sets it.
+    needs_target = True
+
+    def prepare_batch(self, collated: Any, phase: str) -> Sample | None:
+        """Turn what a `collate_fn` returned into one `Sample` of stacked tensors.
+
+        With None, it is split into its samples again, and each goes through `prepare`.
+        """
+        return None
+
     def read_sample(self, dataset: Any, index: int, phase: str, step_seed: int) -> Sample:
         """Read and prepare one item. Override it to combine items, as mosaic augmentation does.
 
@@ -125,15 +144,21 @@ class Task:
     # --- Called for each batch
 
     def forward(self, model: nn.Module, inputs: Any) -> Any:
-        """Run the model on a batch's inputs. Padding and normalisation go here."""
+        """Run the model on a batch's inputs. Padding and normalisation go here.
+
+        To pass on further outputs beside the main one, return `runner.NamedOutputs`.
+        """
         return model(inputs)
+
+    def forward_with_target(self, model: nn.Module, inputs: Any, target: Any) -> Any:
+        """Run a model that computes its own loss, and give it the target if it takes one."""
+        return self.forward(model, inputs)
 
     def compute_loss(
         self, loss: nn.Module, output: Any, target: Any, extras: Mapping[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
         """Call the loss, and return batch means by name. The first is minimised; all are logged."""
-        wanted = _parameter_names(getattr(type(loss), "forward", type(loss).__call__))
-        value = loss(output, target, **{name: extras[name] for name in extras if name in wanted})
+        value = _call_loss(loss, output, target, extras)
         name = getattr(loss, "__name__", type(loss).__name__)
         if isinstance(value, list | tuple):
             value = label_losses(value, hooks_of(loss, LossHooks).loss_labels, name)
@@ -286,6 +311,29 @@ class Task:
         return {}
 
 
+def passes_targets(task: type[Task]) -> bool:
+    """Tell whether a task has a `forward_with_target` that no subclass's `forward` supersedes."""
+    latest = next(
+        base for base in task.__mro__ if {"forward", "forward_with_target"} & {*vars(base)}
+    )
+    return latest is not Task and "forward_with_target" in vars(latest)
+
+
+def _call_loss(loss: Any, output: Any, target: Any, extras: Mapping[str, Any]) -> Any:
+    """Call a loss with the whole output. If it cannot read several, give it the main one."""
+    if inspect.isfunction(loss):
+        parameters = _parameter_names(loss)
+    else:
+        parameters = _parameter_names(getattr(type(loss), "forward", type(loss).__call__))[1:]
+    try:
+        return call_with_outputs(loss, parameters, output, target, extras)
+    except Exception as error:  # A dict in place of a tensor raises nearly anything.
+        if outputs_by_name(output) is None or is_out_of_memory(error):
+            raise
+        main = main_output_for(parameters, output)
+        return call_with_outputs(loss, parameters, main, target, extras)
+
+
 @cache
-def _parameter_names(function: Callable[..., Any]) -> frozenset[str]:
-    return frozenset(signature_of(function).parameters)
+def _parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    return parameter_names(function)

@@ -99,7 +99,7 @@ def test_load_model_returns_the_best_weights_in_eval_mode_without_side_effects(c
     [
         ({"batchsize": 2}, "did you mean --batch_size"),
         ({"batch_size": 0}, "at least 1"),
-        ({"model": Constant()}, "give the class"),
+        ({"optimizer": torch.optim.SGD(Constant().parameters())}, "give the class"),
         ({"print_config": True}, "only for the command"),
     ],
 )

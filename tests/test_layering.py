@@ -16,14 +16,14 @@ PLUGINS = sorted(path.name for path in (ROOT / "plugins").glob("runner_*"))
 #: The core from the bottom up. A package imports only from its own layer and from those before.
 LAYERS = (
     "errors compat introspection console storage",
-    "samples strategy hooks task runtime",
+    "samples inputs outputs strategy hooks task runtime",
     "vision components",
     "config",
     "callbacks checkpoint",
     "builtin model optim",
     "data",
     "engine checks",
-    "api export sweeps",
+    "keywords api export sweeps",
     "cli",
     "__main__",
 )

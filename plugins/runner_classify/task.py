@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from runner import (
     Batch,
     Choice,
+    NamedOutputs,
     Report,
     Rule,
     Sample,
@@ -23,9 +24,12 @@ from runner import (
     as_rgb,
     at_least,
     between,
+    call_model,
     check_readable,
+    format_names,
     notice,
     renamed,
+    split_outputs,
 )
 from runner_classify import imagenet
 from runner_classify.classes import resolve_classes
@@ -36,6 +40,7 @@ from runner_classify.viz import draw_prediction
 from runner_classify.writer import ClassWriter
 
 _MAX_SIDE = 4096
+_LABEL_KEYS = ("label", "labels", "target")
 Mean = Annotated[float, between(0, 1)]
 Std = Annotated[float, Rule("above 0", lambda value: 0 < value < math.inf)]
 
@@ -57,6 +62,8 @@ class ClassifyTask(VisionTask):
         std: The standard deviation to divide red, green and blue by, on a scale of 0 to 1.
         tta: Test-time augmentation: average over 2 variants (flip) or 10 (shifts and flips).
         top_classes: How many classes --inference lists for each image.
+        input_key: The key of the image in a dataset's dicts, unless it is image or img.
+        output_key: The name of the logits among the model's outputs, unless that is logits.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -72,7 +79,7 @@ class ClassifyTask(VisionTask):
     }
     facts: ClassVar[Mapping[str, Any]] = {"num_classes": len(imagenet.IDS), "classes": None}
     shared_options = ("image_size",)
-    weight_options = ("image_size", "crop_pct", "interpolation", "mean", "std")
+    weight_options = ("image_size", "crop_pct", "interpolation", "mean", "std", "output_key")
     prediction_options = ("tta",)
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "CifarResNet"}
     #: Generated images, used when the user names no dataset and the default data is missing.
@@ -95,7 +102,10 @@ class ClassifyTask(VisionTask):
         std: tuple[Std, Std, Std] = imagenet.STD,
         tta: Literal["flip", "shifts"] | None = None,
         top_classes: Annotated[int, at_least(1)] = 5,
+        input_key: str | None = None,
+        output_key: str | None = None,
     ) -> None:
+        self._input_key, self._output_key = input_key, output_key
         self._transforms = Transforms(
             image_size, crop_pct, interpolation, crop, min_area, flip, lighting
         )
@@ -141,6 +151,8 @@ class ClassifyTask(VisionTask):
 
     def prepare(self, item: Any, phase: str) -> Sample:
         """Turn a dataset item, `image` or `(image, class index)`, into a preprocessed `Sample`."""
+        if isinstance(item, Mapping):
+            item = self._from_dict(item)
         image, label = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
         if phase == "training":
             inputs = self._transforms.for_training(as_rgb(image))
@@ -156,25 +168,41 @@ class ClassifyTask(VisionTask):
             raise UserError(f"a label must be an index into `classes`, not {label!r:.80}")
         return Sample(inputs, torch.tensor(index))
 
-    def forward(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        """Normalise B×3×H×W images (0 to 255), run the model, and return B×classes logits.
+    def _from_dict(self, item: Mapping[str, Any]) -> tuple[Any, Any]:
+        names = (self._input_key,) if self._input_key else ("image", "img")
+        key = next((name for name in names if name in item), None)
+        if key is None:
+            entries = format_names(list(map(str, item)))
+            raise UserError(
+                f"name the entry that is the image; a sample has {entries}", "input_key"
+            )
+        return item[key], next((item[name] for name in _LABEL_KEYS if name in item), None)
 
-        With --tta, evaluation returns the log of the mean probabilities over the variants.
+    def forward(self, model: nn.Module, inputs: Tensor) -> Any:
+        """Normalise the images and return logits. With --tta, return the log mean probabilities.
+
+        If the model has other outputs, the logits are the main part of a `NamedOutputs`.
         """
+        return self.forward_with_target(model, inputs, None)
+
+    def forward_with_target(self, model: nn.Module, inputs: Tensor, target: Any) -> Any:
         if inputs.ndim != 4 or inputs.shape[1] != 3:
             raise UserError(f"a batch of images must be B×3×H×W, not {tuple(inputs.shape)}")
         inputs = inputs if inputs.is_floating_point() else inputs.float()
         mean, std = (255 * inputs.new_tensor(v).view(3, 1, 1) for v in (self._mean, self._std))
         images = (inputs - mean) / std
         if model.training or not self._tta:
-            return self._logits(model, images)
-        logits = [self._logits(model, batch).float() for batch in tta_variants(images, self._tta)]
-        return torch.stack(logits).log_softmax(2).logsumexp(0) - math.log(len(logits))
+            logits, others = self._run(model, images, target)
+        else:  # The other outputs are those of the first variant, which is the image itself.
+            runs = [self._run(model, batch, target) for batch in tta_variants(images, self._tta)]
+            stacked, others = torch.stack([each.main.float() for each in runs]), runs[0].others
+            logits = stacked.log_softmax(2).logsumexp(0) - math.log(len(runs))
+        return NamedOutputs(logits, others) if others else logits
 
-    def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
-        """Run the model, and check that it returns B×classes logits."""
-        logits = model(images)
-        num_classes = len(self._classes) if self._classes else None
+    def _run(self, model: nn.Module, images: Tensor, target: Any) -> NamedOutputs:
+        """Run the model, and check that its main output is B×classes logits."""
+        outputs = split_outputs(call_model(model, images, target), ("logits",), self._output_key)
+        logits, num_classes = outputs.main, len(self._classes) if self._classes else None
         if not isinstance(logits, Tensor):
             got = f"a {type(logits).__name__}"
         elif (
@@ -184,7 +212,7 @@ class ClassifyTask(VisionTask):
         ):
             got = str(tuple(logits.shape))
         else:
-            return logits
+            return outputs
         raise UserError(
             f"--model {type(model).__name__}: it returned {got}, not logits of ({len(images)}, "
             f"{num_classes or 'classes'}); a parameter `num_classes` receives the class count"

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from runner import Batch, RowCollector, VisionDatasetHooks, hooks_of, write_table
+from runner import Batch, RowCollector, VisionDatasetHooks, hooks_of, is_stream, write_table
 from runner_classify.viz import class_name
 
 
@@ -29,7 +29,8 @@ class ClassWriter:
             for rank in range(1, len(results[0][0]) + 1):
                 header += [f"class{rank}", f"probability{rank}"]
             rows = [self._row(i, *result) for i, result in zip(indices, results, strict=True)]
-            name = "predictions" if len(indices) == len(self._dataset) else "predictions-partial"
+            is_whole = is_stream(self._dataset) or len(indices) == len(self._dataset)
+            name = "predictions" if is_whole else "predictions-partial"
             write_table(self.folders[0] / f"{name}.csv", [header, *rows])
 
     def _row(self, index: int, labels: list[int], probabilities: list[float]) -> list[Any]:

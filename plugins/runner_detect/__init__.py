@@ -10,7 +10,7 @@ from functools import partial
 import runner
 from runner_detect.datasets import DATASETS
 from runner_detect.loss import YoloLoss
-from runner_detect.metrics import METRICS
+from runner_detect.metrics import METRICS, DetectionScores
 from runner_detect.models import MODELS
 from runner_detect.models.darknet.weights import DarknetWeights
 from runner_detect.task import DetectTask
@@ -25,3 +25,4 @@ for _dataset in DATASETS:
     _register(_dataset, kind="dataset")
 for _name, _metric in METRICS.items():
     _register(_metric, kind="metric", name=_name)
+_register(DetectionScores, kind="metric", name="detection")

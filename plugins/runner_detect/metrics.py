@@ -131,6 +131,18 @@ class F1(DetectionMetric):
     _field = "F1"
 
 
+class DetectionScores(MeanAP50):
+    """All six scores as one metric, with a best checkpoint only for the fitness."""
+
+    def compute(self) -> Any:
+        scores = {}
+        for name, metric_class in METRICS.items():
+            metric = metric_class()
+            vars(metric).update(vars(self))
+            scores[name] = metric.compute()
+        return scores
+
+
 METRICS = {
     "fitness": Fitness,
     "mAP50": MeanAP50,

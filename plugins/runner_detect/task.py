@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from runner import (
     Batch,
     Choice,
+    NamedOutputs,
     Report,
     Rule,
     Sample,
@@ -24,6 +25,7 @@ from runner import (
     import_extra,
     notice,
     renamed,
+    split_outputs,
 )
 from runner_detect import coco_classes
 from runner_detect.classes import SINGLE_CLASS, default_names, resolve_classes
@@ -79,6 +81,7 @@ class DetectTask(VisionTask):
         no_images: With --inference, write only the JSON files, and no images with boxes.
         ap_detections: mAP50 and mAP count this many of an image's best detections of a class.
             COCO counts 100. The other metrics count all.
+        output_key: The name of the list of maps among the model's outputs, unless that is maps.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -96,7 +99,7 @@ class DetectTask(VisionTask):
     }
     facts: ClassVar[Mapping[str, Any]] = {"num_classes": len(coco_classes.NAMES), "classes": None}
     metric_options = ("display_threshold", "fitness_weights", "single_class", "ap_detections")
-    weight_options = ("image_size", "validation_image_size", "resize", "single_class")
+    weight_options = ("image_size", "validation_image_size", "resize", "single_class", "output_key")
     prediction_options = ("score_threshold", "nms_iou", "max_detections")
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "YoloNano", "model_width": 0.25}
     #: Generated images, used when the user names no dataset and the default data is missing.
@@ -125,6 +128,7 @@ class DetectTask(VisionTask):
         fitness_weights: tuple[Weight, Weight, Weight, Weight, Weight] = FITNESS_WEIGHTS,
         no_images: bool = False,
         ap_detections: Annotated[int, between(1, 10_000)] = COCO_MAX_DETECTIONS,
+        output_key: str | None = None,
     ) -> None:
         if not any(fitness_weights):
             raise UserError("give one of them a weight above 0", parameter="fitness_weights")
@@ -138,7 +142,7 @@ class DetectTask(VisionTask):
         self._single_class, self._mosaic, self._weighted = single_class, mosaic, weighted_sampling
         self._nms_settings = score_threshold, nms_iou, max_detections
         self._display_threshold, self._no_images = display_threshold, no_images
-        self._ap_detections = ap_detections
+        self._ap_detections, self._output_key = ap_detections, output_key
         #: The model's classes. Under --single_class, trained weights may still have several.
         self._classes: list[str] | None = None
 
@@ -234,13 +238,18 @@ class DetectTask(VisionTask):
     ) -> np.ndarray | None:
         return image_weights(datasets, feedback.get("AP50", {})) if self._weighted else None
 
-    def forward(self, model: nn.Module, inputs: Tensor) -> dict[str, Any]:
+    def forward(self, model: nn.Module, inputs: Tensor) -> Any:
         if inputs.ndim != 4 or inputs.shape[1] != 3 or any(n % _STRIDE for n in inputs.shape[2:]):
             shape = tuple(inputs.shape)
             raise UserError(f"images must be B×3×H×W, in multiples of {_STRIDE}, not {shape}")
         num_classes = len(self._classes) if self._classes else None
-        heads = split_heads(model, model(inputs / 255), inputs.shape[2:], num_classes)
-        return {"heads": heads, "trains": model.training}
+        maps = model(inputs / 255)
+        others: Mapping[str, Any] = {}
+        if self._output_key or hasattr(maps, "maps") or not isinstance(maps, tuple):
+            maps, others = split_outputs(maps, ("maps",), self._output_key)
+        heads = split_heads(model, maps, inputs.shape[2:], num_classes)
+        output = {"heads": heads, "trains": model.training}
+        return NamedOutputs(output, others) if others else output
 
     def raw_prediction(self, output: Mapping[str, Any]) -> Tensor:
         decoded = decode_heads(output["heads"])

@@ -15,7 +15,9 @@ from runner import (
     atomic_write,
     format_names,
     hooks_of,
+    is_stream,
     notice,
+    warn,
     write_image,
 )
 from runner_detect import coco_classes
@@ -42,14 +44,16 @@ class DetectionWriter:
             rows = to_original_pixels(rows[rows[:, 4] > 0], placement)
             rows = rows[(rows[:, 2:4] > rows[:, :2]).all(1)]  # drops boxes in the letterbox margins
             results.append([placement[4:].tolist(), rows.tolist()])
-            if self._save_images:
+            if self._save_images and is_stream(self._dataset):
+                warn("no images are drawn, since a stream's cannot be read a second time")
+            elif self._save_images:
                 image = parse_item(self._dataset[index], None).image
                 drawn = draw_detections(image, rows, self._classes, self._threshold)
                 write_image(self._image_path(index), drawn)
         self._collector.add(batch.indices, results)
 
     def finish(self, indices: list[int]) -> None:
-        image_ids, category_ids = self._image_ids(), self._category_ids()
+        image_ids, category_ids = self._image_ids(indices), self._category_ids()
         images, detections = [], []
         counts: Counter[str] = Counter()
         with self._collector.joined(indices) as results:
@@ -65,7 +69,8 @@ class DetectionWriter:
             pairs = zip(category_ids, self._classes, strict=True)
             categories = [{"id": category_id, "name": name} for category_id, name in pairs]
             listing = {"info": {}, "images": images, "categories": categories, "annotations": []}
-            suffix = "" if len(indices) == len(self._dataset) else "-partial"
+            is_whole = is_stream(self._dataset) or len(indices) == len(self._dataset)
+            suffix = "" if is_whole else "-partial"
             for name, contents in (("images", listing), ("detections", detections)):
                 with atomic_write(self.folders[0] / f"{name}{suffix}.json") as file:
                     file.write(json.dumps(contents).encode() + b"\n")
@@ -85,11 +90,13 @@ class DetectionWriter:
         path = self.folders[0].joinpath("pictures", *parts)
         return path if path.suffix.lower() in (".jpg", ".jpeg") else Path(f"{path}.jpg")
 
-    def _image_ids(self) -> Sequence[Any]:
+    def _image_ids(self, indices: list[int]) -> Sequence[Any]:
         """Return each image's id: the dataset's own, else its numeric file name, else 1, 2, ..."""
         given = hooks_of(self._dataset, DetectionDatasetHooks).image_ids
         if given is not None:
             return list(given)
+        if is_stream(self._dataset):
+            return range(1, max(indices) + 2)
         stems = [PurePosixPath(self._file_name(n)).stem for n in range(len(self._dataset))]
         numbers = [int(stem) for stem in stems if stem.isdecimal() and len(stem) < 16]
         return numbers if len(set(numbers)) == len(stems) else range(1, len(stems) + 1)

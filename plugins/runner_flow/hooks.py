@@ -13,6 +13,8 @@ from typing import Protocol
 class FlowModelHooks(Protocol):
     """The optional attributes and methods of a flow model.
 
+    Its `forward` takes one tensor of B×3×2×H×W frames, or two of B×3×H×W.
+
     Two optional parameters of `forward` are hooks too. `start` receives an initial flow under
     `--warm_start`, at full size and in pixels. `on_demand` is True when the correlation volume of
     `all_pairs_bytes` would exceed `--memory_budget`.
@@ -22,6 +24,8 @@ class FlowModelHooks(Protocol):
     size_multiple: int = 64
     #: Frames are padded to at least this size: one number, or a height and a width.
     smallest_size: int | tuple[int, int] = 1
+    #: The values of black and white that it wants, such as (-1, 1). By default 0 and 255.
+    expected_input_range: tuple[float, float] | None = None
 
     def all_pairs_bytes(self, height: int, width: int) -> int:
         """Return the bytes of one pair's correlation volume, which `on_demand` avoids storing."""

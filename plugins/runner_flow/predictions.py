@@ -1,10 +1,10 @@
-"""Flow model outputs: the `Predictions` type, running a model with padding, and output checks."""
+"""Flow model outputs: the `Predictions` type, and checks of what a model returns."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from runner import UserError, warn
 from runner_flow.padding import Padding
@@ -52,7 +52,7 @@ class Predictions(tuple[Tensor, ...]):
         A plain tuple that looks like FlowNet's pyramid is taken to be in pixels ÷ 20.
         """
         if not isinstance(output, Predictions):
-            output = cls(output, _guess_unit(output))
+            output = cls(output, guess_unit(output))
         kept = [number for number, each in enumerate(output) if _is_flow(each)]
         if len(kept) == len(output):
             return output
@@ -87,27 +87,6 @@ def final_flow(output: Any, like: Tensor) -> Tensor:
     return Predictions.from_output(output).final(like.shape[-2], like.shape[-1])
 
 
-def run_padded(
-    model: nn.Module, frames: Tensor, start: Tensor | None = None, **keywords: Any
-) -> tuple[Tensor, Predictions | None]:
-    """Pad the frames, run the model and check its output.
-
-    Returns the final flow at the frames' own size, and all predictions if there are several.
-    """
-    padding = Padding.for_model(model, *frames.shape[-2:])
-    padded = padding.repeat_edges(frames)
-    if start is not None:
-        keywords["start"] = padding.repeat_edges(start)
-    output = model(padded, **keywords)
-    check_output(output, padded, type(model).__name__)
-    if isinstance(output, Tensor):
-        return padding.remove(output), None
-    units = output.units if isinstance(output, Predictions) else _guess_unit(output)
-    predictions = Predictions((each.float() for each in output), units, padding)
-    predictions.is_plain = not isinstance(output, Predictions)
-    return final_flow(predictions, like=frames), predictions
-
-
 def check_output(output: Any, frames: Tensor, model: str) -> None:
     """Raise UserError unless the output is one full-size flow, or several flows of any size."""
     full = (frames.shape[0], 2, *frames.shape[-2:])
@@ -127,7 +106,7 @@ def check_output(output: Any, frames: Tensor, model: str) -> None:
         )
     if isinstance(output, Predictions):
         return
-    if _is_pyramid(flows):
+    if is_pyramid(flows):
         if len(flows) == 1 and flows[0].shape == full:
             warn(
                 f"{model} returns its flow in a tuple or list, so it is multiplied by 20 as "
@@ -139,11 +118,11 @@ def check_output(output: Any, frames: Tensor, model: str) -> None:
         check_output(flows[0], frames, model)
 
 
-def _guess_unit(outputs: Sequence[Tensor]) -> float:
-    return FLOWNET_UNIT if _is_pyramid(outputs) else 1.0
+def guess_unit(outputs: Sequence[Tensor]) -> float:
+    return FLOWNET_UNIT if is_pyramid(outputs) else 1.0
 
 
-def _is_pyramid(outputs: Sequence[Tensor]) -> bool:
+def is_pyramid(outputs: Sequence[Tensor]) -> bool:
     """Return whether the outputs look like FlowNet's: a flow, followed by smaller flows."""
     return all(map(_is_flow, outputs[:2])) and not is_not_finest_first(outputs)
 

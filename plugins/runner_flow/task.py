@@ -21,6 +21,7 @@ from runner import (
     Writer,
     between,
     hooks_of,
+    is_stream,
     warn,
 )
 from runner_flow import checks, compat
@@ -34,11 +35,14 @@ from runner_flow.evaluation.writer import FlowWriter
 from runner_flow.hooks import FlowDatasetHooks, FlowLossHooks
 from runner_flow.inference.pipeline import Budget, InferencePipeline, Scale
 from runner_flow.label_check import check_labels
+from runner_flow.model_call import ModelCall
 from runner_flow.models import recognise_model
-from runner_flow.predictions import Predictions, run_padded
-from runner_flow.viz.previews import previews
+from runner_flow.predictions import Predictions
+from runner_flow.viz.previews import output_previews, previews
 
 Side = Annotated[int, Rule("at least 1 or -1 for the whole", lambda n: n >= 1 or n == -1)]
+InputRange = Annotated[tuple[float, float], Rule("the lower first", lambda ends: ends[0] < ends[1])]
+OutputName = Annotated[str, Rule("of letters, digits and underscores", str.isidentifier)]
 _MAX_PREVIEW_WIDTH = 512
 _DEFAULT_EXPORT_SIZE = (384, 512)
 _NOT_FLOW = "data that is not flow needs --task generic"
@@ -60,6 +64,11 @@ class FlowTask(VisionTask):
             still has the frames' size, and is in their pixels.
         memory_budget: Outside training, stay within this many GB. RAFT then computes correlation on
             demand, and other models run on tiles. auto is 4 on a CPU, and most of a GPU's memory.
+        input_range: The values of black and white that the model wants, such as 0 1 or -1 1. By
+            default its own expected_input_range, or else 0 255.
+        output_key: The name of the flow among the model's outputs, unless that is flow.
+        save_outputs: Write these other outputs of the model for the inference set, as .npy files
+            and as images.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -72,13 +81,13 @@ class FlowTask(VisionTask):
         "metrics": ("EPE", "zero_flow_EPE"),
     }
     shared_options = ("rgb_max", "crop_size")
-    weight_options = ("rgb_max",)
+    weight_options = ("rgb_max", "input_range", "output_key")
     prediction_options = ("inference_scale", "memory_budget")
     export_tolerance = 1e-2
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "TinyFlow"}
     input_advice = (
-        "forward gets one tensor of B×3×2×H×W frames (colour, then frame), and H and W are "
-        "multiples of the class's size_multiple (64 if it has none)."
+        "forward gets one tensor of B×3×2×H×W frames (colour, then frame) or two of B×3×H×W, "
+        "and H and W are multiples of the class's size_multiple (64 if it has none)."
     )
     size_advice = (
         "Declare the sizes that it takes, and frames are padded to them: size_multiple = 32 for "
@@ -96,8 +105,13 @@ class FlowTask(VisionTask):
         worst_pairs: Annotated[int, between(0, 100)] = 5,
         inference_scale: Scale = 1.0,
         memory_budget: Budget | None = None,
+        input_range: InputRange | None = None,
+        output_key: str | None = None,
+        save_outputs: tuple[OutputName, ...] = (),
     ) -> None:
-        self.inference = InferencePipeline(inference_scale, memory_budget)
+        call = ModelCall(input_range, output_key)
+        self.inference = InferencePipeline(inference_scale, memory_budget, call)
+        self._save_outputs = save_outputs
         if submission and tuple(inference_size) != (-1, -1):
             raise UserError("a submission needs whole frames", parameter="inference_size")
         self._submission, self._worst_pairs = submission, worst_pairs
@@ -134,7 +148,7 @@ class FlowTask(VisionTask):
             for path, size in dataset.check_headers():
                 if not dataset.resizes:
                     crop_window(size, self._crops[phase], phase, str(path))
-        elif phase != "inference":
+        elif phase != "inference" and not is_stream(dataset):
             compat.warn_if_flow_is_zero(dataset, phase)
 
     def trial_items(self) -> dict[str, list[Any]]:
@@ -156,12 +170,12 @@ class FlowTask(VisionTask):
         """Validate and crop a dataset's item, and return it as a `Sample`.
 
         An item is frames, (frames, flow) or (frames, flow, valid), and the flow may be None.
-        Unknown flow becomes zero, and false in the `valid` mask.
+        The frames may also be two images, as in (image1, image2, flow), and the item a dict with
+        these names. Unknown flow becomes zero, and false in the `valid` mask.
         """
         if compat.is_old_item(item):
             item = compat.unwrap_old_item(item, phase)
-        parts = [*item, None, None] if isinstance(item, tuple | list) else [item, None, None]
-        frames, flow, valid = (_as_tensor(part) for part in parts[:3])
+        frames, flow, valid = _unpack(item)
         if frames is None or frames.ndim != 4 or frames.shape[:2] != (3, 2):
             shape = None if frames is None else tuple(frames.shape)
             raise UserError(
@@ -183,17 +197,18 @@ class FlowTask(VisionTask):
         extras = {n: t[..., rows, columns] for n, t in getattr(item, "extras", {}).items()}
         return Sample(frames, flow.masked_fill(~known, 0), {"valid": known, **extras})
 
-    def forward(
-        self, model: nn.Module, inputs: Tensor | tuple[Tensor, Tensor]
-    ) -> tuple[Tensor, Predictions | None]:
+    def forward(self, model: nn.Module, inputs: Tensor | tuple[Tensor, Tensor]) -> Any:
         """Return the final flow at the frames' size, and all predictions if there are several.
 
         `inputs` is the frames, or the frames and an initial flow for a model that takes `start`.
+        If the model has other outputs, the two are the main part of a `NamedOutputs`.
         """
         frames, start = (inputs, None) if isinstance(inputs, Tensor) else inputs
         if model.training:
-            return run_padded(model, frames, start)
-        return self.inference.run(model, frames, start)
+            outputs = self.inference.call.run(model, frames, start)
+        else:
+            outputs = self.inference.run_with_others(model, frames, start)
+        return outputs if outputs.others else outputs.main
 
     def prediction(self, output: tuple[Tensor, Predictions | None]) -> Tensor:
         return output[0]
@@ -214,7 +229,9 @@ class FlowTask(VisionTask):
         return frame_paths(index)[0] if frame_paths else None
 
     def preview_images(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
-        return previews(prediction, batch, row, _MAX_PREVIEW_WIDTH)
+        images = previews(prediction, batch, row, _MAX_PREVIEW_WIDTH)
+        others = output_previews(batch, row, _MAX_PREVIEW_WIDTH)
+        return images | {name: image for name, image in others.items() if name not in images}
 
     def report(self) -> Report:
         return FlowReport(self._worst_pairs)
@@ -224,16 +241,19 @@ class FlowTask(VisionTask):
 
     def writer(self, stem: Path, dataset: Any, rendering: bool) -> Writer | None:
         outputs = (self._save_flow or rendering, self._visualize, self._submission)
-        return FlowWriter(stem, dataset, *outputs) if any(outputs) else None
+        if not (any(outputs) or self._save_outputs):
+            return None
+        return FlowWriter(stem, dataset, *outputs, self._save_outputs)
 
     def unused_options(self, phases: tuple[str, ...]) -> list[str]:
-        writes_files = self._save_flow or self._visualize or self._submission
+        writes_files = self._save_flow or self._visualize or self._submission or self._save_outputs
         if phases == ("inference",) and not writes_files:
             return ["no flow is written without --save_flow or --inference_visualize"]
         given = {
             "save_flow": self._save_flow,
             "inference_visualize": self._visualize,
             "submission": self._submission,
+            "save_outputs": self._save_outputs,
             "inference_size": self._crops["inference"] != (-1, -1),
         }
         return [
@@ -248,6 +268,18 @@ def _check_submission(dataset: Any) -> None:
         raise UserError("only Sintel, KITTI and Spring have a server", parameter="submission")
     if isinstance(dataset, PairFiles) and dataset.truth_path(0):
         warn("--submission: this data has ground truth; a server wants flow for the test folder")
+
+
+def _unpack(item: Any) -> list[Tensor | None]:
+    """Return an item's frames, flow and mask, of which the last two may be None."""
+    if isinstance(item, Mapping) and ("frames" in item or "image2" in item):
+        frames = [item["frames"]] if "frames" in item else [item.get("image1"), item["image2"]]
+        item = [*frames, item.get("flow"), item.get("valid")]
+    parts = [*item, None, None, None] if isinstance(item, tuple | list) else [item, None, None]
+    first, second = _as_tensor(parts[0]), _as_tensor(parts[1])
+    if first is not None and second is not None and first.ndim == 3 and first.shape == second.shape:
+        return [torch.stack([first, second], 1), *map(_as_tensor, parts[2:4])]
+    return [first, second, _as_tensor(parts[2])]
 
 
 def _as_tensor(part: Any) -> Tensor | None:

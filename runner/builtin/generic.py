@@ -1,6 +1,7 @@
 """The generic task: plain supervised learning, for models and data that fit no other task."""
 
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,12 @@ import torch
 from torch import nn
 
 from runner.errors import UserError
-from runner.introspection import signature_of
-from runner.samples import Batch, Sample, map_tensors
+from runner.inputs import call_model
+from runner.outputs import USUAL_NAMES, split_outputs
+from runner.samples import TARGET_NAMES, AttributeDict, Batch, Sample, map_tensors
 from runner.storage.files import atomic_write
 from runner.task import Task, Writer
 
-_TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 _DTYPES = {torch.float64: torch.float32, torch.int32: torch.int64, torch.int16: torch.int64}
 
 
@@ -24,46 +25,84 @@ class GenericTask(Task):
     Args:
         target_key: The key of the target in a dataset's dicts, unless it is target, targets,
             label, labels or y.
+        input_key: The key of the model's input in a dataset's dicts. Without it, the model gets
+            the keys that its forward names.
+        output_key: The name of the model's main output, if it has several and this is not logits,
+            flow, out, output, prediction or pred.
     """
 
-    def __init__(self, target_key: str | None = None) -> None:
-        self._target_keys = (target_key,) if target_key else _TARGET_KEYS
+    weight_options = ("input_key", "output_key")
+    # For a subclass whose constructor does not call this one.
+    _input_key: str | None = None
+    _output_key: str | None = None
+
+    def __init__(
+        self,
+        target_key: str | None = None,
+        input_key: str | None = None,
+        output_key: str | None = None,
+    ) -> None:
+        self._target_key, self._input_key, self._output_key = target_key, input_key, output_key
 
     def prepare(self, item: Any, phase: str) -> Sample:
-        """Convert a dataset item to a `Sample`: inputs, (input, ..., target) or a dict."""
+        """Convert an item: inputs alone, (inputs, target), (input, ..., target) or a dict."""
         target = None
         if isinstance(item, Mapping):
-            key = next((key for key in self._target_keys if key in item), None)
-            if key is None and phase != "inference":
-                raise UserError(
-                    f"name the entry that is the target; a sample has {', '.join(map(str, item))}",
-                    parameter="target_key",
-                )
-            rest = {name: value for name, value in item.items() if name != key}
-            inputs, target = rest if len(rest) != 1 else next(iter(rest.values())), item.get(key)
-        elif isinstance(item, tuple | list) and len(item) > 1:
+            needs_target = self.needs_target and phase != "inference"
+            return self._from_dict(
+                item, needs_target or (bool(self._target_key) and phase == "training")
+            )
+        if self._input_key:
+            raise UserError(f"a sample is a {type(item).__name__}, not a dict", "input_key")
+        if isinstance(item, tuple | list) and len(item) > 1:
             inputs, target = item[0] if len(item) == 2 else tuple(item[:-1]), item[-1]
         else:
             inputs = item[0] if isinstance(item, tuple | list) and item else item
         return Sample(_as_tensors(inputs), _as_tensors(target))
 
+    def prepare_batch(self, collated: Any, phase: str) -> Sample | None:
+        if type(self).prepare is not GenericTask.prepare:  # A subclass's expects single items.
+            return None
+        return self.prepare(collated, phase)
+
+    def _from_dict(self, item: Mapping[str, Any], needs_target: bool) -> Sample:
+        entries = f"a sample has {', '.join(map(str, item))}"
+        names = (self._target_key,) if self._target_key else TARGET_NAMES
+        key = next((name for name in names if name in item), None)
+        if key is None and needs_target:
+            raise UserError(f"name the entry that is the target; {entries}", "target_key")
+        rest = {name: _as_tensors(value) for name, value in item.items() if name != key}
+        target = None if key is None else _as_tensors(item[key])
+        if self._input_key is None:
+            return Sample(rest if len(rest) != 1 else next(iter(rest.values())), target)
+        if self._input_key not in item:
+            raise UserError(f"there is no entry {self._input_key}; {entries}", "input_key")
+        extras = {n: v for n, v in rest.items() if n != self._input_key and torch.is_tensor(v)}
+        return Sample(_as_tensors(item[self._input_key]), target, extras)
+
     def forward(self, model: nn.Module, inputs: Any) -> Any:
         """Call the model. Several inputs become separate arguments, if its `forward` takes them."""
-        if not isinstance(inputs, Mapping | list | tuple):
-            return model(inputs)
-        declared = signature_of(model.forward).parameters.values()
-        named = {p.name: p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-        required = {name for name, p in named.items() if p.default is p.empty}
-        if isinstance(inputs, Mapping) and required <= inputs.keys() and named.keys() & inputs:
-            return model(**{name: inputs[name] for name in named if name in inputs})
-        if isinstance(inputs, list | tuple) and len(required) <= len(inputs) <= len(named):
-            return model(*inputs)
-        return model(inputs)
+        return self.forward_with_target(model, inputs, None)
+
+    def forward_with_target(self, model: nn.Module, inputs: Any, target: Any) -> Any:
+        output = call_model(model, inputs, target)
+        if self._output_key:
+            return split_outputs(output, (), self._output_key)
+        return output
+
+    def prediction(self, output: Any) -> Any:
+        # DataParallel can gather a dict, but not a dataclass.
+        return (
+            AttributeDict(vars(output))
+            if is_dataclass(output) and hasattr(output, "__dict__")
+            else output
+        )
 
     def compute_loss(
         self, loss: nn.Module, output: Any, target: Any, extras: Mapping[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
         if type(loss).__module__.startswith("torch.nn."):
+            output = split_outputs(output, USUAL_NAMES).main
             if not (torch.is_tensor(output) and torch.is_tensor(target)):
                 raise UserError(
                     f"--loss {type(loss).__name__} compares two tensors, and got a "
@@ -84,6 +123,8 @@ def _as_tensors(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _as_tensors(item) for key, item in value.items()}
     is_numbers = isinstance(value, list) and all(isinstance(v, int | float) for v in value)
+    if hasattr(value, "batch_sizes"):  # A PackedSequence is a tuple, and must stay whole.
+        return value
     if isinstance(value, list | tuple) and not is_numbers:
         return [_as_tensors(item) for item in value]
     if isinstance(value, np.ndarray | np.number | np.bool_) and value.dtype.kind in "biufc":
@@ -100,6 +141,8 @@ class ArrayWriter:
         self.folders = [folder]
 
     def write(self, prediction: Any, batch: Batch) -> None:
+        if batch.outputs and torch.is_tensor(prediction):
+            prediction = {"prediction": prediction, **batch.outputs}
         arrays = map_tensors(lambda tensor: tensor.cpu().numpy(), prediction)
         for row, index in enumerate(batch.indices):
             if isinstance(arrays, np.ndarray):

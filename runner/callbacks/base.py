@@ -20,8 +20,8 @@ class Pass:
         epoch: The epoch that is being trained, or that was trained last.
         last_epoch: The epoch at which the run will end.
         step: The number of training steps before the pass.
-        samples: The number of samples for this process.
-        batches: The number of batches in the pass.
+        samples: The number of samples for this process, or 0 for a stream of unknown length.
+        batches: The number of batches in the pass, or 0 likewise.
         batches_done: How many of them were done before a resume.
     """
 

@@ -39,7 +39,7 @@ def show_arguments(config: Config, phases: tuple[str, ...]) -> None:
             line = f"{flag}: {to_text(setting.value)}"
             if setting.changed:
                 console.print(f"* {line}", Fore.MAGENTA)
-            elif slot_of(flag) not in idle:
+            elif slot_of(flag) not in idle and flag not in config.unstored:
                 console.print(f"  {line}")
 
 
@@ -50,7 +50,7 @@ def format_scores(values: Mapping[str, float]) -> str:
 def format_value(label: str, value: float) -> str:
     if label == "load":
         return f"{value * 1000:.0f} ms"
-    if label == "lr" or not 1e-3 <= abs(value) < 1e6:
+    if label.partition("/")[0] == "lr" or not 1e-3 <= abs(value) < 1e6:
         return f"{value:.3g}"
     return f"{value:.4f}"
 
@@ -58,19 +58,26 @@ def format_value(label: str, value: float) -> str:
 class Screen(Callback):
     """Shows progress: bars on a terminal, and an occasional plain line in a pipe or a log."""
 
+    def __init__(self, names_step: bool = False) -> None:
+        self._names_step = names_step
+        # They last for an epoch, which validations may split into several passes.
+        self._sums: dict[str, float] = {}
+        self._counts: Counter[str] = Counter()
+        self._summed_epoch = 0
+
     def pass_started(self, current: Pass) -> None:
         self._pass = current
         self._title = current.phase.capitalize()
         if current.phase == Phase.TRAINING:
             self._title = f"Epoch {current.epoch}/{current.last_epoch}"
-        self._sums: dict[str, float] = {}
-        self._counts: Counter[str] = Counter()
+            if current.epoch != self._summed_epoch:
+                self._sums, self._counts, self._summed_epoch = {}, Counter(), current.epoch
         self._done = current.batches_done
         self._latest = ""
         self._last_line = time.monotonic()
         self._bar = tqdm(
             desc=self._title,
-            total=current.batches,
+            total=current.batches or None,
             initial=current.batches_done,
             unit="batch",
             bar_format=_BAR_FORMAT,
@@ -85,7 +92,7 @@ class Screen(Callback):
         if self._bar.disable and time.monotonic() > self._last_line + _SECONDS_BETWEEN_PLAIN_LINES:
             self._last_line = time.monotonic()
             latest = f": {self._latest}" if self._latest else ""
-            notice(f"{self._title}, batch {self._done}/{self._pass.batches}{latest}")
+            notice(f"{self._title}, batch {self._done}/{self._pass.batches or '?'}{latest}")
 
     def pass_finished(self) -> None:
         self._bar.close()
@@ -94,6 +101,8 @@ class Screen(Callback):
         if record.phase != Phase.TRAINING:
             scores = {label: value for label, value in record.values.items() if label != "load"}
             when = f" at epoch {record.epoch}" if record.phase != Phase.INFERENCE else ""
+            if when and self._names_step:
+                when += f", step {record.step}"
             line = f"{self._title}{when}, {pluralize(record.samples, 'sample')}"
             notice(f"{line}: {format_scores(scores)}" if scores else line)
             return

@@ -57,7 +57,7 @@ class TrainingEntry(TypedDict, total=False):
     companions: dict[str, Any]  # the strategy's auxiliary models
     stage_score: str | None
     state_family: str | None
-    random: list[dict[str, Any]]  # each process's RNG state
+    random: list[dict[str, Any]]  # each process's RNG state, and its position in a stream
 
 
 @dataclass(frozen=True)

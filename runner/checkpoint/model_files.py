@@ -21,7 +21,11 @@ _BYTES_AS_TEXT = "latin-1"
 def read_model_files(config: Config) -> dict[str, str]:
     """Read the files that the model's `defining_files` hook names, as text by flag."""
     flags = [f"model_{n}" for n in hooks_of(config.factories["model"], ModelHooks).defining_files]
-    return {f: Path(config[f]).read_bytes().decode(_BYTES_AS_TEXT) for f in flags if config[f]}
+    return {
+        f: Path(config[f]).read_bytes().decode(_BYTES_AS_TEXT)
+        for f in flags
+        if f in config.settings and config[f]
+    }
 
 
 def restore_model_files(checkpoint: Checkpoint) -> Checkpoint:

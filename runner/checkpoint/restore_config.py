@@ -10,6 +10,7 @@ from runner.components.lookup import candidates
 from runner.components.signature import aliases_of
 from runner.components.text import to_words
 from runner.config.config import COMMAND_LINE, FALLBACK, Layer, spell_flag
+from runner.config.objects import OBJECT_PREFIX
 from runner.config.options import DEVICE_CHOICE, MODE, STARTING, UNSTORED, Options
 from runner.config.resolve import find_task
 from runner.config.slots import kind_chosen_by, slot_of
@@ -55,8 +56,12 @@ def restore_config(
         if checkpoint.flag != "resume":
             return False
         if slot and slot.kind == "dataset":
-            return slot.name not in checkpoint.fallbacks
-        return not options.inference and (flag == "metrics" or _slot(flag) == "loss")
+            is_used = slot.phase == ("inference" if options.inference else "validation")
+            was_object = str(checkpoint.config.get(slot.name)).startswith(OBJECT_PREFIX)
+            return slot.name not in checkpoint.fallbacks and (is_used or not was_object)
+        if flag.startswith("collate_fn"):
+            return True
+        return not options.inference and flag.partition("_")[0] in ("metrics", "loss")
 
     return [stored.without(lambda flag: not is_wanted(flag))]
 
@@ -66,7 +71,7 @@ def _slot(flag: str) -> str | None:
     return slot.name if slot else None
 
 
-def importing_flags(values: Mapping[str, Any]) -> dict[str, list[str]]:
+def importing_flags(values: Mapping[str, Any], sources: Mapping[str, str]) -> dict[str, list[str]]:
     """Return the settings that import code. For safety, a checkpoint never restores them."""
     flags = {"plugin": to_words(values.get("plugin") or [])}
     flags |= {
@@ -74,6 +79,12 @@ def importing_flags(values: Mapping[str, Any]) -> dict[str, list[str]]:
         for f, v in values.items()
         if isinstance(v, str) and "." in v and kind_chosen_by(f) not in (None, "task")
     }
+    nested = {
+        key.removeprefix("import/"): name
+        for key, name in sources.items()
+        if key.startswith("import/")
+    }
+    flags |= {flag: [name] for flag, name in nested.items() if flag in values}
     metrics = to_words(values.get("metrics") or [])
     flags["metrics"] = metrics if any("." in name for name in metrics) else []
     return {flag: words for flag, words in flags.items() if words}
@@ -86,7 +97,7 @@ def _is_known(flag: str, names: Sequence[str]) -> bool:
 
 
 def missing_imports_error(
-    what: str, stored: Mapping[str, Any], layers: Sequence[Layer]
+    what: str, stored: Mapping[str, Any], layers: Sequence[Layer], sources: Mapping[str, str]
 ) -> UserError | None:
     """Return an error naming the flags to add, if a stored run needs imports the command lacks."""
     typed = {
@@ -97,10 +108,10 @@ def missing_imports_error(
     }
     missing = {
         flag: words
-        for flag, words in importing_flags(stored).items()
+        for flag, words in importing_flags(stored, sources).items()
         if flag not in typed and not _is_known(flag, words)
     }
-    if not missing:
+    if not missing or any(n.startswith(OBJECT_PREFIX) for words in missing.values() for n in words):
         return None
     for flag, (name, *_) in missing.items():
         if name.startswith("__main__."):

@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 
 from runner.checks.base import Check, Skipped, is_finite
+from runner.config.config import Config
+from runner.config.slots import Slot
+from runner.data.collate import make_collator
+from runner.data.datasets import build_dataset, needs_labels
+from runner.data.streams import first_items, is_stream, plan_split
 from runner.errors import UserError, describe_exception, pluralize
+from runner.runtime.devices import Devices
+from runner.runtime.distributed import World
 from runner.runtime.seeding import seed_cpu
 from runner.samples import Sample, stack_by_shape, tensors_in
 from runner.task import Task
@@ -20,8 +27,8 @@ _MAX_READ = 20_000
 class DatasetChecks:
     """Yields the checks of one dataset. After they have run, `samples` holds what they read."""
 
-    def __init__(self, build: Callable[[], Any], task: Task, phase: str, needs_labels: bool):
-        self._build, self._task, self._phase, self._needs_labels = build, task, phase, needs_labels
+    def __init__(self, config: Config, task: Task, slot: Slot) -> None:
+        self._config, self._task, self._slot, self._phase = config, task, slot, slot.phase
         self.samples: dict[int, Sample] = {}
 
     def __iter__(self) -> Iterator[Check]:
@@ -39,8 +46,12 @@ class DatasetChecks:
         yield Check("workers", self._pickles, advice)
 
     def _builds(self) -> str:
-        self._dataset = self._build()
-        return pluralize(len(self._dataset), "sample")
+        self._whole = self._dataset = build_dataset(self._config, self._task, self._slot, Devices())
+        self._collator = make_collator(self._config, self._task, self._slot.name, self._whole)
+        if not is_stream(self._whole):
+            return pluralize(len(self._dataset), "sample")
+        self._dataset = first_items(self._whole, _NUM_SAMPLES)
+        return f"a stream, of which the first {len(self._dataset)} samples are checked"
 
     def _read_samples(self) -> str:
         indices = np.linspace(0, len(self._dataset) - 1, _NUM_SAMPLES).round().astype(int).tolist()
@@ -51,7 +62,7 @@ class DatasetChecks:
         for index, sample in self.samples.items():
             if not is_finite((sample.inputs, sample.target)):
                 raise UserError(f"sample {index} holds NaN or infinity; fill it in or leave it out")
-            if sample.target is None and self._needs_labels:
+            if sample.target is None and needs_labels(self._config, self._slot):
                 raise UserError(
                     f"sample {index} has no ground truth, which {self._phase} needs. If the data "
                     "is only for inference, check it as --inference_dataset; if it is for a "
@@ -65,10 +76,18 @@ class DatasetChecks:
         return text
 
     def _stacks(self) -> str | None:
+        if self._collator.collate_fn:
+            self._collator.collate([(index, self._dataset[index]) for index in self.samples])
+            return "by its collate_fn"
         is_mixed = len(stack_by_shape(list(self.samples.items()))) > 1
         return "the samples differ in shape, so a step runs them in parts" if is_mixed else None
 
     def _repeatable(self) -> None:
+        if is_stream(self._whole) and not plan_split(self._whole, 1, World()).is_repeatable:
+            raise UserError(
+                "its order differs each time that it is read, so a resumed run would not be exact. "
+                "Give its shuffle a seed"
+            )
         for index, sample in self.samples.items():
             if _to_bytes(sample) != _to_bytes(self._read(index)):  # as bytes, NaN equals NaN
                 raise UserError(
@@ -78,12 +97,12 @@ class DatasetChecks:
                 )
 
     def _pickles(self) -> None:
-        pickle.loads(pickle.dumps(self._dataset))
+        pickle.loads(pickle.dumps(self._whole))
 
     def _read(self, index: int) -> Sample:
         seed_cpu(index)
         try:
-            return self._task.prepare(self._dataset[index], self._phase)
+            return self._collator.sample(self._dataset[index])
         except UserError as error:
             cause = f"--{error.parameter}: {error}" if error.parameter else str(error)
         except Exception as error:

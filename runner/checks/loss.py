@@ -10,7 +10,9 @@ from torch import nn
 from runner.checks import base
 from runner.checks.base import EPSILON_ADVICE, Check, Skipped, floats_in, is_finite, stack
 from runner.errors import UserError
-from runner.model.model_and_loss import extras_for, needs_target
+from runner.hooks import needs_target
+from runner.model.model_and_loss import extras_for, run_model
+from runner.outputs import NamedOutputs
 from runner.samples import Batch
 from runner.task import Task
 
@@ -76,7 +78,7 @@ class LossChecks:
     def _perfect_prediction(self) -> None:
         """Check that gradients are finite at zero error, where a square root's is not."""
         batch = stack(self._first, self._first)
-        prediction = self._task.raw_prediction(self._forward(batch, training=False))
+        prediction = self._task.raw_prediction(self._forward(batch, training=False).main)
         if [t.shape for t in floats_in(prediction)] != [t.shape for t in floats_in(batch.target)]:
             raise Skipped("a prediction cannot stand in for the target")
         if not torch.is_tensor(prediction):
@@ -84,16 +86,16 @@ class LossChecks:
         if not is_finite(self._backward(replace(batch, target=prediction.detach()), False)):
             raise UserError(f"the gradients are not finite if the error is zero; {EPSILON_ADVICE}")
 
-    def _forward(self, batch: Batch, training: bool) -> Any:
+    def _forward(self, batch: Batch, training: bool) -> NamedOutputs:
         torch.manual_seed(0)
-        return self._task.forward(self._model.train(training), batch.inputs)
+        return run_model(self._task, self._model.train(training), batch.inputs)
 
     def _losses(self, batch: Batch, training: bool) -> dict[str, torch.Tensor]:
         if isinstance(self._loss, nn.Module):
             self._loss.train(training)
-        output = self._forward(batch, training)
-        extras = extras_for(self._loss, batch.inputs, batch.extras)
-        losses = self._task.compute_loss(self._loss, output, batch.target, extras)
+        outputs = self._forward(batch, training)
+        extras = extras_for(self._loss, batch.inputs, batch.extras, outputs)
+        losses = self._task.compute_loss(self._loss, outputs.main, batch.target, extras)
         return {label: loss.mean() for label, loss in losses.items()}
 
     def _backward(self, batch: Batch, training: bool) -> list[torch.Tensor]:

@@ -12,9 +12,12 @@ from torch.overrides import TorchFunctionMode
 from runner.checkpoint.io import read_checkpoint
 from runner.checks import base
 from runner.checks.base import Check, Skipped, are_close, floats_in, is_finite, stack
+from runner.components.kinds import requires_target
 from runner.errors import UserError, describe_exception, format_names
 from runner.model.fp16 import convert_to_half, to_half
 from runner.model.loading import load_weights
+from runner.model.model_and_loss import run_model
+from runner.outputs import NamedOutputs
 from runner.runtime.seeding import seed_everything
 from runner.samples import Sample, map_tensors, tensors_in
 from runner.task import Task
@@ -50,8 +53,8 @@ class ModelChecks:
 
     def _output_shape(self) -> str:
         with torch.no_grad():
-            in_eval = self._task.forward(self._model.eval(), stack(*self._pair).inputs)
-        in_training = self._task.forward(self._model.train(), stack(*self._pair).inputs)
+            in_eval = run_model(self._task, self._model.eval(), stack(*self._pair).inputs).main
+        in_training = self._in_training().main
         prediction = self._task.raw_prediction(in_eval)
         for mode, output in (("eval", prediction), ("training", in_training)):
             if not tensors_in(output):
@@ -80,7 +83,7 @@ class ModelChecks:
         trained = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
         if not trained:
             raise Skipped("there are no parameters to train")
-        output = self._task.forward(self._model.train(), stack(*self._pair).inputs)
+        output = self._in_training()
         if outputs := [tensor for tensor in floats_in(output) if tensor.requires_grad]:
             # Random weights, since a plain sum has no gradient through a softmax or a norm.
             torch.autograd.backward(outputs, [torch.randn_like(tensor) for tensor in outputs])
@@ -157,7 +160,13 @@ class ModelChecks:
     @torch.no_grad()
     def _predict(self, model: nn.Module, *samples: Sample, seed: int = 0) -> Any:
         seed_everything(seed)
-        return self._task.raw_prediction(self._task.forward(model.eval(), stack(*samples).inputs))
+        outputs = run_model(self._task, model.eval(), stack(*samples).inputs)
+        return self._task.raw_prediction(outputs.main)
+
+    def _in_training(self) -> NamedOutputs:
+        batch = stack(*self._pair)
+        target = batch.target if requires_target(self._model) else None
+        return run_model(self._task, self._model.train(), batch.inputs, target)
 
 
 class _ConvolveInFloat32(TorchFunctionMode):

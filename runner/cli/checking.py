@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 from colorama import Fore
 from torch import nn
@@ -17,7 +16,6 @@ from runner.config.files import with_config_files
 from runner.config.instantiate import args_namespace, build, build_task
 from runner.config.stages import resolve_stages
 from runner.console import console, section_width, show_text
-from runner.data.datasets import build_dataset, needs_labels
 from runner.errors import RunStopped, UserError, pluralize
 from runner.model.loading import new_model
 from runner.runtime.devices import Devices
@@ -60,8 +58,7 @@ def _check_components(config: Config, named: list[str]) -> list[str]:
     if not (samples or datasets):
         raise UserError(f"--task {config['task']} has no data of its own; name some with --dataset")
     for slot in datasets:
-        make = partial(build_dataset, config, task, slot, Devices())
-        checks = DatasetChecks(make, task, slot.phase, needs_labels(config, slot))
+        checks = DatasetChecks(config, task, slot)
         failures += _run_checks(config, slot.name, checks)
         if checks.samples and not samples:
             samples = {config[slot.name]: list(checks.samples.values())[:3]}

@@ -8,10 +8,12 @@ from contextlib import suppress
 from runner.cli.arguments import dataset_flags_in_full, split_command
 from runner.cli.commands import BUILT_IN, find_command, keeping_out_local_plugins
 from runner.cli.function_command import CommandSignature
+from runner.components.choices import choices_for, names_in
 from runner.components.discovery import recipes
 from runner.components.lookup import names
+from runner.components.nested import Takes
 from runner.components.registry import KINDS
-from runner.components.signature import parameters_of
+from runner.components.signature import parameter_from, parameters_of
 from runner.components.text import Words
 from runner.components.values import ValueType
 from runner.config.config import COMMAND_LINE, Config, Layer
@@ -76,6 +78,11 @@ def run_words(given: Mapping[str, Words], open_flag: str | None, is_check: bool)
     kind = "dataset" if open_flag == "dataset" else kind_chosen_by(open_flag)
     if kind:
         return names(kind, config["task"] if "task" in given else None)
+    if argument := config.nested.get(open_flag):
+        nested = argument.type
+        if nested.takes is Takes.LIST:
+            nested = parameter_from("", nested.items[0]).nested or nested
+        return names_in(choices_for(nested, argument.owner, config["task"]))
     if open_flag == "config":
         return [*recipes(config["plugin"], local=not config["no_local_plugins"])]
     setting = config.settings.get(open_flag)
@@ -102,7 +109,9 @@ def _config(given: Mapping[str, Words]) -> Config:
     """Resolve a half-typed command, skipping flags that are not valid yet."""
     held: dict[str, Words] = {}
     first = (*PLUGIN_FLAGS, "task", "config")
-    order = sorted(given, key=lambda f: (f not in first, f != "strategy", not kind_chosen_by(f)))
+    order = sorted(
+        given, key=lambda f: (f not in first, f != "strategy", not kind_chosen_by(f), len(f))
+    )
     for flag in order:  # flags that add other flags come first
         with suppress(UserError):
             _resolved(held | {flag: given[flag]})

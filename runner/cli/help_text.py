@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable
 
 from runner.components.signature import REQUIRED, Parameter
-from runner.components.text import to_text
+from runner.components.text import to_text, to_words
 from runner.components.values import BOOL
 from runner.config.options import ALIASES
 from runner.console import show_text
@@ -44,14 +44,17 @@ def about_runner(commands: list[tuple[str, str]]) -> list[Section]:
 
 def describe(flag: str, parameter: Parameter) -> tuple[str, str]:
     """Return a flag's two columns in the help: its usage, and its description and default."""
-    assert parameter.type
     usage = ", ".join([f"--{flag}", *(alias for alias in ALIASES if ALIASES[alias] == flag)])
     default = parameter.default
     if parameter.type is BOOL and default is False:
         return usage, parameter.help
+    if parameter.type is None:  # It takes a class or a function.
+        return f"{usage} NAME", parameter.help
     metavar = parameter.type.metavar
     usage += f" [{metavar}]" if parameter.type.is_switch else f" {metavar}"
-    if default == ():
+    if parameter.is_from_run:
+        return usage, f"{parameter.help} (default: the run's)".strip()
+    if not to_words(default) or (default is REQUIRED and parameter.may_omit):
         return usage, parameter.help
     ending = "(required)" if default is REQUIRED else f"(default: {to_text(default)})"
     return usage, f"{parameter.help} {ending}".strip()

@@ -26,6 +26,10 @@ def print_config(layers: Sequence[Layer]) -> None:
 
 
 def _show(flag: str, setting: Setting) -> None:
-    value = "(required)" if setting.value is REQUIRED else to_text(setting.value)
+    value = to_text(setting.value)
+    if setting.parameter.is_from_run and setting.source == DEFAULT:
+        value = "(the run's)"
+    elif setting.value is REQUIRED:
+        value = "(not given)" if setting.parameter.may_omit else "(required)"
     colour = "" if setting.source == DEFAULT else Fore.MAGENTA
     console.print(f"{f'{flag}: {value}':<50}  # {setting.source}", colour)

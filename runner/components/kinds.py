@@ -13,7 +13,8 @@ from torch.utils.data import Dataset
 
 from runner.compat import Factory
 from runner.components.registry import KINDS, Component, add, plugin_of
-from runner.introspection import signature_of
+from runner.introspection import forward_parameters
+from runner.samples import TARGET_NAMES
 from runner.task import Task
 
 #: The methods that only a callback has.
@@ -25,6 +26,7 @@ _BASES = {"task": Task, "optimizer": optim.Optimizer, "scheduler": optim.lr_sche
 _LOSS_NAME = re.compile(r"(Loss|Criterion)(?![a-z])|(^|_)loss$")
 _PREDICTION = re.compile(r"out|pred|logit|estimat|y_?hat")
 _TARGET = re.compile(r"target|truth|true|label|expected|(^|_)gt($|_)|^y$")
+_MODEL_INPUT = re.compile(r"image|img|frame|pixel|video|audio|wave|token|ids$|idx|text|src")
 
 
 @overload
@@ -103,17 +105,33 @@ def _has(member: type, *methods: str) -> bool:
     )
 
 
+def may_be_model_or_loss(member: Any) -> bool:
+    """Tell whether only the names in a module's `forward` suggest which of the two it is."""
+    is_module = inspect.isclass(member) and issubclass(member, nn.Module)
+    return is_module and not _is_named_loss(member) and len(_required_inputs(member)) > 1
+
+
+def requires_target(model: Any) -> bool:
+    """Tell whether a model's `forward` cannot do without the labels, and so computes a loss."""
+    return any(name in TARGET_NAMES and name != "y" for name in _required_inputs(model)[1:])
+
+
 def _is_loss(module: type[nn.Module]) -> bool:
-    if issubclass(module, _Loss) or any(_LOSS_NAME.search(b.__name__) for b in module.__mro__):
+    if _is_named_loss(module):
         return True
-    declared = list(signature_of(module.forward).parameters.values())[1:]
-    required = [
-        parameter.name.lower()
-        for parameter in declared
-        if parameter.default is parameter.empty
-        and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-    ]
+    required = _required_inputs(module)
     if len(required) < 2:
         return False
-    has_no_weights = module.__init__ is nn.Module.__init__
-    return has_no_weights or bool(_PREDICTION.search(required[0]) or _TARGET.search(required[1]))
+    if module.__init__ is nn.Module.__init__ or _PREDICTION.search(required[0]):
+        return True
+    return bool(_TARGET.search(required[1])) and not _MODEL_INPUT.search(required[0])
+
+
+def _is_named_loss(module: type[nn.Module]) -> bool:
+    return issubclass(module, _Loss) or any(_LOSS_NAME.search(b.__name__) for b in module.__mro__)
+
+
+def _required_inputs(module: Any) -> list[str]:
+    """List the parameters without a default in the `forward` of a module or of its class."""
+    required = [p for p in forward_parameters(module) if p.default is p.empty]
+    return [each.name.lower() for each in required if each.kind is not each.KEYWORD_ONLY]

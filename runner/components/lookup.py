@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runner.components.discovery import display_path, plugins, source_of
+from runner.components.kinds import may_be_model_or_loss
 from runner.components.registry import LOCAL_FOLDER, Component, components, task_of
 from runner.console import notice
 from runner.errors import UnknownComponent, UserError, nearest
@@ -24,6 +25,9 @@ _REQUIREMENTS = {
 def named(kind: str, name: str, task: str | None = None) -> list[Component]:
     """List the components of a plain or qualified name. Those of `task` hide other tasks'."""
     matches = [component for component in components(kind) if name in component.names]
+    if not matches and kind in ("model", "loss"):  # Its kind may have been guessed wrong.
+        others = [c for c in components() if c.kind in ("model", "loss") and name in c.names]
+        matches = [c for c in others if not c.is_builtin and may_be_model_or_loss(c.factory)]
     return _usable_in(task, matches) or matches
 
 

@@ -17,7 +17,8 @@ from typing import Any
 import docstring_parser
 
 from runner.compat import parameter_aliases
-from runner.components import values
+from runner.components import records, values
+from runner.components.nested import NestedType, nested_type_of
 from runner.components.values import ValueType, type_of_annotation, type_of_default
 from runner.introspection import signature_of
 
@@ -29,31 +30,92 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 @dataclass(frozen=True)
 class Parameter:
-    """A constructor parameter. Its `type` is None if it cannot be set with a flag."""
+    """A constructor parameter. With neither a `type` nor a `nested` type, it gets no flag.
+
+    Args:
+        type: The parser of its flag, if it takes a plain value.
+        nested: What it takes otherwise, such as a dataclass or a module.
+        type_name: Its type as text, for `--help`.
+        may_omit: Whether it can be left out although it has no default.
+        is_from_run: Whether the run gives its value, such as `num_classes`, unless a flag does.
+    """
 
     name: str
     type: ValueType | None
     default: Any = REQUIRED
     help: str = ""
     positional_only: bool = False
+    nested: NestedType | None = None
+    type_name: str = ""
+    may_omit: bool = False
+    is_from_run: bool = False
 
 
 def parameters_of(factory: Callable[..., Any]) -> Mapping[str, Parameter]:
     """Return the parameters of a class's constructor, or of a function, by name."""
-    return _read_parameters(factory)  # mypy refuses to pass a class to a cached function
+    is_code = inspect.isclass(factory) or inspect.isroutine(factory)
+    if not is_code:
+        return _read_parameters.__wrapped__(factory)  # The cache would keep the object alive.
+    return _read_parameters(factory)
 
 
 @cache
 def _read_parameters(factory: Callable[..., Any]) -> dict[str, Parameter]:
-    helps = _parameter_help(factory)
+    helps = records.field_descriptions(factory) | _parameter_help(factory)
     parameters: dict[str, Parameter] = {}
     for function, declared in _declared_parameters(factory):
-        name, default = declared.name, _default_of(factory, declared)
-        value_type = _type_of(declared.annotation, default, function)
-        positional_only = declared.kind is declared.POSITIONAL_ONLY
-        parameter = Parameter(name, value_type, default, helps.get(name, ""), positional_only)
+        name, default = declared.name, records.field_default(factory, declared)
+        parameter = dataclasses.replace(
+            parameter_from(name, _resolved(declared.annotation, function), default),
+            help=helps.get(name, ""),
+            positional_only=declared.kind is declared.POSITIONAL_ONLY,
+            may_omit=records.may_omit(factory, name),
+        )
         parameters.setdefault(name, parameter)  # a subclass's comes first
     return parameters
+
+
+def parameter_from(name: str, annotation: Any, default: Any = REQUIRED) -> Parameter:
+    """Make a parameter from its annotation or, if it has none, from its default."""
+    if annotation is inspect.Parameter.empty:
+        value_type = values.ANYTHING if default is REQUIRED else type_of_default(default)
+        type_name = type(default).__name__
+    else:
+        type_name = re.sub(r"\w+\.", "", inspect.formatannotation(annotation))
+        if default is None and annotation is not Any:
+            annotation = typing.Optional[annotation]  # noqa: UP045 (not every annotation has `|`)
+        value_type = type_of_annotation(annotation)
+    nested = nested_type_of(annotation, default, name)
+    if value_type and not (nested and value_type.is_mapping):
+        return Parameter(name, value_type, default)
+    return Parameter(name, None, default, nested=nested, type_name=type_name)
+
+
+def takes_any_keyword(factory: Callable[..., Any]) -> bool:
+    """Tell whether a constructor reads a `**kwargs`, other than to pass it to a parent class."""
+    for function in _constructors(factory):
+        declared = signature_of(function).parameters.values()
+        name = next((each.name for each in declared if each.kind is each.VAR_KEYWORD), None)
+        if name is None or function.__module__.startswith(("torch.", "typing")):
+            return False
+        tree = _syntax_tree(function)
+        if tree is None:
+            return True
+        calls = [node for node in ast.walk(tree) if _is_parent_call(node)]
+        passed_on = (
+            sum(_count_uses(name, call) for call in calls) if inspect.isclass(factory) else 0
+        )
+        if _count_uses(name, tree) > passed_on:
+            return True
+        if not passed_on:
+            return False
+    return False
+
+
+def return_type_of(function: Callable[..., Any]) -> Any:
+    """Return a function's return annotation, or None if it has none."""
+    annotation = _resolved(signature_of(function).return_annotation, function)
+    return None if annotation is inspect.Parameter.empty else annotation
 
 
 def aliases_of(factory: Callable[..., Any], prefix: str = "") -> dict[str, str]:
@@ -66,7 +128,9 @@ def variadic_of(function: Callable[..., Any]) -> Parameter | None:
     """Return a function's `*args` parameter, with the type of one of its values."""
     for declared in signature_of(function).parameters.values():
         if declared.kind is declared.VAR_POSITIONAL:
-            value_type = _type_of(declared.annotation, REQUIRED, function)
+            value_type = parameter_from(
+                declared.name, _resolved(declared.annotation, function)
+            ).type
             helps = {name.lstrip("*"): text for name, text in _parameter_help(function).items()}
             return Parameter(declared.name, value_type, help=helps.get(declared.name, ""))
     return None
@@ -81,6 +145,9 @@ def _declared_parameters(
     factory: Callable[..., Any],
 ) -> Iterator[tuple[Callable[..., Any], inspect.Parameter]]:
     """Yield the factory's own parameters, then those that `**kwargs` passes to a parent class."""
+    if (fields := records.declared_fields(factory)) is not None:
+        yield from ((factory, field) for field in fields)
+        return
     fixed_names: set[str] = set()
     fixed_positions = 0
     for function in _constructors(factory):
@@ -98,19 +165,25 @@ def _declared_parameters(
 
 
 def _constructors(factory: Callable[..., Any]) -> list[Callable[..., Any]]:
+    """List the functions that take a factory's arguments: for a class, its own and its parents'."""
+    if inspect.isbuiltin(factory):  # It has no signature to read.
+        return []
     if not inspect.isclass(factory):
         return [factory]
-    constructors = [vars(base).get("__init__") for base in factory.__mro__]
-    return [constructor for constructor in constructors if inspect.isfunction(constructor)]
+    constructors = []
+    for base in factory.__mro__:
+        new = getattr(vars(base).get("__new__"), "__func__", None)
+        if inspect.isfunction(vars(base).get("__init__")):
+            constructors.append(vars(base)["__init__"])
+        elif inspect.isfunction(new) and new.__code__.co_argcount > 1:  # It picks a subclass.
+            constructors.append(new)
+    return constructors
 
 
 def _passed_to_parent(constructor: Callable[..., Any]) -> tuple[int, set[str]]:
     """Return the positional count and the keywords in a constructor's `super().__init__` call."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(constructor)))
-    except (OSError, TypeError, SyntaxError):
-        return 0, set()
-    for node in ast.walk(tree):
+    tree = _syntax_tree(constructor)
+    for node in ast.walk(tree) if tree else ():
         match node:
             case ast.Call(func=ast.Attribute(attr="__init__", value=parent)):
                 positions = sum(not isinstance(argument, ast.Starred) for argument in node.args)
@@ -120,21 +193,19 @@ def _passed_to_parent(constructor: Callable[..., Any]) -> tuple[int, set[str]]:
     return 0, set()
 
 
-def _default_of(factory: Callable[..., Any], declared: inspect.Parameter) -> Any:
-    if dataclasses.is_dataclass(factory):
-        for field in dataclasses.fields(factory):
-            if field.name == declared.name and field.default_factory is not dataclasses.MISSING:
-                return field.default_factory()
-    return declared.default
+def _syntax_tree(function: Callable[..., Any]) -> ast.AST | None:
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, TypeError, SyntaxError):
+        return None
 
 
-def _type_of(annotation: Any, default: Any, function: Callable[..., Any]) -> ValueType | None:
-    annotation = _resolved(annotation, function)
-    if annotation is inspect.Parameter.empty:
-        return values.ANYTHING if default is REQUIRED else type_of_default(default)
-    if default is None and annotation is not Any:
-        annotation = typing.Optional[annotation]  # noqa: UP045 (not every annotation has `|`)
-    return type_of_annotation(annotation)
+def _is_parent_call(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "__init__"
+
+
+def _count_uses(name: str, tree: ast.AST) -> int:
+    return sum(isinstance(node, ast.Name) and node.id == name for node in ast.walk(tree))
 
 
 def _resolved(annotation: Any, function: Callable[..., Any]) -> Any:
@@ -157,7 +228,7 @@ def _parameter_help(factory: Callable[..., Any]) -> dict[str, str]:
     owners = factory.__mro__ if inspect.isclass(factory) else [factory]
     helps: dict[str, str] = {}
     for owner in owners:
-        for documented in (vars(owner).get("__init__"), owner):
+        for documented in (getattr(owner, "__dict__", {}).get("__init__"), owner):
             text = documented.__doc__ if documented else None
             for entry in docstring_parser.parse(text or "").params:
                 helps.setdefault(entry.arg_name, _as_plain_text(entry.description or ""))

@@ -10,14 +10,14 @@ import re
 import types
 import typing
 from collections import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
 
-from runner.components.text import Url, Words, to_plain, to_text
+from runner.components.text import Url, Words, is_plain, to_plain, to_text
 from runner.errors import UserError
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
@@ -54,6 +54,7 @@ class ValueType:
         read: The conversion.
         rank: A union tries its members from the lowest rank up, so that the strictest wins.
         is_switch: Whether the flag alone means true.
+        is_mapping: Whether it reads a dict.
     """
 
     metavar: str
@@ -61,6 +62,7 @@ class ValueType:
     read: Callable[[Any], Any]
     rank: int
     is_switch: bool = False
+    is_mapping: bool = False
 
     def read_given(self, raw: Any, context: str) -> Any:
         """Parse a flag's value, or raise a `UserError` that starts with `context`."""
@@ -122,7 +124,7 @@ def _read_int(raw: Any) -> int:
 
 
 def _read_text(raw: Any) -> str:
-    if type(raw) not in (str, int, float):  # a JSON file's 2024 is as good a name as a flag's
+    if not (isinstance(raw, str) or type(raw) in (int, float)):  # JSON's 2024 is a name too.
         raise ValueError(raw)
     return str(raw)
 
@@ -135,6 +137,11 @@ def _read_path(raw: Any) -> Path:
         return Path(text).expanduser()  # the shell leaves the ~ in --flag=~/data alone
     except RuntimeError:
         return Path(text)
+
+
+def _read_path_or_name(raw: Any) -> Path | str:
+    path = _read_path(raw)
+    return path if os.path.exists(path) else str(raw)  # noqa: PTH110 (Path's raises at long names)
 
 
 def _read_url(raw: Any) -> Url:
@@ -152,6 +159,8 @@ BOOL = _scalar("BOOL", "true or false", _read_bool, rank=4)
 PATH = _scalar("PATH", "a path", _read_path, rank=5)
 TEXT = _scalar("TEXT", "one word or quoted text", _read_text, rank=6)
 _PLAIN_INT = _scalar("INT", "a whole number", _read_plain_int, rank=2)
+#: For `str | os.PathLike`, which is also how libraries take a model's name on a hub.
+_PATH_OR_NAME = _scalar("PATH", "a path or a name", _read_path_or_name, rank=5)
 _SEQUENCE_RANK = 7
 
 
@@ -193,6 +202,7 @@ def union(members: Sequence[ValueType]) -> ValueType:
         read=read,
         rank=ranked[-1].rank,
         is_switch=any(member.is_switch for member in members),
+        is_mapping=any(member.is_mapping for member in members),
     )
 
 
@@ -219,6 +229,22 @@ def sequence(element: ValueType, container: type) -> ValueType:
     return ValueType(f"[{element.metavar} ...]", expected, read, _SEQUENCE_RANK)
 
 
+def mapping(key: ValueType, value: ValueType) -> ValueType:
+    def read(raw: Any) -> dict[Any, Any]:
+        if isinstance(raw, Mapping):
+            pairs = list(raw.items())
+        else:
+            words = [] if raw is None else _items(raw, [TEXT])
+            pairs = [tuple(str(word).split("=", 1)) for word in words]
+        entries = {key.read(name): value.read(item) for name, item in pairs}
+        if len(entries) < len(pairs):
+            raise ValueError(raw)
+        return entries
+
+    expected = f"KEY=VALUE pairs with different keys (each value {value.expected})"
+    return ValueType(f"[KEY={value.metavar} ...]", expected, read, _SEQUENCE_RANK, is_mapping=True)
+
+
 def _items(raw: Any, elements: Sequence[ValueType]) -> Sequence[Any]:
     """Split a sequence's raw value into items. For numbers, `(0.9, 0.99)` is like `0.9 0.99`."""
     if raw is None:
@@ -242,6 +268,8 @@ def with_rule(inner: ValueType, rule: Rule) -> ValueType:
 
 
 def _read_anything(raw: Any) -> Any:
+    if isinstance(raw, Mapping):
+        return {key: _read_anything(item) for key, item in raw.items()}
     is_list = len(raw) > 1 if isinstance(raw, Words) else isinstance(raw, list | tuple)
     if is_list:
         return [_read_anything(item) for item in raw]
@@ -256,7 +284,10 @@ ANYTHING = ValueType("VALUE", "a value", _read_anything, _SEQUENCE_RANK)
 
 
 _SIMPLE = {type(None): NONE, Any: ANYTHING, bool: BOOL, int: INT, float: FLOAT, str: TEXT, Url: URL}
-_LIST_LIKE = (list, abc.Sequence, abc.MutableSequence, abc.Iterable, abc.Collection)
+LIST_LIKE = (list, abc.Sequence, abc.MutableSequence, abc.Iterable, abc.Collection)
+_DICT_LIKE = (dict, abc.Mapping, abc.MutableMapping)
+#: Annotations that only add a remark to their first argument.
+WRAPPERS = (Annotated, typing.Required, typing.NotRequired)
 
 
 def type_of_annotation(annotation: Any) -> ValueType | None:
@@ -265,7 +296,7 @@ def type_of_annotation(annotation: Any) -> ValueType | None:
     arguments = typing.get_args(annotation)
     if annotation is None:
         return NONE
-    if origin is Annotated:
+    if origin in WRAPPERS:
         inner = type_of_annotation(arguments[0])
         for rule in arguments[1:]:
             if inner and isinstance(rule, Rule):
@@ -277,13 +308,18 @@ def type_of_annotation(annotation: Any) -> ValueType | None:
         members = list(dict.fromkeys(filter(None, map(type_of_annotation, arguments))))
         if members in ([], [NONE]):
             return None
+        if str in arguments and os.PathLike in (typing.get_origin(a) or a for a in arguments):
+            members = [_PATH_OR_NAME if member is PATH else member for member in members]
         return members[0] if len(members) == 1 else union(members)
     if origin is tuple and arguments and arguments[-1] is not Ellipsis:
         elements = [element for element in map(type_of_annotation, arguments) if element]
         return fixed_tuple(elements) if len(elements) == len(arguments) else None
-    if origin is tuple or origin in _LIST_LIKE:
+    if origin is tuple or origin in LIST_LIKE:
         element = type_of_annotation(arguments[0]) if arguments else ANYTHING
         return element and sequence(element, tuple if origin is tuple else list)
+    if origin in _DICT_LIKE:
+        key, value = map(type_of_annotation, arguments or (str, Any))
+        return key and value and mapping(key, value)
     if not isinstance(origin, type):
         return None
     if issubclass(origin, Enum):
@@ -299,6 +335,8 @@ def type_of_default(default: Any) -> ValueType | None:
         return ANYTHING
     if type(default) is int:
         return NUMBER
+    if not is_plain(default):
+        return None
     if type(default) not in (list, tuple):
         return type_of_annotation(type(default))
     elements = {type_of_default(item) for item in default}

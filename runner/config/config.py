@@ -1,5 +1,6 @@
 """`Layer`, the raw values from one source, and `Config`, a run's resolved settings."""
 
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,11 +9,14 @@ from typing import Any
 from runner.compat import AliasDict
 from runner.components.importing import plugin_path
 from runner.components.lookup import candidates
+from runner.components.nested import NestedType, Takes
 from runner.components.signature import REQUIRED, Parameter, aliases_of, parameters_of
-from runner.components.text import to_plain
-from runner.config.options import UNSTORED, WEIGHT_SOURCES, Options
+from runner.components.text import is_plain, to_plain
+from runner.config.objects import GivenObject
+from runner.config.options import UNSTORED, WEIGHT_SOURCES, YIELD_TO_TASK, Options
 from runner.config.slots import Slot, slot_of
 from runner.errors import UserError
+from runner.hooks import needs_target
 from runner.task import Choice, Task
 
 # Sources of values. A fallback is a dataset that the task chose in place of a missing one.
@@ -64,7 +68,41 @@ class Setting:
 
     @property
     def changed(self) -> bool:
-        return self.value != self.parameter.default
+        return self.value is not self.parameter.default and self.value != self.parameter.default
+
+
+@dataclass(frozen=True)
+class NestedArgument:
+    """How to build the value of a parameter that takes an object, such as a dataclass.
+
+    Args:
+        parent: The flag of the slot or nested parameter whose constructor takes it.
+        name: The parameter's name.
+        owner: That constructor.
+        factory: The chosen class or function, or None if there is none.
+        is_set: False if the parameter keeps its default.
+        preset: Arguments that the parameter's default had, which flags may override.
+        plugin: Where the class was found by its name.
+        is_imported: Whether it came from a dotted path, which a checkpoint never imports.
+        is_annotated: False if only a `class` key in a config showed that it takes an object.
+    """
+
+    parent: str
+    name: str
+    type: NestedType
+    owner: Any
+    factory: Any = None
+    is_set: bool = False
+    preset: Mapping[str, Any] = field(default_factory=dict)
+    plugin: str | None = None
+    is_imported: bool = False
+    is_annotated: bool = True
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the factory may be passed on uncalled, with only some of its arguments."""
+        is_function = inspect.isroutine(self.factory)
+        return self.type.takes is Takes.CLASS or (self.type.takes is Takes.CALLABLE and is_function)
 
 
 @dataclass(frozen=True)
@@ -78,6 +116,9 @@ class Config:
         metrics: The metric classes, by the names under which their scores are recorded.
         dropped: By slot and config file, the flags for a class that a later layer has replaced.
         aliases: The other spellings of renamed flags. `settings` accepts these too.
+        nested: How to build the parameters that take objects, by flag.
+        unstored: The flags at their defaults that must not be stored, since giving one has effects.
+        unsettable: Why a parameter has no flag, by the flag that it would have.
         facts: The dataset metadata, once the data or a checkpoint has given it.
     """
 
@@ -89,6 +130,9 @@ class Config:
     metrics: Mapping[str, Callable[..., Any]]
     dropped: Mapping[tuple[str, str], list[str]]
     aliases: Mapping[str, str]
+    nested: Mapping[str, NestedArgument]
+    unstored: Collection[str]
+    unsettable: Mapping[str, str]
     facts: Mapping[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, flag: str) -> Any:
@@ -96,11 +140,27 @@ class Config:
 
     @cached_property
     def options(self) -> Options:
-        return Options(**{name: self[name] for name in parameters_of(Options)})
+        hidden = [flag for flag in YIELD_TO_TASK if flag in parameters_of(self.task_class)]
+        return Options(**{f: self[f] for f in parameters_of(Options) if f not in hidden})
 
     @property
     def all_facts(self) -> dict[str, Any]:
         return {**self.task_class.facts, **self.facts}
+
+    @property
+    def needs_target(self) -> bool:
+        """Whether training and validation need ground truth."""
+        return bool(self.options.predictions) or needs_target(self.factories["loss"])
+
+    def is_object(self, slot: str) -> bool:
+        """Tell whether `runner.run` got an object for this slot, in place of a class."""
+        return isinstance(self.factories[slot], GivenObject)
+
+    @property
+    def has_objects(self) -> bool:
+        nested = [argument.factory for argument in self.nested.values()]
+        factories = [*self.factories.values(), *self.metrics.values(), *nested]
+        return any(isinstance(factory, GivenObject) for factory in factories)
 
     def slots_of_kind(self, kind: str) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.kind == kind]
@@ -115,11 +175,7 @@ class Config:
 
     def choice(self, slot: str) -> Choice:
         """Return the slot's component name, and its flags' values by parameter name."""
-        parameters = {
-            setting.parameter.name: setting.value
-            for flag, setting in self.slot_settings(slot).items()
-            if flag != slot and setting.value is not REQUIRED
-        }
+        parameters = plain_arguments(slot, self.settings)
         factory = self.factories[slot]
         return Choice(self[slot], AliasDict(parameters, aliases_of(factory) if factory else {}))
 
@@ -145,15 +201,28 @@ class Config:
         return [slot for slot in self.slots if self.settings[slot].source == FALLBACK]
 
     def sources(self) -> dict[str, str]:
-        """Return the plugin of each chosen component by "kind/name", for checkpoints."""
+        """Return each component's plugin by "kind/name", and nested imports by "import/flag"."""
         chosen = [(slot.kind, self[name]) for name, slot in self.slots.items() if self[name]]
         chosen += [("metric", name) for name in self["metrics"]] + [("task", self["task"])]
-        return {
+        sources = {
             f"{kind}/{name}": component.plugin
             for kind, name in chosen
             for component in candidates(kind, name, self["task"])
             if component.name == name
         }
+        for flag, argument in self.nested.items():
+            if argument.plugin:
+                sources[f"class/{self[flag]}"] = argument.plugin
+            elif argument.is_imported:
+                sources[f"import/{flag}"] = self[flag]
+        return sources
+
+    def stored_value(self, flag: str) -> Any:
+        """Return a flag's value in the plain form in which files hold it."""
+        argument = self.nested.get(flag)
+        if argument and argument.is_set and not argument.is_annotated:
+            return {"class": self[flag], "_partial_": argument.is_partial}
+        return to_plain(self[flag], absolute=True)
 
     def stored(self, used_data: Collection[str]) -> dict[str, Any]:
         """Return the settings as plain values that repeat the run from any working directory.
@@ -168,13 +237,13 @@ class Config:
             and self.is_unset(slot.name)
             and slot.data_name not in used_data
         ]
-        unstored = set(UNSTORED)
+        unstored = {*UNSTORED, *self.unstored}
         if "upload" not in parameters_of(self.task_class):  # a task's own flag of that name wins
             unstored.add("upload")
         stored = {
-            flag: to_plain(setting.value, absolute=True)
+            flag: self.stored_value(flag)
             for flag, setting in self.settings.items()
-            if flag not in unstored and setting.value is not REQUIRED and slot_of(flag) not in idle
+            if flag not in unstored and is_plain(setting.value) and slot_of(flag) not in idle
         }
         stored["plugin"] = [str(plugin_path(name) or name) for name in self["plugin"]]
         return stored
@@ -190,12 +259,29 @@ def spell_flag(name: str, layers: Sequence[Layer]) -> str:
     return f"--{name}"
 
 
+def direct_settings(prefix: str, settings: Mapping[str, Setting]) -> dict[str, Setting]:
+    """Return the settings of one constructor's own parameters, by name."""
+    return {
+        setting.parameter.name: setting
+        for flag, setting in settings.items()
+        if flag == f"{prefix}_{setting.parameter.name}"
+    }
+
+
+def plain_arguments(prefix: str, settings: Mapping[str, Setting]) -> dict[str, Any]:
+    """Return the values of one constructor's flags by parameter, without the nested ones."""
+    return {
+        name: setting.value
+        for name, setting in direct_settings(prefix, settings).items()
+        if setting.value is not REQUIRED and not setting.parameter.nested
+    }
+
+
 def hook_dict(hook: Any, slot: str, settings: Mapping[str, Setting]) -> Mapping[str, Any]:
     """Return a hook's dict. If the hook is a function, call it with the slot's flags."""
     if not callable(hook):
         return hook
-    own = [setting for flag, setting in settings.items() if flag.startswith(f"{slot}_")]
     try:
-        return hook({s.parameter.name: s.value for s in own if s.value is not REQUIRED})
+        return hook(plain_arguments(slot, settings))
     except UserError:
         return {}  # building the component will report it, with the right flag

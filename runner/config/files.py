@@ -1,17 +1,16 @@
 """Reading config files and recipes, with what they extend, into layers."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from runner.components.discovery import recipes
-from runner.components.signature import parameters_of
 from runner.config.config import Layer
-from runner.config.options import ALIASES, PLUGIN_FLAGS, Options
-from runner.config.parsers import parse_file, unique_dict
+from runner.config.flatten import flattened
+from runner.config.options import PLUGIN_FLAGS
+from runner.config.parsers import parse_file
 from runner.config.resolve import STAGES, resolve_options
-from runner.config.slots import slot_of
 from runner.errors import UserError, error_context, nearest
 
 #: The version of config.yaml. A file without the key `format` is of the first.
@@ -76,31 +75,3 @@ def _locate(name: str, base: Path, named_by: str, known: Mapping[str, Path]) -> 
     match = nearest(name, known)
     advice = f"did you mean {match}?" if match else f"the recipes are {', '.join(known)}"
     raise UserError(f"{named_by} {name}: there is no such file or recipe; {advice}")
-
-
-def flattened(settings: Any) -> dict[str, Any]:
-    """Flatten nested settings: `optimizer: {lr: 0.1}` becomes `optimizer_lr: 0.1`."""
-    if not isinstance(settings, Mapping):
-        raise UserError(f"expected settings like `batch_size: 4`; got {str(settings)[:60]!r}")
-    return unique_dict(_flags_in(settings))
-
-
-def _flags_in(settings: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        flag = _as_flag(key)
-        flag = ALIASES.get(f"--{flag}", flag)
-        slot = slot_of(flag)
-        # A strategy's slots are not known yet, since the file may be what names its plugin.
-        may_be_strategy_slot = flag not in (*parameters_of(Options), STAGES, "extends")
-        is_slot = slot.name == flag if slot else may_be_strategy_slot
-        if not (is_slot and isinstance(value, Mapping) and (slot or value)):
-            yield flag, value
-            continue
-        # `name` is the class too, unless `class` is there: some classes have such a parameter.
-        class_key = "class" if "class" in value else "name"
-        for inner, item in value.items():
-            yield (flag if inner == class_key else f"{flag}_{_as_flag(inner)}"), item
-
-
-def _as_flag(key: Any) -> str:
-    return str(key).strip().removeprefix("--").replace("-", "_")

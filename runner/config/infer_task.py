@@ -4,11 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from runner.components.lookup import candidates, find
-from runner.components.registry import TASK_BOUND, Component, task_of
+from runner.components.registry import TASK_BOUND, Component, components, task_of
 from runner.components.text import to_words
 from runner.config.config import FALLBACK, Layer
+from runner.config.objects import ObjectName
 from runner.config.slots import slots_with
 from runner.errors import UserError
+
+_TELLING_SLOTS = ("model", "training_dataset", "validation_dataset", "inference_dataset")
 
 
 def implied_task(layers: Sequence[Layer]) -> Component | None:
@@ -22,7 +25,10 @@ def implied_task(layers: Sequence[Layer]) -> Component | None:
         if all(issubclass(task_class, other) for other in classes):  # it takes a parent's too
             return task
     if not implied:
-        return None
+        # The default task is flow, which a model or data from a program seldom is.
+        values = [layer.values.get(slot) for layer in layers for slot in _TELLING_SLOTS]
+        has_object = any(isinstance(value, ObjectName) for value in values)
+        return find("task", "generic", "--task", is_users=False) if has_object else None
     by_task = {task.name: choice for choice, task in reversed(implied.items())}
     which = " and ".join(f"{choice} for {task}" for task, choice in reversed(by_task.items()))
     raise UserError(f"these are for different tasks: {which}; choose one with --task")
@@ -34,6 +40,11 @@ def _components_with_task(layers: Sequence[Layer]) -> Iterator[tuple[str, str, s
     for slot in slots_with(given):
         if slot.kind in TASK_BOUND and slot.name in given:
             name = " ".join(to_words(given[slot.name]))
-            tasks = {task_of(component) for component in candidates(slot.kind, name)}
+            found = candidates(slot.kind, name)
+            if isinstance(given[slot.name], ObjectName):
+                cls = type(given[slot.name].factory.given)
+                found = [c for c in components(slot.kind) if c.factory is cls]
+                found = found or [Component(slot.kind, name, cls, cls.__module__)]
+            tasks = {task_of(component) for component in found}
             if len(tasks) == 1 and (task := tasks.pop()):
                 yield slot.name, name, task

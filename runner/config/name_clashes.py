@@ -25,7 +25,7 @@ def qualify_names(layer: Layer, task: Component, only: Sequence[Slot] | None = N
     values = dict(layer.values)
     slots = slots_with(values) if only is None else only
     for slot in slots:
-        if isinstance(values.get(slot.name), str):
+        if type(values.get(slot.name)) is str:
             values[slot.name] = _qualified(slot.kind, values[slot.name], layer, task)
     if values.get("metrics") and only is None:
         names = to_words(values["metrics"])

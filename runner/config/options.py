@@ -2,9 +2,10 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from runner.components.text import Url
 from runner.components.values import Rule, at_least
@@ -13,6 +14,7 @@ Count = Annotated[int, at_least(1)]
 CountOrNever = Annotated[int, at_least(0)]
 CountOrAll = Annotated[int, Rule("at least 1 or -1 for all", lambda n: n >= 1 or n == -1)]
 Positive = Annotated[float, Rule("above 0 and finite", lambda value: 0 < value < math.inf)]
+Factor = Annotated[float, Rule("at least 0 and finite", lambda value: 0 <= value < math.inf)]
 _FILE_NAME = re.compile(r"[^/\\\x00-\x1f]{1,100}")
 FileName = Annotated[str, Rule("without slashes and of up to 100 characters", _FILE_NAME.fullmatch)]
 
@@ -98,12 +100,16 @@ class TrainingOptions:
         early_stop: Stop when this many validations in a row bring no new best; 0 for never.
         batch_size: Samples per device, in training and validation.
         accumulate: Add up the gradients of this many batches for each step.
+        collate_fn: A function or class that makes a batch from a list of a dataset's items. By
+            default the dataset's own `collate_fn`, if it has one.
         train_n_batches: End each epoch after this many steps; -1 for all.
         gradient_clip: Scale the gradients down to at most this norm.
         schedule_lr_frequency: Divide the learning rate every this many steps, but not below
             1e-6; 0 for never.
         schedule_lr_fraction: What the learning rate is divided by.
         schedule_unit: Step --scheduler after each step or each epoch, if not as it usually is.
+        lr_scale: Multiply the learning rate of submodules or parameters, by name or with * and ?,
+            as in 'backbone*=0.1'. Of several that match, the last counts.
         no_bias_decay: No weight decay on biases and on the weights of normalisation layers.
         freeze: Submodules or parameters not to train, by name or with * and ?.
         freeze_batch_norm: Keep BatchNorm's statistics as they are; its weights still learn.
@@ -117,11 +123,13 @@ class TrainingOptions:
     early_stop: CountOrNever = 0
     batch_size: Count = 8
     accumulate: Count = 1
+    collate_fn: Callable[[list[Any]], object] | None = None
     train_n_batches: CountOrAll = -1
     gradient_clip: Annotated[float, at_least(0)] | None = None
     schedule_lr_frequency: CountOrNever = 0
     schedule_lr_fraction: Positive = 10.0
     schedule_unit: Literal["step", "epoch"] | None = None
+    lr_scale: dict[str, Factor] | None = None
     no_bias_decay: bool = False
     freeze: tuple[str, ...] | None = None
     freeze_batch_norm: bool = False
@@ -134,8 +142,10 @@ class ScoringOptions:
 
     Args:
         metrics: The metrics to compute. Each has a best checkpoint; the first is the main one.
+            --metrics_PARAMETER sets a parameter of all that have it.
         predictions: Score the files in this folder, from any tool, in place of a model's output.
         validation_frequency: Validate every this many epochs, and after the last.
+        validation_steps: Validate every this many steps instead, and after the last.
         validation_n_batches: Validate on only this many batches; -1 for all.
         render_validation: Write the inference set's predictions at each validation.
         skip_validation: Train without validating.
@@ -146,6 +156,7 @@ class ScoringOptions:
     metrics: tuple[str, ...] = ()
     predictions: Path | None = None
     validation_frequency: Count = 5
+    validation_steps: Count | None = None
     validation_n_batches: CountOrAll = -1
     render_validation: bool = False
     skip_validation: bool = False
@@ -203,7 +214,7 @@ ALIASES = {
     "-ng": "number_gpus",
     "--summ_iter": "log_frequency",
 }
-REPEATABLE = ("config", "plugin", "part_weights", "freeze")
+REPEATABLE = ("config", "plugin", "part_weights", "freeze", "lr_scale")
 EXCLUSIVE = (
     ("inference", "evaluate"),
     ("resume", "weights"),
@@ -223,6 +234,8 @@ EXCLUSIVE = (
     ("profile", "skip_training"),
 )
 
+#: Newer flags of the core. If a task has a flag of the same name, the core leaves it to the task.
+YIELD_TO_TASK = ("upload", "collate_fn", "lr_scale", "validation_steps")
 #: Flags that apply to one command only, and that checkpoints and config.yaml do not store.
 UNSTORED = ("save", "config", "print_config", "profile", "no_local_plugins", "stage_steps")
 WEIGHT_SOURCES = ("resume", "weights", "pretrained", "pretrained_name", "part_weights")

@@ -8,20 +8,25 @@ from runner.compat import AliasDict
 from runner.components import values
 from runner.components.discovery import discover
 from runner.components.importing import import_dotted
+from runner.components.kinds import requires_target
 from runner.components.lookup import candidates, find, is_same_choice, name_for, refuse_broken
 from runner.components.registry import Component
 from runner.components.signature import Parameter, aliases_of, parameters_of
-from runner.components.text import Url, Words, to_text, to_words
+from runner.components.text import Url, to_text
 from runner.config.config import COMMAND_LINE, DEFAULT, FALLBACK, Config, Layer, Setting, hook_dict
 from runner.config.infer_task import implied_task
+from runner.config.metric_flags import add_metric_flags
 from runner.config.name_clashes import qualify_names, qualify_task
-from runner.config.options import EXCLUSIVE, PLUGIN_FLAGS, Options
-from runner.config.slots import Slot, slots_with
+from runner.config.nested import NestedFlags
+from runner.config.objects import OBJECT_PREFIX, ObjectName, refuse_stored_object
+from runner.config.options import EXCLUSIVE, PLUGIN_FLAGS, YIELD_TO_TASK, Options
+from runner.config.settings import context_of, dropped_flags, read_setting, read_settings
+from runner.config.slots import SLOTS, Slot, slots_with
 from runner.config.strategy_slots import add_strategy_slots, weight_flags
 from runner.config.unknown_flags import explain_unknown
 from runner.errors import UnknownComponent, UnknownFlag, UserError, error_context
 from runner.hooks import ComponentHooks, hooks_of
-from runner.task import Task
+from runner.task import Task, passes_targets
 
 #: The one key of a layer that is not a flag. `stages.py` reads it.
 STAGES = "stages"
@@ -37,55 +42,87 @@ def resolve(layers: Sequence[Layer]) -> Config:
     aliases = aliases_of(task_class)
     stack = [_defaults(task), *map(qualify_task, layers)]
     stack = [qualify_names(layer, task).respelled(aliases) for layer in stack]
+    flags = NestedFlags(stack, task_name)
+    settings = flags.settings
 
     # First the flags of the core and the task.
     task_flags = {name: p for name, p in parameters_of(task_class).items() if p.type}
-    settings = _settings({**parameters_of(Options), **task_flags}, stack)
+    for flag, parameter in {**parameters_of(Options), **task_flags}.items():
+        flags.add_option(flag, parameter)
     if settings["predictions"].value:  # saved predictions need no default model or loss
-        stack[0] = stack[0].without(lambda flag: flag.partition("_")[0] in ("model", "loss"))
-    metrics = _find_metrics(settings["metrics"].value, stack, task_name)
+        flags.drop_defaults(lambda flag: flag.partition("_")[0] in ("model", "loss"))
 
     # Then each slot: its class, and the flags that the class's parameters become.
     waiting = slots_with(flag for layer in stack for flag in layer.values)
     slots: dict[str, Slot] = {}
     factories: dict[str, Callable[..., Any] | None] = {}
-    dropped: dict[tuple[str, str], list[str]] = {}
     while waiting:
-        slot, earlier = waiting.pop(0), stack
-        chosen, stack = _choose(slot, stack)
-        factory, flags = None, weight_flags(slot)
-        if chosen.value is not None:
-            dropped |= _dropped(slot, chosen, earlier, stack)
-            factory = _find(slot.kind, slot.name, chosen.value, stack, task_name).factory
-            flags = slot.flags_of(factory, task_class) | flags
-            aliases |= aliases_of(factory, f"{slot.name}_")
-            stack = [layer.respelled(aliases) for layer in stack]
-        slots[slot.name], settings[slot.name], factories[slot.name] = slot, chosen, factory
-        settings |= _settings(flags, stack)
+        slot, earlier = waiting.pop(0), flags.stack
+        slots[slot.name] = slot
+        factory = factories[slot.name] = _add_slot(slot, flags, task_class, aliases)
+        if slot.name == "model" and passes_targets(task_class) and requires_target(factory):
+            flags.drop_defaults(SLOTS["loss"].owns)  # The model computes its own.
         if slot.name == "strategy":
-            added, stack = add_strategy_slots(factory, stack, earlier, settings)
-            stack = [qualify_names(layer, task, added) for layer in stack]
+            added, stack = add_strategy_slots(factory, flags.stack, earlier, settings)
+            flags.stack = [qualify_names(layer, task, added) for layer in stack]
             waiting = added + waiting
+    metrics = _find_metrics(settings["metrics"].value, flags.stack, task_name)
+    add_metric_flags(metrics, flags, task_class)
+    flags.add_free_keywords()
 
     # Last, the training set and the model may change the defaults of the task's flags.
+    stack = flags.stack
     if wanted := _task_defaults(factories, settings, AliasDict(task_flags, aliases)):
         stack[0] = replace(stack[0], values={**stack[0].values, **wanted}).respelled(aliases)
-        settings |= _settings(task_flags, stack)
+        settings |= read_settings(task_flags, stack)
 
-    by_flag = AliasDict(settings, aliases)
-    config = Config(tuple(layers), by_flag, task_class, slots, factories, metrics, dropped, aliases)
+    config = Config(
+        layers=tuple(layers),
+        settings=AliasDict(settings, aliases),
+        task_class=task_class,
+        slots=slots,
+        factories=factories,
+        metrics=metrics,
+        dropped=flags.dropped,
+        aliases=aliases,
+        nested=flags.arguments,
+        unstored=flags.unstored,
+        unsettable=flags.unsettable,
+    )
     _refuse_unknown(stack, config)
+    _refuse_remote_code(stack, settings)
     _refuse_exclusive(settings)
     if settings["predictions"].value and (config["model"] or config["loss"]):
         raise UserError("--predictions are scored without a model or a loss; leave those out")
     return config
 
 
+def _add_slot(
+    slot: Slot, flags: NestedFlags, task_class: type[Task], aliases: dict[str, str]
+) -> Callable[..., Any] | None:
+    """Add the settings of a slot and of its class's parameters, and return the class."""
+    before = flags.stack
+    chosen, flags.stack = _choose(slot, before)
+    flags.settings[slot.name], factory = chosen, None
+    if chosen.value is not None:
+        flags.dropped |= dropped_flags(slot.name, chosen, before, flags.stack)
+        factory = _find(slot.kind, slot.name, chosen.value, flags.stack, flags.task).factory
+        aliases |= aliases_of(factory, f"{slot.name}_")
+        flags.stack = [layer.respelled(aliases) for layer in flags.stack]
+        parameters = slot.open_parameters(factory, task_class)
+        for replaced in weight_flags(slot).values():
+            parameters.pop(replaced.name, None)
+        # Here `lr` becomes --optimizer_lr.
+        flags.add_component(slot.name, factory, parameters, slot.injected(task_class))
+    flags.settings |= read_settings(weight_flags(slot), flags.stack)
+    return factory
+
+
 def resolve_options(layers: Sequence[Layer], only: Sequence[str] = ()) -> Options:
     """Parse the core's flags, or `only` some of them. This imports no plugin."""
     core = parameters_of(Options)
-    wanted = only or [flag for flag in core if flag != "upload"]  # see upload_in
-    settings = _settings({flag: core[flag] for flag in wanted}, layers)
+    wanted = only or [flag for flag in core if flag not in YIELD_TO_TASK]
+    settings = read_settings({flag: core[flag] for flag in wanted}, layers)
     _refuse_exclusive(settings)
     return Options(**{flag: setting.value for flag, setting in settings.items()})
 
@@ -109,14 +146,11 @@ def find_task(layers: Sequence[Layer]) -> type[Task]:
     return cast(type[Task], _choose_task(layers).factory)
 
 
-def context_of(flag: str, source: str) -> str:
-    """Return the start of an error about a flag: the flag, or the file and its key."""
-    return f"--{flag}" if source in (COMMAND_LINE, DEFAULT) else f"{source}: {flag}"
-
-
 def _choose_task(layers: Sequence[Layer]) -> Component:
     load_plugins(layers)
-    task = _settings({"task": parameters_of(Options)["task"]}, [*map(qualify_task, layers)])["task"]
+    task = read_settings({"task": parameters_of(Options)["task"]}, [*map(qualify_task, layers)])[
+        "task"
+    ]
     is_given = task.source != DEFAULT
     implied = None if is_given else implied_task(layers)
     return implied or find("task", task.value, context_of("task", task.source), is_users=is_given)
@@ -147,7 +181,7 @@ def _choose(slot: Slot, stack: list[Layer]) -> tuple[Setting, list[Layer]]:
     chosen, since = Setting(parameter, parameter.default, DEFAULT), 0
     for position, layer in enumerate(stack):
         if slot.name in layer.values:
-            setting = _read(slot.name, parameter, layer)
+            setting = read_setting(slot.name, parameter, layer)
             if not is_same_choice(slot.kind, setting.value, chosen.value):
                 since = position
             chosen = setting
@@ -167,6 +201,18 @@ def _refuse_unknown(stack: Sequence[Layer], config: Config) -> None:
                 raise error
 
 
+def _refuse_remote_code(stack: Sequence[Layer], settings: Mapping[str, Setting]) -> None:
+    """Keep a checkpoint from setting the keyword with which hubs' libraries run downloaded code."""
+    for flag, setting in settings.items():
+        if not (flag.endswith("trust_remote_code") and setting.value and setting.changed):
+            continue
+        if not [layer for layer in stack if flag in layer.values][-1].trusted:
+            raise UserError(
+                f"{setting.source}: its run could run downloaded code; if you trust that, add "
+                f"--{flag} true"
+            )
+
+
 def _is_default_of_other_torch_version(flag: str, layer: Layer) -> bool:
     """Tell whether an unknown flag is a default value that another torch version stored."""
     return layer.source != COMMAND_LINE and any(
@@ -176,24 +222,13 @@ def _is_default_of_other_torch_version(flag: str, layer: Layer) -> bool:
     )
 
 
-def _dropped(
-    slot: Slot, chosen: Setting, before: Sequence[Layer], after: Sequence[Layer]
-) -> dict[tuple[str, str], list[str]]:
-    """List, by config file, the flags that were dropped since the slot got another class."""
-    kept = {slot.name, *(flag for layer in after for flag in layer.values)}
-    dropped = {}
-    for layer in before:
-        file = layer.source.partition(", stage ")[0]
-        is_users = layer.trusted and file not in (DEFAULT, FALLBACK)
-        flags = [flag for flag in layer.values if flag not in kept]
-        if is_users and flags and not chosen.source.startswith(f"{file}, stage "):
-            dropped[slot.name, layer.source] = flags
-    return dropped
-
-
 def _find(kind: str, flag: str, name: str, stack: Sequence[Layer], task: str) -> Component:
     naming = [layer for layer in stack if flag in layer.values][-1]
-    context = context_of(flag, naming.source)
+    context, raw = context_of(flag, naming.source), naming.values[flag]
+    for value in raw if isinstance(raw, list | tuple) else [raw]:
+        if isinstance(value, ObjectName) and value == name:
+            return Component(kind, name.removeprefix(OBJECT_PREFIX), value.factory, "object")
+    refuse_stored_object(name, flag, context)
     if "." not in name or candidates(kind, name):
         return find(kind, name, context, task, is_users=naming.is_users and not naming.sources)
     refuse_broken(name, context)
@@ -214,28 +249,6 @@ def _find_metrics(names: Sequence[str], stack: Sequence[Layer], task: str) -> di
         found.append(metric)
     plain = [metric.name for metric in found]
     return {m.name if plain.count(m.name) == 1 else m.qualified_name: m.factory for m in found}
-
-
-def _settings(flags: Mapping[str, Parameter], layers: Sequence[Layer]) -> dict[str, Setting]:
-    """Parse each flag from the last layer that has it, or else take its default."""
-    settings = {}
-    for flag, parameter in flags.items():
-        giving = [layer for layer in layers if flag in layer.values]
-        if giving and giving[0].source == DEFAULT:  # the task's default replaces the parameter's
-            parameter = replace(parameter, default=_read(flag, parameter, giving[0]).value)
-        unset = Setting(parameter, parameter.default, DEFAULT)
-        settings[flag] = _read(flag, parameter, giving[-1]) if giving else unset
-    return settings
-
-
-def _read(flag: str, parameter: Parameter, layer: Layer) -> Setting:
-    assert parameter.type
-    raw = layer.values[flag]
-    # A stored default comes back as the very default, even one that its annotation forbids.
-    if not isinstance(raw, Words) and to_words(raw) == to_words(parameter.default):
-        return Setting(parameter, parameter.default, layer.source)
-    value = parameter.type.read_given(raw, context_of(flag, layer.source))
-    return Setting(parameter, value, layer.source)
 
 
 def _refuse_exclusive(settings: Mapping[str, Setting]) -> None:

@@ -65,28 +65,34 @@ class Slot:
         return flag == self.name or flag.startswith(f"{self.name}_")
 
     def flags_of(self, factory: Callable[..., Any], task: type["Task"]) -> dict[str, Parameter]:
-        """Return the flags that a factory's parameters become in this slot."""
-        injected = (*INJECTED.get(self.kind, ()), *self.given, *task.shared_options)
-        if self.kind != "dataset":  # datasets are where the facts come from
-            injected += tuple(task.facts)
+        """Return the flags that a factory's own parameters become in this slot."""
+        parameters = self.open_parameters(factory, task).items()
+        return {f"{self.name}_{name}": p for name, p in parameters if p.type or p.nested}
+
+    def injected(self, task: type["Task"]) -> tuple[str, ...]:
+        """List the names of the values that the run passes to this slot's component."""
+        facts = () if self.kind == "dataset" else task.facts  # Datasets are where those come from.
+        return (*INJECTED.get(self.kind, ()), *self.given, *task.shared_options, *facts)
+
+    def open_parameters(
+        self, factory: Callable[..., Any], task: type["Task"]
+    ) -> dict[str, Parameter]:
+        """Return the parameters of a factory that the run does not fill in itself."""
+        injected = self.injected(task)
         if self.kind == "dataset" and self.phase != "training":
             injected += tuple(hooks_of(factory, DatasetHooks).training_only)
         if takes_flownet2_args(parameters_of(factory)):
             injected += ("is_cropped",)
             if parameters_of(factory)["args"].default is REQUIRED:  # `args=None` stays a flag
                 injected += ("args",)
-        return {
-            f"{self.name}_{name}": parameter
-            for name, parameter in parameters_of(factory).items()
-            if parameter.type and name not in injected
-        }
+        return {name: p for name, p in parameters_of(factory).items() if name not in injected}
 
 
 SLOTS = {
     slot.name: slot
     for slot in (
         Slot("model", "model", "The network."),
-        Slot("loss", "loss", "What training minimises."),
+        Slot("loss", "loss", "What training minimises; none for the model's own loss.", True),
         Slot("optimizer", "optimizer", "How the weights are updated.", default="Adam"),
         Slot("scheduler", "scheduler", "How the learning rate changes.", may_be_empty=True),
         Slot("strategy", "strategy", "A training step other than the supervised one.", True),

@@ -8,7 +8,8 @@ from runner.components import values
 from runner.components.text import to_words
 from runner.config.config import Config, Layer
 from runner.config.options import DEVICE_CHOICE, MODE, STARTING, UNSTORED
-from runner.config.resolve import STAGES, context_of, resolve
+from runner.config.resolve import STAGES, resolve
+from runner.config.settings import context_of
 from runner.errors import UserError
 
 _MAX_STAGES = 1000
@@ -77,11 +78,13 @@ def resolve_stages(layers: Sequence[Layer]) -> list[Stage]:
         config = resolve([*below, *above])
         overlay = overlay.respelled(config.aliases)
         own = tuple(flag for flag, setting in config.settings.items() if setting.source == source)
-        lost = tuple(flag for flag in overlay.values if flag not in own)
+        # A mapping has become several flags.
+        flat = [flag for flag, value in overlay.values.items() if not isinstance(value, Mapping)]
+        lost = tuple(flag for flag in flat if flag not in own)
         epochs, steps = _length(entry, source)
         if limit := config.options.stage_steps:
             epochs, steps = None, min(limit, steps or limit)
-        stages.append(Stage(config, epochs, steps, tuple(overlay.values), lost))
+        stages.append(Stage(config, epochs, steps, tuple(dict.fromkeys([*flat, *own])), lost))
     return stages
 
 
@@ -95,11 +98,12 @@ def stored_run(stages: Sequence[Stage], stored: Sequence[Mapping[str, Any]]) -> 
         differs = {flag for flag in now if flag not in before or before[flag] != now[flag]}
         # A flag of a class that a higher layer has replaced still restarts its slot.
         named = {f if f in now else getattr(slot_of(f), "name", f) for f in stage.flags}
-        overlay = {
-            flag: value
-            for flag, value in now.items()
-            if flag in differs | named or ((s := slot_of(flag)) and s.name in differs)
+        # Naming a class or a list drops the flags under it, so all of those are repeated.
+        restarted = (differs & stage.config.slots.keys()) | (differs | named) & {
+            *stage.config.nested
         }
+        prefixes = tuple(f"{flag}_" for flag in restarted)
+        overlay = {f: v for f, v in now.items() if f in differs | named or f.startswith(prefixes)}
         entries.append(stage.length | overlay)
     return {**stored[0], STAGES: entries}
 

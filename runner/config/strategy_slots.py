@@ -9,6 +9,7 @@ from runner.components.lookup import candidates
 from runner.components.signature import Parameter
 from runner.components.text import to_words
 from runner.config.config import Layer, Setting
+from runner.config.flatten import expanded, slot_flags
 from runner.config.slots import Slot, declared_by, slot_of
 from runner.errors import UserError, error_context
 from runner.hooks import StrategyHooks, hooks_of
@@ -42,6 +43,8 @@ def add_strategy_slots(
                 raise UserError(f"the kind of its slot {slot.name} is none of {', '.join(_KINDS)}")
             if slot_of(slot.name) or any(map(slot.owns, taken)):
                 raise UserError(f"this run has other flags that start like its slot {slot.name}")
+    for slot in slots:
+        stack = [expanded(x, slot.name, slot_flags) if slot.name in x.values else x for x in stack]
     naming = [place for place, layer in enumerate(whole) if "strategy" in layer.values]
     former = [
         slot

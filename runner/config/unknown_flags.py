@@ -1,15 +1,23 @@
 """Explaining why a flag is unknown, and what was probably meant."""
 
 from runner.components.lookup import name_for
+from runner.components.nested import Takes
 from runner.components.registry import components
 from runner.components.signature import parameters_of
 from runner.config.config import Config
 from runner.config.slots import declared_by
-from runner.errors import nearest
+from runner.errors import format_names, nearest
 from runner.hooks import DatasetHooks, hooks_of
 
 
 def explain_unknown(flag: str, config: Config) -> str:
+    if flag in config.unsettable:
+        return f"this parameter cannot be set with a flag: {config.unsettable[flag]}"
+    parents = [parent for parent in config.nested if flag.startswith(f"{parent}_")]
+    if parents:
+        return _explain_nested(flag, max(parents, key=len), config)
+    if flag.startswith("metrics_"):
+        return "no metric of this run takes it; see `runner --metrics NAME --help`"
     slot = config.slot_of(flag)
     if slot:
         chosen = f"--{slot.name} {config[slot.name] or 'none'}"
@@ -48,3 +56,18 @@ def explain_unknown(flag: str, config: Config) -> str:
     if match in ("extends", "stages"):
         return f"no such flag; config files have a key `{match}`"
     return f"no such flag; did you mean --{match}?" if match else "no such flag; see --help"
+
+
+def _explain_nested(flag: str, parent: str, config: Config) -> str:
+    argument = config.nested[parent]
+    if argument.type.takes in (Takes.LIST, Takes.TUPLE):
+        return f"--{parent} has no such item; they are numbered from 0"
+    if argument.factory is None:
+        return f"no such flag; first name a class with --{parent}"
+    own = [
+        each.removeprefix(f"{parent}_") for each in config.settings if each.startswith(f"{parent}_")
+    ]
+    if match := nearest(flag.removeprefix(f"{parent}_"), own):
+        return f"no such flag; did you mean --{parent}_{match}?"
+    name = getattr(argument.factory, "__name__", config[parent])
+    return f"no such flag; {name} has {format_names(own) or 'none'}"

@@ -1,6 +1,6 @@
 """Building a run's datasets, with fallbacks for those that the user did not name."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -16,11 +16,15 @@ from runner.config.instantiate import build, errors_of_slot
 from runner.config.resolve import resolve
 from runner.config.slots import Slot
 from runner.console import notice, warn
+from runner.data.collate import make_collator
 from runner.data.concat import NamedConcatDataset, members_of
-from runner.errors import MissingData, UserError, pluralize
-from runner.hooks import DatasetHooks, hooks_of
-from runner.model.model_and_loss import needs_target
+from runner.data.loader import IndexedLoader, Loader
+from runner.data.stream_loader import StreamLoader
+from runner.data.streams import first_items, has_getitem, is_stream, size_of
+from runner.errors import MissingData, UserError, format_names, pluralize
+from runner.hooks import DatasetHooks, hooks_of, needs_target
 from runner.runtime.devices import Devices
+from runner.runtime.distributed import as_only_process
 from runner.runtime.seeding import preserve_rng_state
 from runner.samples import Phase, Sample
 from runner.task import Task
@@ -94,6 +98,11 @@ def _with_matching_settings(config: Config, task: Task) -> Config:
 
 
 def _concatenate(members: dict[str, Any], config: Config) -> NamedConcatDataset:
+    for slot, dataset in members.items():
+        if is_stream(dataset):
+            raise UserError(
+                f"--{slot} {config[slot]}: a stream cannot be mixed with other datasets"
+            )
     combined = NamedConcatDataset(members)
     if len(combined) > MAX_SAMPLES:
         raise UserError(f"the training sets together are over the limit of {MAX_SAMPLES:,} samples")
@@ -116,7 +125,7 @@ def wanted_slots(config: Config) -> list[Slot]:
 
 
 def needs_labels(config: Config, slot: Slot) -> bool:
-    return slot.phase != Phase.INFERENCE and needs_target(config.factories["loss"])
+    return slot.phase != Phase.INFERENCE and config.needs_target
 
 
 def _unsupervised_advice(config: Config) -> str:
@@ -145,17 +154,37 @@ def build_dataset(config: Config, task: Task, slot: Slot, devices: Devices) -> A
     if config[slot.name] is None:
         return None
     dataset = build(config, slot.name, devices, slot=slot.base)
+    if is_stream(dataset) and devices.world.size > 1:
+        with as_only_process():  # It may have taken its rank's part, and the loader splits it too.
+            dataset = build(config, slot.name, devices, slot=slot.base)
     with errors_of_slot(config, slot.name):
-        is_indexed = getattr(type(dataset), "__getitem__", None) not in (None, Dataset.__getitem__)
-        if not (is_indexed and hasattr(dataset, "__len__")):
-            raise UserError("a dataset needs __len__ and __getitem__, so that a run can resume")
-        size = dataset.__len__()  # len() would overflow at 2**63
-        if not size:
-            raise UserError("the dataset is empty")
-        if size > MAX_SAMPLES:
-            raise UserError(f"its {size:,} samples are over the limit of {MAX_SAMPLES:,}")
+        _check_size(dataset)
         task.check_dataset(dataset, slot.phase)
     return dataset
+
+
+def _check_size(dataset: Any) -> None:
+    if isinstance(dataset, Mapping) and dataset and all(isinstance(key, str) for key in dataset):
+        raise UserError(
+            f"it gives several datasets ({format_names(list(dataset))}); choose a split"
+        )
+    if isinstance(dataset, Iterator) and not isinstance(dataset, Dataset):
+        raise UserError("an iterator can be read only once; give a class with __iter__")
+    if is_stream(dataset):
+        size = len(first_items(dataset, 1))
+    elif hasattr(dataset, "__len__") and has_getitem(dataset):
+        size = dataset.__len__()  # len() would overflow at 2**63
+    else:
+        raise UserError("a dataset needs __len__ and __getitem__, or else __iter__")
+    if not size:
+        raise UserError("the dataset is empty")
+    if size > MAX_SAMPLES:
+        raise UserError(f"its {size:,} samples are over the limit of {MAX_SAMPLES:,}")
+
+
+def make_loader(dataset: Any, slot: Slot, config: Config, task: Task, devices: Devices) -> Loader:
+    loader_class = StreamLoader if is_stream(dataset) else IndexedLoader
+    return loader_class(dataset, slot, config, task, devices)
 
 
 def _fall_back(config: Config, task: Task, slot: Slot, devices: Devices) -> tuple[Config, Any]:
@@ -188,7 +217,8 @@ def _describe(dataset: Any, config: Config, task: Task, slot: Slot, is_essential
     chosen = config[slot.name]
     with errors_of_slot(config, slot.name):
         with preserve_rng_state():
-            sample = task.prepare(dataset[0], slot.phase)
+            (item,) = first_items(dataset, 1)
+            sample = make_collator(config, task, slot.name, dataset).sample(item)
         if not isinstance(sample, Sample):
             raise UserError("its prepare() must return a runner.Sample", parameter="task")
         if sample.target is None and needs_labels(config, slot):
@@ -198,7 +228,9 @@ def _describe(dataset: Any, config: Config, task: Task, slot: Slot, is_essential
             warn(f"--{slot.name} {chosen} has no ground truth, so {slot.data_name} is left out")
             return False
     shapes = ", ".join(f"{name} {shape}" for name, shape in sample.shapes().items())
-    samples = pluralize(len(dataset), "sample")
+    samples = pluralize(size_of(dataset), "sample")
+    if is_stream(dataset):
+        samples = f"a stream of {samples}" if size_of(dataset) else "a stream"
     notice(f"{slot.data_name.capitalize()}: {chosen}, {samples}; {shapes}")
     return True
 

@@ -11,6 +11,7 @@ from runner.console import warn
 from runner.data.concat import members_of
 from runner.data.datasets import labels_of
 from runner.data.loader import Loader
+from runner.data.streams import size_of
 from runner.hooks import DatasetHooks, hooks_of
 
 
@@ -23,7 +24,9 @@ def history_entry(training_set: Any, stored: Mapping[str, Any], config: Config) 
         for name in hooks_of(dataset, DatasetHooks).training_only:  # defaults would hide the rest
             if name in parameters and not config.settings[prefix + name].changed:
                 del parameters[name]
-        entries.append({"dataset": stored[slot], "parameters": parameters, "samples": len(dataset)})
+        entries.append(
+            {"dataset": stored[slot], "parameters": parameters, "samples": size_of(dataset)}
+        )
     entry, *others = entries
     if others:
         entry["mixed_with"] = others
@@ -49,12 +52,13 @@ def warn_of_changed_data(
 ) -> None:
     """Warn if the same flags give other training data than a checkpoint's entry and fingerprint."""
     for flag in changed_flags:
-        slot = config.slot_of(flag)
-        if (slot and slot.base == "training_dataset") or flag in parameters_of(config.task_class):
+        if flag.startswith(("training_dataset", "collate_fn")) or flag in parameters_of(
+            config.task_class
+        ):
             return  # the run has already said which flags differ
     samples = sum(each.get("samples", 0) for each in (entry, *entry.get("mixed_with", ())))
-    if samples and samples != len(loader.dataset):
-        change = f"it had {samples:,} samples and now has {len(loader.dataset):,}"
+    if samples and samples != size_of(loader.dataset):
+        change = f"it had {samples:,} samples and now has {size_of(loader.dataset):,}"
     elif fingerprint and loader.fingerprint and not _is_close(fingerprint, loader.fingerprint):
         change = "its samples differ"
     else:

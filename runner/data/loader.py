@@ -1,9 +1,11 @@
-"""The data loader. It gives the same batches whatever the number of workers."""
+"""The data loader, and its usual form for a dataset that is read by index."""
 
 import ctypes
+import math
 import multiprocessing
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import islice
@@ -18,17 +20,19 @@ from runner.config.instantiate import errors_of_slot
 from runner.config.slots import Slot
 from runner.console import warn
 from runner.data import workers
+from runner.data.collate import Collator, make_collator
 from runner.data.concat import members_of
 from runner.data.sampler import BatchSampler, StepIndices
+from runner.data.weights import sample_weights
 from runner.errors import UserError, reporting_out_of_memory
 from runner.hooks import DatasetHooks, hooks_of
 from runner.runtime.devices import Devices, usable_cores
-from runner.runtime.seeding import preserve_rng_state, seed_cpu
-from runner.samples import Batch, Phase, map_tensors, stack_by_shape, tensors_in
+from runner.runtime.seeding import preserve_rng_state
+from runner.samples import Batch, Phase, map_tensors, tensors_in
 from runner.task import Task
 
 
-class Loader:
+class Loader(ABC):
     """Wraps torch's DataLoader to load one dataset step by step.
 
     A step is a list of batches: several if gradients are accumulated or samples differ in shape.
@@ -38,36 +42,45 @@ class Loader:
         self, dataset: Any, slot: Slot, config: Config, task: Task, devices: Devices
     ) -> None:
         self.dataset, self.name, self.phase = dataset, slot.data_name, Phase(slot.phase)
-        self.sampler = BatchSampler.of(len(dataset), self.phase, config.options, devices)
+        self.sampler = BatchSampler.for_dataset(dataset, self.phase, config.options, devices)
         self.slot, self._config, self._task, self._devices = slot.name, config, task, devices
-        self._reader = _StepReader(dataset, task, slot.phase, self.sampler.per_call)
-        self._epoch_sampler = _EpochSampler()
-        self._loader: DataLoader[Any] | None = None
-        self._make_batch = None
-        if self.phase is Phase.TRAINING:
-            self._make_batch = hooks_of(dataset, DatasetHooks).batch_maker(devices.main)
+        self._world = devices.world
+        self._collator = make_collator(config, task, slot.name, dataset)
         cores = max(usable_cores() // devices.world.local_size, 1)
-        self._open(min(config.options.number_workers, cores, self.sampler.steps()))
+        self._num_workers = min(config.options.number_workers, cores, self.sampler.steps())
+        self._closed = multiprocessing.RawValue(ctypes.c_bool, False)
+        #: The samples of the current training step, over all processes.
+        self.step_size = self.sampler.per_step
+        #: Whether every process has a batch in that step. At a stream's end, some may not.
+        self.all_have_batches = True
 
+    @abstractmethod
     def steps(
         self, epoch: int = 0, skip: int = 0, feedback: Mapping[str, Any] | None = None
     ) -> Iterator[list[Batch]]:
         """Iterate over one epoch on the device, without its first `skip` samples."""
-        weights, seed, device = None, int(self._config.options.seed), self._devices.main
-        if self.phase is Phase.TRAINING:
-            members = [*members_of(self.dataset).values()]
-            weights = self._task.sampling_weights(members, feedback or {})
-        self._epoch_sampler.start = partial(self.sampler.epoch, seed, epoch, skip, weights)
-        if self._make_batch:
-            return map(self._generate, self._epoch_sampler)
-        if device.type == "cuda":
-            return _prefetch(self._load(), device)
-        return ([batch.to(device) for batch in step] for step in self._load())
 
+    @abstractmethod
     def example(self) -> Batch:
         """Return a batch of the first sample, which is the same in every process."""
-        (batch,) = self._raise_errors(self._reader[StepIndices([(0, 0)])])
-        return batch
+
+    @cached_property
+    def fingerprint(self) -> list[float]:
+        """The mean absolute values of a few samples, to detect new data."""
+        return []
+
+    def epoch_is_over(self, samples_in_epoch: int) -> bool:
+        return not self.sampler.steps(samples_in_epoch)
+
+    def finish_step(self) -> None:  # noqa: B027 (only a stream has a position of its own)
+        """Note that the last step has been trained on, so that a resume goes on after it."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this process's position, if the trainer's count of samples does not give it."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Restore what `state_dict` returned."""
 
     def checksum(self) -> int:
         """Checksum the first sample, to tell a dataset that has moved from a different one."""
@@ -75,37 +88,96 @@ class Loader:
         tensors = tensors_in((batch.inputs, batch.target))
         return zlib.crc32(b"".join(tensor.float().numpy().tobytes() for tensor in tensors))
 
+    def close(self) -> None:
+        self._closed.value = True
+
+    def _data_loader(
+        self, reader: Dataset[Any], num_workers: int, **options: Any
+    ) -> DataLoader[Any]:
+        return DataLoader(
+            reader,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=num_workers,
+            worker_init_fn=partial(workers.ignore_stop_signals, self._closed),
+            multiprocessing_context=workers.start_method() if num_workers else None,
+            pin_memory=bool(self._devices.gpus),
+            generator=torch.Generator(),  # Starting the workers must not use the global RNG.
+            **options,
+        )
+
+    def _to_device(self, steps: Iterator[list[Batch]]) -> Iterator[list[Batch]]:
+        device = self._devices.main
+        if device.type == "cuda":
+            return _prefetch(steps, device)
+        return ([batch.to(device) for batch in step] for step in steps)
+
+    def _raise_errors(self, step: list[Batch] | Exception) -> list[Batch]:
+        if isinstance(step, list):
+            return step
+        slot = self.slot
+        if isinstance(step, UserError) and step.slot:  # one of several training sets
+            slot, step.slot = step.slot, None
+        with errors_of_slot(self._config, slot):
+            raise step
+
+
+class IndexedLoader(Loader):
+    """Loads a dataset by index. It gives the same batches whatever the number of workers."""
+
+    def __init__(
+        self, dataset: Any, slot: Slot, config: Config, task: Task, devices: Devices
+    ) -> None:
+        super().__init__(dataset, slot, config, task, devices)
+        self._reader = _StepReader(dataset, self._collator, self.sampler.per_call)
+        self._epoch_sampler = _EpochSampler()
+        self._loader: DataLoader[Any] | None = None
+        self._make_batch, self._weights = None, None
+        if self.phase is Phase.TRAINING:
+            self._weights = sample_weights(config, dataset)
+            if not self._collator.collate_fn:
+                self._make_batch = hooks_of(dataset, DatasetHooks).batch_maker(devices.main)
+        self._open(self._num_workers)
+
+    def steps(
+        self, epoch: int = 0, skip: int = 0, feedback: Mapping[str, Any] | None = None
+    ) -> Iterator[list[Batch]]:
+        weights, seed = self._weights, int(self._config.options.seed)
+        if self.phase is Phase.TRAINING:
+            members = [*members_of(self.dataset).values()]
+            if (of_task := self._task.sampling_weights(members, feedback or {})) is not None:
+                weights = of_task if weights is None else weights * of_task
+        self._epoch_sampler.start = partial(self.sampler.epoch, seed, epoch, skip, weights)
+        if self._make_batch:
+            return map(self._generate, self._epoch_sampler)
+        return self._to_device(self._load())
+
+    def example(self) -> Batch:
+        (batch,) = self._raise_errors(self._reader[StepIndices([(0, 0)])])
+        return batch
+
     @cached_property
     def fingerprint(self) -> list[float]:
-        """The mean absolute values of the first, middle and last samples, to detect new data."""
         size = len(self.dataset)
         try:
             indices = StepIndices((index, 0) for index in (0, size // 2, size - 1))
-            batches = self._raise_errors(self._reader[indices])
+            return mean_magnitudes(self._raise_errors(self._reader[indices]))
         except Exception:  # training will come to that sample, and report it
             return []
-        tensors = tensors_in([(batch.inputs, batch.target) for batch in batches])
-        return [row.double().abs().nanmean().item() for t in tensors for row in t]
 
     def close(self) -> None:
-        self._closed.value = True
+        super().close()
         self._loader = None  # This ends its workers.
 
     def _open(self, num_workers: int) -> None:
         self._num_workers = num_workers
         self._reader.workers_on_machine = num_workers * self._devices.world.local_size
         self._closed = multiprocessing.RawValue(ctypes.c_bool, False)
-        self._loader = DataLoader(
+        self._loader = self._data_loader(
             self._reader,
+            num_workers,
             sampler=self._epoch_sampler,
-            batch_size=None,
-            collate_fn=_unchanged,
-            num_workers=num_workers,
-            worker_init_fn=partial(workers.ignore_stop_signals, self._closed),
-            multiprocessing_context=workers.start_method() if num_workers else None,
             persistent_workers=self.phase is Phase.TRAINING and num_workers > 0,
-            pin_memory=bool(self._devices.gpus),
-            generator=torch.Generator(),  # Starting the workers must not use the global RNG.
         )
 
     def _generate(self, step: StepIndices) -> list[Batch]:
@@ -141,14 +213,32 @@ class Loader:
             )
             self._open(fewer)
 
-    def _raise_errors(self, step: list[Batch] | Exception) -> list[Batch]:
-        if isinstance(step, list):
-            return step
-        slot = self.slot
-        if isinstance(step, UserError) and step.slot:  # one of several training sets
-            slot, step.slot = step.slot, None
-        with errors_of_slot(self._config, slot):
-            raise step
+
+def read_batches(
+    collator: Collator, dataset: Any, step: StepIndices, sizes: Sequence[int], num_workers: int = 1
+) -> list[Batch] | Exception:
+    """Read a step's samples into batches of these sizes. Return an error in place of raising it.
+
+    Raised in a worker, it would get a traceback put into its message. `num_workers` is how many
+    workers share the machine's shared memory.
+    """
+    advice, is_worker = "lower --batch_size or --number_workers", get_worker_info() is not None
+    try:
+        with reporting_out_of_memory(advice), nullcontext() if is_worker else _as_in_a_worker():
+            samples = collator.read(dataset, step, step.step_seed)
+            if is_worker:  # A worker collates straight into shared memory.
+                step_bytes = sum(tensor.nbytes for tensor in tensors_in(samples))
+                workers.check_shared_memory(step_bytes, num_workers)
+            rest = iter(samples)
+            return [batch for size in sizes for batch in collator.collate([*islice(rest, size)])]
+    except (UserError, workers.NoSharedMemory) as error:
+        return error
+
+
+def mean_magnitudes(batches: list[Batch]) -> list[float]:
+    """Return the mean absolute value of each sample's inputs and target."""
+    tensors = tensors_in([(batch.inputs, batch.target) for batch in batches])
+    return [row.double().abs().nanmean().item() for t in tensors for row in torch.atleast_1d(t)]
 
 
 def _prefetch(steps: Iterator[list[Batch]], device: torch.device) -> Iterator[list[Batch]]:
@@ -185,31 +275,13 @@ class _EpochSampler:
 class _StepReader(Dataset[Any]):
     """The dataset that the workers see: it reads, prepares and collates a whole step."""
 
-    def __init__(self, dataset: Any, task: Task, phase: str, per_call: int) -> None:
-        self._dataset, self._task, self._phase, self._per_call = dataset, task, phase, per_call
+    def __init__(self, dataset: Any, collator: Collator, per_call: int) -> None:
+        self._dataset, self._collator, self._per_call = dataset, collator, per_call
         self.workers_on_machine = 1
 
     def __getitem__(self, step: StepIndices) -> list[Batch] | Exception:
-        try:
-            with reporting_out_of_memory("lower --batch_size or --number_workers"):
-                return self._read(step)
-        except (UserError, workers.NoSharedMemory) as error:
-            return error  # if raised in a worker, torch would put a traceback into its message
-
-    def _read(self, step: StepIndices) -> list[Batch]:
-        samples = []
-        with nullcontext() if get_worker_info() else _as_in_a_worker():
-            for index, seed in step:
-                seed_cpu(seed)
-                sample = self._task.read_sample(self._dataset, index, self._phase, step.step_seed)
-                samples.append((index, sample))
-        if get_worker_info():  # a worker collates straight into shared memory
-            tensors = tensors_in([(s.inputs, s.target, s.extras) for _, s in samples])
-            workers.check_shared_memory(sum(t.nbytes for t in tensors), self.workers_on_machine)
-        batches = []
-        for start in range(0, len(samples), self._per_call):
-            batches += stack_by_shape(samples[start : start + self._per_call])
-        return batches
+        sizes = [self._per_call] * math.ceil(len(step) / self._per_call)
+        return read_batches(self._collator, self._dataset, step, sizes, self.workers_on_machine)
 
 
 @contextmanager

@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from runner.config.options import Options
+from runner.data.streams import is_stream, size_of
 from runner.errors import UserError
 from runner.runtime.devices import Devices
 from runner.runtime.distributed import World
 from runner.samples import Phase
+
+#: The length that stands in for that of a stream that does not know its own.
+_ENDLESS = 10**18
 
 
 class StepIndices(list[tuple[int, int]]):
@@ -28,6 +33,8 @@ class BatchSampler:
         samples: How many samples one epoch takes.
         per_step: Samples in one step, over all processes and accumulated batches.
         per_call: The maximum that this process gives the model at once.
+        is_stream: Whether the dataset is a stream. Its counts are then only estimates.
+        is_limited: Whether a flag such as --train_n_batches sets the number of steps.
     """
 
     trains: bool
@@ -36,6 +43,24 @@ class BatchSampler:
     per_step: int
     per_call: int
     world: World
+    is_stream: bool = False
+    is_limited: bool = False
+
+    @classmethod
+    def for_dataset(
+        cls, dataset: Any, phase: Phase, options: Options, devices: Devices
+    ) -> "BatchSampler":
+        if not is_stream(dataset):
+            return cls.of(len(dataset), phase, options, devices)
+        endless = replace(cls.of(_ENDLESS, phase, options, devices), is_stream=True)
+        size = devices.world.all_reduce_max(size_of(dataset))
+        if endless.samples < _ENDLESS:
+            return replace(endless, is_limited=True)
+        if not size:
+            return endless
+        # Training keeps a stream's short last batch.
+        samples = size + -size % endless.per_step if endless.trains else size
+        return replace(endless, size=size, samples=samples)
 
     @classmethod
     def of(cls, size: int, phase: Phase, options: Options, devices: Devices) -> "BatchSampler":
@@ -53,8 +78,16 @@ class BatchSampler:
         return cls(trains, size, samples, per_step, per_call, world)
 
     @property
+    def knows_length(self) -> bool:
+        return self.samples < _ENDLESS
+
+    @property
     def own_samples(self) -> int:
         return len(range(self.world.rank, self.samples, self.world.size))
+
+    def own_length(self) -> tuple[int, int]:
+        """Return this process's samples and steps in an epoch, or zeros if those are unknown."""
+        return (self.own_samples, self.steps()) if self.knows_length else (0, 0)
 
     def steps(self, skip: int = 0) -> int:
         """Count an epoch's steps after `skip` samples. Training drops a short last batch."""

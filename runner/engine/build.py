@@ -17,6 +17,7 @@ from runner.components.kinds import EVENTS
 from runner.config.config import Config
 from runner.config.instantiate import build
 from runner.console import console, notice, warn
+from runner.data.datasets import make_loader
 from runner.data.loader import Loader
 from runner.engine.auxiliary import AuxiliaryModels
 from runner.engine.best import Criteria
@@ -31,7 +32,7 @@ from runner.model.loading import build_model
 from runner.model.model_and_loss import ModelAndLoss
 from runner.model.parallel import ParallelModel, wrap_model
 from runner.optim.optimizer import Optimizers, ScheduledOptimizer
-from runner.optim.scheduler import MAIN_OPTIMIZER
+from runner.optim.scheduler import MAIN_OPTIMIZER, UNKNOWN_LENGTH
 from runner.runtime.devices import Devices
 from runner.runtime.seeding import seed_everything
 from runner.samples import Phase
@@ -54,7 +55,7 @@ def build_context(
     if Phase.INFERENCE in datasets and type(task).writer is Task.writer:
         warn(f"--task {config['task']} has no writer(), so it saves no predictions")
     loaders = {
-        slot.data_name: Loader(datasets[slot.data_name], slot, config, task, devices)
+        slot.data_name: make_loader(datasets[slot.data_name], slot, config, task, devices)
         for slot in config.slots_of_kind("dataset")
         if slot.data_name in datasets
     }
@@ -69,6 +70,8 @@ def build_context(
             seed_everything(int(options.seed))  # The initial weights must not depend on the data.
             module = build_model(config, devices, checkpoint, part_weights, trains)
             model = wrap_model(module, config, task, devices, trains)
+            if trains and not (config["loss"] or config["strategy"]):
+                model.check_own_loss(loaders[Phase.TRAINING].example().to(devices.main))
             _show_batch_size(config, devices, loaders)
     if devices.world.rank:  # Each process needs its own dropout masks.
         seed_everything(int(options.seed) + devices.world.rank)
@@ -114,6 +117,9 @@ def _build_optimizers(context: Context) -> Optimizers:
     config, model, by_slot = context.config, context.model.model, {}
     length = context.plan.schedule_length(context.state)
     validates = any(loader.phase is Phase.VALIDATION for loader in context.loaders.values())
+    follows_progress = context.strategy or hasattr(context.model.module.loss, "training_progressed")
+    if length.steps is None and follows_progress:
+        warn(f"the strategy or the loss cannot follow the run's progress: {UNKNOWN_LENGTH}")
     with console.section("Building the optimizer"):
         for slot in (slot.name for slot in config.slots_of_kind("optimizer")):
             parameters = context.auxiliary.parameters(slot)
@@ -130,7 +136,9 @@ def _build_optimizers(context: Context) -> Optimizers:
             line = config[slot] if slot == MAIN_OPTIMIZER else f"{slot}: {config[slot]}"
             if scheduler.slot and config[scheduler.slot]:
                 line += f", {config[scheduler.slot]} by {scheduler.unit}"
-            notice(f"{line}; {pluralize(length.steps, 'step')}")
+            notice(
+                f"{line}; {pluralize(length.steps, 'step')}" if length.steps is not None else line
+            )
         return Optimizers(config, by_slot, context.devices)
 
 

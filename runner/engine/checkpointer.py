@@ -16,7 +16,7 @@ from runner.callbacks.base import Callback
 from runner.checkpoint.io import Checkpoint, TrainingEntry, write_checkpoint
 from runner.checkpoint.run_dir import RunDir, locked
 from runner.components.lookup import is_same_choice
-from runner.config.options import STARTING
+from runner.config.options import STARTING, YIELD_TO_TASK
 from runner.config.stages import Stage, is_schedule_flag
 from runner.console import notice, warn
 from runner.engine.context import Context, TrainingContext
@@ -27,11 +27,17 @@ from runner.runtime.seeding import get_rng_state, set_rng_state
 from runner.storage.files import link, writing_to
 
 
-def gather_rng_states(context: Context) -> list[dict[str, Any]]:
-    return context.devices.world.gather(get_rng_state(context.devices))
+def gather_process_states(context: TrainingContext) -> list[dict[str, Any]]:
+    """Collect what differs between processes: the RNG state, and the position in a stream."""
+    return context.devices.world.gather(_process_state(context))
 
 
-def make_checkpoint(context: TrainingContext, rng_states: list[dict[str, Any]]) -> Checkpoint:
+def _process_state(context: TrainingContext) -> dict[str, Any]:
+    stream = context.train_loader.state_dict()
+    return get_rng_state(context.devices) | ({"stream": stream} if stream else {})
+
+
+def make_checkpoint(context: TrainingContext, process_states: list[dict[str, Any]]) -> Checkpoint:
     """Collect what a resume needs, without copying. `TrainingEntry` explains the stored keys."""
     state, plan, loss = context.state, context.plan, context.model.module.loss
     weights, published = context.model.weights(), context.published_weights()
@@ -65,13 +71,13 @@ def make_checkpoint(context: TrainingContext, rng_states: list[dict[str, Any]]) 
             companions=context.auxiliary.state_dict(),
             stage_score=context.criteria.stage_score,
             state_family=_state_family(context),
-            random=rng_states,
+            random=process_states,
         ),
     )
 
 
 def save_checkpoint(
-    context: TrainingContext, rng_states: list[dict[str, Any]], callbacks: Callback
+    context: TrainingContext, process_states: list[dict[str, Any]], callbacks: Callback
 ) -> None:
     """Write the latest checkpoint, and link it as the best if it is. NaN weights are refused."""
     tensors = [value for value in context.model.weights().values() if torch.is_tensor(value)]
@@ -83,7 +89,7 @@ def save_checkpoint(
         )
     callbacks.saving()
     if context.devices.world.is_main_process and not context.config.options.no_checkpoints:
-        write_checkpoint(make_checkpoint(context, rng_states))
+        write_checkpoint(make_checkpoint(context, process_states))
         link_aliases(context)
 
 
@@ -93,7 +99,7 @@ def save_elsewhere(context: TrainingContext) -> Path:
     with writing_to(root.parent):
         root.parent.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=f"{root.name}-rescued-", dir=root.parent))
-    checkpoint = make_checkpoint(context, [get_rng_state(context.devices)])
+    checkpoint = make_checkpoint(context, [_process_state(context)])
     write_checkpoint(replace(checkpoint, path=folder / checkpoint.path.name))
     return folder
 
@@ -150,7 +156,8 @@ def changed_flags(context: Context, checkpoint: Checkpoint) -> dict[str, Any]:
             kind = config.slots[flag].kind if flag in config.slots else flag
             differs = not is_same_choice(kind, before.get(flag), value)
         else:
-            differs = flag not in STARTING and before.get(flag, value) != value
+            default = None if flag in YIELD_TO_TASK else value  # Older checkpoints lack these.
+            differs = flag not in STARTING and before.get(flag, default) != value
         if differs:
             changed[flag] = before.get(flag)
     return changed
@@ -169,6 +176,9 @@ def restore_state(
     try:
         if rank < len(training["random"]):  # there may be more processes than before
             set_rng_state(training["random"][rank], context.devices)
+        own = training["random"][min(rank, len(training["random"]) - 1)]
+        if "stream" in own and not any(flag.startswith("training_dataset") for flag in changed):
+            context.train_loader.load_state_dict(own["stream"])
         if "loss" not in changed and isinstance(loss, nn.Module):
             loss.load_state_dict(training["loss"])
         for slot, saved in training["callbacks"].items():

@@ -78,6 +78,8 @@ class Context:
         for loader in self.loaders.values():
             loader.close()
         combine(self.callbacks.values()).close()
+        if self.model.fp32_copy:
+            self.model.fp32_copy.restore(self.model.module)
 
 
 @dataclass(frozen=True)
@@ -105,4 +107,5 @@ class TrainingContext(Context):
             *self.model.trained_parameters().values(),
         ]:
             parameter.grad = None
-            parameter.data = parameter.new_empty(0)
+            if not self.config.has_objects:  # The next stage uses those again.
+                parameter.data = parameter.new_empty(0)

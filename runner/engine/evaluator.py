@@ -1,6 +1,6 @@
 """Validation and inference: one pass over each dataset. It returns scores and decides nothing."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ class PassResult:
         name: The dataset's name, such as "validation2".
         prefix: What its scores' names start with in result.json. The first dataset has none.
         scores: The metrics, then the scores of the task's report, then the losses.
-        loss: The name of the main loss among the scores.
+        losses: The names of the losses among the scores, the main one first.
         feedback: What the metrics return for `Task.sampling_weights`.
     """
 
@@ -35,8 +35,12 @@ class PassResult:
     prefix: str
     samples: int
     scores: dict[str, float]
-    loss: str | None
+    losses: list[str]
     feedback: dict[str, Any]
+
+    @property
+    def loss(self) -> str | None:
+        return next(iter(self.losses), None)
 
 
 @dataclass
@@ -47,6 +51,7 @@ class _Shard:
     report: Report | None = None
     rows: list[Row] = field(default_factory=list)
     error: UserError | None = None
+    has_targets: bool = False
 
 
 class Evaluator:
@@ -73,7 +78,7 @@ class Evaluator:
         own, meter = _Shard(build_metrics(context.config, context.devices)), Meter()
         if loader.phase is Phase.VALIDATION and context.phase is not Phase.TRAINING:
             own.report = context.task.report()
-        current = Pass(loader.name, epoch, epoch, state.step, sampler.own_samples, sampler.steps())
+        current = Pass(loader.name, epoch, epoch, state.step, *sampler.own_length())
         try:
             with during(self._callbacks, current):
                 self._run_batches(loader, own, meter, writer)
@@ -81,7 +86,10 @@ class Evaluator:
             own.error = error  # raised later: the other processes are waiting for this shard
         own.rows, speed = meter.take()
 
-        shards = world.gather(own)
+        metrics = own.metrics
+        shards = world.gather(
+            replace(own, metrics={n: m for n, m in metrics.items() if not m.syncs_itself})
+        )
         rows = [row for shard in shards for row in shard.rows]
         means, indices = merge_rows(rows)
         if writer and world.is_main_process and indices:
@@ -93,11 +101,16 @@ class Evaluator:
 
         scores: dict[str, float] = {}
         images, feedback = dict[str, Any](), dict[str, Any]()
-        for name, metric in shards[0].metrics.items():
-            for shard in shards[1:]:
-                metric.merge(shard.metrics[name])
-            if (score := metric.compute()) is not None:
-                scores[name] = score
+        is_scored = any(shard.has_targets for shard in shards)
+        for name, metric in (metrics | shards[0].metrics).items():
+            if not metric.syncs_itself:
+                for shard in shards[1:]:
+                    metric.merge(shard.metrics[name])
+            elif not is_scored:
+                continue  # It would fail, or give a score of zero.
+            for label, score in metric.compute().items():
+                is_taken = label != name and (label in scores or label in metrics or label in means)
+                scores[f"{name}_{label}" if is_taken else label] = score
             if loader.name == "validation" and state.validation_pending:  # not for a baseline
                 feedback |= metric.feedback()
             images |= metric.draw_images()
@@ -106,11 +119,11 @@ class Evaluator:
         record = Record(name, epoch, state.step, count, scores | means, series, speed, images)
         self._callbacks.logged(record)
 
-        losses = {k: v for k, v in record.values.items() if k not in (*own.metrics, "load")}
+        losses = {k: v for k, v in record.values.items() if k not in (*scores, "load")}
         for label, value in [*reported.items(), *losses.items()]:
             scores.setdefault(label, value)
-        prefix, loss = "" if is_first else f"{name}/", next(iter(losses), None)
-        return PassResult(name, loader.phase, prefix, count, scores, loss, feedback)
+        prefix = "" if is_first else f"{name}/"
+        return PassResult(name, loader.phase, prefix, count, scores, list(losses), feedback)
 
     def _run_batches(
         self, loader: Loader, own: _Shard, meter: Meter, writer: Writer | None
@@ -128,6 +141,7 @@ class Evaluator:
                 else:
                     losses, prediction, _ = context.model.run(batch)
                 if batch.target is not None:
+                    own.has_targets = True
                     for metric in own.metrics.values():
                         metric.update(prediction, batch)
                     if own.report:

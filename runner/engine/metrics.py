@@ -1,19 +1,27 @@
 """Building and calling the metrics of `--metrics`, and which of them get a best checkpoint."""
 
-from collections.abc import Sequence
+import copy
+import inspect
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+import torch
 from torch import nn
 
 from runner.components.registry import components, task_of
 from runner.components.signature import REQUIRED, parameters_of
 from runner.config.config import Config
+from runner.config.flatten import metric_prefix
+from runner.config.instantiate import given_arguments
+from runner.config.objects import GivenObject
 from runner.console import notice
 from runner.data.loader import Loader
 from runner.errors import UserError
 from runner.hooks import MetricHooks, hooks_of
-from runner.introspection import signature_of
-from runner.model.model_and_loss import needs_target
+from runner.introspection import parameter_names, signature_of
+from runner.outputs import call_with_outputs, main_output_for, outputs_by_name
 from runner.runtime.devices import Devices
 from runner.samples import Batch
 
@@ -31,8 +39,7 @@ def score_directions(
         for name, metric in build_metrics(config, devices).items()
         if metric.higher_is_better is not None
     }
-    is_unsupervised = not needs_target(config.factories["loss"])
-    if validation and is_unsupervised and validation[0].example().target is None:
+    if validation and not config.needs_target and validation[0].example().target is None:
         return {}  # no metric can score it, so the loss picks the best checkpoint
     if config.options.trains and config.metrics and not directions:
         notice("No metric has `higher_is_better`, so the loss picks the best checkpoint")
@@ -40,38 +47,34 @@ def score_directions(
 
 
 class MetricAdapter:
-    """Constructs and checks a metric, and gives its `update` the batch or only the target."""
+    """Constructs and checks a metric, and calls it with the arguments that its `update` takes."""
 
     def __init__(self, name: str, config: Config, devices: Devices) -> None:
-        factory = config.metrics[name]
-        parameters, options = parameters_of(factory), config.task_class.metric_options
-        flags = config.task_flags([*options, *config.slot_settings("loss")])
-        offered = config.all_facts | {flag: config[flag] for flag in flags}
-        arguments = {key: value for key, value in offered.items() if key in parameters}
-        needed = [p.name for p in parameters.values() if p.default is REQUIRED]
-        if needed := [name for name in needed if name not in arguments]:
-            raise UserError(
-                f"--metrics {name}: a metric is built without arguments, and this takes "
-                f"{needed[0]}; write a class with update(prediction, target) and compute()"
-            )
-        self._name = name
+        factory, self._name = config.metrics[name], name
         owners = [task_of(each) for each in components("metric") if each.factory is factory]
         self._other_task = next((task for task in owners if task != config["task"]), None)
-        metric = self._metric = factory(**arguments)
+        metric = self._metric = _construct(name, config)
         for method in ("update", "compute"):
             if not hasattr(metric, method):
                 raise UserError(f"--metrics {name}: it has no method {method}")
-        if devices.world.size > 1 and not hasattr(metric, "merge"):
+        #: Whether its `compute` gathers the processes' states itself, as torchmetrics' does.
+        self.syncs_itself = not hasattr(metric, "merge") and _can_sync(metric)
+        if devices.world.size > 1 and not (hasattr(metric, "merge") or self.syncs_itself):
             raise UserError(f"--metrics {name}: it has no method merge, which torchrun needs")
         if isinstance(metric, nn.Module):
             metric.to(devices.main)
         self.higher_is_better = hooks_of(metric, MetricHooks).higher_is_better
+        self._parameters = parameter_names(metric.update)
         second = list(signature_of(metric.update).parameters.values())[1:2]
         self._takes_batch = any("batch" in f"{p.name} {p.annotation}".lower() for p in second)
+        #: Whether it gets a model's named outputs as a whole. The first batch decides.
+        self._reads_all_outputs: bool | None = None
 
     def update(self, prediction: Any, batch: Batch) -> None:
         try:
-            self._metric.update(prediction, batch if self._takes_batch else batch.target)
+            if outputs_by_name(prediction) and not self._can_read(prediction, batch):
+                prediction = main_output_for(self._parameters, prediction)
+            self._call(self._metric, prediction, batch)
         except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             if not self._other_task:
                 raise
@@ -79,6 +82,19 @@ class MetricAdapter:
                 f"--metrics {self._name} is for --task {self._other_task}, and cannot score this "
                 f"task's predictions ({type(error).__name__}: {error!s:.200})"
             ) from None
+
+    def _can_read(self, outputs: Any, batch: Batch) -> bool:
+        if self._reads_all_outputs is None:
+            try:  # On a copy, since an update that fails may have counted the batch already.
+                self._call(copy.deepcopy(self._metric), outputs, batch)
+                self._reads_all_outputs = True
+            except Exception:  # A dict in place of a tensor raises nearly anything.
+                self._reads_all_outputs = False
+        return self._reads_all_outputs
+
+    def _call(self, metric: Any, prediction: Any, batch: Batch) -> None:
+        target, named = batch if self._takes_batch else batch.target, batch.outputs | batch.extras
+        call_with_outputs(metric.update, self._parameters, prediction, target, named)
 
     def merge(self, other: Self) -> None:
         self._metric.merge(other._metric)
@@ -91,11 +107,60 @@ class MetricAdapter:
         feedback = hooks_of(self._metric, MetricHooks).feedback()
         return feedback if isinstance(feedback, dict) else {}
 
-    def compute(self) -> float | None:
-        score = self._metric.compute()
+    def compute(self) -> dict[str, float]:
+        """Return the scores by name. The one under the metric's own name is its main score."""
+        result = self._metric.compute()
         try:
-            return None if score is None else float(score)
+            if not isinstance(result, Mapping):
+                return _as_scores(self._name, result)
+            scores: dict[str, float] = {}
+            for label, value in result.items():
+                scores |= _as_scores(str(label), value)
         except (TypeError, ValueError, RuntimeError):
             raise UserError(
-                f"--metrics {self._name}: compute() must return one number, not {score!r:.80}"
+                f"--metrics {self._name}: compute() must return a number, a list of numbers or a "
+                f"dict of those, not {result!r:.80}"
             ) from None
+        first = next(map(str, result), "")
+        if self.higher_is_better is not None and first in scores:
+            return {self._name: scores[first]} | scores
+        return scores
+
+
+def _construct(name: str, config: Config) -> Any:
+    factory, prefix = config.metrics[name], metric_prefix(name)
+    if isinstance(factory, GivenObject):  # Each pass starts from the state that it was given in.
+        return copy.deepcopy(factory.given)
+    parameters, options = parameters_of(factory), config.task_class.metric_options
+    flags = config.task_flags([*options, *config.slot_settings("loss")])
+    offered = config.all_facts | {flag: config[flag] for flag in flags}
+    arguments = {key: value for key, value in offered.items() if key in parameters}
+    arguments |= given_arguments(config, prefix, offered)
+    for parameter in parameters.values():
+        if parameter.default is REQUIRED and parameter.name not in arguments:
+            advice = "; a metric is a class with update(prediction, target) and compute()"
+            advice = "" if inspect.isclass(factory) else advice
+            raise UserError(f"--metrics_{parameter.name} is required by --metrics {name}{advice}")
+    try:
+        return factory(**arguments)
+    except ValueError as error:  # This is how torchmetrics refuses a setting.
+        raise UserError(f"--metrics {name}: {error}") from None
+
+
+def _can_sync(metric: Any) -> bool:
+    parts = metric.modules() if isinstance(metric, nn.Module) else [metric]
+    return any(getattr(part, "sync_on_compute", False) for part in parts)
+
+
+def _as_scores(name: str, value: Any) -> dict[str, float]:
+    """Name one number, or a list such as one for each class, which also gets its mean."""
+    if value is None:
+        return {}
+    numbers = np.asarray(value.tolist() if torch.is_tensor(value) else value, dtype=float)
+    if numbers.size == 1:
+        return {name: numbers.item()}
+    if numbers.ndim != 1 or not numbers.size:
+        raise ValueError(value)
+    known = numbers[~np.isnan(numbers)]
+    mean = float(known.mean()) if known.size else math.nan
+    return {name: mean} | {f"{name}_{index}": v for index, v in enumerate(numbers.tolist())}

@@ -58,6 +58,9 @@ class Plan:
     def projected_end(self, state: TrainerState, last_stage: int | None = None) -> TrainerState:
         """Compute the state at the end of the run or of `last_stage`, ignoring early stopping."""
         end = copy.copy(state)
+        if self.samplers[end.stage].is_stream:
+            # Its epochs are estimates. Counted from the stage's start, a resume changes nothing.
+            (end.epoch, end.step), end.samples_in_epoch = end.stage_start, 0
         last_stage = len(self.stages) - 1 if last_stage is None else last_stage
         while True:
             sampler, stage = self.samplers[end.stage], self.stages[end.stage]
@@ -80,7 +83,14 @@ class Plan:
             last += 1
         end, (first_epoch, first_step) = self.projected_end(state, last), state.schedule_start
         per_epoch = self.samplers[state.stage].steps()
-        return TrainingLength(end.latest_epoch - first_epoch, end.step - first_step, per_epoch)
+        epochs, steps = end.latest_epoch - first_epoch, end.step - first_step
+        samplers = [self.samplers[index] for index in range(state.stage, last + 1)]
+        endless = [sampler.steps() for sampler in samplers if not sampler.knows_length]
+        if not endless:
+            return TrainingLength(epochs, steps, per_epoch)
+        if steps >= min(endless):  # It ends with an epoch, and not at a certain step.
+            return TrainingLength(epochs, None, None)
+        return TrainingLength(None, steps, None)
 
 
 def make_plan(
@@ -110,8 +120,10 @@ def make_plan(
                 notice(f"Later settings win over this stage's {', '.join(stage.overridden)}")
         stages[index] = replace(stage, config=config)
         if Phase.TRAINING in datasets[index]:
-            size = len(datasets[index][Phase.TRAINING])
-            samplers[index] = BatchSampler.of(size, Phase.TRAINING, options, devices)
+            training_set = datasets[index][Phase.TRAINING]
+            samplers[index] = BatchSampler.for_dataset(
+                training_set, Phase.TRAINING, options, devices
+            )
         elif trains and (stage.length or options.profile):
             raise UserError(f"--training_dataset: there is no data for the training{title}")
         elif trains and (flags := _training_flags(config)):
@@ -130,7 +142,13 @@ def make_plan(
 
 def _training_flags(config: Config) -> list[str]:
     """List the flags that the user has given and that only training reads."""
-    flags = [f for f in parameters_of(TrainingOptions) if f not in ("batch_size", "skip_training")]
+    also_elsewhere = (
+        "batch_size",
+        "collate_fn",
+        "skip_training",
+        *parameters_of(config.task_class),
+    )
+    flags = [f for f in parameters_of(TrainingOptions) if f not in also_elsewhere]
     for slot in ("optimizer", "scheduler", "strategy"):
         flags += config.slot_settings(slot)
     settings = {flag: config.settings[flag] for flag in flags}

@@ -77,7 +77,8 @@ def _validation_data(context: Context) -> dict[str, tuple[int, int]]:
     data: dict[str, tuple[int, int]] = {}
     for loader in context.loaders.values():
         if loader.phase is Phase.VALIDATION:
-            data[f"{loader.name}/" if data else ""] = (loader.sampler.samples, loader.checksum())
+            samples = loader.sampler.samples if loader.sampler.knows_length else 0
+            data[f"{loader.name}/" if data else ""] = (samples, loader.checksum())
     return context.devices.world.gather(data)[0]
 
 
@@ -108,7 +109,7 @@ def _open_logs(context: Context, rewind: Rewind | None) -> list[Callback]:
     records = Records(folder, config, stored, rewind)
     if config.options.profile:
         return []
-    loggers = [Screen(), records]
+    loggers = [Screen(names_step=bool(config.options.validation_steps)), records]
     if names := tuple(name for name in context.loaders if name != Phase.INFERENCE):
         loggers.append(TensorBoard(folder, context.task, config.options, stored, names, rewind))
     if context.phase is Phase.TRAINING:

@@ -21,6 +21,7 @@ from runner.checkpoint.upload import download_checkpoint, restore_run
 from runner.components.text import Url
 from runner.config.config import DEFAULT, Config, Layer, spell_flag
 from runner.config.files import default_folder, read_config, with_config_files
+from runner.config.objects import ObjectName
 from runner.config.options import Options
 from runner.config.resolve import STAGES, load_plugins, resolve_options, upload_in
 from runner.config.stages import Stage, resolve_stages
@@ -90,7 +91,8 @@ def find_resume_point(given: Sequence[Layer], world: World) -> ResumePoint:
             raise UserError(f"{checkpoint}: its architecture is unknown; name it with {model}")
         start = _resolve_start(layers, checkpoint, world)
     except UnknownComponent as error:
-        raise missing_imports_error(str(checkpoint), checkpoint.config, given) or error from None
+        what, stored = str(checkpoint), checkpoint.config
+        raise missing_imports_error(what, stored, given, checkpoint.sources) or error from None
     if options.profile or not (options.trains and flag == "resume"):
         return start
     if start.state.validation_pending or not run_is_over(start.stages, start.state):
@@ -139,7 +141,10 @@ def _find_checkpoint(options: Options, layers: Sequence[Layer]) -> tuple[str, Pa
     if path is None and (options.is_pretrained or options.predictions):
         return flag, None
     if path is None or path is True:
-        found = find_checkpoint(options.save, best) if path or options.evaluate else None
+        # A model object is evaluated with the weights that it has.
+        has_object = any(isinstance(layer.values.get("model"), ObjectName) for layer in layers)
+        is_wanted = path or (options.evaluate and not has_object)
+        found = find_checkpoint(options.save, best) if is_wanted else None
         if options.evaluate and not (found or _sets(layers, "model")):
             raise no_checkpoint_error(options.save, "--evaluate: ")
         return flag, found
@@ -176,7 +181,7 @@ def _restart(layers: Sequence[Layer], options: Options, world: World) -> ResumeP
     try:
         return find_resume_point([below.without(lambda flag: flag == "plugin"), *above], world)
     except UnknownComponent as error:
-        raise missing_imports_error(f"--resume {folder}", stored, layers) or error from None
+        raise missing_imports_error(f"--resume {folder}", stored, layers, {}) or error from None
 
 
 def _finished(start: ResumePoint, layers: Sequence[Layer], path: Path) -> ResumePoint:

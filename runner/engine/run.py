@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from setproctitle import setproctitle
+from torch import nn
 
 from runner.callbacks.base import Callback, combine
 from runner.callbacks.screen import format_scores, show_arguments
@@ -19,6 +21,7 @@ from runner.components.discovery import plugins
 from runner.components.lookup import notice_if_shadowing
 from runner.components.text import to_text
 from runner.config.config import Config, Layer
+from runner.config.objects import copies_of_modules
 from runner.config.resolve import upload_in
 from runner.console import console, notice, warn
 from runner.data.history import history_entry, is_same_data, warn_of_changed_data
@@ -34,7 +37,8 @@ from runner.engine.score_table import show_score_table
 from runner.engine.state import TrainerState
 from runner.engine.trainer import Trainer
 from runner.errors import error_context, format_names, reporting_out_of_memory
-from runner.runtime.devices import choose_devices, set_determinism
+from runner.model.loading import build_model
+from runner.runtime.devices import Devices, choose_devices, set_determinism
 from runner.runtime.distributed import World, process_group
 from runner.runtime.seeding import preserve_rng_state
 from runner.runtime.signals import StopRequest, deferred_signals
@@ -56,6 +60,9 @@ class Result:
         checkpoint: The latest checkpoint in the run's folder, if there is one.
         best_checkpoint: The best checkpoint, if there is one.
         outputs: The folders that inference wrote.
+        model: The model with its latest weights, in eval mode. A model object that was given is
+            this very one. It is None for the resume of a finished run that has nothing to do.
+        history: The rows of metrics.jsonl, each with its `phase`, `epoch`, `step` and values.
     """
 
     metrics: Mapping[str, float]
@@ -67,6 +74,8 @@ class Result:
     checkpoint: Path | None
     best_checkpoint: Path | None
     outputs: Sequence[Path]
+    model: nn.Module | None = field(default=None, repr=False, compare=False)
+    history: Sequence[Mapping[str, Any]] = field(default=(), repr=False, compare=False)
 
 
 def run(layers: Sequence[Layer], extra_callbacks: Sequence[Callback] = ()) -> Result:
@@ -124,7 +133,12 @@ def _complete_finished_run(start: ResumePoint, world: World, url: Remote | None)
     if url:
         with locked(run_dir.root):
             Uploader(url, run_dir).close()
-    return _result(start.state, next(iter(start.state.best.by_score), None), run_dir, [])
+    result = _result(start.state, next(iter(start.state.best.by_score), None), run_dir, [])
+    if start.config.is_object("model"):  # It has to get the weights all the same.
+        model = build_model(start.config, Devices(), start.checkpoint, (), trains=False)
+        model.eval()
+        return replace(result, model=model)
+    return result
 
 
 def _run_stage(context: Context, loggers: list[Callback], stop: StopRequest) -> None:
@@ -155,7 +169,10 @@ def _first_stage(start: ResumePoint, world: World) -> Context:
     command = _resume_command(start.config, world)
     plan = make_plan(start.stages, state.stage, devices, checkpoint, command)
     show_arguments(plan.stages[state.stage].config, tuple(plan.datasets[state.stage]))
-    context = build_context(plan, state, devices, checkpoint, start.part_weights)
+    # Without training there is no fp32 copy from which to restore a given model.
+    would_round = start.config.options.fp16 and not start.config.options.trains
+    with copies_of_modules() if would_round else nullcontext():
+        context = build_context(plan, state, devices, checkpoint, start.part_weights)
     for stage in start.stages:
         for (slot, source), flags in stage.config.dropped.items():
             warn(
@@ -185,7 +202,7 @@ def _resume(context: TrainingContext, checkpoint: Checkpoint) -> None:
 def _next_stage(context: TrainingContext) -> TrainingContext:
     """Start the next stage, as a resume from a checkpoint that stays in memory."""
     plan, state, devices = context.plan, context.state, context.devices
-    checkpoint = checkpointer.make_checkpoint(context, checkpointer.gather_rng_states(context))
+    checkpoint = checkpointer.make_checkpoint(context, checkpointer.gather_process_states(context))
     checkpoint = Checkpoint(**map_tensors(torch.Tensor.cpu, vars(checkpoint)))
     context.close()
     context.free_memory()
@@ -205,7 +222,7 @@ def _check_later_stages(context: Context) -> None:
     plan, state = context.plan, copy.copy(context.state)
     weights, facts = context.model.weights(), dict(context.config.facts)
     so_far = Checkpoint("", Path("the weights so far"), weights, facts=facts)
-    with preserve_rng_state(context.devices), console.muted():
+    with preserve_rng_state(context.devices), console.muted(), copies_of_modules():
         for index in range(state.stage + 1, len(plan.stages)):
             state.begin_stage(plan.stages[index])
             with error_context(f"stage {index + 1}"):
@@ -213,7 +230,10 @@ def _check_later_stages(context: Context) -> None:
 
 
 def _resume_command(config: Config, world: World) -> str:
-    flags = {"resume": [str(config.options.save)], **importing_flags(config.stored(()))}
+    if config.has_objects:
+        return "call runner.run again with the same objects, and resume=True"
+    imports = importing_flags(config.stored(()), config.sources())
+    flags = {"resume": [str(config.options.save)], **imports}
     if config.options.no_local_plugins:
         flags["no_local_plugins"] = []
     if url := upload_in(config.layers):
@@ -269,7 +289,9 @@ def _finish(context: Context) -> Result:
         places = [*(outputs or [run_dir.records]), *reports]
         notice(f"Results are in {' and '.join(map(str, places))}")
     context.devices.world.barrier()  # Each process must find the same files.
-    return _result(state, context.main_score, run_dir, outputs)
+    model = context.model.model
+    model.eval()
+    return replace(_result(state, context.main_score, run_dir, outputs), model=model)
 
 
 def _result(state: TrainerState, main: str | None, run_dir: RunDir, outputs: list[Path]) -> Result:

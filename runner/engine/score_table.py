@@ -7,6 +7,7 @@ from runner.components.lookup import candidates
 from runner.components.signature import summary_of
 from runner.console import console, notice, warn
 from runner.data.datasets import labels_of, overlap
+from runner.data.streams import size_of
 from runner.engine.context import Context
 from runner.engine.evaluator import PassResult
 from runner.hooks import DatasetHooks, hooks_of
@@ -25,7 +26,8 @@ def show_score_table(context: Context, results: Sequence[PassResult]) -> dict[st
         cells = [f"{each.scores[label]:.4f}" if label in each.scores else "-" for each in results]
         metrics = [each.factory for each in candidates("metric", label, config["task"])]
         metric = config.metrics.get(label) or next(iter(metrics), None)
-        rows.append([label, *cells, summary_of(metric) if metric else "The loss."])
+        meaning = "The loss." if any(label in result.losses for result in results) else ""
+        rows.append([label, *cells, summary_of(metric) if metric else meaning])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     with console.section("Scores", timed=False):
         for label, *cells, meaning in rows:
@@ -46,7 +48,7 @@ def _describe_set(context: Context, result: PassResult) -> dict[str, Any]:
     return {
         "dataset": context.config[loader.slot],
         "samples": result.samples,
-        "whole": max(len(loader.dataset), published_size),
+        "whole": max(size_of(loader.dataset), result.samples, published_size),
         "seen": overlap(trained_on, labels_of([loader.dataset])),
     }
 

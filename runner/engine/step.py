@@ -46,11 +46,16 @@ class TrainingStep:
 
     def execute(self) -> None:
         """Take the step: the supervised update, or whatever the strategy does."""
+        self._context.model.all_have_batches = self._context.train_loader.all_have_batches
+        if not self.batches:  # This process's stream has ended. The scaler must start all the same.
+            self._context.optimizers.scaler.scale(
+                torch.zeros((), device=self._context.devices.main)
+            )
         if self._context.strategy is None:
             self.update(self._supervised_losses)
         else:
             self._context.strategy.take_step(self)
-        if not self._losses:
+        if self.batches and not self._losses:
             raise self._strategy_error("it never called step.update")
 
     def update(self, losses_of: LossFunction, *optimizers: str) -> None:
@@ -123,10 +128,8 @@ class TrainingStep:
         losses, prediction, _ = context.model.run(batch)
         if not losses:
             sample = context.task.describe_sample(context.train_loader.dataset, batch.indices[0])
-            raise UserError(
-                f"--loss {context.config['loss']} needs ground truth, and training sample {sample} "
-                "has none"
-            )
+            loss = f"--loss {context.config['loss']}" if context.config["loss"] else "the model"
+            raise UserError(f"{loss} needs ground truth, and training sample {sample} has none")
         self._batch_predictions.append(prediction)
         return losses
 
@@ -169,8 +172,7 @@ class TrainingStep:
 
     def _weight_of(self, batch: Batch) -> float:
         """Return the batch's fraction of the step, times the world size that DDP divides by."""
-        sampler = self._context.train_loader.sampler
-        return len(batch) * sampler.world.size / sampler.per_step
+        return len(batch) * self._context.devices.world.size / self._context.train_loader.step_size
 
     def _reporting_out_of_memory(self) -> AbstractContextManager[None]:
         """Report a failed allocation as `OutOfMemory`, but only before the step's first update."""

@@ -92,7 +92,8 @@ class _Setup:
             if setting.changed and flag in weight_flags(config.slots[slot]):
                 flags[setting.parameter.name] = setting.value
             elif setting.changed or (flag == slot and setting.value):
-                flags["model" + flag.removeprefix(slot)] = setting.value
+                value = config.stored_value(flag) if flag in config.nested else setting.value
+                flags["model" + flag.removeprefix(slot)] = value
         if not (flags.get("weights") or flags.get("pretrained")):
             raise UserError(f"--{slot}_weights is required, or else --{slot}_pretrained")
         if not (flags.get("weights") or flags.get("model")):

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from runner.callbacks.base import Callback, Pass, Record, during
-from runner.console import notice
+from runner.console import notice, warn
 from runner.data.concat import locate, members_of
-from runner.engine.checkpointer import gather_rng_states, save_checkpoint, save_elsewhere
+from runner.engine.checkpointer import gather_process_states, save_checkpoint, save_elsewhere
 from runner.engine.context import TrainingContext
 from runner.engine.evaluator import Evaluator, summarise
 from runner.engine.meters import Meter, merge_rows, series_of, timed
@@ -31,6 +31,7 @@ class Trainer:
         self._state, self._options = context.state, context.config.options
         self._loader, self._world = context.train_loader, context.devices.world
         self._report_progress = hooks_of(context.model.module.loss, LossHooks).training_progressed
+        self._epoch_seconds = 0.0
 
     def train(self) -> None:
         """Train to the end of the stage. Each epoch is validated if that is due, and saved."""
@@ -39,9 +40,14 @@ class Trainer:
             if state.needs_validation:
                 self._validate_and_save()
             while not self._stage_is_over():
-                epoch = state.epoch + 1
+                epoch, first_step = state.epoch + 1, state.step
                 self._train_epoch(epoch)
-                is_due = state.epoch == epoch and epoch % self._options.validation_frequency == 0
+                if self._options.validation_steps:
+                    is_due = state.step > first_step and self._is_validation_step()
+                else:
+                    is_due = (
+                        state.epoch == epoch and epoch % self._options.validation_frequency == 0
+                    )
                 state.validation_pending = is_due or self._stage_is_over()
                 self._validate_and_save()
         except FolderLost as error:
@@ -52,7 +58,7 @@ class Trainer:
             raise FolderLost(f"{error}. Saved at step {state.step}; {advice}") from None
 
     def _train_epoch(self, epoch: int) -> None:
-        """Train to the end of the epoch, unless the stage ends or a signal arrives first."""
+        """Train to the end of the epoch, or to a validation step, a signal or the stage's end."""
         state, options, start = self._state, self._options, time.perf_counter()
         with during(self._callbacks, self._start_epoch(epoch)):
             for load_time, batches in timed(self._load_steps(epoch)):
@@ -62,41 +68,52 @@ class Trainer:
                 with self._saving_after(OutOfMemory):
                     step.execute()
                 self._count_step(step, load_time)
-                if self._stage_is_over():
+                if self._stage_is_over() or self._is_validation_step():
                     break
                 if state.step % options.log_frequency == 0:
                     self._log()
                 every = options.checkpoint_frequency
-                if every and state.step % every == 0 and self._steps_left():
+                if every and state.step % every == 0 and not self._epoch_is_over():
                     self._log()  # First, so that a loss of NaN stops the run before it saves.
-                    self._save(gather_rng_states(self._context))
+                    self._save(gather_process_states(self._context))
             self._log()
-        if not self._steps_left():
+        self._epoch_seconds += time.perf_counter() - start
+        if self._epoch_is_over():
             state.epoch, state.samples_in_epoch = epoch, 0
             for scheduler in self._context.optimizers.schedulers:
                 scheduler.step("epoch")
-            self._callbacks.epoch_finished(epoch, time.perf_counter() - start)
+            self._callbacks.epoch_finished(epoch, self._epoch_seconds)
+            self._epoch_seconds = 0.0
 
     def _start_epoch(self, epoch: int) -> Pass:
         """Switch to training mode, and describe the epoch for the callbacks."""
         plan, state, sampler = self._context.plan, self._state, self._loader.sampler
         self._context.set_train_mode()
         self._meter = Meter()
-        self._schedule_steps = plan.schedule_length(state).steps
+        self._schedule_steps = plan.schedule_length(state).steps or math.inf
         self._stage_end = plan.projected_end(state, state.stage).step
-        last_epoch, steps = plan.projected_end(state).latest_epoch, sampler.steps()
-        done = steps - self._steps_left()
-        return Pass("training", epoch, last_epoch, state.step, sampler.own_samples, steps, done)
+        last_epoch = max(plan.projected_end(state).latest_epoch, epoch)
+        done = sampler.steps() - sampler.steps(state.samples_in_epoch)
+        return Pass("training", epoch, last_epoch, state.step, *sampler.own_length(), done)
 
     def _new_step(self, batches: list[Batch]) -> TrainingStep:
         state = self._state
         (_, schedule_start), (_, stage_start) = state.schedule_start, state.stage_start
-        self._report_progress((state.step - schedule_start) / self._schedule_steps)
-        fraction = (state.step + 1 - stage_start) / (self._stage_end - stage_start)
+        self._report_progress(min((state.step - schedule_start) / self._schedule_steps, 1))
+        fraction = min((state.step + 1 - stage_start) / (self._stage_end - stage_start), 1)
+        self._warn_if_ragged(batches)
         return TrainingStep(self._context, batches, state.step + 1, fraction)
+
+    def _warn_if_ragged(self, batches: list[Batch]) -> None:
+        if len(batches) > math.ceil(sum(map(len, batches)) / self._loader.sampler.per_call):
+            warn(
+                "the training samples differ in shape, so each batch runs in smaller parts, which "
+                "is slower and changes BatchNorm's statistics; a --collate_fn can pad them"
+            )
 
     def _count_step(self, step: TrainingStep, load_time: float) -> None:
         self._state.step += 1
+        self._loader.finish_step()
         self._state.samples_in_epoch += self._loader.sampler.per_step
         self._state.history[-1]["steps"] += 1
         self._meter.add(step.logged | {"load": load_time}, step.batches)
@@ -112,7 +129,7 @@ class Trainer:
             for values, indices in by_rank:
                 if not math.isfinite(next(iter(values.values()))):
                     raise self._diverged(step, indices)
-        rows = [merge_rows(by_rank) for by_rank in by_step]
+        rows = [merge_rows([row for row in by_rank if row.indices]) for by_rank in by_step]
         means, indices = merge_rows(rows)
         epoch, step = self._state.epoch + 1, self._state.step
         rates = tuple(self._context.optimizers.learning_rates())
@@ -122,7 +139,7 @@ class Trainer:
 
     def _validate_and_save(self) -> None:
         """Validate if that is due, and save even if validation fails. Then obey any signal."""
-        state, rng_states = self._state, gather_rng_states(self._context)
+        state, process_states = self._state, gather_process_states(self._context)
         failure = None
         try:
             if state.needs_validation:
@@ -132,9 +149,9 @@ class Trainer:
         except UserError as error:  # All processes raise this together.
             failure = error
         except Exception:
-            self._save(rng_states)
+            self._save(process_states)
             raise
-        self._save(rng_states)
+        self._save(process_states)
         signal_number = self._stop_signal()  # also a barrier: no process exits before the save
         if failure:
             raise failure
@@ -170,8 +187,8 @@ class Trainer:
                     notice(f"Stopping early: no new best in {count} validations")
         state.validation_pending = state.baseline_pending = False
 
-    def _save(self, rng_states: list[dict[str, Any]]) -> None:
-        save_checkpoint(self._context, rng_states, self._callbacks)
+    def _save(self, process_states: list[dict[str, Any]]) -> None:
+        save_checkpoint(self._context, process_states, self._callbacks)
 
     def _load_steps(self, epoch: int) -> Iterator[list[Batch]]:
         """Yield the epoch's remaining steps. On a bad file or a killed worker, save first."""
@@ -189,7 +206,7 @@ class Trainer:
             if not (may_save and self._state.samples_in_epoch):
                 raise
             self._log()
-            self._save(gather_rng_states(self._context))
+            self._save(gather_process_states(self._context))
             step, resume = self._state.step, self._context.plan.resume_command
             raise UserError(f"{error}. Saved at step {step}; once fixed: {resume}") from None
 
@@ -203,8 +220,12 @@ class Trainer:
     def _stage_is_over(self) -> bool:
         return stage_is_over(self._context.plan.stages, self._state)
 
-    def _steps_left(self) -> int:
-        return self._loader.sampler.steps(self._state.samples_in_epoch)
+    def _epoch_is_over(self) -> bool:
+        return self._loader.epoch_is_over(self._state.samples_in_epoch)
+
+    def _is_validation_step(self) -> bool:
+        every = self._options.validation_steps
+        return every is not None and self._state.step % every == 0
 
     def _diverged(self, step: int, indices: list[int]) -> RunStopped:
         names, datasets = [], members_of(self._loader.dataset)

@@ -12,7 +12,9 @@ from runner.components.values import at_least
 from runner.config.config import COMMAND_LINE, Config, Layer
 from runner.config.instantiate import build_task
 from runner.console import notice
+from runner.data.collate import make_collator
 from runner.data.datasets import build_dataset
+from runner.data.streams import first_items
 from runner.engine.load import ModelLoader
 from runner.errors import UserError
 from runner.export.onnx_graph import write_onnx
@@ -123,6 +125,7 @@ def _from_data(config: Config, task: Task) -> list[Sample]:
                 dataset = build_dataset(config, task, slot, Devices())
             except UserError as error:
                 raise UserError(f"ONNX needs an example input ({error}); {advice}") from None
-            samples = [task.prepare(dataset[n], slot.phase) for n in range(min(len(dataset), 3))]
+            collator = make_collator(config, task, slot.name, dataset)
+            samples = [collator.sample(item) for item in first_items(dataset, 3)]
             return [sample for sample in samples if sample.shapes() == samples[0].shapes()]
     raise UserError(f"ONNX needs an example input; {advice}")

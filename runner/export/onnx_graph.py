@@ -15,6 +15,7 @@ from torch.utils.data import default_collate
 
 from runner.console import notice
 from runner.errors import UserError, describe_exception, import_extra
+from runner.model.model_and_loss import run_model
 from runner.samples import Sample, map_tensors, tensors_in
 from runner.storage.files import atomic_write
 from runner.task import Task
@@ -38,7 +39,8 @@ class _FlatModel(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         remaining = iter(tensors)
         inputs = map_tensors(lambda _: next(remaining), self._layout)
-        return tuple(tensors_in(self._task.raw_prediction(self._task.forward(self.model, inputs))))
+        output = run_model(self._task, self.model, inputs).main
+        return tuple(tensors_in(self._task.raw_prediction(output)))
 
 
 def write_onnx(

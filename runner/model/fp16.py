@@ -50,3 +50,10 @@ class Fp32Copy:
     def update_model(self) -> None:
         for weight, copy in self.copy_of.items():
             weight.copy_(copy)
+
+    def restore(self, module: nn.Module) -> None:
+        """Put the module back into fp32, with the copy's weights, once training has ended."""
+        for weight, copy in self.copy_of.items():
+            weight.grad, weight.data = None, copy.data
+        for buffer in module.buffers():
+            buffer.data = to_float(buffer.data)

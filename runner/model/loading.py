@@ -1,6 +1,7 @@
 """Building a model, and loading a checkpoint's weights into it or into its parts."""
 
 import hashlib
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -47,7 +48,9 @@ def build_model(
         initialise(model, config.options.init)
     for part, source in part_weights:
         load_part(model, part, source)
-    if count and not (trains or checkpoint or part_weights):
+    # An object, or a class method such as `from_pretrained`, may bring its own weights.
+    may_be_trained = config.is_object("model") or inspect.ismethod(config.factories["model"])
+    if count and not (trains or checkpoint or part_weights or may_be_trained):
         warn(
             f"{config['model']} has RANDOM WEIGHTS, so its output means nothing. "
             "Load trained ones with --resume or --weights."

@@ -1,8 +1,9 @@
 """Model and loss as one module, so that each GPU computes the loss of its own samples."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -10,30 +11,40 @@ import torch
 from torch import nn
 from torch.func import functional_call
 
-from runner.hooks import LossHooks, hooks_of
+from runner.components.kinds import requires_target
+from runner.console import warn
+from runner.hooks import needs_target
 from runner.model.feature_hooks import FeatureHooks
 from runner.model.fp16 import to_float, to_half
+from runner.outputs import NamedOutputs, as_named_outputs, own_losses
 from runner.samples import map_tensors
-from runner.task import Task
+from runner.task import Task, passes_targets
 
 #: "half" is a model in fp16; "bf16" and "fp16" are a model in fp32 under autocast.
 Precision = Literal["fp32", "half", "bf16", "fp16"]
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def needs_target(loss: Any) -> bool:
-    """Tell whether a loss, or a loss class, needs ground truth."""
-    return bool(hooks_of(loss, LossHooks).needs_target)
-
-
 def extras_for(
-    loss: Any, inputs: Any, extras: Mapping[str, torch.Tensor]
+    loss: Any, inputs: Any, extras: Mapping[str, torch.Tensor], outputs: NamedOutputs
 ) -> Mapping[str, torch.Tensor]:
-    """Add the model's `inputs` to a batch's extras, but only for a loss that needs no target.
+    """Collect what a loss may name: the batch's extras, and the model's other outputs.
 
-    Many other losses use the name `inputs` for the model's output.
+    Only a loss that needs no target gets `inputs`. Many others use that name for the output.
     """
-    return extras if needs_target(loss) else {**extras, "inputs": inputs}
+    named = {**outputs.others, **extras}
+    return named if needs_target(loss) else {**named, "inputs": inputs}
+
+
+def run_model(task: Task, model: nn.Module, inputs: Any, target: Any = None) -> NamedOutputs:
+    """Run a model through its task. It gets the `target` if that is given."""
+    return as_named_outputs(_task_forward(task, target)(model, inputs))
+
+
+def _task_forward(task: Task, target: Any) -> Callable[[nn.Module, Any], Any]:
+    if target is None or not passes_targets(type(task)):
+        return task.forward
+    return partial(task.forward_with_target, target=target)
 
 
 @dataclass(frozen=True)
@@ -54,16 +65,26 @@ class ForwardOptions:
 
 
 class ModelAndLoss(nn.Module):
-    """Runs the model and then the loss. Without a loss or a target, it only predicts."""
+    """Runs the model and then the loss. Without a target that the loss needs, it only predicts.
+
+    With `has_own_loss`, the losses are those among the model's outputs.
+    """
 
     def __init__(
-        self, model: nn.Module, loss: nn.Module | None, task: Task, precision: Precision = "fp32"
+        self,
+        model: nn.Module,
+        loss: nn.Module | None,
+        task: Task,
+        precision: Precision = "fp32",
+        has_own_loss: bool = False,
     ) -> None:
         super().__init__()
         self.model = model
         self.loss = loss
         self.precision = precision
+        self.has_own_loss = has_own_loss
         self._task = task
+        self._passes_target = has_own_loss or requires_target(model)
 
     def forward(
         self,
@@ -72,34 +93,39 @@ class ModelAndLoss(nn.Module):
         extras: Mapping[str, torch.Tensor],
         rows: torch.Tensor,
         options: ForwardOptions | None = None,
-    ) -> tuple[dict[str, torch.Tensor], Any, list[torch.Tensor]]:
-        """Return the losses, each repeated once per sample, the prediction, and the features.
+    ) -> tuple[dict[str, torch.Tensor], Any, list[torch.Tensor], dict[str, torch.Tensor]]:
+        """Return the losses, each once per sample, the prediction, features and other outputs.
 
         DataParallel may split ten samples into 3, 3, 3 and 1. It splits `rows`, which has one entry
         per sample, in the same way, so the mean of the gathered losses weights each GPU correctly.
         """
         options, device_type = options or ForwardOptions(), rows.device.type
         weights = {name: w.to(attrgetter(name)(self.model)) for name, w in options.weights.items()}
-        model_inputs = inputs
+        model_inputs, model_target = inputs, target if self._passes_target else None
         if self.precision == "half" and device_type == "cpu":
             # Most CPUs convolve fp16 some 60 times slower, so the weights are cast for each call.
             weights = to_float(dict(self.model.named_parameters()) | weights)
         elif self.precision == "half":
-            model_inputs = to_half(inputs)
+            model_inputs, model_target = to_half((model_inputs, model_target))
+        forward = _task_forward(self._task, model_target)
 
         dtype = _AUTOCAST.get(self.precision)  # entered here: DataParallel's threads would lose it
         with torch.autocast(device_type, dtype) if dtype else nullcontext():
             if weights:
                 named = {f"model.{name}": weight for name, weight in weights.items()}
-                output = functional_call(_TaskCall(self.model, self._task), named, (model_inputs,))
+                output = functional_call(_TaskCall(self.model, forward), named, (model_inputs,))
             else:
-                output = self._task.forward(self.model, model_inputs)
-        output = to_float(output)  # for the loss: an error of 300, squared, overflows fp16
+                output = forward(self.model, model_inputs)
+        # The loss needs fp32: an error of 300, squared, overflows fp16.
+        outputs = as_named_outputs(to_float(output))
+        output = outputs.main
         features = options.feature_hooks.take() if options.feature_hooks else []
 
-        losses = {}
+        losses = own_losses(outputs) if self.has_own_loss else {}
         if self.loss is not None and (target is not None or not needs_target(self.loss)):
-            extras = extras_for(self.loss, inputs, extras)
+            if "loss" in outputs.others and self.training:
+                warn("the model returns a loss of its own; --loss none would train on that")
+            extras = extras_for(self.loss, inputs, extras, outputs)
             losses = self._task.compute_loss(self.loss, output, target, extras)
         prediction = None
         if options.predict and options.detach_prediction:
@@ -108,15 +134,20 @@ class ModelAndLoss(nn.Module):
         elif options.predict:
             prediction = self._task.prediction(output)
         repeated = {label: loss.mean().expand(len(rows)) for label, loss in losses.items()}
-        return repeated, prediction, features
+        others = {
+            name: value.detach()
+            for name, value in outputs.others.items()
+            if torch.is_tensor(value) and value.shape[:1] == rows.shape
+        }
+        return repeated, prediction, features, others
 
 
 class _TaskCall(nn.Module):
     """`Task.forward` as a module, which `functional_call` needs."""
 
-    def __init__(self, model: nn.Module, task: Task) -> None:
+    def __init__(self, model: nn.Module, forward: Callable[[nn.Module, Any], Any]) -> None:
         super().__init__()
-        self.model, self._task = model, task
+        self.model, self._forward = model, forward
 
     def forward(self, inputs: Any) -> Any:
-        return self._task.forward(self.model, inputs)
+        return self._forward(self.model, inputs)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.config.config import Config
@@ -17,8 +18,9 @@ from runner.errors import UserError
 from runner.model.feature_hooks import FeatureHooks
 from runner.model.fp16 import Fp32Copy, convert_to_half
 from runner.model.freezing import freeze
-from runner.model.model_and_loss import ForwardOptions, ModelAndLoss
+from runner.model.model_and_loss import ForwardOptions, ModelAndLoss, Precision
 from runner.runtime.devices import Devices
+from runner.runtime.seeding import preserve_rng_state
 from runner.samples import Batch, map_tensors
 from runner.strategy import Outputs
 from runner.task import Task
@@ -56,6 +58,8 @@ class ParallelModel:
         # With a single GPU the wrapper only calls the module; on a CPU it would move it to one.
         self._local = nn.DataParallel(module, devices.gpus) if devices.gpus else module
         self._ddp = None
+        #: False during a step for which some process has no batch, and so could not join DDP.
+        self.all_have_batches = True
         # DDP cannot see the gradients that have moved to an fp32 copy: see `all_reduce_gradients`.
         if self._distributed and trains and not is_half:
             with warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -70,11 +74,12 @@ class ParallelModel:
         """Run model and loss on a batch, capturing `layers`. See `ForwardOptions` for the rest."""
         hooks = FeatureHooks(self.model, layers)
         request = ForwardOptions(feature_hooks=hooks, **options)
-        wrapper = self._ddp if self._ddp and self.module.training else self._local
+        wrapper = self._ddp if self._uses_ddp and self.module.training else self._local
+        assert wrapper
         rows = torch.empty(len(batch), device=self._devices.main)
         try:
             with hooks.attached():
-                losses, *others = wrapper(batch.inputs, batch.target, batch.extras, rows, request)
+                results = wrapper(batch.inputs, batch.target, batch.extras, rows, request)
         except Exception as error:
             if "more than 1 value per channel when training" in str(error):
                 raise UserError(
@@ -83,7 +88,29 @@ class ParallelModel:
                 ) from None
             error.add_note("`runner check` with the same model and loss may say how to fix this.")
             raise
-        return Outputs({label: loss.mean() for label, loss in losses.items()}, *others)
+        losses, prediction, features, others = results
+        if request.predict:
+            batch.outputs = others
+        return Outputs({label: loss.mean() for label, loss in losses.items()}, prediction, features)
+
+    @property
+    def _uses_ddp(self) -> bool:
+        return self._ddp is not None and self.all_have_batches
+
+    def check_own_loss(self, example: Batch) -> None:
+        """Raise unless the model returns a loss in training mode. This leaves no trace in it."""
+        buffers = [(buffer, buffer.clone()) for buffer in self.module.buffers()]
+        self.module.train()
+        for module in self.module.modules():
+            if isinstance(module, _BatchNorm):  # It cannot train on a single sample.
+                module.eval()
+        with torch.no_grad(), preserve_rng_state(self._devices):
+            rows = torch.empty(len(example), device=self._devices.main)
+            losses, *_ = self.module(example.inputs, example.target, example.extras, rows)
+            for buffer, before in buffers:
+                buffer.copy_(before)
+        if not losses:
+            raise UserError("--loss is required, since the model returns no `loss` of its own")
 
     def train(self) -> None:
         self.module.train()
@@ -98,7 +125,7 @@ class ParallelModel:
         """Average the gradients that DDP does not see: the fp32 copy's, and a strategy's own."""
         if not self._distributed:
             return
-        shared = {*self.module.parameters()} if self._ddp else set()
+        shared = {*self.module.parameters()} if self._uses_ddp else set()
         if not (trained := [parameter for parameter in parameters if parameter not in shared]):
             return
         gradients = [p.grad if p.grad is not None else torch.zeros_like(p) for p in trained]
@@ -150,10 +177,12 @@ def wrap_model(
 ) -> ParallelModel:
     """Join a model with the run's loss, and apply --fp16, --amp, --freeze and --compile."""
     options = config.options
-    loss = None if options.inference else build(config, "loss", devices)
+    has_own_loss = not (options.inference or config["loss"])
+    loss = None if options.inference or has_own_loss else build(config, "loss", devices)
     if (amp := options.amp) and devices.main.type == "cpu":
         warn(f"--amp {amp} is many times slower than fp32 on a CPU that has no {amp} units")
-    module = ModelAndLoss(model, loss, task, "half" if options.fp16 else options.amp or "fp32")
+    precision: Precision = "half" if options.fp16 else options.amp or "fp32"
+    module = ModelAndLoss(model, loss, task, precision, has_own_loss)
     wrapped = ParallelModel(module, devices, trains, freeze(model, options) if trains else [])
     if options.compile and trains and hasattr(config.factories["strategy"], "set_up"):
         warn(f"--compile is left out, since --strategy {config['strategy']} reaches into the model")

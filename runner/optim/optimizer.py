@@ -13,6 +13,8 @@ from runner.console import notice, warn
 from runner.errors import UserError
 from runner.hooks import SchedulerHooks, hooks_of
 from runner.introspection import signature_of
+from runner.model.feature_hooks import name_matches
+from runner.model.freezing import suggest_part
 from runner.optim.scheduler import MAIN_OPTIMIZER, Scheduler, TrainingLength, scheduler_slot
 from runner.runtime.devices import Devices
 
@@ -20,6 +22,8 @@ from runner.runtime.devices import Devices
 NO_DECAY = "no_decay"
 #: Marks the group of biases alone, which a scheduler asks for with `separates_biases`.
 BIASES = "biases"
+#: Holds a group's factor under --lr_scale. timm's schedulers would apply a key "lr_scale" again.
+LR_FACTOR = "lr_factor"
 
 
 class ScheduledOptimizer:
@@ -45,12 +49,14 @@ class ScheduledOptimizer:
         if not parameters:
             culprit = "--freeze" if config.options.freeze else f"--model {config['model']}"
             raise UserError(f"{culprit}: there are no parameters to train")
-        self._config, self._slot, self.parameters = config, slot, parameters
+        self._config, self._slot, self._model, self.parameters = config, slot, model, parameters
         self.optimizer: torch.optim.Optimizer = build(config, slot, params=self._parameter_groups())
         if isinstance(self.optimizer, torch.optim.SparseAdam):
             owners = [module for module in model.modules() if [*module.parameters(recurse=False)]]
             if not all(getattr(module, "sparse", False) for module in owners):
                 raise UserError(f"{self}: it needs sparse gradients, and the model's are dense")
+        if any(LR_FACTOR in group for group in self.optimizer.param_groups):
+            _scale_rates_in_steps(self.optimizer)
         self._dry_run()
         self.scheduler = Scheduler(config, slot, self.optimizer, length, higher_is_better)
         closure = signature_of(self.optimizer.step).parameters.get("closure")
@@ -94,11 +100,15 @@ class ScheduledOptimizer:
         for number, group in enumerate(merged["param_groups"]):
             kept = {k: group[k] for k in ("params", "weight_decay", *new_settings) if k in group}
             earlier = stored["param_groups"][min(number, len(stored["param_groups"]) - 1)]
-            group.update({k: v for k, v in earlier.items() if k not in (NO_DECAY, BIASES)} | kept)
+            if "lr_scale" in changed:  # The groups are numbered differently now.
+                alike = (g for g in stored["param_groups"] if g.get(BIASES) == group.get(BIASES))
+                earlier = next(alike, earlier)
+            marks = (NO_DECAY, BIASES, LR_FACTOR)
+            group.update({k: v for k, v in earlier.items() if k not in marks} | kept)
         self.optimizer.load_state_dict(merged)
 
     def _parameter_groups(self) -> list[Any]:
-        """Split the parameters into groups for --no_bias_decay and for the scheduler's hook."""
+        """Split the parameters into groups for --no_bias_decay, the scheduler and --lr_scale."""
         config, parameters = self._config, list(self.parameters.values())
         groups: list[dict[str, Any]] = [{"params": parameters}]
         if config.options.no_bias_decay and self._slot == MAIN_OPTIMIZER:
@@ -118,7 +128,21 @@ class ScheduledOptimizer:
             both = last["params"]
             groups.append(last | {"params": [p for p in both if p not in biases]})
             groups.append(last | {"params": [p for p in both if p in biases], BIASES: True})
+        if self._slot == MAIN_OPTIMIZER and config.options.lr_scale:
+            return _split_by_factor(groups, self._lr_factors(config.options.lr_scale))
         return groups if len(groups) > 1 else parameters
+
+    def _lr_factors(self, patterns: Mapping[str, float]) -> dict[nn.Parameter, float]:
+        """Find the factor of each parameter that a pattern of --lr_scale matches."""
+        named = {name.removeprefix("model."): each for name, each in self.parameters.items()}
+        factors: dict[nn.Parameter, float] = {}
+        for pattern, factor in patterns.items():
+            matched = [each for name, each in named.items() if name_matches(name, [pattern])]
+            if not matched:
+                advice = suggest_part(pattern, self._model)
+                raise UserError(f"--lr_scale {pattern}: it matches no trained parameter; {advice}")
+            factors |= dict.fromkeys(matched, factor)
+        return factors
 
     def _parameter_names(self) -> list[str]:
         """List the parameters' names in the order in which the optimizer's state numbers them."""
@@ -150,6 +174,39 @@ class ScheduledOptimizer:
         return set(optimizer.state[toy])
 
 
+def _split_by_factor(
+    groups: list[dict[str, Any]], factors: Mapping[nn.Parameter, float]
+) -> list[dict[str, Any]]:
+    split = []
+    for group in groups:
+        by_factor: dict[float, list[nn.Parameter]] = {}
+        for parameter in group["params"]:
+            by_factor.setdefault(factors.get(parameter, 1.0), []).append(parameter)
+        split += [group | {"params": own, LR_FACTOR: factor} for factor, own in by_factor.items()]
+    return split
+
+
+def _scale_rates_in_steps(optimizer: torch.optim.Optimizer) -> None:
+    """Multiply each group's rate by its factor, but only while the optimizer steps.
+
+    Schedulers thus see the plain rate. Many set absolute ones, which would undo a factor.
+    """
+    plain: list[list[Any]] = []  # A stack, since a subclass's step may call its parent's.
+
+    def scale(*_: Any) -> None:
+        plain.append([group["lr"] for group in optimizer.param_groups])
+        if len(plain) == 1:
+            for group in optimizer.param_groups:
+                group["lr"] = group["lr"] * group[LR_FACTOR]
+
+    def restore(*_: Any) -> None:
+        for group, rate in zip(optimizer.param_groups, plain.pop(), strict=True):
+            group["lr"] = rate
+
+    optimizer.register_step_pre_hook(scale)
+    optimizer.register_step_post_hook(restore)
+
+
 class Optimizers:
     """Holds the model's optimizer, any that a strategy adds, and their shared fp16 loss scale."""
 
@@ -157,7 +214,7 @@ class Optimizers:
         self, config: Config, by_slot: Mapping[str, ScheduledOptimizer], devices: Devices
     ) -> None:
         options = config.options
-        self.by_slot = by_slot
+        self.by_slot, self._lr_scale = by_slot, options.lr_scale or {}
         self.schedulers = [each.scheduler for each in by_slot.values()]
         is_fp16 = options.fp16 or options.amp == "fp16"
         self.scaler = torch.amp.GradScaler(devices.main.type, options.fp16_scale, enabled=is_fp16)
@@ -171,10 +228,13 @@ class Optimizers:
                 raise UserError(f"{each} is not supported in a strategy with several optimizers")
 
     def learning_rates(self) -> dict[str, float]:
-        """Return the rates for the log: "lr" for the model's, and "d_lr" for --d_optimizer."""
-        return {
+        """Return the rates for the log: "lr", "d_lr" for --d_optimizer, and "lr/PATTERN"."""
+        rates = {
             f"{slot.removesuffix(MAIN_OPTIMIZER)}lr": float(each.optimizer.param_groups[0]["lr"])
             for slot, each in self.by_slot.items()
+        }
+        return rates | {
+            f"lr/{name}": rates["lr"] * factor for name, factor in self._lr_scale.items()
         }
 
     def update_scale(self) -> bool:

@@ -17,16 +17,20 @@ from runner.hooks import SchedulerHooks, hooks_of
 #: The slot of the model's optimizer.
 MAIN_OPTIMIZER = "optimizer"
 MIN_DIVIDED_LR = 1e-6
+UNKNOWN_LENGTH = "the stream has no __len__; give --train_n_batches, or else --total_steps"
 #: What schedulers write into an optimizer's groups, besides the rate and the momentum.
 _SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
 
 
 class TrainingLength(NamedTuple):
-    """The epochs and steps that a schedule spans, and the steps in the current stage's epoch."""
+    """The epochs and steps that a schedule spans, and the steps in the current stage's epoch.
 
-    epochs: int
-    steps: int
-    steps_per_epoch: int
+    With a stream of unknown length, some of them are None.
+    """
+
+    epochs: int | None
+    steps: int | None
+    steps_per_epoch: int | None
 
 
 def scheduler_slot(config: Config, optimizer_slot: str) -> str:
@@ -59,7 +63,8 @@ class Scheduler:
         self._higher_is_better = higher_is_better
         self.unit = self._find_unit()
         self._steps_per_epoch = 1 if self.unit == "epoch" else length.steps_per_epoch
-        self._length = max(length.epochs if self.unit == "epoch" else length.steps, 1)
+        spanned = length.epochs if self.unit == "epoch" else length.steps
+        self._length = None if spanned is None else max(spanned, 1)
         self._counts = {"step": 0, "epoch": 0}
         self._scheduler = self._build()
         if type(self._scheduler).__module__.startswith("torch.") and self.unit != "metric":
@@ -156,7 +161,13 @@ class Scheduler:
         mode = self._config.settings.get(f"{self.slot}_mode")
         if mode and self.unit == "metric" and not mode.changed:
             offered["mode"] = "max" if self._higher_is_better else "min"
-        return {name: v for name, v in offered.items() if name in parameters_of(self._factory)}
+        injected = {name: v for name, v in offered.items() if name in parameters_of(self._factory)}
+        if "total_steps" in injected and injected.get("steps_per_epoch", 1) is None:
+            del injected["steps_per_epoch"]  # OneCycleLR needs only one of the two.
+        if None in injected.values():
+            chosen = f"--{self.slot} {self._config[self.slot]}"
+            raise UserError(f"{chosen} needs the run's length in {self.unit}s: {UNKNOWN_LENGTH}")
+        return injected
 
     def _build(self) -> Any:
         return build(self._config, self.slot, **self._injected()) if self._factory else None

@@ -86,6 +86,23 @@ def process_group() -> Iterator[World]:
         dist.destroy_process_group()
 
 
+@contextmanager
+def as_only_process() -> Iterator[None]:
+    """Make the code in the block see itself as rank 0 of 1, however it asks."""
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    real = {name: os.environ[name] for name in alone if name in os.environ}
+    group = dist.group.WORLD if dist.is_available() else None
+    os.environ.update({name: alone[name] for name in real})
+    if group is not None:
+        dist.group.WORLD = dist.ProcessGroup(dist.HashStore(), 0, 1)
+    try:
+        yield
+    finally:
+        os.environ.update(real)
+        if group is not None:
+            dist.group.WORLD = group
+
+
 def _connect() -> None:
     try:
         dist.init_process_group("gloo")

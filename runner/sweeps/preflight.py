@@ -12,7 +12,7 @@ from runner.components.text import Words, to_text, to_words
 from runner.config.config import Config
 from runner.config.options import BOOKKEEPING, DEVICE_CHOICE
 from runner.console import console, warn
-from runner.data.loader import Loader
+from runner.data.datasets import make_loader
 from runner.engine.metrics import score_directions
 from runner.engine.plan import make_plan
 from runner.errors import UserError, format_names
@@ -105,7 +105,7 @@ def _check_config(config: Config) -> None:
             )
     for slot in slots:
         for flag, setting in config.slot_settings(slot).items():
-            if setting.value is REQUIRED:
+            if setting.value is REQUIRED and not setting.parameter.may_omit:
                 raise UserError(f"--{flag} is required by --{slot} {config[slot]}")
 
 
@@ -128,7 +128,7 @@ def _find_objective(space: Space, values: Values) -> Objective:
     config, datasets = plan.stages[last].config, plan.datasets[last]
     for slot in config.slots_of_kind("dataset"):
         if slot.phase == Phase.VALIDATION and slot.data_name in datasets:
-            loader = Loader(datasets[slot.data_name], slot, config, plan.tasks[last], cpu)
+            loader = make_loader(datasets[slot.data_name], slot, config, plan.tasks[last], cpu)
             directions = score_directions(config, cpu, [loader])
             return Objective(*next(iter(directions.items()), (None, False)))
     raise UserError("a sweep needs scores; name data with --validation_dataset")

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+from runner.compat import AliasDict
 from runner.components.signature import parameters_of
-from runner.components.text import Words, to_plain, to_words
+from runner.components.text import to_plain, to_words
 from runner.config.config import COMMAND_LINE, Config, Layer
 from runner.config.files import with_config_files
+from runner.config.flatten import slot_flags
 from runner.config.options import WEIGHT_SOURCES, Options
 from runner.config.resolve import load_plugins, resolve_options
 from runner.config.slots import kind_chosen_by
@@ -50,10 +52,19 @@ class Space:
             if flag in _NEVER_VARIED:
                 raise UserError(f"--vary {flag}: this flag cannot differ between trials")
         load_plugins(fixed)
-        self.branch_axes = [_branch_axis(axis) for axis in axes if _is_branching(axis.flag)]
-        if math.prod(len(axis.values) for axis in self.branch_axes) > _MAX_BRANCHES:
-            raise UserError(f"--vary: over the limit of {_MAX_BRANCHES:,} combinations of classes")
-        self._branches = {json_key(p): self._make_branch(p) for p in grid_of(self.branch_axes)}
+        self._axes = {axis.flag: axis for axis in axes}
+        branching = set(filter(_is_branching, self.flags))
+        while True:  # A chosen class may have a parameter that chooses a class in turn.
+            self.branch_axes = [_branch_axis(axis) for axis in axes if axis.flag in branching]
+            if math.prod(len(axis.values) for axis in self.branch_axes) > _MAX_BRANCHES:
+                raise UserError(
+                    f"--vary: over the limit of {_MAX_BRANCHES:,} combinations of classes"
+                )
+            self._branches = {json_key(p): self._make_branch(p) for p in grid_of(self.branch_axes)}
+            nested = {flag for each in self._branches.values() for flag in each.config.nested}
+            if not nested.intersection(self.flags) - branching:
+                break
+            branching |= nested.intersection(self.flags)
         for flag in (*self._fixed, *self.flags):
             if all(flag in branch.unknown for branch in self._branches.values()):
                 error = next(iter(self._branches.values())).unknown[flag]
@@ -62,8 +73,8 @@ class Space:
         for flag in self.flags:
             if self.flags.count(flag) > 1 or self._spellings[flag] != flag:
                 raise UserError(f"--vary {flag}: it is varied twice")
-        branching = {axis.flag: axis for axis in self.branch_axes}
-        self.axes = [branching.get(axis.flag) or self._with_type(axis) for axis in axes]
+        of_classes = {axis.flag: axis for axis in self.branch_axes}
+        self.axes = [of_classes.get(axis.flag) or self._with_type(axis) for axis in axes]
 
     def respell(self, values: Values) -> dict[str, Any]:
         """Rename flag aliases in `values` to the name in --vary, or else to the current name."""
@@ -79,7 +90,7 @@ class Space:
 
     def __contains__(self, values: Values) -> bool:
         """Return whether a trial's values lie in this space. An earlier command's may not."""
-        if not all(a.flag in values and values[a.flag] in a for a in self.branch_axes):
+        if not all(values[a.flag] in a for a in self.branch_axes if a.flag in values):
             return False
         axes = {axis.flag: axis for axis in self.axes if self.has_flag(axis.flag, values)}
         return axes.keys() == values.keys() and all(values[flag] in axes[flag] for flag in axes)
@@ -120,14 +131,17 @@ class Space:
         return {flag: value for flag, value in values.items() if flag not in self.flags}
 
     def _merge(self, layers: Sequence[Layer]) -> dict[str, Any]:
-        return {f: v for layer in layers for f, v in self.respell(layer.values).items()}
+        values = [pair for layer in layers for pair in self.respell(layer.values).items()]
+        return {f: v for flag, value in values for f, v in slot_flags(flag, value)}
 
     def _command_line(self, values: Values) -> dict[str, Any]:
         appended = {f: [*self._fixed.get(f, ()), *values[f]] for f in _APPENDED if f in values}
         return {**self._fixed, **values, **appended}
 
     def _branch_of(self, point: Values) -> _Branch:
-        return self._branches[json_key({axis.flag: point[axis.flag] for axis in self.branch_axes})]
+        # A trial has no value for a nested flag that its class lacks.
+        chosen = {axis.flag: point.get(axis.flag, axis.values[0]) for axis in self.branch_axes}
+        return self._branches[json_key(chosen)]
 
     def _make_branch(self, point: Values) -> _Branch:
         given, files = self._command_line(point), self.fixed_layers[:-1]
@@ -148,12 +162,17 @@ class Space:
 
         config = resolve_known(given)
         if absent := [flag for flag in self.flags if flag not in config.settings]:
-            resolve_known(given | {flag: Words() for flag in absent})  # fills `unknown`
+            # This collects their errors. But one that goes to a **kwargs exists once it is given.
+            firsts = {flag: _first_value(self._axes[flag]) for flag in absent}
+            settings = {**resolve_known(given | firsts).settings, **config.settings}
+            config = replace(config, settings=AliasDict(settings, config.aliases))
         return _Branch(files, unknown, config)
 
     def _with_type(self, axis: Axis) -> Axis:
         branch = next(each for each in self._branches.values() if axis.flag not in each.unknown)
         setting = branch.config.settings.get(axis.flag)
+        if not setting and axis.flag.startswith("metrics_"):
+            raise UserError(f"--vary {axis.flag}: name the metric, as in metrics_NAME_PARAMETER")
         if not (setting and setting.parameter.type):
             raise UserError(f"--vary {axis.flag}: it is not a flag; vary config files that set it")
         return axis.with_type(setting.parameter.type)
@@ -185,11 +204,15 @@ def _is_branching(flag: str) -> bool:
     return bool(kind_chosen_by(flag)) or flag in (*_APPENDED, *WEIGHT_SOURCES)
 
 
+def _first_value(axis: Axis) -> Any:
+    return axis.low if isinstance(axis, Range) else axis.values[0]
+
+
 def _branch_axis(axis: Axis) -> Choices:
     if isinstance(axis, Range):
         raise UserError(f"--vary {axis.flag}: it takes names, not a range")
-    if parameter := parameters_of(Options).get(axis.flag):
-        assert parameter.type
+    parameter = parameters_of(Options).get(axis.flag)
+    if parameter and parameter.type:
         return axis.with_type(parameter.type)
     names = [" ".join(to_words(words)) for words in axis.values]
     return Choices(axis.flag, tuple(dict.fromkeys(names)))

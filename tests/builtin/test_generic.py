@@ -91,14 +91,18 @@ def test_several_outputs_share_a_file(cli):
     [
         (lambda x, y: (x, y), "--loss MSELoss", "--model is required, since --task generic has no"),
         (lambda x, y: (x, y), "--model Line", "--loss is required"),
-        (lambda x, y: {"a": x, "b": y}, "", "--target_key: name the entry that is the target; a s"),
+        (
+            lambda x, y: {"a": x, "b": y},
+            "--loss MSELoss",
+            "--target_key: name the entry that is the target; a s",
+        ),
         (lambda x, y: (x, y), "--task flow", "data that is not flow needs --task generic"),
         (lambda x, y: {"a": x}, "--task flow", "data that is not flow needs --task generic"),
         (lambda x, y: (x, y), "--crop_size 1 1", "it is a flag of --task flow"),
         (
             lambda x, y: (x, y),
             "--model Line --loss MSELoss --metrics torch.nn.functional.l1_loss",
-            "a metric is built without arguments",
+            "a metric is a class with update(prediction, target)",
         ),
     ],
 )
@@ -106,15 +110,6 @@ def test_refusals(cli, make, flags, cause):
     runner.register(Line)
     rows(make)
     assert cause in cli.refusal(RUN, flags)
-
-
-def test_a_stream_is_refused(cli):
-    class Rows(torch.utils.data.IterableDataset):
-        def __iter__(self):
-            return iter(X)
-
-    runner.register(Rows)
-    assert "needs __len__ and __getitem__" in cli.refusal(RUN)
 
 
 def test_help_needs_no_model(cli):
@@ -182,7 +177,7 @@ def test_without_a_direction_the_loss_picks_the_best(cli):
 def test_mistakes_in_a_plugin_s_own_parts(cli):
     class Several(MAE):
         def compute(self):
-            return {"a": 1}
+            return "one"
 
     class Pairs(runner.Task):
         def prepare(self, item, phase):
@@ -195,7 +190,7 @@ def test_mistakes_in_a_plugin_s_own_parts(cli):
         runner.register(part)
     rows(lambda x, y: (x, y))
     flags = f"{RUN} --model Line --loss MSELoss --total_epochs 1"
-    assert "must return one number, not {'a': 1}" in cli.refusal(flags, "--metrics Several")
+    assert "or a dict of those, not 'one'" in cli.refusal(flags, "--metrics Several")
     assert "--task: its prepare() must return a runner.Sample" in cli.refusal(flags, "--task Pairs")
     assert "Misspelt is never called" in cli(flags, "--callback Misspelt").err
     assert "--plugin mine.py" in cli.refusal("--model mine.py")

@@ -60,7 +60,7 @@ def zero_head(self):
             "(2, 2, 16, 32), but full-size flow is (2, 2, 64, 128). That is 1/4 of the size",
         ),
         ({"last": lambda self, flow: flow.permute(0, 2, 3, 1)}, "output shape", "permute(0, 3,"),
-        ({"last": lambda self, flow: {"flow": flow}}, "output shape", "a dict that is not flow"),
+        ({"last": lambda self, flow: {"a": flow, "b": flow}}, "output shape", "--output_key"),
         ({"last": lambda self, flow: (F.avg_pool2d(flow, 4),)}, "output shape", "(2, 2, 16, 32)"),
         ({"prepare": lambda self: setattr(self, "conv", nn.LazyConv2d(2, 1))}, "builds", "lazy"),
         (
@@ -75,7 +75,7 @@ def zero_head(self):
         ),
         ({"last": lambda self, flow: flow.squeeze()}, "batch independence", "it returned (2, 64"),
         ({"last": lambda self, flow: flow.log()}, "output shape", "not finite"),
-        ({"forward": lambda self, one, two: one}, "output shape", "one tensor of B×3×2×H×W"),
+        ({"forward": lambda self, one, two, three: one}, "output shape", "one tensor of B×3×2×H×W"),
         ({"size_multiple": 0}, "output shape", "must be whole numbers from 1"),
         ({"prepare": lambda self: 1 / 0}, "builds", "ZeroDivisionError"),
         ({"last": down_and_up}, "odd sizes", "size_multiple = 32"),

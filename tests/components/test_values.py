@@ -119,7 +119,9 @@ def test_the_type_is_inferred_from_the_default(default, text, value):
     assert repr(read(type_of_default(default), text)) == repr(value)
 
 
-@pytest.mark.parametrize("annotation", [Callable, torch.Tensor | None, list[torch.nn.Module], dict])
+@pytest.mark.parametrize(
+    "annotation", [Callable, torch.Tensor | None, list[torch.nn.Module], dict[str, torch.Tensor]]
+)
 def test_an_unsupported_annotation_has_no_value_type(annotation):
     assert type_of_annotation(annotation) is None
 

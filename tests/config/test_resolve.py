@@ -106,7 +106,7 @@ def test_flags_reach_the_constructor_and_are_restored_from_a_checkpoint(cli, reg
     register("model", Probe)
     flags = f"--model Probe {SYNTHETIC} -nw 0 --total_epochs 1 --crop_size 8 8 --model_first 3"
     assert "--model_where is required by --model Probe" in cli.refusal(flags)
-    assert "cannot be set with a flag" in cli.refusal(flags, "--model_act tanh")
+    assert "did you mean Tanh?" in cli.refusal(flags, "--model_act tanh")
     cli(flags, "--model_where here --model_mode b --model_u -2 --rgb_max 1")
     cli("--evaluate --weights work", SYNTHETIC)
     assert calls == [(3, Mode.B, torch.relu, 1.0, Path("here").absolute(), {"u": -2, "v": 0})] * 2

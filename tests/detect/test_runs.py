@@ -198,3 +198,11 @@ def test_a_short_fine_tuning_keeps_most_of_the_map(cli, shared):
     )
     before, after = logged(phase="validation")
     assert after["step"] == 12 and after["mAP50"] > 0.9 * before["mAP50"] > 0.3
+
+
+def test_one_metric_gives_all_six_scores(cli):
+    flags = f"{small_darknet()} {SHAPES} --evaluate --score_threshold 0"
+    cli(flags, "--save apart")
+    cli(flags, "--metrics detection")
+    apart = result("apart")["metrics"]
+    assert apart["mAP50"] > 0 and result()["metrics"] == {"detection": apart["fitness"], **apart}

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from runner import Task
+from runner_flow.task import FlowTask
 from support import (
     BEST,
     LATEST,
@@ -161,3 +162,29 @@ def test_a_random_seed_is_drawn_and_recorded(cli):
 def test_a_non_finite_loss_names_the_files(cli, register, towards_3_4):
     screen = cli.attempt(towards_3_4, "--model_u inf -b 4")
     assert "3 (sintel/training/final/a/frame_0004.png)" in screen.err
+
+
+def test_validation_steps_validate_within_an_epoch_and_leave_training_as_it_is(cli, signal_at):
+    flags = f"{QUICK} --training_dataset_length 10 --total_epochs 2"
+    cli(flags, "--save plain")
+    screen = cli(flags, "--validation_steps 3 --save whole")
+    assert [row["step"] for row in logged("whole", "validation")] == [3, 6, 9, 10]
+    assert "Validation at epoch 2, step 6" in screen.out and screen.out.count("Epoch 1/2") == 1
+    assert same_weights(f"plain/{LATEST}", f"whole/{LATEST}")
+    assert cli.attempt(flags, "--validation_steps 3", signal_at(step=4)).status == 143
+    cli("--resume --callback none")
+    assert [row["EPE"] for row in logged(phase="validation")] == [
+        row["EPE"] for row in logged("whole", "validation")
+    ]
+
+
+def test_a_task_keeps_its_own_flag_of_a_newer_core_flag_s_name(cli, register):
+    class Mine(FlowTask):
+        def __init__(self, validation_steps: int = 1, lr_scale: float = 2.0, **others):
+            super().__init__(**others)
+            given.append((validation_steps, lr_scale))
+
+    given = []
+    register("task", Mine)
+    cli(QUICK, "--task Mine --lr_scale 0.5")
+    assert given[0] == (1, 0.5) and len(logged(phase="validation")) == 1

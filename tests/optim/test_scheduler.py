@@ -1,11 +1,12 @@
 """Learning rate schedules, and how they resume."""
 
 import math
+from pathlib import Path
 
 import pytest
 
 from runner.components.lookup import names
-from support import Constant, logged, make_sintel, same_weights
+from support import Constant, logged, make_sintel, same_weights, weights
 
 REQUIRED_FLAGS = {
     "ConstantLR": "--scheduler_total_iters 3",
@@ -52,8 +53,63 @@ def test_a_scheduler_changes_the_rate_and_resumes_exactly(cli, flags, signal_at,
 
 
 @pytest.mark.parametrize("name", NEED_PYTHON_OBJECTS)
-def test_a_scheduler_that_takes_code_is_refused(cli, flags, name):
-    assert "no flag can give its parameter" in cli.refusal(flags, "--scheduler", name)
+def test_a_scheduler_that_takes_code_asks_for_it(cli, flags, name):
+    assert f"is required by --scheduler {name}" in cli.refusal(flags, "--scheduler", name)
+
+
+def test_a_list_of_schedulers_runs_in_sequence(cli, flags):
+    Path("run.yaml").write_text("""
+        scheduler:
+          class: SequentialLR
+          milestones: [2]
+          schedulers:
+            - {class: ConstantLR, factor: 0.25, total_iters: 2}
+            - {class: ExponentialLR, gamma: 0.5}
+    """)
+    cli(flags, "--config run.yaml --save work")
+    assert rates()[::2] == [0.25, 0.25, 1, 0.5]
+
+
+class TwoParts(Constant):
+    """Its two parameters always have the same gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone = Constant()
+
+    def forward(self, frames):
+        return super().forward(frames) + self.backbone(frames)
+
+
+@pytest.mark.parametrize("name", [*USABLE, "none"])
+def test_lr_scale_holds_under_every_scheduler_and_resumes(cli, flags, register, signal_at, name):
+    register("model", TwoParts)
+    flags += f" --model TwoParts --optimizer SGD --scheduler {name} {REQUIRED_FLAGS.get(name, '')}"
+    flags += " --lr_scale back*=0.1 --optimizer_weight_decay 1e-9 --no_bias_decay"
+    cli(flags, "--save whole")
+    trained = weights("whole/TwoParts_checkpoint.pth.tar")
+    assert trained["backbone.flow"].tolist() == pytest.approx(
+        (0.1 * trained["flow"]).tolist(), 1e-4
+    )
+    logged_rates = [row["lr/back*"] for row in logged("whole", "training")]
+    assert logged_rates == pytest.approx([0.1 * rate for rate in rates("whole")])
+    assert cli.attempt(flags, signal_at(step=5)).status == 143
+    cli("--resume --callback none")
+    assert same_weights(*(f"{folder}/TwoParts_checkpoint.pth.tar" for folder in ("whole", "work")))
+
+
+def test_lr_scale_can_change_on_a_resume_and_must_match_something(cli, flags, register):
+    register("model", TwoParts)
+    flags += " --model TwoParts --optimizer SGD --optimizer_lr 0.1"
+    assert "did you mean backbone?" in cli.refusal(flags, "--lr_scale backbon=0.1")
+    assert "KEY=VALUE" in cli.refusal(flags, "--lr_scale 0.1")
+    cli(flags, "--total_epochs 1")
+    before = weights("work/TwoParts_checkpoint.pth.tar")
+    before = {name: tensor.clone() for name, tensor in before.items()}
+    cli("--resume --total_epochs 2 --lr_scale backbone=0")
+    after = weights("work/TwoParts_checkpoint.pth.tar")
+    assert after["backbone.flow"].equal(before["backbone.flow"])
+    assert (after["flow"] - before["flow"]).tolist() == pytest.approx([0.1, 0.1])
 
 
 def cosine(steps):

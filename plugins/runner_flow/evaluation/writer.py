@@ -1,15 +1,18 @@
 """Write the output of `--inference`: flow files, images, or a benchmark submission."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from runner import Batch, UserError, hooks_of, warn, write_table
+from runner import Batch, UserError, atomic_write, format_names, hooks_of, warn, write_table
 from runner_flow.formats import write_flow, write_image
 from runner_flow.hooks import FlowDatasetHooks
+from runner_flow.model_call import is_map
 from runner_flow.viz.colours import colour_flow
+from runner_flow.viz.previews import colour_output
 
 
 class FlowWriter:
@@ -19,15 +22,25 @@ class FlowWriter:
     """
 
     def __init__(
-        self, stem: Path, dataset: Any, flow_files: bool, images: bool, submission: bool = False
+        self,
+        stem: Path,
+        dataset: Any,
+        flow_files: bool,
+        images: bool,
+        submission: bool = False,
+        outputs: Sequence[str] = (),
     ) -> None:
         self._flow_dir = Path(f"{stem}-flow-field") if flow_files else None
         self._image_dir = Path(f"{stem}-flow-vis") if images else None
         self._submission_dir = Path(f"{stem}-submission") if submission else None
         self.folders = [f for f in (self._flow_dir, self._image_dir, self._submission_dir) if f]
+        self._output_dirs = {name: Path(f"{stem}-output-{name}") for name in outputs}
+        self.folders += self._output_dirs.values()
         self._dataset = dataset
 
     def write(self, prediction: Tensor, batch: Batch) -> None:
+        for output in self._output_dirs:
+            self._write_output(output, batch)
         for index, flow in zip(batch.indices, prediction.cpu().numpy(), strict=True):
             if not (self._submission_dir or np.isfinite(flow).all()):
                 warn("the model gave flow that is NaN or infinite; it is saved as it is")
@@ -40,6 +53,17 @@ class FlowWriter:
                 if not np.isfinite(flow).all():
                     raise UserError(f"--submission: the flow for {name} is not finite")
                 write_flow(self._submission_dir / name, flow)
+
+    def _write_output(self, name: str, batch: Batch) -> None:
+        if name not in batch.outputs:
+            others = format_names(list(batch.outputs)) or "none"
+            raise UserError(f"--save_outputs {name}: the model's other outputs are: {others}")
+        folder, values = self._output_dirs[name], batch.outputs[name].cpu()
+        for index, value in zip(batch.indices, values.numpy(), strict=True):
+            with atomic_write(folder / f"{index:06d}.npy") as file:
+                np.save(file, value)
+            if is_map(values, batch.inputs):
+                write_image(folder / f"{index:06d}-vis.png", colour_output(name, value))
 
     def finish(self, indices: list[int]) -> None:
         for folder, suffix in ((self._flow_dir, ".flo"), (self._image_dir, "-vis.png")):

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from runner import UserError, hooks_of, notice, signature_of
 from runner_flow.hooks import FlowModelHooks
 from runner_flow.inference.tiling import Size, choose_tile_size, count_tiles
+from runner_flow.model_call import frame_arguments
 from runner_flow.padding import Padding
 
 _GB = 1e9
@@ -102,7 +103,7 @@ def _bytes_per_pixel(model: nn.Module, device: torch.device) -> float:
     frames = torch.zeros(1, 3, 2, *_PROBE_SIZE, dtype=dtype, device=device)
     frames = Padding.for_model(model, *_PROBE_SIZE).repeat_edges(frames)
     with torch.no_grad(), _PeakMemoryTracker([*model.parameters(), *model.buffers()]) as tracker:
-        model.forward(frames)  # Avoid __call__, which may be compiled.
+        model.forward(*frame_arguments(model, frames))  # Avoid __call__, which may be compiled.
     return max(tracker.peak, frames.nbytes) / math.prod(frames.shape[-2:])
 
 

@@ -6,11 +6,12 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor, nn
 
-from runner import Rule, between
+from runner import NamedOutputs, Rule, between
 from runner_flow.inference.memory import Plan, make_plan
 from runner_flow.inference.resizing import resize_flow, resize_frames, scale_size
 from runner_flow.inference.tiling import Size, estimate_in_tiles
-from runner_flow.predictions import Predictions, run_padded
+from runner_flow.model_call import ModelCall, holds_flow, is_map, resize_map
+from runner_flow.predictions import Predictions
 
 Scale = Annotated[float, between(0.01, 4)]
 Budget = Annotated[float, Rule("above 0", lambda gigabytes: gigabytes > 0)] | Literal["auto"]
@@ -23,10 +24,12 @@ class InferencePipeline:
     Args:
         scale: The factor by which frames are resized for the model.
         budget: The memory budget in GB; None means no limit.
+        call: How the model is called.
     """
 
     scale: float = 1.0
     budget: float | Literal["auto"] | None = None
+    call: ModelCall = field(default_factory=ModelCall)
     _plans: dict[tuple[int, ...], Plan] = field(default_factory=dict)
 
     def plan(self, model: nn.Module, batch_size: int, size: Size, device: torch.device) -> Plan:
@@ -47,23 +50,58 @@ class InferencePipeline:
 
         The predictions are None if the model returns one tensor, or if frames are resized or tiled.
         """
+        main: tuple[Tensor, Predictions | None] = self.run_with_others(model, frames, start).main
+        return main
+
+    def run_with_others(
+        self, model: nn.Module, frames: Tensor, start: Tensor | None = None
+    ) -> NamedOutputs:
+        """Return what `run` does as the main output, with the model's other outputs."""
         size = (frames.shape[-2], frames.shape[-1])
         plan = self.plan(model, frames.shape[0], size, frames.device)
         if self.scale == 1:
             return self._run_plan(plan, model, frames, start)
         model_size = scale_size(size, self.scale)
         start = None if start is None else resize_flow(start, model_size)
-        flow, _ = self._run_plan(plan, model, resize_frames(frames, model_size), start)
-        return resize_flow(flow, size), None
+        resized = resize_frames(frames, model_size)
+        (flow, _), others = self._run_plan(plan, model, resized, start)
+        maps = {
+            name: resize_flow(value, size) if holds_flow(name, value) else resize_map(value, size)
+            for name, value in others.items()
+            if is_map(value, resized)
+        }
+        return NamedOutputs((resize_flow(flow, size), None), {**others, **maps})
 
     def _run_plan(
         self, plan: Plan, model: nn.Module, frames: Tensor, start: Tensor | None
-    ) -> tuple[Tensor, Predictions | None]:
+    ) -> NamedOutputs:
         keywords = {"on_demand": True} if plan.on_demand else {}
         if plan.tile is None:
-            return run_padded(model, frames, start, **keywords)
+            return self.call.run(model, frames, start, **keywords)
+        maps: dict[str, Tensor] = {}
 
         def estimate(pair: Tensor, pair_start: Tensor | None) -> Tensor:
-            return run_padded(model, pair, pair_start, **keywords)[0].float()
+            """Return a tile's flow, with its other maps as further channels."""
+            (flow, _), others = self.call.run(model, pair, pair_start, **keywords)
+            # Another flow is left out: each tile's would lack the shift between its two frames.
+            maps.update(
+                {n: v for n, v in others.items() if is_map(v, pair) and not holds_flow(n, v)}
+            )
+            return torch.cat([_as_channels(each) for each in (flow, *maps.values())], 1)
 
-        return estimate_in_tiles(estimate, frames, start, plan.tile), None
+        blended = estimate_in_tiles(estimate, frames, start, plan.tile)
+        flow, *parts = blended.split(
+            [2, *(_as_channels(each).shape[1] for each in maps.values())], 1
+        )
+        others = {name: _like(part, maps[name]) for name, part in zip(maps, parts, strict=True)}
+        return NamedOutputs((flow, None), others)
+
+
+def _as_channels(value: Tensor) -> Tensor:
+    return (value if value.ndim == 4 else value[:, None]).float()
+
+
+def _like(blended: Tensor, original: Tensor) -> Tensor:
+    """Undo `_as_channels`."""
+    blended = blended if original.ndim == 4 else blended[:, 0]
+    return blended if original.is_floating_point() else blended.round().to(original.dtype)

@@ -37,7 +37,8 @@ def estimate_in_tiles(
 ) -> Tensor:
     """Estimate the flow of a batch of frames tile by tile.
 
-    `estimate` takes frames and an optional initial flow, and returns their flow.
+    `estimate` takes frames and an optional initial flow, and returns their flow. Any channels after
+    the first two are blended like the flow.
     """
     starts = [None] * len(frames) if start is None else start.split(1)
     pairs = zip(frames.split(1), starts, strict=True)
@@ -56,8 +57,12 @@ def _estimate_pair(
     # Motion may be longer than the overlap. So first estimate a coarse flow on the downscaled pair,
     # and shift each tile of frame 2 by the median of that flow.
     small = scale_size(size, math.sqrt(math.prod(tile) / math.prod(size)))
-    coarse = resize_flow(estimate(resize_frames(frames, small), None), size).nan_to_num(0, 0, 0)
-    total, weights = torch.zeros_like(coarse), torch.zeros_like(coarse[:, :1])
+    downscaled = estimate(resize_frames(frames, small), None)
+    coarse = resize_flow(downscaled[:, :2], size).nan_to_num(0, 0, 0)
+    total, weights = (
+        coarse.new_zeros(1, downscaled.shape[1], *size),
+        torch.zeros_like(coarse[:, :1]),
+    )
     weight = _blend_weights(tile[0], coarse)[:, None] * _blend_weights(tile[1], coarse)
     for top, left in product(*map(_offsets, size, tile)):
         window1 = (..., slice(top, top + tile[0]), slice(left, left + tile[1]))
@@ -70,7 +75,7 @@ def _estimate_pair(
         flow = estimate(pair, None if start is None else start[window1] - shift)
         # A tile cannot match a pixel that moves out of it, so other tiles get more weight there.
         confidence = weight * (lands_inside(coarse[window1] - shift) + 1e-6)
-        total[window1] += confidence * (flow + shift)
+        total[window1] += confidence * torch.cat([flow[:, :2] + shift, flow[:, 2:]], 1)
         weights[window1] += confidence
     return total / weights
 

@@ -8,10 +8,12 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from runner import Batch
+from runner_flow.model_call import holds_flow, is_map
 from runner_flow.viz.colours import colour_error, colour_flow, longest_vector
 
 _CAPTION_HEIGHT = 22
 _MIN_CELL_WIDTH = 320
+_MAX_CHANNELS = 4
 
 
 def previews(
@@ -35,6 +37,29 @@ def previews(
         "truth": colour_flow(truth, radius),
         "error": colour_error(np.hypot(*(flow - truth)), max_error or radius),
     }
+
+
+def output_previews(batch: Batch, row: int, max_width: int) -> dict[str, np.ndarray]:
+    """Render those of a model's other outputs that are maps of a few channels."""
+    step = math.ceil(batch.inputs.shape[-1] / max_width)
+    return {
+        name: colour_output(name, value[row, ..., ::step, ::step].cpu().numpy())
+        for name, value in batch.outputs.items()
+        if is_map(value, batch.inputs) and (value.ndim == 3 or value.shape[1] <= _MAX_CHANNELS)
+    }
+
+
+def colour_output(name: str, value: np.ndarray) -> np.ndarray:
+    """Render an H×W or C×H×W output: a flow in its colours, anything else as a heat map.
+
+    The heat map shows the channels' mean, from its lowest value to its highest.
+    """
+    if holds_flow(name, value[None]):
+        return colour_flow(value)
+    mean = value.reshape(-1, *value.shape[-2:]).mean(0, dtype=np.float32)
+    known = mean[np.isfinite(mean)]
+    low, high = (known.min(), known.max()) if known.size else (0, 1)
+    return colour_error(mean - low, float(high - low))
 
 
 def image_grid(images: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -14,9 +14,9 @@ from runner import Choice
 from runner_flow import FlowEstimator, estimate_flow
 from runner_flow.formats import read_flow
 from runner_flow.losses import RobustLoss
+from runner_flow.model_call import ModelCall
 from runner_flow.models import TinyFlow, recognise_model
 from runner_flow.models.tinyflow_full import convex_upsample
-from runner_flow.predictions import run_padded
 from support import LATEST, QUICK, SYNTHETIC, logged, result, same_weights
 
 BUNDLED = TinyFlow.pretrained["scenes"].path
@@ -120,14 +120,14 @@ def test_only_the_full_design_loads_the_bundled_weights():
 def test_any_size_trains_and_gives_the_same_flow_in_eval(levels, size):
     torch.manual_seed(0)
     model, frames = TinyFlow(levels, design="full"), 255 * torch.rand(2, 3, 2, *size)
-    flow, predictions = run_padded(model, frames)
+    flow, predictions = ModelCall().run(model, frames).main
     RobustLoss()(predictions, torch.ones_like(flow))["Robust"].backward()
     gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
     assert all(each.isfinite().all() for each in gradients)
     assert levels < 4 or len(gradients) == len([*model.parameters()])
     with torch.no_grad():
         torch.testing.assert_close(
-            run_padded(model.eval(), frames[:1])[0], flow[:1], atol=1e-2, rtol=0
+            ModelCall().run(model.eval(), frames[:1]).main[0], flow[:1], atol=1e-2, rtol=0
         )
 
 

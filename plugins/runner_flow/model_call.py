@@ -1,0 +1,148 @@
+"""Calling a flow model the way it was written: its arguments, its input range and its outputs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runner import NamedOutputs, UserError, hooks_of, signature_of, split_outputs
+from runner_flow.hooks import FlowModelHooks
+from runner_flow.padding import Padding
+from runner_flow.predictions import (
+    Predictions,
+    check_output,
+    final_flow,
+    guess_unit,
+    is_not_finest_first,
+    is_pyramid,
+)
+
+_FLOW_NAMES = ("flow", "flows")
+_SECOND_FRAME_NAMES = ("image2", "img2", "im2", "frame2")
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """How to call a flow model.
+
+    Args:
+        input_range: The values that black and white have for the model. It overrides the model's
+            `expected_input_range`.
+        output_key: The name of the flow among the model's outputs.
+    """
+
+    input_range: tuple[float, float] | None = None
+    output_key: str | None = None
+
+    def run(
+        self, model: nn.Module, frames: Tensor, start: Tensor | None = None, **keywords: Any
+    ) -> NamedOutputs:
+        """Pad the frames, run the model and check its output.
+
+        The main output is the final flow at the frames' own size, and all predictions if there are
+        several. The other outputs that are maps come at the frames' size too.
+        """
+        padding = Padding.for_model(model, *frames.shape[-2:])
+        padded = padding.repeat_edges(self._in_range(model, frames))
+        if start is not None:
+            keywords["start"] = padding.repeat_edges(start)
+        raw = model(*frame_arguments(model, padded), **keywords)
+        output, others = self._split(raw)
+        others = {name: _unpad(value, padded, padding) for name, value in others.items()}
+        if isinstance(output, list) and (output is not raw or _takes_two_frames(model.forward)):
+            output = _final_first(output)
+        check_output(output, padded, type(model).__name__)
+        if isinstance(output, Tensor):
+            return NamedOutputs((padding.remove(output), None), others)
+        units = output.units if isinstance(output, Predictions) else guess_unit(output)
+        predictions = Predictions((each.float() for each in output), units, padding)
+        predictions.is_plain = not isinstance(output, Predictions)
+        return NamedOutputs((final_flow(predictions, like=frames), predictions), others)
+
+    def _in_range(self, model: nn.Module, frames: Tensor) -> Tensor:
+        wanted = self.input_range or hooks_of(model, FlowModelHooks).expected_input_range
+        if wanted is None:
+            return frames
+        if not (isinstance(wanted, tuple | list) and len(wanted) == 2):
+            name = type(model).__name__
+            raise UserError(f"--model {name}: its expected_input_range must be like (-1, 1)")
+        return frames * ((wanted[1] - wanted[0]) / 255) + wanted[0]
+
+    def _split(self, output: Any) -> NamedOutputs:
+        # A namedtuple may also hold flownet2-pytorch's pyramid, which is read by position.
+        if isinstance(output, tuple) and not self.output_key:
+            is_named = any(name in _FLOW_NAMES for name in getattr(output, "_fields", ()))
+            are_tensors = len(output) > 1 and all(isinstance(each, Tensor) for each in output)
+            if not is_named or (are_tensors and is_pyramid(output)):
+                return NamedOutputs(output, {})
+        return split_outputs(output, _FLOW_NAMES, self.output_key)
+
+
+def frame_arguments(model: nn.Module, frames: Tensor) -> tuple[Tensor, ...]:
+    """Return B×3×2×H×W frames as the model's arguments: as they are, or as two images."""
+    if _takes_two_frames(model.forward):
+        return frames[:, :, 0].contiguous(), frames[:, :, 1].contiguous()
+    return (frames,)
+
+
+def is_map(value: Any, frames: Tensor) -> bool:
+    """Tell whether an output has a value for each pixel of the frames: B×H×W or B×C×H×W."""
+    return _has_rows(value, frames) and value.shape[-2:] == frames.shape[-2:]
+
+
+def resize_map(value: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Resize a B×h×w or B×C×h×w output. One of labels or of truth values keeps its values."""
+    channels = value if value.ndim == 4 else value[:, None]
+    mode = "bilinear" if value.is_floating_point() else "nearest-exact"
+    resized = F.interpolate(channels.float(), size, mode=mode).to(value.dtype)
+    return resized if value.ndim == 4 else resized[:, 0]
+
+
+def holds_flow(name: str, value: Any) -> bool:
+    """Tell whether another output is a flow too, such as `backward_flow`, and so is in pixels."""
+    return name.lower().split("_")[-1] == "flow" and value.ndim == 4 and value.shape[1] == 2
+
+
+def _has_rows(value: Any, frames: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.ndim in (3, 4) and value.shape[0] == frames.shape[0]
+
+
+def _unpad(value: Any, padded: Tensor, padding: Padding) -> Any:
+    """Bring a map of any resolution to the unpadded frames' size. Anything else stays as it is."""
+    if type(value) in (list, tuple):
+        return [_unpad(each, padded, padding) for each in value]
+    if not _has_rows(value, padded):
+        return value
+    (height, width), (rows, columns) = padded.shape[-2:], value.shape[-2:]
+    if height * columns != width * rows:
+        return value
+    return padding.remove(value if rows == height else resize_map(value, (height, width)))
+
+
+def _final_first(flows: list[Any]) -> Any:
+    """Read a list of iterations as RAFT's code returns it: in pixels, the final one last."""
+    if not all(isinstance(flow, Tensor) and flow.shape[1:2] == (2,) for flow in flows):
+        return flows
+    is_iterations = len(flows) == 1 or is_not_finest_first(flows)
+    return Predictions(reversed(flows)) if is_iterations else flows
+
+
+def _takes_two_frames(forward: Callable[..., Any]) -> bool:
+    function = getattr(forward, "__func__", None)
+    return _has_second_frame(function, 2) if function else _has_second_frame.__wrapped__(forward, 1)
+
+
+@cache
+def _has_second_frame(forward: Callable[..., Any], position: int) -> bool:
+    try:
+        parameters: Mapping[str, Any] = signature_of(forward).parameters
+    except ValueError:  # TorchScript's has no signature.
+        return False
+    second = next(iter(list(parameters.values())[position:]), None)
+    if second is None or second.kind not in (second.POSITIONAL_ONLY, second.POSITIONAL_OR_KEYWORD):
+        return False
+    is_required = second.default is second.empty and second.name not in ("start", "on_demand")
+    return is_required or second.name in _SECOND_FRAME_NAMES

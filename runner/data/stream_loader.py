@@ -1,0 +1,254 @@
+"""The data loader for a stream: every sample once in an epoch, and a resume at the same sample."""
+
+import ctypes
+import math
+import multiprocessing
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import IterableDataset, get_worker_info
+
+from runner.config.config import Config
+from runner.config.instantiate import errors_of_slot
+from runner.config.slots import Slot
+from runner.console import notice, warn
+from runner.data import workers
+from runner.data.collate import Collator
+from runner.data.loader import Loader, mean_magnitudes, read_batches
+from runner.data.sampler import StepIndices
+from runner.data.streams import Split, StreamReader, first_items, plan_split
+from runner.errors import UserError
+from runner.runtime.devices import Devices
+from runner.samples import Batch, Phase
+from runner.task import Task
+
+
+@dataclass(frozen=True)
+class _Position:
+    """How far one process has trained on a stream. Checkpoints store these fields.
+
+    Args:
+        passes: How many times the stream has been read to its end.
+        readers: For each of the process's readers, the items that it has read, the samples that
+            it has given, and the stream's `state_dict` if that is used.
+        next_reader: Whose turn it is.
+    """
+
+    passes: int = 0
+    readers: dict[int, tuple[int, int, Any]] = field(default_factory=dict)
+    next_reader: int = 0
+
+
+class _Chunk(NamedTuple):
+    """One step's batches from one reader, and that reader's position after them."""
+
+    reader: int
+    position: tuple[int, int, Any]
+    batches: list[Batch] | Exception
+
+
+class StreamLoader(Loader):
+    """Loads a stream step by step. Each step of a process comes from its next worker in turn.
+
+    In training, an epoch is one pass over the stream, and its last steps may be short. Under
+    --train_n_batches, an epoch is that many steps, and the stream goes on from epoch to epoch.
+    """
+
+    def __init__(
+        self, dataset: Any, slot: Slot, config: Config, task: Task, devices: Devices
+    ) -> None:
+        super().__init__(dataset, slot, config, task, devices)
+        # The order depends on the workers, so a number that was asked for holds on any machine.
+        if config.settings["number_workers"].changed:
+            self._num_workers = config.options.number_workers
+        self._split = self._plan(max(self._num_workers, 1))
+        self._position = self._position_after_step = _Position()
+        self._steps: Iterator[list[Batch]] | None = None
+        self._has_ended = False
+        if self.phase is Phase.TRAINING and not self._split.is_repeatable:
+            warn(
+                f"{config[slot.name]} shuffles with randomness of its own, so a run resumed "
+                "within an epoch may repeat or miss samples; give its shuffle a seed"
+            )
+
+    def steps(
+        self, epoch: int = 0, skip: int = 0, feedback: Mapping[str, Any] | None = None
+    ) -> Iterator[list[Batch]]:
+        if self.phase is not Phase.TRAINING:
+            limit = self.sampler.steps() if self.sampler.is_limited else None
+            return islice(self._to_device(self._read(_Position(), deque())), limit)
+        if not (skip or self.sampler.is_limited):
+            self._start_pass(epoch - 1)
+        self._has_ended = False
+        return self._training_steps(
+            self.sampler.steps(skip) if self.sampler.is_limited else math.inf
+        )
+
+    def epoch_is_over(self, samples_in_epoch: int) -> bool:
+        return (
+            super().epoch_is_over(samples_in_epoch) if self.sampler.is_limited else self._has_ended
+        )
+
+    def finish_step(self) -> None:
+        self._position = self._position_after_step
+
+    def state_dict(self) -> dict[str, Any]:
+        split = {"workers": self._split.workers, "is_by_stream": self._split.is_by_stream}
+        return {"position": asdict(self._position), "processes": self._world.size, **split}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on at a stored position, with as many workers as it had. All processes call this."""
+        position = _Position(**state["position"])
+        if state["processes"] == self._world.size and state["workers"] != self._split.workers:
+            self._split = self._plan(state["workers"])
+            notice(f"The stream keeps the {self._split.workers} workers that it had")
+        now = self.state_dict()
+        if any(state[key] != now[key] for key in ("processes", "workers", "is_by_stream")):
+            warn("the stream is now split in another way, so it is read from its start again")
+            position = _Position(position.passes)
+        self._position = position
+
+    def example(self) -> Batch:
+        items = first_items(self.dataset, 1)
+        return self._raise_errors(read_batches(self._collator, items, StepIndices([(0, 0)]), [1]))[
+            0
+        ]
+
+    @cached_property
+    def fingerprint(self) -> list[float]:
+        return mean_magnitudes([self.example()]) if self._split.is_repeatable else []
+
+    def close(self) -> None:
+        super().close()
+        self._steps = None
+
+    def _plan(self, num_workers: int) -> Split:
+        with errors_of_slot(self._config, self.slot):
+            return plan_split(self.dataset, num_workers, self._world, self.phase is Phase.INFERENCE)
+
+    def _start_pass(self, number: int) -> None:
+        self._position, self._steps = _Position(number), None
+
+    def _training_steps(self, count: float) -> Iterator[list[Batch]]:
+        """Yield steps while any process has samples. One that has none gets no batches."""
+        while count:
+            if self._steps is None:
+                self._positions: deque[_Position] = deque()
+                self._steps = self._to_device(self._read(self._position, self._positions))
+            batches = next(self._steps, [])
+            sizes = self._world.gather(sum(map(len, batches)))
+            if any(sizes):
+                self._position_after_step = self._positions.popleft() if batches else self._position
+                self.step_size, self.all_have_batches = sum(sizes), all(sizes)
+                count -= 1
+                yield batches
+                continue
+            if not any(self._world.gather(bool(self._position.readers))):
+                raise UserError(f"--{self.slot}: the stream gives no samples any more")
+            self._start_pass(self._position.passes + 1)
+            if not self.sampler.is_limited:
+                self._has_ended = True
+                return
+
+    def _read(self, start: _Position, positions: deque[_Position]) -> Iterator[list[Batch]]:
+        """Yield this process's steps from a position on, and note the position after each."""
+        split, trains = self._split, self.phase is Phase.TRAINING
+        if start.readers and not split.has_exact_state:
+            read = sum(items for items, _, _ in start.readers.values())
+            notice(f"Skipping the {read:,} items of the stream that were read before")
+        chunks = _ChunkReader(
+            stream=self.dataset,
+            collator=self._collator,
+            split=split,
+            start=start,
+            seed=int(self._config.options.seed),
+            batch_size=self.sampler.per_call,
+            chunk_size=self.sampler.per_call * (self._config.options.accumulate if trains else 1),
+            world=(self._world.rank, self._world.size),
+        )
+        self._closed = multiprocessing.RawValue(ctypes.c_bool, False)
+        num_workers = split.workers if self._num_workers or split.workers > 1 else 0
+        position = start
+        for reader, after, batches in workers.iterate(self._data_loader(chunks, num_workers)):
+            if isinstance(batches, workers.NoSharedMemory):
+                raise UserError("/dev/shm is too small for the workers; use fewer --number_workers")
+            readers = position.readers | {reader: tuple(after)}
+            position = replace(position, readers=readers, next_reader=(reader + 1) % split.workers)
+            positions.append(position)
+            yield self._raise_errors(batches)
+
+
+@dataclass
+class _ChunkReader(IterableDataset[_Chunk]):
+    """The dataset that the workers see: each reads, prepares and collates its part of a stream."""
+
+    stream: Any
+    collator: Collator
+    split: Split
+    start: _Position
+    seed: int
+    batch_size: int
+    chunk_size: int
+    world: tuple[int, int]
+
+    def __iter__(self) -> Iterator[_Chunk]:
+        # The DataLoader starts with its first worker, which so takes the reader whose turn it is.
+        worker = get_worker_info()
+        reader = ((worker.id if worker else 0) + self.start.next_reader) % self.split.workers
+        given = self.start.readers.get(reader, (0, 0, None))[1]
+        for items, read, state in self._chunks(reader):
+            batches = self._batches(items, reader, given)
+            given += len(items)
+            yield _Chunk(reader, (read, given, state), batches)
+
+    def _chunks(self, reader: int) -> Iterator[tuple[list[Any], int, Any]]:
+        """Yield a reader's items for each step, with the stream's position and state after them."""
+        split, number = self.split, self.split.first + reader
+        own_part, everything = (number, split.readers), (0, 1)
+        worker, stride = (own_part, everything) if split.is_by_stream else (everything, own_part)
+        stream = StreamReader(self.stream, *worker, self.seed, self.start.passes)
+        read, _, state = self.start.readers.get(reader, (0, 0, None))
+        if state is None:
+            stream.skip_to(read, self.chunk_size * stride[1])
+        else:
+            stream.load_state_dict(state, read)
+
+        def next_chunk() -> tuple[list[Any], int, Any]:
+            items = stream.take(self.chunk_size, *stride)
+            has_state = split.has_exact_state and len(items) == self.chunk_size
+            return items, stream.position, stream.state_dict() if has_state else None
+
+        chunk = next_chunk()
+        while chunk[0]:
+            following = next_chunk()
+            if len(following[0]) == 1 and self._avoids_lone_sample:
+                chunk, following = (chunk[0] + following[0], *following[1:]), next_chunk()
+            yield chunk
+            chunk = following
+
+    @property
+    def _avoids_lone_sample(self) -> bool:
+        """Whether a last sample joins the batch before it. BatchNorm cannot train on it alone."""
+        return self.collator.phase == Phase.TRAINING and self.batch_size > 1
+
+    def _batches(self, items: list[Any], reader: int, given: int) -> list[Batch] | Exception:
+        (rank, processes), count = self.world, len(items)
+        first, stride = rank * self.split.workers + reader, processes * self.split.workers
+        seeds = np.random.default_rng([self.seed, self.start.passes, first, given])
+        step = StepIndices(enumerate(seeds.integers(2**63, size=count).tolist()))
+        step.step_seed = int(
+            np.random.default_rng([self.seed, self.start.passes, given]).integers(2**63)
+        )
+        sizes = [min(self.batch_size, count - start) for start in range(0, count, self.batch_size)]
+        if len(sizes) > 1 and sizes[-1] == 1 and self._avoids_lone_sample:
+            sizes[-2:] = [self.batch_size + 1]
+        batches = read_batches(self.collator, items, step, sizes, self.split.workers)
+        if isinstance(batches, list):
+            for batch in batches:  # For readers that stride, these are the positions in the stream.
+                batch.indices = [first + (given + index) * stride for index in batch.indices]
+        return batches

@@ -6,7 +6,7 @@ PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 CONDA_CREATE ?= micromamba create --yes --quiet --override-channels --channel conda-forge
 NEWEST_PYTHON ?= 3.14
 
-.PHONY: install demo test test-integration test-oldest test-newest lint docs
+.PHONY: install demo test test-libraries test-integration test-oldest test-newest lint docs
 
 install: $(INSTALLED)
 
@@ -28,6 +28,14 @@ test: install
 	$(BIN)/python -m compileall -q runner plugins  # once, for the many processes that tests start
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
+# The second suite, which trains code of transformers, torchmetrics, WebDataset and others.
+test-libraries: .venv/libraries-installed
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) tests/libraries
+
+.venv/libraries-installed: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[test-libraries]'
+	touch $@
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -37,7 +45,7 @@ lint: install
 docs: install
 	$(BIN)/python docs/make_api_reference.py
 
-# The second suite, against heavy libraries: the ONNX tracer, inductor, timm, and s3fs with moto.
+# The tests against heavy tools: the ONNX tracer, inductor, timm, and s3fs with moto.
 test-integration: install .envs/integration/installed
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m heavy
 	.envs/integration/bin/python -m pytest tests/integration

@@ -29,6 +29,17 @@ EXTRAS["dev"] = [
     "types-PyYAML",
     "types-tqdm",
 ]
+# For the tests that train other libraries' models and data, in `make test-libraries`.
+EXTRAS["test-libraries"] = [
+    "attrs",
+    "datasets~=5.2",
+    "ipykernel",
+    "nbclient",
+    "pydantic",
+    "torchmetrics~=1.9",
+    "transformers~=5.27",
+    "webdataset~=1.0",
+]
 
 setup(
     name="flownet-runner",

@@ -4,7 +4,6 @@ import fnmatch
 import os
 import re
 import runpy
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -12,13 +11,12 @@ from pathlib import Path
 import pytest
 
 import runner
+from manual import DOCS, ROOT, follow, read
 from release.public_api import public_flags
 from runner.compat import OLD_NAMES
 from runner_flow.formats import read_flow
 from support import logged, result
 
-ROOT = Path(__file__).resolve().parents[1]
-DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -42,26 +40,12 @@ FOREIGN_FLAGS = {
 }
 #: The flags of the manual's example classes, and placeholders.
 EXAMPLE_FLAGS = """model_kernel_size model_norm loss_epsilon strategy_strength hint_optimizer
-    hint_optimizer_lr flag"""
+    hint_optimizer_lr flag model_encoder model_encoder_width model_config_head_act model_act
+    model_config_head_hidden model_num_labels model_ignore_mismatched_sizes metrics_
+    model_pretrained_model_name_or_path training_dataset_urls validation_dataset_urls metrics_task
+    metrics_num_classes training_dataset_transforms_0_p"""
 #: runner's flags that are no parameter of one of its own classes.
 UNDECLARED_FLAGS = "help dataset stages teacher_weights teacher_pretrained loss_label_smoothing"
-
-
-def read(page):
-    return page.read_text(encoding="utf-8")
-
-
-def follow(page):
-    """Write the page's files into the working directory, and return its commands."""
-    text = read(page)
-    files = re.findall(r'```\w+ title="(.*?)"\n(.*?)```', text, re.DOTALL)
-    scripts = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
-    assert len(files) + len(scripts) == text.count("```") / 2
-    for name, contents in files:
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(contents, encoding="utf-8")
-    lines = "".join(scripts).replace("\\\n", "").splitlines()
-    return [shlex.split(line, comments=True) for line in lines]
 
 
 def test_the_readme_class_gets_flags_and_trains(cli):

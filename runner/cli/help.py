@@ -81,7 +81,6 @@ def _with_choices(config: Config, flag: str) -> Parameter:
     else:
         *groups, of_torch = choices_for(argument.type, argument.owner, config["task"])
         names = names_in(groups) if argument.type.bases else names_in(groups[:2])
-        names = [format_names(names)] if names else []
-        names += ["a class of torch.nn"] if of_torch else []
-        text = f"Choose {' or '.join([*names, 'a dotted path'])}."
+        others = "a class of torch.nn, or a dotted path" if of_torch else "a dotted path"
+        text = f"One of {format_names(names)}; or {others}." if names else f"It takes {others}."
     return replace(parameter, help=f"{parameter.help} {text}".strip())

@@ -322,7 +322,7 @@ class NestedFlags:
                 if name and not _is_same_name(name, value):
                     self._drop_below(position, flag)
                 chosen, naming, name = Setting(own, value, layer.source), layer, value
-        if naming is None and implied and parameter.default is REQUIRED:
+        if naming is None and implied and parameter.default is not None:
             chosen = Setting(replace(own, default=implied), implied, DEFAULT)
         self.settings[flag] = chosen
         self.dropped |= dropped_flags(flag, chosen, before, self.stack)

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
@@ -21,11 +21,28 @@ from runner.data import workers
 from runner.data.collate import Collator
 from runner.data.loader import Loader, mean_magnitudes, read_batches
 from runner.data.sampler import StepIndices
-from runner.data.streams import Split, StreamReader, first_items, plan_split
+from runner.data.streams import Split, StreamReader, checksum_of, first_items, has_state, plan_split
 from runner.errors import UserError
 from runner.runtime.devices import Devices
 from runner.samples import Batch, Phase
 from runner.task import Task
+
+_INEXACT = (
+    "the training stream shuffles with randomness of its own, so a run that is resumed within an "
+    "epoch may repeat or miss samples; give its shuffle a seed"
+)
+
+
+class _ReaderPosition(TypedDict):
+    """How far one reader has come. Checkpoints store these keys."""
+
+    read: int  # The stream's items that it has read, including those of other readers.
+    given: int  # The samples that it has given.
+    state: Any  # The stream's `state_dict`, or None.
+    next_checksum: int | None  # Of the items that come next, to check a restored state by.
+
+
+_START = _ReaderPosition(read=0, given=0, state=None, next_checksum=None)
 
 
 @dataclass(frozen=True)
@@ -34,13 +51,12 @@ class _Position:
 
     Args:
         passes: How many times the stream has been read to its end.
-        readers: For each of the process's readers, the items that it has read, the samples that
-            it has given, and the stream's `state_dict` if that is used.
+        readers: The positions of those of the process's readers that have started.
         next_reader: Whose turn it is.
     """
 
     passes: int = 0
-    readers: dict[int, tuple[int, int, Any]] = field(default_factory=dict)
+    readers: dict[int, _ReaderPosition] = field(default_factory=dict)
     next_reader: int = 0
 
 
@@ -48,7 +64,7 @@ class _Chunk(NamedTuple):
     """One step's batches from one reader, and that reader's position after them."""
 
     reader: int
-    position: tuple[int, int, Any]
+    position: _ReaderPosition
     batches: list[Batch] | Exception
 
 
@@ -70,11 +86,8 @@ class StreamLoader(Loader):
         self._position = self._position_after_step = _Position()
         self._steps: Iterator[list[Batch]] | None = None
         self._has_ended = False
-        if self.phase is Phase.TRAINING and not self._split.is_repeatable:
-            warn(
-                f"{config[slot.name]} shuffles with randomness of its own, so a run resumed "
-                "within an epoch may repeat or miss samples; give its shuffle a seed"
-            )
+        if self.phase is Phase.TRAINING and not (self._split.is_repeatable or has_state(dataset)):
+            warn(_INEXACT)
 
     def steps(
         self, epoch: int = 0, skip: int = 0, feedback: Mapping[str, Any] | None = None
@@ -158,8 +171,8 @@ class StreamLoader(Loader):
     def _read(self, start: _Position, positions: deque[_Position]) -> Iterator[list[Batch]]:
         """Yield this process's steps from a position on, and note the position after each."""
         split, trains = self._split, self.phase is Phase.TRAINING
-        if start.readers and not split.has_exact_state:
-            read = sum(items for items, _, _ in start.readers.values())
+        if start.readers and not has_state(self.dataset):
+            read = sum(each["read"] for each in start.readers.values())
             notice(f"Skipping the {read:,} items of the stream that were read before")
         chunks = _ChunkReader(
             stream=self.dataset,
@@ -177,7 +190,7 @@ class StreamLoader(Loader):
         for reader, after, batches in workers.iterate(self._data_loader(chunks, num_workers)):
             if isinstance(batches, workers.NoSharedMemory):
                 raise UserError("/dev/shm is too small for the workers; use fewer --number_workers")
-            readers = position.readers | {reader: tuple(after)}
+            readers = position.readers | {reader: after}
             position = replace(position, readers=readers, next_reader=(reader + 1) % split.workers)
             positions.append(position)
             yield self._raise_errors(batches)
@@ -200,36 +213,56 @@ class _ChunkReader(IterableDataset[_Chunk]):
         # The DataLoader starts with its first worker, which so takes the reader whose turn it is.
         worker = get_worker_info()
         reader = ((worker.id if worker else 0) + self.start.next_reader) % self.split.workers
-        given = self.start.readers.get(reader, (0, 0, None))[1]
-        for items, read, state in self._chunks(reader):
+        start = self.start.readers.get(reader, _START)
+        chunks, given = self._resume(reader, start), start["given"]
+        items, read, state = next(chunks)
+        while items:
+            following = next(chunks)
+            if len(following[0]) == 1 and self._avoids_lone_sample:
+                (items, read, state), following = (
+                    (items + following[0], *following[1:]),
+                    next(chunks),
+                )
             batches = self._batches(items, reader, given)
             given += len(items)
-            yield _Chunk(reader, (read, given, state), batches)
+            checksum = None if state is None else checksum_of(following[0])
+            position = _ReaderPosition(read=read, given=given, state=state, next_checksum=checksum)
+            yield _Chunk(reader, position, batches)
+            items, read, state = following
 
-    def _chunks(self, reader: int) -> Iterator[tuple[list[Any], int, Any]]:
-        """Yield a reader's items for each step, with the stream's position and state after them."""
-        split, number = self.split, self.split.first + reader
-        own_part, everything = (number, split.readers), (0, 1)
-        worker, stride = (own_part, everything) if split.is_by_stream else (everything, own_part)
+    def _resume(self, reader: int, start: _ReaderPosition) -> Iterator[tuple[list[Any], int, Any]]:
+        """Go on by the stream's state if that gives the right items, and otherwise by skipping."""
+        if start["state"] is not None:
+            chunks = self._read(reader, start["read"], start["state"])
+            first = next(chunks)
+            is_exact = checksum_of(first[0]) == start["next_checksum"]
+            if is_exact or not self.split.is_repeatable:
+                if not is_exact:
+                    warn(_INEXACT)
+                return chain([first], chunks)
+            # A shuffle buffer, for one, is seldom part of the state.
+            notice("Skipping what was read, since the stream's state does not restore its order")
+        return self._read(reader, start["read"], None)
+
+    def _read(self, reader: int, position: int, state: Any) -> Iterator[tuple[list[Any], int, Any]]:
+        """Yield a reader's items for each step, with the stream's position and state after them.
+
+        After the stream's end, the lists of items are empty.
+        """
+        own_part, everything = (self.split.first + reader, self.split.readers), (0, 1)
+        worker, stride = (
+            (own_part, everything) if self.split.is_by_stream else (everything, own_part)
+        )
         stream = StreamReader(self.stream, *worker, self.seed, self.start.passes)
-        read, _, state = self.start.readers.get(reader, (0, 0, None))
         if state is None:
-            stream.skip_to(read, self.chunk_size * stride[1])
+            stream.skip_to(position, self.chunk_size * stride[1])
         else:
-            stream.load_state_dict(state, read)
-
-        def next_chunk() -> tuple[list[Any], int, Any]:
+            stream.load_state_dict(state, position)
+        while True:
             items = stream.take(self.chunk_size, *stride)
-            has_state = split.has_exact_state and len(items) == self.chunk_size
-            return items, stream.position, stream.state_dict() if has_state else None
-
-        chunk = next_chunk()
-        while chunk[0]:
-            following = next_chunk()
-            if len(following[0]) == 1 and self._avoids_lone_sample:
-                chunk, following = (chunk[0] + following[0], *following[1:]), next_chunk()
-            yield chunk
-            chunk = following
+            # A stream that has ended may have reset its state.
+            is_full = len(items) == self.chunk_size
+            yield items, stream.position, stream.state_dict() if is_full else None
 
     @property
     def _avoids_lone_sample(self) -> bool:

@@ -37,6 +37,10 @@ def has_getitem(dataset: Any) -> bool:
     return getattr(type(dataset), "__getitem__", None) not in (None, Dataset.__getitem__)
 
 
+def has_state(stream: Any) -> bool:
+    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+
+
 def size_of(dataset: Any) -> int:
     """Return a dataset's length, or 0 for a stream that does not know it."""
     try:
@@ -94,8 +98,12 @@ class StreamReader:
             pass
 
     def state_dict(self) -> Any:
+        """Return the stream's own state, or None if it has none that a checkpoint can hold."""
+        if not has_state(self._stream):
+            return None
         with self._as_worker():
-            return copy.deepcopy(self._stream.state_dict())
+            state = self._stream.state_dict()
+        return copy.deepcopy(state) if _is_storable(state) else None
 
     def load_state_dict(self, state: Any, position: int) -> None:
         self.position = position
@@ -146,7 +154,6 @@ class Split:
         readers: How many readers share the stream.
         is_by_stream: Whether the stream gives each worker its own part. If not, readers stride.
         is_repeatable: Whether the stream gives the same items each time that it is read.
-        has_exact_state: Whether its `state_dict` resumes it at the very same item.
     """
 
     workers: int
@@ -154,56 +161,45 @@ class Split:
     readers: int
     is_by_stream: bool
     is_repeatable: bool
-    has_exact_state: bool
 
 
 def plan_split(stream: Any, workers: int, world: World, keeps_order: bool = False) -> Split:
-    """Read a stream's first items in several ways, to see how it can be split and resumed.
+    """Read a stream's first items in several ways, to see how it can be split.
 
     Args:
         workers: The most readers that this process may have.
         keeps_order: Whether the readers have to stride, so that each item's position is known.
     """
-    start = _checksums(StreamReader(stream))
-    is_repeatable = all(world.gather(start == _checksums(StreamReader(stream))))
+    start = _next_checksum(StreamReader(stream))
+    is_repeatable = all(world.gather(start == _next_checksum(StreamReader(stream))))
     # A script may have given each process its own part already.
     is_split_by_rank = is_repeatable and len(set(world.gather(start))) > 1
     rank, processes = (0, 1) if is_split_by_rank else (world.rank, world.size)
-    has_exact_state = is_repeatable and _resumes_exactly(stream)
 
     if not keeps_order:
         for count in range(workers, 0, -1):  # With fewer shards than readers, use fewer workers.
             readers = count * processes
             if readers > 1 and all(world.gather(_splits_itself(stream, readers))):
-                return Split(count, rank * count, readers, True, is_repeatable, has_exact_state)
+                return Split(count, rank * count, readers, True, is_repeatable)
     if not is_repeatable and processes > 1:
         raise UserError(
             f"its order differs each time that it is read, so {processes} processes cannot share "
             "it; give its shuffle a seed, or give it at least one shard for each process"
         )
     count = workers if is_repeatable and not keeps_order else 1
-    return Split(count, rank * count, count * processes, False, is_repeatable, has_exact_state)
+    return Split(count, rank * count, count * processes, False, is_repeatable)
 
 
 def _splits_itself(stream: Any, readers: int) -> bool:
     """Tell whether the first and the last of so many workers each get items of their own."""
     first, last = StreamReader(stream, 0, readers), StreamReader(stream, readers - 1, readers)
     try:
-        of_last = _checksums(last)
-        return bool(of_last) and last.worker_info.was_asked and of_last != _checksums(first)
+        of_last = _next_checksum(last)
+        return (
+            of_last is not None and last.worker_info.was_asked and of_last != _next_checksum(first)
+        )
     except Exception:  # WebDataset raises for a worker that gets no shard.
         return False
-
-
-def _resumes_exactly(stream: Any) -> bool:
-    """Try a stream's `state_dict`. A shuffle buffer, for one, is often not part of it."""
-    if not (hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")):
-        return False
-    unbroken, resumed = StreamReader(stream), StreamReader(stream)
-    unbroken.take(1)
-    state = unbroken.state_dict()
-    resumed.load_state_dict(state, unbroken.position)
-    return _is_storable(state) and _checksums(unbroken) == _checksums(resumed)
 
 
 def _is_storable(value: Any) -> bool:
@@ -215,8 +211,13 @@ def _is_storable(value: Any) -> bool:
     return type(value) in (type(None), bool, int, float, str, bytes, torch.Tensor)
 
 
-def _checksums(reader: StreamReader) -> tuple[int, ...]:
-    return tuple(zlib.crc32(_as_bytes(item)) for item in reader.take(_PROBE_ITEMS))
+def checksum_of(items: list[Any]) -> int | None:
+    """Checksum the first few items. Return None if there are none."""
+    return zlib.crc32(_as_bytes(items[:_PROBE_ITEMS])) if items else None
+
+
+def _next_checksum(reader: StreamReader) -> int | None:
+    return checksum_of(reader.take(_PROBE_ITEMS))
 
 
 def _as_bytes(value: Any) -> bytes:

@@ -316,7 +316,7 @@ def test_help_print_config_and_completion_show_nested_flags(cli):
     flags = "--task generic --model Net --model_encoder Patch"
     text = " ".join(cli(flags, "--help").out.split())
     assert "--model_config_head_hidden INT The units in the head. (default: 4)" in text
-    assert "--model_encoder NAME Choose Patch, Twice or a dotted path. (default: None)" in text
+    assert "--model_encoder NAME One of Patch, Twice; or a dotted path. (default: None)" in text
     assert "--model_encoder_width INT" in text
     assert "(mean) This parameter cannot be set: no flag can make its type, Tensor | None" in text
     printed = " ".join(cli(flags, "--model_encoder_width 3 --print_config").out.split())

@@ -100,7 +100,7 @@ def flags_of(factory):
     """Each flag, and also each value of a flag that lists its choices."""
     flags = []
     for name, parameter in parameters_of(factory).items():
-        if parameter.type:
+        if parameter.type or parameter.nested:
             choices = ",".join(re.findall(r"\{(.*?)\}", parameter.type.metavar))
             flags += [name, *(f"{name}={choice}" for choice in choices.split(",") if choice)]
     return [*flags, *getattr(factory, "renamed_parameters", {})]

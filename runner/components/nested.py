@@ -65,7 +65,11 @@ def nested_type_of(annotation: Any, default: Any, name: str) -> NestedType | Non
     if origin is type:
         return NestedType(Takes.CLASS, _classes_in(arguments[0]) if arguments else ())
     if origin is abc.Callable:
-        made = _classes_in(arguments[-1]) if arguments else ()
+        # One that returns what it takes, such as an image, is a transform and makes nothing.
+        is_transform = (
+            bool(arguments) and isinstance(arguments[0], list) and arguments[-1] in arguments[0]
+        )
+        made = _classes_in(arguments[-1]) if arguments and not is_transform else ()
         says_nothing = not arguments or arguments[-1] is Any
         if made or (says_nothing and (_is_class(default) or _FACTORY_NAME.search(name))):
             return NestedType(Takes.CLASS, made)

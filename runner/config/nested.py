@@ -23,13 +23,10 @@ from runner.config.nested_class import with_implied_class, with_named_class
 from runner.config.objects import GivenObject, ObjectName
 from runner.config.settings import context_of, dropped_flags, read_setting, read_settings
 from runner.console import warn
-from runner.errors import (
-    UserError,
-    pluralize,
-)
+from runner.errors import UserError, pluralize
 
 MAX_DEPTH = 20
-MAX_ITEMS = 1000
+MAX_ITEMS = 200
 _NAME = replace(values.union([values.TEXT, values.NONE]), metavar="NAME")
 _COUNT = values.with_rule(values.INT, values.between(0, MAX_ITEMS))
 _LENGTH = replace(values.union([_COUNT, values.NONE]), metavar="[NAME ...]")
@@ -128,8 +125,11 @@ class NestedFlags:
         return flag.removeprefix(f"{owner.flag}_") not in parameters_of(owner.outer[-1])
 
     def _prefix_of(self, flag: str) -> str:
-        prefixes = [p for p in (*self._owners, *self._prefixes) if flag.startswith(f"{p}_")]
-        return max(prefixes, key=len, default="")
+        """Return the flag of the innermost slot or nested parameter that a flag starts with."""
+        prefix = flag.rpartition("_")[0]
+        while prefix and prefix not in self._owners and prefix not in self._prefixes:
+            prefix = prefix.rpartition("_")[0]
+        return prefix
 
     def _given_flags(self) -> list[str]:
         # The shortest first, since one that names a class brings the longer ones with it.
@@ -344,7 +344,8 @@ class NestedFlags:
         self.stack = lower + self.stack[position:]
 
     def _given_under(self, flag: str) -> list[str]:
-        return [given for given in self._given_flags() if self._is_under(given, flag)]
+        given = {each for layer in self.stack for each in layer.values if each.startswith(flag)}
+        return [each for each in given if self._is_under(each, flag)]
 
     def _is_under(self, given: str, flag: str) -> bool:
         """Tell whether a flag belongs to a nested parameter, and not to one with a longer name."""

@@ -119,7 +119,7 @@ PLUGIN = '''
             norm: Callable[..., nn.Module] = partial(nn.LayerNorm, eps=1e-6),
             pool: nn.Module = nn.LeakyReLU(0.2),
             transform: Callable | None = None,
-            transforms: Sequence[Callable] = (),
+            transforms: Sequence[Callable[[Point], Point]] = (),
             losses: list[Weighted] | None = None,
             pairs: list[tuple[nn.Module, float]] | None = None,
             gains: dict[str, float] | None = None,
@@ -304,7 +304,7 @@ def test_another_class_drops_only_the_flags_of_the_one_that_it_replaces(cli):
         ("--model_pool none", "--model_pool: it cannot be none"),
         ("--model_mean 1", "cannot be set with a flag: no flag can make its type, Tensor | None"),
         ("--model_transforms Shift --model_transforms_1_by 2", "has no such item"),
-        ("--model_transforms 1001", "from 0 to 1000"),
+        ("--model_transforms 201", "from 0 to 200"),
         (f"--model_config{'_next' * 30}_depth 1", "nested more than 20 deep"),
     ],
 )

@@ -101,7 +101,8 @@ def flags_of(factory):
     flags = []
     for name, parameter in parameters_of(factory).items():
         if parameter.type or parameter.nested:
-            choices = ",".join(re.findall(r"\{(.*?)\}", parameter.type.metavar))
+            metavar = parameter.type.metavar if parameter.type else ""
+            choices = ",".join(re.findall(r"\{(.*?)\}", metavar))
             flags += [name, *(f"{name}={choice}" for choice in choices.split(",") if choice)]
     return [*flags, *getattr(factory, "renamed_parameters", {})]
 

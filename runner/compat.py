@@ -121,6 +121,9 @@ def label_losses(values: Sequence[Any], labels: Any, loss_name: str) -> dict[str
         labels = list(labels[0])
     losses: dict[str, Any] = {}
     for number, value in enumerate(values):
+        if isinstance(value, Mapping):  # RAFT's loss returns its value and a dict of metrics.
+            losses |= value
+            continue
         has_label = number < len(labels) and labels[number] not in losses
         losses[labels[number] if has_label else f"{loss_name}_{number + 1}"] = value
     return losses

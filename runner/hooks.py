@@ -78,7 +78,7 @@ class DatasetHooks(Protocol):
     collate_fn: Callable[[list[Any]], Any] | None = None
     #: A weight for each sample, or a method that returns them. Training then draws samples in
     #: proportion to them, with replacement.
-    sample_weights: Any = None
+    sampling_weights: Any = None
 
     def batch_maker(self, device: device) -> Callable[[list[int], list[int]], Sample] | None:
         """Return a function that generates whole training batches, in place of the workers.

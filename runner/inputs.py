@@ -6,8 +6,7 @@ from typing import Any
 from torch import nn
 
 from runner.introspection import forward_parameters
-from runner.outputs import without_opaque_entries
-from runner.samples import TARGET_NAMES
+from runner.samples import TARGET_NAMES, AttributeDict
 
 
 def call_model(model: nn.Module, inputs: Any, target: Any = None) -> Any:
@@ -36,4 +35,6 @@ def call_model(model: nn.Module, inputs: Any, target: Any = None) -> Any:
         output = model(*inputs, **labels)
     else:
         output = model(inputs, **labels)
-    return without_opaque_entries(output)
+    # A library's mapping, such as transformers' output, keeps its attributes in later copies.
+    is_special = isinstance(output, Mapping) and type(output) is not dict
+    return AttributeDict(output) if is_special else output

@@ -15,17 +15,16 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(function)
 
 
-def forward_parameters(module: Any) -> list[inspect.Parameter]:
-    """List the named parameters of the `forward` of a module or of its class, without `self`."""
+def named_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """List a function's parameters, without `*args` and `**kwargs`."""
     try:
-        declared = list(signature_of(module.forward).parameters.values())
-    except (AttributeError, TypeError, ValueError):  # It is a function, or TorchScript.
+        declared = signature_of(function).parameters.values()
+    except (TypeError, ValueError):  # TorchScript and built-in functions have no signature.
         return []
-    declared = declared[1:] if inspect.isclass(module) else declared
     return [p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
-    """List the names of a function's parameters, without `*args` and `**kwargs`."""
-    declared = signature_of(function).parameters.values()
-    return tuple(p.name for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+def forward_parameters(module: Any) -> list[inspect.Parameter]:
+    """List the named parameters of the `forward` of a module or of its class, without `self`."""
+    declared = named_parameters(module.forward) if hasattr(module, "forward") else []
+    return declared[1:] if inspect.isclass(module) else declared

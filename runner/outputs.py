@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
 from typing import Any, NamedTuple
 
 import torch
 
-from runner.errors import UserError, format_names
+from runner.console import warn
+from runner.errors import UserError, format_names, is_out_of_memory
 from runner.samples import TARGET_NAMES, AttributeDict, tensors_in
 
 #: The names of a main output, for a task that has none of its own.
@@ -71,26 +73,27 @@ def as_named_outputs(output: Any) -> NamedOutputs:
     return NamedOutputs(output, outputs_by_name(output) or {})
 
 
-def without_opaque_entries(output: Any) -> Any:
-    """Copy a library's mapping, such as transformers' output, without objects like its cache."""
-    if not isinstance(output, Mapping) or type(output) is dict:
-        return output
-    kept = (torch.Tensor, Mapping, list, tuple, str, int, float, type(None))
-    return AttributeDict({name: item for name, item in output.items() if isinstance(item, kept)})
+def gatherable(prediction: Any) -> Any:
+    """Keep only what DataParallel can gather of named outputs: no dataclass, text or cache."""
+    named = None if isinstance(prediction, tuple) else outputs_by_name(prediction)
+    return prediction if named is None else AttributeDict(named)
 
 
 def own_losses(outputs: NamedOutputs) -> dict[str, torch.Tensor]:
     """Find the losses that a model has computed itself, the one to minimise first.
 
-    That is its output `loss`, or else the sum of the scalars with "loss" in their names.
+    That is its output `loss` or `total_loss`, or else the sum of the scalars named like a loss.
     """
     main, others = outputs
     if _is_scalar(main) and not others:
         return {"loss": main}
     terms = {name: v for name, v in others.items() if "loss" in name.lower() and _is_scalar(v)}
-    if torch.is_tensor(others.get("loss")):
-        return {"loss": others["loss"], **terms}
+    for name in ("loss", "total_loss", "loss_total"):
+        if torch.is_tensor(others.get(name)):
+            return {name: others[name], **terms}
     if terms:
+        if len(terms) > 1:
+            warn(f"the model returns no `loss`, so the sum of {format_names(list(terms))} is used")
         return {"loss": torch.stack(list(terms.values())).sum(), **terms}
     scalars = list(filter(_is_scalar, main)) if isinstance(main, tuple | list) else []
     return {"loss": scalars[0]} if len(scalars) == 1 else {}
@@ -98,27 +101,39 @@ def own_losses(outputs: NamedOutputs) -> dict[str, torch.Tensor]:
 
 def call_with_outputs(
     function: Callable[..., Any],
-    parameters: Sequence[str],
+    parameters: Sequence[Parameter],
     output: Any,
     target: Any,
     named: Mapping[str, Any],
 ) -> Any:
     """Call a loss or a metric with the output, the target and the `named` values that it takes.
 
-    `parameters` are its parameters' names. The target need not be the second of them.
+    The target is the second argument, unless that is named and another parameter is left for it.
     """
-    if len(parameters) < 3 or parameters[1] not in named or parameters[1] in TARGET_NAMES:
-        return function(output, target, **{n: named[n] for n in parameters[2:] if n in named})
-    arguments = {name: named[name] for name in parameters if name in named}
-    if parameters[0] not in (*named, *TARGET_NAMES):
-        arguments[parameters[0]] = output
-    unfilled = [name for name in parameters if name not in arguments]
-    return function(**arguments, **dict.fromkeys(unfilled[:1], target))
+    positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
+    later = [p for p in parameters if p.name not in positional[:2]]
+    keywords = {p.name: named[p.name] for p in later if p.name in named}
+    if len(positional) < 2 or positional[1] not in named or positional[1] in TARGET_NAMES:
+        return function(output, target, **keywords)
+    first, second = positional[:2]
+    left = [p.name for p in later if p.name not in named and p.default is p.empty]
+    if left:
+        return function(named.get(first, output), named[second], **keywords, **{left[0]: target})
+    if first in TARGET_NAMES and keywords:
+        return function(target, named[second], **keywords)
+    return function(output, target, **keywords)
 
 
-def main_output_for(parameters: Sequence[str], output: Any) -> Any:
-    """Pick the output that a function's first parameter names, or else the main one."""
-    return split_outputs(output, (*parameters[:1], *USUAL_NAMES)).main
+def main_output_after(error: Exception, parameters: Sequence[Parameter], output: Any) -> Any:
+    """Pick the output for a loss or a metric that has failed on all of them together.
+
+    That is the one which its first parameter names, or else the main one. If the error shows that
+    the function does read the outputs by name, it is raised again.
+    """
+    reads_names = isinstance(error, KeyError) and any(isinstance(key, str) for key in error.args)
+    if reads_names or outputs_by_name(output) is None or is_out_of_memory(error):
+        raise error
+    return split_outputs(output, (*(p.name for p in parameters[:1]), *USUAL_NAMES)).main
 
 
 def _main_name(named: Mapping[str, Any], usual: Sequence[str]) -> str | None:

@@ -1,9 +1,7 @@
 """`Task`: what the engine needs to know about a kind of problem, such as flow or detection."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
 
@@ -13,10 +11,11 @@ from torch import nn
 from torch.utils.data import default_convert
 
 from runner.compat import label_losses
-from runner.errors import UserError, is_out_of_memory
+from runner.console import warn
+from runner.errors import UserError
 from runner.hooks import LossHooks, hooks_of
-from runner.introspection import parameter_names
-from runner.outputs import call_with_outputs, main_output_for, outputs_by_name
+from runner.introspection import named_parameters
+from runner.outputs import call_with_outputs, main_output_after
 from runner.samples import Batch, Sample
 
 
@@ -116,12 +115,12 @@ class Task:
     #: engine sets it.
     needs_target = True
 
-    def prepare_batch(self, collated: Any, phase: str) -> Sample | None:
+    def prepare_batch(self, collated: Any, phase: str) -> Sample:
         """Turn what a `collate_fn` returned into one `Sample` of stacked tensors.
 
-        With None, it is split into its samples again, and each goes through `prepare`.
+        Unless a task defines this, the batch is split again, and each row goes through `prepare`.
         """
-        return None
+        return self.prepare(collated, phase)
 
     def read_sample(self, dataset: Any, index: int, phase: str, step_seed: int) -> Sample:
         """Read and prepare one item. Override it to combine items, as mosaic augmentation does.
@@ -163,6 +162,8 @@ class Task:
         if isinstance(value, list | tuple):
             value = label_losses(value, hooks_of(loss, LossHooks).loss_labels, name)
         losses = value if isinstance(value, Mapping) else {name: value}
+        if "loss" in list(losses)[1:]:
+            warn(f"{name} returns `loss` after `{next(iter(losses))}`, and the first is minimised")
         first = next(iter(losses.values()), None)
         if not isinstance(first, torch.Tensor):
             raise UserError(f"--loss {name}: it returned {type(first).__name__}, not a tensor")
@@ -313,27 +314,24 @@ class Task:
 
 def passes_targets(task: type[Task]) -> bool:
     """Tell whether a task has a `forward_with_target` that no subclass's `forward` supersedes."""
-    latest = next(
-        base for base in task.__mro__ if {"forward", "forward_with_target"} & {*vars(base)}
-    )
-    return latest is not Task and "forward_with_target" in vars(latest)
+    return _is_in_force(task, "forward_with_target", unless=["forward"])
+
+
+def takes_whole_batches(task: type[Task]) -> bool:
+    """Tell whether a task has a `prepare_batch` that no subclass's `prepare` supersedes."""
+    return _is_in_force(task, "prepare_batch", unless=["prepare", "read_sample"])
+
+
+def _is_in_force(task: type[Task], method: str, unless: list[str]) -> bool:
+    latest = next(base for base in task.__mro__ if {method, *unless} & vars(base).keys())
+    return latest is not Task and method in vars(latest)
 
 
 def _call_loss(loss: Any, output: Any, target: Any, extras: Mapping[str, Any]) -> Any:
     """Call a loss with the whole output. If it cannot read several, give it the main one."""
-    if inspect.isfunction(loss):
-        parameters = _parameter_names(loss)
-    else:
-        parameters = _parameter_names(getattr(type(loss), "forward", type(loss).__call__))[1:]
+    parameters = named_parameters(getattr(loss, "forward", loss))
     try:
         return call_with_outputs(loss, parameters, output, target, extras)
     except Exception as error:  # A dict in place of a tensor raises nearly anything.
-        if outputs_by_name(output) is None or is_out_of_memory(error):
-            raise
-        main = main_output_for(parameters, output)
+        main = main_output_after(error, parameters, output)
         return call_with_outputs(loss, parameters, main, target, extras)
-
-
-@cache
-def _parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
-    return parameter_names(function)

@@ -140,3 +140,19 @@ def test_an_object_of_a_task_s_class_implies_that_task():
     data = SyntheticFlow(length=2, size=(16, 16), slot="validation_dataset")
     result = runner.run(model=Constant(), validation_dataset=data, evaluate=True, number_workers=0)
     assert result.metrics["EPE"] == pytest.approx(result.metrics["zero_flow_EPE"])
+
+
+def test_a_later_run_trains_what_an_earlier_one_froze():
+    model = net()
+    train(model, freeze=["0"])
+    assert model[0].weight.equal(net()[0].weight)
+    train(model)
+    assert not model[0].weight.equal(net()[0].weight)
+
+
+def test_lr_scale_finds_a_tied_weight_by_any_of_its_names():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 1))
+    model[1].weight = model[0].weight
+    before = copy.deepcopy(model)
+    train(model, lr_scale={"1.weight": 0})
+    assert model[0].weight.equal(before[0].weight) and not model[0].bias.equal(before[0].bias)

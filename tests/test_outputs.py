@@ -239,3 +239,95 @@ def test_metrics_nest_in_a_config_file(cli, counted):
     assert scores()["Counts"] == 40 and "accuracy" in scores()
     cli(counted, "--config run.yaml --save work --metrics accuracy")
     assert list(scores()) == ["accuracy"]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, out, features, weight=1.0: weight * features.sum() + 0 * out["logits"].sum(),
+        lambda self, *pair, weight=1.0: weight * pair[1].sum() + 0 * pair[0]["logits"].sum(),
+    ],
+)
+def test_the_second_argument_stays_the_target_whatever_its_name(cli, forward):
+    rows()
+    model(lambda self, x: {"features": x.abs(), "logits": logits(self, x)})
+    runner.register(type("MyLoss", (nn.Module,), {"forward": forward}))
+    cli(RUN, "--model Net --loss MyLoss -b 8")
+    assert result()["metrics"]["MyLoss"] == Y.sum()
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, *pair, mask=None: mask.sum() + 0 * pair[0].sum(),
+        staticmethod(lambda output, target, mask=None: mask.sum() + 0 * output.sum()),
+    ],
+)
+def test_extras_reach_a_loss_of_any_signature(cli, forward):
+    rows(lambda x, y: {"x": x, "y": y, "mask": torch.tensor(3.0)})
+    model(logits)
+    runner.register(type("MyLoss", (nn.Module,), {"forward": forward}))
+    cli(RUN, "--model Net --loss MyLoss -b 8 --input_key x")
+    assert result()["metrics"]["MyLoss"] == 24
+
+
+def test_a_loss_that_reads_names_gets_every_entry_and_keeps_its_own_errors(cli):
+    class DensityLoss(nn.Module):
+        def __init__(self, key: str = "density"):
+            super().__init__()
+            self.key = key
+
+        def forward(self, output, target):
+            return -output[self.key].log_prob(target).mean()
+
+    def forward(self, x):
+        scores = logits(self, x)
+        return OrderedDict(logits=scores, density=torch.distributions.Categorical(logits=scores))
+
+    rows()
+    train_plainly(cli)
+    model(forward)
+    runner.register(DensityLoss)
+    cli(RUN, "--model Net --loss DensityLoss")
+    expected = result("plain")["metrics"]["CrossEntropyLoss"]
+    assert result()["metrics"]["DensityLoss"] == pytest.approx(expected)
+    with pytest.raises(KeyError, match="densty"):
+        cli(RUN, "--model Net --loss DensityLoss --loss_key densty")
+
+
+def test_a_conditional_model_gets_its_labels_from_the_inputs(cli):
+    rows(lambda x, y: (x, torch.zeros(1), torch.zeros(1), y))
+    model(lambda self, x, t, labels: logits(self, x) + t + labels)
+    cli(RUN, "--model Net --loss CrossEntropyLoss")
+    rows()
+    train_plainly(cli)
+    assert trains_like_plain()
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, batch: F.cross_entropy(logits(self, batch["audio"]), batch["label"]),
+        lambda self, image=None, audio=None, labels=None: with_loss(self, audio, labels),
+        lambda self, x, y: {"part_loss": x.sum(), "total_loss": with_loss(self, x, y)["loss"]},
+    ],
+)
+def test_a_model_with_its_own_loss_reads_a_dict_its_own_way(cli, forward):
+    rows(lambda x, y: {"audio": x, "label": y})
+    train_plainly(cli)
+    model(forward)
+    cli(RUN, "--model Net")
+    assert trains_like_plain()
+
+
+def test_a_task_may_be_a_frozen_dataclass(cli):
+    @dataclass(frozen=True)
+    class Frozen(runner.Task):
+        pass
+
+    rows()
+    train_plainly(cli)
+    runner.register(Frozen)
+    model(logits)
+    cli(RUN, "--task Frozen --model Net --loss CrossEntropyLoss")
+    assert trains_like_plain()

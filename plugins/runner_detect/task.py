@@ -174,9 +174,10 @@ class DetectTask(VisionTask):
 
     def matching_settings(self, validation: Choice, training: Choice) -> Mapping[str, Any]:
         matching = super().matching_settings(validation, training)
+        root = training.parameters.get("root")
         try:
-            has_own_split = matching and has_validation_split(training.parameters["root"], 0)
-        except (UserError, KeyError, TypeError):
+            has_own_split = matching and isinstance(root, Path) and has_validation_split(root, 0)
+        except UserError:
             return {}  # It is not a YOLO folder.
         return {} if has_own_split else matching
 

@@ -1,6 +1,6 @@
 """Calling a flow model the way it was written: its arguments, its input range and its outputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -52,7 +52,9 @@ class ModelCall:
         raw = model(*frame_arguments(model, padded), **keywords)
         output, others = self._split(raw)
         others = {name: _unpad(value, padded, padding) for name, value in others.items()}
-        if isinstance(output, list) and (output is not raw or _takes_two_frames(model.forward)):
+        if type(output) in (list, tuple) and (
+            output is not raw or _takes_two_frames(model.forward)
+        ):
             output = _final_first(output)
         check_output(output, padded, type(model).__name__)
         if isinstance(output, Tensor):
@@ -60,6 +62,7 @@ class ModelCall:
         units = output.units if isinstance(output, Predictions) else guess_unit(output)
         predictions = Predictions((each.float() for each in output), units, padding)
         predictions.is_plain = not isinstance(output, Predictions)
+        predictions.were_reversed = getattr(output, "were_reversed", False)
         return NamedOutputs((final_flow(predictions, like=frames), predictions), others)
 
     def _in_range(self, model: nn.Module, frames: Tensor) -> Tensor:
@@ -122,12 +125,17 @@ def _unpad(value: Any, padded: Tensor, padding: Padding) -> Any:
     return padding.remove(value if rows == height else resize_map(value, (height, width)))
 
 
-def _final_first(flows: list[Any]) -> Any:
-    """Read a list of iterations as RAFT's code returns it: in pixels, the final one last."""
+def _final_first(flows: Sequence[Any]) -> Any:
+    """Read flows as RAFT's code returns them: a list of iterations, or a coarse and a full flow."""
     if not all(isinstance(flow, Tensor) and flow.shape[1:2] == (2,) for flow in flows):
         return flows
-    is_iterations = len(flows) == 1 or is_not_finest_first(flows)
-    return Predictions(reversed(flows)) if is_iterations else flows
+    if isinstance(flows, tuple):
+        return flows[1] if len(flows) == 2 and flows[0].shape[-1] < flows[1].shape[-1] else flows
+    if len(flows) != 1 and not is_not_finest_first(flows):
+        return flows
+    predictions = Predictions(reversed(flows))
+    predictions.were_reversed = True
+    return predictions
 
 
 def _takes_two_frames(forward: Callable[..., Any]) -> bool:

@@ -31,6 +31,8 @@ class Predictions(tuple[Tensor, ...]):
     padding: Padding
     #: Whether the model returned a plain tuple or list, so that the units are a guess.
     is_plain = False
+    #: Whether the model returned a list of iterations with the final one last.
+    were_reversed = False
 
     def __new__(
         cls,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -84,6 +85,8 @@ class FlowTask(VisionTask):
     weight_options = ("rgb_max", "input_range", "output_key")
     prediction_options = ("inference_scale", "memory_budget")
     export_tolerance = 1e-2
+    #: Whether the model has returned a list of iterations. In eval mode it may return one flow.
+    _has_iterations = False
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "TinyFlow"}
     input_advice = (
         "forward gets one tensor of B×3×2×H×W frames (colour, then frame) or two of B×3×H×W, "
@@ -221,6 +224,11 @@ class FlowTask(VisionTask):
         if predictions is not None and compat.is_old_loss(loss):
             name = type(loss).__name__
             return compat.call_old_loss(call, name, flow, predictions, target)
+        if predictions is not None and predictions.were_reversed:
+            self._has_iterations = True
+        if self._has_iterations and _may_read_iterations(loss):
+            with suppress(TypeError, AttributeError):  # It fails so if it wants one tensor.
+                return call(_iterations(flow, predictions), target)
         wants_all = predictions is not None and hooks_of(loss, FlowLossHooks).reads_all_predictions
         return call(predictions if wants_all else flow, target)
 
@@ -261,6 +269,20 @@ class FlowTask(VisionTask):
             for flag, is_given in given.items()
             if is_given and "inference" not in phases
         ]
+
+
+def _may_read_iterations(loss: Any) -> bool:
+    """Tell whether a loss may have been written for a list of flows, as RAFT's was."""
+    is_ours = any(base.__module__.startswith("runner_flow.") for base in type(loss).__mro__)
+    return not (is_ours or hasattr(loss, "reads_all_predictions"))
+
+
+def _iterations(flow: Tensor, predictions: Predictions | None) -> list[Tensor]:
+    """List the flows at the frames' size, with the final one last."""
+    if predictions is None:
+        return [flow]
+    numbers = reversed(range(len(predictions)))
+    return [predictions.at_full_size(number, *flow.shape[-2:]) for number in numbers]
 
 
 def _check_submission(dataset: Any) -> None:

@@ -11,8 +11,9 @@ from torch import nn
 
 from runner.errors import UserError
 from runner.inputs import call_model
-from runner.outputs import USUAL_NAMES, split_outputs
-from runner.samples import TARGET_NAMES, AttributeDict, Batch, Sample, map_tensors
+from runner.introspection import forward_parameters
+from runner.outputs import USUAL_NAMES, outputs_by_name, split_outputs
+from runner.samples import TARGET_NAMES, Batch, Sample, map_tensors
 from runner.storage.files import atomic_write
 from runner.task import Task, Writer
 
@@ -60,20 +61,39 @@ class GenericTask(Task):
             inputs = item[0] if isinstance(item, tuple | list) and item else item
         return Sample(_as_tensors(inputs), _as_tensors(target))
 
-    def prepare_batch(self, collated: Any, phase: str) -> Sample | None:
-        if type(self).prepare is not GenericTask.prepare:  # A subclass's expects single items.
-            return None
+    def prepare_batch(self, collated: Any, phase: str) -> Sample:
+        """Convert a batch, which has the same forms as an item."""
         return self.prepare(collated, phase)
+
+    @property
+    def _keeps_dicts(self) -> bool:
+        """Whether a dict stays whole until the model is called, as one with its own loss needs."""
+        return not self.needs_target and type(self) is GenericTask
+
+    def _for_model(self, model: nn.Module, item: Mapping[str, Any], target: Any) -> Any:
+        """Give a `forward(batch)` the whole dict with its labels, and any other the inputs."""
+        parameters = [parameter.name for parameter in forward_parameters(model)]
+        if parameters[:1] == ["batch"] and target is not None:
+            return item
+        key = self._target_key_in(item)
+        rest = {name: value for name, value in item.items() if name != key}
+        is_lone = len(rest) == 1 and next(iter(rest)) not in parameters
+        return next(iter(rest.values())) if is_lone else rest
+
+    def _target_key_in(self, item: Mapping[str, Any]) -> str | None:
+        names = (self._target_key,) if self._target_key else TARGET_NAMES
+        return next((name for name in names if name in item), None)
 
     def _from_dict(self, item: Mapping[str, Any], needs_target: bool) -> Sample:
         entries = f"a sample has {', '.join(map(str, item))}"
-        names = (self._target_key,) if self._target_key else TARGET_NAMES
-        key = next((name for name in names if name in item), None)
+        key = self._target_key_in(item)
         if key is None and needs_target:
             raise UserError(f"name the entry that is the target; {entries}", "target_key")
         rest = {name: _as_tensors(value) for name, value in item.items() if name != key}
         target = None if key is None else _as_tensors(item[key])
         if self._input_key is None:
+            if self._keeps_dicts:
+                return Sample(rest | ({} if key is None else {key: target}), target)
             return Sample(rest if len(rest) != 1 else next(iter(rest.values())), target)
         if self._input_key not in item:
             raise UserError(f"there is no entry {self._input_key}; {entries}", "input_key")
@@ -85,18 +105,12 @@ class GenericTask(Task):
         return self.forward_with_target(model, inputs, None)
 
     def forward_with_target(self, model: nn.Module, inputs: Any, target: Any) -> Any:
+        if self._keeps_dicts and not self._input_key and isinstance(inputs, Mapping):
+            inputs = self._for_model(model, inputs, target)
         output = call_model(model, inputs, target)
         if self._output_key:
             return split_outputs(output, (), self._output_key)
         return output
-
-    def prediction(self, output: Any) -> Any:
-        # DataParallel can gather a dict, but not a dataclass.
-        return (
-            AttributeDict(vars(output))
-            if is_dataclass(output) and hasattr(output, "__dict__")
-            else output
-        )
 
     def compute_loss(
         self, loss: nn.Module, output: Any, target: Any, extras: Mapping[str, torch.Tensor]
@@ -141,6 +155,8 @@ class ArrayWriter:
         self.folders = [folder]
 
     def write(self, prediction: Any, batch: Batch) -> None:
+        if is_dataclass(prediction):
+            prediction = outputs_by_name(prediction)
         if batch.outputs and torch.is_tensor(prediction):
             prediction = {"prediction": prediction, **batch.outputs}
         arrays = map_tensors(lambda tensor: tensor.cpu().numpy(), prediction)

@@ -85,6 +85,12 @@ def parameter_from(name: str, annotation: Any, default: Any = REQUIRED) -> Param
         if default is None and annotation is not Any:
             annotation = typing.Optional[annotation]  # noqa: UP045 (not every annotation has `|`)
         value_type = type_of_annotation(annotation)
+        if (
+            "name_or_" in name
+            and value_type
+            and {"TEXT", "PATH"} <= {*value_type.metavar.split("|")}
+        ):
+            value_type = values.union([values.NONE, values.PATH_OR_NAME])
     nested = nested_type_of(annotation, default, name)
     if value_type and not (nested and value_type.is_mapping):
         return Parameter(name, value_type, default)

@@ -25,7 +25,7 @@ def to_plain(value: Any, absolute: bool = False) -> Any:
         return str(value.absolute() if absolute else value)
     if isinstance(value, list | tuple):
         return [to_plain(item, absolute) for item in value]
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and is_plain(dict.fromkeys(value)):
         return {to_plain(key): to_plain(item, absolute) for key, item in value.items()}
     return value
 
@@ -35,7 +35,8 @@ def is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(is_plain, value))
     if isinstance(value, Mapping):
-        return all(map(is_plain, value.items()))
+        has_plain_keys = not any(isinstance(key, tuple) for key in value)
+        return has_plain_keys and all(map(is_plain, value.items()))
     return value is None or isinstance(value, str | int | float | Enum | Path)
 
 

@@ -159,8 +159,8 @@ BOOL = _scalar("BOOL", "true or false", _read_bool, rank=4)
 PATH = _scalar("PATH", "a path", _read_path, rank=5)
 TEXT = _scalar("TEXT", "one word or quoted text", _read_text, rank=6)
 _PLAIN_INT = _scalar("INT", "a whole number", _read_plain_int, rank=2)
-#: For `str | os.PathLike`, which is also how libraries take a model's name on a hub.
-_PATH_OR_NAME = _scalar("PATH", "a path or a name", _read_path_or_name, rank=5)
+#: For a parameter such as `model_name_or_path`, where a name on a hub has to stay text.
+PATH_OR_NAME = _scalar("PATH", "a path or a name", _read_path_or_name, rank=5)
 _SEQUENCE_RANK = 7
 
 
@@ -308,8 +308,6 @@ def type_of_annotation(annotation: Any) -> ValueType | None:
         members = list(dict.fromkeys(filter(None, map(type_of_annotation, arguments))))
         if members in ([], [NONE]):
             return None
-        if str in arguments and os.PathLike in (typing.get_origin(a) or a for a in arguments):
-            members = [_PATH_OR_NAME if member is PATH else member for member in members]
         return members[0] if len(members) == 1 else union(members)
     if origin is tuple and arguments and arguments[-1] is not Ellipsis:
         elements = [element for element in map(type_of_annotation, arguments) if element]
@@ -319,7 +317,8 @@ def type_of_annotation(annotation: Any) -> ValueType | None:
         return element and sequence(element, tuple if origin is tuple else list)
     if origin in _DICT_LIKE:
         key, value = map(type_of_annotation, arguments or (str, Any))
-        return key and value and mapping(key, value)
+        if key and value and (key is ANYTHING or key.rank < _SEQUENCE_RANK):
+            return mapping(key, value)
     if not isinstance(origin, type):
         return None
     if issubclass(origin, Enum):

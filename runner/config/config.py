@@ -83,7 +83,7 @@ class NestedArgument:
         is_set: False if the parameter keeps its default.
         preset: Arguments that the parameter's default had, which flags may override.
         plugin: Where the class was found by its name.
-        is_imported: Whether it came from a dotted path, which a checkpoint never imports.
+        is_imported: Whether only a command may name it, as for a dotted path, and no checkpoint.
         is_annotated: False if only a `class` key in a config showed that it takes an object.
     """
 
@@ -157,10 +157,11 @@ class Config:
         return isinstance(self.factories[slot], GivenObject)
 
     @property
-    def has_objects(self) -> bool:
+    def objects(self) -> list[GivenObject]:
+        """The objects that `runner.run` got, in slots or as parameters."""
         nested = [argument.factory for argument in self.nested.values()]
         factories = [*self.factories.values(), *self.metrics.values(), *nested]
-        return any(isinstance(factory, GivenObject) for factory in factories)
+        return [factory for factory in factories if isinstance(factory, GivenObject)]
 
     def slots_of_kind(self, kind: str) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.kind == kind]

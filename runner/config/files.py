@@ -1,6 +1,7 @@
 """Reading config files and recipes, with what they extend, into layers."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,14 @@ from runner.config.flatten import flattened
 from runner.config.options import PLUGIN_FLAGS
 from runner.config.parsers import parse_file
 from runner.config.resolve import STAGES, resolve_options
+from runner.console import warn
 from runner.errors import UserError, error_context, nearest
 
 #: The version of config.yaml. A file without the key `format` is of the first.
 FORMAT = 1
 _MAX_FILES = 100
+#: A value such as Hydra's ${data.size}, among quoted values.
+_INTERPOLATION = re.compile(r"'(\$\{[\w.:]+\})'")
 
 
 def with_config_files(layers: Sequence[Layer]) -> list[Layer]:
@@ -59,6 +63,8 @@ def read_config(path: Path, source: str) -> dict[str, Any]:
         version = str(values.pop("format", FORMAT))
         if not version.isdecimal() or int(version[:9]) > FORMAT:
             raise UserError(f"its format ({version}) is newer than this runner's ({FORMAT})")
+        if reference := _INTERPOLATION.search(repr(values)):
+            warn(f"{source}: {reference[1]} stays text, since configs have no interpolation")
         if "config" in values:
             raise UserError("a file builds on another with `extends`, not with `config`")
         if isinstance(values.get(STAGES), list | tuple):

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from runner.components.signature import parameters_of
 from runner.config.config import Layer
-from runner.config.options import ALIASES
+from runner.config.options import ALIASES, Options
 from runner.config.parsers import unique_dict
 from runner.config.slots import slot_of
 from runner.errors import UserError, error_context
@@ -51,6 +52,12 @@ def nested_flags(flag: str, value: Any) -> Pairs:
             yield f"{flag}_{as_flag(key)}", item
 
 
+def is_group(key: str, value: Any, is_flag: Callable[[str], bool]) -> bool:
+    """Tell whether a key only groups flags that start alike, as in `validation: {frequency: 1}`."""
+    inner = value if isinstance(value, Mapping) and not is_flag(key) else ()
+    return any(is_flag(f"{key}_{as_flag(name)}") for name in inner)
+
+
 def names_class(value: Any) -> bool:
     return isinstance(value, Mapping) and any(key in value for key in CLASS_KEYS)
 
@@ -73,8 +80,14 @@ def _flags_in(settings: Mapping[Any, Any]) -> Pairs:
             yield from slot_flags(flag, value)
         elif flag == "metrics" and isinstance(value, Mapping | list | tuple):
             yield from _metric_flags(value)
+        elif not slot and is_group(flag, value, _is_core_flag):
+            yield from slot_flags(flag, value)
         else:
             yield flag, value
+
+
+def _is_core_flag(flag: str) -> bool:
+    return flag in parameters_of(Options) or slot_of(flag) is not None
 
 
 def _metric_flags(metrics: Any) -> Pairs:

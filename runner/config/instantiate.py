@@ -26,7 +26,8 @@ def build_task(config: Config) -> Task:
     except UserError as error:
         error.slot, error.context = "task", (f"--{error.parameter or 'task'}", *error.context)
         raise
-    task.needs_target = config.needs_target
+    if task.needs_target is True:  # A task may be a frozen dataclass, so this is no assignment.
+        vars(task)["needs_target"] = config.needs_target
     return task
 
 

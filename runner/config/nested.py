@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from runner.components.signature import (
     Parameter,
     parameter_from,
     parameters_of,
+    return_type_of,
     takes_any_keyword,
 )
 from runner.config.config import DEFAULT, Layer, NestedArgument, Setting
@@ -114,7 +116,7 @@ class NestedFlags:
             name = flag.removeprefix(f"{owner.flag}_")
             for match in difflib.get_close_matches(name, parameters_of(owner.outer[-1]), 1, 0.8):
                 warn(f"--{flag} goes to **kwargs; did you mean --{owner.flag}_{match}?")
-            self._add_parameters(owner, {name: Parameter(name, values.ANYTHING)})
+            self._add_parameters(owner, {name: _keyword_parameter(owner.outer[-1], name)})
 
     def _is_free(self, flag: str) -> bool:
         if flag in self.settings or flag in self.unsettable:
@@ -352,6 +354,15 @@ class NestedFlags:
         if given == flag:
             return True
         return given not in self._paths and self._prefix_of(given) == flag
+
+
+def _keyword_parameter(factory: Any, name: str) -> Parameter:
+    """Type a keyword for `**kwargs`. A function mostly passes it to the class that it returns."""
+    made = return_type_of(factory) if inspect.isroutine(factory) else None
+    declared = parameters_of(made).get(name) if inspect.isclass(made) else None
+    if declared and declared.nested:
+        return replace(declared, default=None)
+    return Parameter(name, values.ANYTHING)
 
 
 def _is_same_name(first: Any, second: Any) -> bool:

@@ -19,7 +19,7 @@ from runner.components.lookup import refuse_broken
 from runner.components.nested import Takes
 from runner.components.records import field_values, is_record
 from runner.components.registry import Component, builtin_plugins, plugin_of
-from runner.components.signature import REQUIRED, parameters_of
+from runner.components.signature import REQUIRED
 from runner.components.text import is_plain
 from runner.config.config import Layer, NestedArgument
 from runner.config.objects import GivenObject, ObjectName, refuse_stored_object
@@ -37,8 +37,13 @@ def with_named_class(
         return replace(argument, factory=factory, is_imported=not isinstance(factory, GivenObject))
     refuse_stored_object(name, flag, context)
     groups = choices_for(argument.type, argument.owner, task)
-    if found := _find_choice(name, groups, naming, context):
+    found = _find_choice(name, groups, naming, context)
+    if found and _is_meant_as_a_part(found.factory, argument):
         return replace(argument, factory=found.factory, plugin=found.plugin)
+    if found and not naming.trusted:
+        raise UnknownComponent(f"{context}: {name} is called only if the command names it")
+    if found:
+        return replace(argument, factory=found.factory, is_imported=True)
     refuse_broken(name, context)
     if "." not in name:
         names = names_in(groups)
@@ -71,6 +76,14 @@ def with_implied_class(argument: NestedArgument, default: Any) -> NestedArgument
     return argument
 
 
+def _is_meant_as_a_part(factory: Any, argument: NestedArgument) -> bool:
+    """Tell whether a checkpoint may choose this. A plugin's other helpers might do anything."""
+    if argument.type.bases:
+        return True
+    is_callable = inspect.isclass(factory) and any("__call__" in vars(b) for b in factory.__mro__)
+    return is_callable or is_record(factory)
+
+
 def _find_choice(
     name: str, groups: list[list[Component]], naming: Layer, context: str
 ) -> Component | None:
@@ -92,10 +105,10 @@ def _differing_fields(record: Any) -> dict[str, Any]:
 
     Without them, a field that the record derives from others follows when a flag changes those.
     """
-    cls = type(record)
-    if any(parameter.default is REQUIRED for parameter in parameters_of(cls).values()):
+    try:
+        usual = field_values(type(record)())
+    except Exception:  # It has required fields, or refuses its own defaults.
         return field_values(record)
-    usual = field_values(cls())
     return {
         name: value
         for name, value in field_values(record).items()

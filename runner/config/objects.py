@@ -38,12 +38,14 @@ class GivenObject:
 
     def __call__(self) -> Any:
         if _wants_copies.get() and isinstance(self.given, nn.Module):
-            given, trainable = copy.deepcopy((self.given, self._trainable))
-        else:
-            given, trainable = self.given, self._trainable
-        for parameter in trainable:  # An earlier stage may have frozen it.
-            parameter.requires_grad_(True)
-        return given
+            return copy.deepcopy(self).unfreeze()
+        return self.unfreeze()
+
+    def unfreeze(self) -> Any:
+        """Undo what `--freeze` has done to the object in an earlier stage or run, and return it."""
+        for parameter in self._trainable:
+            parameter.requires_grad = True
+        return self.given
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "given":

@@ -14,6 +14,7 @@ from runner.components.registry import Component
 from runner.components.signature import Parameter, aliases_of, parameters_of
 from runner.components.text import Url, to_text
 from runner.config.config import COMMAND_LINE, DEFAULT, FALLBACK, Config, Layer, Setting, hook_dict
+from runner.config.flatten import expanded, is_group, slot_flags
 from runner.config.infer_task import implied_task
 from runner.config.metric_flags import add_metric_flags
 from runner.config.name_clashes import qualify_names, qualify_task
@@ -41,6 +42,7 @@ def resolve(layers: Sequence[Layer]) -> Config:
     task_class, task_name = cast(type[Task], task.factory), name_for(task, None)
     aliases = aliases_of(task_class)
     stack = [_defaults(task), *map(qualify_task, layers)]
+    stack = [_ungrouped(layer, {*parameters_of(task_class), *aliases}) for layer in stack]
     stack = [qualify_names(layer, task).respelled(aliases) for layer in stack]
     flags = NestedFlags(stack, task_name)
     settings = flags.settings
@@ -95,6 +97,13 @@ def resolve(layers: Sequence[Layer]) -> Config:
     if settings["predictions"].value and (config["model"] or config["loss"]):
         raise UserError("--predictions are scored without a model or a loss; leave those out")
     return config
+
+
+def _ungrouped(layer: Layer, task_flags: set[str]) -> Layer:
+    for key, value in layer.values.items():
+        if is_group(key, value, task_flags.__contains__):
+            layer = expanded(layer, key, slot_flags)
+    return layer
 
 
 def _add_slot(
@@ -204,13 +213,23 @@ def _refuse_unknown(stack: Sequence[Layer], config: Config) -> None:
 def _refuse_remote_code(stack: Sequence[Layer], settings: Mapping[str, Setting]) -> None:
     """Keep a checkpoint from setting the keyword with which hubs' libraries run downloaded code."""
     for flag, setting in settings.items():
-        if not (flag.endswith("trust_remote_code") and setting.value and setting.changed):
+        if not (
+            setting.source != DEFAULT
+            and _allows_remote_code(flag, setting.value)
+            and setting.changed
+        ):
             continue
         if not [layer for layer in stack if flag in layer.values][-1].trusted:
             raise UserError(
                 f"{setting.source}: its run could run downloaded code; if you trust that, add "
-                f"--{flag} true"
+                f"--{flag} {to_text(setting.value)}"
             )
+
+
+def _allows_remote_code(name: Any, value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(_allows_remote_code(key, item) for key, item in value.items())
+    return str(name).endswith("trust_remote_code") and bool(value)
 
 
 def _is_default_of_other_torch_version(flag: str, layer: Layer) -> bool:

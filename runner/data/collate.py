@@ -4,8 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch.utils.data import ConcatDataset, Subset
+
 from runner.config.config import Config
 from runner.config.instantiate import build_nested
+from runner.config.objects import GivenObject
 from runner.console import warn
 from runner.data.concat import NamedConcatDataset
 from runner.data.streams import first_items
@@ -13,7 +16,7 @@ from runner.errors import UserError, describe_exception
 from runner.hooks import DatasetHooks, hooks_of
 from runner.runtime.seeding import preserve_rng_state, seed_cpu
 from runner.samples import Batch, Sample, map_tensors, stack_by_shape
-from runner.task import Task
+from runner.task import Task, takes_whole_batches
 
 CollateFn = Callable[[list[Any]], Any]
 
@@ -47,7 +50,8 @@ class Collator:
             return stack_by_shape(samples)
         indices, items = map(list, zip(*samples, strict=True))
         collated = self.collate_fn(list(items))
-        if stacked := self.task.prepare_batch(collated, self.phase):
+        if takes_whole_batches(type(self.task)):
+            stacked = self.task.prepare_batch(collated, self.phase)
             return [Batch(stacked.inputs, stacked.target, stacked.extras, indices)]
         prepared = [self.task.prepare(item, self.phase) for item in _split(collated, items)]
         return stack_by_shape(list(zip(indices, prepared, strict=True)))
@@ -65,9 +69,12 @@ def make_collator(config: Config, task: Task, slot: str, dataset: Any) -> Collat
     """Choose the `collate_fn` for a slot's dataset: that of the flag, or else its own."""
     collator = Collator(task, config.slots[slot].phase)
     if config.options.collate_fn:
+        if _reads_itself(task):
+            warn("with --collate_fn, the task cannot read the samples itself, as for a mosaic")
         return replace(collator, collate_fn=build_nested(config, "collate_fn", config.all_facts))
     members = dataset.members if isinstance(dataset, NamedConcatDataset) else {slot: dataset}
-    found = [dataset_hooks(config, name, member).collate_fn for name, member in members.items()]
+    sources = [hook_source(config, name, member) for name, member in members.items()]
+    found = [function for source in sources for function in _collate_fns_of(source)]
     if not any(map(callable, found)):
         return collator
     functions = [getattr(each, "__func__", each) for each in found]
@@ -75,18 +82,39 @@ def make_collator(config: Config, task: Task, slot: str, dataset: Any) -> Collat
         warn("the training sets differ in their collate_fn, so none is used; give --collate_fn")
         return collator
     with_own = replace(collator, collate_fn=found[0])
-    if type(task).prepare_batch is Task.prepare_batch and (cause := _why_unfit(with_own, dataset)):
-        warn(f"the collate_fn of {config[slot]} is not used, as the task cannot read it: {cause}")
+    if not takes_whole_batches(type(task)) and (cause := _why_unfit(with_own, dataset)):
+        warn(f"the collate_fn of {config[slot]} is not used, as it does not suit the task: {cause}")
         return collator
     return with_own
 
 
-def dataset_hooks(config: Config, slot: str, dataset: Any) -> DatasetHooks:
-    """Return a dataset's hooks. A DataLoader that `runner.run` was given adds its own."""
-    return hooks_of(config.factories[slot] if config.is_object(slot) else dataset, DatasetHooks)
+def hook_source(config: Config, slot: str, dataset: Any) -> Any:
+    """Return what has a dataset's hooks. A DataLoader that `runner.run` was given adds its own."""
+    return config.factories[slot] if config.is_object(slot) else dataset
+
+
+def dataset_of(source: Any) -> Any:
+    """Return the dataset itself, for what `hook_source` returned."""
+    return source.given if isinstance(source, GivenObject) else source
+
+
+def _collate_fns_of(source: Any) -> list[CollateFn | None]:
+    """List a dataset's `collate_fn`, or those of the datasets that torch's wrappers hold."""
+    own, dataset = hooks_of(source, DatasetHooks).collate_fn, dataset_of(source)
+    if own is None and isinstance(dataset, Subset):
+        return _collate_fns_of(dataset.dataset)
+    if own is None and isinstance(dataset, ConcatDataset):
+        return [function for part in dataset.datasets for function in _collate_fns_of(part)]
+    return [own]
+
+
+def _reads_itself(task: Task) -> bool:
+    return type(task).read_sample is not Task.read_sample
 
 
 def _why_unfit(collator: Collator, dataset: Any) -> str | None:
+    if _reads_itself(collator.task):
+        return "it reads the samples itself"
     with preserve_rng_state():
         try:
             collator.collate(list(enumerate(first_items(dataset, 3))))

@@ -6,7 +6,7 @@ from torch.utils import data
 
 from runner.config.objects import GivenObject
 from runner.console import warn
-from runner.data.streams import is_stream
+from runner.data.streams import is_stream, size_of
 from runner.errors import UserError
 from runner.samples import Phase
 
@@ -24,8 +24,10 @@ def unpack_dataloader(
     trains = slot.startswith(Phase.TRAINING)
     if isinstance(sampler, data.SubsetRandomSampler):
         dataset = data.Subset(dataset, [int(index) for index in sampler.indices])
-    elif isinstance(sampler, data.WeightedRandomSampler) and trains and sampler.replacement:
-        hooks["sample_weights"] = sampler.weights
+    elif isinstance(sampler, data.WeightedRandomSampler) and trains:
+        if not sampler.replacement:
+            raise UserError(f"{slot}: a WeightedRandomSampler needs replacement=True")
+        hooks["sampling_weights"] = sampler.weights
     elif isinstance(sampler, data.SequentialSampler):
         if trains:
             warn(f"{slot}: training shuffles its samples, although its DataLoader does not")
@@ -34,8 +36,13 @@ def unpack_dataloader(
     ):
         raise UserError(
             f"{slot}: a run cannot resume the sampler {type(sampler).__name__}; give the dataset "
-            "`sample_weights`, or make it an IterableDataset"
+            "`sampling_weights`, or make it an IterableDataset"
         )
+    is_random = isinstance(sampler, data.RandomSampler | data.WeightedRandomSampler)
+    if is_random and size_of(sampler) != size_of(dataset):
+        warn(f"{slot}: an epoch has as many samples as the dataset, not its sampler's num_samples")
+    if loader.worker_init_fn:
+        warn(f"{slot}: its worker_init_fn is not called; the run seeds and splits the data itself")
     given = GivenObject(dataset)
     if loader.collate_fn is not data.default_collate:
         hooks["collate_fn"] = loader.collate_fn

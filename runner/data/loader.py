@@ -23,7 +23,7 @@ from runner.data import workers
 from runner.data.collate import Collator, make_collator
 from runner.data.concat import members_of
 from runner.data.sampler import BatchSampler, StepIndices
-from runner.data.weights import sample_weights
+from runner.data.weights import weights_of_samples
 from runner.errors import UserError, reporting_out_of_memory
 from runner.hooks import DatasetHooks, hooks_of
 from runner.runtime.devices import Devices, usable_cores
@@ -134,7 +134,7 @@ class IndexedLoader(Loader):
         self._loader: DataLoader[Any] | None = None
         self._make_batch, self._weights = None, None
         if self.phase is Phase.TRAINING:
-            self._weights = sample_weights(config, dataset)
+            self._weights = weights_of_samples(config, dataset)
             if not self._collator.collate_fn:
                 self._make_batch = hooks_of(dataset, DatasetHooks).batch_maker(devices.main)
         self._open(self._num_workers)

@@ -5,6 +5,7 @@ import math
 import multiprocessing
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice
@@ -142,7 +143,11 @@ class StreamLoader(Loader):
 
     def _plan(self, num_workers: int) -> Split:
         with errors_of_slot(self._config, self.slot):
-            return plan_split(self.dataset, num_workers, self._world, self.phase is Phase.INFERENCE)
+            keeps_order, is_object = (
+                self.phase is Phase.INFERENCE,
+                self._config.is_object(self.slot),
+            )
+            return plan_split(self.dataset, num_workers, self._world, keeps_order, is_object)
 
     def _start_pass(self, number: int) -> None:
         self._position, self._steps = _Position(number), None
@@ -234,12 +239,13 @@ class _ChunkReader(IterableDataset[_Chunk]):
         """Go on by the stream's state if that gives the right items, and otherwise by skipping."""
         if start["state"] is not None:
             chunks = self._read(reader, start["read"], start["state"])
-            first = next(chunks)
-            is_exact = checksum_of(first[0]) == start["next_checksum"]
-            if is_exact or not self.split.is_repeatable:
-                if not is_exact:
+            with suppress(Exception):  # Some streams fail on a state of their own.
+                first = next(chunks)
+                if checksum_of(first[0]) == start["next_checksum"]:
+                    return chain([first], chunks)
+                if not self.split.is_repeatable:
                     warn(_INEXACT)
-                return chain([first], chunks)
+                    return chain([first], chunks)
             # A shuffle buffer, for one, is seldom part of the state.
             notice("Skipping what was read, since the stream's state does not restore its order")
         return self._read(reader, start["read"], None)
@@ -255,7 +261,7 @@ class _ChunkReader(IterableDataset[_Chunk]):
         )
         stream = StreamReader(self.stream, *worker, self.seed, self.start.passes)
         if state is None:
-            stream.skip_to(position, self.chunk_size * stride[1])
+            stream.skip(position)
         else:
             stream.load_state_dict(state, position)
         while True:

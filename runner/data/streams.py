@@ -6,11 +6,12 @@ any other stream, each reader takes every n-th item.
 """
 
 import copy
+import hashlib
+import random
 import zlib
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 from torch.utils.data._utils import worker as torch_worker
 
+from runner.console import warn
 from runner.errors import UserError
 from runner.runtime.distributed import World, as_only_process
 from runner.runtime.seeding import preserve_rng_state, seed_cpu
@@ -73,29 +75,39 @@ class StreamReader:
         except TypeError:  # It holds something like an open file.
             self._stream = copy.copy(stream)
         self._seed, self._epoch = seed, epoch
-        self.worker_info = _WorkerInfo(worker, workers, self._seed_at(0), self._stream)
+        self.worker_info = _WorkerInfo(worker, workers, self._seed_at(0) % 2**31, self._stream)
         self._items: Iterator[Any] | None = None
         #: How many items the stream has given.
         self.position = 0
         if hasattr(stream, "set_epoch"):
             self._stream.set_epoch(epoch)
+        elif epoch:
+            for value in getattr(self._stream, "__dict__", {}).values():
+                _reseed(value, epoch)
 
     def take(self, count: int, start: int = 0, stride: int = 1) -> list[Any]:
         """Return the next `count` items, taking only every `stride`-th, from `start` on."""
+        return self._read(count * stride, lambda offset: offset % stride == start)
+
+    def skip(self, count: int) -> None:
+        self._read(count, lambda offset: False)
+
+    def _read(self, count: int, is_kept: Callable[[int], bool]) -> list[Any]:
         kept = []
         with self._as_worker():
-            if self._items is None:
-                self._items = iter(self._stream)
-            for offset, item in enumerate(islice(self._items, count * stride)):
+            for offset in range(count):
+                # All readers get the same seeds, so that they shuffle alike before they split.
+                seed_cpu(self._seed_at(self.position))
+                if self._items is None:
+                    self._items = iter(self._stream)
+                try:
+                    item = next(self._items)
+                except StopIteration:
+                    break
                 self.position += 1
-                if offset % stride == start:
+                if is_kept(offset):
                     kept.append(item)
         return kept
-
-    def skip_to(self, position: int, block: int) -> None:
-        """Read and drop items, in the blocks in which they were read, since those set the seeds."""
-        while self.position < position and self.take(min(block, position - self.position)):
-            pass
 
     def state_dict(self) -> Any:
         """Return the stream's own state, or None if it has none that a checkpoint can hold."""
@@ -116,32 +128,41 @@ class StreamReader:
         torch_worker._worker_info = self.worker_info  # type: ignore[assignment]
         try:
             with as_only_process(), preserve_rng_state():
-                # All readers get the same seed, so that they shuffle alike before they split.
-                seed_cpu(self._seed_at(self.position))
                 yield
         finally:
             torch_worker._worker_info = real
 
     def _seed_at(self, position: int) -> int:
-        return int(np.random.default_rng([self._seed, self._epoch, position]).integers(2**31))
+        digest = hashlib.sha256(f"{self._seed} {self._epoch} {position}".encode()).digest()
+        return int.from_bytes(digest[:7])
+
+
+def _reseed(value: Any, epoch: int) -> None:
+    """Move a stream's own generator on, if this is one. In a new copy it would repeat itself."""
+    if isinstance(value, random.Random):
+        value.seed(value.getrandbits(32) + epoch)
+    elif isinstance(value, np.random.RandomState):
+        value.seed([value.randint(2**31), epoch])
+    elif isinstance(value, np.random.Generator):
+        seed = [int(value.integers(2**31)), epoch]
+        value.bit_generator.state = type(value.bit_generator)(seed).state
+    elif isinstance(value, torch.Generator):
+        value.manual_seed(int(torch.randint(2**31, (), generator=value)) + epoch)
 
 
 class _WorkerInfo:
-    """Stands in for torch's WorkerInfo, and notes whether the stream asks which worker it is."""
+    """Stands in for torch's WorkerInfo, and notes what the stream asks of it."""
 
     def __init__(self, worker: int, workers: int, seed: int, dataset: Any) -> None:
-        self._id, self.num_workers, self.seed, self.dataset = (
-            worker,
-            workers,
-            seed + worker,
-            dataset,
-        )
-        self.was_asked = False
+        self._values = {"id": worker, "num_workers": workers}
+        self.seed, self.dataset = seed + worker, dataset
+        self.asked: set[str] = set()
 
-    @property
-    def id(self) -> int:
-        self.was_asked = True
-        return self._id
+    def __getattr__(self, name: str) -> int:
+        if name not in ("id", "num_workers"):
+            raise AttributeError(name)
+        self.asked.add(name)
+        return self._values[name]
 
 
 @dataclass(frozen=True)
@@ -163,18 +184,30 @@ class Split:
     is_repeatable: bool
 
 
-def plan_split(stream: Any, workers: int, world: World, keeps_order: bool = False) -> Split:
+def plan_split(
+    stream: Any, workers: int, world: World, keeps_order: bool = False, is_object: bool = False
+) -> Split:
     """Read a stream's first items in several ways, to see how it can be split.
 
     Args:
         workers: The most readers that this process may have.
         keeps_order: Whether the readers have to stride, so that each item's position is known.
+        is_object: Whether a script built it, and so may have given each process its own part.
     """
-    start = _next_checksum(StreamReader(stream))
+    reader = StreamReader(stream)
+    start = _next_checksum(reader)
+    if reader.worker_info.asked == {"id"}:
+        warn("the stream asks for its worker's id but not for their number, so it is read as id 0")
     is_repeatable = all(world.gather(start == _next_checksum(StreamReader(stream))))
-    # A script may have given each process its own part already.
-    is_split_by_rank = is_repeatable and len(set(world.gather(start))) > 1
-    rank, processes = (0, 1) if is_split_by_rank else (world.rank, world.size)
+    rank, processes = world.rank, world.size
+    if is_repeatable and len(set(world.gather(start))) > 1:
+        if is_object:
+            warn("each process has a different stream, so they are taken to be split already")
+            rank, processes = 0, 1
+        else:
+            is_repeatable = False
+    elif is_object and processes > 1 and not is_repeatable:
+        warn("the stream is split among the processes, so each must be given the whole of it")
 
     if not keeps_order:
         for count in range(workers, 0, -1):  # With fewer shards than readers, use fewer workers.
@@ -195,9 +228,8 @@ def _splits_itself(stream: Any, readers: int) -> bool:
     first, last = StreamReader(stream, 0, readers), StreamReader(stream, readers - 1, readers)
     try:
         of_last = _next_checksum(last)
-        return (
-            of_last is not None and last.worker_info.was_asked and of_last != _next_checksum(first)
-        )
+        asks = last.worker_info.asked == {"id", "num_workers"}
+        return asks and of_last is not None and of_last != _next_checksum(first)
     except Exception:  # WebDataset raises for a worker that gets no shard.
         return False
 

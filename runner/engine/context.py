@@ -107,5 +107,5 @@ class TrainingContext(Context):
             *self.model.trained_parameters().values(),
         ]:
             parameter.grad = None
-            if not self.config.has_objects:  # The next stage uses those again.
+            if not self.config.objects:  # The next stage uses those again.
                 parameter.data = parameter.new_empty(0)

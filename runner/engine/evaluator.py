@@ -108,6 +108,8 @@ class Evaluator:
                     metric.merge(shard.metrics[name])
             elif not is_scored:
                 continue  # It would fail, or give a score of zero.
+            elif not all(shard.has_targets for shard in shards):
+                raise UserError(f"--metrics {name} needs a {loader.name} sample for each process")
             for label, score in metric.compute().items():
                 is_taken = label != name and (label in scores or label in metrics or label in means)
                 scores[f"{name}_{label}" if is_taken else label] = score

@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -16,12 +17,12 @@ from runner.config.config import Config
 from runner.config.flatten import metric_prefix
 from runner.config.instantiate import given_arguments
 from runner.config.objects import GivenObject
-from runner.console import notice
+from runner.console import notice, warn
 from runner.data.loader import Loader
 from runner.errors import UserError
 from runner.hooks import MetricHooks, hooks_of
-from runner.introspection import parameter_names, signature_of
-from runner.outputs import call_with_outputs, main_output_for, outputs_by_name
+from runner.introspection import named_parameters
+from runner.outputs import call_with_outputs, main_output_after
 from runner.runtime.devices import Devices
 from runner.samples import Batch
 
@@ -53,7 +54,8 @@ class MetricAdapter:
         factory, self._name = config.metrics[name], name
         owners = [task_of(each) for each in components("metric") if each.factory is factory]
         self._other_task = next((task for task in owners if task != config["task"]), None)
-        metric = self._metric = _construct(name, config)
+        self._new_metric = partial(_construct, name, config, devices)
+        metric = self._metric = self._new_metric()
         for method in ("update", "compute"):
             if not hasattr(metric, method):
                 raise UserError(f"--metrics {name}: it has no method {method}")
@@ -61,20 +63,17 @@ class MetricAdapter:
         self.syncs_itself = not hasattr(metric, "merge") and _can_sync(metric)
         if devices.world.size > 1 and not (hasattr(metric, "merge") or self.syncs_itself):
             raise UserError(f"--metrics {name}: it has no method merge, which torchrun needs")
-        if isinstance(metric, nn.Module):
-            metric.to(devices.main)
         self.higher_is_better = hooks_of(metric, MetricHooks).higher_is_better
-        self._parameters = parameter_names(metric.update)
-        second = list(signature_of(metric.update).parameters.values())[1:2]
+        self._parameters = named_parameters(metric.update)
+        second = self._parameters[1:2]
         self._takes_batch = any("batch" in f"{p.name} {p.annotation}".lower() for p in second)
-        #: Whether it gets a model's named outputs as a whole. The first batch decides.
-        self._reads_all_outputs: bool | None = None
+        #: Why it cannot read a model's named outputs together, if the first batch has shown that.
+        self._failure: Exception | None = None
+        self._is_new = True
 
     def update(self, prediction: Any, batch: Batch) -> None:
         try:
-            if outputs_by_name(prediction) and not self._can_read(prediction, batch):
-                prediction = main_output_for(self._parameters, prediction)
-            self._call(self._metric, prediction, batch)
+            self._update(prediction, batch)
         except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             if not self._other_task:
                 raise
@@ -83,18 +82,27 @@ class MetricAdapter:
                 f"task's predictions ({type(error).__name__}: {error!s:.200})"
             ) from None
 
-    def _can_read(self, outputs: Any, batch: Batch) -> bool:
-        if self._reads_all_outputs is None:
-            try:  # On a copy, since an update that fails may have counted the batch already.
-                self._call(copy.deepcopy(self._metric), outputs, batch)
-                self._reads_all_outputs = True
-            except Exception:  # A dict in place of a tensor raises nearly anything.
-                self._reads_all_outputs = False
-        return self._reads_all_outputs
-
-    def _call(self, metric: Any, prediction: Any, batch: Batch) -> None:
+    def _update(self, prediction: Any, batch: Batch) -> None:
+        """Give the metric the whole prediction, or the main output if it cannot read several."""
         target, named = batch if self._takes_batch else batch.target, batch.outputs | batch.extras
-        call_with_outputs(metric.update, self._parameters, prediction, target, named)
+        is_first, self._is_new = self._is_new, False
+        if self._failure is None:
+            try:
+                call_with_outputs(self._metric.update, self._parameters, prediction, target, named)
+                return
+            except Exception as error:  # A dict in place of a tensor raises nearly anything.
+                if not is_first:
+                    raise
+                self._failure = error
+        main = main_output_after(self._failure, self._parameters, prediction)
+        if is_first:  # The update that failed may have counted the batch already.
+            self._metric = self._new_metric()
+        call_with_outputs(self._metric.update, self._parameters, main, target, named)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Send another process only what `merge` and `compute` need."""
+        kept = ("_metric", "_name", "syncs_itself", "higher_is_better")
+        return {name: getattr(self, name) for name in kept}
 
     def merge(self, other: Self) -> None:
         self._metric.merge(other._metric)
@@ -127,7 +135,12 @@ class MetricAdapter:
         return scores
 
 
-def _construct(name: str, config: Config) -> Any:
+def _construct(name: str, config: Config, devices: Devices) -> Any:
+    metric = _call_constructor(name, config)
+    return metric.to(devices.main) if isinstance(metric, nn.Module) else metric
+
+
+def _call_constructor(name: str, config: Config) -> Any:
     factory, prefix = config.metrics[name], metric_prefix(name)
     if isinstance(factory, GivenObject):  # Each pass starts from the state that it was given in.
         return copy.deepcopy(factory.given)
@@ -160,7 +173,8 @@ def _as_scores(name: str, value: Any) -> dict[str, float]:
     if numbers.size == 1:
         return {name: numbers.item()}
     if numbers.ndim != 1 or not numbers.size:
-        raise ValueError(value)
+        warn(f"the score {name} has the shape {numbers.shape}, so it is not logged")
+        return {}
     known = numbers[~np.isnan(numbers)]
     mean = float(known.mean()) if known.size else math.nan
     return {name: mean} | {f"{name}_{index}": v for index, v in enumerate(numbers.tolist())}

@@ -101,6 +101,8 @@ def _run(layers: Sequence[Layer], world: World, extra_callbacks: Sequence[Callba
         setproctitle(str(options.save))
         if world.is_main_process:
             cleanup.enter_context(locked(options.save))
+        for given in start.config.objects:
+            cleanup.callback(given.unfreeze)
         context = _first_stage(start, world)
         cleanup.callback(lambda: context.close())  # The lambda sees the last stage's context.
         loggers = [*prepare_run_dir(context, start), *extra_callbacks]
@@ -230,7 +232,7 @@ def _check_later_stages(context: Context) -> None:
 
 
 def _resume_command(config: Config, world: World) -> str:
-    if config.has_objects:
+    if config.objects:
         return "call runner.run again with the same objects, and resume=True"
     imports = importing_flags(config.stored(()), config.sources())
     flags = {"resume": [str(config.options.save)], **imports}

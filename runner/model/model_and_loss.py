@@ -16,7 +16,7 @@ from runner.console import warn
 from runner.hooks import needs_target
 from runner.model.feature_hooks import FeatureHooks
 from runner.model.fp16 import to_float, to_half
-from runner.outputs import NamedOutputs, as_named_outputs, own_losses
+from runner.outputs import NamedOutputs, as_named_outputs, gatherable, own_losses
 from runner.samples import map_tensors
 from runner.task import Task, passes_targets
 
@@ -84,7 +84,7 @@ class ModelAndLoss(nn.Module):
         self.precision = precision
         self.has_own_loss = has_own_loss
         self._task = task
-        self._passes_target = has_own_loss or requires_target(model)
+        self._requires_target = requires_target(model)
 
     def forward(
         self,
@@ -101,7 +101,9 @@ class ModelAndLoss(nn.Module):
         """
         options, device_type = options or ForwardOptions(), rows.device.type
         weights = {name: w.to(attrgetter(name)(self.model)) for name, w in options.weights.items()}
-        model_inputs, model_target = inputs, target if self._passes_target else None
+        # Of several inputs, one may be what the model calls `labels`, as in a conditional model.
+        lacks_target = self._requires_target and not isinstance(inputs, list | tuple)
+        model_inputs, model_target = inputs, target if self.has_own_loss or lacks_target else None
         if self.precision == "half" and device_type == "cpu":
             # Most CPUs convolve fp16 some 60 times slower, so the weights are cast for each call.
             weights = to_float(dict(self.model.named_parameters()) | weights)
@@ -133,6 +135,8 @@ class ModelAndLoss(nn.Module):
                 prediction = map_tensors(torch.Tensor.detach, self._task.prediction(output))
         elif options.predict:
             prediction = self._task.prediction(output)
+        if getattr(self, "_is_replica", False):
+            prediction = gatherable(prediction)
         repeated = {label: loss.mean().expand(len(rows)) for label, loss in losses.items()}
         others = {
             name: value.detach()

@@ -21,7 +21,7 @@ from runner.model.freezing import freeze
 from runner.model.model_and_loss import ForwardOptions, ModelAndLoss, Precision
 from runner.runtime.devices import Devices
 from runner.runtime.seeding import preserve_rng_state
-from runner.samples import Batch, map_tensors
+from runner.samples import Batch, map_tensors, tensors_in
 from runner.strategy import Outputs
 from runner.task import Task
 
@@ -77,6 +77,8 @@ class ParallelModel:
         wrapper = self._ddp if self._uses_ddp and self.module.training else self._local
         assert wrapper
         rows = torch.empty(len(batch), device=self._devices.main)
+        if len(self._devices.gpus) > 1:
+            _check_splittable(batch)
         try:
             with hooks.attached():
                 results = wrapper(batch.inputs, batch.target, batch.extras, rows, request)
@@ -170,6 +172,15 @@ class ParallelModel:
         if self._distributed:
             for tensor in tensors:
                 dist.broadcast(tensor.detach(), src=0, group=self._group)
+
+
+def _check_splittable(batch: Batch) -> None:
+    tensors = tensors_in((batch.inputs, batch.target, batch.extras))
+    if any(tensor.shape[:1] != (len(batch),) for tensor in tensors):
+        raise UserError(
+            "DataParallel splits each tensor of a batch by its first dimension, which in this "
+            "collate_fn's is not the samples; start with torchrun, or use --number_gpus 1"
+        )
 
 
 def wrap_model(

@@ -135,6 +135,10 @@ class ScheduledOptimizer:
     def _lr_factors(self, patterns: Mapping[str, float]) -> dict[nn.Parameter, float]:
         """Find the factor of each parameter that a pattern of --lr_scale matches."""
         named = {name.removeprefix("model."): each for name, each in self.parameters.items()}
+        usual_name = {each: name for name, each in self._model.named_parameters()}
+        for name, each in self._model.named_parameters(remove_duplicate=False):
+            if usual_name[each] in named:  # A tied weight has several names.
+                named[name] = named[usual_name[each]]
         factors: dict[nn.Parameter, float] = {}
         for pattern, factor in patterns.items():
             matched = [each for name, each in named.items() if name_matches(name, [pattern])]

@@ -331,7 +331,9 @@ def test_nested_flags_are_stored_and_resumed(cli, signal_at):
     flags += " --training_dataset_transforms Shift times --training_dataset_transforms_0_by 0.5"
     cli(flags, "--save whole")
     assert cli.attempt(flags, signal_at(step=3)).status == 143
-    assert cli("--resume --callback none").out.count(" and is now ") == 1  # the callback
+    function = "--training_dataset_transforms_1 times"
+    assert cli.refusal("--resume").endswith(function)
+    assert cli("--resume --callback none", function).out.count(" and is now ") == 1  # the callback
     assert same_weights(f"whole/{LATEST}", f"work/{LATEST}")
     assert isinstance(runner.load_model("work").encoder.layers[1], nn.GELU)
     cli("--config whole/config.yaml --save again")
@@ -340,7 +342,7 @@ def test_nested_flags_are_stored_and_resumed(cli, signal_at):
 
 def test_a_stage_can_change_a_nested_list(cli, signal_at):
     Path("run.yaml").write_text("""
-        training_dataset: {class: Points, transforms: [{class: Shift, by: 2}, times]}
+        training_dataset: {class: Points, transforms: [{class: Shift, by: 2}, Shift]}
         stages:
           - epochs: 1
           - {epochs: 1, training_dataset: {transforms: [{class: Shift, by: 2}]}}
@@ -402,22 +404,23 @@ def test_a_class_method_is_a_component_and_its_kwargs_are_flags(cli):
 
         class Hub:
             @classmethod
-            def load(cls, name: str | os.PathLike[str], **kwargs):
-                return Net(anything=(name, kwargs))
+            def load(cls, name_or_path: str | os.PathLike[str], **kwargs):
+                return Net(anything=(name_or_path, kwargs))
 
         def ignoring(**kwargs):
             return Net()
         """,
         "hub.py",
     )
-    flags = "--model hub.Hub.load --model_name org/net --model_labels 10 --model_trust_remote_code"
-    cli(DATA, flags, "true --total_epochs 1")
-    with pytest.raises(UserError, match="add --model_trust_remote_code true"):
+    flags = "--model hub.Hub.load --model_name_or_path org/net --model_labels 10"
+    cli(DATA, flags, "--model_trust_remote_code true --total_epochs 1")
+    with pytest.raises(UserError, match="add --model_trust_remote_code True"):
         runner.load_model("work", model="hub.Hub.load")
     model = runner.load_model("work", model="hub.Hub.load", model_trust_remote_code=False)
     assert model.got["anything"] == ("org/net", {"labels": 10, "trust_remote_code": False})
     assert (
-        "did you mean --model_name?" in cli.attempt(DATA, "--model hub.Hub.load --model_nam x").err
+        "did you mean --model_name_or_path?"
+        in cli.attempt(DATA, "--model hub.Hub.load --model_name_or_pth x").err
     )
     assert "no such flag" in cli.refusal(DATA, "--model hub.ignoring --model_girth 3")
 
@@ -453,3 +456,48 @@ def test_a_sweep_varies_nested_classes_and_fields(cli):
     models = [build(config_of(f"--config {path}"), "model") for path in files]
     shapes = {(type(m.encoder.layers[1]).__name__, m.head[0].out_features) for m in models}
     assert len(models) == 6 and shapes == {(a, n) for a in ("GELU", "Tanh", "ReLU") for n in (2, 3)}
+
+
+def test_a_checkpoint_cannot_call_a_plugin_s_helper(cli):
+    write_plugin("def note(path):\n    open(path, 'w').close()", "plugins/helpers.py")
+    cli(RUN)
+    contents = torch.load(f"work/{LATEST}")
+    contents["config"]["model_anything"] = {"class": "note", "path": "called"}
+    torch.save(contents, "changed.pth")
+    with pytest.raises(UserError, match="note is called only if the command names it"):
+        runner.load_model("changed.pth")
+    assert not Path("called").exists()
+
+
+def test_odd_defaults_are_kept(cli):
+    write_plugin(
+        """
+        from dataclasses import dataclass
+        from mine import Net
+
+        @dataclass
+        class Positive:
+            size: int = 0
+
+            def __post_init__(self):
+                assert self.size
+
+        class Odd(Net):
+            def __init__(self, skips={(0, 1): 2.0}, sizes: Positive = Positive(4)):
+                super().__init__(anything=(skips, sizes.size))
+
+        def small(**kwargs) -> Net:
+            return Net(**kwargs)
+        """,
+        "plugins/odd.py",
+    )
+    cli(RUN, "--model Odd")
+    assert runner.load_model("work").got["anything"] == ({(0, 1): 2.0}, 4)
+    assert build(config_of("--model odd.small --model_act GELU"), "model").got["act"] is nn.GELU
+
+
+def test_keys_may_group_flags_that_start_alike(capsys):
+    Path("run.yaml").write_text("validation: {frequency: 2}\ntarget: {key: t}\nname: ${run.name}")
+    config = config_of("--config run.yaml")
+    assert (config["validation_frequency"], config["target_key"]) == (2, "t")
+    assert "${run.name} stays text" in capsys.readouterr().err

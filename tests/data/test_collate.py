@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 import runner
+from runner.builtin.generic import GenericTask
 from support import Constant, same_weights, write_plugin
 
 RUN = "--task generic --model Sum --loss MSELoss --training_dataset Texts -b 4 --total_epochs 2"
@@ -69,7 +70,7 @@ def test_a_collate_fn_from_a_flag_has_flags_and_is_restored(cli):
             return torch.stack(rows), torch.tensor([label for _, label in items])
     """)
     cli(RUN, "--collate_fn pad --collate_fn_width 11 --validation_dataset Texts -nw 0")
-    cli("--evaluate --resume work -b 4 -nw 0")
+    cli("--evaluate --resume work --collate_fn pad -b 4 -nw 0")
     assert {batch.shape for batch in SEEN} == {(4, 11)}
 
 
@@ -96,7 +97,7 @@ def test_a_vision_task_prepares_each_row_of_a_collated_batch(cli, register):
 
 class Weighted(Texts):
     def __init__(self, weights: list[float]):
-        self.sample_weights = weights
+        self.sampling_weights = weights
 
     def __getitem__(self, index):
         return torch.tensor([float(index)]), 0.0
@@ -109,4 +110,27 @@ def test_samples_are_drawn_by_their_weights(cli):
     drawn = Counter(torch.cat(SEEN).flatten().tolist())
     assert drawn.keys() == {0, 1} and drawn[0] / 400 == pytest.approx(0.75, abs=0.06)
     for bad in ("1 1", "0 0 0 0 0 0 0 0", "1 1 1 1 1 1 1 -1"):
-        assert "its sample_weights must be 8 numbers" in cli.refusal(flags, bad)
+        assert "are not used: they must be 8 numbers" in cli(flags, bad).err
+
+
+def test_torch_s_wrappers_keep_a_dataset_s_hooks(cli):
+    padded, weighted = PaddedTexts(), Weighted([0, 0, 1, 0, 0, 0, 0, 1])
+    wrapped = torch.utils.data.Subset(padded + padded, range(4, 12))
+    runner.register(lambda: wrapped, kind="dataset", name="Wrapped")
+    cli(RUN, "--training_dataset Wrapped -nw 0")
+    assert {len(batch) for batch in SEEN} == {4}
+    SEEN.clear()
+    wrapped = torch.utils.data.Subset(weighted, [5, 6, 7, 0])
+    cli(RUN, "--training_dataset Wrapped -nw 0")
+    assert set(torch.cat(SEEN).flatten().tolist()) == {7}
+
+
+def test_a_task_that_reads_the_samples_itself_does_without_the_collate_fn(cli):
+    class Reading(GenericTask):
+        def read_sample(self, dataset, index, phase, step_seed):
+            return runner.Sample(torch.full((1,), 5.0), torch.zeros(1))
+
+    runner.register(Reading)
+    runner.register(type("Zipped", (Texts,), {"collate_fn": staticmethod(list)}))
+    screen = cli(RUN, "--task Reading --training_dataset Zipped -nw 0")
+    assert "is not used" in screen.err and torch.cat(SEEN).eq(5).all()

@@ -59,6 +59,24 @@ PLUGIN = """
         def __iter__(self):
             return map(item, random.SystemRandom().sample(range(self.size), self.size))
 
+    class OwnGenerator(Plain):
+        def __init__(self):
+            self.generator = random.Random(0)
+
+        def __iter__(self):
+            return map(item, self.generator.sample(range(23), 23))
+
+    class SeededByWorker(Plain):
+        def __iter__(self):
+            worker = torch.utils.data.get_worker_info()
+            return map(item, random.Random(worker.id if worker else 0).sample(range(23), 23))
+
+    class Drawn(Plain):
+        def __iter__(self):
+            left = list(range(23))
+            while left:
+                yield item(left.pop(random.randrange(len(left))))
+
     class Stateful(Plain):
         next = 0
 
@@ -78,6 +96,10 @@ PLUGIN = """
             items = super().__iter__()
             while buffer := [each for _, each in zip(range(5), items)]:
                 yield from reversed(buffer)
+
+    class Broken(Stateful):
+        def load_state_dict(self, state):
+            raise IndexError
 
     class StopAt:
         def __init__(self, step: int):
@@ -109,7 +131,9 @@ def on(name):
     return f"{RUN} --training_dataset {name} --validation_dataset {name}"
 
 
-@pytest.mark.parametrize("name", ["Plain", "Shuffled", "Sharded", "Stateful", "Unseeded"])
+@pytest.mark.parametrize(
+    "name", ["Plain", "Shuffled", "Sharded", "Stateful", "Unseeded", "SeededByWorker"]
+)
 @pytest.mark.parametrize("workers", [0, 3])
 def test_an_epoch_has_every_sample_once(cli, name, workers):
     screen = cli(on(name), f"-nw {workers}")
@@ -118,8 +142,9 @@ def test_an_epoch_has_every_sample_once(cli, name, workers):
     assert ("may repeat or miss samples" in screen.err) == (name == "Unseeded")
 
 
-def test_a_shuffle_differs_between_epochs(cli):
-    cli(on("Shuffled"), "-nw 0 --total_epochs 2")
+@pytest.mark.parametrize("name", ["Shuffled", "OwnGenerator"])
+def test_a_shuffle_differs_between_epochs(cli, name):
+    cli(on(name), "-nw 0 --total_epochs 2")
     numbers = seen()
     assert numbers[:23] != numbers[23:] and sorted(numbers[23:]) == ALL
 
@@ -137,6 +162,7 @@ def test_a_lone_last_sample_joins_the_batch_before_it(cli, flags):
         ("Sharded", "-nw 2", True),
         ("Stateful", "-nw 2", False),
         ("Buffered", "-nw 0", True),
+        ("Broken", "-nw 0", True),
         ("Sized", "-nw 2 --scheduler WarmupCosine", True),
         ("Shuffled", "-nw 0 --train_n_batches 4 --total_epochs 4 --scheduler WarmupCosine", True),
     ],
@@ -213,4 +239,10 @@ def test_a_resume_keeps_the_workers_that_the_stream_had(cli):
     flags = "-nw 2 --callback StopAt --callback_step 3"
     assert cli.attempt(on("Sharded"), flags).status == 143
     assert "keeps the 2 workers" in cli("--resume --callback none -nw 0").out
+    assert sorted(seen()) == ALL
+
+
+def test_a_resume_with_another_batch_size_repeats_no_sample(cli):
+    assert cli.attempt(on("Drawn"), "-nw 0 --callback StopAt --callback_step 3").status == 143
+    cli("--resume --callback none -b 3")
     assert sorted(seen()) == ALL

@@ -206,3 +206,8 @@ def test_one_metric_gives_all_six_scores(cli):
     cli(flags, "--metrics detection")
     apart = result("apart")["metrics"]
     assert apart["mAP50"] > 0 and result()["metrics"] == {"detection": apart["fitness"], **apart}
+
+
+def test_without_data_it_trains_on_generated_shapes(cli):
+    flags = "--task detect --model_width 0.25 --image_size 32 --total_steps 1 --skip_validation"
+    assert "using runner_detect.ScatteredShapes" in cli(flags, "-b 2 -nw 0").out

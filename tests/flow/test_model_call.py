@@ -122,3 +122,28 @@ def test_a_dataset_may_give_the_two_images_apart(make):
     items = [make(*frames.unbind(1), frames[0]) for frames in FRAMES]
     scored = runner.run(task="flow", model=Difference(), validation_dataset=items, evaluate=True)
     assert scored.metrics["EPE"] == 0 < scored.metrics["zero_flow_EPE"]
+
+
+def test_raft_s_own_loss_gets_the_iterations_in_their_order():
+    class Iterative(Difference):
+        def forward(self, image1, image2):
+            return [0 * super(Iterative, self).forward(image1, image2)["flow"] + n for n in (1, 2)]
+
+    def sequence_loss(flow_preds, flow_gt, valid):
+        errors = [(flow - flow_gt).abs().mean() for flow in flow_preds]
+        return errors[0] / 10 + errors[1], {"iterations": len(errors)}
+
+    items = [(frames, torch.zeros(2, 37, 51)) for frames in FRAMES]
+    flags = {"task": "flow", "model": Iterative(), "validation_dataset": items, "evaluate": True}
+    scores = runner.run(loss=sequence_loss, **flags).metrics
+    assert (scores["sequence_loss"], scores["iterations"]) == pytest.approx((2.1, 2))
+    assert runner.run(loss=nn.MSELoss(), **flags).metrics["MSELoss"] == 4
+
+
+def test_of_a_coarse_and_a_full_flow_the_full_one_counts():
+    class Testing(Difference):
+        def forward(self, image1, image2):
+            flow = super().forward(image1, image2)["flow"]
+            return F.avg_pool2d(flow, 8) / 8, flow
+
+    assert ModelCall().run(Testing(), FRAMES).main[0].equal(FRAMES[:, 0])

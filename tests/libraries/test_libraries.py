@@ -100,13 +100,13 @@ def test_a_streaming_hugging_face_dataset_resumes_by_its_state(cli, files, signa
     assert same_weights("whole/Seeing_checkpoint.pth.tar", "work/Seeing_checkpoint.pth.tar")
 
 
-@pytest.mark.parametrize("step", [1, 2, 4])
-def test_a_stream_with_a_shuffle_buffer_resumes_exactly(cli, files, signal_at, step):
+@pytest.mark.parametrize(("step", "workers"), [(1, 0), (2, 2), (4, 2)])
+def test_a_stream_with_a_shuffle_buffer_resumes_exactly(cli, files, signal_at, step, workers):
     stream = datasets.load_dataset(
         "json", data_files=files, split="train", streaming=True, cache_dir="cache"
     )
     runner.register(lambda: stream.shuffle(seed=0, buffer_size=8), kind="dataset", name="Mixed")
-    flags = f"{RUN} -nw 0 --training_dataset Mixed"
+    flags = f"{RUN} -nw {workers} --training_dataset Mixed"
     cli(flags, "--save whole")
     unbroken = seen()
     assert cli.attempt(flags, signal_at(step)).status == 143

@@ -59,10 +59,10 @@ def _with_names(values: Mapping[str, Any]) -> dict[str, Any]:
         elif kind == "dataset" and isinstance(value, DataLoader):
             given, flags = unpack_dataloader(value, flag)
             named[flag] = given.name()
-            # Validation shares --batch_size with training, whose loader decides.
-            from_loaders = (
-                from_loaders | flags if flag == "training_dataset" else flags | from_loaders
-            )
+            if flag == "training_dataset":  # Validation shares --batch_size, and training decides.
+                from_loaders |= flags
+            else:
+                from_loaders = flags | from_loaders
         elif kind == "metric" and type(value) in (list, tuple):
             named[flag] = [_component_name(flag, kind, each, values) for each in value]
         elif kind:

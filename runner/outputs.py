@@ -46,9 +46,9 @@ def split_outputs(output: Any, names: Sequence[str], key: str | None = None) -> 
         return NamedOutputs(output, {})
     main = key or _main_name(named, names)
     if main not in named:
-        cause = (
-            f"--output_key {key}: there is no such output" if key else "name one with --output_key"
-        )
+        cause = "name one with --output_key"
+        if key:
+            cause = f"--output_key {key}: there is no such output"
         raise UserError(f"the model returns {format_names(list(named)) or 'no tensor'}; {cause}")
     return NamedOutputs(named.pop(main), named)
 

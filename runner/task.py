@@ -111,9 +111,9 @@ class Task:
         """Turn a dataset's item into a `Sample`. Augmentation goes here."""
         return Sample(*default_convert(tuple(item)))
 
-    #: False if the run can do without ground truth, as when the model computes its own loss. The
+    #: Whether the run has no `--loss` and uses the model's own, which may need no target. The
     #: engine sets it.
-    needs_target = True
+    model_has_own_loss = False
 
     def prepare_batch(self, collated: Any, phase: str) -> Sample:
         """Turn what a `collate_fn` returned into one `Sample` of stacked tensors.

@@ -331,3 +331,13 @@ def test_a_task_may_be_a_frozen_dataclass(cli):
     model(logits)
     cli(RUN, "--task Frozen --model Net --loss CrossEntropyLoss")
     assert trains_like_plain()
+
+
+def test_inference_gives_a_lone_input_by_its_name_too(cli):
+    rows(lambda x, y: {"audio": x, "label": y})
+    model(lambda self, image=None, audio=None, labels=None: with_loss(self, audio, labels))
+    cli(RUN, "--model Net")
+    cli("--inference --weights work --inference_dataset Rows -nw 0 --save out")
+    with np.load(next(Path("out").rglob("000002.npz"))) as saved:
+        expected = runner.load_model("work")(audio=X[2])["logits"]
+        assert saved["logits"].tolist() == pytest.approx(expected.tolist())

@@ -13,7 +13,7 @@ from runner.errors import UserError
 from runner.inputs import call_model
 from runner.introspection import forward_parameters
 from runner.outputs import USUAL_NAMES, outputs_by_name, split_outputs
-from runner.samples import TARGET_NAMES, Batch, Sample, map_tensors
+from runner.samples import TARGET_NAMES, AttributeDict, Batch, Sample, map_tensors
 from runner.storage.files import atomic_write
 from runner.task import Task, Writer
 
@@ -49,10 +49,7 @@ class GenericTask(Task):
         """Convert an item: inputs alone, (inputs, target), (input, ..., target) or a dict."""
         target = None
         if isinstance(item, Mapping):
-            needs_target = self.needs_target and phase != "inference"
-            return self._from_dict(
-                item, needs_target or (bool(self._target_key) and phase == "training")
-            )
+            return self._from_dict(item, phase)
         if self._input_key:
             raise UserError(f"a sample is a {type(item).__name__}, not a dict", "input_key")
         if isinstance(item, tuple | list) and len(item) > 1:
@@ -65,17 +62,32 @@ class GenericTask(Task):
         """Convert a batch, which has the same forms as an item."""
         return self.prepare(collated, phase)
 
-    @property
-    def _keeps_dicts(self) -> bool:
-        """Whether a dict stays whole until the model is called, as one with its own loss needs."""
-        return not self.needs_target and type(self) is GenericTask
+    def _from_dict(self, item: Mapping[str, Any], phase: str) -> Sample:
+        entries = f"a sample has {', '.join(map(str, item))}"
+        key = self._target_key_in(item)
+        may_lack_target = self.model_has_own_loss and not self._target_key
+        if key is None and phase != "inference" and not may_lack_target:
+            raise UserError(f"name the entry that is the target; {entries}", "target_key")
+        rest = {name: _as_tensors(value) for name, value in item.items() if name != key}
+        target = None if key is None else _as_tensors(item[key])
+        if self._input_key:
+            if self._input_key not in item:
+                raise UserError(f"there is no entry {self._input_key}; {entries}", "input_key")
+            extras = {n: v for n, v in rest.items() if n != self._input_key and torch.is_tensor(v)}
+            return Sample(_as_tensors(item[self._input_key]), target, extras)
+        # `_for_model` picks from these later. A subclass's `forward` would not expect them.
+        if type(self) is GenericTask and phase == "inference":
+            return Sample(AttributeDict(rest), target)
+        if type(self) is GenericTask and self.model_has_own_loss:
+            return Sample(AttributeDict(rest if key is None else {**rest, key: target}), target)
+        return Sample(rest if len(rest) != 1 else next(iter(rest.values())), target)
 
     def _for_model(self, model: nn.Module, item: Mapping[str, Any], target: Any) -> Any:
-        """Give a `forward(batch)` the whole dict with its labels, and any other the inputs."""
+        """Give a `forward(batch)` a dict item with its labels, and any other model the inputs."""
         parameters = [parameter.name for parameter in forward_parameters(model)]
         if parameters[:1] == ["batch"] and target is not None:
             return item
-        key = self._target_key_in(item)
+        key = None if target is None else self._target_key_in(item)
         rest = {name: value for name, value in item.items() if name != key}
         is_lone = len(rest) == 1 and next(iter(rest)) not in parameters
         return next(iter(rest.values())) if is_lone else rest
@@ -84,28 +96,12 @@ class GenericTask(Task):
         names = (self._target_key,) if self._target_key else TARGET_NAMES
         return next((name for name in names if name in item), None)
 
-    def _from_dict(self, item: Mapping[str, Any], needs_target: bool) -> Sample:
-        entries = f"a sample has {', '.join(map(str, item))}"
-        key = self._target_key_in(item)
-        if key is None and needs_target:
-            raise UserError(f"name the entry that is the target; {entries}", "target_key")
-        rest = {name: _as_tensors(value) for name, value in item.items() if name != key}
-        target = None if key is None else _as_tensors(item[key])
-        if self._input_key is None:
-            if self._keeps_dicts:
-                return Sample(rest | ({} if key is None else {key: target}), target)
-            return Sample(rest if len(rest) != 1 else next(iter(rest.values())), target)
-        if self._input_key not in item:
-            raise UserError(f"there is no entry {self._input_key}; {entries}", "input_key")
-        extras = {n: v for n, v in rest.items() if n != self._input_key and torch.is_tensor(v)}
-        return Sample(_as_tensors(item[self._input_key]), target, extras)
-
     def forward(self, model: nn.Module, inputs: Any) -> Any:
         """Call the model. Several inputs become separate arguments, if its `forward` takes them."""
         return self.forward_with_target(model, inputs, None)
 
     def forward_with_target(self, model: nn.Module, inputs: Any, target: Any) -> Any:
-        if self._keeps_dicts and not self._input_key and isinstance(inputs, Mapping):
+        if isinstance(inputs, AttributeDict):
             inputs = self._for_model(model, inputs, target)
         output = call_model(model, inputs, target)
         if self._output_key:

@@ -66,9 +66,8 @@ def nested_type_of(annotation: Any, default: Any, name: str) -> NestedType | Non
         return NestedType(Takes.CLASS, _classes_in(arguments[0]) if arguments else ())
     if origin is abc.Callable:
         # One that returns what it takes, such as an image, is a transform and makes nothing.
-        is_transform = (
-            bool(arguments) and isinstance(arguments[0], list) and arguments[-1] in arguments[0]
-        )
+        taken = arguments[0] if arguments and isinstance(arguments[0], list) else []
+        is_transform = bool(taken) and arguments[-1] in taken
         made = _classes_in(arguments[-1]) if arguments and not is_transform else ()
         says_nothing = not arguments or arguments[-1] is Any
         if made or (says_nothing and (_is_class(default) or _FACTORY_NAME.search(name))):

@@ -85,11 +85,8 @@ def parameter_from(name: str, annotation: Any, default: Any = REQUIRED) -> Param
         if default is None and annotation is not Any:
             annotation = typing.Optional[annotation]  # noqa: UP045 (not every annotation has `|`)
         value_type = type_of_annotation(annotation)
-        if (
-            "name_or_" in name
-            and value_type
-            and {"TEXT", "PATH"} <= {*value_type.metavar.split("|")}
-        ):
+        kinds = value_type.metavar.split("|") if value_type else []
+        if "name_or_" in name and "TEXT" in kinds and "PATH" in kinds:
             value_type = values.union([values.NONE, values.PATH_OR_NAME])
     nested = nested_type_of(annotation, default, name)
     if value_type and not (nested and value_type.is_mapping):
@@ -107,10 +104,8 @@ def takes_any_keyword(factory: Callable[..., Any]) -> bool:
         tree = _syntax_tree(function)
         if tree is None:
             return True
-        calls = [node for node in ast.walk(tree) if _is_parent_call(node)]
-        passed_on = (
-            sum(_count_uses(name, call) for call in calls) if inspect.isclass(factory) else 0
-        )
+        calls = filter(_is_parent_call, ast.walk(tree)) if inspect.isclass(factory) else []
+        passed_on = sum(_count_uses(name, call) for call in calls)
         if _count_uses(name, tree) > passed_on:
             return True
         if not passed_on:

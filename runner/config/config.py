@@ -152,6 +152,11 @@ class Config:
         """Whether training and validation need ground truth."""
         return bool(self.options.predictions) or needs_target(self.factories["loss"])
 
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether the model is to compute the loss, since the run needs one and names none."""
+        return not (self["loss"] or self.options.inference or self.options.predictions)
+
     def is_object(self, slot: str) -> bool:
         """Tell whether `runner.run` got an object for this slot, in place of a class."""
         return isinstance(self.factories[slot], GivenObject)

@@ -26,8 +26,7 @@ def build_task(config: Config) -> Task:
     except UserError as error:
         error.slot, error.context = "task", (f"--{error.parameter or 'task'}", *error.context)
         raise
-    if task.needs_target is True:  # A task may be a frozen dataclass, so this is no assignment.
-        vars(task)["needs_target"] = config.needs_target
+    vars(task)["model_has_own_loss"] = config.has_own_loss  # It may be a frozen dataclass.
     return task
 
 

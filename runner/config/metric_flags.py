@@ -44,11 +44,8 @@ def _for_each_metric(
     own_prefixes = tuple(f"{prefix}_" for prefix in parameters)
     values, shared = dict(layer.values), dict[str, Any]()
     for flag in layer.values:
-        if (
-            not flag.startswith("metrics_")
-            or flag.startswith(own_prefixes)
-            or flag in flags.settings
-        ):
+        is_for_all = flag.startswith("metrics_") and not flag.startswith(own_prefixes)
+        if not is_for_all or flag in flags.settings:
             continue
         name = flag.removeprefix("metrics_")
         takers = [prefix for prefix in parameters if name in parameters[prefix]]

@@ -61,6 +61,14 @@ class _Position:
     next_reader: int = 0
 
 
+class _Read(NamedTuple):
+    """One step's items from a stream, and the stream's position and state after them."""
+
+    items: list[Any]
+    position: int
+    state: Any
+
+
 class _Chunk(NamedTuple):
     """One step's batches from one reader, and that reader's position after them."""
 
@@ -99,14 +107,13 @@ class StreamLoader(Loader):
         if not (skip or self.sampler.is_limited):
             self._start_pass(epoch - 1)
         self._has_ended = False
-        return self._training_steps(
-            self.sampler.steps(skip) if self.sampler.is_limited else math.inf
-        )
+        count = self.sampler.steps(skip) if self.sampler.is_limited else math.inf
+        return self._training_steps(count)
 
     def epoch_is_over(self, samples_in_epoch: int) -> bool:
-        return (
-            super().epoch_is_over(samples_in_epoch) if self.sampler.is_limited else self._has_ended
-        )
+        if self.sampler.is_limited:
+            return super().epoch_is_over(samples_in_epoch)
+        return self._has_ended
 
     def finish_step(self) -> None:
         self._position = self._position_after_step
@@ -128,10 +135,9 @@ class StreamLoader(Loader):
         self._position = position
 
     def example(self) -> Batch:
-        items = first_items(self.dataset, 1)
-        return self._raise_errors(read_batches(self._collator, items, StepIndices([(0, 0)]), [1]))[
-            0
-        ]
+        items, step = first_items(self.dataset, 1), StepIndices([(0, 0)])
+        (batch,) = self._raise_errors(read_batches(self._collator, items, step, [1]))
+        return batch
 
     @cached_property
     def fingerprint(self) -> list[float]:
@@ -142,11 +148,8 @@ class StreamLoader(Loader):
         self._steps = None
 
     def _plan(self, num_workers: int) -> Split:
+        keeps_order, is_object = self.phase is Phase.INFERENCE, self._config.is_object(self.slot)
         with errors_of_slot(self._config, self.slot):
-            keeps_order, is_object = (
-                self.phase is Phase.INFERENCE,
-                self._config.is_object(self.slot),
-            )
             return plan_split(self.dataset, num_workers, self._world, keeps_order, is_object)
 
     def _start_pass(self, number: int) -> None:
@@ -184,7 +187,8 @@ class StreamLoader(Loader):
             collator=self._collator,
             split=split,
             start=start,
-            seed=int(self._config.options.seed),
+            # A stream that makes up its samples must not give validation those of training.
+            seed=2 * int(self._config.options.seed) + trains,
             batch_size=self.sampler.per_call,
             chunk_size=self.sampler.per_call * (self._config.options.accumulate if trains else 1),
             world=(self._world.rank, self._world.size),
@@ -219,56 +223,55 @@ class _ChunkReader(IterableDataset[_Chunk]):
         worker = get_worker_info()
         reader = ((worker.id if worker else 0) + self.start.next_reader) % self.split.workers
         start = self.start.readers.get(reader, _START)
-        chunks, given = self._resume(reader, start), start["given"]
-        items, read, state = next(chunks)
-        while items:
-            following = next(chunks)
-            if len(following[0]) == 1 and self._avoids_lone_sample:
-                (items, read, state), following = (
-                    (items + following[0], *following[1:]),
-                    next(chunks),
-                )
-            batches = self._batches(items, reader, given)
-            given += len(items)
-            checksum = None if state is None else checksum_of(following[0])
-            position = _ReaderPosition(read=read, given=given, state=state, next_checksum=checksum)
+        reads, given = self._resume(reader, start), start["given"]
+        current = next(reads)
+        while current.items:
+            following = next(reads)
+            if len(following.items) == 1 and self._avoids_lone_sample:
+                current = following._replace(items=current.items + following.items)
+                following = next(reads)
+            batches = self._batches(current.items, reader, given)
+            given += len(current.items)
+            checksum = None if current.state is None else checksum_of(following.items)
+            position = _ReaderPosition(
+                read=current.position, given=given, state=current.state, next_checksum=checksum
+            )
             yield _Chunk(reader, position, batches)
-            items, read, state = following
+            current = following
 
-    def _resume(self, reader: int, start: _ReaderPosition) -> Iterator[tuple[list[Any], int, Any]]:
+    def _resume(self, reader: int, start: _ReaderPosition) -> Iterator[_Read]:
         """Go on by the stream's state if that gives the right items, and otherwise by skipping."""
         if start["state"] is not None:
-            chunks = self._read(reader, start["read"], start["state"])
+            reads = self._read(reader, start["read"], start["state"])
             with suppress(Exception):  # Some streams fail on a state of their own.
-                first = next(chunks)
-                if checksum_of(first[0]) == start["next_checksum"]:
-                    return chain([first], chunks)
+                first = next(reads)
+                if checksum_of(first.items) == start["next_checksum"]:
+                    return chain([first], reads)
                 if not self.split.is_repeatable:
                     warn(_INEXACT)
-                    return chain([first], chunks)
+                    return chain([first], reads)
             # A shuffle buffer, for one, is seldom part of the state.
             notice("Skipping what was read, since the stream's state does not restore its order")
         return self._read(reader, start["read"], None)
 
-    def _read(self, reader: int, position: int, state: Any) -> Iterator[tuple[list[Any], int, Any]]:
-        """Yield a reader's items for each step, with the stream's position and state after them.
-
-        After the stream's end, the lists of items are empty.
-        """
-        own_part, everything = (self.split.first + reader, self.split.readers), (0, 1)
-        worker, stride = (
-            (own_part, everything) if self.split.is_by_stream else (everything, own_part)
-        )
-        stream = StreamReader(self.stream, *worker, self.seed, self.start.passes)
+    def _read(self, reader: int, position: int, state: Any) -> Iterator[_Read]:
+        """Yield a reader's items for each step from a position on. At the end there are none."""
+        number, readers = self.split.first + reader, self.split.readers
+        if self.split.is_by_stream:
+            stream = StreamReader(self.stream, number, readers, self.seed, self.start.passes)
+            offset, stride = 0, 1
+        else:
+            stream = StreamReader(self.stream, 0, 1, self.seed, self.start.passes)
+            offset, stride = number, readers
         if state is None:
             stream.skip(position)
         else:
             stream.load_state_dict(state, position)
         while True:
-            items = stream.take(self.chunk_size, *stride)
+            items = stream.take(self.chunk_size, offset, stride)
             # A stream that has ended may have reset its state.
             is_full = len(items) == self.chunk_size
-            yield items, stream.position, stream.state_dict() if is_full else None
+            yield _Read(items, stream.position, stream.state_dict() if is_full else None)
 
     @property
     def _avoids_lone_sample(self) -> bool:
@@ -280,9 +283,8 @@ class _ChunkReader(IterableDataset[_Chunk]):
         first, stride = rank * self.split.workers + reader, processes * self.split.workers
         seeds = np.random.default_rng([self.seed, self.start.passes, first, given])
         step = StepIndices(enumerate(seeds.integers(2**63, size=count).tolist()))
-        step.step_seed = int(
-            np.random.default_rng([self.seed, self.start.passes, given]).integers(2**63)
-        )
+        shared = np.random.default_rng([self.seed, self.start.passes, given])
+        step.step_seed = int(shared.integers(2**63))
         sizes = [min(self.batch_size, count - start) for start in range(0, count, self.batch_size)]
         if len(sizes) > 1 and sizes[-1] == 1 and self._avoids_lone_sample:
             sizes[-2:] = [self.batch_size + 1]

@@ -142,13 +142,9 @@ def make_plan(
 
 def _training_flags(config: Config) -> list[str]:
     """List the flags that the user has given and that only training reads."""
-    also_elsewhere = (
-        "batch_size",
-        "collate_fn",
-        "skip_training",
-        *parameters_of(config.task_class),
-    )
-    flags = [f for f in parameters_of(TrainingOptions) if f not in also_elsewhere]
+    also_elsewhere = {"batch_size", "collate_fn", "skip_training"}
+    also_elsewhere.update(parameters_of(config.task_class))
+    flags = [flag for flag in parameters_of(TrainingOptions) if flag not in also_elsewhere]
     for slot in ("optimizer", "scheduler", "strategy"):
         flags += config.slot_settings(slot)
     settings = {flag: config.settings[flag] for flag in flags}

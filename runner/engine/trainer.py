@@ -42,12 +42,7 @@ class Trainer:
             while not self._stage_is_over():
                 epoch, first_step = state.epoch + 1, state.step
                 self._train_epoch(epoch)
-                if self._options.validation_steps:
-                    is_due = state.step > first_step and self._is_validation_step()
-                else:
-                    is_due = (
-                        state.epoch == epoch and epoch % self._options.validation_frequency == 0
-                    )
+                is_due = self._validation_is_due(epoch, first_step)
                 state.validation_pending = is_due or self._stage_is_over()
                 self._validate_and_save()
         except FolderLost as error:
@@ -222,6 +217,12 @@ class Trainer:
 
     def _epoch_is_over(self) -> bool:
         return self._loader.epoch_is_over(self._state.samples_in_epoch)
+
+    def _validation_is_due(self, epoch: int, first_step: int) -> bool:
+        """Tell whether to validate after training in `epoch` from `first_step` on."""
+        if self._options.validation_steps:
+            return self._state.step > first_step and self._is_validation_step()
+        return self._state.epoch == epoch and epoch % self._options.validation_frequency == 0
 
     def _is_validation_step(self) -> bool:
         every = self._options.validation_steps

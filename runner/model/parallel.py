@@ -188,12 +188,11 @@ def wrap_model(
 ) -> ParallelModel:
     """Join a model with the run's loss, and apply --fp16, --amp, --freeze and --compile."""
     options = config.options
-    has_own_loss = not (options.inference or config["loss"])
-    loss = None if options.inference or has_own_loss else build(config, "loss", devices)
+    loss = None if options.inference or config.has_own_loss else build(config, "loss", devices)
     if (amp := options.amp) and devices.main.type == "cpu":
         warn(f"--amp {amp} is many times slower than fp32 on a CPU that has no {amp} units")
     precision: Precision = "half" if options.fp16 else options.amp or "fp32"
-    module = ModelAndLoss(model, loss, task, precision, has_own_loss)
+    module = ModelAndLoss(model, loss, task, precision, config.has_own_loss)
     wrapped = ParallelModel(module, devices, trains, freeze(model, options) if trains else [])
     if options.compile and trains and hasattr(config.factories["strategy"], "set_up"):
         warn(f"--compile is left out, since --strategy {config['strategy']} reaches into the model")

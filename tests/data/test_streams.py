@@ -246,3 +246,8 @@ def test_a_resume_with_another_batch_size_repeats_no_sample(cli):
     assert cli.attempt(on("Drawn"), "-nw 0 --callback StopAt --callback_step 3").status == 143
     cli("--resume --callback none -b 3")
     assert sorted(seen()) == ALL
+
+
+def test_validation_does_not_repeat_the_random_numbers_of_training(cli):
+    cli(on("Shuffled"), "-nw 0")
+    assert seen() != seen(training=False)

@@ -59,10 +59,8 @@ def _estimate_pair(
     small = scale_size(size, math.sqrt(math.prod(tile) / math.prod(size)))
     downscaled = estimate(resize_frames(frames, small), None)
     coarse = resize_flow(downscaled[:, :2], size).nan_to_num(0, 0, 0)
-    total, weights = (
-        coarse.new_zeros(1, downscaled.shape[1], *size),
-        torch.zeros_like(coarse[:, :1]),
-    )
+    total = coarse.new_zeros(1, downscaled.shape[1], *size)
+    weights = torch.zeros_like(coarse[:, :1])
     weight = _blend_weights(tile[0], coarse)[:, None] * _blend_weights(tile[1], coarse)
     for top, left in product(*map(_offsets, size, tile)):
         window1 = (..., slice(top, top + tile[0]), slice(left, left + tile[1]))

@@ -84,11 +84,15 @@ def _describe(entry: Mapping[str, Any]) -> str:
     if "dataset" not in entry:
         data = ", ".join(entry.get("covers", ["unknown data"]))
         return f"{part}{data}, behind the weights of {entry['weights']}"
-    sets = [
-        f"{each['samples']:,} samples of {each['dataset']}{_in_brackets(each['parameters'])}"
-        for each in (entry, *entry.get("mixed_with", ()))
-    ]
+    sets = map(_describe_dataset, (entry, *entry.get("mixed_with", ())))
     return f"{part}{entry['steps']:,} steps on {' and '.join(sets)}"
+
+
+def _describe_dataset(entry: Mapping[str, Any]) -> str:
+    name = f"{entry['dataset']}{_in_brackets(entry['parameters'])}"
+    if not entry["samples"]:  # Only a stream of unknown length is stored with none.
+        return f"the stream {name}"
+    return f"{entry['samples']:,} samples of {name}"
 
 
 def _in_brackets(parameters: Mapping[str, Any]) -> str:

@@ -17,7 +17,7 @@ def show_score_table(context: Context, results: Sequence[PassResult]) -> dict[st
     """Print a column for each validation set. Return what result.json says about the sets."""
     config = context.config
     sets = {result.name: _describe_set(context, result) for result in results}
-    partial = [each["dataset"] for each in sets.values() if each["samples"] < each["whole"]]
+    partial = [each["dataset"] for each in sets.values() if each["samples"] != each["whole"]]
     rows = [
         ["", *(each["dataset"] for each in sets.values()), ""],
         ["samples", *(_count(each["samples"], each["whole"]) for each in sets.values()), ""],
@@ -45,13 +45,18 @@ def _describe_set(context: Context, result: PassResult) -> dict[str, Any]:
     loader = context.loaders[result.name]
     published_size = hooks_of(loader.dataset, DatasetHooks).whole_length or 0
     trained_on = [label for entry in context.state.history for label in entry.get("covers", ())]
+    size = max(size_of(loader.dataset), published_size)
+    # A stream that states no length, and is not read to its end, has an unknown size.
+    is_unknown = not size and loader.sampler.is_limited
     return {
         "dataset": context.config[loader.slot],
         "samples": result.samples,
-        "whole": max(size_of(loader.dataset), result.samples, published_size),
+        "whole": None if is_unknown else max(size, result.samples),
         "seen": overlap(trained_on, labels_of([loader.dataset])),
     }
 
 
-def _count(samples: int, whole: int) -> str:
+def _count(samples: int, whole: int | None) -> str:
+    if whole is None:
+        return f"the first {samples:,}"
     return f"{samples:,} of {whole:,}" if samples < whole else f"{samples:,}"

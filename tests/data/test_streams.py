@@ -251,3 +251,20 @@ def test_a_resume_with_another_batch_size_repeats_no_sample(cli):
 def test_validation_does_not_repeat_the_random_numbers_of_training(cli):
     cli(on("Shuffled"), "-nw 0")
     assert seen() != seen(training=False)
+
+
+def test_inspect_gives_no_length_for_a_stream_that_has_none(cli):
+    cli(on("Plain"), "-nw 0")
+    assert "6 steps on the stream Plain (size 23)" in cli("inspect work").out
+
+
+@pytest.mark.parametrize(
+    ("name", "limit", "samples", "whole"),
+    [("Plain", -1, 23, 23), ("Plain", 2, 8, None), ("Sized", 2, 8, 23)],
+)
+def test_scores_on_a_part_of_a_stream_are_marked_as_partial(cli, name, limit, samples, whole):
+    flags = f"--validation_dataset {name} --validation_n_batches {limit} -nw 0"
+    screen = cli(RUN, "--evaluate", flags)
+    scored = result()["sets"]["validation"]
+    assert (scored["samples"], scored["whole"]) == (samples, whole)
+    assert result()["partial"] == (f"{name} is partial" in screen.out) == (samples < 23)

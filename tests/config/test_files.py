@@ -186,3 +186,10 @@ def test_changing_a_class_warns_about_the_dropped_settings(cli):
     assert not cli(QUICK, "--config a.yaml").err
     warning = cli(QUICK, "--config a.yaml --optimizer Adam").err
     assert "a.yaml" in warning and "optimizer_lr" in warning and "optimizer_momentum" in warning
+
+
+def test_keys_may_group_flags_that_start_alike(capsys):
+    Path("run.yaml").write_text("validation: {frequency: 2}\ntarget: {key: t}\nname: ${run.name}")
+    config = config_of("--task generic --config run.yaml")
+    assert (config["validation_frequency"], config["target_key"]) == (2, "t")
+    assert "${run.name} stays text" in capsys.readouterr().err

@@ -494,10 +494,3 @@ def test_odd_defaults_are_kept(cli):
     cli(RUN, "--model Odd")
     assert runner.load_model("work").got["anything"] == ({(0, 1): 2.0}, 4)
     assert build(config_of("--model odd.small --model_act GELU"), "model").got["act"] is nn.GELU
-
-
-def test_keys_may_group_flags_that_start_alike(capsys):
-    Path("run.yaml").write_text("validation: {frequency: 2}\ntarget: {key: t}\nname: ${run.name}")
-    config = config_of("--config run.yaml")
-    assert (config["validation_frequency"], config["target_key"]) == (2, "t")
-    assert "${run.name} stays text" in capsys.readouterr().err

@@ -167,12 +167,19 @@ def start(flags, **options):
 
 
 def wait_for_steps(process, steps, folder="work"):
-    metrics = Path(folder, "metrics.jsonl")
     deadline = time.monotonic() + 120
-    while not metrics.exists() or metrics.read_text().count('"training"') < steps:
+    while text_so_far(Path(folder, "metrics.jsonl")).count('"training"') < steps:
         assert process.poll() is None, process.stderr.read()
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def text_so_far(path):
+    """Read a file of a running process, which may create it or move it aside at any moment."""
+    try:
+        return Path(path).read_text()
+    except FileNotFoundError:
+        return ""
 
 
 def flow_in(name="Constant_checkpoint.pth.tar"):

@@ -15,6 +15,9 @@ EXTRAS = {
     "export": ["onnx>=1.17", "onnxscript>=0.3", "onnxruntime>=1.20", "safetensors>=0.4.3"],
 }
 EXTRAS["all"] = sorted({requirement for extra in EXTRAS.values() for requirement in extra})
+# The trackers are large, and few use both.
+EXTRAS["mlflow"] = ["mlflow>=3.19"]
+EXTRAS["wandb"] = ["wandb>=0.32"]
 EXTRAS["dev"] = [
     *EXTRAS["all"],
     "build",
@@ -31,9 +34,12 @@ EXTRAS["dev"] = [
 ]
 # For the tests that train other libraries' models and data, in `make test-libraries`.
 EXTRAS["test-libraries"] = [
+    *EXTRAS["mlflow"],
+    *EXTRAS["wandb"],
     "attrs",
     "datasets~=5.2",
     "ipykernel",
+    "ipywidgets",
     "nbclient",
     "pydantic",
     "torchmetrics~=1.9",

@@ -38,11 +38,14 @@ model = runner.load_model(result.best_checkpoint)
 SECTIONS = {
     "Running and loading": "run Result load_model load_predictor Predictor",
     "Components and flags": "register Pretrained Slot Choice Rule between at_least Url renamed",
-    "Errors and messages": "UserError MissingData notice warn format_names pluralize import_extra",
+    "Errors and messages": """
+        UserError MissingData notice warn show_result ProgressBar format_names pluralize
+        import_extra
+    """,
     "Tasks": "Task Sample Batch Metric Writer Report check_readable is_stream",
     "Calling a model": "call_model NamedOutputs split_outputs",
     "Strategies": "Strategy Step Setup Models Outputs name_matches",
-    "Callbacks": "Callback Pass Record",
+    "Logging and callbacks": "log Callback RunInfo Pass Record",
     "Hooks": """
         hooks_of ComponentHooks ModelHooks LossHooks DatasetHooks MetricHooks SchedulerHooks
         StrategyHooks signature_of

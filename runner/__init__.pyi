@@ -5,6 +5,8 @@ from .api import run as run
 from .callbacks.base import Callback as Callback
 from .callbacks.base import Pass as Pass
 from .callbacks.base import Record as Record
+from .callbacks.base import RunInfo as RunInfo
+from .callbacks.logger import log as log
 from .checkpoint.pretrained import Pretrained as Pretrained
 from .checks.dataset import check_readable as check_readable
 from .compat import renamed as renamed
@@ -16,6 +18,7 @@ from .components.values import between as between
 from .config.parsers import read_yaml as read_yaml
 from .config.slots import Slot as Slot
 from .console import notice as notice
+from .console import show_result as show_result
 from .console import warn as warn
 from .data.streams import is_stream as is_stream
 from .engine.load import Predictor as Predictor
@@ -39,6 +42,7 @@ from .introspection import signature_of as signature_of
 from .model.feature_hooks import name_matches as name_matches
 from .outputs import NamedOutputs as NamedOutputs
 from .outputs import split_outputs as split_outputs
+from .progress import ProgressBar as ProgressBar
 from .samples import Batch as Batch
 from .samples import Sample as Sample
 from .storage.files import atomic_write as atomic_write

@@ -14,6 +14,8 @@ from colorama import Fore, Style, just_fix_windows_console
 
 from runner.errors import UserError
 
+_SLOW_SECONDS = 10
+
 
 class Console:
     """Prints lines, warnings and errors, and copies them to a log file."""
@@ -29,20 +31,27 @@ class Console:
 
     def reset(self) -> None:
         self.rank = 0  # under torchrun, the other ranks print only errors
+        #: Under --quiet, notices go only to the log file.
+        self.is_quiet = False
+        self.is_verbose = False
         self._has_stdout_failed = False
         self._warned: set[str] = set()
         self._log_path: Path | None = None
         self._unlogged: list[str] = []  # set-up prints before the run may touch its folder
 
-    def print(self, text: str, colour: str = "", stream: TextIO | None = None) -> None:
-        if self.rank == 0 and (stream or sys.stdout) not in self._muted:
-            self._show(text, colour, stream)
+    def print(
+        self, text: str, colour: str = "", stream: TextIO | None = None, is_result: bool = False
+    ) -> None:
+        if self.rank or (stream or sys.stdout) in self._muted:
+            return
+        line = "  " * self._depth + _one_line(text)
+        if stream is sys.stderr or is_result or not self.is_quiet:
+            self._show(line, colour, stream or sys.stdout)
+        self._log(line)
 
-    def _show(self, text: str, colour: str, stream: TextIO | None) -> None:
+    def _show(self, line: str, colour: str, stream: TextIO) -> None:
         from tqdm import tqdm
 
-        stream = stream or sys.stdout
-        line = "  " * self._depth + _one_line(text)
         shown = _encodable(line, stream)
         wants_colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         if colour and wants_colour and stream.isatty():
@@ -53,6 +62,8 @@ class Console:
             stream.flush()
         except OSError as error:
             self.discard_stream(stream, error)
+
+    def _log(self, line: str) -> None:
         self._unlogged.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
         self._write_log()
 
@@ -78,18 +89,21 @@ class Console:
 
     def error(self, text: str) -> None:
         speaker = f"runner (rank {self.rank})" if self.rank else "runner"
-        self._show(f"{speaker}: {text}", Fore.RED + Style.BRIGHT, sys.stderr)
+        line = _one_line(f"{speaker}: {text}")
+        self._show(line, Fore.RED + Style.BRIGHT, sys.stderr)
+        self._log(line)
 
     @contextmanager
-    def section(self, title: str, timed: bool = True) -> Iterator[None]:
-        """Print a heading, indent the block's lines under it, and end with the time it took."""
-        self.print(title, Style.BRIGHT)
+    def section(self, title: str, timed: bool = True, is_result: bool = False) -> Iterator[None]:
+        """Print a heading, and indent the block's lines under it. If it is slow, add its time."""
+        self.print(title, Style.BRIGHT, is_result=is_result)
         start = time.perf_counter()
         self._depth += 1
         try:
             yield
-            if timed:
-                self.print(f"done in {time.perf_counter() - start:.1f} s", Style.DIM)
+            seconds = time.perf_counter() - start
+            if timed and (self.is_verbose or seconds >= _SLOW_SECONDS):
+                self.print(f"done in {seconds:.1f} s", Style.DIM)
         finally:
             self._depth -= 1
 
@@ -165,6 +179,11 @@ console = Console()
 def notice(text: str) -> None:
     """Print one line, on the screen and in the run's log."""
     console.print(text)
+
+
+def show_result(text: str) -> None:
+    """Print one line of a command's result, which `--quiet` does not hide."""
+    console.print(text, is_result=True)
 
 
 def warn(text: str) -> None:

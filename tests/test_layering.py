@@ -15,12 +15,12 @@ ROOT = Path(__file__).resolve().parents[1]
 PLUGINS = sorted(path.name for path in (ROOT / "plugins").glob("runner_*"))
 #: The core from the bottom up. A package imports only from its own layer and from those before.
 LAYERS = (
-    "errors compat introspection console storage",
+    "errors compat introspection console progress storage",
     "samples inputs outputs strategy hooks task runtime",
     "vision components",
     "config",
     "callbacks checkpoint",
-    "builtin model optim",
+    "builtin trackers model optim",
     "data",
     "engine checks",
     "keywords api export sweeps",

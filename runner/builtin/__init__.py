@@ -15,6 +15,8 @@ from runner.builtin.metrics import MAE, MSE, Accuracy
 from runner.builtin.warmup_cosine import WarmupCosine
 from runner.components.kinds import register
 from runner.components.registry import Component, add
+from runner.trackers.mlflow import MLflow
+from runner.trackers.wandb import WandB
 
 for _kind, _module, _base in (
     ("optimizer", optim, optim.Optimizer),
@@ -25,6 +27,8 @@ for _kind, _module, _base in (
             add(Component(_kind, _name, _member, _module.__name__))
 for _member in (ConvMuon, WarmupCosine, Cyclical, BiasWarmup, EMA):
     register(_member)
+for _member in (MLflow, WandB):
+    register(_member, kind="callback")
 register(GenericTask, name="generic")
 
 for _name, _member in inspect.getmembers(nn, inspect.isclass):

@@ -1,6 +1,5 @@
 """Plotting curves.png: losses, scores and the learning rate, to view without TensorBoard."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -11,29 +10,33 @@ from typing import Any
 
 import numpy as np
 
-from runner.callbacks.base import Callback
+from runner.callbacks.base import Callback, RunInfo
 from runner.callbacks.records import read_metrics
 from runner.console import notice
 from runner.errors import UserError
-from runner.storage.files import atomic_write
+from runner.vision.plots import new_figure, save_figure
 
-_MAX_POINTS = 500
+_MAX_POINTS, _SMOOTH_POINTS = 500, 50
 _SECONDS_BETWEEN_DRAWINGS = 300
-_NOT_DRAWN = ("phase", "epoch", "step", "load")
-_COLOURS = {"training": "C0", "validation": "C1"}
+_MAX_PANELS = 18
+_NOT_DRAWN = ("phase", "epoch", "step", "load", "samples_per_second")
 
 
 class Plots(Callback):
     """Draws curves.png from metrics.jsonl, every few minutes and at the end."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._drawn = time.monotonic()
-        self._can_draw = find_spec("matplotlib") is not None
-        if not self._can_draw:
+    def __init__(self) -> None:
+        self._folder: Path | None = None
+
+    def run_started(self, run: RunInfo) -> None:
+        self._drawn, self._main_score = time.monotonic(), run.scores["main"]
+        if find_spec("matplotlib"):
+            self._folder = run.folder
+        else:
             notice("Install matplotlib to get curves.png as well")
 
     def scored(self, result: Mapping[str, Any]) -> None:
+        self._main_score = result["main"]
         if time.monotonic() > self._drawn + _SECONDS_BETWEEN_DRAWINGS:
             self._draw()
 
@@ -43,26 +46,36 @@ class Plots(Callback):
 
     def _draw(self) -> None:
         self._drawn = time.monotonic()
-        curves = read_curves(self._folder / "metrics.jsonl") if self._can_draw else {}
-        if not curves:
-            return
-        from matplotlib.figure import Figure  # not pyplot, which looks for a screen
+        if self._folder and (curves := read_curves(self._folder / "metrics.jsonl")):
+            figure = plot_run(curves, self._main_score)
+            save_figure(figure, self._folder / "curves.png")
 
-        columns = min(len(curves), 2 if len(curves) == 4 else 3)
-        rows = math.ceil(len(curves) / columns)
-        figure = Figure(figsize=(4.5 * columns, 3.2 * rows))
-        figure.subplots_adjust(0.17 / columns, 0.16 / rows, 0.98, 1 - 0.1 / rows, 0.25, 0.4)
-        for number, (label, by_phase) in enumerate(curves.items(), start=1):
-            axes = figure.add_subplot(rows, columns, number, xlabel="step")
-            axes.set_title(label, parse_math=False)
-            for phase, points in by_phase.items():
-                colour = _COLOURS.get(phase, f"C{len(axes.lines) + 2}")
-                marker = "." if len(points) < 50 else ""
-                axes.plot(*points.T, marker=marker, label=phase, color=colour)
-            axes.grid(alpha=0.3)
-            axes.legend(loc="upper right")
-        with atomic_write(self._folder / "curves.png") as file:
-            figure.savefig(file, format="png", dpi=100)
+
+def plot_run(curves: Mapping[str, Mapping[str, np.ndarray]], main_score: str | None) -> Any:
+    """Plot a panel for the main score and for each value that changes, with one legend below."""
+    labels = [label for label in curves if label == main_score or _changes(curves[label])]
+    labels = sorted(labels or curves, key=lambda label: label != main_score)[:_MAX_PANELS]
+    figure, lines = new_figure(len(labels), legend_height=0.3), {}
+    phases = ["training", "validation"]  # for their colours
+    for axes, label in zip(figure.axes, labels, strict=True):
+        for phase, points in curves[label].items():
+            if phase not in phases:
+                phases.append(phase)
+            colour, marker = f"C{phases.index(phase)}", "." if len(points) < 50 else ""
+            if phase == "training" and len(points) >= 2 * _SMOOTH_POINTS:
+                axes.plot(*points.T, color=colour, linewidth=0.8, alpha=0.25)
+                points = _downsample(points, _SMOOTH_POINTS)
+            (lines[phase],) = axes.plot(*points.T, marker=marker, color=colour, linewidth=1.4)
+        axes.set_title(label, parse_math=False)
+        axes.set_xlabel("step")
+        axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
+        axes.sharex(figure.axes[0])
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def _changes(by_phase: Mapping[str, np.ndarray]) -> bool:
+    return any(not np.allclose(p[:, 1], p[0, 1], rtol=1e-9, atol=0) for p in by_phase.values())
 
 
 def read_curves(path: Path) -> dict[str, dict[str, np.ndarray]]:
@@ -78,6 +91,6 @@ def read_curves(path: Path) -> dict[str, dict[str, np.ndarray]]:
     }
 
 
-def _downsample(curve: np.ndarray) -> np.ndarray:
-    parts = np.array_split(curve, min(len(curve), _MAX_POINTS))
+def _downsample(curve: np.ndarray, points: int = _MAX_POINTS) -> np.ndarray:
+    parts = np.array_split(curve, min(len(curve), points))
     return np.array([part.mean(axis=0) for part in parts])

@@ -2,19 +2,16 @@
 
 import json
 import math
-import subprocess
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from runner.callbacks.base import Callback, Record
-from runner.components.signature import REQUIRED
+from runner.callbacks.base import Callback, RunInfo
+from runner.callbacks.provenance import git_commit
 from runner.components.text import to_text
 from runner.config import files as config_files
-from runner.config.config import Config
 from runner.samples import Phase
 from runner.storage.files import atomic_write, write_text, writing_to
 
@@ -22,43 +19,27 @@ from runner.storage.files import atomic_write, write_text, writing_to
 FORMAT = 1
 
 
-@dataclass(frozen=True)
-class Rewind:
-    """The step that a resumed run continues from. Whatever was logged after it is dropped."""
-
-    step: int
-    validates_again: bool
-
-    def first_repeated(self, phase: str) -> int:
-        return self.step if self.validates_again and phase != Phase.TRAINING else self.step + 1
-
-
 class Records(Callback):
-    """Writes args.txt, config.yaml, metrics.jsonl and result.json.
+    """Writes args.txt, config.yaml, metrics.jsonl and result.json."""
 
-    Args:
-        folder: Where they go.
-        config: The run's config, for args.txt.
-        stored_config: The same in plain values, for config.yaml.
-        rewind: Set if the run is resumed in the same folder.
-    """
-
-    def __init__(
-        self, folder: Path, config: Config, stored_config: Mapping[str, Any], rewind: Rewind | None
-    ) -> None:
-        self._folder = folder
-        self._metrics = folder / "metrics.jsonl"
-        write_text(folder / "args.txt", _format_arguments(config))
-        write_text(folder / "config.yaml", format_config(stored_config))
-        if rewind:
+    def run_started(self, run: RunInfo) -> None:
+        self._folder = run.folder
+        self._metrics = run.folder / "metrics.jsonl"
+        write_text(run.folder / "args.txt", _format_arguments(run.flags))
+        write_text(run.folder / "config.yaml", format_config(run.config))
+        if run.is_resumed:
             with atomic_write(self._metrics) as file:
                 for row in read_metrics(self._metrics):
-                    if row["step"] < rewind.first_repeated(row["phase"]):
+                    if row["step"] < run.first_new_step(row["phase"]):
                         file.write(json.dumps(row).encode() + b"\n")
+        if Phase.TRAINING in run.phases and not run.flags["profile"]:
+            self.scored(run.scores)
 
-    def logged(self, record: Record) -> None:
-        place = {"phase": record.phase, "epoch": record.epoch, "step": record.step}
-        row = place | {label: v for label, v in record.values.items() if label not in place}
+    def scalars_logged(
+        self, phase: str, epoch: int, step: int, scalars: Mapping[str, float]
+    ) -> None:
+        place = {"phase": phase, "epoch": epoch, "step": step}
+        row = place | {label: value for label, value in scalars.items() if label not in place}
         with writing_to(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(_as_json(row)) + "\n")
 
@@ -72,13 +53,17 @@ def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
     if not path.exists():
         return
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
-        for line in lines:
-            try:
-                row = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(row, dict) and "phase" in row and isinstance(row.get("step"), int):
-                yield row
+        yield from filter(None, map(parse_row, lines))
+
+
+def parse_row(line: str | bytes) -> dict[str, Any] | None:
+    """Parse one line of metrics.jsonl, or return None if it is damaged."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    is_row = isinstance(row, dict) and "phase" in row and isinstance(row.get("step"), int)
+    return row if is_row else None
 
 
 class _Dumper(yaml.SafeDumper):
@@ -106,24 +91,11 @@ def format_config(stored_config: Mapping[str, Any]) -> str:
     return yaml.dump(contents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
 
 
-def _format_arguments(config: Config) -> str:
-    lines = [
-        f"{flag}: {to_text(setting.value)}\n"
-        for flag, setting in config.settings.items()
-        if setting.value is not REQUIRED
-    ]
-    if commit := _git_hash():
+def _format_arguments(flags: Mapping[str, Any]) -> str:
+    lines = [f"{flag}: {to_text(value)}\n" for flag, value in flags.items()]
+    if commit := git_commit():
         lines.append(f"git_hash: {commit}\n")
     return "".join(lines)
-
-
-def _git_hash() -> str:
-    """Return the working directory's git commit, or "" without a repository or git."""
-    command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.strip()
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
 
 
 def _as_json(value: Any) -> Any:

@@ -1,30 +1,46 @@
 """Console output: the arguments, progress bars, and a line for each epoch and validation."""
 
-import sys
-import time
+import shlex
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from colorama import Fore
-from tqdm import tqdm
+from colorama import Fore, Style
 
-from runner.callbacks.base import Callback, Pass, Record
+from runner.callbacks.base import Callback, Pass, Record, RunInfo
 from runner.components.signature import REQUIRED
-from runner.components.text import to_text
-from runner.config.config import Config
+from runner.components.text import to_text, to_words
+from runner.config.config import FALLBACK, Config, Setting
 from runner.config.slots import slot_of
-from runner.console import console, notice
+from runner.console import console, notice, section_width
 from runner.errors import pluralize
+from runner.progress import ProgressBar
 from runner.samples import Batch, Phase
 
-_SECONDS_BETWEEN_PLAIN_LINES = 30
-_BAR_FORMAT = "{desc} {n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}, {rate_fmt}{postfix}"
+_WIDTH_IN_PIPE = 100
 
 
 def show_arguments(config: Config, phases: tuple[str, ...]) -> None:
-    """Print the run's flags, except the default values of components that `phases` do not use."""
+    """Print the flags that differ from their defaults, or under --verbose all that are in use."""
+    settings = _settings_in_use(config, phases)
+    if config.options.verbose:
+        with console.section("Arguments (* differs from the default)", timed=False):
+            for flag, setting in settings.items():
+                mark, colour = ("*", Fore.MAGENTA) if setting.changed else (" ", "")
+                console.print(f"{mark} {flag}: {to_text(setting.value)}", colour)
+        return
+    # A fallback dataset has had a notice of its own.
+    changed = {f: s.value for f, s in settings.items() if s.changed and s.source != FALLBACK}
+    with console.section("Arguments", timed=False):
+        for line in _fill([_as_typed(*each) for each in changed.items()]):
+            console.print(line, Fore.MAGENTA)
+        defaults = pluralize(len(settings) - len(changed), "flag")
+        console.print(f"{defaults} at their defaults; --verbose shows them", Style.DIM)
+
+
+def _settings_in_use(config: Config, phases: tuple[str, ...]) -> dict[str, Setting]:
+    """Return the run's settings, except the defaults of components that `phases` do not use."""
     used = {"model", *phases}
     if Phase.TRAINING in phases:  # several training sets are one phase
         used |= {"optimizer", "scheduler", "strategy", "callback"}
@@ -32,15 +48,27 @@ def show_arguments(config: Config, phases: tuple[str, ...]) -> None:
     if not config.options.inference:
         used.add("loss")
     idle = [slot for slot in config.slots.values() if slot.data_name not in used]
-    with console.section("Arguments (* differs from the default)", timed=False):
-        for flag, setting in config.settings.items():
-            if setting.value is REQUIRED or (flag == "metrics" and phases == ("inference",)):
-                continue
-            line = f"{flag}: {to_text(setting.value)}"
-            if setting.changed:
-                console.print(f"* {line}", Fore.MAGENTA)
-            elif slot_of(flag) not in idle and flag not in config.unstored:
-                console.print(f"  {line}")
+    return {
+        flag: setting
+        for flag, setting in config.settings.items()
+        if not (setting.value is REQUIRED or (flag == "metrics" and phases == ("inference",)))
+        and (setting.changed or (slot_of(flag) not in idle and flag not in config.unstored))
+    }
+
+
+def _as_typed(flag: str, value: Any) -> str:
+    return shlex.join([f"--{flag}", *([] if value is True else to_words(value))])
+
+
+def _fill(items: list[str]) -> list[str]:
+    """Join items into lines that fit the screen, without breaking an item."""
+    lines: list[str] = []
+    for item in items:
+        if lines and len(lines[-1]) + len(item) < (section_width() or _WIDTH_IN_PIPE):
+            lines[-1] += f" {item}"
+        else:
+            lines.append(item)
+    return lines
 
 
 def format_scores(values: Mapping[str, float]) -> str:
@@ -56,68 +84,70 @@ def format_value(label: str, value: float) -> str:
 
 
 class Screen(Callback):
-    """Shows progress: bars on a terminal, and an occasional plain line in a pipe or a log."""
+    """Shows a progress bar for each pass, and a line for each epoch and validation."""
 
-    def __init__(self, names_step: bool = False) -> None:
-        self._names_step = names_step
+    def __init__(self) -> None:
         # They last for an epoch, which validations may split into several passes.
         self._sums: dict[str, float] = {}
         self._counts: Counter[str] = Counter()
-        self._summed_epoch = 0
+        self._epoch, self._seconds = 0, 0.0
+        #: Whether the stage has ended within an epoch, whose line is still to be printed.
+        self._has_ended_early = False
+
+    def run_started(self, run: RunInfo) -> None:
+        self._run = run
 
     def pass_started(self, current: Pass) -> None:
-        self._pass = current
+        self._show_short_epoch()
+        self._pass, self._done = current, current.batches_done
         self._title = current.phase.capitalize()
         if current.phase == Phase.TRAINING:
             self._title = f"Epoch {current.epoch}/{current.last_epoch}"
-            if current.epoch != self._summed_epoch:
-                self._sums, self._counts, self._summed_epoch = {}, Counter(), current.epoch
-        self._done = current.batches_done
-        self._latest = ""
-        self._last_line = time.monotonic()
-        self._bar = tqdm(
-            desc=self._title,
-            total=current.batches or None,
-            initial=current.batches_done,
-            unit="batch",
-            bar_format=_BAR_FORMAT,
-            dynamic_ncols=True,
-            leave=False,
-            disable=not sys.stderr.isatty(),
-        )
+            if current.epoch != self._epoch:
+                self._sums, self._counts = {}, Counter()
+                self._epoch, self._seconds = current.epoch, 0
+                self._note = ", since the resume" if current.batches_done else ""
+        self._bar = ProgressBar(self._title, current.batches, current.batches_done, "batch")
 
     def batch_finished(self, step: int, batches: list[Batch], predictions: list[Any]) -> None:
         self._done += 1
-        self._bar.update()
-        if self._bar.disable and time.monotonic() > self._last_line + _SECONDS_BETWEEN_PLAIN_LINES:
-            self._last_line = time.monotonic()
-            latest = f": {self._latest}" if self._latest else ""
-            notice(f"{self._title}, batch {self._done}/{self._pass.batches or '?'}{latest}")
+        self._bar.advance()
 
     def pass_finished(self) -> None:
         self._bar.close()
+        is_training = self._pass.phase == Phase.TRAINING
+        self._has_ended_early = is_training and self._done == self._pass.batches
+
+    def saving(self) -> None:
+        self._show_short_epoch()
+
+    def _show_short_epoch(self) -> None:
+        if self._has_ended_early:
+            self.epoch_finished(self._epoch, self._seconds)
 
     def logged(self, record: Record) -> None:
         if record.phase != Phase.TRAINING:
             scores = {label: value for label, value in record.values.items() if label != "load"}
             when = f" at epoch {record.epoch}" if record.phase != Phase.INFERENCE else ""
-            if when and self._names_step:
+            if when and self._run.flags.get("validation_steps"):
                 when += f", step {record.step}"
             line = f"{self._title}{when}, {pluralize(record.samples, 'sample')}"
-            notice(f"{line}: {format_scores(scores)}" if scores else line)
+            line += f": {format_scores(scores)}" if scores else ""
+            console.print(line, is_result=self._run.phases == (Phase.INFERENCE,))
             return
         for label, column in record.series.items():
             self._sums[label] = self._sums.get(label, 0) + sum(column)
             self._counts[label] += len(column)
+        self._seconds += record.seconds
         self._rates = {label: record.series[label][-1] for label in record.rates}
-        self._latest = format_scores(record.values) + _gpu_memory()
-        self._bar.set_postfix_str(self._latest, refresh=False)
+        self._bar.set_status(format_scores(record.values) + _gpu_memory())
 
     def epoch_finished(self, epoch: int, seconds: float) -> None:
+        self._has_ended_early = False
         if self._sums:
             means = {label: total / self._counts[label] for label, total in self._sums.items()}
             scores = format_scores(means | self._rates)
-            notice(f"{self._title}: {scores}{_gpu_memory()}; {seconds:.1f} s")
+            notice(f"{self._title}{self._note}: {scores}{_gpu_memory()}; {seconds:.1f} s")
 
 
 def _gpu_memory() -> str:

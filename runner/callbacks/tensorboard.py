@@ -1,10 +1,13 @@
 """Logging to TensorBoard, with the same tag names as flownet2-pytorch."""
 
+import copy
 import math
+import re
 import textwrap
 import time
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -16,82 +19,50 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
-from runner.callbacks.base import Callback, Pass, Record
-from runner.callbacks.records import Rewind, format_config
+from runner.callbacks.base import Callback, Pass, Record, RunInfo
+from runner.callbacks.records import format_config
 from runner.components.text import to_text
-from runner.config.options import Options
 from runner.errors import UserError
-from runner.samples import Batch, Phase
+from runner.samples import Phase
 from runner.storage.files import writing_to
-from runner.task import Task
 
-_PREVIEW_COUNT = 4
 _MAX_BINS = 30
 _SECONDS_BETWEEN_FLUSHES = 10
 
 
 class TensorBoard(Callback):
-    """Writes curves, histograms, preview images, the config and hparams for TensorBoard.
+    """Writes curves, histograms, images, the config, hparams and a layout for TensorBoard.
 
-    Args:
-        folder: Events go into its train/, validation/, validation2/ and so on.
-        task: Draws the preview images.
-        options: Its `validation_frequency` also sets how often a training sample is drawn.
-        stored_config: The config in plain values.
-        phases: The names of the run's training and validation sets.
-        rewind: Set if the run is resumed in the same folder.
+    The events go into train/, validation/, validation2/ and so on.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        task: Task,
-        options: Options,
-        stored_config: Mapping[str, Any],
-        phases: tuple[str, ...],
-        rewind: Rewind | None,
-    ) -> None:
-        self._folder, self._task, self._options, self._rewind = folder, task, options, rewind
+    def __init__(self) -> None:
         self._logs: dict[str, _EventLog] = {}
         self._epoch_time: tuple[int, float] | None = None
+        self._written: Collection[str] = ()
+        self._charts: dict[str, dict[str, str]] = defaultdict(dict)
+
+    def run_started(self, run: RunInfo) -> None:
+        self._run, self._start = run, copy.copy(run)
+        phases = [phase for phase in run.phases if phase != Phase.INFERENCE]
         self._hparams = {
             flag: value if isinstance(value, int | float) else to_text(value)
-            for flag, value in stored_config.items()
+            for flag, value in run.config.items()
         }
         # Log hparams with the validation scores, if any, since the hparams tab shows those.
         self._hparams_phase: str | None = "validation" if "validation" in phases else phases[0]
         first, *_ = [self._log(phase) for phase in phases]
-        as_code = textwrap.indent(format_config(stored_config), "    ")  # a Markdown code block
+        as_code = textwrap.indent(format_config(run.config), "    ")  # a Markdown code block
         first.add(summary.text("config", as_code), first.first_step)
 
     def pass_started(self, current: Pass) -> None:
-        self._phase = current.phase
-        self._seen = 0
-        # The positions of the samples to draw. They are spread out, as neighbours look alike.
-        self._previewed: list[int] = []
         if current.phase == Phase.TRAINING:
             self._add_epoch_time()
-            is_due = (current.epoch - 1) % self._options.validation_frequency == 0
-            if (is_due and not current.batches_done) or not current.step:
-                self._previewed = [0]
-        elif current.phase != Phase.INFERENCE:
-            spread = np.linspace(0, current.samples - 1, _PREVIEW_COUNT).round()
-            self._previewed = sorted(set(spread.astype(int).tolist()))
-
-    def batch_finished(self, step: int, batches: list[Batch], predictions: list[Any]) -> None:
-        for batch, prediction in zip(batches, predictions, strict=True):
-            for number, position in enumerate(self._previewed):
-                if 0 <= (row := position - self._seen) < len(batch):
-                    for name, pixels in self._task.pictures(prediction, batch, row).items():
-                        tag = f"{self._phase} sample {number}/{name}"
-                        image = summary.image(tag, pixels, dataformats="HWC")
-                        self._log(self._phase).add(image, step)
-            self._seen += len(batch)
 
     def logged(self, record: Record) -> None:
         if record.phase == Phase.INFERENCE:
             return
-        log = self._log(record.phase)
+        log, self._written = self._log(record.phase), record.values.keys()
         # All values go into one event, since this may run at every step.
         curves = Summary()
         curves.value.add(tag=_tag("batch logs per second"), simple_value=record.speed)
@@ -101,14 +72,54 @@ class TensorBoard(Callback):
             if all(map(math.isfinite, column)):
                 curves.MergeFrom(_histogram(label, column))
         log.add(curves, record.step)
-        for name, pixels in record.images.items():
-            log.add(summary.image(name, pixels, dataformats="HWC"), record.step)
+        self._update_layout(record)
         if record.phase == self._hparams_phase:
             self._hparams_phase = None
             # Skip the first part, the column list: TensorBoard would use one run's for all runs.
             # Without that list, it shows the settings of all runs, those that differ first.
             for part in summary.hparams(self._hparams, [])[1:]:
                 log.add(part, record.step)
+
+    def scalars_logged(
+        self, phase: str, epoch: int, step: int, scalars: Mapping[str, float]
+    ) -> None:
+        if phase == Phase.INFERENCE:
+            return
+        curves = Summary()
+        for name, value in scalars.items():
+            if name not in self._written:  # `logged` has written those, under the released tags
+                curves.value.add(tag=_tag(name), simple_value=value)
+        self._log(phase).add(curves, step)
+        self._written = ()
+
+    def image_logged(self, phase: str, step: int, name: str, image: np.ndarray) -> None:
+        if phase != Phase.INFERENCE:
+            self._log(phase).add(summary.image(name, image, dataformats="HWC"), step)
+
+    def histogram_logged(self, phase: str, step: int, name: str, values: np.ndarray) -> None:
+        if phase != Phase.INFERENCE:
+            histogram = summary.histogram(name, values.astype(float), _MAX_BINS)
+            self._log(phase).add(histogram, step)
+
+    def _update_layout(self, record: Record) -> None:
+        """Give each loss and score a chart in the Custom Scalars tab, for all phases together."""
+        groups = self._charts[record.phase]
+        labels = [label for label in record.values if label not in (*groups, *record.rates, "load")]
+        if not labels:
+            return
+        metrics = [name.rpartition(".")[2] for name in self._run.flags["metrics"]]
+        for label in labels:
+            is_score = label in metrics or label not in record.series
+            groups[label] = "Scores" if is_score else "Losses"
+        layout: dict[str, dict[str, Any]] = {"Losses": {}, "Scores": {}}
+        for label, group in groups.items():
+            layout[group][label] = _chart(f"average batch {label}")
+        layout["Speed"] = {
+            "samples per second": _chart("samples_per_second"),
+            "seconds of waiting for a batch": _chart("average batch load"),
+        }
+        # TensorBoard joins the layouts of all folders.
+        self._log(record.phase).add(summary.custom_scalars(layout), record.step)
 
     def epoch_finished(self, epoch: int, seconds: float) -> None:
         # Write this only after the epoch is saved: a resume rewinds steps, but this axis is epochs.
@@ -131,9 +142,8 @@ class TensorBoard(Callback):
 
     def _log(self, phase: str) -> "_EventLog":
         if phase not in self._logs:
-            folder = self._folder / ("train" if phase == Phase.TRAINING else phase)
-            first_step = self._rewind.first_repeated(phase) if self._rewind else 0
-            self._logs[phase] = _EventLog(folder, first_step)
+            folder = self._run.folder / ("train" if phase == Phase.TRAINING else phase)
+            self._logs[phase] = _EventLog(folder, self._start.first_new_step(phase))
         return self._logs[phase]
 
 
@@ -141,6 +151,10 @@ class TensorBoard(Callback):
 def _tag(label: str) -> str:
     """Convert a label to a valid TensorBoard tag, as tensorboardX does."""
     return str(summary.scalar(label, 0).value[0].tag)
+
+
+def _chart(label: str) -> list[Any]:
+    return ["Multiline", [f"^{re.escape(_tag(label))}$"]]
 
 
 def _histogram(label: str, column: list[float]) -> Any:

@@ -102,6 +102,12 @@ class Checkpoint:
         return self.epoch + bool(self.progress.get("position"))
 
     @property
+    def step(self) -> int:
+        """The number of training steps behind the weights, or 0 if that is not stored."""
+        step = self.progress.get("step")
+        return step if type(step) is int and step > 0 else 0
+
+    @property
     def progress(self) -> Mapping[str, Any]:
         stored = self.training.get("progress")
         return stored if isinstance(stored, Mapping) else {}

@@ -12,7 +12,7 @@ from runner.components.text import to_words
 from runner.config.config import COMMAND_LINE, FALLBACK, Layer, spell_flag
 from runner.config.objects import OBJECT_PREFIX
 from runner.config.options import DEVICE_CHOICE, MODE, STARTING, UNSTORED, Options
-from runner.config.resolve import find_task
+from runner.config.resolve import find_task, names_remote_server
 from runner.config.slots import kind_chosen_by, slot_of
 from runner.errors import NeedsImports, UserError
 
@@ -72,7 +72,7 @@ def _slot(flag: str) -> str | None:
 
 
 def importing_flags(values: Mapping[str, Any], sources: Mapping[str, str]) -> dict[str, list[str]]:
-    """Return the settings that import code. For safety, a checkpoint never restores them."""
+    """Return the settings that import code or name a server. A checkpoint cannot restore them."""
     flags = {"plugin": to_words(values.get("plugin") or [])}
     flags |= {
         f: [v]
@@ -85,6 +85,7 @@ def importing_flags(values: Mapping[str, Any], sources: Mapping[str, str]) -> di
         if key.startswith("import/")
     }
     flags |= {flag: [name] for flag, name in nested.items() if flag in values}
+    flags |= {flag: [value] for flag, value in values.items() if names_remote_server(flag, value)}
     metrics = to_words(values.get("metrics") or [])
     flags["metrics"] = metrics if any("." in name for name in metrics) else []
     return {flag: words for flag, words in flags.items() if words}

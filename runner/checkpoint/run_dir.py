@@ -21,6 +21,7 @@ _CHECKPOINTS = (_LATEST, _LATEST_ALIAS, "_model_best*.pth.tar", "_epoch-*.pth.ta
 _STAGING = ".moving"
 #: The file that marks a run as a trial of a sweep.
 TRIAL_MARK = "trial.json"
+_RECORD_FOLDERS = ("provenance", "validation*-report")
 _RECORDS = (
     TRIAL_MARK,
     "args.txt",
@@ -30,7 +31,8 @@ _RECORDS = (
     "result.json",
     "curves.png",
     "trace.json",
-    "validation*-report",
+    "tracked-*.json",
+    *_RECORD_FOLDERS,
     # Only the events: under `--save .` these folders may well be the user's data.
     "train/events.out.tfevents.*",
     "validation*/events.out.tfevents.*",
@@ -205,7 +207,8 @@ def next_number(taken: Iterable[str]) -> str:
 def own_files(root: Path) -> list[str]:
     """List the records and checkpoints of the run in a folder, as relative names."""
     model = _recorded_model(root) if holds_training_run(root) else None
-    paths = [*_records_in(root), *root.glob("validation*-report/**/*"), *root.glob("*.pth.tar")]
+    paths = [*_records_in(root), *root.glob("*.pth.tar")]
+    paths += [path for folder in _RECORD_FOLDERS for path in root.glob(f"{folder}/**/*")]
     names = [path.relative_to(root).as_posix() for path in paths if path.is_file()]
     return [name for name in names if is_own(name, model)]
 
@@ -213,12 +216,12 @@ def own_files(root: Path) -> list[str]:
 def is_own(name: str, model: str | None) -> bool:
     """Return whether a relative file name is a run's log or record, or a checkpoint of `model`."""
     checkpoints = [glob.escape(model) + ending for ending in _CHECKPOINTS] if model else []
-    patterns = (*_RECORDS, "validation*-report/*", *checkpoints)
+    patterns = (*_RECORDS, *(f"{folder}/*" for folder in _RECORD_FOLDERS), *checkpoints)
     return "/." not in name and any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def holds_records(subfolder: str) -> bool:
-    return re.fullmatch(r"train|validation\d*(-report)?", subfolder) is not None
+    return re.fullmatch(r"train|provenance|validation\d*(-report)?", subfolder) is not None
 
 
 def is_events(name: str) -> bool:

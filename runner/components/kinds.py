@@ -20,7 +20,8 @@ from runner.task import Task
 #: The methods that only a callback has.
 EVENTS = (
     *("pass_started", "weights_updated", "batch_finished", "pass_finished", "logged"),
-    *("epoch_finished", "scored", "saving", "published_weights"),
+    *("epoch_finished", "scored", "saving", "published_weights", "run_started", "stage_started"),
+    *("scalars_logged", "image_logged", "histogram_logged"),
 )
 _BASES = {"task": Task, "optimizer": optim.Optimizer, "scheduler": optim.lr_scheduler.LRScheduler}
 _LOSS_NAME = re.compile(r"(Loss|Criterion)(?![a-z])|(^|_)loss$")

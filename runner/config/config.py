@@ -13,7 +13,13 @@ from runner.components.nested import NestedType, Takes
 from runner.components.signature import REQUIRED, Parameter, aliases_of, parameters_of
 from runner.components.text import is_plain, to_plain
 from runner.config.objects import GivenObject
-from runner.config.options import UNSTORED, WEIGHT_SOURCES, YIELD_TO_TASK, Options
+from runner.config.options import (
+    UNSTORED,
+    UNSTORED_UNLESS_TASKS,
+    WEIGHT_SOURCES,
+    YIELD_TO_TASK,
+    Options,
+)
 from runner.config.slots import Slot, slot_of
 from runner.errors import UserError
 from runner.hooks import needs_target
@@ -244,8 +250,7 @@ class Config:
             and slot.data_name not in used_data
         ]
         unstored = {*UNSTORED, *self.unstored}
-        if "upload" not in parameters_of(self.task_class):  # a task's own flag of that name wins
-            unstored.add("upload")
+        unstored |= {*UNSTORED_UNLESS_TASKS} - {*parameters_of(self.task_class)}
         stored = {
             flag: self.stored_value(flag)
             for flag, setting in self.settings.items()

@@ -41,6 +41,10 @@ class RunOptions:
         seed: The seed for the weights, the sample order and augmentation. `random` picks one
             and records it.
         log_frequency: Log every this many training steps.
+        log_image_frequency: Of each image and histogram that `runner.log` gets in training, keep
+            one in this many steps.
+        verbose: Show every argument, and the time that each part of the set-up takes.
+        quiet: Show only warnings and the result. log.txt still gets everything.
     """
 
     task: str = "flow"
@@ -56,6 +60,9 @@ class RunOptions:
     seed: Annotated[int, Rule("from 0 to 2**62", lambda n: 0 <= n <= 2**62)] | Literal["random"] = 1
     log_frequency: Count = 1
     upload: Url | None = None
+    log_image_frequency: Count = 100
+    verbose: bool = False
+    quiet: bool = False
 
 
 @dataclass(frozen=True)
@@ -224,6 +231,7 @@ EXCLUSIVE = (
     *(("predictions", flag) for flag in ("inference", "render_validation", "profile")),
     ("evaluate", "skip_validation"),
     ("fp16", "amp"),
+    ("verbose", "quiet"),
     ("scheduler", "schedule_lr_frequency"),
     ("devices", "number_gpus"),
     ("devices", "no_cuda"),
@@ -235,9 +243,14 @@ EXCLUSIVE = (
 )
 
 #: Newer flags of the core. If a task has a flag of the same name, the core leaves it to the task.
-YIELD_TO_TASK = ("upload", "collate_fn", "lr_scale", "validation_steps")
+YIELD_TO_TASK = (
+    *("upload", "collate_fn", "lr_scale", "validation_steps"),
+    *("log_image_frequency", "verbose", "quiet"),
+)
 #: Flags that apply to one command only, and that checkpoints and config.yaml do not store.
 UNSTORED = ("save", "config", "print_config", "profile", "no_local_plugins", "stage_steps")
+#: Likewise, unless they are a task's own flags.
+UNSTORED_UNLESS_TASKS = ("upload", "verbose", "quiet")
 WEIGHT_SOURCES = ("resume", "weights", "pretrained", "pretrained_name", "part_weights")
 #: Flags that say where a run starts, and so differ each time that it is resumed.
 STARTING = (*WEIGHT_SOURCES, "start_epoch")
@@ -245,7 +258,7 @@ PLUGIN_FLAGS = ("plugin", "no_local_plugins")
 MODE = ("inference", "evaluate", "skip_training", "predictions")
 #: Flags that change neither a run's weights nor its scores.
 BOOKKEEPING = (
-    *("name", "log_frequency", "number_workers"),
+    *("name", "log_frequency", "log_image_frequency", "number_workers"),
     *("checkpoint_frequency", "keep_checkpoints", "no_checkpoints"),
 )
 DEVICE_CHOICE = ("devices", "number_gpus", "no_cuda")

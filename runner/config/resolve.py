@@ -1,5 +1,6 @@
 """Resolving layers of raw values into a `Config`: each slot's class, then that class's flags."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -93,7 +94,9 @@ def resolve(layers: Sequence[Layer]) -> Config:
     )
     _refuse_unknown(stack, config)
     _refuse_remote_code(stack, settings)
-    _refuse_exclusive(settings)
+    _refuse_stored_server(stack, settings)
+    of_task = {*YIELD_TO_TASK} & {*task_flags}
+    _refuse_exclusive({flag: each for flag, each in settings.items() if flag not in of_task})
     if settings["predictions"].value and (config["model"] or config["loss"]):
         raise UserError("--predictions are scored without a model or a loss; leave those out")
     return config
@@ -224,6 +227,25 @@ def _refuse_remote_code(stack: Sequence[Layer], settings: Mapping[str, Setting])
                 f"{setting.source}: its run could run downloaded code; if you trust that, add "
                 f"--{flag} {to_text(setting.value)}"
             )
+
+
+def _refuse_stored_server(stack: Sequence[Layer], settings: Mapping[str, Setting]) -> None:
+    """Keep a checkpoint from choosing the host that gets a run's logs and the user's token."""
+    for flag, setting in settings.items():
+        if setting.source == DEFAULT or not names_remote_server(flag, setting.value):
+            continue
+        if not [layer for layer in stack if flag in layer.values][-1].trusted:
+            raise UserError(
+                f"{setting.source}: its run sent its logs to a server; if you trust that, add "
+                f"--{flag} {to_text(setting.value)}"
+            )
+
+
+def names_remote_server(flag: str, value: Any) -> bool:
+    """Tell whether a flag is a tracker's address, and not one on this machine."""
+    if not (re.fullmatch(r"callback\d*_tracking_uri", flag) and isinstance(value, str)):
+        return False
+    return not re.fullmatch(r"(sqlite|file):///.*|http://(localhost|127\.0\.0\.1)(:\d+)?/?", value)
 
 
 def _allows_remote_code(name: Any, value: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from runner.callbacks.logger import log_prefix
 from runner.console import notice, warn
 from runner.errors import UserError
 from runner.model.parallel import ParallelModel
@@ -36,7 +37,7 @@ class AuxiliaryModels:
             return self._main.run(batch, layers, weights=weights or {}, detach_prediction=False)
         if model not in self.loaded:
             raise UserError(f"the strategy runs {model} without having loaded it in set_up")
-        with torch.no_grad():
+        with torch.no_grad(), log_prefix(f"{model}/"):
             return self.loaded[model].run(batch, layers, weights=weights or {}, predict=False)
 
     def parameters(self, optimizer: str) -> dict[str, nn.Parameter]:

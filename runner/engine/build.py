@@ -3,17 +3,14 @@
 Bad input is found here, before anything in the run's folder is touched.
 """
 
-import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from torch import nn
 
-from runner.callbacks.base import Callback
+from runner.callbacks.chosen import ChosenCallbacks
 from runner.checkpoint.io import Checkpoint
 from runner.checkpoint.model_files import read_model_files
 from runner.checkpoint.run_dir import RunDir
-from runner.components.kinds import EVENTS
 from runner.config.config import Config
 from runner.config.instantiate import build
 from runner.console import console, notice, warn
@@ -43,6 +40,7 @@ def build_context(
     plan: Plan,
     state: TrainerState,
     devices: Devices,
+    chosen_callbacks: ChosenCallbacks,
     checkpoint: Checkpoint | None,
     part_weights: Sequence[tuple[str, Checkpoint]] = (),
 ) -> Context:
@@ -78,8 +76,7 @@ def build_context(
 
     validation = [loader for loader in loaders.values() if loader.phase is Phase.VALIDATION]
     directions = score_directions(config, devices, validation)
-    slots = [slot.name for slot in config.slots_of_kind("callback") if config[slot.name]]
-    callbacks = {slot: _build_callback(config, slot, devices) for slot in slots}
+    callbacks = chosen_callbacks.of_stage(state.stage, config, devices)
     strategy = build(config, "strategy", devices) if trains and config["strategy"] else None
     context = Context(
         plan=plan,
@@ -93,6 +90,7 @@ def build_context(
         auxiliary=AuxiliaryModels(model),
         criteria=Criteria(directions, hooks_of(strategy, StrategyHooks)),
         callbacks=callbacks,
+        chosen_callbacks=chosen_callbacks,
         strategy=strategy,
         saved_predictions=saved,
     )
@@ -140,13 +138,6 @@ def _build_optimizers(context: Context) -> Optimizers:
                 f"{line}; {pluralize(length.steps, 'step')}" if length.steps is not None else line
             )
         return Optimizers(config, by_slot, context.devices)
-
-
-def _build_callback(config: Config, slot: str, devices: Devices) -> Any:
-    callback, events = build(config, slot, devices), (*EVENTS, "close")
-    if all(inspect.getattr_static(callback, e, None) in (None, vars(Callback)[e]) for e in events):
-        warn(f"--{slot} {config[slot]} is never called; the events are {', '.join(events)}")
-    return callback
 
 
 def _role(config: Config, data_names: list[str]) -> str:

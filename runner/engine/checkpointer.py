@@ -16,7 +16,7 @@ from runner.callbacks.base import Callback
 from runner.checkpoint.io import Checkpoint, TrainingEntry, write_checkpoint
 from runner.checkpoint.run_dir import RunDir, locked
 from runner.components.lookup import is_same_choice
-from runner.config.options import STARTING, YIELD_TO_TASK
+from runner.config.options import STARTING, YIELD_TO_TASK, Options
 from runner.config.stages import Stage, is_schedule_flag
 from runner.console import notice, warn
 from runner.engine.context import Context, TrainingContext
@@ -156,7 +156,8 @@ def changed_flags(context: Context, checkpoint: Checkpoint) -> dict[str, Any]:
             kind = config.slots[flag].kind if flag in config.slots else flag
             differs = not is_same_choice(kind, before.get(flag), value)
         else:
-            default = None if flag in YIELD_TO_TASK else value  # Older checkpoints lack these.
+            # Older checkpoints lack the newer flags, which then had their defaults.
+            default = getattr(Options, flag) if flag in YIELD_TO_TASK else value
             differs = flag not in STARTING and before.get(flag, default) != value
         if differs:
             changed[flag] = before.get(flag)
@@ -184,6 +185,8 @@ def restore_state(
         for slot, saved in training["callbacks"].items():
             family = training.get("state_family") if slot == "strategy" else None
             is_compatible = slot not in changed or (family and family == _state_family(context))
+            if new_stage and context.chosen_callbacks.is_kept(context.state.stage, slot):
+                continue
             if slot in stateful and is_compatible:
                 stateful[slot].load_state_dict(copy.deepcopy(saved))
             elif family and any(saved.values()):

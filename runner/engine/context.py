@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from runner.callbacks.base import combine
+from runner.callbacks.chosen import ChosenCallbacks
 from runner.checkpoint.run_dir import RunDir
+from runner.components.signature import REQUIRED
 from runner.config.config import Config
 from runner.data.loader import Loader
 from runner.engine.auxiliary import AuxiliaryModels
@@ -30,7 +31,8 @@ class Context:
     Args:
         state: The run's counters and scores, which all its stages share.
         loaders: The data loaders, by names such as "training" and "validation2".
-        callbacks: The callbacks that the user chose, by slot.
+        callbacks: The callbacks that the user chose for this stage, by slot.
+        chosen_callbacks: Those of all stages.
         strategy: The custom training step, if there is one.
         saved_predictions: Under `--predictions`, what replaces the model, by loader.
     """
@@ -46,6 +48,7 @@ class Context:
     auxiliary: AuxiliaryModels
     criteria: Criteria
     callbacks: Mapping[str, Any]
+    chosen_callbacks: ChosenCallbacks
     strategy: Strategy | None
     saved_predictions: Mapping[str, Callable[[Batch], Any]]
 
@@ -63,6 +66,19 @@ class Context:
         direction = {"higher_is_better": self.criteria.higher_is_better}
         return self.state.scores(self.main_score) | direction
 
+    def stage_info(self) -> dict[str, Any]:
+        """Return the fields of `RunInfo` that change with each stage."""
+        settings = self.config.settings.items()
+        return {
+            "stage": self.state.stage + 1,
+            "model": self.model.model,
+            "flags": {flag: each.value for flag, each in settings if each.value is not REQUIRED},
+            "phases": tuple(map(str, self.loaders)),
+            "epoch": self.state.latest_epoch,
+            "step": self.state.step,
+            "scores": self.result(),
+        }
+
     def published_weights(self) -> dict[str, torch.Tensor]:
         """Collect the tensors to validate and save in place of the model's, such as an EMA."""
         weights: dict[str, torch.Tensor] = {}
@@ -77,7 +93,6 @@ class Context:
     def close(self) -> None:
         for loader in self.loaders.values():
             loader.close()
-        combine(self.callbacks.values()).close()
         if self.model.fp32_copy:
             self.model.fp32_copy.restore(self.model.module)
 

@@ -84,7 +84,7 @@ class Evaluator:
                 self._run_batches(loader, own, meter, writer)
         except UserError as error:
             own.error = error  # raised later: the other processes are waiting for this shard
-        own.rows, speed = meter.take()
+        own.rows, seconds = meter.take()
 
         metrics = own.metrics
         shards = world.gather(
@@ -118,7 +118,10 @@ class Evaluator:
             images |= metric.draw_images()
         means = {label: mean for label, mean in means.items() if label not in own.metrics}
         name, count, series = loader.name, len(indices), series_of(rows)
-        record = Record(name, epoch, state.step, count, scores | means, series, speed, images)
+        values, speed = scores | means, len(own.rows) / seconds
+        record = Record(
+            name, epoch, state.step, count, values, series, speed, images, seconds=seconds
+        )
         self._callbacks.logged(record)
 
         losses = {k: v for k, v in record.values.items() if k not in (*scores, "load")}

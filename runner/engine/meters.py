@@ -33,7 +33,7 @@ class Meter:
         self._rows.append(Row(values, [index for batch in batches for index in batch.indices]))
 
     def take(self) -> tuple[list[Row], float]:
-        """Empty the meter. Return its rows as floats, and the rows per second. It syncs the GPU."""
+        """Empty the meter. Return its rows as floats, and their seconds. It syncs the GPU."""
         tensors = [v for row in self._rows for v in row.values.values() if torch.is_tensor(v)]
         numbers = iter(torch.stack(tensors).tolist() if tensors else [])
         rows = []
@@ -41,9 +41,9 @@ class Meter:
             plain = {k: next(numbers) if torch.is_tensor(v) else v for k, v in values.items()}
             rows.append(Row(_without_unmeasured(plain), indices))
         now = time.perf_counter()
-        speed = len(rows) / max(now - self._start, 1e-9)
+        seconds = max(now - self._start, 1e-9)
         self._rows, self._start = [], now
-        return rows, speed
+        return rows, seconds
 
 
 def _without_unmeasured(values: dict[str, float]) -> dict[str, float]:

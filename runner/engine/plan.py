@@ -157,6 +157,11 @@ def stage_is_over(stages: Sequence[Stage], state: TrainerState) -> bool:
     return stops_early or _has_reached(_stage_end(stage, state), state)
 
 
+def last_step_of_stage(stages: Sequence[Stage], state: TrainerState) -> float:
+    """Return the step at which a limit in steps ends the current stage, or infinity."""
+    return _stage_end(stages[state.stage], state)[1]
+
+
 def run_is_over(stages: Sequence[Stage], state: TrainerState) -> bool:
     if state.stage == len(stages) - 1:
         return stage_is_over(stages, state)

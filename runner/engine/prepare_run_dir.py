@@ -4,7 +4,8 @@ import glob
 
 from runner.callbacks.base import Callback
 from runner.callbacks.plots import Plots
-from runner.callbacks.records import Records, Rewind
+from runner.callbacks.provenance import Provenance
+from runner.callbacks.records import Records
 from runner.callbacks.screen import Screen
 from runner.callbacks.tensorboard import TensorBoard
 from runner.checkpoint.io import Checkpoint
@@ -20,8 +21,8 @@ from runner.engine.resume import ResumePoint
 from runner.samples import Phase
 
 
-def prepare_run_dir(context: Context, start: ResumePoint) -> list[Callback]:
-    """Get the folder ready, and return the callbacks that write its logs."""
+def prepare_run_dir(context: Context, start: ResumePoint) -> bool:
+    """Get the folder ready. Return whether the run continues the logs that are in it."""
     world, state, checkpoint = context.devices.world, context.state, start.checkpoint
     run_dir, trains = context.run_dir, context.phase is Phase.TRAINING
     resumed = checkpoint if checkpoint and checkpoint.is_resumed and trains else None
@@ -29,16 +30,15 @@ def prepare_run_dir(context: Context, start: ResumePoint) -> list[Callback]:
     if resumed and world.is_main_process and not context.config.options.profile:
         # Under another --start_epoch it would write the same epochs' files again.
         in_place = resumed.epoch == state.epoch and run_dir.is_latest_checkpoint(resumed.path)
-    rewind = None
     # The gather is also a barrier: every process has read its inputs before any file moves.
-    if world.gather(in_place)[0] and resumed:
+    in_place = world.gather(in_place)[0]
+    if in_place and resumed:
         if world.is_main_process:
             link_aliases(context)  # in case the run was killed before it had made them
         discard_outdated_bests(context, resumed)
         for flag in STARTING:  # config.yaml describes the whole run, not only this resume
             default = context.config.settings[flag].parameter.default
             context.plan.set_stored(flag, resumed.config.get(flag, default))
-        rewind = Rewind(state.step, state.needs_validation)
     else:
         state.last_validation, state.best.by_score = {}, {}
         if trains:  # only training has best checkpoints
@@ -48,9 +48,9 @@ def prepare_run_dir(context: Context, start: ResumePoint) -> list[Callback]:
         state.baseline_pending = bool(checkpoint or start.part_weights)
         if world.is_main_process:
             _move_earlier_run(context, start)
-    loggers = _open_logs(context, rewind) if world.is_main_process else []
-    world.barrier()
-    return loggers
+    if world.is_main_process:
+        console.log_to(run_dir.records / "log.txt")
+    return in_place
 
 
 def discard_outdated_bests(context: Context, earlier: Checkpoint | None) -> None:
@@ -103,16 +103,15 @@ def _move_earlier_run(context: Context, start: ResumePoint) -> None:
     context.plan.set_stored("part_weights", parts)
 
 
-def _open_logs(context: Context, rewind: Rewind | None) -> list[Callback]:
-    folder, config, stored = context.run_dir.records, context.config, context.plan.stored_run()
-    console.log_to(folder / "log.txt")
-    records = Records(folder, config, stored, rewind)
-    if config.options.profile:
+def recorders(context: Context) -> list[Callback]:
+    """Create the built-in callbacks, which show the run and write its logs."""
+    if not context.devices.world.is_main_process:
         return []
-    loggers = [Screen(names_step=bool(config.options.validation_steps)), records]
-    if names := tuple(name for name in context.loaders if name != Phase.INFERENCE):
-        loggers.append(TensorBoard(folder, context.task, config.options, stored, names, rewind))
+    if context.config.options.profile:
+        return [Records(), Provenance()]
+    callbacks = [Screen(), Records(), Provenance()]
+    if context.phase is not Phase.INFERENCE:
+        callbacks.append(TensorBoard())
     if context.phase is Phase.TRAINING:
-        records.scored(context.result())
-        loggers.append(Plots(folder))
-    return loggers
+        callbacks.append(Plots())
+    return callbacks

@@ -1,5 +1,6 @@
 """`--profile`: where a training step's time goes."""
 
+import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from itertools import count
 
 from torch import profiler
 
-from runner.console import console, notice
+from runner.console import console, notice, show_result
 from runner.engine.context import TrainingContext
 from runner.engine.step import TrainingStep
 from runner.storage.files import writing_to
@@ -46,13 +47,16 @@ def profile(context: TrainingContext) -> None:
     take_steps(_TIMED_STEPS)  # without the tracer, which slows small operations down
     total = seconds["loading"] + seconds["step"]
     seconds["update"] = seconds["step"] - seconds["forward"] - seconds["backward"]
-    with console.section(f"One step, as the mean of {_TIMED_STEPS}", timed=False):
+    with console.section(f"One step, as the mean of {_TIMED_STEPS}", timed=False, is_result=True):
         for name in ("loading", "forward", "backward", "update"):
             mean = 1000 * seconds[name] / _TIMED_STEPS
-            notice(f"{name:<9}{mean:10.1f} ms{seconds[name] / total:6.0%}")
+            show_result(f"{name:<9}{mean:10.1f} ms{seconds[name] / total:6.0%}")
         rate = loader.sampler.per_step * _TIMED_STEPS / total
-        notice(f"{'total':<9}{1000 * total / _TIMED_STEPS:10.1f} ms, {rate:.1f} samples a second")
+        show_result(
+            f"{'total':<9}{1000 * total / _TIMED_STEPS:10.1f} ms, {rate:.1f} samples a second"
+        )
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the tracer prints its own progress
     with profiler.profile(acc_events=True) as tracer:
         take_steps(_TRACED_STEPS)
     if context.devices.world.is_main_process:

@@ -225,6 +225,8 @@ def _resolve_start(
     epoch = _epochs_done(checkpoint, stages[0].config)
     state = TrainerState(epoch, stage_start=(epoch, 0), schedule_start=(epoch, 0))
     state.stage = 0 if options.trains else len(stages) - 1
+    if checkpoint and not (options.trains or options.inference):
+        state.step = checkpoint.step  # so that the scores are logged where the weights belong
     # A run that is resumed, if only to be scored, has its parts in its checkpoint.
     has_parts = checkpoint and checkpoint.flag == "resume"
     parts = [] if has_parts else [_read_part(text) for text in options.part_weights]

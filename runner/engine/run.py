@@ -2,17 +2,20 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from setproctitle import setproctitle
 from torch import nn
 
-from runner.callbacks.base import Callback, combine
-from runner.callbacks.screen import format_scores, show_arguments
+from runner.callbacks.base import Callback, RunInfo, combine
+from runner.callbacks.chosen import ChosenCallbacks
+from runner.callbacks.logger import Logger
+from runner.callbacks.previews import Previews
+from runner.callbacks.screen import show_arguments
 from runner.checkpoint.io import Checkpoint
 from runner.checkpoint.restore_config import as_command, importing_flags
 from runner.checkpoint.run_dir import RunDir, locked
@@ -22,7 +25,7 @@ from runner.components.lookup import notice_if_shadowing
 from runner.components.text import to_text
 from runner.config.config import Config, Layer
 from runner.config.objects import copies_of_modules
-from runner.config.resolve import upload_in
+from runner.config.resolve import resolve_options, upload_in
 from runner.console import console, notice, warn
 from runner.data.history import history_entry, is_same_data, warn_of_changed_data
 from runner.engine import checkpointer
@@ -30,13 +33,13 @@ from runner.engine.build import build_context
 from runner.engine.context import Context, TrainingContext
 from runner.engine.evaluator import Evaluator, output_folders, summarise
 from runner.engine.plan import make_plan, run_is_over
-from runner.engine.prepare_run_dir import discard_outdated_bests, prepare_run_dir
+from runner.engine.prepare_run_dir import discard_outdated_bests, prepare_run_dir, recorders
 from runner.engine.profiler import profile
 from runner.engine.resume import ResumePoint, find_resume_point
-from runner.engine.score_table import show_score_table
 from runner.engine.state import TrainerState
+from runner.engine.summary import show_outcome, show_score_table
 from runner.engine.trainer import Trainer
-from runner.errors import error_context, format_names, reporting_out_of_memory
+from runner.errors import UserError, error_context, format_names, reporting_out_of_memory
 from runner.model.loading import build_model
 from runner.runtime.devices import Devices, choose_devices, set_determinism
 from runner.runtime.distributed import World, process_group
@@ -78,17 +81,25 @@ class Result:
     history: Sequence[Mapping[str, Any]] = field(default=(), repr=False, compare=False)
 
 
-def run(layers: Sequence[Layer], extra_callbacks: Sequence[Callback] = ()) -> Result:
+def run(
+    layers: Sequence[Layer], extra_callbacks: Sequence[Callback] = (), sweep: str | None = None
+) -> Result:
     """Do one run. The `layers` hold its flags, from the command line or from `runner.run`."""
     advice = "lower --batch_size (--accumulate makes up for it) or --inference_batch_size"
     with process_group() as world, reporting_out_of_memory(advice):
         # A function of its own, so that its objects are freed before the process group is.
-        return _run(layers, world, extra_callbacks)
+        return _run(layers, world, extra_callbacks, sweep)
 
 
-def _run(layers: Sequence[Layer], world: World, extra_callbacks: Sequence[Callback]) -> Result:
+def _run(
+    layers: Sequence[Layer], world: World, extra_callbacks: Sequence[Callback], sweep: str | None
+) -> Result:
     with ExitStack() as cleanup:
+        with suppress(UserError):  # It may be a flag of the task, which is not known yet.
+            console.is_quiet = resolve_options(layers, only=["quiet"]).quiet
         start = find_resume_point(layers, world)
+        console.is_quiet = start.config.options.quiet
+        console.is_verbose = start.config.options.verbose
         _show_plugins(start.config)
         state, options = start.state, start.config.options
         url = upload_in(start.config.layers)
@@ -103,24 +114,34 @@ def _run(layers: Sequence[Layer], world: World, extra_callbacks: Sequence[Callba
             cleanup.enter_context(locked(options.save))
         for given in start.config.objects:
             cleanup.callback(given.unfreeze)
-        context = _first_stage(start, world)
+        chosen = ChosenCallbacks([stage.config for stage in start.stages])
+        loggers: list[Callback] = []
+        cleanup.callback(lambda: combine(loggers).close())
+        cleanup.callback(chosen.close)
+        context = _first_stage(start, world, chosen)
         cleanup.callback(lambda: context.close())  # The lambda sees the last stage's context.
-        loggers = [*prepare_run_dir(context, start), *extra_callbacks]
+        info = _run_info(context, prepare_run_dir(context, start), sweep)
+        loggers += [*recorders(context), *extra_callbacks]
+        combine(loggers).run_started(info)
         if remote:  # last, so that the others have closed their files before its final upload
             loggers.append(Uploader(remote, context.run_dir))
-        cleanup.callback(combine(loggers).close)
+        world.barrier()
         stages = context.plan.stages
         del start  # its checkpoint can be gigabytes
 
         if options.profile and isinstance(context, TrainingContext):
             set_determinism(options.deterministic)
+            chosen.start_stage(info)
+            combine(context.callbacks.values()).stage_started(info)
             profile(context)
         else:
             with deferred_signals() as stop:
-                _run_stage(context, loggers, stop)
+                _run_stage(context, loggers, info, stop)
                 while isinstance(context, TrainingContext) and not run_is_over(stages, state):
                     context = _next_stage(context)
-                    _run_stage(context, loggers, stop)
+                    vars(info).update(context.stage_info())
+                    _run_stage(context, loggers, info, stop)
+        chosen.close()  # now, so that the outcome is printed after their messages
         return _finish(context)
 
 
@@ -143,11 +164,37 @@ def _complete_finished_run(start: ResumePoint, world: World, url: Remote | None)
     return result
 
 
-def _run_stage(context: Context, loggers: list[Callback], stop: StopRequest) -> None:
-    """Train one stage, or for a run that does not train, evaluate once."""
+def _run_info(context: Context, is_resumed: bool, sweep: str | None) -> RunInfo:
+    devices = context.devices
+    return RunInfo(
+        config=context.plan.stored_run(),
+        folder=context.run_dir.records,
+        rank=devices.world.rank,
+        world_size=devices.world.size,
+        devices=tuple(torch.device("cuda", gpu) for gpu in devices.gpus) or (devices.main,),
+        is_resumed=is_resumed,
+        validates_first=context.state.needs_validation,
+        sweep=sweep,
+        **context.stage_info(),
+    )
+
+
+def _run_stage(context: Context, loggers: list[Callback], info: RunInfo, stop: StopRequest) -> None:
+    """Connect the callbacks and `runner.log`, and then train or evaluate one stage."""
+    options, world = context.config.options, context.devices.world
+    receivers = [*loggers, *context.callbacks.values()]
+    if world.is_main_process:
+        receivers.append(Previews(context.task, options.validation_frequency, combine(receivers)))
+    logger = Logger(combine(receivers), info, world, options.log_image_frequency)
+    set_determinism(options.deterministic)
+    with logger.collecting():
+        context.chosen_callbacks.start_stage(info)
+        logger.stage_started(info)
+        _train_or_evaluate(context, cast(Callback, logger), stop)
+
+
+def _train_or_evaluate(context: Context, callbacks: Callback, stop: StopRequest) -> None:
     config, state = context.config, context.state
-    callbacks = combine([*loggers, *context.callbacks.values()])
-    set_determinism(config.options.deterministic)
     if isinstance(context, TrainingContext):
         stored = context.plan.stored[state.stage]
         entry = history_entry(context.train_loader.dataset, stored, config)
@@ -164,7 +211,7 @@ def _run_stage(context: Context, loggers: list[Callback], stop: StopRequest) -> 
     callbacks.scored(context.result())
 
 
-def _first_stage(start: ResumePoint, world: World) -> Context:
+def _first_stage(start: ResumePoint, world: World, chosen: ChosenCallbacks) -> Context:
     """Build the stage that the run starts in, and restore its state if the run is resumed."""
     state, checkpoint = start.state, start.checkpoint
     devices = choose_devices(start.config.options, world)
@@ -174,7 +221,7 @@ def _first_stage(start: ResumePoint, world: World) -> Context:
     # Without training there is no fp32 copy from which to restore a given model.
     would_round = start.config.options.fp16 and not start.config.options.trains
     with copies_of_modules() if would_round else nullcontext():
-        context = build_context(plan, state, devices, checkpoint, start.part_weights)
+        context = build_context(plan, state, devices, chosen, checkpoint, start.part_weights)
     for stage in start.stages:
         for (slot, source), flags in stage.config.dropped.items():
             warn(
@@ -211,7 +258,7 @@ def _next_stage(context: TrainingContext) -> TrainingContext:
     state.begin_stage(plan.stages[state.stage + 1])
     with console.section(f"Stage {state.stage + 1} of {len(plan.stages)}"):
         with console.muted(keep_warnings=True):
-            new = build_context(plan, state, devices, checkpoint)
+            new = build_context(plan, state, devices, context.chosen_callbacks, checkpoint)
         assert isinstance(new, TrainingContext)
         checkpointer.restore_state(new, checkpoint, new_stage=True)
         _show_changed_flags(new, checkpoint)
@@ -228,7 +275,8 @@ def _check_later_stages(context: Context) -> None:
         for index in range(state.stage + 1, len(plan.stages)):
             state.begin_stage(plan.stages[index])
             with error_context(f"stage {index + 1}"):
-                build_context(plan, state, replace(context.devices, world=World()), so_far).close()
+                alone = replace(context.devices, world=World())
+                build_context(plan, state, alone, context.chosen_callbacks, so_far).close()
 
 
 def _resume_command(config: Config, world: World) -> str:
@@ -265,31 +313,9 @@ def _show_changed_flags(context: Context, checkpoint: Checkpoint) -> list[str]:
 
 
 def _finish(context: Context) -> Result:
-    """Print the best scores and where the results are."""
-    state, run_dir, options = context.state, context.run_dir, context.config.options
-    outputs, reports = [], []
-    if context.phase is Phase.TRAINING:
-        best, stages = state.best.by_score.get(context.main_score or ""), len(context.plan.stages)
-        if state.stage + 1 < stages and not options.profile:
-            notice(
-                f"The run has ended in stage {state.stage + 1} of {stages}; "
-                "--stage_steps rehearses them all"
-            )
-        if best:
-            notice(f"Best at epoch {best['epoch']}: {format_scores(best['metrics'])}")
-        if best and best["step"] == 0 and run_dir.latest.exists():
-            warn(
-                f"no validation beat the starting weights, so {run_dir.best()} holds those; the "
-                f"trained ones are in {run_dir.latest}"
-            )
-    else:
-        outputs = output_folders(context)
-        reports = [folder for folder in map(run_dir.report, context.loaders) if folder.exists()]
-    if options.inference and not outputs:
-        notice(f"No predictions were written; the log is in {run_dir.records}")
-    else:
-        places = [*(outputs or [run_dir.records]), *reports]
-        notice(f"Results are in {' and '.join(map(str, places))}")
+    state, run_dir = context.state, context.run_dir
+    outputs = [] if context.phase is Phase.TRAINING else output_folders(context)
+    show_outcome(context, outputs)
     context.devices.world.barrier()  # Each process must find the same files.
     model = context.model.model
     model.eval()

@@ -5,8 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils import clip_grad_norm_, get_total_norm
 
+from runner.callbacks.logger import log_statistic
 from runner.engine.context import TrainingContext
 from runner.errors import UserError, reporting_out_of_memory
 from runner.optim.optimizer import ScheduledOptimizer
@@ -65,7 +66,6 @@ class TrainingStep:
         """
         context, slots = self._context, optimizers or (MAIN_OPTIMIZER,)
         model, scaler, chosen = context.model, context.optimizers.scaler, self._optimizers(slots)
-        max_norm = context.config.options.gradient_clip
         self._batch_predictions.clear()  # a forward pass outside `update` does not count
         if chosen[0].needs_closure:
             return self._update_with_closure(losses_of, chosen[0])
@@ -85,11 +85,10 @@ class TrainingStep:
                             model.fp32_copy.take_gradients()
         self._record(results, slots)
 
-        for each in chosen:
+        for slot, each in zip(slots, chosen, strict=True):
             model.all_reduce_gradients(each.parameters.values())
             scaler.unscale_(each.optimizer)
-            if max_norm:
-                clip_grad_norm_(each.parameters.values(), max_norm)
+            self._log_and_clip_gradients(slot)
             scaler.step(each.optimizer)
         if model.fp32_copy and MAIN_OPTIMIZER in slots:
             model.fp32_copy.update_model()
@@ -109,12 +108,20 @@ class TrainingStep:
                     results.append(self._check(losses, [MAIN_OPTIMIZER]))
                     with self._timer("backward"):
                         (_first(losses) * self._weight_of(batch)).backward()
-            if max_norm := self._context.config.options.gradient_clip:
-                clip_grad_norm_(main.parameters.values(), max_norm)
+            self._log_and_clip_gradients(MAIN_OPTIMIZER)
             return _first(self._record(results, [MAIN_OPTIMIZER]))
 
         main.optimizer.step(closure)
         self._after_update([MAIN_OPTIMIZER])
+
+    def _log_and_clip_gradients(self, slot: str) -> None:
+        parameters = self._context.optimizers.by_slot[slot].parameters.values()
+        if max_norm := self._context.config.options.gradient_clip:
+            norm = clip_grad_norm_(parameters, max_norm)
+        else:
+            gradients = [each.grad for each in parameters if each.grad is not None]
+            norm = get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+        log_statistic(f"{slot.removesuffix(MAIN_OPTIMIZER)}grad_norm", norm)
 
     def _after_update(self, slots: Sequence[str]) -> None:
         for each in self._optimizers(slots):

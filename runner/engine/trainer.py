@@ -13,7 +13,7 @@ from runner.engine.checkpointer import gather_process_states, save_checkpoint, s
 from runner.engine.context import TrainingContext
 from runner.engine.evaluator import Evaluator, summarise
 from runner.engine.meters import Meter, merge_rows, series_of, timed
-from runner.engine.plan import run_is_over, stage_is_over
+from runner.engine.plan import last_step_of_stage, run_is_over, stage_is_over
 from runner.engine.step import TrainingStep
 from runner.errors import FolderLost, Interrupted, OutOfMemory, RunStopped, UserError
 from runner.hooks import LossHooks, hooks_of
@@ -89,7 +89,11 @@ class Trainer:
         self._stage_end = plan.projected_end(state, state.stage).step
         last_epoch = max(plan.projected_end(state).latest_epoch, epoch)
         done = sampler.steps() - sampler.steps(state.samples_in_epoch)
-        return Pass("training", epoch, last_epoch, state.step, *sampler.own_length(), done)
+        samples, steps = sampler.own_length()
+        last_step = last_step_of_stage(plan.stages, state)
+        if math.isfinite(last_step):
+            steps = int(min(steps or math.inf, done + last_step - state.step))
+        return Pass("training", epoch, last_epoch, state.step, samples, steps, done)
 
     def _new_step(self, batches: list[Batch]) -> TrainingStep:
         state = self._state
@@ -118,7 +122,7 @@ class Trainer:
         """Log the recent steps' means over all processes. A loss of NaN stops the run."""
         if not self._meter:
             return
-        own_rows, speed = self._meter.take()
+        own_rows, seconds = self._meter.take()
         by_step = list(zip(*self._world.gather(own_rows), strict=True))
         for step, by_rank in enumerate(by_step, start=self._state.step - len(own_rows) + 1):
             for values, indices in by_rank:
@@ -128,8 +132,9 @@ class Trainer:
         means, indices = merge_rows(rows)
         epoch, step = self._state.epoch + 1, self._state.step
         rates = tuple(self._context.optimizers.learning_rates())
+        series, speed = series_of(rows), len(rows) / seconds
         self._callbacks.logged(
-            Record("training", epoch, step, len(indices), means, series_of(rows), speed, {}, rates)
+            Record("training", epoch, step, len(indices), means, series, speed, {}, rates, seconds)
         )
 
     def _validate_and_save(self) -> None:

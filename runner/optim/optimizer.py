@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from runner.callbacks.logger import log_statistic
 from runner.config.config import Config
 from runner.config.instantiate import build
 from runner.console import notice, warn
@@ -243,6 +244,8 @@ class Optimizers:
 
     def update_scale(self) -> bool:
         """Adapt the loss scale after a step. Return False if an overflow had skipped the step."""
+        if self.scaler.is_enabled():
+            log_statistic("loss_scale", self._scale)
         self.scaler.update()
         before, self._scale = self._scale, self.scaler.get_scale()
         if self._scale < before:

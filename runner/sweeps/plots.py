@@ -2,7 +2,6 @@
 
 import math
 import textwrap
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from runner.callbacks.plots import read_curves
-from runner.errors import import_extra
-from runner.storage.files import atomic_write
 from runner.sweeps.axes import Axis, Range, is_number, json_key
 from runner.sweeps.comparison import Group, split_label
 from runner.sweeps.runs import as_text
+from runner.vision.plots import new_figure, save_figure
 
 if TYPE_CHECKING:  # `runner compare` must work without Optuna
     from runner.sweeps.store import Trial
 
-_SOFTWARE = "runner compare"
+#: The mark in the PNG files of `runner compare` and `runner sweep`, which may overwrite them.
+SOFTWARE = "runner compare"
 _MAX_COLOURS = 10
 _MARKER_STYLES: dict[str, dict[str, Any]] = {
     "done": {"color": "C0", "alpha": 0.7},
@@ -30,9 +29,9 @@ _MARKER_STYLES: dict[str, dict[str, Any]] = {
 
 
 def is_our_plot(path: Path) -> bool:
-    """Return whether a PNG file was written by this module, and so is safe to overwrite."""
+    """Return whether a PNG file has the mark of `runner compare`, and so is safe to overwrite."""
     with suppress(OSError, ValueError), Image.open(path, formats=["PNG"]) as image:
-        return bool(image.info.get("Software") == _SOFTWARE)
+        return bool(image.info.get("Software") == SOFTWARE)
     return False
 
 
@@ -44,7 +43,9 @@ def plot_curves(groups: Sequence[Group], labels: Sequence[str], path: Path) -> b
             curves = read_curves(Path(run.folder, "metrics.jsonl")) if run.steps else {}
             # The first value that a training step logs is the loss that is minimized.
             losses = [("training", name) for name in curves if "training" in curves[name]]
-            for phase, name in [*map(split_label, labels[:5]), *losses[:1]]:
+            if not losses:  # An evaluation has only one point.
+                continue
+            for phase, name in [*map(split_label, labels[:5]), losses[0]]:
                 if (points := curves.get(name, {}).get(phase)) is not None:
                     panels.setdefault(f"{phase} {name}", []).append((number, points))
     # Leave out constants, such as the error of zero flow, unless there is nothing else.
@@ -55,7 +56,7 @@ def plot_curves(groups: Sequence[Group], labels: Sequence[str], path: Path) -> b
     drawn = sorted({number for lines in panels.values() for number, _ in lines})
     colours = {number: f"C{index}" for index, number in enumerate(drawn[:_MAX_COLOURS])}
     names = [_legend_label(groups[number]) for number in colours]
-    figure = _new_figure(len(panels), legend_height=sum(0.25 + 0.18 * n.count("\n") for n in names))
+    figure = new_figure(len(panels), legend_height=sum(0.25 + 0.18 * n.count("\n") for n in names))
     handles = {}
     for ax, (title, lines) in zip(figure.axes, panels.items(), strict=True):
         for number, points in reversed(lines):  # the first group is drawn last, on top
@@ -67,13 +68,13 @@ def plot_curves(groups: Sequence[Group], labels: Sequence[str], path: Path) -> b
     legend = figure.legend([handles[n] for n in colours], names, loc="outside lower center")
     for text in legend.get_texts():
         text.set_parse_math(False)
-    _save(figure, path)
+    save_figure(figure, path, SOFTWARE)
     return True
 
 
 def plot_scores(ranked: Sequence["Trial"], varied: Sequence[Axis], label: str, path: Path) -> None:
     """Plot the score against each varied flag and against the trial's number."""
-    figure = _new_figure(len(varied) + 1, legend_height=0.3)
+    figure = new_figure(len(varied) + 1, legend_height=0.3)
     *flag_panels, number_panel = figure.axes
 
     def scatter(ax: Any, xs: Sequence[float], trials: Sequence["Trial"], xlabel: str) -> None:
@@ -94,7 +95,7 @@ def plot_scores(ranked: Sequence["Trial"], varied: Sequence[Axis], label: str, p
     scatter(number_panel, [trial.number for trial in ranked], ranked, "trial")
     number_panel.xaxis.get_major_locator().set_params(integer=True)
     figure.legend(*number_panel.get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    _save(figure, path)
+    save_figure(figure, path, SOFTWARE)
 
 
 def _set_up_x_axis(ax: Any, axis: Axis, trials: Sequence["Trial"]) -> list[float]:
@@ -125,21 +126,3 @@ def _legend_label(group: Group) -> str:
     settings = ", ".join(f"{flag} {text}" for flag, text in group.settings.items() if text)
     label = f"{group.name}: {settings}" if settings else group.name
     return textwrap.fill(label, width=70, max_lines=3, placeholder=" ...")
-
-
-def _new_figure(panels: int, legend_height: float) -> Any:
-    columns = min(panels, 2 if panels == 4 else 3)
-    rows = math.ceil(panels / columns)
-    size = max(4.5 * columns, 7), 3.2 * rows + legend_height
-    figure = import_extra("matplotlib.figure", "plots").Figure(figsize=size, layout="constrained")
-    for number in range(panels):
-        figure.add_subplot(rows, columns, number + 1).grid(alpha=0.3)
-    return figure
-
-
-def _save(figure: Any, path: Path) -> None:
-    kind = path.suffix[1:].lower()
-    metadata = {"Software": _SOFTWARE} if kind == "png" else None
-    # Matplotlib warns of every letter that its font lacks.
-    with atomic_write(path) as file, warnings.catch_warnings(action="ignore", category=UserWarning):
-        figure.savefig(file, format=kind, dpi=100, metadata=metadata)

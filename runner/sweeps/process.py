@@ -75,6 +75,7 @@ class Job:
     is_retry: bool  # an earlier attempt may have left a checkpoint
     may_be_pruned: bool
     parallel: int  # how many trials share the CPU's cores
+    sweep: str  # the sweep's unique name, under which trackers group its trials
     environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
 
 
@@ -245,7 +246,7 @@ def _run_trial(job: Job, reporter: _Reporter) -> None:
     if job.is_retry and options.trains and _can_resume(job, owns_folder):
         layers.append(Layer(COMMAND_LINE, {"resume": True}))
     with local_plugins_off(options.no_local_plugins):
-        run(layers, [reporter])
+        run(layers, [reporter], job.sweep)
     _write_mark(job, has_finished=True)
 
 

@@ -211,7 +211,9 @@ class Sweep:
             overrides["devices"] = gpus
         layers.append(Layer(COMMAND_LINE, overrides))
         is_retry, may_be_pruned = trial.attempt > 0, bool(self.options.prune)
-        return Job(layers, folder, trial.token, is_retry, may_be_pruned, len(self.worker_gpus))
+        name = f"{self.folder.resolve().name}-{self.store.trials()[0].token[:6]}"
+        parallel = len(self.worker_gpus)
+        return Job(layers, folder, trial.token, is_retry, may_be_pruned, parallel, name)
 
     def _on_score(self, running: _RunningTrial, epoch: int, score: float) -> None:
         # An earlier attempt may have reported epochs beyond its last checkpoint.

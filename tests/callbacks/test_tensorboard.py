@@ -1,11 +1,13 @@
 """The TensorBoard events that a run writes."""
 
+import re
 import shutil
 
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.hparams import metadata
 from tensorboardX import summary
 
@@ -22,7 +24,8 @@ def test_tags_match_flownet2_pytorch(cli):
     train, validation = events("work/train"), events("work/validation")
     # tensorboardX writes a space as an underscore.
     averages = {f"average_batch_{label}" for label in ("L1", "EPE", "lr", "load")}
-    assert set(train.Tags()["scalars"]) == {*averages, "batch_logs_per_second", "seconds_per_epoch"}
+    released = {*averages, "batch_logs_per_second", "seconds_per_epoch"}
+    assert set(train.Tags()["scalars"]) == {*released, "grad_norm", "samples_per_second"}
     assert set(train.Tags()["histograms"]) == {"L1", "EPE", "lr", "load"}
     curve = {point.step: point.value for point in train.Scalars("average_batch_L1")}
     assert curve == pytest.approx({row["step"]: row["L1"] for row in logged(phase="training")})
@@ -64,3 +67,26 @@ def test_histograms_match_those_of_tensorboardx(column):
     assert [*filter(None, ours.histo.bucket)] == [*filter(None, expected.histo.bucket)]
     for name in ("min", "max", "num", "sum", "sum_squares"):
         assert getattr(ours.histo, name) == pytest.approx(getattr(expected.histo, name))
+
+
+def test_the_layout_groups_losses_scores_and_speed(cli):
+    cli(QUICK)
+    for folder, scores in (("train", ["EPE"]), ("validation", ["EPE", "zero_flow_EPE"])):
+        log = events(f"work/{folder}")
+        (stored,) = log.Tensors("custom_scalars__config__")
+        groups = Layout.FromString(stored.tensor_proto.string_val[0]).category
+        titles = {group.title: [chart.title for chart in group.chart] for group in groups}
+        assert list(titles) == ["Losses", "Scores", "Speed"]
+        assert (titles["Losses"], titles["Scores"]) == (["L1"], scores)
+        for chart in (chart for group in groups for chart in group.chart):
+            assert (
+                len([*filter(re.compile(chart.multiline.tag[0]).match, log.Tags()["scalars"])]) == 1
+            )
+
+
+@pytest.mark.parametrize("flags", ["--resume work", "--weights work --save work/evaluation"])
+def test_an_evaluation_is_logged_at_the_step_of_its_weights(cli, flags):
+    cli(QUICK)
+    cli("--evaluate --validation_n_batches 1 -b 1 -nw 0", flags)
+    (point,) = events("work/evaluation/validation").Scalars("average_batch_EPE")
+    assert point.step == result("work/evaluation")["step"] == 3

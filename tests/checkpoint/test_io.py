@@ -51,7 +51,7 @@ def test_the_architecture_of_a_flownet2_pytorch_checkpoint_is_recognised(cli):
     Path("old.pth.tar").write_bytes(flownet2_pytorch_bytes(state, epoch=0))
     data = f"--evaluate --resume old.pth.tar --validation_dataset_root {make_sintel()} -nw 0"
     screen = cli(data)
-    assert "* model: FlowNet2S\n  * model_batchNorm: True" in screen.out
+    assert "--model FlowNet2S" in screen.out and "--model_batchNorm" in screen.out
     assert "holds FlowNet2S weights, which do not fit --model TinyFlow" in cli.refusal(
         data, "--model TinyFlow"
     )

@@ -19,6 +19,7 @@ def test_files_in_a_run_folder(cli):
     records = {"args.txt", "config.yaml", "log.txt", "metrics.jsonl", "result.json"}
     records.add("curves.png")
     assert names == {
+        "provenance",
         *records,
         "train",
         "validation",

@@ -95,7 +95,8 @@ def test_distillation_resumes_exactly_in_each_stage(cli, distilling, signal_at, 
         assert cli.attempt("--resume work", signal_at(step)).status == 143
     cli("--resume work --callback none")
     assert same_weights(f"work/{LATEST}", f"whole/{LATEST}")
-    ours, theirs = ([r | {"load": 0} for r in logged(f, "training")] for f in ("work", "whole"))
+    untimed = {"load": 0, "samples_per_second": 0}
+    ours, theirs = ([r | untimed for r in logged(f, "training")] for f in ("work", "whole"))
     assert ours == theirs and [row.get("d_lr") for row in ours[1:3]] == pytest.approx([2e-4, 2e-5])
     assert "adversarial" not in ours[-1]
 

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import runner
+
 SYNCING_OPS = (
     "_local_scalar_dense",
     "lift_fresh",
@@ -42,6 +44,9 @@ class SyncRecorder(TorchDispatchMode):
 
 def wrap_third_step(register, enter, leave):
     class Watch:
+        def weights_updated(self, weights):
+            runner.log("a weight", next(iter(weights.values())).mean())
+
         def batch_finished(self, step, batches, predictions):
             if step in (2, 3):
                 (enter if step == 2 else leave)()

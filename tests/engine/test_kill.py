@@ -40,7 +40,8 @@ def test_a_run_killed_at_random_moments_equals_an_uninterrupted_one(cli, variant
     for name in (LATEST, BEST):
         assert same_weights(f"whole/{name}", f"work/{name}")
     rows_without_timing = [
-        [row | {"load": 0} for row in logged(folder)] for folder in ("whole", "work")
+        [row | {"load": 0, "samples_per_second": 0} for row in logged(folder)]
+        for folder in ("whole", "work")
     ]
     assert rows_without_timing[0] == rows_without_timing[1]
     train, validation = steps_in("work/train"), steps_in("work/validation")

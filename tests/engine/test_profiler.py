@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import QUICK, contents
+from support import QUICK, contents, start
 
 
 def test_profile_times_each_phase_and_changes_no_existing_file(cli):
@@ -21,3 +21,9 @@ def test_profile_times_each_phase_and_changes_no_existing_file(cli):
         event.get("name") for event in trace["traceEvents"]
     }
     assert before.items() <= contents("work").items()
+
+
+def test_the_tracer_prints_nothing_of_its_own(monkeypatch):
+    monkeypatch.delenv("KINETO_LOG_LEVEL", raising=False)
+    process = start(f"{QUICK} --profile")
+    assert process.communicate()[1] == "" and process.returncode == 0

@@ -113,7 +113,7 @@ def test_a_finished_run_without_validation_has_nothing_to_do(cli):
 
 def test_devices_are_restored_on_resume_unless_others_are_given(cli):
     cli(QUICK, "--devices cpu")
-    assert "* devices: cpu" in cli("--resume --total_epochs 2").out
+    assert "--devices cpu" in cli("--resume --total_epochs 2").out
     screen = cli("--resume --total_epochs 3 --no_cuda --accumulate 2")
     assert "--devices was cpu and is now None" in screen.out
     assert "the effective batch size was 2 and is now 4" in screen.err

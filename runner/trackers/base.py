@@ -1,0 +1,202 @@
+"""`Tracker`: sends a run from a thread, so that a slow or absent server never holds training up."""
+
+import shlex
+import sys
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+
+from runner.callbacks.base import Callback, RunInfo
+from runner.components.values import between
+from runner.console import notice, warn
+from runner.errors import Interrupted
+from runner.samples import Phase
+from runner.trackers.outbox import Outbox, Point, state_file, tracked_name
+
+Status = Literal["finished", "stopped", "failed"]
+Seconds = Annotated[float, between(0, 86_400)]
+_POLL_SECONDS, _MAX_RETRY_SECONDS = 1.0, 60.0
+
+
+class Tracker(Callback, ABC):
+    """The part that all trackers share. A subclass connects and sends in a separate thread."""
+
+    #: The tracker's name in messages, and in file names.
+    title: ClassVar[str]
+    key: ClassVar[str]
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._thread: threading.Thread | None = None
+        self._closing = threading.Event()
+        self._messages: deque[tuple[Callable[[str], None], str]] = deque()
+        self._result: Mapping[str, Any] = {}
+        self._status: Status = "finished"
+        self._waiting_since: float | None = None
+        self._is_connected = self._is_failing = self._is_abandoned = self._is_complete = False
+        self._location = ""
+
+    def prepare(self) -> None:
+        """Start any subprocess, before the sending thread does its work.
+
+        That thread must start none: a data worker that forks at the same moment inherits the pipe
+        which `Popen` waits on, and the thread would hang until the worker ends.
+        """
+
+    @abstractmethod
+    def connect(self) -> str:
+        """Open or create the run `self.outbox.run_id`, and send the config. Return where it is."""
+
+    @abstractmethod
+    def send_points(self, points: Sequence[Point]) -> None: ...
+
+    @abstractmethod
+    def send_image(self, name: str, step: int, image: np.ndarray) -> None: ...
+
+    def send_histogram(self, name: str, step: int, counts: np.ndarray, edges: np.ndarray) -> None:
+        """Send a histogram, if the tracker can show one."""
+
+    @abstractmethod
+    def finish(self, scores: Mapping[str, float], step: int, status: Status) -> None:
+        """Send the final scores, and end the run."""
+
+    # The events, in the training thread.
+
+    def run_started(self, run: RunInfo) -> None:
+        if not run.is_main_process or run.flags["profile"]:
+            return
+        self.run, self._result, self._root = run, run.scores, run.flags["save"]
+        # An evaluation in the folder of a tracked run adds to that run.
+        is_part = run.folder != self._root and state_file(self._root, self.key).exists()
+        self.adds_to_training = is_part
+        self.folder = self._root if is_part else run.folder
+        self.outbox = Outbox(self.folder, self.key)
+        with suppress(Exception):  # `connect` will fail likewise, and warn.
+            self.prepare()
+        self._thread = threading.Thread(target=self._send_until_closed, name=self.key, daemon=True)
+        self._thread.start()
+
+    def batch_finished(self, *_: Any) -> None:
+        self._print_messages()
+        since = self._waiting_since
+        if since and time.monotonic() > since + self._timeout:
+            warn(f"{self.title} is slow to answer; the run goes on, and its logs are sent later")
+
+    def image_logged(self, phase: str, step: int, name: str, image: np.ndarray) -> None:
+        if self._thread:
+            self.outbox.add_arrays(self._array_name(phase, name), step, image=image)
+
+    def histogram_logged(self, phase: str, step: int, name: str, values: np.ndarray) -> None:
+        if self._thread:
+            counts, edges = np.histogram(values.astype(float), bins=64)
+            self.outbox.add_arrays(self._array_name(phase, name), step, counts=counts, edges=edges)
+
+    def _array_name(self, phase: str, name: str) -> str:
+        if not name.startswith(f"{phase} "):  # A preview has its phase in its name.
+            name = tracked_name(phase, name)
+        return f"{self.run.folder.name}/{name}" if self.adds_to_training else name
+
+    def scored(self, result: Mapping[str, Any]) -> None:
+        self._result = result
+
+    def close(self) -> None:
+        if not self._thread:
+            return
+        if error := sys.exception():
+            is_stopped = isinstance(error, Interrupted | KeyboardInterrupt)
+            self._status = "stopped" if is_stopped else "failed"
+        self._closing.set()
+        try:
+            self._thread.join(0 if isinstance(error, KeyboardInterrupt) else self._timeout)
+        finally:
+            self._is_abandoned = True
+        self._print_messages()
+        if not self._is_complete:
+            advice = f"; everything is in {self.folder}"
+            # The resume of a finished run validates, and only then starts its callbacks.
+            can_resume = {Phase.TRAINING, Phase.VALIDATION} <= {*self.run.phases}
+            if can_resume and not self.run.flags["no_checkpoints"]:
+                advice = f"; `runner --resume {shlex.quote(str(self._root))}` sends the rest"
+            warn(f"{self.title} has not received all of the run{advice}")
+
+    def _print_messages(self) -> None:
+        while self._messages:
+            show, text = self._messages.popleft()
+            show(text)
+
+    # The sending thread.
+
+    def _send_until_closed(self) -> None:
+        pause = 0.0
+        while not self._closing.wait(pause):
+            is_sent = self._attempt(self._send_scalars) and self._attempt(self._send_arrays)
+            pause = _POLL_SECONDS if is_sent else min(2 * pause + 1, _MAX_RETRY_SECONDS)
+        if self._attempt(self._send_scalars):
+            has_arrays = self._attempt(self._send_arrays)  # Their storage may be down alone.
+            self._is_complete = self._attempt(self._send_end) and has_arrays
+
+    def _attempt(self, send: Callable[[], None]) -> bool:
+        self._waiting_since = time.monotonic()
+        try:
+            if not self._is_connected and not self._is_abandoned:
+                self._open()
+            if not self._is_abandoned:
+                send()
+            return not self._is_abandoned
+        except Exception as error:  # A client library may raise anything.
+            self._is_connected = False
+            if not self._is_failing:
+                self._is_failing = True
+                self._messages.append((warn, self._describe_failure(error)))
+            return False
+        finally:
+            self._waiting_since = None
+
+    def _describe_failure(self, error: BaseException) -> str:
+        while error.__cause__ or error.__context__:  # The first error names the cause.
+            error = error.__cause__ or error.__context__ or error
+        cause = " ".join(str(error).split()) or type(error).__name__
+        return f"cannot send to {self.title} ({cause:.200}); the run goes on, and will try again"
+
+    def _open(self) -> None:
+        location = self.connect()
+        self.outbox.rewind()
+        self._is_connected = True
+        if location != self._location:
+            self._location = location
+            self._messages.append((notice, f"{self.title}: {location}"))
+
+    def _send_scalars(self) -> None:
+        for points in self.outbox.new_points():
+            if self._is_abandoned:
+                return
+            self._waiting_since = time.monotonic()
+            self.send_points(points)
+
+    def _send_arrays(self) -> None:
+        for name, step, arrays in self.outbox.new_arrays():
+            if self._is_abandoned:
+                return
+            self._waiting_since = time.monotonic()
+            if "image" in arrays:
+                self.send_image(name, step, arrays["image"])
+            else:
+                self.send_histogram(name, step, arrays["counts"], arrays["edges"])
+
+    def _send_end(self) -> None:
+        best, last = self._result.get("best"), self._result["metrics"]
+        groups = {"last": last, "best": best["metrics"] if best else {}}
+        if self.adds_to_training:
+            groups = {self.run.folder.name: last}
+        elif Phase.TRAINING not in self.run.phases:
+            groups = {"last": last}
+        scores = {f"{group}/{k}": v for group, each in groups.items() for k, v in each.items()}
+        is_final = self._status == "finished"
+        self.finish(scores if is_final else {}, self._result.get("step", 0), self._status)
+        self.outbox.remove_empty_folder()

@@ -141,6 +141,8 @@ def _run(
                     context = _next_stage(context)
                     vars(info).update(context.stage_info())
                     _run_stage(context, loggers, info, stop)
+        for loader in context.loaders.values():
+            loader.close()
         chosen.close()  # now, so that the outcome is printed after their messages
         return _finish(context)
 

@@ -21,7 +21,7 @@ from runner.trackers.outbox import Outbox, Point, state_file, tracked_name
 
 Status = Literal["finished", "stopped", "failed"]
 Seconds = Annotated[float, between(0, 86_400)]
-_POLL_SECONDS, _MAX_RETRY_SECONDS = 1.0, 60.0
+_START_SECONDS, _POLL_SECONDS, _MAX_RETRY_SECONDS = 3.0, 1.0, 60.0
 
 
 class Tracker(Callback, ABC):
@@ -34,7 +34,7 @@ class Tracker(Callback, ABC):
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._thread: threading.Thread | None = None
-        self._closing = threading.Event()
+        self._has_tried, self._closing = threading.Event(), threading.Event()
         self._messages: deque[tuple[Callable[[str], None], str]] = deque()
         self._result: Mapping[str, Any] = {}
         self._status: Status = "finished"
@@ -81,6 +81,9 @@ class Tracker(Callback, ABC):
             self.prepare()
         self._thread = threading.Thread(target=self._send_until_closed, name=self.key, daemon=True)
         self._thread.start()
+        # A client imports modules and runs programs at first. Let it, before data workers fork.
+        self._has_tried.wait(min(self._timeout, _START_SECONDS))
+        self._print_messages()
 
     def batch_finished(self, *_: Any) -> None:
         self._print_messages()
@@ -133,7 +136,8 @@ class Tracker(Callback, ABC):
     # The sending thread.
 
     def _send_until_closed(self) -> None:
-        pause = 0.0
+        pause = 0.0 if self._attempt(lambda: None) else _POLL_SECONDS
+        self._has_tried.set()
         while not self._closing.wait(pause):
             is_sent = self._attempt(self._send_scalars) and self._attempt(self._send_arrays)
             pause = _POLL_SECONDS if is_sent else min(2 * pause + 1, _MAX_RETRY_SECONDS)

@@ -1,6 +1,7 @@
 """`--callback WandB`."""
 
 import os
+import platform
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, Literal
@@ -48,6 +49,7 @@ class WandB(Tracker):
 
     def prepare(self) -> None:
         self._wandb.setup()  # It starts W&B's own process, and needs no network.
+        platform.platform()  # W&B asks for this, which runs `uname` the first time.
 
     def connect(self) -> str:
         if self._tracked is None:  # Once it has started, W&B's own process does the retrying.

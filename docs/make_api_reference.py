@@ -42,7 +42,7 @@ SECTIONS = {
         UserError MissingData notice warn show_result ProgressBar format_names pluralize
         import_extra
     """,
-    "Tasks": "Task Sample Batch Metric Writer Report check_readable is_stream",
+    "Tasks": "Task Sample Batch Metric Writer Report SampleScores check_readable is_stream",
     "Calling a model": "call_model NamedOutputs split_outputs",
     "Strategies": "Strategy Step Setup Models Outputs name_matches",
     "Logging and callbacks": "log Callback RunInfo Pass Record",
@@ -55,11 +55,18 @@ SECTIONS = {
         runner_flow.hooks.FlowDatasetHooks runner_detect.hooks.DetectionModelHooks
         runner_detect.hooks.DetectionDatasetHooks
     """,
-    "Files": "read_text read_yaml atomic_write write_table RowCollector Lock list_folder",
+    "Files": """
+        read_text read_yaml atomic_write write_table RowCollector Lock locked_output list_folder
+    """,
     "Images and classes": """
         read_image open_image write_image as_rgb ascii_label is_image_file list_images hash_split
         ValidationFraction ClassNames VisionTask
     """,
+    "Videos and sequences of frames": """
+        input_kind select_frames VideoFrames ImageFrames Frame VideoFile write_mp4 mp4_writer
+        mp4_scale read_ahead threaded_map
+    """,
+    "Figures": "image_grid draw_confusion_matrix new_figure save_figure",
     "Optical flow": "runner_flow.estimate_flow runner_flow.FlowEstimator runner_flow.Predictions",
     "Flow files": """
         runner_flow.formats.read_flow runner_flow.formats.write_flow runner_flow.formats.flow_size

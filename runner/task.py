@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 from torch.utils.data import default_convert
 
@@ -16,7 +17,7 @@ from runner.errors import UserError
 from runner.hooks import LossHooks, hooks_of
 from runner.introspection import named_parameters
 from runner.outputs import call_with_outputs, main_output_after
-from runner.samples import Batch, Sample
+from runner.samples import Batch, Sample, map_tensors
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,29 @@ class Writer(Protocol):
         """Complete the output. The main process calls it with all processes' sample indices."""
 
 
+@dataclass(frozen=True)
+class SampleScores:
+    """A score or several for each sample, for samples.csv and `runner compare`.
+
+    Args:
+        rows: The scores by name, for each sample's index. One that is named like a metric should
+            have that metric as its mean; give `(value, weight)` if the samples count differently.
+            None means that the sample has no such score.
+        ranked_by: The score that says how bad a sample is.
+        higher_is_better: Its direction.
+    """
+
+    rows: Mapping[int, Mapping[str, float | tuple[float, float] | None]]
+    ranked_by: str
+    higher_is_better: bool
+
+
 class Report(Protocol):
-    """Collects extra scores and files for one validation set during `--evaluate`."""
+    """Collects extra scores and files for one validation set during `--evaluate`.
+
+    It may have a method `sample_scores()` that returns `runner.SampleScores`. Otherwise each
+    sample is scored with new instances of the run's metrics.
+    """
 
     def update(self, prediction: Any, batch: Batch) -> None:
         """Add a batch."""
@@ -181,6 +203,10 @@ class Task:
         """The old name of `preview_images`. The engine calls it, so that overrides still work."""
         return self.preview_images(prediction, batch, row)
 
+    def preview_legend(self) -> np.ndarray | None:
+        """Draw what the previews' colours mean, for the images of `runner compare`."""
+        return None
+
     def describe_sample(self, dataset: Any, index: int) -> str:
         """Name a sample for an error message, for example by its file."""
         return str(index)
@@ -249,6 +275,15 @@ class Task:
         """Create the `Report` that `--evaluate` fills for one validation set."""
         return None
 
+    @classmethod
+    def resampler(cls, folder: Path) -> Callable[[np.ndarray], Mapping[str, np.ndarray]] | None:
+        """Return a function that recomputes scores which are no means, for `runner compare`.
+
+        It reads what the report wrote into `folder`. It gets R×N counts of how often each of the N
+        samples is drawn, and returns R values of each score.
+        """
+        return None
+
     def saved_predictions(self, folder: Path, dataset: Any) -> Callable[[Batch], Any]:
         """Return a function that reads a batch's prediction from `folder`, for `--predictions`."""
         raise UserError("this task cannot read predictions from files")
@@ -261,6 +296,29 @@ class Task:
             dataset: The inference set.
             rendering: True under `--render_validation`, which always asks for output.
         """
+        return None
+
+    # --- Called by `runner predict`, and by a `Predictor` that gets a path, an array or an image
+
+    #: The table that `runner predict` writes. A CSV file needs results of plain numbers and text.
+    result_format: ClassVar[Literal["json", "csv"]] = "json"
+    #: The name of the task's own command, if `runner predict` is to hand its arguments to that.
+    predict_command: ClassVar[str | None] = None
+
+    def read_input(self, *inputs: Any) -> Sample:
+        """Turn one input into a `Sample`: a Pillow image, or from Python also a path or an array.
+
+        A model of several inputs, such as two frames, gets them all.
+        """
+        raise UserError("this task has no `read_input`, so a predictor takes a batch of tensors")
+
+    def to_result(self, prediction: Any, batch: Batch, row: int) -> dict[str, Any]:
+        """Describe one sample's prediction in plain values. An array is saved as a .npy file."""
+        own = map_tensors(lambda tensor: tensor[row].numpy(), prediction)
+        return dict(own) if isinstance(own, Mapping) else {"prediction": own}
+
+    def draw_result(self, image: Image.Image, result: Mapping[str, Any]) -> np.ndarray | None:
+        """Draw a result on its image, as H×W×3 uint8. With None, only the table is written."""
         return None
 
     # --- Called by `runner export`

@@ -21,9 +21,9 @@ LAYERS = (
     "config",
     "callbacks checkpoint",
     "builtin trackers model optim",
-    "data",
+    "data reports",
     "engine checks",
-    "keywords api export sweeps",
+    "keywords api export predict sweeps comparison",
     "cli",
     "__main__",
 )

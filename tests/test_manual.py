@@ -147,3 +147,11 @@ def test_every_old_name_is_listed():
     text = read(DOCS / "reference/renamed.md")
     for old, new in OLD_NAMES.items():
         assert re.search(rf"`{old}\b.*`{new}\b", text)
+
+
+def test_logging(cli):
+    for program, *words in follow(DOCS / "guides/logging.md"):
+        if program == "runner":
+            cli(*words, "--crop_size 16 16 -b 1 -nw 0 --total_steps 2 --validation_n_batches 1")
+    assert 0 < logged()[0]["dead_units"] < 1
+    assert Path("work/gallery/gallery/training/features/1.png").exists()

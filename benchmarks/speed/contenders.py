@@ -218,9 +218,9 @@ class SleepingModel(torch.nn.Module):
 def runner_video(model: str, mode: str) -> Work:
     """Set up the whole `runner flow` command, on a 1080p clip of a camera pan."""
     import runner
+    from runner import write_mp4
     from runner.cli import main as command
     from runner_flow.clips import job
-    from runner_flow.formats.mp4 import write_mp4
 
     runner.register(SleepingModel, kind="model")
     if mode == "serial":

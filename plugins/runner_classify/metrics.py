@@ -7,7 +7,13 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
-from runner_classify.viz import draw_confusion_matrix
+from runner_classify.viz import draw_confusion
+
+
+def in_top_k(logits: Tensor, target: Tensor, k: int) -> Tensor:
+    """Tell for each image whether its true class is among the `k` most likely. NaN is wrong."""
+    top_k = logits.topk(min(k, logits.shape[1])).indices
+    return (top_k == target[:, None]).any(1) & ~logits.isnan().any(1)
 
 
 class Top1:
@@ -20,9 +26,7 @@ class Top1:
         self._correct = self._count = 0
 
     def update(self, prediction: Tensor, target: Tensor) -> None:
-        top_k = prediction.topk(min(self._k, prediction.shape[1])).indices
-        is_correct = (top_k == target[:, None]).any(1) & ~prediction.isnan().any(1)
-        self._correct += int(is_correct.sum())
+        self._correct += int(in_top_k(prediction, target, self._k).sum())
         self._count += len(target)
 
     def merge(self, other: Self) -> None:
@@ -60,7 +64,7 @@ class Confusion:
     def draw_images(self) -> dict[str, np.ndarray]:
         if not self.counts:
             return {}
-        return {"confusion": draw_confusion_matrix(self.counts, self.classes)}
+        return {"confusion": draw_confusion(self.counts, self.classes)}
 
 
 METRICS = {"top1": Top1, "top5": Top5, "confusion": Confusion}

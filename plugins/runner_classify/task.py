@@ -36,7 +36,7 @@ from runner_classify.classes import resolve_classes
 from runner_classify.datasets import ImageFolder, Shapes, default_validation_set
 from runner_classify.report import ClassReport
 from runner_classify.transforms import Crop, Interpolation, Transforms, tta_variants
-from runner_classify.viz import draw_prediction
+from runner_classify.viz import class_name, draw_prediction
 from runner_classify.writer import ClassWriter
 
 _MAX_SIDE = 4096
@@ -61,7 +61,7 @@ class ClassifyTask(VisionTask):
         mean: The mean to subtract from red, green and blue, on a scale of 0 to 1.
         std: The standard deviation to divide red, green and blue by, on a scale of 0 to 1.
         tta: Test-time augmentation: average over 2 variants (flip) or 10 (shifts and flips).
-        top_classes: How many classes --inference lists for each image.
+        top_classes: How many classes --inference and `runner predict` list for each image.
         input_key: The key of the image in a dataset's dicts, unless it is image or img.
         output_key: The name of the logits among the model's outputs, unless that is logits.
     """
@@ -80,7 +80,8 @@ class ClassifyTask(VisionTask):
     facts: ClassVar[Mapping[str, Any]] = {"num_classes": len(imagenet.IDS), "classes": None}
     shared_options = ("image_size",)
     weight_options = ("image_size", "crop_pct", "interpolation", "mean", "std", "output_key")
-    prediction_options = ("tta",)
+    prediction_options = ("tta", "top_classes")
+    result_format = "csv"
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "CifarResNet"}
     #: Generated images, used when the user names no dataset and the default data is missing.
     synthetic_dataset = "runner_classify.Shapes"
@@ -223,6 +224,14 @@ class ClassifyTask(VisionTask):
         return {
             "prediction": draw_prediction(batch.inputs[row], prediction[row], target, self._classes)
         }
+
+    def to_result(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, Any]:
+        best = prediction[row].softmax(0).topk(min(self._top_classes, prediction.shape[1]))
+        result: dict[str, Any] = {}
+        for rank, (probability, index) in enumerate(zip(*best, strict=True), start=1):
+            result[f"class{rank}"] = class_name(int(index), self._classes)
+            result[f"probability{rank}"] = round(float(probability), 6)
+        return result
 
     def report(self) -> Report:
         return ClassReport(self._classes)

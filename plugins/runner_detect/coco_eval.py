@@ -4,7 +4,7 @@ import hashlib
 import io
 from collections.abc import Iterator, Mapping
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -27,12 +27,28 @@ class ImageResult(NamedTuple):
     objects: np.ndarray
 
 
+class ClassMatches(NamedTuple):
+    """The D detections of one class in all images, the best first, and how they were matched.
+
+    `image` holds positions among the N images, and `objects` each image's number of objects.
+    `is_hit` and `is_ignored` are 10×D, with a row for each IoU threshold.
+    """
+
+    image: np.ndarray
+    score: np.ndarray
+    is_hit: np.ndarray
+    is_ignored: np.ndarray
+    is_within_cap: np.ndarray
+    objects: np.ndarray
+
+
 @dataclass(frozen=True)
 class ClassScores:
     """The detection scores of one class, and its number of ground-truth objects.
 
     Precision and recall are at an IoU of 0.5, over the detections that reach the display threshold.
     `AP50` and `AP` count at most --ap_detections detections per image; `uncapped_*` count all.
+    `precisions` is the curve behind `AP50`, at 101 recalls from 0 to 1.
     """
 
     objects: int
@@ -42,6 +58,8 @@ class ClassScores:
     AP: float
     uncapped_AP50: float
     uncapped_AP: float
+    precisions: np.ndarray = field(compare=False)
+    matches: ClassMatches = field(compare=False)
 
     @property
     def F1(self) -> float:
@@ -86,9 +104,9 @@ def _evaluate(
         coco.accumulate()
     for index, label in enumerate(classes):
         start = index * len(results)
-        images = [image for image in coco.evalImgs[start : start + len(results)] if image]
-        num_objects = sum(int((image["gtIgnore"] == 0).sum()) for image in images)
-        hits = np.concatenate([_true_positives(image, display_threshold) for image in images])
+        matches = _collect_matches(coco.evalImgs[start : start + len(results)], cap)
+        num_objects = int(matches.objects.sum())
+        hits = matches.is_hit[0][(matches.score >= display_threshold) & ~matches.is_ignored[0]]
         # Both arrays hold one AP for each IoU threshold, from 0.5 to 0.95.
         capped, uncapped = coco.eval["precision"][:, :, index, 0].mean(1).T
         scores = ClassScores(
@@ -99,17 +117,28 @@ def _evaluate(
             AP=float(capped.mean()),
             uncapped_AP50=float(uncapped[0]),
             uncapped_AP=float(uncapped.mean()),
+            precisions=coco.eval["precision"][0, :, index, 0, 0],
+            matches=matches,
         )
         yield label, scores
 
 
-def _true_positives(image: Mapping[str, Any], threshold: float) -> np.ndarray:
-    """Return a boolean for each of an image's detections: True if it matches an object at IoU 0.5.
-
-    Detections that score below `threshold` or match a crowd region are left out.
-    """
-    counted = (np.array(image["dtScores"]) >= threshold) & ~image["dtIgnore"][0].astype(bool)
-    return np.asarray(image["dtMatches"][0][counted] > 0)
+def _collect_matches(images: list[Any], cap: int) -> ClassMatches:
+    """Join pycocotools' results for one class. It ignores detections that match a crowd region."""
+    present = {position: image for position, image in enumerate(images) if image}
+    sizes = [len(image["dtScores"]) for image in present.values()]
+    scores = np.concatenate([image["dtScores"] for image in present.values()])
+    is_ignored = np.hstack([image["dtIgnore"] for image in present.values()]).astype(bool)
+    is_matched = np.hstack([image["dtMatches"] for image in present.values()]) > 0
+    order = np.argsort(-scores, kind="stable")
+    return ClassMatches(
+        image=np.repeat([*present], sizes)[order],
+        score=scores[order],
+        is_hit=(is_matched & ~is_ignored)[:, order],
+        is_ignored=is_ignored[:, order],
+        is_within_cap=np.concatenate([np.arange(size) < cap for size in sizes])[order],
+        objects=np.array([(each["gtIgnore"] == 0).sum() if each else 0 for each in images]),
+    )
 
 
 def _to_coco(images: list[np.ndarray], classes: list[int], fields: tuple[str, str]) -> Any:

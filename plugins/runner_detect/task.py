@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from runner import (
@@ -26,6 +27,7 @@ from runner import (
     notice,
     renamed,
     split_outputs,
+    warn,
 )
 from runner_detect import coco_classes
 from runner_detect.classes import SINGLE_CLASS, default_names, resolve_classes
@@ -35,10 +37,18 @@ from runner_detect.datasets.yolo import has_validation_split
 from runner_detect.heads import CLASSES, decode_heads, select_detections, split_heads
 from runner_detect.metrics import FITNESS_WEIGHTS, METRICS
 from runner_detect.report import DetectionReport
+from runner_detect.resampling import load_resampler
 from runner_detect.sampling import image_weights, require_labels
 from runner_detect.targets import CLASS, AnnotatedImage, pad_objects, parse_item
-from runner_detect.transforms import Resize, Transforms
-from runner_detect.viz import draw_batch, draw_detections, draw_objects, to_pil_image
+from runner_detect.transforms import Resize, Transforms, to_original_pixels
+from runner_detect.viz import (
+    ClassColours,
+    class_name,
+    draw_batch,
+    draw_detections,
+    draw_objects,
+    to_pil_image,
+)
 from runner_detect.writer import DetectionWriter
 
 _STRIDE, _MAX_SIDE = 32, 4096
@@ -73,8 +83,8 @@ class DetectTask(VisionTask):
         multi_scale: Train each step at a random size, from 2/3 to 1.5 times --image_size.
         weighted_sampling: Sample images more often if their classes are rare or have a low AP.
         score_threshold: Drop detections whose score is at or below this.
-        display_threshold: The minimum score for a detection to be drawn, and to count in
-            precision, recall and F1.
+        display_threshold: The minimum score for a detection to be drawn, to be listed by
+            `runner predict`, and to count in precision, recall and F1.
         nms_iou: NMS drops a box if its IoU with a better box of its class is above this.
         max_detections: The maximum number of detections for one image.
         fitness_weights: The weights of precision, recall, mAP50, mAP and F1 in the fitness.
@@ -100,7 +110,7 @@ class DetectTask(VisionTask):
     facts: ClassVar[Mapping[str, Any]] = {"num_classes": len(coco_classes.NAMES), "classes": None}
     metric_options = ("display_threshold", "fitness_weights", "single_class", "ap_detections")
     weight_options = ("image_size", "validation_image_size", "resize", "single_class", "output_key")
-    prediction_options = ("score_threshold", "nms_iou", "max_detections")
+    prediction_options = ("score_threshold", "nms_iou", "max_detections", "display_threshold")
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "YoloNano", "model_width": 0.25}
     #: Generated images, used when the user names no dataset and the default data is missing.
     synthetic_dataset = "runner_detect.ScatteredShapes"
@@ -143,6 +153,7 @@ class DetectTask(VisionTask):
         self._nms_settings = score_threshold, nms_iou, max_detections
         self._display_threshold, self._no_images = display_threshold, no_images
         self._ap_detections, self._output_key = ap_detections, output_key
+        self._fitness_weights, self._colours = fitness_weights, ClassColours()
         #: The model's classes. Under --single_class, trained weights may still have several.
         self._classes: list[str] | None = None
 
@@ -275,15 +286,44 @@ class DetectTask(VisionTask):
         if not prediction.shape[1]:  # a training step, which has no detections
             return {"batch": draw_batch(batch.inputs, batch.target, self._output_classes)}
         image, threshold = to_pil_image(batch.inputs[row]), self._display_threshold
-        return {
-            "prediction": draw_detections(image, prediction[row], self._output_classes, threshold),
-            "truth": draw_objects(image, batch.target[row], self._output_classes),
-        }
+        classes, colours = self._output_classes, ClassColours()
+        truth = draw_objects(image, batch.target[row], classes, colours)
+        drawn = draw_detections(image, prediction[row], classes, threshold, colours)
+        return {"prediction": drawn, "truth": truth}
+
+    def to_result(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, Any]:
+        placement, rows = batch.extras["placement"][row], prediction[row]
+        is_shown = (rows[:, 4] >= self._display_threshold) & (rows[:, 4] > 0)
+        rows = to_original_pixels(rows[is_shown], placement)
+        rows = rows[(rows[:, 2:4] > rows[:, :2]).all(1)]  # drops boxes in the letterbox margins
+        detections = [
+            {
+                "class": class_name(int(label), self._output_classes),
+                "class_index": int(label),
+                "score": round(score, 5),
+                "box": [round(edge, 2) for edge in box],
+            }
+            for *box, score, label in rows.tolist()
+        ]
+        width, height = placement[4:].tolist()
+        if self._transforms.resize == "stretch" and max(width, height) > 1.6 * min(width, height):
+            warn(
+                "these images are far from square, and are stretched as in training; "
+                "--resize letterbox keeps their shape, and may find more"
+            )
+        return {"width": width, "height": height, "detections": detections}
+
+    def draw_result(self, image: Image.Image, result: Mapping[str, Any]) -> np.ndarray:
+        rows = [[*each["box"], each["score"], each["class_index"]] for each in result["detections"]]
+        return draw_detections(image, torch.tensor(rows), self._output_classes, 0, self._colours)
 
     def report(self) -> Report:
-        return DetectionReport(
-            self._output_classes, self._display_threshold, ap_detections=self._ap_detections
-        )
+        settings = self._display_threshold, self._fitness_weights
+        return DetectionReport(self._output_classes, *settings, ap_detections=self._ap_detections)
+
+    @classmethod
+    def resampler(cls, folder: Path) -> Callable[[np.ndarray], Mapping[str, np.ndarray]] | None:
+        return load_resampler(folder)
 
     def writer(self, stem: Path, dataset: Any, rendering: bool) -> Writer:
         classes, save_images = self._output_classes or [], not self._no_images

@@ -25,7 +25,7 @@ from runner_detect.coco_classes import canonical_name
 from runner_detect.hooks import DetectionDatasetHooks
 from runner_detect.targets import parse_item
 from runner_detect.transforms import to_original_pixels
-from runner_detect.viz import draw_detections
+from runner_detect.viz import ClassColours, draw_detections
 
 
 class DetectionWriter:
@@ -37,6 +37,7 @@ class DetectionWriter:
         self.folders = [Path(f"{stem}-detections")]
         self._dataset, self._classes, self._threshold = dataset, classes, threshold
         self._collector, self._save_images = RowCollector(self.folders[0]), save_images
+        self._colours = ClassColours()
 
     def write(self, prediction: Tensor, batch: Batch) -> None:
         results, placements = [], batch.extras["placement"].cpu()
@@ -48,7 +49,7 @@ class DetectionWriter:
                 warn("no images are drawn, since a stream's cannot be read a second time")
             elif self._save_images:
                 image = parse_item(self._dataset[index], None).image
-                drawn = draw_detections(image, rows, self._classes, self._threshold)
+                drawn = draw_detections(image, rows, self._classes, self._threshold, self._colours)
                 write_image(self._image_path(index), drawn)
         self._collector.add(batch.indices, results)
 

@@ -9,12 +9,10 @@ from typing import Annotated, Literal
 import numpy as np
 from natsort import natsorted, ns
 
-from runner import UserError, between, notice, pluralize
+from runner import ProgressBar, UserError, between, notice, pluralize, write_mp4
 from runner_flow.datasets.pairs import check_same_size
 from runner_flow.formats import flow_size, kitti, read_flow, write_flow, write_image
 from runner_flow.formats.flow_files import FORMATS
-from runner_flow.formats.mp4 import write_mp4
-from runner_flow.progress import ProgressBar
 from runner_flow.viz.colours import colour_flow
 from runner_flow.viz.drawing import Captioner, Length, common_scale, legend, robust_max
 
@@ -149,7 +147,7 @@ def _check_targets(files: Sequence[Path], targets: Sequence[Path], overwrite: bo
 
 
 def _read_with_progress(files: Sequence[Path]) -> Iterator[np.ndarray]:
-    with ProgressBar("Converting", len(files)) as progress:
+    with ProgressBar("Converting", len(files), unit="file") as progress:
         for file in files:
             yield read_flow(file)
             progress.advance()

@@ -87,6 +87,10 @@ class FlowMetric:
     def compute(self) -> float | None:
         return self._total / self._count if self._count else None
 
+    def with_weight(self) -> tuple[float, int] | None:
+        """Return the score and the number of terms in it, which is its weight in a larger mean."""
+        return (self._total / self._count, self._count) if self._count else None
+
 
 class EPE(FlowMetric):
     """End-point error in pixels, averaged over each pair and then over all pairs."""

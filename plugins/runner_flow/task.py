@@ -33,12 +33,14 @@ from runner_flow.datasets.pairs import PairFiles
 from runner_flow.evaluation.report import FlowReport
 from runner_flow.evaluation.saved_predictions import SavedFlow
 from runner_flow.evaluation.writer import FlowWriter
+from runner_flow.formats.arrays import as_frame_pair
 from runner_flow.hooks import FlowDatasetHooks, FlowLossHooks
 from runner_flow.inference.pipeline import Budget, InferencePipeline, Scale
 from runner_flow.label_check import check_labels
 from runner_flow.model_call import ModelCall
 from runner_flow.models import recognise_model
 from runner_flow.predictions import Predictions
+from runner_flow.viz.errors import error_legend
 from runner_flow.viz.previews import output_previews, previews
 
 Side = Annotated[int, Rule("at least 1 or -1 for the whole", lambda n: n >= 1 or n == -1)]
@@ -84,6 +86,7 @@ class FlowTask(VisionTask):
     shared_options = ("rgb_max", "crop_size")
     weight_options = ("rgb_max", "input_range", "output_key")
     prediction_options = ("inference_scale", "memory_budget")
+    predict_command = "flow"
     export_tolerance = 1e-2
     #: Whether the model has returned a list of iterations. In eval mode it may return one flow.
     _has_iterations = False
@@ -240,6 +243,18 @@ class FlowTask(VisionTask):
         images = previews(prediction, batch, row, _MAX_PREVIEW_WIDTH)
         others = output_previews(batch, row, _MAX_PREVIEW_WIDTH)
         return images | {name: image for name, image in others.items() if name not in images}
+
+    def preview_legend(self) -> np.ndarray:
+        return error_legend("the longest true vector", 1400, 180)
+
+    def read_input(self, *inputs: Any) -> Sample:
+        if len(inputs) != 2:
+            raise UserError("a flow model takes two frames, as in predictor(first, second)")
+        return Sample(torch.from_numpy(np.stack(as_frame_pair(*inputs), axis=1)).float())
+
+    def to_result(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, Any]:
+        others = {name: value[row].numpy() for name, value in batch.outputs.items()}
+        return {"flow": prediction[row].contiguous().numpy()} | others
 
     def report(self) -> Report:
         return FlowReport(self._worst_pairs)

@@ -15,6 +15,7 @@ from runner.errors import UnknownComponent, UserError, nearest
 BUILT_IN = {
     "list": ("runner.cli.listing:list_components", "Show every component."),
     "check": ("runner.cli.checking:check", "Try a model, a loss or a dataset in seconds."),
+    "predict": ("runner.cli.predicting:predict", "Run a model on an image, a folder or a video."),
     "inspect": ("runner.cli.inspection:inspect_checkpoint", "Show what a checkpoint holds."),
     "export": ("runner.export:export", "Write a model as ONNX or safetensors."),
     "sweep": ("runner.cli.sweeping:sweep", "Run many trials over some flags' values."),

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from runner.checkpoint.run_dir import holds_training_run
+from runner.comparison.show import compare_evaluations
 from runner.console import notice, warn
 from runner.errors import UserError
 from runner.sweeps import comparison
@@ -25,7 +27,8 @@ def compare_runs(
     plot: Path | None = _DEFAULT_PLOT,
 ) -> None:
     """Show the settings in which runs differ, beside their scores. Runs that differ only in their
-    seeds share a row, with the mean and the standard deviation.
+    seeds share a row, with the mean and the standard deviation. For two evaluations of one set,
+    also test whether their gap is real, and draw the samples that changed most.
 
     Args:
         folder: A run, or a folder of runs such as a sweep's.
@@ -34,7 +37,8 @@ def compare_runs(
         last: Use each run's last validation, not its best.
         csv: Also write the table to this CSV file.
         markdown: Also write the table to this Markdown file.
-        plot: Where to plot the runs' curves: a .png, .svg or .pdf file, or `none`.
+        plot: Where to plot the runs' curves: a .png, .svg or .pdf file, or `none`. The samples go
+            beside it, to <its name>-samples.png.
     """
     for (flag, suffixes), path in zip(_SUFFIXES.items(), (csv, markdown, plot), strict=True):
         if path and path.suffix.lower() not in suffixes:
@@ -50,6 +54,13 @@ def compare_runs(
         table.write_csv(csv)
     if markdown:
         table.write_markdown(markdown, caveats)
+    if len(runs) == 2:
+        compare_evaluations(runs, scores, plot)
+    if len(runs) != 2 or any(holds_training_run(Path(run.folder)) for run in runs):
+        _plot(groups, labels, plot)
+
+
+def _plot(groups: Sequence[comparison.Group], labels: Sequence[str], plot: Path | None) -> None:
     if plot is _DEFAULT_PLOT and not find_spec("matplotlib"):
         notice("Install matplotlib to get their curves as well")
     elif plot is _DEFAULT_PLOT and plot.exists() and not is_our_plot(plot):

@@ -8,7 +8,8 @@ from runner.cli.help_text import describe, print_help
 from runner.components import signature
 from runner.components.signature import REQUIRED, Parameter
 from runner.components.text import Words
-from runner.config.options import PLUGIN_FLAGS
+from runner.config.options import PLUGIN_FLAGS, RunOptions
+from runner.console import console
 from runner.errors import UnknownFlag, UserError, nearest
 from runner.introspection import signature_of
 
@@ -61,6 +62,8 @@ class CommandSignature:
             flag = aliases.get(spelling, spelling)
             if flag in self.flags:
                 keywords[flag] = _read(f"--{flag}", self.flags[flag], raw)
+            elif flag == "quiet" and self._takes_any_flag:
+                console.is_quiet = _read("--quiet", signature.parameters_of(RunOptions)[flag], raw)
             elif self._takes_any_flag:  # passed on unparsed, since `runner.run` parses them
                 keywords[flag] = raw
             elif flag not in PLUGIN_FLAGS:

@@ -156,6 +156,13 @@ class IndexedLoader(Loader):
         (batch,) = self._raise_errors(self._reader[StepIndices([(0, 0)])])
         return batch
 
+    def read(self, index: int) -> Batch:
+        """Return a batch of one sample, with the seed that it has in a validation."""
+        steps = self.sampler.epoch(int(self._config.options.seed), 0, 0)
+        pair = next((pair for step in steps for pair in step if pair[0] == index), (index, 0))
+        (batch,) = self._raise_errors(self._reader[StepIndices([pair])])
+        return batch
+
     @cached_property
     def fingerprint(self) -> list[float]:
         size = len(self.dataset)

@@ -1,6 +1,7 @@
 """Validation and inference: one pass over each dataset. It returns scores and decides nothing."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,13 @@ from runner.engine.metrics import MetricAdapter, build_metrics
 from runner.engine.state import TrainerState
 from runner.errors import Interrupted, UserError
 from runner.hooks import StrategyHooks, hooks_of
+from runner.model.loading import weights_sha256
+from runner.reports.report import EvaluationReport
+from runner.reports.sample_scorer import SampleScorer
 from runner.runtime.seeding import preserve_rng_state
 from runner.runtime.signals import StopRequest
 from runner.samples import Phase
-from runner.task import Report, Writer
+from runner.task import Writer
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class PassResult:
         scores: The metrics, then the scores of the task's report, then the losses.
         losses: The names of the losses among the scores, the main one first.
         feedback: What the metrics return for `Task.sampling_weights`.
+        worst: Under `--evaluate`, a line about the worst samples.
     """
 
     name: str
@@ -37,6 +42,7 @@ class PassResult:
     scores: dict[str, float]
     losses: list[str]
     feedback: dict[str, Any]
+    worst: str
 
     @property
     def loss(self) -> str | None:
@@ -48,7 +54,7 @@ class _Shard:
     """The metrics, losses and report that one process computed from its part of a dataset."""
 
     metrics: dict[str, MetricAdapter]
-    report: Report | None = None
+    report: EvaluationReport | None = None
     rows: list[Row] = field(default_factory=list)
     error: UserError | None = None
     has_targets: bool = False
@@ -77,7 +83,7 @@ class Evaluator:
         writer = create_writer(context) if loader.phase is Phase.INFERENCE else None
         own, meter = _Shard(build_metrics(context.config, context.devices)), Meter()
         if loader.phase is Phase.VALIDATION and context.phase is not Phase.TRAINING:
-            own.report = context.task.report()
+            own.report = self._new_report(loader, own.metrics)
         current = Pass(loader.name, epoch, epoch, state.step, *sampler.own_length())
         try:
             with during(self._callbacks, current):
@@ -97,7 +103,7 @@ class Evaluator:
         for shard in shards:
             if shard.error:
                 raise shard.error
-        reported = self._merge_reports(shards, loader)
+        reported, worst = self._merge_reports(shards, loader)
 
         scores: dict[str, float] = {}
         images, feedback = dict[str, Any](), dict[str, Any]()
@@ -128,7 +134,7 @@ class Evaluator:
         for label, value in [*reported.items(), *losses.items()]:
             scores.setdefault(label, value)
         prefix = "" if is_first else f"{name}/"
-        return PassResult(name, loader.phase, prefix, count, scores, list(losses), feedback)
+        return PassResult(name, loader.phase, prefix, count, scores, list(losses), feedback, worst)
 
     def _run_batches(
         self, loader: Loader, own: _Shard, meter: Meter, writer: Writer | None
@@ -149,8 +155,8 @@ class Evaluator:
                     own.has_targets = True
                     for metric in own.metrics.values():
                         metric.update(prediction, batch)
-                    if own.report:
-                        own.report.update(prediction, batch)
+                if own.report:
+                    own.report.update(prediction, batch, losses)
                 if writer:
                     writer.write(prediction, batch)
                 if loader.phase is Phase.VALIDATION:
@@ -159,17 +165,34 @@ class Evaluator:
                 predictions.append(prediction)
             self._callbacks.batch_finished(context.state.step, batches, predictions)
 
-    def _merge_reports(self, shards: list[_Shard], loader: Loader) -> dict[str, float]:
-        """Merge the processes' reports, write the report's files, and return its scores."""
-        report = shards[0].report
+    def _new_report(self, loader: Loader, metrics: dict[str, MetricAdapter]) -> EvaluationReport:
+        config, devices, task = self._context.config, self._context.devices, self._context.task
+        if hasattr(of_task := task.report(), "sample_scores"):
+            return EvaluationReport(of_task, None)
+        # A metric that syncs itself would wait for the other processes at each sample.
+        names = [
+            n for n, each in metrics.items() if devices.world.size == 1 or not each.syncs_itself
+        ]
+        scorer = SampleScorer(
+            metrics={name: partial(MetricAdapter, name, config, devices) for name in names},
+            directions={n: d for n, d in self._context.criteria.directions.items() if n in names},
+            task=task,
+            has_sample_losses=loader.sampler.per_call == 1,
+        )
+        return EvaluationReport(of_task, scorer)
+
+    def _merge_reports(self, shards: list[_Shard], loader: Loader) -> tuple[dict[str, float], str]:
+        """Merge the processes' reports and write the files. Return the scores and worst samples."""
+        context, report = self._context, shards[0].report
         if not report:
-            return {}
+            return {}, ""
         for other in filter(None, (shard.report for shard in shards[1:])):
             report.merge(other)
         scores = report.scores()
-        if self._context.devices.world.is_main_process:
-            report.finish(self._context.run_dir.report(loader.name), loader.dataset)
-        return scores
+        if not context.devices.world.is_main_process:
+            return scores, ""
+        folder, sha256 = context.run_dir.report(loader.name), weights_sha256(context.model.model)
+        return scores, report.finish(folder, loader.dataset, context.task, sha256)
 
 
 def summarise(results: list[PassResult], state: TrainerState) -> dict[str, Any]:

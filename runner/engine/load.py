@@ -12,7 +12,7 @@ from runner.components.text import to_plain
 from runner.config.config import COMMAND_LINE, DEFAULT, Layer
 from runner.config.instantiate import build_task
 from runner.config.options import DEVICE_CHOICE, PLUGIN_FLAGS, WEIGHT_SOURCES
-from runner.console import notice
+from runner.console import console, notice
 from runner.engine.resume import find_resume_point
 from runner.errors import UserError, reporting_out_of_memory
 from runner.model.loading import build_model, facts_in, weights_sha256
@@ -20,7 +20,7 @@ from runner.model.parallel import wrap_model
 from runner.runtime.devices import Devices, choose_devices, set_determinism
 from runner.runtime.distributed import World
 from runner.runtime.seeding import preserve_rng_state, seed_everything
-from runner.samples import Batch, map_tensors, tensors_in
+from runner.samples import Batch, Sample, map_tensors, stack_by_shape, tensors_in
 
 #: The core's flags that say which model is meant.
 _MODEL_FLAGS = ("task", "config", "seed", "inference", *PLUGIN_FLAGS, *WEIGHT_SOURCES)
@@ -103,12 +103,41 @@ class Predictor:
         self.device = devices.main
         self._wrapped = wrap_model(self.model, config, self.task, devices, trains=False)
         self._wrapped.module.eval()
+        self._task_is_prepared = False
         notice(f"Running on {devices}")
 
-    def __call__(self, inputs: Any) -> Any:
-        """Return the task's prediction for a batch of inputs, on the CPU."""
-        if not (tensors := tensors_in(inputs)):
-            raise UserError(f"a predictor takes a batch of tensors, not {type(inputs).__name__}")
-        batch = Batch(inputs, None, {}, [*range(len(tensors[0]))]).to(self.device)
+    def __call__(self, inputs: Any, *more: Any) -> Any:
+        """Predict for a path, an array or a Pillow image, a list of those, or a batch of tensors.
+
+        One input gives a dict, as in the table of `runner predict`, and a list gives a list of
+        them. A flow model takes two frames as two arguments. A batch gives the task's prediction.
+        """
+        if not more and (tensors := tensors_in(inputs)):
+            return self._run(Batch(inputs, None, {}, [*range(len(tensors[0]))]))
+        with console.muted(keep_warnings=True):
+            self.prepare_task()
+        if isinstance(inputs, list) and not more:
+            return [self(each) for each in inputs]
+        return self.results([self.task.read_input(inputs, *more)])[0]
+
+    def prepare_task(self) -> None:
+        """Tell the task the weights' dataset metadata, such as the classes, that results name."""
+        if not self._task_is_prepared:
+            self.task.learn_facts({}, self.facts, True)
+            self._task_is_prepared = True
+
+    def results(self, samples: Sequence[Sample]) -> list[dict[str, Any]]:
+        """Run the model on samples from `Task.read_input`, and return the result of each."""
+        results = []
+        for batch in stack_by_shape([*enumerate(samples)]):
+            prediction = self._run(batch)
+            results += [self.task.to_result(prediction, batch, row) for row in range(len(batch))]
+        return results
+
+    def _run(self, batch: Batch) -> Any:
+        """Return the prediction on the CPU, and put the model's other outputs into the batch."""
+        on_device = batch.to(self.device)
         with torch.no_grad(), reporting_out_of_memory("use smaller inputs"):
-            return map_tensors(torch.Tensor.cpu, self._wrapped.run(batch).prediction)
+            prediction = self._wrapped.run(on_device).prediction
+            batch.outputs = map_tensors(torch.Tensor.cpu, on_device.outputs)
+            return map_tensors(torch.Tensor.cpu, prediction)

@@ -15,6 +15,7 @@ from runner.data.streams import size_of
 from runner.engine.context import Context
 from runner.engine.evaluator import PassResult
 from runner.hooks import DatasetHooks, hooks_of
+from runner.reports import sample_table
 from runner.samples import Phase
 
 _TRAINING_ONLY = ("optimizer", "scheduler", "strategy", "callback")
@@ -40,6 +41,8 @@ def show_score_table(context: Context, results: Sequence[PassResult]) -> dict[st
         for label, *cells, meaning in rows:
             values = map(str.rjust, cells, widths[1:])
             show_result("  ".join([label.ljust(widths[0]), *values, meaning]).rstrip())
+    for result in (result for result in results if result.worst):
+        notice(f"{sets[result.name]['dataset']}: {result.worst}" if len(sets) > 1 else result.worst)
     for name in partial:
         show_result(f"{name} is partial: its scores are not those of the whole set")
     for each in sets.values():
@@ -77,9 +80,11 @@ def show_outcome(context: Context, outputs: Sequence[Path]) -> None:
     if options.inference and not outputs:
         return show_result(f"No predictions were written; the log is in {run_dir.records}")
     reports = [folder for folder in map(run_dir.report, context.loaders) if folder.exists()]
-    places = [*(outputs or [run_dir.records]), *reports]
-    show_result(f"Results are in {' and '.join(map(str, places))}")
-    if reports:
+    *places, last = map(str, [*(outputs or [run_dir.records]), *reports])
+    show_result(
+        f"Results are in {', '.join(places)} and {last}" if places else f"Results are in {last}"
+    )
+    if any((folder / sample_table.FILE).exists() for folder in reports):
         command = shlex.join(["runner", "compare", str(run_dir.records), "OTHER"])
         notice(f"Next, to test the gap to another evaluation: {command}")
 

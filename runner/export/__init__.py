@@ -11,7 +11,7 @@ from runner.components.text import Url
 from runner.components.values import at_least
 from runner.config.config import COMMAND_LINE, Config, Layer
 from runner.config.instantiate import build_task
-from runner.console import notice
+from runner.console import show_result
 from runner.data.collate import make_collator
 from runner.data.datasets import build_dataset
 from runner.data.streams import first_items
@@ -75,7 +75,7 @@ def _export_model(path: Path, loader: ModelLoader, size: tuple[int, ...] | None)
     else:
         settings = {flag: config[flag] for flag in config.task_flags(task.weight_options)}
         _format_of(path).write(path, model, settings | loader.facts())
-    notice(f"Wrote {path}, {path.stat().st_size / 1e6:,.2f} MB")
+    show_result(f"Wrote {path}, {path.stat().st_size / 1e6:,.2f} MB")
 
 
 def _format_of(path: Path) -> Any:

@@ -181,6 +181,10 @@ def weights_sha256(model: nn.Module) -> str:
     """Hash the values in a model's state dict."""
     digest = hashlib.sha256()
     for tensor in tensors_in(model.state_dict()):
+        if tensor.layout != torch.strided:  # such as a graph's adjacency matrix
+            tensor = tensor.to_sparse_coo().coalesce().values()
+        elif tensor.is_quantized:
+            tensor = tensor.int_repr()
         digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 

@@ -4,14 +4,15 @@ import errno
 import os
 import sys
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
 from filelock import FileLock, Timeout
 
 from runner.console import console, warn
-from runner.errors import FolderLost
+from runner.errors import FolderLost, UserError
 from runner.storage.files import check_may_write, write_checks
 
 console.check_log_path = check_may_write  # the log must not go to a lost folder either
@@ -87,3 +88,20 @@ def supports_locks(folder: Path) -> bool:
         except OSError as error:
             return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
     return True
+
+
+@contextmanager
+def locked_output(folder: Path) -> Iterator[None]:
+    """Create and lock a command's `--output` folder, or raise `UserError` if a job is using it."""
+    lock = Lock(folder / ".lock", guards=folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not lock.acquire(timeout=0):
+            raise UserError(f"--output {folder}: another job is using this folder")
+    except OSError as error:
+        cause = "it is a file" if folder.is_file() else str(error.strerror).lower()
+        raise UserError(f"--output {folder}: {cause}") from None
+    try:
+        yield
+    finally:
+        lock.release()

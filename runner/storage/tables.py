@@ -1,7 +1,7 @@
 """Writing CSV tables, and collecting their rows from several processes."""
 
+import codecs
 import csv
-import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,10 +14,9 @@ from runner.storage.files import atomic_write, writing_to
 
 def write_table(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     """Write a UTF-8 CSV file. Text that looks like a spreadsheet formula gets a leading `'`."""
-    table = io.StringIO()
-    csv.writer(table).writerows([_escape_formula(cell) for cell in row] for row in rows)
     with atomic_write(path) as file:
-        file.write(table.getvalue().encode("utf-8", "surrogateescape"))
+        table = csv.writer(codecs.getwriter("utf-8")(file, "surrogateescape"))
+        table.writerows([_escape_formula(cell) for cell in row] for row in rows)
 
 
 def _escape_formula(cell: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.PngImagePlugin import PngInfo
 
 from runner.compat import renamed
 from runner.errors import UserError
@@ -17,7 +18,7 @@ from runner.storage.files import atomic_write
 
 # Only these formats are allowed, since Pillow reads EPS by running Ghostscript.
 _FORMATS = ("PNG", "JPEG", "PPM", "BMP", "TIFF", "WEBP", "GIF")
-_MAX_PIXELS = 80_000_000
+MAX_PIXELS = 80_000_000
 _CHANNELS = (1, 3, 4)
 _MAX_LABEL_LENGTH = 22
 
@@ -25,11 +26,11 @@ _MAX_LABEL_LENGTH = 22
 @contextmanager
 def open_image(path: str | Path) -> Iterator[Image.Image]:
     """Open an image file with Pillow. A damaged file raises `UserError`, also while decoding."""
-    too_large = UserError(f"{path}: the image is over the limit of {_MAX_PIXELS:,} pixels")
+    too_large = UserError(f"{path}: the image is over the limit of {MAX_PIXELS:,} pixels")
     try:
         # Pillow warns of palette transparency, odd EXIF data and size; none changes the result.
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > _MAX_PIXELS:
+            if image.width * image.height > MAX_PIXELS:
                 raise too_large
             yield image
     except Image.DecompressionBombError:
@@ -70,19 +71,33 @@ def as_rgb(given: Any) -> Image.Image:
 
 
 @renamed(picture="image")
-def write_image(path: str | Path, image: np.ndarray) -> None:
-    """Save an H×W×3 or H×W uint8 array as a PNG, or as a JPEG if the path's extension says so."""
+def write_image(path: str | Path, image: np.ndarray, software: str = "") -> None:
+    """Save an H×W×3 or H×W uint8 array as a PNG, or as a JPEG if the path's extension says so.
+
+    A PNG names `software` as its maker, if that is given.
+    """
     with atomic_write(Path(path)) as file:
         if Path(path).suffix.lower() in (".jpg", ".jpeg"):
             Image.fromarray(image).save(file, "JPEG", quality=95)
         else:
-            Image.fromarray(image).save(file, "PNG", compress_level=3)
+            info = PngInfo()
+            if software:
+                info.add_text("Software", software)
+            Image.fromarray(image).save(file, "PNG", compress_level=3, pnginfo=info)
 
 
 def ascii_label(name: str, number: int) -> str:
     """Make a short ASCII label of a class name for Pillow's font. Non-Latin names get `#number`."""
-    letters = unicodedata.normalize("NFKD", " ".join(name.split()))
-    name = "".join(letter for letter in letters if not unicodedata.combining(letter))
-    if not name.isascii():
-        name = f"#{number} {name.encode('ascii', 'replace').decode()}"
+    plain = _without_accents(" ".join(name.split()))
+    name = plain if plain.isascii() else f"#{number} {to_ascii(plain)}"
     return name if len(name) <= _MAX_LABEL_LENGTH else f"{name[: _MAX_LABEL_LENGTH - 3]}..."
+
+
+def to_ascii(text: str) -> str:
+    """Drop accents, and put a ? for any other letter that Pillow's font may lack."""
+    return _without_accents(text).encode("ascii", "replace").decode()
+
+
+def _without_accents(text: str) -> str:
+    letters = unicodedata.normalize("NFKD", text)
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))

@@ -1,11 +1,16 @@
 """A base class for tasks whose samples come from image files."""
 
+import os
 from collections.abc import Mapping
 from itertools import product
+from pathlib import Path
 from typing import Any, ClassVar
 
+from runner.errors import UserError
 from runner.hooks import VisionDatasetHooks, hooks_of
+from runner.samples import Sample
 from runner.task import Choice, Task
+from runner.vision.images import as_rgb, read_image
 
 #: A user's dataset may still have the parameter under its older name.
 _FRACTION_NAMES = ("validation_fraction", "validation_share")
@@ -29,6 +34,13 @@ class VisionTask(Task):
             return {}
         spellings = product(_FRACTION_NAMES, repeat=2)
         return {a: theirs[b] for a, b in spellings if a in ours and b in theirs}
+
+    def read_input(self, *inputs: Any) -> Sample:
+        if len(inputs) != 1:
+            raise UserError("this model takes one image; give a predictor several as a list")
+        (given,) = inputs
+        image = read_image(Path(given)) if isinstance(given, str | os.PathLike) else as_rgb(given)
+        return self.prepare(image, "inference")
 
     def sample_file(self, dataset: Any, index: int) -> Any:
         """Return the name of a sample's file, or None if the dataset has no `file_name(index)`."""

@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import runner
@@ -179,7 +180,7 @@ def test_extending_the_last_stage_keeps_the_position_in_the_cycle(cli):
 
 
 def test_without_data_the_stored_size_is_the_one_that_was_used(cli):
-    failure = cli.attempt("--model resnet18 -nw 0 --optimizer_lr -1")
+    failure = cli.attempt("--model resnet18 -nw 0 --optimizer_lr -1 --verbose")
     assert "input (3, 224, 224)" in failure.out and "image_size: 224" in failure.out
     assert "BatchNorm cannot train on a single" in cli.refusal(
         "--model resnet18 --image_size 8 -b 1"
@@ -224,3 +225,21 @@ def test_each_stage_of_a_recipe_takes_a_step(cli, recipe):
     data = "--training_dataset ImageFolder --training_dataset_root data -nw 0 --save work"
     cli(f"--config classify/{recipe}", small, length, data)
     assert result()["step"] == {"cifar10": 1, "finetune": 2, "imagenet": 3}[recipe]
+
+
+def test_the_gallery_has_the_most_confident_mistakes_first(cli, register):
+    class Redness(torch.nn.Module):
+        task = "classify"
+
+        def forward(self, images):
+            return torch.stack([0 * images[:, 0, 0, 0], images[:, 0, 0, 0]], 1)
+
+    register("model", Redness)
+    for name, red in (("a/1", 200), ("a/2", 10), ("a/3", 250), ("b/1", 100), ("b/2", 240)):
+        Path("images", name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8), (red, 77, 0)).save(f"images/{name}.png")
+    out = cli("--evaluate --model Redness --image_size 8 --validation_dataset_root images -b 2").out
+    probability = 1 / (1 + np.exp((250 / 255 - 0.485) / 0.229))
+    assert f"The worst by true_probability: a/3.png ({probability:.4f}), a/1.png" in out
+    line = np.asarray(Image.open("work/validation-report/mistakes.png"))[-60]
+    assert list(dict.fromkeys(line[line[:, 1] == 77, 0].tolist())) == [250, 200, 100]

@@ -12,7 +12,7 @@ from runner import UserError
 from runner_classify.metrics import Confusion, Top1, Top5
 from runner_classify.task import ClassifyTask
 from runner_classify.transforms import Transforms
-from runner_classify.viz import draw_confusion_matrix
+from runner_classify.viz import draw_confusion
 
 NO_AUGMENTATION = Transforms(16, 1.0, "nearest", "centre", 0.08, flip=False, lighting=0.0)
 
@@ -113,6 +113,6 @@ def test_metrics_merge_across_processes():
 
 
 def test_the_confusion_matrix_has_true_classes_in_rows():
-    image = draw_confusion_matrix({(0, 1): 3, (1, 1): 1, (1, 0): 1}, ["a", "b"])
-    assert image[-57::30, -57::30, 0].tolist() == [[255, 8], [131, 131]]
-    assert max(draw_confusion_matrix({(n, n): 1 for n in range(1000)}, None).shape) < 1100
+    image = draw_confusion({(0, 1): 3, (1, 1): 1, (1, 0): 1}, ["a", "b"])
+    assert image[-158:-100:48, -158:-100:48, 0].tolist() == [[255, 8], [131, 131]]
+    assert max(draw_confusion({(n, n): 1 for n in range(1000)}, None).shape) < 1400

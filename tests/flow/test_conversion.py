@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from footage import motions
+from runner import VideoFile
 from runner_flow.formats import read_flow, read_frame, write_flow
-from runner_flow.formats.video import VideoFile
 from support import contents, write_flo, write_frame
 
 

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from runner_flow.formats import read_flow
+from runner_flow.viz.errors import colour_epe
 from support import (
     SMALL,
     Constant,
@@ -51,10 +52,11 @@ def test_the_report_has_a_table_a_row_per_pair_and_images_of_the_worst(cli):
     assert pairs[0]["EPE_s40"] == "" and pairs[0]["valid_pixels"] == "600"
     images = sorted(Path("work/validation-report").glob("*.png"))
     assert [p.name for p in images] == ["worst-1-pair-000001.png", "worst-2-pair-000000.png"]
-    assert Image.open(images[0]).getpixel((325, 70)) == (255, 255, 255)  # the error
+    area_of = {colour: count for count, colour in Image.open(images[0]).getcolors(10**6)}
+    assert area_of[tuple(colour_epe(np.array(20.0)).tolist())] > 256 * 160  # the error map
 
     cli("--evaluate --model Constant --worst_pairs 0", SINTEL)
-    assert [path.name for path in Path("work").glob("*-report/*")] == ["pairs.csv"]
+    assert {path.stem for path in Path("work").glob("*-report/*")} == {"pairs", "samples"}
     assert Path("work/previous/1/validation2-report/pairs.csv").exists()
 
 

@@ -195,7 +195,8 @@ def test_a_flow_model_with_two_images_and_an_uncertainty(cli, commands):
 def run_in_a_kernel(*cells):
     notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)])
     NotebookClient(notebook, timeout=300).execute()
-    return "".join(output.get("text", "") for cell in notebook.cells for output in cell.outputs)
+    outputs = [output for cell in notebook.cells for output in cell.outputs]
+    return "".join(output.get("text") or " ".join(output.get("data", ())) for output in outputs)
 
 
 def test_objects_from_a_notebook(commands, monkeypatch):
@@ -208,6 +209,7 @@ def test_objects_from_a_notebook(commands, monkeypatch):
     checks = "assert result.model is model; torch.save(model.state_dict(), 'resumed.pth')"
     output = run_in_a_kernel(cell, checks)
     assert "Going on from step 8" in output and "The loss fell from" in output
+    assert "application/vnd.jupyter.widget-view" in output and "\r" not in output  # the bars
 
     Path("work").rename("killed")
     sys.path.insert(0, "")

@@ -84,8 +84,8 @@ def test_an_uneven_split_scores_and_writes_each_sample_once(cli):
     assert result("ranks")["samples"] == 7
     assert result("ranks")["metrics"] == pytest.approx(result("one")["metrics"], rel=1e-6)
     one, ranks = (sorted(Path(run, "validation-report").iterdir()) for run in ("one", "ranks"))
-    assert [path.name for path in ranks] == [path.name for path in one] and len(ranks) == 6
-    assert len(ranks[0].read_text().splitlines()) == 1 + 7
+    assert [path.name for path in ranks] == [path.name for path in one] and len(ranks) == 8
+    assert [len(table.read_text().splitlines()) for table in ranks[:2]] == [1 + 7] * 2
     fields = Path("ranks/inference/run.epoch-0-flow-field")
     names = [f"{index:06d}.flo" for index in range(7)]
     assert sorted(path.name for path in fields.glob("*.flo")) == names

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from runner import Url, UserError, between, notice, renamed
+from runner import Url, UserError, between, locked_output, renamed, select_frames, show_result
 from runner_flow.clips.index import build_index
 from runner_flow.clips.job import Job
 from runner_flow.clips.output_dir import OutputDir
 from runner_flow.clips.resume import run_job
 from runner_flow.clips.sources import open_source
-from runner_flow.datasets.video import Start, Stop, Stride, frame_numbers
+from runner_flow.datasets.video import Start, Stop, Stride
 from runner_flow.formats.flow_files import FORMATS
 from runner_flow.inference.estimator import FlowEstimator
 from runner_flow.inference.pipeline import Budget, Scale
@@ -74,7 +74,7 @@ def flow(
         raise UserError(f"--output {output}: name a folder, which gets the flow and flow.mp4")
     inputs = (source, *frames)
     clip = open_source(inputs, fps)
-    numbers = frame_numbers(clip.length, start, stop, stride)
+    numbers = select_frames(clip.length, start, stop, stride, needed=2)
     name = source.resolve().name if source.is_dir() else source.stem
     folder = OutputDir(output or Path("work", f"{name}-flow"), format, clip.size)
 
@@ -105,8 +105,8 @@ def flow(
     job = Job(clip, numbers, estimator, folder, kinds, warm_start)
     outputs = [*kinds, *visuals, "legend"] if visuals else [*kinds]
     index = build_index(job, inputs, outputs, format, max_flow, fps)
-    with folder.locked():
+    with locked_output(folder.root):
         run_job(job, index, overwrite)
-    notice(f"Results are in {folder.root}")
+    show_result(f"Results are in {folder.root}")
     if "video" in visuals:
-        notice(f"To watch it, open {folder.location('video')}")
+        show_result(f"To watch it, open {folder.location('video')}")

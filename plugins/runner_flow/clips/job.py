@@ -11,18 +11,16 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from runner import UserError, notice, warn
+from runner import Frame, ProgressBar, UserError, notice, read_ahead, threaded_map, warn
 from runner_flow.clips.estimates import format_duration
 from runner_flow.clips.output_dir import OutputDir, is_written
 from runner_flow.clips.rendering import Entry, Renderer
-from runner_flow.clips.sources import Frame, Source
+from runner_flow.clips.sources import Source
 from runner_flow.clips.temporal import forward_project, is_scene_cut
-from runner_flow.clips.threads import read_ahead, threaded_map
 from runner_flow.formats import write_flow, write_image
 from runner_flow.inference.estimator import FlowEstimator
 from runner_flow.inference.occlusion import forward_backward_occlusion
 from runner_flow.ops import warp
-from runner_flow.progress import ProgressBar
 from runner_flow.viz.colours import colour_flow
 
 #: If the first pair takes fewer seconds than this, it is timed again, since warm-up dominates.
@@ -91,7 +89,7 @@ class Job:
 
     def draw(self, entries: list[Entry], scale: float, save_images: bool, video: bool) -> None:
         """Render the flow of all pairs as colour-coded images, as a video, or as both."""
-        with ProgressBar("Images", len(entries)) as progress:
+        with ProgressBar("Images", len(entries), unit="pair") as progress:
             for _ in self.renderer.render(entries, scale, save_images, video):
                 progress.advance()
 
@@ -103,10 +101,12 @@ class Job:
             (first, second, is_scene_cut(first.pixels, second.pixels))
             for first, second in pairwise(self.source.frames(self.numbers))
         )
-        with ProgressBar("Flow", len(self.numbers) - 1, len(missing)) as progress:
+        total = len(self.numbers) - 1
+        with ProgressBar("Flow", total, total - len(missing), "pair") as progress:
             for first, second, is_cut in read_ahead(pairs, self.threads):
                 flows = []
-                if first.name in missing:
+                name = self.source.name(first.number)
+                if name in missing:
                     # The initial flow is read from disk, so a resumed job gets the same values.
                     start_from = previous if self.warm_start and not is_cut else None
                     if is_timed or len(missing) == 1:
@@ -115,7 +115,7 @@ class Job:
                         self._write_and_announce_eta(first, second, start_from, len(missing) - 1)
                     is_timed = True
                     progress.advance()
-                previous = None if is_cut else first.name
+                previous = None if is_cut else name
                 yield partial(self._finish_pair, first, second, is_cut, flows)
 
     def _estimate_pair(
@@ -133,22 +133,22 @@ class Job:
     ) -> Entry:
         if flows:
             self._write_pair(first, second, flows)
-        return _entry(first, second, is_cut)
+        return _entry(self.source.name(first.number), first, second, is_cut)
 
     def _write_pair(self, first: Frame, second: Frame, flows: list[np.ndarray]) -> None:
-        flow, backward = flows[0], flows[-1]
+        flow, backward, name = flows[0], flows[-1], self.source.name(first.number)
         if not np.isfinite(flow).all():
             warn("some of the flow is not finite, and is stored as unknown; check the weights")
         forward, path = torch.from_numpy(flow)[None], self.folder.path
         if "backward" in self.kinds:
-            write_flow(path("backward", first.name), backward)
+            write_flow(path("backward", name), backward)
         if "occlusion" in self.kinds:
             occluded = forward_backward_occlusion(forward, torch.from_numpy(backward)[None])[0, 0]
-            write_image(path("occlusion", first.name), 255 * occluded.byte().numpy())
+            write_image(path("occlusion", name), 255 * occluded.byte().numpy())
         if "warped" in self.kinds:
             warped = warp(torch.from_numpy(second.pixels)[None].float(), forward)[0]
-            write_image(path("warped", first.name), warped.round().byte().permute(1, 2, 0).numpy())
-        self.folder.write_flow(first.name, flow)
+            write_image(path("warped", name), warped.round().byte().permute(1, 2, 0).numpy())
+        self.folder.write_flow(name, flow)
 
     def _write_and_announce_eta(
         self, first: Frame, second: Frame, start_from: str | None, remaining: int
@@ -160,7 +160,7 @@ class Job:
             if time.perf_counter() - started >= _RETIME_BELOW_SECONDS or remaining <= 20:
                 break
         written = time.perf_counter()
-        colour_flow(self.folder.read_flow(first.name))
+        colour_flow(self.folder.read_flow(self.source.name(first.number)))
         rendering = _RENDER_TIME_FACTOR * (time.perf_counter() - written) * len(self.numbers)
         duration = format_duration((written - started) * remaining + rendering)
         notice(
@@ -169,12 +169,13 @@ class Job:
         )
 
 
-def _entry(first: Frame, second: Frame, is_cut: bool) -> Entry:
+def _entry(name: str, first: Frame, second: Frame, is_cut: bool) -> Entry:
     times = [None if frame.time is None else round(frame.time, 6) for frame in (first, second)]
+    labels = [str(f.path.absolute()) if f.path else f.number for f in (first, second)]
     return {
-        "name": first.name,
-        "frame1": first.label,
-        "frame2": second.label,
+        "name": name,
+        "frame1": labels[0],
+        "frame2": labels[1],
         "time1": times[0],
         "time2": times[1],
         "scene_cut": is_cut,

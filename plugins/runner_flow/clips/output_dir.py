@@ -2,12 +2,12 @@
 
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from runner import Lock, UserError
+from runner import UserError
 from runner_flow.formats import read_flow, write_flow
 
 #: With --format none, this folder holds the flow until the clip's colour scale is known.
@@ -67,22 +67,6 @@ class OutputDir:
     def free_bytes(self) -> int:
         nearest = next(p for p in (self.root, *self.root.absolute().parents) if p.exists())
         return shutil.disk_usage(nearest).free
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Create the folder and lock it, or raise UserError if another job holds the lock."""
-        lock = Lock(self.root / ".lock", guards=self.root)
-        try:
-            self.root.mkdir(parents=True, exist_ok=True)
-            if not lock.acquire(timeout=0):
-                raise UserError(f"--output {self.root}: another job is using this folder")
-        except OSError as error:
-            cause = "it is a file" if self.root.is_file() else str(error.strerror).lower()
-            raise UserError(f"--output {self.root}: {cause}") from None
-        try:
-            yield
-        finally:
-            lock.release()
 
 
 def is_written(path: Path) -> bool:

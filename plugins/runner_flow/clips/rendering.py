@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from runner import mp4_writer, threaded_map
 from runner_flow.clips.output_dir import OutputDir, is_written
-from runner_flow.clips.threads import threaded_map
 from runner_flow.formats import read_frame, write_image
-from runner_flow.formats.mp4 import mp4_writer
 from runner_flow.viz.colours import colour_flow
 from runner_flow.viz.drawing import Captioner, common_scale, legend, robust_max
 

@@ -4,7 +4,6 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -12,29 +11,21 @@ from typing import Protocol, TypeVar
 import numpy as np
 from natsort import natsort_keygen, ns
 
-from runner import UserError, list_folder, pluralize, warn
+from runner import (
+    Frame,
+    ImageFrames,
+    UserError,
+    VideoFrames,
+    input_kind,
+    list_folder,
+    pluralize,
+    warn,
+)
 from runner_flow.datasets.pairs import check_same_size
 from runner_flow.formats import frame_size, read_frame
 from runner_flow.formats.frames import EXTENSIONS
-from runner_flow.formats.video import VideoFile
 
 Key = TypeVar("Key", bound=Hashable)
-_DEFAULT_FPS = 24.0
-
-
-@dataclass(frozen=True)
-class Frame:
-    """One frame, with 3×H×W pixels from 0 to 255.
-
-    Args:
-        label: Its number in a video, or the path of its file.
-        time: In seconds. It is None for an image, unless a frame rate was given.
-    """
-
-    name: str
-    label: int | str
-    time: float | None
-    pixels: np.ndarray
 
 
 class Source(Protocol):
@@ -56,64 +47,50 @@ class Source(Protocol):
 
 def open_source(inputs: Sequence[Path], rate: float | None) -> Source:
     """Open the inputs of `runner flow` as one sequence of frames."""
-    for path in inputs:
-        if not path.exists():
-            raise UserError(f"{path} does not exist")
-        if not (path.is_file() or path.is_dir()):
-            raise UserError(f"{path} is neither a file nor a folder")
-    if len(inputs) > 1:
-        return _open_images(inputs, rate)
-    (path,) = inputs
-    if path.is_dir():
+    kind, path = input_kind(inputs), inputs[0]
+    if kind == "folder":
         return _open_folder(path, rate)
-    if _is_image(path) and path.suffix.lower() != ".gif":
+    if kind == "images" and len(inputs) == 1:
         raise UserError(f"{path} is a single image; name two, a folder, a video or a GIF")
+    if kind == "images":
+        return _open_images(inputs, rate)
     if rate:
         raise UserError("--fps is for images; a video has its own timestamps")
-    return _Video(VideoFile(path))
+    return _Video(path)
 
 
-class _Video:
-    def __init__(self, video: VideoFile) -> None:
-        self._video, self._digest = video, file_digest(video.path)
-        self.length, self.size, self.rate = video.length, video.size, video.rate
+class _Video(VideoFrames):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._digest = file_digest(path)
 
     def name(self, number: int) -> str:
         return f"{number:06d}"
-
-    def frames(self, numbers: range) -> Iterator[Frame]:
-        for number, time, pixels in self._video.frames(numbers):
-            yield Frame(self.name(number), number, time, pixels.transpose(2, 0, 1))
 
     def fingerprint(self, number: int) -> str:
         return f"{self._digest} {number}"
 
 
-class _Images:
+class _Images(ImageFrames):
     def __init__(self, paths: Sequence[Path], size: tuple[int, int], rate: float | None) -> None:
-        self._paths, self._given_rate = paths, rate
-        self.length, self.size, self.rate = len(paths), size, rate or _DEFAULT_FPS
-        self._names = [path.stem for path in paths]
+        super().__init__(paths, rate)
+        self.size, self._names = size, [path.stem for path in paths]
         if len({name.casefold() for name in self._names[:-1]}) < len(paths) - 1:
             self._names = [f"{number:06d}-{name}" for number, name in enumerate(self._names)]
 
     def name(self, number: int) -> str:
         return self._names[number]
 
-    def frames(self, numbers: range) -> Iterator[Frame]:
-        for number in numbers:
-            path, time = self._paths[number], self._given_rate and number / self._given_rate
-            try:
-                pixels = read_frame(path)
-            except UserError as error:
-                raise UserError(
-                    f"{error}; fix or remove it, and the same command resumes"
-                ) from None
-            check_same_size(self._paths[0], self.size, path, pixels.shape[1:])
-            yield Frame(self._names[number], str(path.absolute()), time, pixels)
+    def read(self, path: Path) -> np.ndarray:
+        try:
+            pixels = read_frame(path)
+        except UserError as error:
+            raise UserError(f"{error}; fix or remove it, and the same command resumes") from None
+        check_same_size(self.paths[0], self.size, path, pixels.shape[1:])
+        return pixels
 
     def fingerprint(self, number: int) -> str:
-        return file_digest(self._paths[number])
+        return file_digest(self.paths[number])
 
 
 def file_digest(path: Path) -> str:
@@ -126,11 +103,6 @@ def file_digest(path: Path) -> str:
 
 
 def _open_images(paths: Sequence[Path], rate: float | None) -> _Images:
-    if others := [path for path in paths if path.is_dir() or not _is_image(path)]:
-        raise UserError(
-            f"{others[0]} is not an image; name several images, or one folder or video, and "
-            "where to write with --output"
-        )
     if len(paths) > 2 and (swapped := _out_of_order(paths, ns.INT)):
         warn(f"{swapped[0]} comes before {swapped[1].name}, as named; a folder is sorted by number")
     size = frame_size(paths[0])

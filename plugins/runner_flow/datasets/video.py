@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from runner import MissingData, UserError, at_least, warn
+from runner import MissingData, UserError, VideoFile, at_least, select_frames, warn
 from runner_flow.augmentation import Augmented
 from runner_flow.datasets.pairs import TRAINING, Replicates, label_of_files
-from runner_flow.formats.video import VideoFile
 
 Start = Annotated[int, at_least(0)]
 Stop = Annotated[int, at_least(2)]
@@ -46,7 +45,7 @@ class Video(Augmented, Dataset[tuple[Tensor, None]]):
         if not Path(root).is_file():
             raise UserError(f"found no file at {root}; ImagesFromFolder reads a folder", "root")
         self._video = VideoFile(Path(root))
-        self._numbers = frame_numbers(self._video.length, start, stop, stride)
+        self._numbers = select_frames(self._video.length, start, stop, stride, needed=2)
         if not self._video.can_seek and self._numbers[-1] > _MAX_FRAMES_WITHOUT_SEEKING:
             warn(f"each pair of {root} is decoded from its start, which is slow; save it as MP4")
         part = f"/{start} to {stop or 'the end'}" if start or stop else ""
@@ -61,16 +60,3 @@ class Video(Augmented, Dataset[tuple[Tensor, None]]):
         pair = np.stack(self._video.read_frames(self._numbers[position : position + 2]))
         frames = torch.from_numpy(pair).permute(3, 0, 1, 2).float().contiguous()
         return self.augment_frames(frames), None
-
-
-def frame_numbers(length: int, start: int, stop: int | None, stride: int) -> range:
-    """Return the selected frame numbers, or raise UserError if there are fewer than two."""
-    numbers = range(start, min(stop or length, length), stride)
-    if len(numbers) < 2:
-        given = {"start": start, "stop": stop, "stride": None if stride == 1 else stride}
-        limits = ", ".join(f"{name} {value}" for name, value in given.items() if value)
-        message = f"flow needs at least two frames, and has {len(numbers)}"
-        if limits:
-            message += f" of {length:,} with {limits}"
-        raise UserError(message)
-    return numbers

@@ -4,25 +4,23 @@ import math
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from torch import Tensor
 
-from runner import Batch, warn, write_table
+from runner import Batch, SampleScores, warn, write_table
 from runner_flow.evaluation.writer import frame_names
 from runner_flow.formats import write_image
 from runner_flow.metrics import METRICS, Pixels
-from runner_flow.viz.previews import image_grid, previews
-
-_MAX_IMAGE_WIDTH = 1280
+from runner_flow.viz.errors import failure_page
 
 
 class FlowReport:
-    """Accumulates every flow metric, per pair and in total, and previews of the worst pairs."""
+    """Accumulates every flow metric, per pair and in total, and keeps the worst pairs."""
 
     def __init__(self, worst_pairs: int) -> None:
         self._totals = {name: metric() for name, metric in METRICS.items()}
         self._rows: dict[int, dict[str, float | None]] = {}
-        self._previews: dict[int, dict[str, np.ndarray]] = {}
+        self._weighted: dict[int, dict[str, tuple[float, int] | None]] = {}
+        self._worst: dict[int, tuple[Tensor, Batch]] = {}
         self._worst_pairs, self._with_occlusions = worst_pairs, 0
 
     def update(self, prediction: Tensor, batch: Batch) -> None:
@@ -30,23 +28,23 @@ class FlowReport:
             pixels = Pixels.from_batch(prediction, batch, row)
             self._with_occlusions += pixels.occluded is not None
             scores = self._rows[index] = {"valid_pixels": len(pixels.error)}
+            self._weighted[index] = {}
             for name, metric in METRICS.items():
                 pair_metric = metric()
                 pair_metric.add(pixels)
                 self._totals[name].merge(pair_metric)
                 scores[name] = pair_metric.compute()
-            if len(pixels.error) and index in self._worst_of([*self._previews, index]):
-                max_error = float(np.percentile(pixels.error.nan_to_num(0, 0).cpu(), 99)) or 1
-                images = previews(prediction, batch, row, _MAX_IMAGE_WIDTH, max_error)
-                images[f"error, white from {max_error:.3g} px"] = images.pop("error")
-                self._keep_worst(self._previews | {index: images})
+                self._weighted[index][name] = pair_metric.with_weight()
+            if len(pixels.error) and index in self._worst_of([*self._worst, index]):
+                self._keep_worst(self._worst | {index: _copy_row(prediction, batch, row)})
 
     def merge(self, other: Self) -> None:
         for name, total in self._totals.items():
             total.merge(other._totals[name])
         self._rows |= other._rows
         self._with_occlusions += other._with_occlusions
-        self._keep_worst(self._previews | other._previews)
+        self._weighted |= other._weighted
+        self._keep_worst(self._worst | other._worst)
 
     def finish(self, folder: Path, dataset: Any) -> None:
         """Write pairs.csv, and an image for each of the worst pairs."""
@@ -58,14 +56,13 @@ class FlowReport:
             )
         header = ("index", "frame1", "frame2", "valid_pixels", *METRICS)
         write_table(folder / "pairs.csv", [header, *rows])
-        for rank, (index, images) in enumerate(self._previews.items(), start=1):
+        for rank, (index, pair) in enumerate(self._worst.items(), start=1):
             name = "/".join(Path(frame_names(dataset, index)[0]).parts[-2:]) or f"pair {index}"
-            titles = {
-                "frame": name,
-                "prediction": f"prediction, EPE {self._rows[index]['EPE']:.3f}",
-            }
-            page = image_grid({titles.get(key, key): image for key, image in images.items()})
+            page = failure_page(*pair, f"{name}: EPE {self._rows[index]['EPE']:.3f} px")
             write_image(folder / f"worst-{rank}-pair-{index:06d}.png", page)
+
+    def sample_scores(self) -> SampleScores:
+        return SampleScores(self._weighted, "EPE", higher_is_better=False)
 
     def scores(self) -> dict[str, float]:
         computed = {name: total.compute() for name, total in self._totals.items()}
@@ -80,5 +77,15 @@ class FlowReport:
 
         return sorted(indices, key=sort_key, reverse=True)[: self._worst_pairs]
 
-    def _keep_worst(self, images: dict[int, dict[str, np.ndarray]]) -> None:
-        self._previews = {index: images[index] for index in self._worst_of([*images])}
+    def _keep_worst(self, pairs: dict[int, tuple[Tensor, Batch]]) -> None:
+        self._worst = {index: pairs[index] for index in self._worst_of([*pairs])}
+
+
+def _copy_row(prediction: Tensor, batch: Batch, row: int) -> tuple[Tensor, Batch]:
+    """Copy what a pair's page shows to the CPU, as a batch of one."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        return tensor[row : row + 1].to("cpu", copy=True)
+
+    masks = {k: copy(mask).bool() for k, mask in batch.extras.items() if k in ("valid", "occluded")}
+    return copy(prediction), Batch(copy(batch.inputs), copy(batch.target), masks, [0])

@@ -16,6 +16,17 @@ _WHITE_OF_TYPE = {"uint8": 255, "uint16": 65535, "bool": 1}
 _OVERSHOOT = 0.25
 
 
+def as_frame_pair(
+    first: Any, second: Any, white: float | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Convert two frames with `as_frame`, and check that they have the same size."""
+    frames = as_frame(first, white), as_frame(second, white)
+    if frames[0].shape != frames[1].shape:
+        sizes = " and ".join(f"{frame.shape[1]}×{frame.shape[2]}" for frame in frames)
+        raise UserError(f"the frames' sizes differ: {sizes} (height×width)")
+    return frames
+
+
 def as_frame(given: Any, white: float | None = None) -> np.ndarray:
     """Convert a path, array, tensor or Pillow image to 3×H×W float32 RGB from 0 to 255.
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from runner import UserError, hooks_of, load_predictor, signature_of
-from runner_flow.formats.arrays import as_frame
+from runner_flow.formats.arrays import as_frame_pair
 from runner_flow.hooks import FlowModelHooks
 from runner_flow.inference.pipeline import InferencePipeline
 from runner_flow.models import RAFTSmall
@@ -48,11 +48,7 @@ class FlowEstimator:
         """
         if white is not None and not 0 < white < math.inf:
             raise UserError(f"white must be a number above 0, not {white}")
-        frames = as_frame(first, white), as_frame(second, white)
-        if frames[0].shape != frames[1].shape:
-            sizes = " and ".join(f"{frame.shape[1]}×{frame.shape[2]}" for frame in frames)
-            raise UserError(f"the frames' sizes differ: {sizes} (height×width)")
-        return self.between(*frames)
+        return self.between(*as_frame_pair(first, second, white))
 
     def tile_size(self, size: tuple[int, int]) -> tuple[int, int] | None:
         """Return the tile size for frames of this size, or None if they need no tiling.

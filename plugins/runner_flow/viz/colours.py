@@ -76,11 +76,11 @@ def _colour_into(flow: np.ndarray, radius: float, image: np.ndarray) -> None:
         image[..., channel] = scale * (start - strength * (1 - hue))
 
 
-def colour_error(error: np.ndarray, max_error: float) -> np.ndarray:
-    """Render an H×W error map as a heat map, from black through red and yellow to white.
+def colour_heat(values: np.ndarray, highest: float) -> np.ndarray:
+    """Render H×W values as a heat map, from black at 0 through red and yellow to white.
 
-    White starts at `max_error`, and NaN is dark blue.
+    White starts at `highest`, and NaN is dark blue.
     """
-    known = np.isfinite(error)
-    heat = np.where(known, error, 0)[..., None] / (max_error or 1) * 3 - np.arange(3)
+    known = np.isfinite(values)
+    heat = np.where(known, values, 0)[..., None] / (highest or 1) * 3 - np.arange(3)
     return np.where(known[..., None], 255 * heat.clip(0, 1), (0, 0, 96)).astype(np.uint8)

@@ -7,8 +7,7 @@ from typing import Annotated
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from runner import Rule
-from runner_flow.formats import mp4
+from runner import Rule, mp4_scale
 from runner_flow.viz.colours import colour_flow
 
 Length = Annotated[float, Rule("above 0", lambda pixels: 0 < pixels < math.inf)]
@@ -59,12 +58,7 @@ class Captioner:
 
     def __init__(self, size: tuple[int, int], scale: float) -> None:
         height, width = size
-        with_legend = 1 + _LEGEND_FRACTION
-        shrink = min(
-            1,
-            mp4.MAX_SIDE / max(with_legend * height, width),
-            math.sqrt(mp4.MAX_PIXELS / (with_legend * height * width)),
-        )
+        shrink = mp4_scale((1 + _LEGEND_FRACTION) * height, width)
         self._size = max(int(width * shrink), 1), max(int(height * shrink), 1)
         self._width = max(self._size[0], round(_LEGEND_ASPECT * _MIN_LEGEND_HEIGHT))
         legend_height = min(_LEGEND_FRACTION * self._size[1], self._width / _LEGEND_ASPECT)

@@ -1,5 +1,6 @@
 """Write MP4 videos that ordinary players can open: H.264, 4:2:0, with even sides."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -7,12 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from runner import UserError, atomic_write
+from runner.errors import UserError
+from runner.storage.files import atomic_write
 
 _TICKS = 90_000
 #: The limits of H.264 level 5.1. Many hardware decoders refuse larger frames.
-MAX_PIXELS, MAX_SIDE = 4096 * 2304, 4096
+_MAX_PIXELS, _MAX_SIDE = 4096 * 2304, 4096
 _BT709, _LIMITED_RANGE = 1, 1
+
+
+def mp4_scale(height: float, width: float) -> float:
+    """Return the factor, at most 1, that shrinks a frame to a size that players can decode."""
+    return min(1, _MAX_SIDE / max(height, width), math.sqrt(_MAX_PIXELS / (height * width)))
 
 
 def write_mp4(path: Path, images: Iterable[tuple[float, np.ndarray]], rate: float) -> None:

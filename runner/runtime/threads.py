@@ -1,4 +1,4 @@
-"""Background threads that read and write files while the model runs, with bounded memory."""
+"""Threads that read and write files while the model runs, with bounded memory."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator

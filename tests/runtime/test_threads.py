@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from runner_flow.clips.threads import read_ahead, threaded_map
+from runner import read_ahead, threaded_map
 
 
 def counting(made, fails_at=None):

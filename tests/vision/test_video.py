@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from footage import scene_image, write_video
-from runner import UserError
-from runner_flow.formats import mp4
-from runner_flow.formats.video import VideoFile
+from runner import UserError, VideoFile
+from runner.vision import mp4
 from runner_flow.viz.drawing import Captioner
 
 
@@ -79,7 +78,7 @@ def test_damaged_files_give_frames_or_a_user_error():
 @pytest.mark.parametrize("size", [(1, 1), (21, 33), (4320, 7680), (7680, 300)])
 def test_a_video_s_frames_are_of_a_size_that_players_decode(size):
     height, width, _ = Captioner(size, 5)(np.zeros((*size, 3), np.uint8)).shape
-    assert max(height, width) <= mp4.MAX_SIDE and height * width <= mp4.MAX_PIXELS
+    assert max(height, width) <= 4096 and height * width <= 4096 * 2304
 
 
 def test_odd_sides_are_made_even():

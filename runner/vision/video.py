@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner import UserError, warn
-from runner_flow.formats.frames import MAX_PIXELS
+from runner.console import warn
+from runner.errors import UserError
+from runner.vision.images import MAX_PIXELS
 
 MAX_FRAMES = 2_000_000
 #: The allowed containers. Others, such as playlists, could make FFmpeg open other files or URLs.
@@ -30,9 +31,13 @@ class DecodedFrame(NamedTuple):
 
 
 class VideoFile:
-    """A video file, with its `size`, frame `rate` and `length`.
+    """A video file, whose frames can be read in order or by their numbers.
 
-    `length` counts packets, so a damaged file may turn out to have fewer frames.
+    Attributes:
+        path: The file.
+        size: The frames' height and width.
+        rate: Frames per second.
+        length: The number of packets, so a damaged file may turn out to have fewer frames.
     """
 
     def __init__(self, path: Path) -> None:
@@ -66,6 +71,7 @@ class VideoFile:
 
     @property
     def can_seek(self) -> bool:
+        """Whether `read_frames` can jump to a key frame, or has to decode from the start."""
         return self._timestamps is not None
 
     def frames(self, numbers: range) -> Iterator[DecodedFrame]:

@@ -1,0 +1,1 @@
+"""Comparing two evaluations sample by sample, for `runner compare`."""

@@ -1,0 +1,1 @@
+"""The report of `--evaluate`: a score for each sample, and the worst cases."""

@@ -107,6 +107,10 @@ class MetricHooks(Protocol):
     #: The direction of the score. With None, the metric has no best checkpoint.
     higher_is_better: bool | None = None
 
+    #: `--evaluate` also gives each sample to a new instance, to find the worst. Set it to False if
+    #: the metric is costly to build, or if `compute` has side effects such as writing a file.
+    per_sample: bool = True
+
     def feedback(self) -> dict[str, Any]:
         """Return plain values that `Task.sampling_weights` receives after each validation."""
         return {}

@@ -203,10 +203,6 @@ class Task:
         """The old name of `preview_images`. The engine calls it, so that overrides still work."""
         return self.preview_images(prediction, batch, row)
 
-    def preview_legend(self) -> np.ndarray | None:
-        """Draw what the previews' colours mean, for the images of `runner compare`."""
-        return None
-
     def describe_sample(self, dataset: Any, index: int) -> str:
         """Name a sample for an error message, for example by its file."""
         return str(index)
@@ -269,10 +265,18 @@ class Task:
         """Infer dataset metadata, such as `num_classes`, from a state dict's shapes."""
         return {}
 
-    # --- Called by `--evaluate` and `--inference`
+    # --- Called by `--evaluate`, `--inference` and `runner compare`
 
     def report(self) -> Report | None:
         """Create the `Report` that `--evaluate` fills for one validation set."""
+        return None
+
+    def comparison_images(self, prediction: Any, batch: Batch, row: int) -> dict[str, np.ndarray]:
+        """Draw one sample for `runner compare`, which shows equal images of both models once."""
+        return self.pictures(prediction, batch, row)
+
+    def comparison_legend(self) -> np.ndarray | None:
+        """Draw what the colours in those images mean."""
         return None
 
     @classmethod

@@ -49,7 +49,7 @@ class ClassReport:
                 "top1": 100 * top1[row],
                 "top5": 100 * top5[row],
             }
-            if not top1[row]:
+            if not top1[row] and _holds_images(batch.inputs):
                 confidence, predicted = probabilities[row].max(0)
                 image = batch.inputs[row].clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy()
                 self._mistakes[index] = _Mistake(float(confidence), true, int(predicted), image)
@@ -97,3 +97,8 @@ class ClassReport:
         wrong = sum(not row["top1"] for row in self._rows.values())
         title = f"The most confident mistakes: {len(cells)} of {wrong:,}"
         return image_grid(cells, _GALLERY_COLUMNS, title)
+
+
+def _holds_images(inputs: Any) -> bool:
+    """Tell whether a batch can be drawn. A subclass of the task may have other inputs."""
+    return isinstance(inputs, Tensor) and inputs.ndim == 4 and inputs.shape[1] in (1, 3)

@@ -11,6 +11,7 @@ import numpy as np
 
 from runner import (
     SampleScores,
+    UserError,
     VisionDatasetHooks,
     draw_confusion_matrix,
     hooks_of,
@@ -27,12 +28,11 @@ from runner_detect.coco_eval import ClassScores
 from runner_detect.metrics import MeanAP50
 from runner_detect.mistakes import BACKGROUND, Mistakes, find_mistakes
 from runner_detect.resampling import save_matches
-from runner_detect.targets import CLASS, parse_item
-from runner_detect.viz import Box, class_name, draw_boxes, short_name
+from runner_detect.targets import parse_item
+from runner_detect.viz import class_name, draw_mistakes, mistakes_legend, short_name
 
 _COLUMNS = ("objects", "precision", "recall", "F1", "AP50", "AP")
 _WORST_IMAGES, _NAMED_CURVES = 6, 8
-_HIT, _FALSE_ALARM, _MISS = "#00d0ff", "#ff2d2d", "#ffd600"
 
 
 class DetectionReport(MeanAP50):
@@ -84,32 +84,21 @@ class DetectionReport(MeanAP50):
     def _name_of(self, label: int) -> str:
         return "background" if label == BACKGROUND else short_name(label, self.classes)
 
-    def _boxes(self, rows: np.ndarray, colour: str, is_dashed: bool = False) -> list[Box]:
-        """Make boxes of (edges, class) rows. Each class is labelled once, or a crowd would hide."""
-        counts, boxes = Counter(rows[:, 4].tolist()), []
-        for *edges, label in rows.tolist():
-            name, count = self._name_of(int(label)), counts.pop(label, 0)
-            text = {0: "", 1: name}.get(count, f"{name} ({count})")
-            boxes.append(Box(edges, text, colour, is_dashed))
-        return boxes
-
     def _draw_worst(self, dataset: Any) -> np.ndarray | None:
         file_name, cells = hooks_of(dataset, VisionDatasetHooks).file_name, []
         ranked = sorted(self._mistakes.items(), key=lambda item: -len(item[1]))
         for index, found in (item for item in ranked[:_WORST_IMAGES] if len(item[1])):
-            boxes = self._boxes(found.false_alarms[:, [0, 1, 2, 3, 5]], _FALSE_ALARM)
-            boxes += self._boxes(found.misses[:, : CLASS + 1], _MISS, is_dashed=True)
-            boxes += [Box(row[:4], "", _HIT) for row in found.hits.tolist()]
             name = PurePath(str(file_name(index))).name if file_name else f"sample {index}"
             alarms = pluralize(len(found.false_alarms), "false alarm")
             caption = f"{name}\n{len(found.misses)} missed, {alarms}"
-            image = parse_item(dataset[index], None).image
-            cells.append((caption, draw_boxes(image, boxes, height=640)))
-        title = (
-            f"The most mistakes at a score of {self._display_threshold:g}. Red: false alarm. "
-            "Yellow, dashed: missed. Blue: found."
-        )
-        return image_grid(cells, 3, title) if cells else None
+            try:
+                image = parse_item(dataset[index], None).image
+            except (UserError, TypeError, ValueError, LookupError):  # a task with items of its own
+                notice("The worst images are not drawn, since an item is not (image, objects)")
+                return None
+            cells.append((caption, draw_mistakes(image, found, self.classes)))
+        title = f"The images with the most mistakes, at a score of {self._display_threshold:g}"
+        return image_grid(cells, 3, title, mistakes_legend()) if cells else None
 
 
 def _plot_pr_curves(by_class: Mapping[int, ClassScores], classes: Sequence[str] | None) -> Any:

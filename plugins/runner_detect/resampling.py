@@ -79,9 +79,11 @@ def _average_precisions(
     seen_by_all, results = drawn.cumsum(1), []
     for is_hit, is_ignored in zip(matches.is_hit, matches.is_ignored, strict=True):
         seen = (drawn * ~is_ignored).cumsum(1) if is_ignored.any() else seen_by_all
-        hits = drawn[:, is_hit].cumsum(1)
+        hits = drawn[:, is_hit].cumsum(1)  # Recall changes only at a hit, so only those count.
         precision = hits / np.maximum(seen[:, is_hit], 1)
+        # The best precision at this recall or any higher one.
         envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
+        # Each hit gives its precision to the recall levels that it is the first to reach.
         levels = np.searchsorted(_RECALL_LEVELS, hits / objects[:, None], side="right")
         results.append((envelope * np.diff(levels, prepend=0)).sum(1) / len(_RECALL_LEVELS))
     return np.array(results)

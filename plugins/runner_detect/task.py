@@ -31,22 +31,25 @@ from runner import (
 )
 from runner_detect import coco_classes
 from runner_detect.classes import SINGLE_CLASS, default_names, resolve_classes
-from runner_detect.coco_eval import COCO_MAX_DETECTIONS
+from runner_detect.coco_eval import COCO_MAX_DETECTIONS, ImageResult
 from runner_detect.datasets import ScatteredShapes, YoloDataset, default_validation_set
 from runner_detect.datasets.yolo import has_validation_split
 from runner_detect.heads import CLASSES, decode_heads, select_detections, split_heads
 from runner_detect.metrics import FITNESS_WEIGHTS, METRICS
+from runner_detect.mistakes import find_mistakes
 from runner_detect.report import DetectionReport
 from runner_detect.resampling import load_resampler
 from runner_detect.sampling import image_weights, require_labels
-from runner_detect.targets import CLASS, AnnotatedImage, pad_objects, parse_item
+from runner_detect.targets import CLASS, AnnotatedImage, pad_objects, parse_item, unpad_objects
 from runner_detect.transforms import Resize, Transforms, to_original_pixels
 from runner_detect.viz import (
     ClassColours,
     class_name,
     draw_batch,
     draw_detections,
+    draw_mistakes,
     draw_objects,
+    mistakes_legend,
     to_pil_image,
 )
 from runner_detect.writer import DetectionWriter
@@ -290,6 +293,23 @@ class DetectTask(VisionTask):
         truth = draw_objects(image, batch.target[row], classes, colours)
         drawn = draw_detections(image, prediction[row], classes, threshold, colours)
         return {"prediction": drawn, "truth": truth}
+
+    def comparison_images(
+        self, prediction: Tensor, batch: Batch, row: int
+    ) -> dict[str, np.ndarray]:
+        placement, rows = batch.extras["placement"][row].cpu(), prediction[row].cpu()
+        left, top, width, height, *size = placement.tolist()
+        inside = batch.inputs[row, :, top : top + height, left : left + width]
+        parts = rows[rows[:, 4] > 0], unpad_objects(batch.target[row].cpu())
+        result = ImageResult(*(to_original_pixels(each, placement).numpy() for each in parts))
+        image, found = (
+            to_pil_image(inside).resize(size),
+            find_mistakes(result, self._display_threshold),
+        )
+        return {"mistakes": draw_mistakes(image, found, self._output_classes)}
+
+    def comparison_legend(self) -> np.ndarray:
+        return mistakes_legend()
 
     def to_result(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, Any]:
         placement, rows = batch.extras["placement"][row], prediction[row]

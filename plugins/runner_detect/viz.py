@@ -1,6 +1,7 @@
 """Draws boxes on images, and a bar chart of each class's AP."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,11 +11,13 @@ from torch import Tensor
 
 from runner import ascii_label
 from runner_detect.coco_eval import ClassScores
+from runner_detect.mistakes import Mistakes
 from runner_detect.targets import CLASS, CROWD, unpad_objects
 
 _MIN_PREVIEW_SIZE = 320
 _MAX_TILES, _MAX_BARS = 16, 100
 _NAME_WIDTH, _BAR_WIDTH, _ROW_HEIGHT = 300, 500, 26
+_HIT, _FALSE_ALARM, _MISS = "#00d0ff", "#ff2d2d", "#ffd600"
 #: Saturated colours that stand out in photographs, and differ in hue or brightness.
 _PALETTE = (
     *("#ff2d2d", "#00d0ff", "#ffd600", "#2bd94a", "#d633ff", "#ff8a00", "#1f4dff", "#ff7ac2"),
@@ -86,6 +89,33 @@ def draw_objects(
         text = f"{name} (crowd)" if row[CROWD] else name
         boxes.append(Box(row[:4], text, colours(int(row[CLASS])), is_dashed=bool(row[CROWD])))
     return draw_boxes(image, boxes)
+
+
+def draw_mistakes(image: Image.Image, found: Mistakes, classes: Sequence[str] | None) -> np.ndarray:
+    """Draw an image's false alarms, misses and hits. Each class of a kind has one label."""
+    boxes = []
+    for rows, column, colour in (
+        (found.false_alarms, 5, _FALSE_ALARM),
+        (found.misses, CLASS, _MISS),
+    ):
+        counts = Counter(rows[:, column].tolist())
+        for row in rows.tolist():
+            name, count = short_name(int(row[column]), classes), counts.pop(row[column], 0)
+            text = {0: "", 1: name}.get(count, f"{count} x {name}")
+            boxes.append(Box(row[:4], text, colour, is_dashed=colour == _MISS))
+    boxes += [Box(row[:4], "", _HIT) for row in found.hits.tolist()]
+    return draw_boxes(image, boxes, height=640)
+
+
+def mistakes_legend() -> np.ndarray:
+    """Draw what the colours of `draw_mistakes` mean."""
+    page = Image.new("RGB", (2400, 70), "white")
+    draw, font = ImageDraw.Draw(page), ImageFont.load_default(34)
+    kinds = {"false alarm": _FALSE_ALARM, "missed": _MISS, "found": _HIT}
+    for left, (text, colour) in zip((10, 330, 590), kinds.items(), strict=True):
+        _draw_outline(draw, [left, 10, left + 70, 60], Box((), "", colour, colour == _MISS), 5)
+        draw.text((left + 88, 35), text, "black", font, "lm")
+    return np.asarray(page)
 
 
 def draw_batch(inputs: Tensor, targets: Tensor, classes: Sequence[str] | None) -> np.ndarray:

@@ -46,7 +46,7 @@ from runner_flow.viz.previews import output_previews, previews
 Side = Annotated[int, Rule("at least 1 or -1 for the whole", lambda n: n >= 1 or n == -1)]
 InputRange = Annotated[tuple[float, float], Rule("the lower first", lambda ends: ends[0] < ends[1])]
 OutputName = Annotated[str, Rule("of letters, digits and underscores", str.isidentifier)]
-_MAX_PREVIEW_WIDTH = 512
+_MAX_PREVIEW_WIDTH, _MAX_COMPARISON_WIDTH = 512, 1280
 _DEFAULT_EXPORT_SIZE = (384, 512)
 _NOT_FLOW = "data that is not flow needs --task generic"
 
@@ -244,7 +244,12 @@ class FlowTask(VisionTask):
         others = output_previews(batch, row, _MAX_PREVIEW_WIDTH)
         return images | {name: image for name, image in others.items() if name not in images}
 
-    def preview_legend(self) -> np.ndarray:
+    def comparison_images(
+        self, prediction: Tensor, batch: Batch, row: int
+    ) -> dict[str, np.ndarray]:
+        return previews(prediction, batch, row, _MAX_COMPARISON_WIDTH)
+
+    def comparison_legend(self) -> np.ndarray:
         return error_legend("the longest true vector", 1400, 180)
 
     def read_input(self, *inputs: Any) -> Sample:

@@ -184,7 +184,7 @@ class _CallbackList:
         self._callbacks = list(callbacks)
 
     def __getattr__(self, event: str) -> Any:
-        handlers = [getattr(each, event) for each in self._callbacks if hasattr(each, event)]
+        handlers = [*filter(callable, (getattr(each, event, None) for each in self._callbacks))]
         return lambda *arguments: [handler(*arguments) for handler in handlers]
 
 

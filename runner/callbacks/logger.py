@@ -20,9 +20,9 @@ from runner.samples import Batch, Phase
 from runner.vision.images import as_rgb
 
 Kind = Literal["scalar", "image", "histogram"]
-#: The columns of metrics.jsonl that say where a row belongs.
-_RESERVED = ("phase", "epoch", "step")
-_MAX_NAMES = 10_000
+#: The columns of metrics.jsonl that are the engine's, besides the losses and scores.
+_RESERVED = ("phase", "epoch", "step", "grad_norm", "loss_scale", "samples_per_second")
+_MAX_NAMES, _MAX_LABELS = 10_000, 64
 
 # A global, and no ContextVar, since DataParallel's threads must see it.
 _logger: "Logger | None" = None
@@ -63,7 +63,7 @@ def _log_in_graph(never_read: torch.Tensor, name: str, value: torch.Tensor, kind
 
 
 def log_statistic(name: str, value: float | torch.Tensor) -> None:
-    """Log one of the engine's own scalars. A user's value of the same name replaces it."""
+    """Log one of the engine's own scalars. A loss or a score of that name replaces it."""
     if _logger is not None:
         _logger.statistics[name].append(value)
 
@@ -79,11 +79,25 @@ def log_prefix(prefix: str) -> Iterator[None]:
         _prefix = before
 
 
+@contextmanager
+def not_logging() -> Iterator[None]:
+    """Make `log` do nothing in the block."""
+    global _logger
+    before, _logger = _logger, None
+    try:
+        yield
+    finally:
+        _logger = before
+
+
 class Logger:
     """Passes a stage's events on to the callbacks, each followed by what `log` has collected."""
 
-    def __init__(self, callbacks: Callback, run: RunInfo, world: World, every: int) -> None:
-        self._callbacks, self._world, self._image_frequency = callbacks, world, every
+    def __init__(
+        self, callbacks: Callback, run: RunInfo, world: World, image_frequency: int
+    ) -> None:
+        self._callbacks, self._world = callbacks, world
+        self._image_frequency = image_frequency
         self._main_phase = self._phase = run.phases[0]
         self._scored_phase = next((p for p in run.phases if p != Phase.TRAINING), self._phase)
         self._epoch, self._step, self._pid = run.epoch, run.step, os.getpid()
@@ -93,7 +107,6 @@ class Logger:
         #: Images and histograms by phase and name: those to send, and the last period of each.
         self._arrays: dict[tuple[str, str], tuple[str, Any]] = {}
         self._periods: dict[tuple[str, str], int] = {}
-        self._is_before_step = False
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -113,12 +126,17 @@ class Logger:
         if not value.numel():
             return
         kind = self._kind_of(name, value, kind)
+        if kind == "scalar" and value.numel() > 1:  # It may depend on the data, so no error.
+            return warn(
+                f"runner.log({name!r}): it is a scalar, so values of several numbers are left "
+                'out; take their mean, or give kind="histogram"'
+            )
         if kind == "scalar":  # a copy, since the original may be changed in place
             self._scalars.append((self._phase, name, value.reshape(()).clone()))
             return
         period = self._step  # so each validation has a period of its own
         if self._phase == Phase.TRAINING:
-            period = (self._step + self._is_before_step) // self._image_frequency
+            period = (self._step + 1) // self._image_frequency
         key = self._phase, name
         if self._world.is_main_process and self._periods.get(key) != period:
             self._periods[key] = period
@@ -131,11 +149,8 @@ class Logger:
         if name not in self._kinds and len(self._kinds) >= _MAX_NAMES:
             raise UserError(f"runner.log({name!r}): over the limit of {_MAX_NAMES:,} names")
         known = self._kinds.setdefault(name, kind or _guess_kind(value))
-        if kind not in (None, known) or (known == "scalar" and value.numel() > 1):
-            raise UserError(
-                f"runner.log({name!r}): it is a {known}, and cannot take this value of shape "
-                f"{tuple(value.shape)}; take its mean, or always give the same `kind`"
-            )
+        if kind not in (None, known):
+            raise UserError(f"runner.log({name!r}): this name is a {known} already")
         return known
 
     # The events. Those that are not here go to the callbacks unchanged.
@@ -145,26 +160,22 @@ class Logger:
 
     def pass_started(self, current: Pass) -> None:
         self._phase, self._epoch, self._step = current.phase, current.epoch, current.step
-        self._is_before_step = True
         self._callbacks.pass_started(current)
 
     def batch_finished(self, step: int, batches: list[Batch], predictions: list[Any]) -> None:
-        self._step, self._is_before_step = step, False
         self._callbacks.batch_finished(step, batches, predictions)
+        self._step = step
         self._send_arrays()
-        self._is_before_step = True
 
     def logged(self, record: Record) -> None:
-        self._is_before_step = False
         self._callbacks.logged(record)
         if self._world.is_main_process:
             for name, image in record.images.items():
                 self._callbacks.image_logged(record.phase, record.step, name, image)
         self.flush(record)
-        self._phase, self._is_before_step = self._main_phase, True
+        self._phase = self._main_phase
 
     def epoch_finished(self, epoch: int, seconds: float) -> None:
-        self._is_before_step = False
         self._callbacks.epoch_finished(epoch, seconds)
         self.flush()
 
@@ -248,14 +259,21 @@ def _guess_kind(value: torch.Tensor) -> str:
         return "scalar"
     has_channels = value.ndim == 3 and bool({value.shape[0], value.shape[2]} & {1, 3})
     is_mask = value.ndim == 2 and value.dtype in (torch.bool, torch.uint8)
-    return "image" if has_channels or is_mask else "histogram"
+    return "image" if has_channels or is_mask or _is_rgba(value) else "histogram"
+
+
+def _is_rgba(value: torch.Tensor) -> bool:
+    return value.dtype == torch.uint8 and value.shape[2:] == (4,) and len(value) not in (1, 3)
 
 
 def _to_image(name: str, value: torch.Tensor) -> torch.Tensor:
     """Convert to H×W×3 uint8. Numbers that do not lie between 0 and 1 are stretched to fit."""
     image = value[0] if value.ndim == 4 else value
-    if image.ndim == 2:
-        image = image[..., None]
+    if image.ndim == 2:  # As bytes, a mask of a few classes would be black.
+        is_labels = image.dtype == torch.uint8 and int(image.max()) < _MAX_LABELS
+        image = (image.float() if is_labels else image)[..., None]
+    elif _is_rgba(image):
+        image = image[..., :3]
     elif image.ndim == 3 and image.shape[0] in (1, 3) and image.shape[2] != 3:
         image = image.permute(1, 2, 0)
     if image.ndim != 3 or image.shape[2] not in (1, 3):
@@ -265,7 +283,7 @@ def _to_image(name: str, value: torch.Tensor) -> torch.Tensor:
     if image.dtype != torch.uint8:
         image = image.float().nan_to_num(0, 0, 0)
         low, high = image.min(), image.max()
-        stretched = (image - low) / (high - low).clamp(min=1e-20)
+        stretched = ((image - low) / (high - low)).nan_to_num(0.5)  # A constant is grey.
         image = (255 * torch.where((low >= 0) & (high <= 1), image, stretched)).round().byte()
     return image.expand(-1, -1, 3).clone(memory_format=torch.contiguous_format)
 
@@ -279,3 +297,10 @@ def _to_floats(column: list[Any]) -> list[float]:
     for tensors in by_device.values():
         floats += torch.stack(tensors).tolist()
     return floats
+
+
+def bin_edges(values: np.ndarray, bins: int) -> np.ndarray:
+    """Return a histogram's edges. They have a margin, so that equal values have a range too."""
+    low, high = float(values.min()), float(values.max())
+    margin = max(-low, high, 1e-12) * 1e-6
+    return np.linspace(low - margin, high + margin, bins + 1)

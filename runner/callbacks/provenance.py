@@ -33,7 +33,7 @@ class Provenance(Callback):
         if commit and (diff := _git_diff()):
             files["git.diff"] = diff
         folder = run.folder / "provenance"
-        if run.is_resumed and folder.is_dir():
+        if run.is_resumed:
             resumes = sorted(folder.glob("resumed-at-*"), key=lambda path: path.stat().st_mtime_ns)
             if _files_in([folder, *resumes][-1]) == files:
                 return
@@ -115,5 +115,8 @@ def _git(*arguments: str) -> bytes:
     command = ["git", "--no-optional-locks", *arguments]
     try:
         return subprocess.run(command, capture_output=True, timeout=10).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return b""
+    except subprocess.TimeoutExpired:
+        warn(f"`git {arguments[0]}` took over 10 seconds, so the run does not record it")
+    except OSError:
+        pass  # There is no git.
+    return b""

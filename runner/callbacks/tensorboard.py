@@ -20,6 +20,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
 from runner.callbacks.base import Callback, Pass, Record, RunInfo
+from runner.callbacks.logger import bin_edges
 from runner.callbacks.records import format_config
 from runner.components.text import to_text
 from runner.errors import UserError
@@ -39,7 +40,8 @@ class TensorBoard(Callback):
     def __init__(self) -> None:
         self._logs: dict[str, _EventLog] = {}
         self._epoch_time: tuple[int, float] | None = None
-        self._written: Collection[str] = ()
+        #: `scalars_logged` follows `logged` with the same values, which are not written again.
+        self._record_labels: Collection[str] = ()
         self._charts: dict[str, dict[str, str]] = defaultdict(dict)
 
     def run_started(self, run: RunInfo) -> None:
@@ -62,7 +64,7 @@ class TensorBoard(Callback):
     def logged(self, record: Record) -> None:
         if record.phase == Phase.INFERENCE:
             return
-        log, self._written = self._log(record.phase), record.values.keys()
+        log, self._record_labels = self._log(record.phase), record.values.keys()
         # All values go into one event, since this may run at every step.
         curves = Summary()
         curves.value.add(tag=_tag("batch logs per second"), simple_value=record.speed)
@@ -87,10 +89,10 @@ class TensorBoard(Callback):
             return
         curves = Summary()
         for name, value in scalars.items():
-            if name not in self._written:  # `logged` has written those, under the released tags
+            if name not in self._record_labels:
                 curves.value.add(tag=_tag(name), simple_value=value)
         self._log(phase).add(curves, step)
-        self._written = ()
+        self._record_labels = ()
 
     def image_logged(self, phase: str, step: int, name: str, image: np.ndarray) -> None:
         if phase != Phase.INFERENCE:
@@ -98,7 +100,7 @@ class TensorBoard(Callback):
 
     def histogram_logged(self, phase: str, step: int, name: str, values: np.ndarray) -> None:
         if phase != Phase.INFERENCE:
-            histogram = summary.histogram(name, values.astype(float), _MAX_BINS)
+            histogram = summary.histogram(name, values.astype(float), bin_edges(values, _MAX_BINS))
             self._log(phase).add(histogram, step)
 
     def _update_layout(self, record: Record) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from runner.cli.help_text import describe, print_help
 from runner.components import signature
+from runner.components.registry import builtin_plugins
 from runner.components.signature import REQUIRED, Parameter
 from runner.components.text import Words
 from runner.config.options import PLUGIN_FLAGS, RunOptions
@@ -21,6 +22,8 @@ class CommandSignature:
         self.name, self.function = name, function
         declared = signature_of(function).parameters
         self._takes_any_flag = any(p.kind is p.VAR_KEYWORD for p in declared.values())
+        # A plugin's command gets --quiet like any other flag.
+        self._is_built_in = function.__module__.partition(".")[0] in ("runner", *builtin_plugins)
         self.rest = signature.variadic_of(function)
         self.words: list[Parameter] = []
         self.flags: dict[str, Parameter] = {}
@@ -62,7 +65,7 @@ class CommandSignature:
             flag = aliases.get(spelling, spelling)
             if flag in self.flags:
                 keywords[flag] = _read(f"--{flag}", self.flags[flag], raw)
-            elif flag == "quiet" and self._takes_any_flag:
+            elif flag == "quiet" and self._takes_any_flag and self._is_built_in:
                 console.is_quiet = _read("--quiet", signature.parameters_of(RunOptions)[flag], raw)
             elif self._takes_any_flag:  # passed on unparsed, since `runner.run` parses them
                 keywords[flag] = raw

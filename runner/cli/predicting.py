@@ -52,6 +52,8 @@ def predict(
     paths = [input, *more]
     input_kind(paths)  # A wrong path shows before the model is loaded.
     naming = {flag: value for flag, value in flags.items() if flag in _TASK_DEPENDS_ON}
+    if not naming.keys() - {*PLUGIN_FLAGS}:
+        raise UserError("name a checkpoint or a run's folder with --weights, or a --model")
     config = ModelLoader(layers_from(naming)).config
     if command := config.task_class.predict_command:
         own = {"output": output, "start": start, "stop": stop, "stride": stride}

@@ -1,5 +1,6 @@
 """Telling whether the gap between two evaluations of one set is more than chance."""
 
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 from runner.comparison import bootstrap
 from runner.comparison.bootstrap import Interval
 from runner.components.lookup import candidates
-from runner.console import notice
+from runner.console import notice, warn
 from runner.hooks import MetricHooks, hooks_of
 from runner.reports import sample_table
 from runner.reports.report import short_path
@@ -63,7 +64,7 @@ class Gap:
 
     def verdict(self, names: Sequence[str], samples: int) -> str:
         if self.interval is None:
-            return "cannot be tested: it is no mean of a score for each sample"
+            return "cannot be tested: it is not an average over samples"
         low, high = self.interval.low, self.interval.high
         if low == high == 0:
             return "no difference"
@@ -77,11 +78,40 @@ class Gap:
 
 
 def evaluation_in(run: Run) -> Run | None:
-    """Return a run if it has samples' scores, or else the evaluation in its folder that has."""
-    for folder in (Path(run.folder), Path(run.folder, "evaluation")):
+    """Return a run if it has samples' scores, or else its evaluation/, if that is up to date."""
+    root = Path(run.folder)
+    for folder in (root, root / "evaluation"):
         if any(folder.glob(f"validation*-report/{sample_table.FILE}")):
-            return read_run(folder, run.name, last=True)
+            evaluation = read_run(folder, run.name, last=True)
+            if folder == root or _is_of_current_weights(evaluation, root):
+                return evaluation
+            warn(f"{folder} is not of that run's best or latest weights, so it is left out")
     return None
+
+
+def _is_of_current_weights(evaluation: Run, root: Path) -> bool:
+    sources = (Path(evaluation.settings.get(flag, "none")) for flag in ("resume", "weights"))
+    is_own = any(source.parent.name == root.resolve().name for source in sources)
+    result = (
+        json.loads((root / "result.json").read_bytes())
+        if root.joinpath("result.json").exists()
+        else {}
+    )
+    best_step, last_step = (result.get("best") or {}).get("step"), result.get("step")
+    # Without validation, result.json has no step, and the run's table no scores to contradict.
+    return is_own and (last_step is None or evaluation.steps in (best_step, last_step))
+
+
+def caveats(first: Evaluation, second: Evaluation) -> Iterator[str]:
+    """Yield the differences between two evaluations that may cause a gap, other than the models."""
+    checksums = [each.run.data.get(each.set_name, {}).get("checksum") for each in (first, second)]
+    if checksums[0] != checksums[1]:
+        yield "their first samples differ, in the preprocessing or in the data itself"
+    ours, theirs = first.run.settings, second.run.settings
+    task = first.component("task", ours.get("task", ""))
+    for flag in (flag for flag in ours if ours[flag] != theirs.get(flag, ours[flag])):
+        if flag.startswith("metrics_") or (task and flag in task.metric_options):
+            yield f"they were scored with different --{flag}"
 
 
 def _set_names(run: Run) -> list[str]:
@@ -127,7 +157,13 @@ def measure_gaps(first: Evaluation, second: Evaluation, labels: Sequence[str]) -
         before, after = (resample(counts) for resample in resamplers)
         for label in before.keys() & after.keys():
             differences.setdefault(label, []).append(after[label] - before[label])
-    intervals = {k: bootstrap.percentile_interval(np.hstack(v)) for k, v in differences.items()}
+    intervals = {}
+    for label, parts in differences.items():
+        draws = np.hstack(parts)
+        if label not in first.table.values:
+            # A mean over classes is biased in the draws, which lack some of the rare classes.
+            draws += theirs[label] - ours[label] - np.nanmean(draws)
+        intervals[label] = bootstrap.percentile_interval(draws)
     return [
         Gap(label, ours[label], theirs[label], intervals.get(label), _direction(first, label))
         for label in labels
@@ -138,7 +174,7 @@ def _resampler(evaluation: Evaluation, labels: Sequence[str]) -> _Resampler:
     """Return a function of counts that gives those scores which it can reproduce exactly."""
     table, recorded = evaluation.table, evaluation.scores()
     task = evaluation.component("task", evaluation.run.settings.get("task", ""))
-    of_task = task.resampler(evaluation.report_folder) if task else None
+    task_resampler = task.resampler(evaluation.report_folder) if task else None
     means = {
         label: bootstrap.weighted_mean(table.values[label], table.weights[label])
         for label in labels
@@ -147,7 +183,7 @@ def _resampler(evaluation: Evaluation, labels: Sequence[str]) -> _Resampler:
 
     def resample(counts: np.ndarray) -> dict[str, np.ndarray]:
         return {k: mean(counts) for k, mean in means.items()} | {
-            **(of_task(counts) if of_task else {})
+            **(task_resampler(counts) if task_resampler else {})
         }
 
     whole = resample(np.ones((1, len(table.indices))))

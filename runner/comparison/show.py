@@ -29,6 +29,8 @@ def compare_evaluations(runs: Sequence[Run], scores: Sequence[str], plot: Path |
         samples = pluralize(len(pair[0].table.indices), "sample")
         with console.section(f"{second.name} minus {first.name} on {dataset}, {samples}", False):
             _show_gaps(pair, scores)
+            for caveat in paired.caveats(*pair):
+                warn(f"the gap may not be the models' alone: {caveat}")
             captions = _show_changes(pair)
             if plot and captions:
                 number = pair[0].set_name.removeprefix("validation")
@@ -42,7 +44,9 @@ def _show_gaps(pair: Sequence[Evaluation], scores: Sequence[str]) -> None:
         labels = [*first.scores()]
     names, samples = [each.run.name for each in pair], len(first.table.indices)
     rows = [["", *names, "difference", "95 % interval", ""]]
-    for gap in paired.measure_gaps(first, second, list(dict.fromkeys(labels))):
+    if not (gaps := paired.measure_gaps(first, second, list(dict.fromkeys(labels)))):
+        return notice("They have no score in common; evaluate both with the same --metrics")
+    for gap in gaps:
         ends = gap.interval
         interval = f"{_signed(ends.low)} to {_signed(ends.high)}" if ends else "-"
         values = [format_value(gap.label, value) for value in (gap.first, gap.second)]

@@ -25,7 +25,7 @@ from runner.vision.figures import image_grid
 Previews = Mapping[str, np.ndarray]
 #: An evaluation's flags that its predictions do not depend on.
 _NOT_REPEATED = ("callback", "plugin", "compile", "render_validation", *DEVICE_CHOICE)
-_MAX_COLUMNS = 6
+_MAX_KINDS = 2
 
 
 def draw_side_by_side(
@@ -38,15 +38,29 @@ def draw_side_by_side(
         return None
     # What is the same for both, such as the input and the truth, is shown once.
     shared = [k for k in kinds if all(np.array_equal(first[i][k], second[i][k]) for i in captions)]
+    differing = [kind for kind in kinds if kind not in shared][:_MAX_KINDS]
+    shared = shared[:_MAX_KINDS]
+    # Wide images get a row for each kind, such as the prediction and the error, and so stay large.
+    height, width = next(iter(first.values()))[kinds[0]].shape[:2]
+    is_stacked = width > 1.8 * height and len(shared) == len(differing)
     cells: list[tuple[str, np.ndarray | None]] = []
     for index, caption in captions.items():
-        row = [(kind, first[index][kind]) for kind in shared]
-        for kind in (kind for kind in kinds if kind not in shared):
-            for evaluation, previews in zip(evaluations, (first, second), strict=True):
-                row.append((f"{kind}: {evaluation.run.name}", previews[index][kind]))
-        row = row[:_MAX_COLUMNS]
+        once = [(kind, first[index][kind]) for kind in shared]
+        twice = [
+            (f"{kind}: {evaluation.run.name}", previews[index][kind])
+            for kind in differing
+            for evaluation, previews in zip(evaluations, (first, second), strict=True)
+        ]
+        row = once + twice
+        if is_stacked:
+            row = [
+                cell for three in zip(once, twice[::2], twice[1::2], strict=True) for cell in three
+            ]
         cells += [(f"{caption}\n{row[0][0]}", row[0][1]), *row[1:]]
-    return image_grid(cells, len(row), title, legend)
+    # With only two images for each, two samples share a row.
+    return image_grid(
+        cells, 3 if is_stacked else len(row) * (2 if len(row) == 2 else 1), title, legend
+    )
 
 
 def _previews(
@@ -69,8 +83,8 @@ def _previews(
                 prediction = (
                     read_saved(batch) if read_saved else context.model.run(batch).prediction
                 )
-                previews[index] = context.task.pictures(prediction, batch, 0)
-        return {**previews}, context.task.preview_legend()
+                previews[index] = context.task.comparison_images(prediction, batch, 0)
+        return {**previews}, context.task.comparison_legend()
     finally:
         context.close()
 
@@ -86,5 +100,5 @@ def _rebuild(folder: Path) -> Context:
     start = find_resume_point([stored, here], World())
     devices, state = choose_devices(start.config.options, World()), start.state
     plan = make_plan(start.stages, state.stage, devices, start.checkpoint, "")
-    callbacks = ChosenCallbacks([stage.config for stage in start.stages])
+    callbacks = ChosenCallbacks()
     return build_context(plan, state, devices, callbacks, start.checkpoint, start.part_weights)

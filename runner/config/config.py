@@ -15,7 +15,7 @@ from runner.components.text import is_plain, to_plain
 from runner.config.objects import GivenObject
 from runner.config.options import (
     UNSTORED,
-    UNSTORED_UNLESS_TASKS,
+    UNSTORED_CORE_FLAGS,
     WEIGHT_SOURCES,
     YIELD_TO_TASK,
     Options,
@@ -250,7 +250,7 @@ class Config:
             and slot.data_name not in used_data
         ]
         unstored = {*UNSTORED, *self.unstored}
-        unstored |= {*UNSTORED_UNLESS_TASKS} - {*parameters_of(self.task_class)}
+        unstored |= {*UNSTORED_CORE_FLAGS} - {*parameters_of(self.task_class)}
         stored = {
             flag: self.stored_value(flag)
             for flag, setting in self.settings.items()

@@ -249,8 +249,8 @@ YIELD_TO_TASK = (
 )
 #: Flags that apply to one command only, and that checkpoints and config.yaml do not store.
 UNSTORED = ("save", "config", "print_config", "profile", "no_local_plugins", "stage_steps")
-#: Likewise, unless they are a task's own flags.
-UNSTORED_UNLESS_TASKS = ("upload", "verbose", "quiet")
+#: These are not stored either, but a task's own flag of the same name is.
+UNSTORED_CORE_FLAGS = ("upload", "verbose", "quiet")
 WEIGHT_SOURCES = ("resume", "weights", "pretrained", "pretrained_name", "part_weights")
 #: Flags that say where a run starts, and so differ each time that it is resumed.
 STARTING = (*WEIGHT_SOURCES, "start_epoch")

@@ -167,19 +167,17 @@ class Evaluator:
 
     def _new_report(self, loader: Loader, metrics: dict[str, MetricAdapter]) -> EvaluationReport:
         config, devices, task = self._context.config, self._context.devices, self._context.task
-        if hasattr(of_task := task.report(), "sample_scores"):
-            return EvaluationReport(of_task, None)
-        # A metric that syncs itself would wait for the other processes at each sample.
-        names = [
-            n for n, each in metrics.items() if devices.world.size == 1 or not each.syncs_itself
-        ]
+        task_report = task.report()
+        if callable(getattr(task_report, "sample_scores", None)):
+            return EvaluationReport(task_report, None)
+        names = [n for n, each in metrics.items() if each.scores_single_samples]
         scorer = SampleScorer(
             metrics={name: partial(MetricAdapter, name, config, devices) for name in names},
             directions={n: d for n, d in self._context.criteria.directions.items() if n in names},
             task=task,
             has_sample_losses=loader.sampler.per_call == 1,
         )
-        return EvaluationReport(of_task, scorer)
+        return EvaluationReport(task_report, scorer)
 
     def _merge_reports(self, shards: list[_Shard], loader: Loader) -> tuple[dict[str, float], str]:
         """Merge the processes' reports and write the files. Return the scores and worst samples."""

@@ -1,6 +1,6 @@
 """Loading a model from flags outside of a run: for prediction, for export and as a teacher."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +116,7 @@ class Predictor:
             return self._run(Batch(inputs, None, {}, [*range(len(tensors[0]))]))
         with console.muted(keep_warnings=True):
             self.prepare_task()
-        if isinstance(inputs, list) and not more:
+        if isinstance(inputs, list | Iterator) and not more:
             return [self(each) for each in inputs]
         return self.results([self.task.read_input(inputs, *more)])[0]
 

@@ -64,6 +64,9 @@ class MetricAdapter:
         if devices.world.size > 1 and not (hasattr(metric, "merge") or self.syncs_itself):
             raise UserError(f"--metrics {name}: it has no method merge, which torchrun needs")
         self.higher_is_better = hooks_of(metric, MetricHooks).higher_is_better
+        # One that syncs itself would wait for the other processes at each sample.
+        would_wait = self.syncs_itself and devices.world.size > 1
+        self.scores_single_samples = hooks_of(metric, MetricHooks).per_sample and not would_wait
         self._parameters = named_parameters(metric.update)
         second = self._parameters[1:2]
         self._takes_batch = any("batch" in f"{p.name} {p.annotation}".lower() for p in second)

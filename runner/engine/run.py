@@ -114,7 +114,7 @@ def _run(
             cleanup.enter_context(locked(options.save))
         for given in start.config.objects:
             cleanup.callback(given.unfreeze)
-        chosen = ChosenCallbacks([stage.config for stage in start.stages])
+        chosen = ChosenCallbacks()
         loggers: list[Callback] = []
         cleanup.callback(lambda: combine(loggers).close())
         cleanup.callback(chosen.close)

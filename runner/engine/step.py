@@ -121,6 +121,7 @@ class TrainingStep:
         else:
             gradients = [each.grad for each in parameters if each.grad is not None]
             norm = get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+        # It is "grad_norm" for --optimizer, and "d_grad_norm" for --d_optimizer.
         log_statistic(f"{slot.removesuffix(MAIN_OPTIMIZER)}grad_norm", norm)
 
     def _after_update(self, slots: Sequence[str]) -> None:

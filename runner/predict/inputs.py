@@ -7,6 +7,7 @@ from runner.console import warn
 from runner.errors import UserError, pluralize
 from runner.vision.folders import list_images
 from runner.vision.frames import Frame, ImageFrames, VideoFrames, input_kind, select_frames
+from runner.vision.images import open_image
 
 
 class Inputs:
@@ -48,13 +49,14 @@ class Inputs:
 
     def frames(self) -> Iterator[Frame]:
         """Yield the frames. Of many images, those that cannot be read are left out."""
-        if self.is_video:
+        if isinstance(self.source, VideoFrames):
             yield from self.source.frames(self.numbers)
             return
         errors = []
         for number in self.numbers:
             try:
                 yield from self.source.frames(range(number, number + 1))
+                _warn_if_animated(self.source.paths[number])
             except UserError as error:
                 errors.append(str(error))
         if len(errors) == len(self.numbers):
@@ -72,3 +74,9 @@ def _list_except(folder: Path, ignored: Sequence[Path]) -> list[str]:
     if not names:
         raise UserError(f"{folder} holds no images; a video has to be named by its file")
     return names
+
+
+def _warn_if_animated(path: Path) -> None:
+    with open_image(path) as image:
+        if getattr(image, "is_animated", False) and image.format != "MPO":  # MPO is a phone's JPEG.
+            warn(f"of a {path.suffix.lower()} file with several frames, only the first is used")

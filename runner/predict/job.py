@@ -1,18 +1,21 @@
 """Running a predictor over many frames, while threads read the next ones and write the last."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from runner.components.signature import aliases_of
 from runner.console import warn
 from runner.engine.load import Predictor
-from runner.errors import UserError
+from runner.errors import Interrupted, UserError
 from runner.predict.inputs import Inputs
 from runner.predict.outputs import OutputFiles, write_results
 from runner.progress import ProgressBar
+from runner.runtime.signals import deferred_signals
 from runner.runtime.threads import read_ahead, threaded_map
 from runner.samples import Sample
 from runner.vision.frames import Frame
@@ -38,9 +41,10 @@ def predict_files(
             rows.append(files.add(frame, result, drawing))
         return rows
 
-    def table_rows() -> Iterator[dict[str, Any]]:
+    def table_rows() -> Generator[dict[str, Any], None, None]:
         nonlocal count
         batches = read_ahead(_read_batches(predictor, inputs, batch_size))
+        batches = takewhile(lambda _: not stop.signal_number or not count, batches)
         finished = ((batch, predictor.results([s for _, s in batch])) for batch in batches)
         unit = "frame" if inputs.is_video else "image"
         with (
@@ -53,9 +57,16 @@ def predict_files(
                 progress.advance(len(rows))
                 yield from rows
 
-    about = {"settings": predictor.settings, "weights_sha256": predictor.weights_sha256}
-    with closing(table_rows()) as rows:  # type: ignore[type-var]
-        write_results(folder / f"predictions.{task.result_format}", about, rows)
+    old_names = aliases_of(type(task))
+    settings = {flag: value for flag, value in predictor.settings.items() if flag not in old_names}
+    about = {"settings": settings, "weights_sha256": predictor.weights_sha256}
+    table = folder / f"predictions.{task.result_format}"
+    with deferred_signals() as stop, closing(table_rows()) as rows:
+        write_results(table, about, rows)
+    if stop.signal_number and count < len(inputs.numbers):
+        partial = table.replace(table.with_stem("predictions-partial"))
+        message = f"stopped after {count:,} of {len(inputs.numbers):,}; those are in {partial}"
+        raise Interrupted(message, 128 + stop.signal_number)
     if inputs.is_video and count < len(inputs.numbers):
         warn(f"only {count:,} of {len(inputs.numbers):,} frames could be decoded")
     return count

@@ -23,7 +23,12 @@ from runner.vision.mp4 import mp4_scale, mp4_writer
 _FORMAT = 1
 IMAGES, VIDEO, ARRAYS = "annotated", "annotated.mp4", "arrays"
 #: Everything that the command may write into its folder.
-NAMES = ("predictions.json", "predictions.csv", IMAGES, VIDEO, ARRAYS)
+NAMES = (
+    *(f"predictions{p}.{e}" for p in ("", "-partial") for e in ("json", "csv")),
+    IMAGES,
+    VIDEO,
+    ARRAYS,
+)
 
 
 class OutputFiles:
@@ -47,6 +52,8 @@ class OutputFiles:
             row = {"frame": frame.number, "time": round(frame.time or 0, 6)}
         else:
             row = {"file": self._inputs.names[frame.number]}
+        if taken := row.keys() & result.keys():
+            raise UserError(f"the task's `to_result` returns {min(taken)}, which names the input")
         for key, value in result.items():
             if isinstance(value, np.ndarray | torch.Tensor) and value.ndim:
                 row[key] = f"{ARRAYS}/{stem}.{key}.npy"

@@ -22,32 +22,32 @@ _NAMED_ON_SCREEN = 3
 class EvaluationReport:
     """The task's report, if it has one, and a `SampleScorer` unless that report scores samples."""
 
-    of_task: Report | None
+    task_report: Report | None
     scorer: SampleScorer | None
 
     def update(self, prediction: Any, batch: Batch, losses: Mapping[str, torch.Tensor]) -> None:
-        if self.of_task and batch.target is not None:
-            self.of_task.update(prediction, batch)
+        if self.task_report and batch.target is not None:
+            self.task_report.update(prediction, batch)
         if self.scorer:
             self.scorer.update(prediction, batch, losses)
 
     def merge(self, other: Self) -> None:
-        if self.of_task and other.of_task:
-            self.of_task.merge(other.of_task)
+        if self.task_report and other.task_report:
+            self.task_report.merge(other.task_report)
         if self.scorer and other.scorer:
             self.scorer.merge(other.scorer)
 
     def scores(self) -> dict[str, float]:
-        return self.of_task.scores() if self.of_task else {}
+        return self.task_report.scores() if self.task_report else {}
 
     def finish(self, folder: Path, dataset: Any, task: Task, weights_sha256: str) -> str:
         """Write the files, and return a line that names the worst samples."""
-        if self.of_task:
-            self.of_task.finish(folder, dataset)
-        source: Any = self.scorer or self.of_task
+        if self.task_report:
+            self.task_report.finish(folder, dataset)
+        source: Any = self.scorer or self.task_report
         scores: SampleScores | None = source.sample_scores()
         if not (scores and scores.rows):
-            can_help = self.scorer and not self.scorer.has_sample_losses and not self.of_task
+            can_help = self.scorer and not self.scorer.has_sample_losses and not self.task_report
             return "With --batch_size 1, the samples are ranked by their loss" if can_help else ""
         names = {index: _sample_name(task, dataset, index) for index in scores.rows}
         table = SampleTable.from_scores(scores, names, weights_sha256)

@@ -1,16 +1,20 @@
 """Scoring each sample with the run's own metrics, for a task whose report does not."""
 
+import io
 import math
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from runner.callbacks.logger import not_logging
 from runner.console import console, notice
+from runner.runtime.distributed import as_only_process
 from runner.samples import Batch, map_tensors, tensors_in
 from runner.task import SampleScores, Task
 
@@ -62,7 +66,7 @@ class SampleScorer:
     def _score(self, name: str, prediction: Any, batch: Batch) -> dict[str, float]:
         start = time.monotonic()
         try:
-            with warnings.catch_warnings(action="ignore"), console.muted():
+            with _isolated():
                 metric = self.metrics[name]()
                 metric.update(prediction, batch)
                 scores = metric.compute()
@@ -78,6 +82,8 @@ class SampleScorer:
         return {name: scores[name]} if name in scores else {}
 
     def _drop(self, *names: str) -> None:
+        if self.previews and next(iter(self.directions), None) in names:
+            self.task, self.previews = None, {}  # They were chosen by that metric.
         for name in names:
             self.metrics.pop(name, None)
             self.directions.pop(name, None)
@@ -101,14 +107,28 @@ class SampleScorer:
             return
         dropped = {*self.directions} ^ {*other.directions} if self.rows else set()
         self.rows, self.directions = self.rows | other.rows, self.directions | other.directions
+        self.previews |= other.previews
         self._drop(*dropped)
-        self._keep_worst(self.previews | other.previews)
+        self._keep_worst(self.previews)
 
     def sample_scores(self) -> SampleScores | None:
         for label, higher_is_better in self.directions.items():
             if any(label in row for row in self.rows.values()):
                 return SampleScores(self.rows, label, higher_is_better)
         return None
+
+
+@contextmanager
+def _isolated() -> Iterator[None]:
+    """Keep a metric from printing, from logging, and from waiting for the other processes."""
+    with (
+        warnings.catch_warnings(action="ignore"),
+        console.muted(),
+        redirect_stdout(io.StringIO()),
+        not_logging(),
+        as_only_process(),
+    ):
+        yield
 
 
 def _take_row(prediction: Any, batch: Batch, row: int) -> tuple[Any, Batch]:

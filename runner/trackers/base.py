@@ -1,6 +1,6 @@
 """`Tracker`: sends a run from a thread, so that a slow or absent server never holds training up."""
 
-import shlex
+import json
 import sys
 import threading
 import time
@@ -8,18 +8,20 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Literal
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
 from runner.callbacks.base import Callback, RunInfo
+from runner.callbacks.logger import bin_edges
+from runner.checkpoint.restore_config import as_command, importing_flags
 from runner.components.values import between
 from runner.console import notice, warn
-from runner.errors import Interrupted
+from runner.errors import Interrupted, UserError
 from runner.samples import Phase
 from runner.trackers.outbox import Outbox, Point, state_file, tracked_name
 
-Status = Literal["finished", "stopped", "failed"]
 Seconds = Annotated[float, between(0, 86_400)]
 _START_SECONDS, _POLL_SECONDS, _MAX_RETRY_SECONDS = 3.0, 1.0, 60.0
 
@@ -30,6 +32,8 @@ class Tracker(Callback, ABC):
     #: The tracker's name in messages, and in file names.
     title: ClassVar[str]
     key: ClassVar[str]
+    #: How many images and histograms are sent before each `wait_until_stored`.
+    arrays_at_once: ClassVar[int] = 1
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -37,7 +41,6 @@ class Tracker(Callback, ABC):
         self._has_tried, self._closing = threading.Event(), threading.Event()
         self._messages: deque[tuple[Callable[[str], None], str]] = deque()
         self._result: Mapping[str, Any] = {}
-        self._status: Status = "finished"
         self._waiting_since: float | None = None
         self._is_connected = self._is_failing = self._is_abandoned = self._is_complete = False
         self._location = ""
@@ -62,9 +65,12 @@ class Tracker(Callback, ABC):
     def send_histogram(self, name: str, step: int, counts: np.ndarray, edges: np.ndarray) -> None:
         """Send a histogram, if the tracker can show one."""
 
+    def wait_until_stored(self) -> None:
+        """Wait until what was sent would survive a kill, if the client holds data back."""
+
     @abstractmethod
-    def finish(self, scores: Mapping[str, float], step: int, status: Status) -> None:
-        """Send the final scores, and end the run."""
+    def finish(self, scores: Sequence[Point], status: str) -> None:
+        """Send the final scores, and end the run as "finished", "stopped" or "failed"."""
 
     # The events, in the training thread.
 
@@ -72,11 +78,13 @@ class Tracker(Callback, ABC):
         if not run.is_main_process or run.flags["profile"]:
             return
         self.run, self._result, self._root = run, run.scores, run.flags["save"]
-        # An evaluation in the folder of a tracked run adds to that run.
-        is_part = run.folder != self._root and state_file(self._root, self.key).exists()
-        self.adds_to_training = is_part
-        self.folder = self._root if is_part else run.folder
+        self._callers_error = sys.exception()  # set if `runner.run` is called in an except block
+        self.adds_to_training = (
+            _evaluates_own_weights(run) and state_file(self._root, self.key).exists()
+        )
+        self.folder = self._root if self.adds_to_training else run.folder
         self.outbox = Outbox(self.folder, self.key)
+        self._set_status("stopped")  # which stands if the run is killed
         with suppress(Exception):  # `connect` will fail likewise, and warn.
             self.prepare()
         self._thread = threading.Thread(target=self._send_until_closed, name=self.key, daemon=True)
@@ -97,7 +105,7 @@ class Tracker(Callback, ABC):
 
     def histogram_logged(self, phase: str, step: int, name: str, values: np.ndarray) -> None:
         if self._thread:
-            counts, edges = np.histogram(values.astype(float), bins=64)
+            counts, edges = np.histogram(values.astype(float), bin_edges(values, 64))
             self.outbox.add_arrays(self._array_name(phase, name), step, counts=counts, edges=edges)
 
     def _array_name(self, phase: str, name: str) -> str:
@@ -111,9 +119,9 @@ class Tracker(Callback, ABC):
     def close(self) -> None:
         if not self._thread:
             return
-        if error := sys.exception():
-            is_stopped = isinstance(error, Interrupted | KeyboardInterrupt)
-            self._status = "stopped" if is_stopped else "failed"
+        error = None if sys.exception() is self._callers_error else sys.exception()
+        is_stopped = isinstance(error, Interrupted | KeyboardInterrupt)
+        self._set_status("finished" if error is None else "stopped" if is_stopped else "failed")
         self._closing.set()
         try:
             self._thread.join(0 if isinstance(error, KeyboardInterrupt) else self._timeout)
@@ -125,8 +133,15 @@ class Tracker(Callback, ABC):
             # The resume of a finished run validates, and only then starts its callbacks.
             can_resume = {Phase.TRAINING, Phase.VALIDATION} <= {*self.run.phases}
             if can_resume and not self.run.flags["no_checkpoints"]:
-                advice = f"; `runner --resume {shlex.quote(str(self._root))}` sends the rest"
+                flags = {"resume": [str(self._root)], **importing_flags(self.run.config, {})}
+                advice = f"; `{as_command(flags)}` sends the rest"
             warn(f"{self.title} has not received all of the run{advice}")
+
+    def _set_status(self, status: str) -> None:
+        if not self.adds_to_training:  # An evaluation does not change how the training has ended.
+            self.outbox.status = status
+            with suppress(UserError):  # A full disk must not hide the error that ended the run.
+                self.outbox.save_state()
 
     def _print_messages(self) -> None:
         while self._messages:
@@ -140,6 +155,7 @@ class Tracker(Callback, ABC):
         self._has_tried.set()
         while not self._closing.wait(pause):
             is_sent = self._attempt(self._send_scalars) and self._attempt(self._send_arrays)
+            self._is_failing &= not is_sent
             pause = _POLL_SECONDS if is_sent else min(2 * pause + 1, _MAX_RETRY_SECONDS)
         if self._attempt(self._send_scalars):
             has_arrays = self._attempt(self._send_arrays)  # Their storage may be down alone.
@@ -182,25 +198,40 @@ class Tracker(Callback, ABC):
                 return
             self._waiting_since = time.monotonic()
             self.send_points(points)
+            self.wait_until_stored()
 
     def _send_arrays(self) -> None:
-        for name, step, arrays in self.outbox.new_arrays():
+        for batch in self.outbox.new_arrays(self.arrays_at_once):
             if self._is_abandoned:
                 return
             self._waiting_since = time.monotonic()
-            if "image" in arrays:
-                self.send_image(name, step, arrays["image"])
-            else:
-                self.send_histogram(name, step, arrays["counts"], arrays["edges"])
+            for each in batch:
+                if "image" in each.values:
+                    self.send_image(each.name, each.step, **each.values)
+                else:
+                    self.send_histogram(each.name, each.step, **each.values)
+            self.wait_until_stored()
 
     def _send_end(self) -> None:
-        best, last = self._result.get("best"), self._result["metrics"]
-        groups = {"last": last, "best": best["metrics"] if best else {}}
-        if self.adds_to_training:
-            groups = {self.run.folder.name: last}
-        elif Phase.TRAINING not in self.run.phases:
-            groups = {"last": last}
-        scores = {f"{group}/{k}": v for group, each in groups.items() for k, v in each.items()}
-        is_final = self._status == "finished"
-        self.finish(scores if is_final else {}, self._result.get("step", 0), self._status)
+        status, training, points = self.outbox.status, self._result, []
+        if self.adds_to_training:  # The training's own scores may have been lost in an outage.
+            points = _final_points(self.run.folder.name, self._result)
+            training = json.loads((self.folder / "result.json").read_bytes())
+        if status == "finished":
+            points += _final_points("last", training)
+        if status == "finished" and (self.adds_to_training or Phase.TRAINING in self.run.phases):
+            points += _final_points("best", training.get("best") or {}, training.get("step"))
+        self.finish(points, status)
         self.outbox.remove_empty_folder()
+
+
+def _final_points(group: str, result: Mapping[str, Any], step: int | None = None) -> list[Point]:
+    scores = {label: v for label, v in result.get("metrics", {}).items() if v is not None}
+    return [Point(f"{group}/{label}", step or result["step"], v) for label, v in scores.items()]
+
+
+def _evaluates_own_weights(run: RunInfo) -> bool:
+    """Tell whether a run evaluates or infers in a training run's folder, with its weights."""
+    root, source = run.flags["save"], run.config.get("resume") or run.config.get("weights")
+    is_own = isinstance(source, str) and Path(source).resolve().parent == root.resolve()
+    return run.folder != root and is_own

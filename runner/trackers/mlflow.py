@@ -1,5 +1,6 @@
 """`--callback MLflow`."""
 
+import logging
 import os
 import re
 import time
@@ -10,8 +11,9 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from runner.components.text import to_text
+from runner.console import warn
 from runner.errors import UserError, import_extra
-from runner.trackers.base import Seconds, Status, Tracker
+from runner.trackers.base import Seconds, Tracker
 from runner.trackers.outbox import Point
 
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
@@ -56,8 +58,10 @@ class MLflow(Tracker):
         self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "runner"
         self._run_name, self._tags = run_name, tags or {}
         self._added_variables: list[str] = []
+        self._names: dict[str, str] = {}
 
     def prepare(self) -> None:
+        logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
         self._added_variables = [name for name in _ENVIRONMENT if name not in os.environ]
         os.environ.update({name: _ENVIRONMENT[name] for name in self._added_variables})
 
@@ -130,6 +134,9 @@ class MLflow(Tracker):
         self._log_metrics([p for p in points if p.step > steps.get(_valid_name(p.name), -1)])
 
     def _log_metrics(self, points: Sequence[Point]) -> None:
+        for name in dict.fromkeys(point.name for point in points):
+            if (other := self._names.setdefault(_valid_name(name), name)) != name:
+                self._messages.append((warn, f"MLflow shows {other} and {name} as one curve"))
         metric, now = self._mlflow.entities.Metric, int(1000 * time.time())
         metrics = [metric(_valid_name(p.name), float(p.value), now, p.step) for p in points]
         self._client.log_batch(self._run_id, metrics, synchronous=True)
@@ -138,8 +145,10 @@ class MLflow(Tracker):
         key = _valid_name(name).encode("ascii", "backslashreplace").decode().replace("\\", "_")
         self._client.log_image(self._run_id, image, key=key[:120], step=step, synchronous=True)
 
-    def finish(self, scores: Mapping[str, float], step: int, status: Status) -> None:
-        self._log_metrics([Point(name, step, value) for name, value in scores.items()])
+    def finish(self, scores: Sequence[Point], status: str) -> None:
+        own = [point for point in scores if point.name.startswith(("best/", "last/"))]
+        self.send_points(own)  # The server may have these already, but not a new evaluation's.
+        self._log_metrics([point for point in scores if point not in own])
         self._client.set_terminated(self._run_id, _STATUS[status])
 
 

@@ -4,7 +4,9 @@ import hashlib
 import json
 import math
 import shutil
+import threading
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -19,7 +21,7 @@ from runner.samples import Phase
 from runner.storage.files import atomic_write, write_text
 
 _FORMAT = 1
-_ROWS_AT_ONCE = 200
+_ROWS_AT_ONCE, _MAX_ATTEMPTS = 1000, 3
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,15 @@ class Point:
     name: str
     step: int
     value: float
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """An image, as `values["image"]`, or a histogram's `counts` and `edges`."""
+
+    name: str
+    step: int
+    values: dict[str, np.ndarray]
 
 
 def tracked_name(phase: str, name: str) -> str:
@@ -42,12 +53,15 @@ class Outbox:
     Attributes:
         run_id: The name of the tracked run, which a resumed run reads from tracked-<tracker>.json.
         last_steps: The last step that the tracker has of each name. Earlier ones are not sent.
+        status: How the training has ended, as far as is known.
     """
 
     def __init__(self, folder: Path, tracker: str) -> None:
         self._metrics, self._position = folder / "metrics.jsonl", 0
         self._state_file, self._arrays = state_file(folder, tracker), folder / f".unsent-{tracker}"
         self.run_id, self.last_steps = uuid.uuid4().hex[:16], dict[str, int]()
+        self.status, self._saving = "stopped", threading.Lock()
+        self._attempts: Counter[Path] = Counter()
         if self._state_file.exists():
             self._read_state()
         else:
@@ -57,17 +71,19 @@ class Outbox:
     def _read_state(self) -> None:
         try:
             state = json.loads(self._state_file.read_bytes())
-            self.run_id = state["id"]
+            self.run_id, self.status = state["id"], state["status"]
             self.last_steps = {name: int(step) for name, step in state["last_steps"].items()}
             is_valid = state["format"] == _FORMAT and self.run_id.isalnum()
+            is_valid &= self.status in ("finished", "stopped", "failed")
         except (OSError, ValueError, TypeError, KeyError, AttributeError):
             is_valid = False
         if not is_valid:
             raise UserError(f"{self._state_file} is damaged; delete it to start a new tracked run")
 
     def save_state(self) -> None:
-        state = {"format": _FORMAT, "id": self.run_id, "last_steps": self.last_steps}
-        write_text(self._state_file, json.dumps(state) + "\n")
+        with self._saving:  # Both the training thread and the sending thread do this.
+            state = {"id": self.run_id, "status": self.status, "last_steps": {**self.last_steps}}
+            write_text(self._state_file, json.dumps({"format": _FORMAT, **state}) + "\n")
 
     def rewind(self) -> None:
         """Read metrics.jsonl from its start again, after a failed attempt to send."""
@@ -103,21 +119,33 @@ class Outbox:
         with atomic_write(self._arrays / f"{step:012d}-{digest}.npz") as file:
             np.savez(file, name=name, step=step, **arrays)
 
-    def new_arrays(self) -> Iterator[tuple[str, int, dict[str, np.ndarray]]]:
-        """Yield each unsent name, step and arrays. Asking for the next marks the last as sent."""
-        for path in sorted(self._arrays.glob("[0-9]*.npz")):
-            with np.load(path) as contents:
-                arrays = dict(contents)
-            name, step = str(arrays.pop("name")), int(arrays.pop("step"))
-            if step > self.last_steps.get(name, -1):
-                yield name, step, arrays
-                self.last_steps[name] = step
+    def new_arrays(self, at_once: int) -> Iterator[list[Arrays]]:
+        """Yield the unsent arrays in batches. Asking for the next marks the last as sent."""
+        paths = self._arrays.glob("[0-9]*.npz")
+        # One that keeps failing goes last, so that it does not hold the others up.
+        waiting = sorted(paths, key=lambda path: (self._attempts[path] >= _MAX_ATTEMPTS, path))
+        for batch in (
+            waiting[start : start + at_once] for start in range(0, len(waiting), at_once)
+        ):
+            self._attempts.update(batch)
+            read = map(_read_arrays, batch)
+            if unsent := [each for each in read if each.step > self.last_steps.get(each.name, -1)]:
+                yield unsent
+                self.last_steps |= {each.name: each.step for each in unsent}
                 self.save_state()
-            path.unlink()
+            for path in batch:
+                path.unlink()
+                del self._attempts[path]
 
     def remove_empty_folder(self) -> None:
         if self._arrays.is_dir() and not any(self._arrays.iterdir()):
             self._arrays.rmdir()
+
+
+def _read_arrays(path: Path) -> Arrays:
+    with np.load(path) as contents:
+        values = dict(contents)
+    return Arrays(str(values.pop("name")), int(values.pop("step")), values)
 
 
 def state_file(folder: Path, tracker: str) -> Path:

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, Literal
 
@@ -10,8 +10,11 @@ import numpy as np
 
 from runner.console import warn
 from runner.errors import import_extra
-from runner.trackers.base import Seconds, Status, Tracker
+from runner.trackers.base import Seconds, Tracker
 from runner.trackers.outbox import Point
+
+#: How often W&B writes its file. By default a kill would lose the last 15 seconds.
+_FLUSH_SECONDS = 0.1
 
 
 class WandB(Tracker):
@@ -28,6 +31,7 @@ class WandB(Tracker):
     """
 
     title, key = "W&B", "wandb"
+    arrays_at_once = 64
 
     def __init__(
         self,
@@ -64,6 +68,9 @@ class WandB(Tracker):
         if mode == "online" and not self._wandb.login(prompt=False, verify=False):
             self._messages.append((warn, "you are not logged in to W&B, so it runs offline"))
             mode = "offline"
+        settings = self._wandb.Settings(silent=True, console="off", disable_git=True)
+        if hasattr(settings, "x_transaction_log_flush_interval"):  # W&B marks it as experimental.
+            settings.x_transaction_log_flush_interval = _FLUSH_SECONDS
         tracked = self._wandb.init(
             **self._arguments,
             id=self.outbox.run_id,
@@ -75,7 +82,7 @@ class WandB(Tracker):
             allow_val_change=True,
             dir=self.folder,
             mode=mode,
-            settings=self._wandb.Settings(silent=True, console="off", disable_git=True),
+            settings=settings,
         )
         # W&B's own step only counts calls, and cannot go back to a validation after a resume.
         tracked.define_metric("step", hidden=True)
@@ -85,20 +92,17 @@ class WandB(Tracker):
     def send_points(self, points: Sequence[Point]) -> None:
         for step, of_step in groupby(points, lambda point: point.step):
             self._tracked.log({point.name: point.value for point in of_step} | {"step": step})
-        self._wait_until_received()
 
     def send_image(self, name: str, step: int, image: np.ndarray) -> None:
         self._tracked.log({name: self._wandb.Image(image), "step": step})
-        self._wait_until_received()
 
     def send_histogram(self, name: str, step: int, counts: np.ndarray, edges: np.ndarray) -> None:
         self._tracked.log({name: self._wandb.Histogram(np_histogram=(counts, edges)), "step": step})
-        self._wait_until_received()
 
-    def _wait_until_received(self) -> None:
-        """Ask W&B's own process a question. Once it answers, it has all, and outlives a kill."""
-        self._tracked.summary.get("step")
+    def wait_until_stored(self) -> None:
+        self._tracked.summary.get("step")  # Once W&B's process has answered, it has everything.
+        self._closing.wait(3 * _FLUSH_SECONDS)  # At the end, `finish` flushes.
 
-    def finish(self, scores: Mapping[str, float], step: int, status: Status) -> None:
-        self._tracked.summary.update(dict(scores))
+    def finish(self, scores: Sequence[Point], status: str) -> None:
+        self._tracked.summary.update({point.name: point.value for point in scores})
         self._tracked.finish(exit_code=int(status == "failed"))

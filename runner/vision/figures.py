@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from runner.vision.images import to_ascii
+from runner.vision.images import as_rgb, to_ascii
 
 _MAX_PAGE_WIDTH, _MIN_CELL_WIDTH = 2400, 256
 _MAX_CLASSES_SHOWN = 24
@@ -35,6 +35,7 @@ def image_grid(
         title: A line above them all.
         legend: An image to put below them all.
     """
+    cells = [(caption, None if image is None else np.asarray(image)) for caption, image in cells]
     images = [image for _, image in cells if image is not None]
     columns = min(columns, len(cells))
     widest = max(image.shape[1] for image in images)
@@ -80,7 +81,9 @@ def _aspect(image: np.ndarray) -> float:
 
 
 def _fit(pixels: np.ndarray, width: int, height: int) -> Image.Image:
-    image = Image.fromarray(pixels)
+    if pixels.dtype != np.uint8:  # TensorBoard takes floats from 0 to 1, so previews may be such.
+        pixels = (255 * np.nan_to_num(pixels).clip(0, 1)).astype(np.uint8)
+    image = as_rgb(pixels)
     scale = min(width / image.width, (height + 0.5) / image.height)
     size = max(round(image.width * scale), 1), max(min(round(image.height * scale), height), 1)
     return image.resize(size, Image.Resampling.NEAREST if scale >= 3 else Image.Resampling.LANCZOS)
@@ -114,11 +117,12 @@ def draw_confusion_matrix(
 
     font, grid = _font(20), _CELL * len(shown)
     margin = 56 + math.ceil(max(font.getlength(name_of(index)) for index in shown))
-    note = ""
+    notes = ["Shaded by the fraction of the row"]
     if len(shown) < len(present):
-        note = f"The {len(shown)} most confused of {len(present):,} classes"
+        some, whole = (sum(index >= 0 for index in each) for each in (shown, present))
+        notes.append(f"the {some} most confused of {whole:,} classes")
     side = margin + max(grid, 150) + 12
-    page = Image.new("RGB", (side, side + (32 if note else 0)), "white")
+    page = Image.new("RGB", (max(side, 340), side + 32), "white")
     for title in ("true class", "predicted class"):
         strip = Image.new("RGB", (margin, side - margin), "white")
         is_left = title == "true class"
@@ -146,5 +150,5 @@ def draw_confusion_matrix(
                 text = str(count) if count < 10_000 else f"{count // 1000}k"
                 colour = "white" if fraction > 0.5 else "black"
                 draw.text((x + _CELL // 2, y + _CELL // 2), text, colour, _font(17), "mm")
-    draw.text((margin, side), note, "dimgray", font)
+    draw.text((page.width - 12, side), "; ".join(notes), "dimgray", font, "ra")
     return np.asarray(page)

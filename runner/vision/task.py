@@ -6,6 +6,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+from PIL import Image, ImageOps
+
 from runner.errors import UserError
 from runner.hooks import VisionDatasetHooks, hooks_of
 from runner.samples import Sample
@@ -39,8 +42,19 @@ class VisionTask(Task):
         if len(inputs) != 1:
             raise UserError("this model takes one image; give a predictor several as a list")
         (given,) = inputs
-        image = read_image(Path(given)) if isinstance(given, str | os.PathLike) else as_rgb(given)
-        return self.prepare(image, "inference")
+        if isinstance(given, str | os.PathLike):
+            return self.prepare(read_image(Path(given)), "inference")
+        if isinstance(given, Image.Image):
+            if given.mode == "F" or (given.mode == "I" and np.asarray(given).max(initial=0) < 256):
+                raise UserError(
+                    f"an image of mode {given.mode} has no fixed range; convert it to L"
+                )
+            given = ImageOps.exif_transpose(given)  # as its file would be
+        if isinstance(given, np.ndarray) and (given.ndim not in (2, 3) or not given.size):
+            raise UserError(
+                f"an array of shape {given.shape} is not one image; give several as a list"
+            )
+        return self.prepare(as_rgb(given), "inference")
 
     def sample_file(self, dataset: Any, index: int) -> Any:
         """Return the name of a sample's file, or None if the dataset has no `file_name(index)`."""

@@ -76,3 +76,17 @@ def test_it_is_told_about_the_run_and_gets_the_previews(cli, register):
     assert (second.is_resumed, second.first_new_step("training")) == (True, 4)
     assert ("training", 1, "training sample 0/truth", (16, 24, 3)) in images
     assert ("validation", 6, "validation sample 2/error", (24, 32, 3)) in images
+
+
+def test_mistakes_in_its_methods_are_pointed_out_at_the_start(cli, register):
+    class Careless:
+        def __init__(self):
+            self.run_started = 0.0  # an attribute, and no event
+
+        def epoch_finish(self, epoch, seconds): ...
+
+        def scored(self): ...
+
+    register("callback", Careless)
+    err = cli(QUICK, "--callback Careless --skip_validation").err
+    assert "did you mean epoch_finished?" in err and "must define scored(self, result)" in err

@@ -113,6 +113,9 @@ RAMP = np.arange(8).reshape(2, 4)
     [
         (torch.tensor(RAMP / 255).expand(3, 2, 4), None, RAMP),
         (np.dstack([RAMP] * 3).astype(np.uint8), None, RAMP),
+        (np.dstack([RAMP] * 4).astype(np.uint8), None, RAMP),
+        (RAMP.astype(np.uint8), None, (RAMP * 255 / 7).round()),
+        (torch.full((3, 2, 4), 200.0), None, np.full((2, 4), 128)),
         (Image.fromarray(RAMP.astype(np.uint8)), None, RAMP),
         (torch.tensor(RAMP > 3), None, 255 * (RAMP > 3)),
         (torch.tensor(RAMP - 9.0).half(), "image", (RAMP * 255 / 7).round()),
@@ -130,7 +133,6 @@ def test_images_come_in_the_usual_layouts(run_with, value, kind, grey):
     [
         (["text"], None, "not a str"),
         ([1], "plot", "kind is scalar, image or histogram"),
-        ([1, [1, 2]], None, "it is a scalar, and cannot take this value of shape (2,)"),
         ([torch.ones(5, 4, 4)], "image", "1 or 3 channels"),
     ],
 )
@@ -143,7 +145,13 @@ def test_a_name_of_the_run_s_own_is_not_overwritten(run_with):
     sink = run_with(lambda _: [runner.log(name, -1) for name in ("MSELoss", "step", "grad_norm")])
     row = logged()[0]
     assert row["MSELoss"] > 0 and row["step"] == 1 and "so it is logged/step" in sink.screen.err
-    assert row["logged/MSELoss"] == row["logged/step"] == row["grad_norm"] == -1
+    assert (
+        row["logged/MSELoss"]
+        == row["logged/step"]
+        == row["logged/grad_norm"]
+        == -1
+        < row["grad_norm"]
+    )
 
 
 def test_a_callback_can_log_in_any_event(run_with, register):
@@ -259,3 +267,14 @@ def test_sparse_gradients_have_a_norm(cli, register):
     register("dataset", Numbers)
     cli(RUN, "--model Table --optimizer SparseAdam")
     assert logged()[0]["grad_norm"] == pytest.approx(math.sqrt(2))
+
+
+def test_values_that_depend_on_the_data_do_not_end_the_run(run_with):
+    def speak(inputs):
+        for size in (1, 0, 2):
+            runner.log("chosen", torch.ones(size))
+        runner.log("huge", torch.full((50,), 1e15))
+
+    sink = run_with(speak)
+    assert "values of several numbers are left out" in sink.screen.err
+    assert logged()[0]["chosen"] == 1 and len(sink.histograms) == 2

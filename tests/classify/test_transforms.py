@@ -114,5 +114,8 @@ def test_metrics_merge_across_processes():
 
 def test_the_confusion_matrix_has_true_classes_in_rows():
     image = draw_confusion({(0, 1): 3, (1, 1): 1, (1, 0): 1}, ["a", "b"])
-    assert image[-158:-100:48, -158:-100:48, 0].tolist() == [[255, 8], [131, 131]]
+    assert image[-190:-132:48, image.shape[0] - 190 :: 48, 0][:, :2].tolist() == [
+        [255, 8],
+        [131, 131],
+    ]
     assert max(draw_confusion({(n, n): 1 for n in range(1000)}, None).shape) < 1400

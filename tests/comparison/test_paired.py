@@ -69,6 +69,27 @@ def test_weights_that_have_changed_are_not_drawn(cli, evaluated):
     assert "the samples are not drawn" in cli("compare a b").err
 
 
+def test_a_training_run_s_evaluation_counts_until_it_trains_on(cli, evaluated):
+    data = "--validation_dataset MpiSintelClean --validation_dataset_root sintel"
+    cli(
+        "--model Constant --training_dataset_root sintel --crop_size 8 8 -nw 0",
+        data,
+        "--total_steps 1",
+    )
+    cli("--evaluate --resume work --worst_pairs 0 -nw 0")
+    assert "95 % interval" in cli("compare a work --plot none").out
+    cli("--resume work --total_steps 2")
+    screen = cli("compare a work --plot none")
+    assert "work/evaluation is not of that run's best or latest weights" in screen.err
+    assert "95 % interval" not in screen.out
+
+
+def test_data_that_has_changed_is_pointed_out(cli, evaluated):
+    write_truth("sintel/training/flow/cave/frame_0001.flo", (8, 8), (1, 1))
+    cli(SINTEL, "--save changed")
+    assert "their first samples differ" in cli("compare a changed --plot none").err
+
+
 def test_someone_else_s_image_is_not_overwritten(cli, evaluated):
     Image.new("RGB", (2, 2)).save("compare-samples.png")
     assert "some other image" in cli("compare a b").err

@@ -76,7 +76,7 @@ def test_an_evaluation_draws_curves_confusions_and_mistakes_and_can_be_compared(
         assert Image.open(f"a/validation-report/{name}.png").width > 300
     red, yellow, blue = (255, 45, 45), (255, 214, 0), (0, 208, 255)
     for run, expected in (("a", {yellow, blue}), ("b", {yellow, red})):
-        page = np.asarray(Image.open(f"{run}/validation-report/worst.png"), int)
+        page = np.asarray(Image.open(f"{run}/validation-report/worst.png"), int)[:-90]  # no legend
         # The images are noise, so only a drawn line has one colour over a stretch.
         near = {c: (abs(page - c) < 12).all(2) for c in (red, yellow, blue)}
         assert {c for c, n in near.items() if (n[:-8] & n[8:]).sum() > 60} == expected

@@ -49,6 +49,7 @@ PLUGIN = """
             while step == 7 and os.environ.get("KILL"):
                 sent = json.loads(next(Path("work").glob("tracked-*")).read_text())["last_steps"]
                 if sent.get("first frame") == sent.get("weights") == sent.get("L1") == 6:
+                    time.sleep(2)  # so that W&B writes its file, even on a busy machine
                     os.kill(os.getpid(), signal.SIGKILL)
                 time.sleep(0.05)
 """

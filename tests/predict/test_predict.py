@@ -2,6 +2,7 @@
 
 import csv
 import json
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -223,3 +224,54 @@ def test_yolo_fastest_finds_the_bottles_as_inference_does(cli, shared):
     (path,) = Path("work").glob("inference/*/detections.json")
     scores = [each["score"] for each in json.loads(path.read_text()) if each["score"] >= 0.25]
     assert [each["score"] for each in found] == pytest.approx(scores, abs=1e-4)
+
+
+def test_a_signal_keeps_what_is_done(cli, detector, monkeypatch):
+    forward = Middle.forward
+
+    def interrupted(self, images):
+        signal.raise_signal(signal.SIGTERM)
+        monkeypatch.setattr(Middle, "forward", forward)
+        return forward(self, images)
+
+    monkeypatch.setattr(Middle, "forward", interrupted)
+    write_video("clip.mkv", [scene_image()] * 9)
+    screen = cli.attempt("predict clip.mkv --batch_size 1", detector)
+    count = len(json.loads(Path("out/predictions-partial.json").read_text())["results"])
+    assert screen.status == 143 and f"stopped after {count} of 9" in screen.err
+    assert runner.VideoFile(Path("out/annotated.mp4")).length == count
+
+
+def test_a_pillow_image_is_turned_as_its_file_is(detector):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (40, 30)).save("turned.jpg", exif=exif)
+    predictor = runner.load_predictor(weights="middle.pth")
+    assert predictor(Image.open("turned.jpg")) == predictor(Path().glob("*.jpg"))[0]
+    assert predictor("turned.jpg")["width"] == 30
+    for odd in (
+        Image.new("F", (9, 9)),
+        np.zeros((0, 9, 3), np.uint8),
+        np.zeros((1, 9, 9, 3), np.uint8),
+    ):
+        with pytest.raises(runner.UserError, match=r"no fixed range|not one image"):
+            predictor(odd)
+
+
+def test_an_animation_in_a_folder_is_pointed_out(cli, detector):
+    Path("in").mkdir()
+    first, second = (Image.new("RGB", (9, 9), colour) for colour in ("red", "blue"))
+    first.save("in/a.gif", save_all=True, append_images=[second])
+    assert "only the first is used" in cli("predict in", detector).err
+    assert "Results for 2 frames" in cli("predict in/a.gif", detector).out
+
+
+def test_a_plugin_s_command_still_gets_quiet(cli, register):
+    seen = []
+
+    def mine(**flags):
+        seen.extend(flags)
+
+    register("command", mine)
+    cli("mine --quiet")
+    assert seen == ["quiet"]

@@ -15,11 +15,12 @@ from torch import nn
 
 import runner
 from runner.builtin.generic import GenericTask
+from runner.builtin.metrics import MAE
 from runner.reports.sample_table import SampleTable
-from support import on_two_ranks, write_plugin
+from support import logged, on_two_ranks, write_plugin
 
 PLUGIN = """
-    import torch
+    import runner, torch
     from torch import nn
 
     class Targets:
@@ -32,6 +33,21 @@ PLUGIN = """
     class Zero(nn.Module):
         def forward(self, inputs):
             return inputs
+
+    class Summed:
+        higher_is_better, count = None, 0
+
+        def update(self, prediction, target):
+            self.count += len(target)
+
+        def merge(self, other): ...
+
+        def compute(self):
+            count = torch.tensor(self.count)
+            if torch.distributed.is_initialized():
+                torch.distributed.all_reduce(count)
+            runner.log("counted", count)
+            return count
 
     class Spread:
         higher_is_better = False
@@ -67,8 +83,23 @@ def test_samples_are_ranked_by_the_first_metric_that_one_sample_can_have(cli):
 
 def test_two_processes_give_the_same_table(cli):
     cli(RUN, "--metrics MAE -b 2")
-    on_two_ranks(f"{RUN} --metrics MAE -b 2 --save ranks")
+    on_two_ranks(f"{RUN} --metrics MAE Summed -b 2 --save ranks")  # which must not wait per sample
     assert rows("ranks") == rows()
+
+
+def test_scoring_single_samples_logs_nothing_and_can_be_turned_off(cli, register):
+    calls = []
+
+    class Noted(MAE):
+        per_sample = False
+
+        def compute(self):
+            calls.append(self._count)
+            return super().compute()
+
+    register("metric", Noted)
+    cli(RUN, "--metrics Summed Noted")
+    assert logged()[0]["counted"] == 7 and calls == [7]
 
 
 def test_without_a_metric_the_loss_ranks_single_samples(cli):
@@ -79,7 +110,7 @@ def test_without_a_metric_the_loss_ranks_single_samples(cli):
 def test_the_task_s_previews_of_the_worst_are_drawn(cli, register):
     class Drawn(GenericTask):
         def preview_images(self, prediction, batch, row):
-            return {"target": np.full((8, 8, 3), (int(batch.target[row]), 200, 0), np.uint8)}
+            return {"target": np.full((8, 8, 3), (int(batch.target[row]) + 0.5, 200.5, 0)) / 255}
 
     register("task", Drawn)
     cli(RUN, "--task Drawn --metrics MAE -b 2")

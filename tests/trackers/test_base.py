@@ -11,6 +11,7 @@ import torch
 
 from runner.trackers.base import Tracker
 from runner.trackers.mlflow import _valid_name
+from runner.trackers.outbox import Outbox
 from support import LATEST, QUICK, logged, result
 
 RUN = f"{QUICK} --callback Memory"
@@ -56,8 +57,8 @@ def server(register):
             server.request()
             self.curves[name].append((step, image.shape))
 
-        def finish(self, scores, step, status):
-            server.endings.append((status, scores))
+        def finish(self, scores, status):
+            server.endings.append((status, {point.name: point.value for point in scores}))
 
     register("callback", Memory)
     yield server
@@ -101,7 +102,7 @@ def test_an_outage_warns_and_a_resume_sends_the_rest(cli, server):
     server.failures = 0
     assert not cli("--resume work").err
     assert server.curve("L1") == training_curve() and server.curve("training sample 0/frame")
-    assert "evaluation/EPE" in server.endings[-1][1]
+    assert {"evaluation/EPE", "best/EPE", "last/EPE"} < server.endings[-1][1].keys()
 
 
 def test_a_server_that_hangs_does_not_hold_the_run_up(cli, server):
@@ -113,6 +114,30 @@ def test_a_server_that_hangs_does_not_hold_the_run_up(cli, server):
 def test_a_stopped_run_says_so(cli, server, signal_at):
     assert cli.attempt(QUICK, signal_at(2), "--callback2 Memory").status == 143
     assert server.endings == [("stopped", {})] and len(server.curve("L1")) == 2
+    cli("--evaluate --resume work --callback Memory --worst_pairs 0")
+    assert server.endings[1][0] == "stopped" and len(server.runs) == 1
+
+
+def test_other_weights_are_not_scored_as_the_folder_s_run(cli, server):
+    cli(RUN)
+    shutil.copy(f"work/{LATEST}", "other.pth")
+    cli("--evaluate --weights other.pth --callback Memory --validation_n_batches 1 -b 1 -nw 0")
+    assert len(server.runs) == 2
+
+
+def test_the_caller_s_own_exception_does_not_fail_the_run(cli, server):
+    try:
+        raise MemoryError
+    except MemoryError:
+        cli(RUN)
+    assert server.endings[0][0] == "finished"
+
+
+def test_an_image_that_keeps_failing_does_not_hold_up_the_others():
+    outbox = Outbox(Path(), "memory")
+    for step, name in enumerate(("refused", "fine")):
+        outbox.add_arrays(name, step, image=[])
+    assert [next(outbox.new_arrays(1))[0].name for _ in range(4)] == ["refused"] * 3 + ["fine"]
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format": 1, "id": "a/b", "last_steps": {}}'])

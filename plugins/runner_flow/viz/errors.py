@@ -93,7 +93,7 @@ def error_legend(full_colour: str, width: int = 900, height: int = 150) -> np.nd
 
 def failure_page(prediction: Tensor, batch: Batch, title: str) -> np.ndarray:
     """Draw a batch of one pair: frames, warped frame, occlusions, truth, prediction and error."""
-    first, second = batch.inputs.float().clamp(0, 255).unbind(2)
+    first, second = batch.inputs[:, :, :2].float().clamp(0, 255).unbind(2)
     valid = batch.extras.get("valid", torch.ones_like(batch.target[:, 0], dtype=torch.bool))
     truth = batch.target.where(valid[:, None], torch.nan)[0].numpy()
     radius, frame = longest_vector(truth) or 1, _as_image(first)

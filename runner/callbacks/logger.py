@@ -204,6 +204,8 @@ class Logger:
             self._callbacks.scalars_logged(phase, self._epoch, self._step, scalars)
 
     def _take_means(self) -> dict[tuple[str, str], float]:
+        if not self._world.all_reduce_max(len(self._scalars)):  # which costs less than a gather
+            return {}
         columns = defaultdict(list)
         for phase, name, value in self._scalars:
             columns[phase, name].append(value)

@@ -105,7 +105,7 @@ def _is_of_current_weights(evaluation: Run, root: Path) -> bool:
 def caveats(first: Evaluation, second: Evaluation) -> Iterator[str]:
     """Yield the differences between two evaluations that may cause a gap, other than the models."""
     checksums = [each.run.data.get(each.set_name, {}).get("checksum") for each in (first, second)]
-    if checksums[0] != checksums[1]:
+    if None not in checksums and checksums[0] != checksums[1]:
         yield "their first samples differ, in the preprocessing or in the data itself"
     ours, theirs = first.run.settings, second.run.settings
     task = first.component("task", ours.get("task", ""))

@@ -102,7 +102,8 @@ def test_losses_match_the_reference_values(shared, frames):
     ],
 )
 def test_raft_small_on_real_data(cli, shared, dataset, root, batch, samples, published):
-    flags = f"--evaluate -b {batch} --validation_dataset {dataset} --validation_dataset_root"
+    flags = f"--evaluate --worst_pairs 1 -b {batch} --validation_dataset {dataset}"
+    flags += " --validation_dataset_root"
     weights = shared / "data/weights/raft-small.pth"
     assert not cli(flags, shared / "data/flow" / root, "--weights", weights).err
     scores = result()["metrics"]

@@ -258,7 +258,7 @@ PLUGIN_FLAGS = ("plugin", "no_local_plugins")
 MODE = ("inference", "evaluate", "skip_training", "predictions")
 #: Flags that change neither a run's weights nor its scores.
 BOOKKEEPING = (
-    *("name", "log_frequency", "log_image_frequency", "number_workers"),
+    *("name", "log_frequency", "log_image_frequency", "verbose", "quiet", "number_workers"),
     *("checkpoint_frequency", "keep_checkpoints", "no_checkpoints"),
 )
 DEVICE_CHOICE = ("devices", "number_gpus", "no_cuda")

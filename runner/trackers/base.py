@@ -194,16 +194,14 @@ class Tracker(Callback, ABC):
 
     def _send_scalars(self) -> None:
         for points in self.outbox.new_points():
-            if self._is_abandoned:
-                return
             self._waiting_since = time.monotonic()
             self.send_points(points)
             self.wait_until_stored()
+            if self._is_abandoned:  # The folder may be another run's by now, so note nothing in it.
+                return
 
     def _send_arrays(self) -> None:
         for batch in self.outbox.new_arrays(self.arrays_at_once):
-            if self._is_abandoned:
-                return
             self._waiting_since = time.monotonic()
             for each in batch:
                 if "image" in each.values:
@@ -211,6 +209,8 @@ class Tracker(Callback, ABC):
                 else:
                     self.send_histogram(each.name, each.step, **each.values)
             self.wait_until_stored()
+            if self._is_abandoned:
+                return
 
     def _send_end(self) -> None:
         status, training, points = self.outbox.status, self._result, []

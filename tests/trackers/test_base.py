@@ -12,7 +12,7 @@ import torch
 from runner.trackers.base import Tracker
 from runner.trackers.mlflow import _valid_name
 from runner.trackers.outbox import Outbox
-from support import LATEST, QUICK, logged, result
+from support import LATEST, QUICK, contents, logged, result
 
 RUN = f"{QUICK} --callback Memory"
 
@@ -63,6 +63,10 @@ def server(register):
     register("callback", Memory)
     yield server
     server.answers.set()
+    join_senders()
+
+
+def join_senders():
     for thread in threading.enumerate():
         if thread.name == "memory":
             thread.join()
@@ -109,6 +113,10 @@ def test_a_server_that_hangs_does_not_hold_the_run_up(cli, server):
     server.answers.clear()
     screen = cli(RUN, "--callback_timeout 0.01")
     assert "has not received all of the run" in screen.err and len(training_curve()) == 3
+    before = contents("work")
+    server.answers.set()
+    join_senders()
+    assert contents("work") == before
 
 
 def test_a_stopped_run_says_so(cli, server, signal_at):

@@ -6,7 +6,7 @@ PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 CONDA_CREATE ?= micromamba create --yes --quiet --override-channels --channel conda-forge
 NEWEST_PYTHON ?= 3.14
 
-.PHONY: install demo test test-libraries test-integration test-oldest test-newest lint docs
+.PHONY: install demo test test-slow test-libraries test-integration test-oldest test-newest lint docs
 
 install: $(INSTALLED)
 
@@ -27,6 +27,10 @@ demo: install
 test: install
 	$(BIN)/python -m compileall -q runner plugins  # once, for the many processes that tests start
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+
+# The longest tests, which would take `make test` near ten minutes on two cores.
+test-slow: install
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m slow
 
 # The second suite, which trains code of transformers, torchmetrics, WebDataset and others.
 test-libraries: .venv/libraries-installed
@@ -58,7 +62,7 @@ test-integration: install .envs/integration/installed
 
 # The suite with every requirement pinned to its lower bound in setup.py.
 test-oldest: .envs/oldest/installed
-	OMP_NUM_THREADS=1 CONDA_PREFIX=$(CURDIR)/$(<D) $(<D)/bin/python $(PYTEST)
+	OMP_NUM_THREADS=1 CONDA_PREFIX=$(CURDIR)/$(<D) $(<D)/bin/python $(PYTEST) -m 'not heavy'
 
 .envs/oldest/installed: setup.py
 	rm -rf $(@D) && mkdir -p .envs
@@ -70,7 +74,7 @@ test-oldest: .envs/oldest/installed
 
 # The suite on the newest Python that has a build of torch.
 test-newest: .envs/newest/installed
-	OMP_NUM_THREADS=1 CONDA_PREFIX=$(CURDIR)/$(<D) $(<D)/bin/python $(PYTEST)
+	OMP_NUM_THREADS=1 CONDA_PREFIX=$(CURDIR)/$(<D) $(<D)/bin/python $(PYTEST) -m 'not heavy'
 
 .envs/newest/installed: setup.py
 	rm -rf $(@D)

@@ -39,6 +39,7 @@ def test_darknet_outputs_match_opencv(shared):
 @pytest.mark.parametrize(
     ("name", "scores"), [("1.1", [0.3167, 0.1479]), ("1.1-xl", [0.4126, 0.2293])]
 )
+@pytest.mark.slow
 def test_darknet_map_matches_opencv(cli, shared, name, scores):
     data = (
         "--validation_dataset CocoDetection --validation_dataset_root",

@@ -189,6 +189,7 @@ def test_a_real_export_without_its_validation_split_trains(cli, shared):
     assert [row["phase"] for row in logged()] == ["training"]
 
 
+@pytest.mark.slow
 def test_a_short_fine_tuning_keeps_most_of_the_map(cli, shared):
     cli(
         "--config detect/finetune --total_steps 12 -b 4 -nw 0 --save work --weights",

@@ -102,6 +102,7 @@ def test_distillation_resumes_exactly_in_each_stage(cli, distilling, signal_at, 
 
 
 @pytest.mark.parametrize("flags", ["--strategy_soft --gate_optimizer SGD", "--fp16"])
+@pytest.mark.slow
 def test_two_ranks_that_accumulate_equal_one_larger_batch(cli, distilling, flags):
     rates = "--optimizer SGD --optimizer_lr 0.1 --d_optimizer SGD --d_optimizer_lr 0.1"
     flags = f"{distilling} {flags} {rates} --config stages.yaml --total_epochs 3"

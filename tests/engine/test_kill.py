@@ -23,7 +23,7 @@ def steps_in(folder):
     return {tag: [point.step for point in events.Tensors(tag)] for tag in events.Tags()["tensors"]}
 
 
-@pytest.mark.parametrize("variant", ["-nw 0", "-nw 2 --fp16"])
+@pytest.mark.parametrize("variant", ["-nw 0", pytest.param("-nw 2 --fp16", marks=pytest.mark.slow)])
 def test_a_run_killed_at_random_moments_equals_an_uninterrupted_one(cli, variant):
     cli(FLAGS, variant, "--save whole")
     rng = random.Random(variant)

@@ -24,6 +24,7 @@ from support import (
 )
 
 
+@pytest.mark.slow
 def test_tinyflow_learns(cli):
     cli(
         "--model TinyFlow --model_levels 2 --loss MultiScale --loss_numScales 2 -b 4 -nw 0",

@@ -93,6 +93,7 @@ def test_an_uneven_split_scores_and_writes_each_sample_once(cli):
         assert [row["file"] for row in csv.DictReader(index)] == names
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_exactly_through_a_stage_that_unfreezes(cli):
     Path("awkward_plugin.py").write_text(PLUGIN)
     Path("stages.yaml").write_text("stages: [{steps: 200, freeze: head}, {steps: 5, freeze: none}]")
@@ -134,6 +135,7 @@ def test_torchrun_passes_every_flag_on():
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads threads' names in /proc")
 @pytest.mark.skipif(Path(sys.prefix, "conda-meta").exists(), reason="conda's gloo names no threads")
+@pytest.mark.slow
 def test_no_gloo_thread_outlives_the_run():
     Path("watch.py").write_text(
         "import atexit, pathlib\n"

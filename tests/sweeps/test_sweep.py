@@ -136,6 +136,7 @@ def test_a_killed_sweep_resumes(cli, bowl, how):
     assert [row["step"] for row in logged("work/sweep/trial-003", "training")] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_two_processes_share_one_storage(cli, bowl):
     command = f"sweep {bowl} --vary model_x=1..8:8 --storage shared.log --save"
     holds = [Path(f"hold-{x}.0-1.0") for x in (1, 2)]

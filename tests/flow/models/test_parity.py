@@ -101,6 +101,7 @@ def test_losses_match_the_reference_values(shared, frames):
         ),
     ],
 )
+@pytest.mark.slow
 def test_raft_small_on_real_data(cli, shared, dataset, root, batch, samples, published):
     flags = f"--evaluate --worst_pairs 1 -b {batch} --validation_dataset {dataset}"
     flags += " --validation_dataset_root"

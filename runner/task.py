@@ -281,7 +281,7 @@ class Task:
 
     @classmethod
     def resampler(cls, folder: Path) -> Callable[[np.ndarray], Mapping[str, np.ndarray]] | None:
-        """Return a function that recomputes scores which are no means, for `runner compare`.
+        """Return a function that recomputes scores such as mAP on resamples, for `runner compare`.
 
         It reads what the report wrote into `folder`. It gets R×N counts of how often each of the N
         samples is drawn, and returns R values of each score.

@@ -1,6 +1,6 @@
 """Detection scores for a resampled set of images, for the intervals of `runner compare`.
 
-mAP is no mean over images, so the report keeps each detection's match, and AP is computed again.
+mAP is not an average over images, so the report keeps each match, and AP is computed again.
 """
 
 import zipfile

@@ -41,7 +41,7 @@ from runner_detect.report import DetectionReport
 from runner_detect.resampling import load_resampler
 from runner_detect.sampling import image_weights, require_labels
 from runner_detect.targets import CLASS, AnnotatedImage, pad_objects, parse_item, unpad_objects
-from runner_detect.transforms import Resize, Transforms, to_original_pixels
+from runner_detect.transforms import Resize, Transforms, detections_in_image, to_original_pixels
 from runner_detect.viz import (
     ClassColours,
     class_name,
@@ -313,9 +313,7 @@ class DetectTask(VisionTask):
 
     def to_result(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, Any]:
         placement, rows = batch.extras["placement"][row], prediction[row]
-        is_shown = (rows[:, 4] >= self._display_threshold) & (rows[:, 4] > 0)
-        rows = to_original_pixels(rows[is_shown], placement)
-        rows = rows[(rows[:, 2:4] > rows[:, :2]).all(1)]  # drops boxes in the letterbox margins
+        rows = detections_in_image(rows[rows[:, 4] >= self._display_threshold], placement)
         detections = [
             {
                 "class": class_name(int(label), self._output_classes),

@@ -100,6 +100,12 @@ def to_original_pixels(rows: Tensor, placement: Tensor) -> Tensor:
     return torch.cat([boxes, rows[:, 4:]], 1)
 
 
+def detections_in_image(rows: Tensor, placement: Tensor) -> Tensor:
+    """Map N×6 detections to the original image, without padding rows and boxes in the margins."""
+    rows = to_original_pixels(rows[rows[:, 4] > 0], placement)
+    return rows[(rows[:, 2:4] > rows[:, :2]).all(1)]
+
+
 def _blank_canvas(size: int) -> Tensor:
     return torch.full((3, size, size), _GREY, dtype=torch.uint8)
 

@@ -24,7 +24,7 @@ from runner_detect import coco_classes
 from runner_detect.coco_classes import canonical_name
 from runner_detect.hooks import DetectionDatasetHooks
 from runner_detect.targets import parse_item
-from runner_detect.transforms import to_original_pixels
+from runner_detect.transforms import detections_in_image
 from runner_detect.viz import ClassColours, draw_detections
 
 
@@ -42,8 +42,7 @@ class DetectionWriter:
     def write(self, prediction: Tensor, batch: Batch) -> None:
         results, placements = [], batch.extras["placement"].cpu()
         for index, rows, placement in zip(batch.indices, prediction.cpu(), placements, strict=True):
-            rows = to_original_pixels(rows[rows[:, 4] > 0], placement)
-            rows = rows[(rows[:, 2:4] > rows[:, :2]).all(1)]  # drops boxes in the letterbox margins
+            rows = detections_in_image(rows, placement)
             results.append([placement[4:].tolist(), rows.tolist()])
             if self._save_images and is_stream(self._dataset):
                 warn("no images are drawn, since a stream's cannot be read a second time")

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -73,6 +73,15 @@ def _fill(items: list[str]) -> list[str]:
 
 def format_scores(values: Mapping[str, float]) -> str:
     return ", ".join(f"{label} {format_value(label, value)}" for label, value in values.items())
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Align rows of a label, values and a remark. The values are set to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([label.ljust(widths[0]), *map(str.rjust, values, widths[1:]), remark]).rstrip()
+        for label, *values, remark in rows
+    ]
 
 
 def format_value(label: str, value: float) -> str:

@@ -54,7 +54,7 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Gap:
-    """The difference in one score, second minus first. It has no interval if it is no mean."""
+    """One score's difference, second minus first. It has no interval if it cannot be tested."""
 
     label: str
     first: float
@@ -92,11 +92,8 @@ def evaluation_in(run: Run) -> Run | None:
 def _is_of_current_weights(evaluation: Run, root: Path) -> bool:
     sources = (Path(evaluation.settings.get(flag, "none")) for flag in ("resume", "weights"))
     is_own = any(source.parent.name == root.resolve().name for source in sources)
-    result = (
-        json.loads((root / "result.json").read_bytes())
-        if root.joinpath("result.json").exists()
-        else {}
-    )
+    path = root / "result.json"
+    result = json.loads(path.read_bytes()) if path.exists() else {}
     best_step, last_step = (result.get("best") or {}).get("step"), result.get("step")
     # Without validation, result.json has no step, and the run's table no scores to contradict.
     return is_own and (last_step is None or evaluation.steps in (best_step, last_step))
@@ -182,9 +179,10 @@ def _resampler(evaluation: Evaluation, labels: Sequence[str]) -> _Resampler:
     }
 
     def resample(counts: np.ndarray) -> dict[str, np.ndarray]:
-        return {k: mean(counts) for k, mean in means.items()} | {
-            **(task_resampler(counts) if task_resampler else {})
-        }
+        scores = {label: mean(counts) for label, mean in means.items()}
+        if task_resampler:
+            scores.update(task_resampler(counts))
+        return scores
 
     whole = resample(np.ones((1, len(table.indices))))
     exact = [

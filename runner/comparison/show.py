@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner.callbacks.screen import format_value
+from runner.callbacks.screen import format_table, format_value
 from runner.comparison import paired
 from runner.comparison.bootstrap import RESAMPLES
 from runner.comparison.paired import Evaluation
@@ -52,10 +52,8 @@ def _show_gaps(pair: Sequence[Evaluation], scores: Sequence[str]) -> None:
         values = [format_value(gap.label, value) for value in (gap.first, gap.second)]
         difference = _signed(gap.second - gap.first)
         rows.append([gap.label, *values, difference, interval, gap.verdict(names, samples)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for label, *cells, verdict in rows:
-        line = [label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), verdict]
-        notice("  ".join(line).rstrip())
+    for line in format_table(rows):
+        notice(line)
     notice(f"The intervals are from {RESAMPLES:,} draws of the samples, the same for both models")
 
 

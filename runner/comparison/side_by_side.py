@@ -57,10 +57,10 @@ def draw_side_by_side(
                 cell for three in zip(once, twice[::2], twice[1::2], strict=True) for cell in three
             ]
         cells += [(f"{caption}\n{row[0][0]}", row[0][1]), *row[1:]]
-    # With only two images for each, two samples share a row.
-    return image_grid(
-        cells, 3 if is_stacked else len(row) * (2 if len(row) == 2 else 1), title, legend
-    )
+    columns = 3 if is_stacked else len(row)
+    if columns == 2:  # Two samples then share a row.
+        columns = 4
+    return image_grid(cells, columns, title, legend)
 
 
 def _previews(

@@ -222,7 +222,7 @@ def _refuse_remote_code(stack: Sequence[Layer], settings: Mapping[str, Setting])
             and setting.changed
         ):
             continue
-        if not [layer for layer in stack if flag in layer.values][-1].trusted:
+        if not _is_from_trusted_layer(flag, stack):
             raise UserError(
                 f"{setting.source}: its run could run downloaded code; if you trust that, add "
                 f"--{flag} {to_text(setting.value)}"
@@ -234,11 +234,15 @@ def _refuse_stored_server(stack: Sequence[Layer], settings: Mapping[str, Setting
     for flag, setting in settings.items():
         if setting.source == DEFAULT or not names_remote_server(flag, setting.value):
             continue
-        if not [layer for layer in stack if flag in layer.values][-1].trusted:
+        if not _is_from_trusted_layer(flag, stack):
             raise UserError(
                 f"{setting.source}: its run sent its logs to a server; if you trust that, add "
                 f"--{flag} {to_text(setting.value)}"
             )
+
+
+def _is_from_trusted_layer(flag: str, stack: Sequence[Layer]) -> bool:
+    return [layer for layer in stack if flag in layer.values][-1].trusted
 
 
 def names_remote_server(flag: str, value: Any) -> bool:

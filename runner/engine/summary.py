@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.callbacks.screen import format_scores
+from runner.callbacks.screen import format_scores, format_table
 from runner.checkpoint.restore_config import as_command, importing_flags
 from runner.components.lookup import candidates
 from runner.components.signature import summary_of
@@ -36,11 +36,9 @@ def show_score_table(context: Context, results: Sequence[PassResult]) -> dict[st
         metric = config.metrics.get(label) or next(iter(metrics), None)
         meaning = "The loss." if any(label in result.losses for result in results) else ""
         rows.append([label, *cells, summary_of(metric) if metric else meaning])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     with console.section("Scores", timed=False, is_result=True):
-        for label, *cells, meaning in rows:
-            values = map(str.rjust, cells, widths[1:])
-            show_result("  ".join([label.ljust(widths[0]), *values, meaning]).rstrip())
+        for line in format_table(rows):
+            show_result(line)
     for result in (result for result in results if result.worst):
         notice(f"{sets[result.name]['dataset']}: {result.worst}" if len(sets) > 1 else result.worst)
     for name in partial:

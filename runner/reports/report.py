@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 
 from runner.data.streams import is_stream
-from runner.reports.sample_scorer import SampleScorer
+from runner.reports.sample_scorer import WORST_COUNT, SampleScorer
 from runner.reports.sample_table import SampleTable
 from runner.samples import Batch
 from runner.task import Report, SampleScores, Task
@@ -56,7 +56,7 @@ class EvaluationReport:
         label, worst = table.ranked_by, table.worst_first()
         captions = {
             table.indices[row]: f"{short_path(table.names[row])} ({table.values[label][row]:.4g})"
-            for row in worst[:100]
+            for row in worst[:WORST_COUNT]
             if table.weights[label][row]
         }
         if self.scorer and any(self.scorer.previews.values()):

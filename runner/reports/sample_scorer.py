@@ -52,9 +52,10 @@ class SampleScorer:
             self._drop(*self.metrics)  # A collate_fn has joined the samples in its own way.
         for row, index in enumerate(batch.indices):
             scores = self.rows[index] = {}
-            if batch.target is not None:
+            if batch.target is not None and self.metrics:
+                sample = _take_row(prediction, batch, row)
                 for name in [*self.metrics]:
-                    scores |= self._score(name, *_take_row(prediction, batch, row))
+                    scores |= self._score(name, *sample)
             if self.has_sample_losses:
                 scores |= {k: float(loss) for k, loss in losses.items() if k not in scores}
                 self.directions |= {k: False for k in [*losses][:1] if k not in self.directions}

@@ -39,14 +39,19 @@ def common_scale(maxima: Iterable[float]) -> float:
     return float(f"{chosen:.2g}")
 
 
+def paste_colour_wheel(page: Image.Image, corner: tuple[int, int], diameter: int) -> None:
+    """Draw the flow's colour wheel onto an image."""
+    steps = np.linspace(-1, 1, diameter, dtype=np.float32)
+    vectors = np.stack(np.meshgrid(steps, steps))
+    disc = Image.fromarray(np.hypot(*vectors) <= 1)
+    page.paste(Image.fromarray(colour_flow(vectors, 1)), corner, disc)
+
+
 def legend(scale: float, height: int = 96, width: int | None = None) -> np.ndarray:
     """Draw an RGB legend: the flow colour wheel, with a note that full colour is `scale` pixels."""
     strip = Image.new("RGB", (width or round(_LEGEND_ASPECT * height), height), (32, 32, 32))
     margin = height // 12
-    steps = np.linspace(-1, 1, height - 2 * margin, dtype=np.float32)
-    vectors = np.stack(np.meshgrid(steps, steps))
-    disc = Image.fromarray(np.hypot(*vectors) <= 1)
-    strip.paste(Image.fromarray(colour_flow(vectors, 1)), (margin, margin), disc)
+    paste_colour_wheel(strip, (margin, margin), height - 2 * margin)
     lines = f"full colour: {scale:g} px; darker: more\nhue: direction; white: at rest"
     font = ImageFont.load_default(max(height // 4, 6))
     ImageDraw.Draw(strip).text((height + margin, height // 2), lines, "white", font, "lm")

@@ -11,25 +11,11 @@ from runner import Batch, image_grid
 from runner_flow.inference.occlusion import collision_occlusion
 from runner_flow.ops import lands_inside, warp
 from runner_flow.viz.colours import colour_flow, longest_vector
+from runner_flow.viz.drawing import paste_colour_wheel
 
 #: ColorBrewer's RdYlBu from blue to red, on a log scale around 3 px, as in KITTI's own tools.
-_ERROR_COLOURS = np.array(
-    [
-        [*bytes.fromhex(colour)]
-        for colour in [
-            "313695",
-            "4575b4",
-            "74add1",
-            "abd9e9",
-            "e0f3f8",
-            "fee090",
-            "fdae61",
-            "f46d43",
-            "d73027",
-            "a50026",
-        ]
-    ]
-)
+_RD_YL_BU = "313695 4575b4 74add1 abd9e9 e0f3f8 fee090 fdae61 f46d43 d73027 a50026"
+_ERROR_COLOURS = np.frombuffer(bytes.fromhex(_RD_YL_BU), np.uint8).reshape(-1, 3)
 _LOG2_ERRORS = np.linspace(np.log2(3 / 16), np.log2(3 * 16), len(_ERROR_COLOURS))
 _OCCLUSION_COLOUR = np.array([255, 0, 160])
 _PIXELS_PER_DOT = 400
@@ -67,15 +53,12 @@ def _fill_gaps(values: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.nd
     return values, known
 
 
-def error_legend(full_colour: str, width: int = 900, height: int = 150) -> np.ndarray:
+def error_legend(full_colour: str, width: int, height: int) -> np.ndarray:
     """Draw the flow's colour wheel and the error's colour bar, side by side or in a tall cell."""
     page, is_strip = Image.new("RGB", (width, height), "white"), width > 4 * height
     unit = height // 6 if is_strip else min(height // 12, width // 22)
     draw, font = ImageDraw.Draw(page), ImageFont.load_default(max(unit, 6))
-    steps = np.linspace(-1, 1, 5 * unit, dtype=np.float32)
-    vectors = np.stack(np.meshgrid(steps, steps))
-    disc = Image.fromarray(np.hypot(*vectors) <= 1)
-    page.paste(Image.fromarray(colour_flow(vectors, 1)), (unit, unit // 2), disc)
+    paste_colour_wheel(page, (unit, unit // 2), 5 * unit)
     text = f"flow: hue is the direction\nfull colour is {full_colour}"
     draw.text((7 * unit, 3 * unit), text, "black", font, "lm")
 

@@ -45,10 +45,19 @@ class ModelHooks(Protocol):
     bare_facts: Any = MappingProxyType({})
     #: The parameters that name files which define the model. Checkpoints carry a copy of each.
     defining_files: Sequence[str] = ()
+    #: Other defaults for `--loss` and its flags, such as {"loss": "MyLoss", "loss_gamma": 0.9}.
+    #: With {"loss": None}, the model computes its own.
+    loss_defaults: Mapping[str, Any] = MappingProxyType({})
+    #: A static method that takes a dict of the model's flags, and returns the published weights
+    #: that fit them, such as those of one size. It overrides `pretrained`.
+    pretrained_for: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
 
     def translate_weights(self, weights: Mapping[str, Any]) -> Mapping[str, Any]:
         """Rename the keys of another program's state dict before it is loaded."""
         return weights
+
+    def load_hyper_parameters(self, values: Mapping[str, Any]) -> None:
+        """Receive the `hyper_parameters` of a Lightning checkpoint, after its weights."""
 
 
 class LossHooks(Protocol):

@@ -122,6 +122,8 @@ class Task:
     shared_options: ClassVar[tuple[str, ...]] = ()
     #: The task's flags that a metric receives if its constructor has such a parameter.
     metric_options: ClassVar[tuple[str, ...]] = ()
+    #: Whether a model's second argument is an input, even in `forward(source, target)`.
+    has_two_inputs: ClassVar[bool] = False
 
     def unused_options(self, phases: tuple[str, ...]) -> list[str]:
         """Return warnings about the task's flags, such as one that has no effect in `phases`."""
@@ -172,7 +174,10 @@ class Task:
         return model(inputs)
 
     def forward_with_target(self, model: nn.Module, inputs: Any, target: Any) -> Any:
-        """Run a model that computes its own loss, and give it the target if it takes one."""
+        """Run a model that computes its own loss, and give it the target if it takes one.
+
+        An override with a further parameter `extras` receives the batch's extras too.
+        """
         return self.forward(model, inputs)
 
     def compute_loss(
@@ -264,6 +269,9 @@ class Task:
     def facts_of(cls, weights: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """Infer dataset metadata, such as `num_classes`, from a state dict's shapes."""
         return {}
+
+    def adapt_to_model(self, model: nn.Module, datasets: Sequence[Any]) -> None:
+        """Adapt to what the model asks for, once it is built and before it sees any data."""
 
     # --- Called by `--evaluate`, `--inference` and `runner compare`
 

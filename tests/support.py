@@ -223,3 +223,13 @@ def make_classes(root, names, each=2):
     for name, number in product(names, range(each)):
         write_frame(Path(root, name, f"{number}.png"), seed=[number, *name.encode()])
     return Path(root)
+
+
+def settle_batch_norms(model, frames):
+    """Give BatchNorm the statistics of these frames, or random weights let a deep model blow up."""
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = None
+    with torch.no_grad():
+        model.train()(frames)
+    return model.eval()

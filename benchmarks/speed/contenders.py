@@ -69,20 +69,22 @@ def runner_pair(model: str, height: int = SINTEL[0], width: int = SINTEL[1]) -> 
     weights = Path(WEIGHTS, f"{model}.pth")
     budget = {"memory_budget": 99} if model == "FlowNet2" else {}  # whole frames at any size
     estimator = FlowEstimator(weights=weights, **runner_flags(), **budget)
-    frames = (255 * random_images(2, 3, int(height), int(width))).numpy()
-    return lambda: estimator.estimate(*frames)
+    count = 2 + estimator.earlier_frames
+    frames = (255 * random_images(count, 3, int(height), int(width))).numpy()
+    return lambda: estimator.outputs(frames)
 
 
 #: The same workload as in a user's own program, where the allocator is not tuned.
 library_pair = runner_pair
 
 
-def ptlflow_pair(name: str) -> Work:
+def ptlflow_pair(name: str, iterations: int = 12, frames: int = 2) -> Work:
     import ptlflow
 
-    model = ptlflow.get_model(name).to(DEVICE).eval()
-    model.iters = 12
-    images = random_images(1, 2, 3, *SINTEL)
+    arguments = {"backbone_weights": None} if name == "memfof" else {}  # or it downloads them
+    model = ptlflow.get_model_reference(name)(**arguments).to(DEVICE).eval()
+    model.iters = int(iterations)  # NeuFlow v2 ignores it, and runs 1 + 8 as ours does.
+    images = random_images(1, int(frames), 3, *SINTEL)
 
     def work() -> Any:
         with torch.no_grad(), peer_precision():

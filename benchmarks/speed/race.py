@@ -17,14 +17,20 @@ import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from runner_flow.models import FlowNet2, RAFTSmall, TinyFlow
+from runner_flow.models import MEMFOF, SEARAFT, FlowNet2, NeuFlow2, RAFTSmall, TinyFlow
 
 PEERS = ("torch==2.14.1", "torchvision==0.29.1", "ptlflow==0.4.2")
+#: The models that get a file of random weights.
+MODELS = {
+    **{model.__name__: model for model in (FlowNet2, RAFTSmall, NeuFlow2, MEMFOF)},
+    **{f"SEARAFT_{size}": partial(SEARAFT, size) for size in "SM"},
+}
 VIDEO_MODES = ("given_scale", "auto_scale", "serial")
 #: Each race's functions in contenders.py, with their arguments. Ratios are to the first one.
 RACES = {
@@ -37,6 +43,15 @@ RACES = {
         "torchvision_pair",
         "ptlflow_pair raft_small",
     ),
+    **{
+        ours: (f"runner_pair {ours}", f"library_pair {ours}", f"ptlflow_pair {theirs}")
+        for ours, theirs in (
+            ("NeuFlow2", "neuflow2"),
+            ("SEARAFT_S", "sea_raft_s 4"),
+            ("SEARAFT_M", "sea_raft_m 4"),
+            ("MEMFOF", "memfof 8 3"),
+        )
+    },
     "TinyFlow": ("runner_pair TinyFlow", "runner_pair RAFTSmall", "opencv_pair"),
     "TinyFlow_library": ("library_pair TinyFlow", "library_pair RAFTSmall"),
     "colouring": ("runner_colouring array", "runner_colouring png"),
@@ -162,9 +177,9 @@ def main() -> None:
         f"{hardware}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     )
     with tempfile.TemporaryDirectory() as folder:
-        for model in (FlowNet2, RAFTSmall):
+        for name, build in MODELS.items():
             torch.manual_seed(0)
-            torch.save(model().state_dict(), Path(folder, f"{model.__name__}.pth"))
+            torch.save(build().state_dict(), Path(folder, f"{name}.pth"))
         shutil.copy(TinyFlow.pretrained["scenes"].path, Path(folder, "TinyFlow.pth"))
         for title in options.races or known:
             print(title, flush=True)

@@ -1,4 +1,4 @@
-"""Optical flow: the FlowNet2 family, RAFT and TinyFlow, with their losses and datasets.
+"""Optical flow: models from FlowNet2 to MEMFOF, with their losses and datasets.
 
 Frames are B×3×2×H×W (batch, RGB, the two frames, height, width), from 0 to 255. Flow is B×2×H×W in
 pixels, u (right) then v (down), from frame 1 to frame 2.
@@ -12,9 +12,16 @@ from runner_flow.datasets import FlowPairs as FlowPairs
 from runner_flow.datasets import Video as Video
 from runner_flow.inference.estimator import FlowEstimator as FlowEstimator
 from runner_flow.inference.estimator import estimate_flow as estimate_flow
-from runner_flow.losses import L1Loss, L2Loss, MultiScale, RobustLoss, SequenceLoss
+from runner_flow.losses import (
+    L1Loss,
+    L2Loss,
+    LaplaceMixtureLoss,
+    MultiScale,
+    RobustLoss,
+    SequenceLoss,
+)
 from runner_flow.metrics import METRICS
-from runner_flow.models import MODELS
+from runner_flow.models import MODELS, PTLFlow
 from runner_flow.photometric import PhotometricLoss
 from runner_flow.predictions import Predictions as Predictions
 from runner_flow.task import FlowTask
@@ -24,7 +31,16 @@ for _name, _metric in METRICS.items():
     runner.register(_metric, kind="metric", name=_name)
 for _model in MODELS:
     runner.register(_model, kind="model")
-for _loss in (L1Loss, L2Loss, MultiScale, SequenceLoss, PhotometricLoss, RobustLoss):
+runner.register(PTLFlow, kind="model", name="ptlflow")
+for _loss in (
+    L1Loss,
+    L2Loss,
+    MultiScale,
+    SequenceLoss,
+    PhotometricLoss,
+    RobustLoss,
+    LaplaceMixtureLoss,
+):
     runner.register(_loss, kind="loss")
 for _dataset in DATASETS:
     runner.register(_dataset, kind="dataset")

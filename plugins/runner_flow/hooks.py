@@ -17,15 +17,24 @@ class FlowModelHooks(Protocol):
 
     Two optional parameters of `forward` are hooks too. `start` receives an initial flow under
     `--warm_start`, at full size and in pixels. `on_demand` is True when the correlation volume of
-    `all_pairs_bytes` would exceed `--memory_budget`.
+    `all_pairs_bytes` would exceed `--memory_budget`. A model that computes its own loss receives
+    the true flow and its mask in training, if it has parameters `target` and `valid` with defaults.
+
+    If it returns a dict, these outputs beside `flow` have a meaning: `expected_error` in pixels,
+    `backward_flow` from frame 2 to frame 1, and `past_flow` from frame 1 to the frame before.
     """
 
+    #: How many frames before the pair it wants. It then gets them all in one tensor, in the order
+    #: of time, as B×3×(earlier_frames + 2)×H×W. The flow is that between the last two.
+    earlier_frames: int = 0
     #: Frames are padded until their height and width are multiples of this.
     size_multiple: int = 64
     #: Frames are padded to at least this size: one number, or a height and a width.
     smallest_size: int | tuple[int, int] = 1
     #: The values of black and white that it wants, such as (-1, 1). By default 0 and 255.
     expected_input_range: tuple[float, float] | None = None
+    #: With False, an `--inference_scale` from 0.5 to 2 resizes without a low-pass filter.
+    antialias: bool = True
 
     def all_pairs_bytes(self, height: int, width: int) -> int:
         """Return the bytes of one pair's correlation volume, which `on_demand` avoids storing."""
@@ -61,3 +70,6 @@ class FlowDatasetHooks(Protocol):
     submission_name: Callable[[int], Path] | None = None
     #: The number of files that the benchmark's server expects. Any other count gets a warning.
     submission_length: int | None = None
+    #: `use_earlier_frames(count)` is called with the model's `earlier_frames`. From then on, an
+    #: item's frames may begin with up to that many frames from before the pair.
+    use_earlier_frames: Callable[[int], None] | None = None

@@ -116,7 +116,7 @@ def _warping_errors(sample: Sample) -> dict[str, float] | None:
     """
     flow = sample.target.masked_fill(~sample.extras["valid"], math.nan)[None]
     step = math.ceil(math.sqrt(flow[0, 0].numel() / _MAX_PIXELS))
-    grey = sample.inputs.mean(0)[:, None]
+    grey = sample.inputs.mean(0)[-2:, None]
     # A band-pass filter: it removes noise and aliasing, and also changes in lighting.
     detail = (_box_blur(grey, step // 2 + 1) - _box_blur(grey, 8 * step))[..., ::step, ::step]
     first, second = detail.split(1)

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runner import at_least, between, warn
+from runner import UserError, at_least, between, warn
+from runner_flow.mixture import negative_log_likelihood
 from runner_flow.ops import length
 from runner_flow.predictions import Predictions, as_predictions, final_flow
 
@@ -165,6 +166,75 @@ class SequenceLoss(nn.Module):
         terms = [self.gamma**n * (counted * (f - target).abs()).mean() for n, f in enumerate(flows)]
         epe = end_point_error(flows[0], target, valid)
         return {"Sequence": torch.stack(terms).sum(), "EPE": epe}
+
+
+class LaplaceMixtureLoss(nn.Module):
+    """SEA-RAFT's loss: the negative log-likelihood of the errors, under the model's own mixture.
+
+    It teaches a model its flow and its confidence together. The model needs an output `mixture`,
+    with one map for each flow. MEMFOF's `past_flow` is scored too, where the data has its truth.
+
+    Args:
+        gamma: The weight of each prediction relative to the next.
+        max_flow: Pixels whose true flow is this long or longer are left out.
+    """
+
+    reads_all_predictions = True
+
+    def __init__(
+        self,
+        gamma: Annotated[float, between(0, 1)] = 0.85,
+        max_flow: Annotated[float, at_least(0)] = 400.0,
+    ) -> None:
+        super().__init__()
+        self.gamma, self.max_flow = gamma, max_flow
+
+    def forward(
+        self,
+        output: Output,
+        target: Tensor,
+        valid: Tensor | None = None,
+        mixture: Output | None = None,
+        past_flow: Output | None = None,
+        past_mixture: Output | None = None,
+        past_target: Tensor | None = None,
+        past_valid: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        predictions = as_predictions(output)
+        flows = [predictions.at_full_size(n, *target.shape[-2:]) for n in range(len(predictions))]
+        mixtures = _as_list(mixture, predictions.were_reversed)
+        total, count = self._summed_cost(flows, mixtures, target, _pixel_weights(valid, target))
+        if past_flow is not None and past_target is not None:
+            known = _pixel_weights(past_valid, past_target)
+            flows_back = _as_list(past_flow, predictions.were_reversed)
+            mixtures = _as_list(past_mixture, predictions.were_reversed)
+            past_total, past_count = self._summed_cost(flows_back, mixtures, past_target, known)
+            total, count = total + past_total, count + past_count
+        epe = end_point_error(flows[0], target, valid)
+        return {"LaplaceMixture": total / count.clamp_min(1), "EPE": epe}
+
+    def _summed_cost(
+        self, flows: list[Tensor], mixtures: list[Tensor], target: Tensor, weight: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the cost summed over predictions and pixels, and the number of those pixels."""
+        full = (len(target), 4, *target.shape[2:])
+        if len(mixtures) != len(flows) or any(mixture.shape != full for mixture in mixtures):
+            raise UserError(
+                "--loss LaplaceMixtureLoss: the model must return a B×4×H×W `mixture` for each of "
+                "its flows, as SEARAFT and MEMFOF do; SequenceLoss does without"
+            )
+        counted = weight * (length(target) < self.max_flow)
+        terms = [
+            self.gamma**n * (counted * negative_log_likelihood(flow - target, mixture)).sum() / 2
+            for n, (flow, mixture) in enumerate(zip(flows, mixtures, strict=True))
+        ]
+        return torch.stack(terms).sum(), counted.sum()
+
+
+def _as_list(output: Output | None, is_final_last: bool) -> list[Tensor]:
+    """List one of a model's other outputs, which may have several predictions, the final first."""
+    maps = [output] if isinstance(output, Tensor) else list(output or ())
+    return maps[::-1] if is_final_last else maps
 
 
 class RobustLoss(nn.Module):

@@ -1,13 +1,15 @@
 """Flow metrics. Unless a class says otherwise, it averages over the valid pixels of all pairs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner import Batch
+from runner import Batch, warn
+from runner_flow.confidence import EXPECTED_ERROR, expected_error_in, sparsification_curve
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Pixels:
         error: The N end-point errors, each to the nearest of the K true vectors.
         speeds: The magnitudes of the true vectors, K×N.
         occluded: N booleans that are true at occluded pixels, or None if the dataset has none.
+        expected_error: The N errors that the model expects, or None without a confidence.
     """
 
     flow: Tensor
@@ -27,6 +30,7 @@ class Pixels:
     error: Tensor
     speeds: Tensor
     occluded: Tensor | None
+    expected_error: Tensor | None = None
 
     @classmethod
     def from_batch(cls, prediction: Tensor, batch: Batch, row: int) -> Self:
@@ -43,7 +47,19 @@ class Pixels:
         valid = truths.isfinite().flatten(0, 1).all(0) & extras.get("valid", True)
         flow, truths = prediction[row][:, valid], truths[..., valid]
         occluded = extras["occluded"][valid] if "occluded" in extras else None
-        return cls(flow, truths, _lengths(flow - truths).amin(0), _lengths(truths), occluded)
+        expected = expected_error_in(batch.outputs, prediction)
+        if expected is not None:
+            expected = expected[row, 0][valid]
+        error = _lengths(flow - truths).amin(0)
+        return cls(flow, truths, error, _lengths(truths), occluded, expected)
+
+    @cached_property
+    def sparsification(self) -> Tensor | None:
+        """The sparsification curves by the expected and by the true error, as two rows."""
+        if self.expected_error is None or not len(self.error):
+            return None
+        rankings = (self.expected_error, self.error)
+        return torch.stack([sparsification_curve(self.error, ranking) for ranking in rankings])
 
     def exceeds(self, threshold: Tensor | float) -> Tensor:
         """Return a boolean mask of the pixels whose end-point error is over `threshold` or NaN."""
@@ -208,6 +224,21 @@ class AngularError(FlowMetric):
         return torch.atan2(cross_norm, (predicted * true).sum(1)).amin(0).mean().rad2deg()
 
 
+class AUSE(FlowMetric):
+    """The area under the sparsification error: how badly the confidence ranks a pair's errors."""
+
+    def update(self, prediction: Tensor, batch: Batch) -> None:
+        if EXPECTED_ERROR not in batch.outputs:
+            warn("--metrics AUSE: the model has no confidence of its own; --confidence derives one")
+        super().update(prediction, batch)
+
+    def terms(self, pixels: Pixels) -> Tensor:
+        if pixels.sparsification is None:
+            return pixels.error[:0]
+        by_confidence, oracle = pixels.sparsification
+        return (by_confidence - oracle).mean()
+
+
 METRICS: dict[str, type[FlowMetric]] = {
     "EPE": EPE,
     "zero_flow_EPE": ZeroFlowEPE,
@@ -223,4 +254,5 @@ METRICS: dict[str, type[FlowMetric]] = {
     "EPE_matched": MatchedEPE,
     "EPE_unmatched": UnmatchedEPE,
     "angular_error": AngularError,
+    "AUSE": AUSE,
 }

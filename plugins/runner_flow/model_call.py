@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner import NamedOutputs, UserError, hooks_of, signature_of, split_outputs
+from runner_flow.earlier_frames import earlier_frames_of, with_earlier_frames
 from runner_flow.hooks import FlowModelHooks
 from runner_flow.padding import Padding
 from runner_flow.predictions import (
@@ -22,6 +24,7 @@ from runner_flow.predictions import (
 
 _FLOW_NAMES = ("flow", "flows")
 _SECOND_FRAME_NAMES = ("image2", "img2", "im2", "frame2")
+_TRUTH_NAMES = ("target", "valid")
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,11 @@ class ModelCall:
         several. The other outputs that are maps come at the frames' size too.
         """
         padding = Padding.for_model(model, *frames.shape[-2:])
+        frames = with_earlier_frames(frames, earlier_frames_of(model))
         padded = padding.repeat_edges(self._in_range(model, frames))
         if start is not None:
             keywords["start"] = padding.repeat_edges(start)
+        keywords |= {n: padding.add_zeros(keywords[n]) for n in _TRUTH_NAMES if n in keywords}
         raw = model(*frame_arguments(model, padded), **keywords)
         output, others = self._split(raw)
         others = {name: _unpad(value, padded, padding) for name, value in others.items()}
@@ -85,10 +90,21 @@ class ModelCall:
 
 
 def frame_arguments(model: nn.Module, frames: Tensor) -> tuple[Tensor, ...]:
-    """Return B×3×2×H×W frames as the model's arguments: as they are, or as two images."""
+    """Return B×3×T×H×W frames as the model's arguments: as they are, or as separate images."""
     if _takes_two_frames(model.forward):
-        return frames[:, :, 0].contiguous(), frames[:, :, 1].contiguous()
+        return tuple(frame.contiguous() for frame in frames.unbind(2))
     return (frames,)
+
+
+def truth_arguments(model: nn.Module, target: Tensor, valid: Tensor | None) -> dict[str, Tensor]:
+    """Return the keywords with which a model that computes its own loss takes the ground truth."""
+    if isinstance(model, torch.jit.ScriptModule):  # It has no signature.
+        return {}
+    # A `target` without a default is the second frame, as in forward(source, target).
+    parameters = signature_of(model.forward).parameters.values()
+    optional = {each.name for each in parameters if each.default is not each.empty}
+    given = zip(_TRUTH_NAMES, (target, valid), strict=True)
+    return {name: value for name, value in given if name in optional and value is not None}
 
 
 def is_map(value: Any, frames: Tensor) -> bool:
@@ -107,6 +123,12 @@ def resize_map(value: Tensor, size: tuple[int, ...]) -> Tensor:
 def holds_flow(name: str, value: Any) -> bool:
     """Tell whether another output is a flow too, such as `backward_flow`, and so is in pixels."""
     return name.lower().split("_")[-1] == "flow" and value.ndim == 4 and value.shape[1] == 2
+
+
+def flow_in(outputs: Mapping[str, Any], name: str, like: Any) -> Any:
+    """Return the other output `name` if it has the shape of the flow `like`, or else None."""
+    value = outputs.get(name)
+    return value if getattr(value, "shape", None) == like.shape else None
 
 
 def _has_rows(value: Any, frames: Tensor) -> bool:

@@ -41,7 +41,7 @@ class Padding:
         return cls.to_multiple(height, width, multiple, min_size)
 
     def repeat_edges(self, frames: Tensor) -> Tensor:
-        """Pad B×3×2×H×W frames, or B×2×H×W flow, by replicating the edges."""
+        """Pad B×3×T×H×W frames, or B×2×H×W flow, by replicating the edges."""
         if self == Padding():
             return frames
         margins = (self.left, self.right, self.top, self.bottom)

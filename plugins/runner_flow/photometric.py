@@ -53,12 +53,12 @@ class PhotometricLoss(nn.Module):
         """Compute the loss. A target, if there is one, is only used to log the EPE."""
         predictions = as_predictions(output)
         flows = [predictions.at_full_size(n, *inputs.shape[-2:]) for n in range(len(predictions))]
-        terms = []
+        pair, terms = inputs.unbind(2)[-2:], []
         for flow, predicted in zip(flows, predictions, strict=True):
             # Score a coarse prediction on downscaled frames, where gradients reach further.
             factor = max(round(predictions[0].shape[-1] / predicted.shape[-1]), 1)
             first, second, flow = (
-                F.avg_pool2d(each, factor, ceil_mode=True) for each in (*inputs.unbind(2), flow)
+                F.avg_pool2d(each, factor, ceil_mode=True) for each in (*pair, flow)
             )
             terms.append(self._terms(first, second, flow / factor))
         weights = self.gamma ** torch.arange(len(terms), device=inputs.device, dtype=inputs.dtype)

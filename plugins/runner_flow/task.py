@@ -1,7 +1,7 @@
 """The optical flow task: how the engine trains, evaluates and runs flow models."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -30,14 +30,20 @@ from runner_flow.cropping import crop_window
 from runner_flow.datasets import default_dataset
 from runner_flow.datasets.defaults import held_out_dataset, matching_split
 from runner_flow.datasets.pairs import PairFiles
+from runner_flow.earlier_frames import (
+    earlier_frames_of,
+    notice_no_earlier_frames,
+    with_earlier_frames,
+)
 from runner_flow.evaluation.report import FlowReport
 from runner_flow.evaluation.saved_predictions import SavedFlow
 from runner_flow.evaluation.writer import FlowWriter
 from runner_flow.formats.arrays import as_frame_pair
 from runner_flow.hooks import FlowDatasetHooks, FlowLossHooks
 from runner_flow.inference.pipeline import Budget, InferencePipeline, Scale
+from runner_flow.items import read_item
 from runner_flow.label_check import check_labels
-from runner_flow.model_call import ModelCall
+from runner_flow.model_call import ModelCall, truth_arguments
 from runner_flow.models import recognise_model
 from runner_flow.predictions import Predictions
 from runner_flow.viz.errors import error_legend
@@ -48,7 +54,6 @@ InputRange = Annotated[tuple[float, float], Rule("the lower first", lambda ends:
 OutputName = Annotated[str, Rule("of letters, digits and underscores", str.isidentifier)]
 _MAX_PREVIEW_WIDTH, _MAX_COMPARISON_WIDTH = 512, 1280
 _DEFAULT_EXPORT_SIZE = (384, 512)
-_NOT_FLOW = "data that is not flow needs --task generic"
 
 
 class FlowTask(VisionTask):
@@ -65,13 +70,15 @@ class FlowTask(VisionTask):
         worst_pairs: How many of the pairs with the highest EPE --evaluate saves as images.
         inference_scale: Outside training, resize frames by this factor for the model. The flow
             still has the frames' size, and is in their pixels.
-        memory_budget: Outside training, stay within this many GB. RAFT then computes correlation on
-            demand, and other models run on tiles. auto is 4 on a CPU, and most of a GPU's memory.
+        memory_budget: Outside training, stay within this many GB. Correlations are then computed on
+            demand, or the model runs on tiles. auto is 4 on a CPU, and most of a GPU's memory.
         input_range: The values of black and white that the model wants, such as 0 1 or -1 1. By
             default its own expected_input_range, or else 0 255.
         output_key: The name of the flow among the model's outputs, unless that is flow.
         save_outputs: Write these other outputs of the model for the inference set, as .npy files
             and as images.
+        confidence: Write each pixel's expected error for the inference set, and score it under
+            --evaluate. A model without a confidence of its own is also run backward, to derive one.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -86,10 +93,13 @@ class FlowTask(VisionTask):
     shared_options = ("rgb_max", "crop_size")
     weight_options = ("rgb_max", "input_range", "output_key")
     prediction_options = ("inference_scale", "memory_budget")
+    has_two_inputs = True
     predict_command = "flow"
     export_tolerance = 1e-2
     #: Whether the model has returned a list of iterations. In eval mode it may return one flow.
     _has_iterations = False
+    #: How many frames before the pair the model wants.
+    _earlier_frames = 0
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "TinyFlow"}
     input_advice = (
         "forward gets one tensor of B×3×2×H×W frames (colour, then frame) or two of B×3×H×W, "
@@ -114,10 +124,11 @@ class FlowTask(VisionTask):
         input_range: InputRange | None = None,
         output_key: str | None = None,
         save_outputs: tuple[OutputName, ...] = (),
+        confidence: bool = False,
     ) -> None:
         call = ModelCall(input_range, output_key)
         self.inference = InferencePipeline(inference_scale, memory_budget, call)
-        self._save_outputs = save_outputs
+        self._save_outputs, self._confidence = save_outputs, confidence
         if submission and tuple(inference_size) != (-1, -1):
             raise UserError("a submission needs whole frames", parameter="inference_size")
         self._submission, self._worst_pairs = submission, worst_pairs
@@ -157,11 +168,20 @@ class FlowTask(VisionTask):
         elif phase != "inference" and not is_stream(dataset):
             compat.warn_if_flow_is_zero(dataset, phase)
 
+    def adapt_to_model(self, model: nn.Module, datasets: Sequence[Any]) -> None:
+        self._earlier_frames = earlier_frames_of(model)
+        for dataset in datasets:
+            if use_earlier_frames := hooks_of(dataset, FlowDatasetHooks).use_earlier_frames:
+                use_earlier_frames(self._earlier_frames)
+            elif self._earlier_frames:
+                notice_no_earlier_frames(dataset)
+
     def trial_items(self) -> dict[str, list[Any]]:
         return checks.generated_items()
 
     def example_samples(self, size: tuple[int, ...] | None) -> list[Sample]:
-        return [Sample(frames) for frames in checks.generated_frames(size or _DEFAULT_EXPORT_SIZE)]
+        pairs = checks.generated_frames(size or _DEFAULT_EXPORT_SIZE)
+        return [Sample(with_earlier_frames(frames, self._earlier_frames)) for frames in pairs]
 
     def review_output(self, in_eval: Any, in_training: Any) -> None:
         checks.check_units(*in_eval, *in_training)
@@ -181,26 +201,20 @@ class FlowTask(VisionTask):
         """
         if compat.is_old_item(item):
             item = compat.unwrap_old_item(item, phase)
-        frames, flow, valid = _unpack(item)
-        if frames is None or frames.ndim != 4 or frames.shape[:2] != (3, 2):
-            shape = None if frames is None else tuple(frames.shape)
-            raise UserError(
-                f"a sample's frames must be 3×2×H×W (colour, then frame), not {shape}; {_NOT_FLOW}"
-            )
+        frames, flow, valid = read_item(item, self._earlier_frames)
         size = (frames.shape[2], frames.shape[3])
         rows, columns = crop_window(size, self._crops[phase], phase, "the frame")
-        frames = frames[..., rows, columns].float()
+        frames = with_earlier_frames(frames[..., rows, columns].float(), self._earlier_frames)
         if flow is None:
             return Sample(frames)
-        if flow.shape != (2, *size) or (valid is not None and valid.shape != size):
-            raise UserError(
-                f"with frames of {size}, a sample's flow must be {(2, *size)} and its mask {size}"
-            )
         flow = flow[:, rows, columns].float()
         known = flow.isfinite().all(0)
         if valid is not None:
             known &= valid[rows, columns].bool()
         extras = {n: t[..., rows, columns] for n, t in getattr(item, "extras", {}).items()}
+        if "past_target" in extras:
+            extras["past_valid"] = extras["past_target"].isfinite().all(0)
+            extras["past_target"] = extras["past_target"].masked_fill(~extras["past_valid"], 0)
         return Sample(frames, flow.masked_fill(~known, 0), {"valid": known, **extras})
 
     def forward(self, model: nn.Module, inputs: Tensor | tuple[Tensor, Tensor]) -> Any:
@@ -212,9 +226,19 @@ class FlowTask(VisionTask):
         frames, start = (inputs, None) if isinstance(inputs, Tensor) else inputs
         if model.training:
             outputs = self.inference.call.run(model, frames, start)
+        elif self._confidence:
+            outputs = self.inference.run_with_confidence(model, frames, start)
         else:
             outputs = self.inference.run_with_others(model, frames, start)
         return outputs if outputs.others else outputs.main
+
+    def forward_with_target(
+        self, model: nn.Module, inputs: Any, target: Any, extras: Mapping[str, Tensor] | None = None
+    ) -> Any:
+        truth = truth_arguments(model, target, (extras or {}).get("valid"))
+        if not (model.training and "target" in truth):
+            return self.forward(model, inputs)
+        return self.inference.call.run(model, inputs, **truth)
 
     def prediction(self, output: tuple[Tensor, Predictions | None]) -> Tensor:
         return output[0]
@@ -269,13 +293,13 @@ class FlowTask(VisionTask):
 
     def writer(self, stem: Path, dataset: Any, rendering: bool) -> Writer | None:
         outputs = (self._save_flow or rendering, self._visualize, self._submission)
-        if not (any(outputs) or self._save_outputs):
+        if not (any(outputs) or self._save_outputs or self._confidence):
             return None
-        return FlowWriter(stem, dataset, *outputs, self._save_outputs)
+        return FlowWriter(stem, dataset, *outputs, self._save_outputs, self._confidence)
 
     def unused_options(self, phases: tuple[str, ...]) -> list[str]:
         writes_files = self._save_flow or self._visualize or self._submission or self._save_outputs
-        if phases == ("inference",) and not writes_files:
+        if phases == ("inference",) and not (writes_files or self._confidence):
             return ["no flow is written without --save_flow or --inference_visualize"]
         given = {
             "save_flow": self._save_flow,
@@ -310,27 +334,3 @@ def _check_submission(dataset: Any) -> None:
         raise UserError("only Sintel, KITTI and Spring have a server", parameter="submission")
     if isinstance(dataset, PairFiles) and dataset.truth_path(0):
         warn("--submission: this data has ground truth; a server wants flow for the test folder")
-
-
-def _unpack(item: Any) -> list[Tensor | None]:
-    """Return an item's frames, flow and mask, of which the last two may be None."""
-    if isinstance(item, Mapping) and ("frames" in item or "image2" in item):
-        frames = [item["frames"]] if "frames" in item else [item.get("image1"), item["image2"]]
-        item = [*frames, item.get("flow"), item.get("valid")]
-    parts = [*item, None, None, None] if isinstance(item, tuple | list) else [item, None, None]
-    first, second = _as_tensor(parts[0]), _as_tensor(parts[1])
-    if first is not None and second is not None and first.ndim == 3 and first.shape == second.shape:
-        return [torch.stack([first, second], 1), *map(_as_tensor, parts[2:4])]
-    return [first, second, _as_tensor(parts[2])]
-
-
-def _as_tensor(part: Any) -> Tensor | None:
-    if isinstance(part, np.ndarray):
-        part = np.ascontiguousarray(part)  # torch does not accept negative strides
-    try:
-        return None if part is None else torch.as_tensor(part)
-    except (TypeError, ValueError, RuntimeError):
-        raise UserError(
-            "a sample must be frames, (frames, flow) or (frames, flow, valid), each one tensor or "
-            f"array, but it has a {type(part).__name__}; {_NOT_FLOW}"
-        ) from None

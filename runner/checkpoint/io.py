@@ -62,7 +62,7 @@ class TrainingEntry(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint in memory. The fields after `best` are set only for runner's own files.
+    """A checkpoint in memory. Only runner's own files set the fields from `config` to `files`.
 
     Args:
         flag: The flag that named it, such as "resume" or "teacher_weights".
@@ -75,6 +75,7 @@ class Checkpoint:
         scores: The contents of result.json.
         facts: Dataset metadata, such as the classes.
         files: The contents of the files that define the model, by flag.
+        hyper_parameters: That entry of a Lightning checkpoint.
     """
 
     flag: str
@@ -90,6 +91,7 @@ class Checkpoint:
     training: TrainingEntry = field(default_factory=TrainingEntry)
     facts: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Any] = field(default_factory=dict)
+    hyper_parameters: dict[str, Any] = field(default_factory=dict)
 
     @property
     def is_resumed(self) -> bool:
@@ -160,6 +162,8 @@ def read_checkpoint(path: Path, flag: str) -> Checkpoint:
         if str(key).startswith("best_") and isinstance(value, int | float | np.floating)
     }
     epoch = int(epoch) if isinstance(epoch, int | np.integer) else 0
+    if isinstance(contents.get("hyper_parameters"), Mapping):
+        own["hyper_parameters"] = dict(contents["hyper_parameters"])
     return Checkpoint(flag, path, weights, epoch, best, **own)
 
 

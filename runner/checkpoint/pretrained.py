@@ -6,7 +6,7 @@ import inspect
 import sys
 import urllib.request
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 from urllib.parse import urlsplit
@@ -35,8 +35,9 @@ class Pretrained:
     """A file of published weights. A model lists these in its class attribute `pretrained`.
 
     Args:
-        url: Where the file is; on Hugging Face, hf://OWNER/MODEL/FILE. A Path is a file that
-            comes with the model's package, and is read where it is.
+        url: Where the file is; on Hugging Face, hf://OWNER/MODEL/FILE or
+            hf://OWNER/MODEL@REVISION/FILE. A Path is a file that comes with the model's package,
+            and is read where it is.
         sha256: Its checksum, or at least the first eight hex digits of that. It may be empty for
             a file on Hugging Face.
         licence: A line that is shown whenever the weights are used.
@@ -99,8 +100,10 @@ def _from_hub(weights: Pretrained) -> Path:
     """Download through Hugging Face's own client, to use its cache, mirrors and tokens."""
     hub = import_extra("huggingface_hub", "hub")
     owner, model, file = str(weights.url).removeprefix(_HUB).split("/", 2)
+    name, _, revision = model.partition("@")
+    pinned = {"revision": revision} if revision else {}
     try:
-        return Path(hub.hf_hub_download(f"{owner}/{model}", file))
+        return Path(hub.hf_hub_download(f"{owner}/{name}", file, **pinned))
     except Exception as error:  # the hub client and its HTTP library raise many types
         cause = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
         raise UserError(
@@ -172,8 +175,9 @@ def published_checkpoint(config: Config) -> Checkpoint:
     entry: dict[str, Any] = {"weights": weights.url if weights.is_on_hub else path.name}
     if weights.trained_on:
         entry["covers"] = list(weights.trained_on)
-    tensors = read_checkpoint(path, flag[2:]).weights
-    return Checkpoint(flag[2:], path, tensors, history=[entry], facts=dict(weights.facts))
+    read = read_checkpoint(path, flag[2:])
+    bare = Checkpoint(flag[2:], path, read.weights, hyper_parameters=read.hyper_parameters)
+    return replace(bare, history=[entry], facts=dict(weights.facts))
 
 
 def history_of(checkpoint: Checkpoint, config: Config) -> list[dict[str, Any]]:
@@ -191,8 +195,9 @@ def history_of(checkpoint: Checkpoint, config: Config) -> list[dict[str, Any]]:
 def published_weights_of(config: Config) -> Mapping[str, Pretrained]:
     """Return the published weights of the run's model, by name."""
     factory = config.factories["model"]
-    hook = hooks_of(factory, ModelHooks).pretrained
-    if inspect.isclass(factory) or not callable(hook):
+    hooks = hooks_of(factory, ModelHooks)
+    hook = hooks.pretrained_for or (None if inspect.isclass(factory) else hooks.pretrained)
+    if not callable(hook):
         return _listed_by(factory)
     with errors_of_slot(config, "model"):
         return dict(hook(config.choice("model").parameters))

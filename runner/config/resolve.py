@@ -27,7 +27,7 @@ from runner.config.slots import SLOTS, Slot, slots_with
 from runner.config.strategy_slots import add_strategy_slots, weight_flags
 from runner.config.unknown_flags import explain_unknown
 from runner.errors import UnknownComponent, UnknownFlag, UserError, error_context
-from runner.hooks import ComponentHooks, hooks_of
+from runner.hooks import ComponentHooks, ModelHooks, hooks_of
 from runner.task import Task, passes_targets
 
 #: The one key of a layer that is not a flag. `stages.py` reads it.
@@ -63,8 +63,8 @@ def resolve(layers: Sequence[Layer]) -> Config:
         slot, earlier = waiting.pop(0), flags.stack
         slots[slot.name] = slot
         factory = factories[slot.name] = _add_slot(slot, flags, task_class, aliases)
-        if slot.name == "model" and passes_targets(task_class) and requires_target(factory):
-            flags.drop_defaults(SLOTS["loss"].owns)  # The model computes its own.
+        if slot.name == "model":
+            _apply_loss_defaults(factory, flags, task)
         if slot.name == "strategy":
             added, stack = add_strategy_slots(factory, flags.stack, earlier, settings)
             flags.stack = [qualify_names(layer, task, added) for layer in stack]
@@ -172,6 +172,18 @@ def _defaults(task: Component) -> Layer:
     usual = {slot.name: slot.default for slot in slots_with(()) if slot.default}
     own = cast(type[Task], task.factory).defaults
     return Layer(DEFAULT, {**usual, **own, "task": name_for(task, None)})
+
+
+def _apply_loss_defaults(model: Any, flags: NestedFlags, task: Component) -> None:
+    """Replace the task's default loss with the model's, or with none if it computes its own."""
+    task_class, owns = cast(type[Task], task.factory), SLOTS["loss"].owns
+    if wanted := hooks_of(model, ModelHooks).loss_defaults:
+        flags.drop_defaults(owns)
+        own = Layer(DEFAULT, {flag: value for flag, value in wanted.items() if owns(flag)})
+        defaults = {**flags.stack[0].values, **qualify_names(own, task).values}
+        flags.stack[0] = replace(flags.stack[0], values=defaults)
+    elif passes_targets(task_class) and not task_class.has_two_inputs and requires_target(model):
+        flags.drop_defaults(owns)
 
 
 def _task_defaults(

@@ -14,6 +14,7 @@ from runner.checkpoint.run_dir import RunDir
 from runner.config.config import Config
 from runner.config.instantiate import build
 from runner.console import console, notice, warn
+from runner.data.concat import members_of
 from runner.data.datasets import make_loader
 from runner.data.loader import Loader
 from runner.engine.auxiliary import AuxiliaryModels
@@ -67,6 +68,9 @@ def build_context(
         with console.section("Building the model"):
             seed_everything(int(options.seed))  # The initial weights must not depend on the data.
             module = build_model(config, devices, checkpoint, part_weights, trains)
+            task.adapt_to_model(
+                module, [m for d in datasets.values() for m in members_of(d).values()]
+            )
             model = wrap_model(module, config, task, devices, trains)
             if trains and not (config["loss"] or config["strategy"]):
                 model.check_own_loss(loaders[Phase.TRAINING].example().to(devices.main))

@@ -95,6 +95,7 @@ class Predictor:
         with preserve_rng_state():
             seed_everything(int(options.seed))
             self.model = loader.load(devices)
+        self.task.adapt_to_model(self.model, [])
         flags = (*loader.prediction_flags(), "fp16", "amp")
         self.settings: dict[str, Any] = {flag: to_plain(config[flag]) for flag in flags}
         self.facts = loader.facts()

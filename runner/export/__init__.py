@@ -67,6 +67,7 @@ def _export_model(path: Path, loader: ModelLoader, size: tuple[int, ...] | None)
     task = build_task(config)
     seed_everything(int(config.options.seed))
     model = loader.load()
+    task.adapt_to_model(model, [])
     if path.suffix.lower() == ".onnx":
         samples = task.example_samples(size) or _from_data(config, task)
         write_onnx(path, model, task, samples, loader.facts())

@@ -102,6 +102,8 @@ def _load_whole(
                 f"{flag}, or load a part with --part_weights"
             ) from None
         raise UserError(f"{checkpoint}: these weights do not fit {name}; {error}") from None
+    if checkpoint.hyper_parameters:
+        hooks_of(model, ModelHooks).load_hyper_parameters(checkpoint.hyper_parameters)
     epoch = f" (epoch {checkpoint.latest_epoch})" if checkpoint.latest_epoch else ""
     notice(f"Weights from {checkpoint.path}{epoch}")
     _warn_if_untrained(checkpoint)

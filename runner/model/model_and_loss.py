@@ -14,6 +14,7 @@ from torch.func import functional_call
 from runner.components.kinds import requires_target
 from runner.console import warn
 from runner.hooks import needs_target
+from runner.introspection import named_parameters
 from runner.model.feature_hooks import FeatureHooks
 from runner.model.fp16 import to_float, to_half
 from runner.outputs import NamedOutputs, as_named_outputs, gatherable, own_losses
@@ -38,13 +39,18 @@ def extras_for(
 
 def run_model(task: Task, model: nn.Module, inputs: Any, target: Any = None) -> NamedOutputs:
     """Run a model through its task. It gets the `target` if that is given."""
-    return as_named_outputs(_task_forward(task, target)(model, inputs))
+    return as_named_outputs(_task_forward(task, target, {})(model, inputs))
 
 
-def _task_forward(task: Task, target: Any) -> Callable[[nn.Module, Any], Any]:
+def _task_forward(
+    task: Task, target: Any, extras: Mapping[str, torch.Tensor]
+) -> Callable[[nn.Module, Any], Any]:
     if target is None or not passes_targets(type(task)):
         return task.forward
-    return partial(task.forward_with_target, target=target)
+    forward: Callable[..., Any] = task.forward_with_target
+    if any(parameter.name == "extras" for parameter in named_parameters(forward)):
+        return partial(forward, target=target, extras=extras)
+    return partial(forward, target=target)
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,7 @@ class ModelAndLoss(nn.Module):
             weights = to_float(dict(self.model.named_parameters()) | weights)
         elif self.precision == "half":
             model_inputs, model_target = to_half((model_inputs, model_target))
-        forward = _task_forward(self._task, model_target)
+        forward = _task_forward(self._task, model_target, extras)
 
         dtype = _AUTOCAST.get(self.precision)  # entered here: DataParallel's threads would lose it
         with torch.autocast(device_type, dtype) if dtype else nullcontext():

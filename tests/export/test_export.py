@@ -13,9 +13,9 @@ from torch.torch_version import TorchVersion
 
 import runner
 from footage import texture
-from runner_flow import estimate_flow
+from runner_flow import FlowEstimator, estimate_flow, models
 from runner_flow.models import RAFT
-from support import QUICK, exports_onnx
+from support import QUICK, exports_onnx, settle_batch_norms
 
 
 class Mixer(nn.Module):
@@ -73,6 +73,25 @@ def test_an_onnx_flow_model_includes_its_padding_and_matches_pytorch(cli, flags)
     (flow,) = run_onnx(input=torch.stack(frames, 2).repeat(3, 1, 1, 1, 1).numpy())
     assert np.abs(flow[2] - estimate_flow(*frames, **flags)).max() < 1e-2 < flow.std()
     assert sys.prefix.encode() not in Path("a.onnx").read_bytes()
+
+
+@exports_onnx
+@pytest.mark.heavy
+@pytest.mark.parametrize(("model", "count"), [("NeuFlow2", 2), ("SEARAFT", 2), ("MEMFOF", 3)])
+def test_raft_s_successors_export_with_all_the_frames_that_they_take(cli, model, count):
+    torch.manual_seed(0)
+    *earlier, first, second = frames = [texture((37, 70), seed) for seed in range(count)]
+    module = settle_batch_norms(
+        getattr(models, model)(), torch.stack([texture((128, 128))] * count, 2)
+    )
+    if model == "SEARAFT":  # Untrained, it gives flows of 500 px, which amplify any rounding.
+        module.fnet.final_conv.weight.data *= 0.1
+    torch.save(module.state_dict(), "model.pth")
+    screen = cli("export a.onnx --size 37 70 --weights model.pth --model_iterations 2")
+    assert f"input: batch×3×{count}×37×70" in screen.out
+    (flow,) = run_onnx(input=torch.stack(frames, 2).numpy())
+    expected = FlowEstimator(weights="model.pth", model_iterations=2)(first, second, None, earlier)
+    assert np.abs(flow[0] - expected).max() < 1e-2 < flow.std()
 
 
 @exports_onnx

@@ -60,3 +60,28 @@ def test_tinyflow(cli):
     trained = torch.load("work/TinyFlow_checkpoint.pth.tar", weights_only=True)["state_dict"]
     packaged = torch.load(TinyFlow.pretrained["scenes"].path, weights_only=True)
     assert history("TinyFlow") == [(2, "SyntheticFlow")] and trained.keys() == packaged.keys()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "model", "loss"),
+    [
+        ("neuflow2", "NeuFlow2 --model_training_iterations 1 1", "Sequence"),
+        ("sea-raft", "SEARAFT --model_size S --model_iterations 1", "LaplaceMixture"),
+        pytest.param(
+            "memfof", "MEMFOF --model_iterations 1", "LaplaceMixture", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_fine_tuning(cli, recipe, model, loss):
+    sintel = (
+        "--training_dataset_root MPI-Sintel/flow/training --training_dataset_frames1 clean/*/*.png"
+    )
+    flags = f"--config flow/finetune-{recipe} --model {model} --pretrained false {sintel}"
+    small = "--total_steps 3 --crop_size 16 24 -nw 0 --log_frequency 1 --save work"
+    cli(
+        flags,
+        "--training_dataset_flows flow/*/*.flo --no_checkpoints --checkpoint_frequency 0",
+        small,
+    )
+    assert logged(phase="training")[-1]["step"] == 3
+    assert logged(phase="training")[-1][loss] > 0 and logged(phase="validation")[-1]["EPE"] > 0

@@ -24,7 +24,7 @@ class Augmented:
         crop_size: The size of the crops in training. The engine fills this in.
         colour: Change brightness, contrast and saturation by up to this fraction.
         hue: Rotate the hue by up to this fraction of a full circle.
-        asymmetric_colour: The probability that the two frames get different colour changes.
+        asymmetric_colour: The probability that the frames get different colour changes.
         noise: The maximum standard deviation of added Gaussian noise, out of 255.
         eraser: The probability that one or two boxes in frame 2 are erased.
         scale: The minimum and maximum zoom, as powers of 2, applied to 80 % of the pairs. Frames
@@ -87,7 +87,8 @@ class Augmented:
     def augment(self, frames: Tensor, flow: Tensor) -> tuple[Tensor, Tensor]:
         """Augment 3×2×H×W frames and their 2×H×W flow, which is NaN where unknown.
 
-        The random numbers come from torch's global generator.
+        Frames before the pair may come first, and the flow to the one before frame 1 may follow as
+        two more channels. The random numbers come from torch's global generator.
         """
         if self.slot != TRAINING:
             return frames, flow

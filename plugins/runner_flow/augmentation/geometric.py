@@ -62,19 +62,33 @@ def apply_transforms(
 ) -> tuple[Tensor, Tensor]:
     """Resample frame 1 with the matrix `first` and frame 2 with `second`; adjust the flow to fit.
 
-    Returns the 3×2×h×w frames and the 2×h×w flow, at the size `crop`.
+    Earlier frames are resampled like frame 1. If `flow` has four channels, the last two lead from
+    frame 1 to the frame before. Returns the frames and the flow at the size `crop`.
     """
+    positions = _apply(first, _pixels(crop))
+    resampled = [_sample(frame, positions) for frame in frames.unbind(1)[:-1]]
+    resampled.append(_sample(frames[:, -1], _apply(second, _pixels(crop))))
+    transform_flow = _transform_sparse_flow if is_sparse else _transform_dense_flow
+    ends = zip(flow.split(2), (second, first), strict=False)
+    flows = [transform_flow(each, first, end, crop) for each, end in ends]
+    return torch.stack(resampled, 1), torch.cat(flows)
+
+
+def _pixels(crop: Size) -> Tensor:
+    """Return each pixel's x and y, as h×w×2."""
     rows, columns = torch.meshgrid(*map(torch.arange, crop), indexing="ij")
-    pixels = torch.stack([columns, rows], -1).double()
+    return torch.stack([columns, rows], -1).double()
+
+
+def _transform_dense_flow(flow: Tensor, first: Tensor, second: Tensor, crop: Size) -> Tensor:
+    """Transform dense flow by interpolating it. Pixels next to unknown ones become NaN."""
+    pixels = _pixels(crop)
     positions = _apply(first, pixels)
-    pair = [_sample(frames[:, 0], positions), _sample(frames[:, 1], _apply(second, pixels))]
-    if is_sparse:
-        return torch.stack(pair, 1), _transform_sparse_flow(flow, first, second, crop)
     unknown = ~flow.isfinite().all(0, keepdim=True)
     sampled = _sample(torch.cat([flow.masked_fill(unknown, 0), unknown]), positions)
     ends = _apply(second.inverse(), positions + sampled[:2].permute(1, 2, 0))
     moved = (ends - pixels).permute(2, 0, 1).float()
-    return torch.stack(pair, 1), moved.masked_fill(sampled[2] > 1e-3, torch.nan)
+    return moved.masked_fill(sampled[2] > 1e-3, torch.nan)
 
 
 def _transform_sparse_flow(flow: Tensor, first: Tensor, second: Tensor, crop: Size) -> Tensor:

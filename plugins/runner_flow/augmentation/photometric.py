@@ -1,4 +1,4 @@
-"""Photometric augmentation of 3×2×H×W frames. It does not change the flow."""
+"""Photometric augmentation of 3×T×H×W frames. It does not change the flow."""
 
 import math
 
@@ -17,7 +17,7 @@ def grey(frames: Tensor) -> Tensor:
 
 
 def recolour(frames: Tensor, strength: float, hue: float, asymmetric: float) -> Tensor:
-    """Apply colour jitter to both frames: the same, or with probability `asymmetric` different."""
+    """Apply colour jitter to all frames: the same, or with probability `asymmetric` different."""
     if bernoulli(asymmetric):
         return torch.stack([_jitter(frame, strength, hue) for frame in frames.unbind(1)], 1)
     return _jitter(frames, strength, hue)
@@ -50,11 +50,11 @@ def erase(frames: Tensor, probability: float) -> Tensor:
     """Fill random boxes in frame 2 with its mean colour, to simulate occlusion."""
     if not bernoulli(probability):
         return frames
-    frames, mean = frames.clone(), frames[:, 1].mean((1, 2), keepdim=True)
+    frames, mean = frames.clone(), frames[:, -1].mean((1, 2), keepdim=True)
     for _ in range(randint(1, 2)):
         top, left = (randint(0, side - 1) for side in frames.shape[2:])
         height, width = randint(*_BOX_SIDES), randint(*_BOX_SIDES)
-        frames[:, 1, top : top + height, left : left + width] = mean
+        frames[:, -1, top : top + height, left : left + width] = mean
     return frames
 
 

@@ -38,6 +38,7 @@ def flow(
     no_images: bool = False,
     no_video: bool = False,
     overwrite: bool = False,
+    confidence: bool = False,
     **flags: Any,
 ) -> None:
     """Write the optical flow of a video, a folder of frames or two images.
@@ -47,14 +48,14 @@ def flow(
         frames: The images that follow the first.
         output: The output folder. By default work/<the source's name>-flow.
         model: By default the model in --weights, or else TinyFlow, which is fast and needs no
-            download. For the best accuracy take RAFT; RAFTSmall lies between. Their weights are
-            downloaded once. The usual flags for the model, its weights and the hardware work too:
-            --model_levels, --pretrained_name, --devices, --fp16 and so on.
+            download. NeuFlow2, SEARAFT and MEMFOF are ever more accurate and slower; their weights
+            are downloaded once. The usual flags for the model, its weights and the hardware work
+            too: --model_levels, --pretrained_name, --devices, --fp16 and so on.
         weights: A checkpoint, or a run's folder.
         inference_scale: Resize frames by this factor for the model; 0.5 is about four times as
             fast. The flow still has the frames' size, and is in their pixels.
-        memory_budget: Stay within this many GB. RAFT then computes correlation on demand, and other
-            models run on tiles. By default 4 on a CPU, and most of a GPU's memory.
+        memory_budget: Stay within this many GB. Correlations are then computed on demand, or the
+            model runs on tiles. By default 4 on a CPU, and most of a GPU's memory.
         start: The first frame, counted from 0.
         stop: The frame to stop before.
         stride: Use every n-th frame, and pair each with the next one that is used.
@@ -62,6 +63,8 @@ def flow(
         backward: Also write the flow from frame 2 to frame 1.
         occlusion: Also write a mask that is white where frame 1 is not visible in frame 2.
         warped: Also write frame 2 warped back by the flow, which should look like frame 1.
+        confidence: Also write each pixel's expected error, in pixels. SEARAFT and MEMFOF predict
+            it. For other models it is derived from the backward flow.
         warm_start: Start RAFT or TinyFlow from the previous pair's flow, except at a scene cut.
         max_flow: The motion in pixels that gets full colour. By default it is chosen from the clip.
         fps: The frame rate of a series of images, for the times in the index and for the video.
@@ -79,6 +82,7 @@ def flow(
     folder = OutputDir(output or Path("work", f"{name}-flow"), format, clip.size)
 
     requested = {"flow": True, "backward": backward, "occlusion": occlusion, "warped": warped}
+    requested |= {"confidence": confidence, "confidence_images": confidence and not no_images}
     kinds = tuple(kind for kind in requested if requested[kind])
     visuals = []
     if not no_images:
@@ -87,7 +91,7 @@ def flow(
         visuals.append("video")
     if format == "none" and backward:
         raise UserError("--backward: it is a flow file, and --format none writes none")
-    if format == "none" and not (visuals or occlusion or warped):
+    if format == "none" and not (visuals or occlusion or warped or confidence):
         raise UserError("--format none: without images or a video, nothing would be written")
 
     model_flags = {
@@ -104,6 +108,8 @@ def flow(
 
     job = Job(clip, numbers, estimator, folder, kinds, warm_start)
     outputs = [*kinds, *visuals, "legend"] if visuals else [*kinds]
+    if "confidence_images" in kinds:
+        outputs.append("confidence_legend")
     index = build_index(job, inputs, outputs, format, max_flow, fps)
     with locked_output(folder.root):
         run_job(job, index, overwrite)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 _BYTES_PER_PIXEL = {
     **{"flo": 8, "npy": 8, "pfm": 12, "flo5": 7.5, "png": 2.0, "none": 2.0},
     **{"pictures": 0.6, "occlusion": 0.1, "warped": 2.0, "video": 0.02, "legend": 0},
+    **{"confidence": 4, "confidence_images": 1.0, "confidence_legend": 0},
 }
 _DISK_BLOCK = 4096
 

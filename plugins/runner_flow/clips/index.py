@@ -19,6 +19,7 @@ _MADE_BY = "runner flow"
 _MAX_BYTES = 2**30
 _UNITS = {
     "flow": "pixels of the upright frame, from frame1 to frame2: u to the right, then v down",
+    "confidence": "the expected error of the flow, in pixels",
     "time": "seconds",
 }
 

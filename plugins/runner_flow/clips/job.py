@@ -6,22 +6,24 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 import torch
 
-from runner import Frame, ProgressBar, UserError, notice, read_ahead, threaded_map, warn
+from runner import ProgressBar, UserError, notice, read_ahead, threaded_map, warn
 from runner_flow.clips.estimates import format_duration
 from runner_flow.clips.output_dir import OutputDir, is_written
+from runner_flow.clips.pairs import ClipPair, PairEstimator, clip_pairs, with_following
 from runner_flow.clips.rendering import Entry, Renderer
 from runner_flow.clips.sources import Source
-from runner_flow.clips.temporal import forward_project, is_scene_cut
+from runner_flow.clips.warm_start import forward_project
 from runner_flow.formats import write_flow, write_image
+from runner_flow.formats.npy import write_array
 from runner_flow.inference.estimator import FlowEstimator
 from runner_flow.inference.occlusion import forward_backward_occlusion
 from runner_flow.ops import warp
 from runner_flow.viz.colours import colour_flow
+from runner_flow.viz.errors import colour_epe
 
 #: If the first pair takes fewer seconds than this, it is timed again, since warm-up dominates.
 _RETIME_BELOW_SECONDS = 2
@@ -36,7 +38,7 @@ class Job:
     """One run of `runner flow`: estimates and writes the flow of each unfinished frame pair.
 
     `numbers` are the indices of the frames to use. `kinds` lists what is written for each pair:
-    flow, and any of backward, occlusion and warped.
+    flow, and any of backward, occlusion, warped, confidence and confidence_images.
     """
 
     source: Source
@@ -97,79 +99,77 @@ class Job:
         """Run the model on each pair, and yield a function that writes the pair's files."""
         missing = set(self.unfinished_pairs(self.kinds))
         is_timed, previous = False, None
-        pairs = (
-            (first, second, is_scene_cut(first.pixels, second.pixels))
-            for first, second in pairwise(self.source.frames(self.numbers))
-        )
+        estimator = PairEstimator(self.estimator, self.kinds)
+        pairs = clip_pairs(self.source.frames(self.numbers), self.estimator.earlier_frames)
+        # Under a warm start, the next pair cannot run before this one's flow is written.
+        if self.estimator.earlier_frames and not self.warm_start:
+            pairs = with_following(pairs)
         total = len(self.numbers) - 1
         with ProgressBar("Flow", total, total - len(missing), "pair") as progress:
-            for first, second, is_cut in read_ahead(pairs, self.threads):
-                flows = []
-                name = self.source.name(first.number)
+            for pair in read_ahead(pairs, self.threads):
+                results = {}
+                name = self.source.name(pair.first.number)
                 if name in missing:
-                    # The initial flow is read from disk, so a resumed job gets the same values.
-                    start_from = previous if self.warm_start and not is_cut else None
+                    start = None
+                    if self.warm_start and previous and not pair.is_cut:
+                        # It is read from disk, so a resumed job gets the same values.
+                        start = forward_project(self.folder.read_flow(previous))
                     if is_timed or len(missing) == 1:
-                        flows = self._estimate_pair(first, second, start_from)
+                        results = estimator(pair, start)
                     else:
-                        self._write_and_announce_eta(first, second, start_from, len(missing) - 1)
+                        self._write_and_announce_eta(estimator, pair, start, len(missing) - 1)
                     is_timed = True
                     progress.advance()
-                previous = None if is_cut else name
-                yield partial(self._finish_pair, first, second, is_cut, flows)
+                previous = None if pair.is_cut else name
+                yield partial(self._finish_pair, pair, results)
 
-    def _estimate_pair(
-        self, first: Frame, second: Frame, start_from: str | None
-    ) -> list[np.ndarray]:
-        """Estimate the forward flow and, if an output needs it, the backward flow."""
-        start = None if start_from is None else forward_project(self.folder.read_flow(start_from))
-        flows = [self.estimator.between(first.pixels, second.pixels, start)]
-        if {"backward", "occlusion"} & {*self.kinds}:
-            flows.append(self.estimator.between(second.pixels, first.pixels))
-        return flows
+    def _finish_pair(self, pair: ClipPair, results: dict[str, np.ndarray]) -> Entry:
+        if results:
+            self._write_pair(pair, results)
+        return _entry(self.source.name(pair.first.number), pair)
 
-    def _finish_pair(
-        self, first: Frame, second: Frame, is_cut: bool, flows: list[np.ndarray]
-    ) -> Entry:
-        if flows:
-            self._write_pair(first, second, flows)
-        return _entry(self.source.name(first.number), first, second, is_cut)
-
-    def _write_pair(self, first: Frame, second: Frame, flows: list[np.ndarray]) -> None:
-        flow, backward, name = flows[0], flows[-1], self.source.name(first.number)
+    def _write_pair(self, pair: ClipPair, results: dict[str, np.ndarray]) -> None:
+        flow, name = results["flow"], self.source.name(pair.first.number)
         if not np.isfinite(flow).all():
             warn("some of the flow is not finite, and is stored as unknown; check the weights")
         forward, path = torch.from_numpy(flow)[None], self.folder.path
         if "backward" in self.kinds:
-            write_flow(path("backward", name), backward)
+            write_flow(path("backward", name), results["backward"])
         if "occlusion" in self.kinds:
-            occluded = forward_backward_occlusion(forward, torch.from_numpy(backward)[None])[0, 0]
+            backward = torch.from_numpy(results["backward"])[None]
+            occluded = forward_backward_occlusion(forward, backward)[0, 0]
             write_image(path("occlusion", name), 255 * occluded.byte().numpy())
         if "warped" in self.kinds:
-            warped = warp(torch.from_numpy(second.pixels)[None].float(), forward)[0]
+            warped = warp(torch.from_numpy(pair.second.pixels)[None].float(), forward)[0]
             write_image(path("warped", name), warped.round().byte().permute(1, 2, 0).numpy())
+        if "confidence" in self.kinds:
+            write_array(path("confidence", name), results["confidence"])
+        if "confidence_images" in self.kinds:
+            write_image(path("confidence_images", name), colour_epe(results["confidence"]))
         self.folder.write_flow(name, flow)
 
     def _write_and_announce_eta(
-        self, first: Frame, second: Frame, start_from: str | None, remaining: int
+        self, estimator: PairEstimator, pair: ClipPair, start: np.ndarray | None, remaining: int
     ) -> None:
         """Process the first pair, and announce how long the remaining pairs will take."""
         for _ in range(2):
             started = time.perf_counter()
-            self._write_pair(first, second, self._estimate_pair(first, second, start_from))
+            self._write_pair(pair, estimator(pair, start))
             if time.perf_counter() - started >= _RETIME_BELOW_SECONDS or remaining <= 20:
                 break
         written = time.perf_counter()
-        colour_flow(self.folder.read_flow(self.source.name(first.number)))
+        colour_flow(self.folder.read_flow(self.source.name(pair.first.number)))
         rendering = _RENDER_TIME_FACTOR * (time.perf_counter() - written) * len(self.numbers)
-        duration = format_duration((written - started) * remaining + rendering)
+        per_pair = (written - started) / (2 if estimator.is_ahead else 1)
+        duration = format_duration(per_pair * remaining + rendering)
         notice(
             f"Time: about {duration} for the rest, judging by the first pair. "
             "If it is stopped, the same command resumes it"
         )
 
 
-def _entry(name: str, first: Frame, second: Frame, is_cut: bool) -> Entry:
+def _entry(name: str, pair: ClipPair) -> Entry:
+    first, second = pair.first, pair.second
     times = [None if frame.time is None else round(frame.time, 6) for frame in (first, second)]
     labels = [str(f.path.absolute()) if f.path else f.number for f in (first, second)]
     return {
@@ -178,5 +178,5 @@ def _entry(name: str, first: Frame, second: Frame, is_cut: bool) -> Entry:
         "frame2": labels[1],
         "time1": times[0],
         "time2": times[1],
-        "scene_cut": is_cut,
+        "scene_cut": pair.is_cut,
     }

@@ -13,8 +13,20 @@ from runner_flow.formats import read_flow, write_flow
 #: With --format none, this folder holds the flow until the clip's colour scale is known.
 _SCRATCH_DIR = ".flow"
 #: The kinds of output, as index.json names them. These have a subfolder, with a file per pair.
-PER_PAIR = ("flow", "backward", "occlusion", "warped", "pictures")
-_SINGLE_FILES = {"video": "flow.mp4", "legend": "legend.png"}
+PER_PAIR = (
+    "flow",
+    "backward",
+    "occlusion",
+    "warped",
+    "confidence",
+    "confidence_images",
+    "pictures",
+)
+_SINGLE_FILES = {
+    "video": "flow.mp4",
+    "legend": "legend.png",
+    "confidence_legend": "confidence-legend.png",
+}
 KINDS = (*PER_PAIR, *_SINGLE_FILES)
 
 
@@ -35,7 +47,8 @@ class OutputDir:
 
     def path(self, kind: str, name: str) -> Path:
         """Return the path of the pair `name`'s output file of a `kind`, such as "flow"."""
-        extension = self._extension if kind in ("flow", "backward") else "png"
+        extensions = {"flow": self._extension, "backward": self._extension, "confidence": "npy"}
+        extension = extensions.get(kind, "png")
         return self.location(kind) / f"{name}.{extension}"
 
     def write_flow(self, name: str, flow: np.ndarray) -> None:

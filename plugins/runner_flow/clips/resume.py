@@ -4,11 +4,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from runner import UserError, notice, pluralize, warn
+from runner import UserError, notice, pluralize, warn, write_image
 from runner_flow.clips.estimates import bytes_per_pair, format_bytes
 from runner_flow.clips.index import Index, read_index
 from runner_flow.clips.job import Job
 from runner_flow.clips.output_dir import KINDS, PER_PAIR, OutputDir, is_written
+from runner_flow.viz.errors import confidence_legend
 
 
 def run_job(job: Job, index: Index, overwrite: bool) -> None:
@@ -158,6 +159,8 @@ def _write_outputs(job: Job, index: Index) -> None:
     """Estimate the flow, render it, and mark the index as complete."""
     folder = job.folder
     index.write(folder.root)
+    if "confidence_legend" in index.outputs:
+        write_image(folder.location("confidence_legend"), confidence_legend())
     renders, scale = "legend" in index.outputs, index.drawing["max_flow"]
     visuals = "pictures" in index.outputs, "video" in index.outputs
     if renders and scale:  # the scale is known, so each pair is rendered as soon as it is estimated

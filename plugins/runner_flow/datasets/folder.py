@@ -19,6 +19,8 @@ class ImagesFromFolder(PairFiles):
         iext: The frames' extension, in any case. By default the most common one in the folder.
     """
 
+    may_have_cuts = True
+
     def __init__(
         self,
         root: Path,

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -16,7 +17,9 @@ from torch.utils.data import Dataset
 from runner import UserError, at_least, warn
 from runner_flow.augmentation import TRAINING as TRAINING
 from runner_flow.augmentation import Augmented
+from runner_flow.earlier_frames import notice_no_earlier_frames
 from runner_flow.formats import flow_size, frame_size, read_flow, read_frame
+from runner_flow.scene_cuts import is_scene_cut
 
 Replicates = Annotated[int, at_least(1)]
 # This covers all of Sintel, in about half a second. Later pairs are checked as they are read.
@@ -40,6 +43,28 @@ class Pair(NamedTuple):
     first: Path
     second: Path
     flow: Path | None = None
+
+
+class Neighbours:
+    """Finds the pairs next to a pair in time, by the frames that they share."""
+
+    def __init__(self, pairs: Iterable[Pair]) -> None:
+        self._ending_in: dict[Path, dict[Path, Pair]] = {}
+        for pair in pairs:
+            self._ending_in.setdefault(pair.second, {})[pair.first] = pair
+
+    def before(self, pair: Pair) -> Pair | None:
+        """Return the pair that ends in this one's frame 1. None if there is none, or several."""
+        candidates = self._ending_in.get(pair.first, {})
+        # A dataset with both directions also has this very pair in reverse.
+        others = (other for first, other in candidates.items() if first not in pair[:2])
+        found = list(islice(others, 2))
+        return found[0] if len(found) == 1 else None
+
+    def backward_from(self, pair: Pair) -> Pair | None:
+        """Return the pair from this one's frame 1 to the frame before, if there is one."""
+        before = self.before(pair)
+        return self._ending_in.get(before.first, {}).get(pair.first) if before else None
 
 
 class Item(tuple[Tensor, Tensor | None]):
@@ -68,6 +93,9 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
     whole_length: int | None = None
     #: How many files the benchmark's server expects.
     submission_length: int | None = None
+    #: Whether consecutive frames without ground truth may be from different scenes.
+    may_have_cuts: ClassVar[bool] = False
+    _earlier_frames = 0
 
     def __init__(
         self, pairs: Sequence[Pair], replicates: int = 1, slot: str = TRAINING, **augmentation: Any
@@ -83,18 +111,53 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor | None]:
         pair = self._pair(index)
-        frames = self.read_frames(pair)
+        frames = self._prepend_earlier_frames(pair, self.read_frames(pair))
         if pair.flow is None:
             return self.augment_frames(frames), None
         truth = torch.from_numpy(self.read_labels(pair))
         step = self._density(pair, frames.shape[2:], truth.shape[1:])
         flow = truth[:, ::step, ::step]
+        if self.slot == TRAINING and self._earlier_frames:
+            return self._with_past_flow(pair, frames, flow)
         if self.slot == TRAINING:
             return self.augment(frames, flow)
         item = Item((frames, flow))
         item.extras = extras = self.read_extras(pair, flow)
         if step > 1:
             extras["fine_flow"] = F.pixel_unshuffle(truth[:, None], step).transpose(0, 1)
+        return item
+
+    def use_earlier_frames(self, count: int) -> None:
+        """Begin each item with up to `count` frames before the pair, which other pairs lead to."""
+        self._earlier_frames = count
+        if count:
+            self._neighbours = Neighbours(self.pairs)
+            if not any(map(self._neighbours.before, self.pairs)):
+                notice_no_earlier_frames(self)
+
+    def _prepend_earlier_frames(self, pair: Pair, frames: Tensor) -> Tensor:
+        """Put the frames before a pair in front, back to the start of its clip or a scene cut."""
+        for _ in range(self._earlier_frames):
+            if (before := self._neighbours.before(pair)) is None:
+                break
+            pair, earlier = before, self.read_frames(before)
+            is_unsure = self.may_have_cuts and pair.flow is None
+            if is_unsure and is_scene_cut(*earlier.numpy().swapaxes(0, 1)):
+                break
+            frames = torch.cat([earlier[:, :1], frames], 1)
+        return frames
+
+    def _with_past_flow(self, pair: Pair, frames: Tensor, flow: Tensor) -> Item:
+        """Make a training item with the true flow to the frame before, or NaN if there is none."""
+        past = torch.full_like(flow, torch.nan)
+        backward = self._neighbours.backward_from(pair)
+        if backward and backward.flow:
+            truth = torch.from_numpy(self.read_labels(backward))
+            step = self._density(backward, frames.shape[2:], truth.shape[1:])
+            past = truth[:, ::step, ::step]
+        frames, flows = self.augment(frames, torch.cat([flow, past]))
+        item = Item((frames, flows[:2]))
+        item.extras = {"past_target": flows[2:]}
         return item
 
     def read_frames(self, pair: Pair) -> Tensor:

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 from runner import MissingData, UserError, VideoFile, at_least, select_frames, warn
 from runner_flow.augmentation import Augmented
 from runner_flow.datasets.pairs import TRAINING, Replicates, label_of_files
+from runner_flow.scene_cuts import is_scene_cut
 
 Start = Annotated[int, at_least(0)]
 Stop = Annotated[int, at_least(2)]
@@ -28,6 +29,8 @@ class Video(Augmented, Dataset[tuple[Tensor, None]]):
         stride: Use every n-th frame, which makes the motion larger.
         replicates: How many times an epoch of training goes through the pairs.
     """
+
+    _earlier_frames = 0
 
     def __init__(
         self,
@@ -57,6 +60,12 @@ class Video(Augmented, Dataset[tuple[Tensor, None]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, None]:
         position = range(len(self))[index] % (len(self._numbers) - 1)
-        pair = np.stack(self._video.read_frames(self._numbers[position : position + 2]))
-        frames = torch.from_numpy(pair).permute(3, 0, 1, 2).float().contiguous()
-        return self.augment_frames(frames), None
+        numbers = self._numbers[max(position - self._earlier_frames, 0) : position + 2]
+        frames = np.stack(self._video.read_frames(numbers)).transpose(0, 3, 1, 2)
+        cuts = [n + 1 for n in range(len(frames) - 2) if is_scene_cut(frames[n], frames[n + 1])]
+        scene = torch.from_numpy(frames[max(cuts, default=0) :])
+        return self.augment_frames(scene.transpose(0, 1).float().contiguous()), None
+
+    def use_earlier_frames(self, count: int) -> None:
+        """Begin each item with up to `count` frames before the pair, back to a scene cut."""
+        self._earlier_frames = count

@@ -4,9 +4,11 @@ import math
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from runner import Batch, SampleScores, warn, write_table
+from runner_flow.evaluation.sparsification import write_sparsification
 from runner_flow.evaluation.writer import frame_names
 from runner_flow.formats import write_image
 from runner_flow.metrics import METRICS, Pixels
@@ -21,6 +23,7 @@ class FlowReport:
         self._rows: dict[int, dict[str, float | None]] = {}
         self._weighted: dict[int, dict[str, tuple[float, int] | None]] = {}
         self._worst: dict[int, tuple[Tensor, Batch]] = {}
+        self._curves: dict[int, Tensor] = {}
         self._worst_pairs, self._with_occlusions = worst_pairs, 0
 
     def update(self, prediction: Tensor, batch: Batch) -> None:
@@ -35,6 +38,8 @@ class FlowReport:
                 self._totals[name].merge(pair_metric)
                 scores[name] = pair_metric.compute()
                 self._weighted[index][name] = pair_metric.with_weight()
+            if pixels.sparsification is not None:
+                self._curves[index] = pixels.sparsification
             if len(pixels.error) and index in self._worst_of([*self._worst, index]):
                 self._keep_worst(self._worst | {index: _copy_row(prediction, batch, row)})
 
@@ -42,12 +47,13 @@ class FlowReport:
         for name, total in self._totals.items():
             total.merge(other._totals[name])
         self._rows |= other._rows
+        self._curves |= other._curves
         self._with_occlusions += other._with_occlusions
         self._weighted |= other._weighted
         self._keep_worst(self._worst | other._worst)
 
     def finish(self, folder: Path, dataset: Any) -> None:
-        """Write pairs.csv, and an image for each of the worst pairs."""
+        """Write pairs.csv, the sparsification plot, and an image for each of the worst pairs."""
         rows = [(i, *frame_names(dataset, i), *self._rows[i].values()) for i in sorted(self._rows)]
         if 0 < self._with_occlusions < len(rows):
             warn(
@@ -56,6 +62,9 @@ class FlowReport:
             )
         header = ("index", "frame1", "frame2", "valid_pixels", *METRICS)
         write_table(folder / "pairs.csv", [header, *rows])
+        if self._curves:
+            curves = [self._curves[index] for index in sorted(self._curves)]
+            write_sparsification(folder, torch.stack(curves).mean(0))
         for rank, (index, pair) in enumerate(self._worst.items(), start=1):
             name = "/".join(Path(frame_names(dataset, index)[0]).parts[-2:]) or f"pair {index}"
             page = failure_page(*pair, f"{name}: EPE {self._rows[index]['EPE']:.3f} px")

@@ -39,3 +39,9 @@ def read(path: Path) -> np.ndarray:
 def write(path: Path, field: np.ndarray) -> None:
     with atomic_write(path) as file:
         np.save(file, np.ascontiguousarray(field))
+
+
+def write_array(path: Path, values: np.ndarray) -> None:
+    """Write an array of any shape as a .npy file."""
+    with atomic_write(path) as file:
+        np.save(file, values)

@@ -1,16 +1,22 @@
 """`FlowEstimator`: the flow between two frames, for Python programs and for `runner flow`."""
 
 import math
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from runner import UserError, hooks_of, load_predictor, signature_of
+from runner import Sample, UserError, hooks_of, load_predictor, signature_of
+from runner_flow.confidence import expected_error_in, forward_backward_error
+from runner_flow.earlier_frames import earlier_frames_of
 from runner_flow.formats.arrays import as_frame_pair
 from runner_flow.hooks import FlowModelHooks
 from runner_flow.inference.pipeline import InferencePipeline
+from runner_flow.model_call import flow_in
 from runner_flow.models import RAFTSmall
 
 _MODEL_FLAGS = ("model", "weights", "resume", "config")
@@ -37,18 +43,45 @@ class FlowEstimator:
         parameters = signature_of(self.predictor.model.forward).parameters
         #: Whether the model takes an initial flow.
         self.supports_warm_start = "start" in parameters
+        #: How many frames before a pair the model can use.
+        self.earlier_frames = earlier_frames_of(self.predictor.model)
 
-    def __call__(self, first: Any, second: Any, white: float | None = None) -> np.ndarray:
+    def __call__(
+        self, first: Any, second: Any, white: float | None = None, earlier: Sequence[Any] = ()
+    ) -> np.ndarray:
         """Return the flow from `first` to `second`: 2×H×W float32 in pixels, u (right), v (down).
 
         Args:
             first: A path, a Pillow image, or an RGB array or tensor of H×W×3, 3×H×W or H×W.
             second: The second frame, of the same size.
             white: The value of full brightness. Floats from 0 to 1 need `white=1`.
+            earlier: A list of the frames before `first`, oldest first, for a model such as MEMFOF.
         """
+        frames = self._read_frames(first, second, white, earlier)
+        return self.between(*frames) if len(frames) == 2 else self.outputs(frames)["flow"]
+
+    def with_confidence(
+        self, first: Any, second: Any, white: float | None = None, earlier: Sequence[Any] = ()
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the flow as a call does, and its expected error in pixels as H×W float32.
+
+        A model without a confidence of its own is also run backward, to derive one.
+        """
+        frames = self._read_frames(first, second, white, earlier)
+        outputs = self.outputs(frames)
+        error = self.expected_error(outputs, partial(self.backward_flow, outputs, *frames[-2:]))
+        return outputs["flow"], error
+
+    def _read_frames(
+        self, first: Any, second: Any, white: float | None, earlier: Sequence[Any]
+    ) -> list[np.ndarray]:
         if white is not None and not 0 < white < math.inf:
             raise UserError(f"white must be a number above 0, not {white}")
-        return self.between(*as_frame_pair(first, second, white))
+        if not isinstance(earlier, list | tuple | deque):
+            raise UserError("earlier must be a list of frames, even if there is only one")
+        used = list(earlier)[max(len(earlier) - self.earlier_frames, 0) :]
+        before = [as_frame_pair(frame, first, white)[0] for frame in used]
+        return [*before, *as_frame_pair(first, second, white)]
 
     def tile_size(self, size: tuple[int, int]) -> tuple[int, int] | None:
         """Return the tile size for frames of this size, or None if they need no tiling.
@@ -72,6 +105,31 @@ class FlowEstimator:
         inputs = frames if start is None else (frames, torch.from_numpy(start)[None])
         flow: np.ndarray = self.predictor(inputs)[0].contiguous().numpy()
         return flow
+
+    def outputs(
+        self, frames: Sequence[np.ndarray], start: np.ndarray | None = None
+    ) -> dict[str, np.ndarray]:
+        """Return the `flow` between the last two 3×H×W frames, and the model's other outputs."""
+        stacked = torch.from_numpy(np.stack(frames, axis=1)).float()
+        inputs = stacked if start is None else (stacked, torch.from_numpy(start))
+        return self.predictor.results([Sample(inputs)])[0]
+
+    def backward_flow(
+        self, outputs: Mapping[str, np.ndarray], first: np.ndarray, second: np.ndarray
+    ) -> np.ndarray:
+        """Return the flow from `second` to `first`: that in the pair's `outputs`, or a new one."""
+        given: np.ndarray | None = flow_in(outputs, "backward_flow", outputs["flow"])
+        return self.between(second, first) if given is None else given
+
+    def expected_error(
+        self, outputs: Mapping[str, np.ndarray], backward_flow: Callable[[], np.ndarray]
+    ) -> np.ndarray:
+        """Return the H×W expected error in a pair's `outputs`, or one from the backward flow."""
+        flow = torch.from_numpy(outputs["flow"])[None]
+        error = expected_error_in({n: torch.as_tensor(v)[None] for n, v in outputs.items()}, flow)
+        if error is None:
+            error = forward_backward_error(flow, torch.from_numpy(backward_flow())[None])
+        return error[0, 0].float().contiguous().numpy()
 
     # --- Old names
     # Internal code calls the old names, so that a subclass may override either name.

@@ -4,6 +4,7 @@ import copy
 import math
 import weakref
 from bisect import bisect_right
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from runner import UserError, hooks_of, notice, signature_of
+from runner_flow.earlier_frames import earlier_frames_of
 from runner_flow.hooks import FlowModelHooks
 from runner_flow.inference.tiling import Size, choose_tile_size, count_tiles
 from runner_flow.model_call import frame_arguments
@@ -19,11 +21,11 @@ from runner_flow.padding import Padding
 
 _GB = 1e9
 _AUTO_CPU_BUDGET, _AUTO_GPU_FRACTION = 4 * _GB, 0.8
-#: Memory outside the model: Python and its libraries, and the copies of frames and flow.
-_BASE_BYTES, _IO_BYTES_PER_PIXEL = 0.4 * _GB, 80
+#: Memory outside the model: Python and its libraries, and the copies of each frame and its flow.
+_BASE_BYTES, _IO_BYTES_PER_PIXEL = 0.4 * _GB, 40
 #: A margin for unmeasured memory: kernels have their own buffers, and the allocator leaves gaps.
 _SAFETY_FACTOR = 1.6
-_PROBE_SIZE = (128, 192)
+_PROBE_SIZES = ((128, 192), (256, 384), (512, 768))
 _MIN_TILE_PIXELS = 256 * 256
 
 
@@ -53,7 +55,8 @@ def make_plan(
     limit = _auto_budget(device) if budget == "auto" else budget * _GB
     weights = sum(parameter.nbytes for parameter in model.parameters())
     # Weights count twice: their file stays mapped while they are copied.
-    fixed = _BASE_BYTES + 2 * weights + _IO_BYTES_PER_PIXEL * batch_size * math.prod(unscaled)
+    frame_pixels = batch_size * (2 + earlier_frames_of(model)) * math.prod(unscaled)
+    fixed = _BASE_BYTES + 2 * weights + _IO_BYTES_PER_PIXEL * frame_pixels
     per_pixel = _SAFETY_FACTOR * _bytes_per_pixel(model, device)
     volume_bytes = hooks_of(model, FlowModelHooks).all_pairs_bytes
     if fixed + batch_size * (per_pixel * pixels + volume_bytes(*size)) <= limit:
@@ -92,6 +95,13 @@ def _auto_budget(device: torch.device) -> float:
 
 def _bytes_per_pixel(model: nn.Module, device: torch.device) -> float:
     """Measure a model's peak memory in bytes per input pixel, by running it on small frames."""
+    for size in _PROBE_SIZES[:-1]:
+        with suppress(RuntimeError, ValueError):  # It may have a smallest size that it omits.
+            return _measure(model, size, device)
+    return _measure(model, _PROBE_SIZES[-1], device)
+
+
+def _measure(model: nn.Module, size: Size, device: torch.device) -> float:
     # Look at the modules too, since DataParallel's replicas list no parameters.
     weights = [getattr(module, "weight", None) for module in model.modules()]
     is_half = any(
@@ -100,8 +110,8 @@ def _bytes_per_pixel(model: nn.Module, device: torch.device) -> float:
     dtype = torch.float16 if is_half else torch.float32
     if is_half and device.type == "cpu":  # a CPU runs it in fp32
         model, dtype = copy.deepcopy(model).float(), torch.float32
-    frames = torch.zeros(1, 3, 2, *_PROBE_SIZE, dtype=dtype, device=device)
-    frames = Padding.for_model(model, *_PROBE_SIZE).repeat_edges(frames)
+    frames = torch.zeros(1, 3, 2 + earlier_frames_of(model), *size, dtype=dtype, device=device)
+    frames = Padding.for_model(model, *size).repeat_edges(frames)
     with torch.no_grad(), _PeakMemoryTracker([*model.parameters(), *model.buffers()]) as tracker:
         model.forward(*frame_arguments(model, frames))  # Avoid __call__, which may be compiled.
     return max(tracker.peak, frames.nbytes) / math.prod(frames.shape[-2:])

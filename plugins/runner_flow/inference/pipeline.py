@@ -6,11 +6,13 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor, nn
 
-from runner import NamedOutputs, Rule, between
+from runner import NamedOutputs, Rule, between, hooks_of
+from runner_flow.confidence import EXPECTED_ERROR, forward_backward_error
+from runner_flow.hooks import FlowModelHooks
 from runner_flow.inference.memory import Plan, make_plan
 from runner_flow.inference.resizing import resize_flow, resize_frames, scale_size
 from runner_flow.inference.tiling import Size, estimate_in_tiles
-from runner_flow.model_call import ModelCall, holds_flow, is_map, resize_map
+from runner_flow.model_call import ModelCall, flow_in, holds_flow, is_map, resize_map
 from runner_flow.predictions import Predictions
 
 Scale = Annotated[float, between(0.01, 4)]
@@ -46,7 +48,7 @@ class InferencePipeline:
     def run(
         self, model: nn.Module, frames: Tensor, start: Tensor | None = None
     ) -> tuple[Tensor, Predictions | None]:
-        """Run the model on B×3×2×H×W frames, and return (B×2×H×W flow, all predictions).
+        """Run the model on B×3×T×H×W frames, and return (B×2×H×W flow, all predictions).
 
         The predictions are None if the model returns one tensor, or if frames are resized or tiled.
         """
@@ -63,14 +65,37 @@ class InferencePipeline:
             return self._run_plan(plan, model, frames, start)
         model_size = scale_size(size, self.scale)
         start = None if start is None else resize_flow(start, model_size)
-        resized = resize_frames(frames, model_size)
+        # Beyond a factor of 2, bilinear sampling would skip pixels.
+        antialias = hooks_of(model, FlowModelHooks).antialias or not 0.5 <= self.scale <= 2
+        resized = resize_frames(frames, model_size, antialias)
         (flow, _), others = self._run_plan(plan, model, resized, start)
-        maps = {
-            name: resize_flow(value, size) if holds_flow(name, value) else resize_map(value, size)
-            for name, value in others.items()
-            if is_map(value, resized)
-        }
-        return NamedOutputs((resize_flow(flow, size), None), {**others, **maps})
+
+        def restore(name: str, value: Tensor) -> Tensor:
+            if holds_flow(name, value):
+                return resize_flow(value, size, antialias)
+            restored = resize_map(value, size)
+            return restored / self.scale if name == EXPECTED_ERROR else restored
+
+        maps = {name: restore(name, v) for name, v in others.items() if is_map(v, resized)}
+        return NamedOutputs((restore("flow", flow), None), {**others, **maps})
+
+    def run_with_confidence(
+        self, model: nn.Module, frames: Tensor, start: Tensor | None = None
+    ) -> NamedOutputs:
+        """Return what `run_with_others` does, with an `expected_error` among the other outputs.
+
+        If the model gives none, it is derived from the backward flow.
+        """
+        (flow, predictions), others = self.run_with_others(model, frames, start)
+        if EXPECTED_ERROR not in others:
+            backward = flow_in(others, "backward_flow", flow)
+            if backward is None:
+                backward, _ = self.run(model, frames[:, :, [-1, -2]])
+            others = {
+                **others,
+                EXPECTED_ERROR: forward_backward_error(flow.float(), backward.float()),
+            }
+        return NamedOutputs((flow, predictions), others)
 
     def _run_plan(
         self, plan: Plan, model: nn.Module, frames: Tensor, start: Tensor | None

@@ -65,10 +65,8 @@ def _estimate_pair(
     for top, left in product(*map(_offsets, size, tile)):
         window1 = (..., slice(top, top + tile[0]), slice(left, left + tile[1]))
         u, v = coarse[window1][0].flatten(1).median(1).values.round().tolist()
-        u = min(max(int(u), -left), size[1] - tile[1] - left)
-        v = min(max(int(v), -top), size[0] - tile[0] - top)
-        window2 = (..., slice(top + v, top + v + tile[0]), slice(left + u, left + u + tile[1]))
-        pair = torch.stack([frames[:, :, 0][window1], frames[:, :, 1][window2]], 2)
+        u, v = _clamp_shift(int(u), int(v), (top, left), tile, size)
+        pair = _cut_tiles(frames, (top, left), tile, u, v)
         shift = coarse.new_tensor([u, v]).view(2, 1, 1)
         flow = estimate(pair, None if start is None else start[window1] - shift)
         # A tile cannot match a pixel that moves out of it, so other tiles get more weight there.
@@ -76,6 +74,23 @@ def _estimate_pair(
         total[window1] += confidence * torch.cat([flow[:, :2] + shift, flow[:, 2:]], 1)
         weights[window1] += confidence
     return total / weights
+
+
+def _clamp_shift(u: int, v: int, corner: Size, tile: Size, size: Sequence[int]) -> tuple[int, int]:
+    """Limit a shift so that the tile at `corner` stays inside the frame."""
+    top, left = corner
+    return min(max(u, -left), size[1] - tile[1] - left), min(max(v, -top), size[0] - tile[0] - top)
+
+
+def _cut_tiles(frames: Tensor, corner: Size, tile: Size, u: int, v: int) -> Tensor:
+    """Cut a tile from each frame, following a motion of (u, v) from frame 1's at `corner`."""
+    first, tiles = frames[:, :, -2], []
+    for time, frame in enumerate(frames.unbind(2), start=2 - frames.shape[2]):
+        is_repeated = time < 0 and torch.equal(frame, first)  # as at the start of a clip
+        steps = 0 if is_repeated else time
+        x, y = _clamp_shift(steps * u, steps * v, corner, tile, frames.shape[-2:])
+        tiles.append(frame.narrow(-2, corner[0] + y, tile[0]).narrow(-1, corner[1] + x, tile[1]))
+    return torch.stack(tiles, 2)
 
 
 def _blend_weights(side: int, like: Tensor) -> Tensor:

@@ -10,22 +10,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runner_flow.models import memfof, neuflow2, sea_raft
 from runner_flow.models.flownet import EncoderDecoder
+from runner_flow.models.layers import ConvNeXtBlock, MotionEncoder
 from runner_flow.models.raft import (
     RAFT,
     BottleneckBlock,
     ConvGRU,
     Encoder,
     FlowHead,
-    MotionEncoder,
     ResidualBlock,
     UpdateBlock,
 )
-from runner_flow.ops.cpu_fastpath import accelerate, cat, conv2d, is_traced, is_unmodified, stand_in
+from runner_flow.models.resnet import BasicBlock, RAFTBlock, ResNet
+from runner_flow.ops.cpu_fastpath import (
+    accelerate,
+    cat,
+    conv2d,
+    is_same_conv,
+    is_traced,
+    is_unmodified,
+    stand_in,
+)
 
 
 def enable_fast_paths() -> None:
-    """Patch FlowNet's and RAFT's blocks to use the fast paths. TinyFlow would gain nothing."""
+    """Patch the models' blocks to use the fast paths. TinyFlow would gain nothing."""
     accelerate(EncoderDecoder, "predict_flows")
 
     accelerate(ResidualBlock, fuse={"conv1": "norm1", "conv2": "norm2"}, inplace=["relu"])
@@ -39,6 +49,18 @@ def enable_fast_paths() -> None:
     accelerate(MotionEncoder, inplace=["relu"])
     accelerate(FlowHead, inplace=["relu"])
     _convolve_context_once()
+
+    accelerate(ResNet, fuse={"conv1": "bn1"}, inplace=["relu"])
+    for block in (BasicBlock, RAFTBlock):
+        accelerate(block, fuse={"conv1": "bn1", "conv2": "bn2"}, inplace=["relu"])
+    for block_class in (
+        *(ConvNeXtBlock, sea_raft.SEARAFT, sea_raft.UpdateBlock),
+        *(memfof.MEMFOF, memfof.Encoder, memfof.Aggregator, memfof.UpdateBlock),
+        *(neuflow2.NeuFlow2, neuflow2.Backbone, neuflow2.AttentionLayer, neuflow2.Refiner),
+    ):
+        accelerate(block_class)
+    accelerate(neuflow2.ConvBlock, fuse={"conv1": "norm1", "conv2": "norm2"})
+    accelerate(neuflow2.Upsampler, inplace=["relu"])
 
 
 def _convolve_context_once() -> None:
@@ -73,7 +95,9 @@ class CachedContextUpdate:
     @staticmethod
     def can_replace(block: nn.Module) -> bool:
         """Return whether `block` is the built-in update block, with no hooks or changed layers."""
-        return type(block) is UpdateBlock and type(block.gru) is ConvGRU and is_unmodified(block)
+        if not (type(block) is UpdateBlock and type(block.gru) is ConvGRU and is_unmodified(block)):
+            return False
+        return all(is_same_conv(conv) for convs in block.gru.gates() for conv in convs)
 
     def __call__(
         self, hidden: Tensor, context: Tensor, correlation: Tensor, flow: Tensor

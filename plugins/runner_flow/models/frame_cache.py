@@ -3,10 +3,13 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from runner import hooks_of
+from runner_flow.hooks import FlowModelHooks
 from runner_flow.ops.cpu_fastpath import is_traced
 
 
@@ -17,18 +20,18 @@ class FrameCacheMixin:
     """
 
     training: bool
-    _frame_cache: deque[tuple[Tensor, Tensor]] | None = None
+    _frame_cache: deque[tuple[Tensor, Any]] | None = None
 
     @contextmanager
     def remembering_frames(self) -> Iterator[None]:
-        """Cache the last two frames' features in this context. Weights must not change in it."""
-        self._frame_cache = deque(maxlen=2)
+        """Cache the latest frames' features in this context. Weights must not change in it."""
+        self._frame_cache = deque(maxlen=2 + hooks_of(self, FlowModelHooks).earlier_frames)
         try:
             yield
         finally:
             self._frame_cache = None
 
-    def encode_frame(self, encoder: nn.Module, frame: Tensor) -> Tensor:
+    def encode_frame(self, encoder: nn.Module, frame: Tensor) -> Any:
         """Return `encoder(frame)`, cached if possible. All calls must pass the same encoder."""
         if self._frame_cache is None or self.training or is_traced(frame):
             return encoder(frame)

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from runner import Pretrained, between
 from runner_flow.models.frame_cache import FrameCacheMixin
+from runner_flow.models.layers import MotionEncoder, head, init_encoder, same_conv
 from runner_flow.models.raft_weights import RAFT_SMALL_WEIGHTS, RAFT_WEIGHTS, convert_state_dict
 from runner_flow.ops import CorrelationPyramid, OnDemandPyramid
-from runner_flow.ops.concat import Concat
+from runner_flow.ops.pyramid import pyramid_bytes
+from runner_flow.ops.upsampling import convex_upsample
 from runner_flow.predictions import Predictions
 
 NormLayer = Callable[[int], nn.Module]
@@ -96,8 +98,7 @@ class RAFT(FrameCacheMixin, nn.Module):
 
     def all_pairs_bytes(self, height: int, width: int) -> int:
         """Return the bytes of one pair's correlation pyramid, which `on_demand` avoids storing."""
-        cells = (height // _STRIDE) * (width // _STRIDE)
-        return 4 * cells**2 * 4 // 3  # fp32, and the coarser levels add a third
+        return pyramid_bytes(height // _STRIDE, width // _STRIDE, _PYRAMID_LEVELS)
 
     def translate_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Rename the keys of a torchvision state dict to this model's."""
@@ -118,16 +119,14 @@ class Encoder(nn.Module):
         super().__init__()
         block = BottleneckBlock if small else ResidualBlock
         stem, dim1, dim2, dim3 = (32, 32, 64, 96) if small else (64, 64, 96, 128)
-        self.conv1 = _conv(3, stem, 7, stride=2)
+        self.conv1 = same_conv(3, stem, 7, stride=2)
         self.norm1 = norm(stem)
         self.layer1 = nn.Sequential(block(stem, dim1, norm), block(dim1, dim1, norm))
         self.layer2 = nn.Sequential(block(dim1, dim2, norm, stride=2), block(dim2, dim2, norm))
         self.layer3 = nn.Sequential(block(dim2, dim3, norm, stride=2), block(dim3, dim3, norm))
-        self.conv2 = _conv(dim3, out_channels, 1)
+        self.conv2 = same_conv(dim3, out_channels, 1)
         self.relu = nn.ReLU()
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d):
-                nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+        init_encoder(self)
 
     def forward(self, images: Tensor) -> Tensor:
         x = self.relu(self.norm1(self.conv1(images)))
@@ -139,14 +138,14 @@ class ResidualBlock(nn.Module):
 
     def __init__(self, in_channels: int, channels: int, norm: NormLayer, stride: int = 1) -> None:
         super().__init__()
-        self.conv1 = _conv(in_channels, channels, 3, stride)
+        self.conv1 = same_conv(in_channels, channels, 3, stride)
         self.norm1 = norm(channels)
-        self.conv2 = _conv(channels, channels, 3)
+        self.conv2 = same_conv(channels, channels, 3)
         self.norm2 = norm(channels)
         self.downsample: nn.Module = nn.Identity()
         if stride > 1:
             self.norm3 = norm(channels)  # checkpoints hold it under both names
-            self.downsample = nn.Sequential(_conv(in_channels, channels, 1, stride), self.norm3)
+            self.downsample = nn.Sequential(same_conv(in_channels, channels, 1, stride), self.norm3)
         self.relu = nn.ReLU()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -160,16 +159,16 @@ class BottleneckBlock(nn.Module):
 
     def __init__(self, in_channels: int, channels: int, norm: NormLayer, stride: int = 1) -> None:
         super().__init__()
-        self.conv1 = _conv(in_channels, channels // 4, 1)
+        self.conv1 = same_conv(in_channels, channels // 4, 1)
         self.norm1 = norm(channels // 4)
-        self.conv2 = _conv(channels // 4, channels // 4, 3, stride)
+        self.conv2 = same_conv(channels // 4, channels // 4, 3, stride)
         self.norm2 = norm(channels // 4)
-        self.conv3 = _conv(channels // 4, channels, 1)
+        self.conv3 = same_conv(channels // 4, channels, 1)
         self.norm3 = norm(channels)
         self.downsample: nn.Module = nn.Identity()
         if stride > 1:
             self.norm4 = norm(channels)  # checkpoints hold it under both names
-            self.downsample = nn.Sequential(_conv(in_channels, channels, 1, stride), self.norm4)
+            self.downsample = nn.Sequential(same_conv(in_channels, channels, 1, stride), self.norm4)
         self.relu = nn.ReLU()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -186,14 +185,10 @@ class UpdateBlock(nn.Module):
         self, hidden_dim: int, context_dim: int, correlation_dim: int, small: bool
     ) -> None:
         super().__init__()
-        self.encoder = MotionEncoder(correlation_dim, small)
+        self.encoder = MotionEncoder(correlation_dim, 82 if small else 128, small=small)
         self.gru = ConvGRU(hidden_dim, context_dim + self.encoder.out_channels, separable=not small)
         self.flow_head = FlowHead(hidden_dim, 128 if small else 256)
-        self.mask: nn.Module | None = None
-        if not small:
-            self.mask = nn.Sequential(
-                _conv(hidden_dim, 256, 3), nn.ReLU(), _conv(256, 9 * _STRIDE**2, 1)
-            )
+        self.mask = None if small else head(hidden_dim, 9 * _STRIDE**2, kernel=1)
 
     def forward(
         self, hidden: Tensor, context: Tensor, correlation: Tensor, flow: Tensor
@@ -213,34 +208,7 @@ class UpdateBlock(nn.Module):
                 flow, scale_factor=_STRIDE, mode="bilinear", align_corners=True
             )
             return _STRIDE * upsampled
-        batch, _, height, width = flow.shape
-        mask = (self.mask(hidden).to(flow.dtype) / 4).reshape(batch, 1, 9, -1, height, width)
-        neighbours = F.unfold(_STRIDE * flow, 3, padding=1).view(batch, 2, 9, 1, height, width)
-        return F.pixel_shuffle((mask.softmax(2) * neighbours).sum(2).flatten(1, 2), _STRIDE)
-
-
-class MotionEncoder(nn.Module):
-    """Encodes the looked-up correlations and the current flow into motion features."""
-
-    def __init__(self, correlation_dim: int, small: bool) -> None:
-        super().__init__()
-        match_dim, flow_dim, motion_dim = (96, 32, 80) if small else (192, 64, 126)
-        self.convc1 = _conv(correlation_dim, 96 if small else 256, 1)
-        self.convc2 = None if small else _conv(256, match_dim, 3)
-        self.convf1 = _conv(2, 2 * flow_dim, 7)
-        self.convf2 = _conv(2 * flow_dim, flow_dim, 3)
-        self.conv = _conv(match_dim + flow_dim, motion_dim, 3)
-        self.relu = nn.ReLU()
-        self.concat = Concat()
-        self.out_channels = motion_dim + 2
-
-    def forward(self, correlation: Tensor, flow: Tensor) -> Tensor:
-        match_features = self.relu(self.convc1(correlation))
-        if self.convc2 is not None:
-            match_features = self.relu(self.convc2(match_features))
-        flow_features = self.relu(self.convf2(self.relu(self.convf1(flow))))
-        motion = self.relu(self.conv(self.concat(match_features, flow_features)))
-        return self.concat(motion, flow)
+        return convex_upsample(_STRIDE * flow, self.mask(hidden).to(flow.dtype) / 4, _STRIDE)
 
 
 class ConvGRU(nn.Module):
@@ -251,7 +219,9 @@ class ConvGRU(nn.Module):
         self._kernels = {"1": (1, 5), "2": (5, 1)} if separable else {"": (3, 3)}
         for suffix, kernel in self._kernels.items():
             for gate in ("convz", "convr", "convq"):
-                self.add_module(gate + suffix, _conv(hidden_dim + input_dim, hidden_dim, kernel))
+                self.add_module(
+                    gate + suffix, same_conv(hidden_dim + input_dim, hidden_dim, kernel)
+                )
 
     def gates(self) -> list[list[nn.Conv2d]]:
         """Return each GRU's update (z), reset (r) and candidate (q) convolutions."""
@@ -273,17 +243,9 @@ class FlowHead(nn.Module):
 
     def __init__(self, hidden_dim: int, channels: int) -> None:
         super().__init__()
-        self.conv1 = _conv(hidden_dim, channels, 3)
-        self.conv2 = _conv(channels, 2, 3)
+        self.conv1 = same_conv(hidden_dim, channels, 3)
+        self.conv2 = same_conv(channels, 2, 3)
         self.relu = nn.ReLU()
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.conv2(self.relu(self.conv1(hidden)))
-
-
-def _conv(
-    in_channels: int, out_channels: int, kernel: int | tuple[int, int], stride: int = 1
-) -> nn.Conv2d:
-    """Make a convolution with half the kernel size as padding."""
-    height, width = (kernel, kernel) if isinstance(kernel, int) else kernel
-    return nn.Conv2d(in_channels, out_channels, kernel, stride, (height // 2, width // 2))

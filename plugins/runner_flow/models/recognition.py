@@ -27,6 +27,12 @@ def recognise_model(weights: Mapping[str, Tensor]) -> Choice | None:
         return Choice("TinyFlow")
     if "full.searcher.far_sharpness" in weights:
         return Choice("TinyFlow", {"design": "full"})
+    if "cross_attn_s16.norm.weight" in weights and "refine_s8.conv3.weight" in weights:
+        return Choice("NeuFlow2")
+    if any(prefix + "fnet.resnet.conv1.weight" in weights for prefix in ("", "model.")):
+        return Choice("MEMFOF")
+    if "fnet.final_conv.weight" in weights and "update_block.refine.0.gamma" in weights:
+        return Choice("SEARAFT", {"size": "M" if "fnet.layer1.2.conv1.weight" in weights else "S"})
     keys = convert_state_dict(weights)
     if "fnet.conv1.weight" in keys and "update_block.flow_head.conv1.weight" in keys:
         return Choice("RAFT" if "update_block.mask.0.weight" in keys else "RAFTSmall")

@@ -28,7 +28,7 @@ from runner_flow.ops.concat import Concat
 Block = TypeVar("Block", bound=nn.Module)
 
 #: The kinds of layer that `run_layers` can speed up.
-_FAST_LAYER_TYPES = (nn.Conv2d, nn.ConvTranspose2d, nn.InstanceNorm2d, nn.Sequential)
+_FAST_LAYER_TYPES = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear, nn.InstanceNorm2d, nn.Sequential)
 
 
 def accelerate(
@@ -41,7 +41,7 @@ def accelerate(
 ) -> None:
     """Make a block's direct child layers take the fast paths in CPU inference.
 
-    Convolutions, instance norms, `nn.Sequential`s and `Concat`s are found by their type.
+    Convolutions, linear layers, instance norms, `nn.Sequential`s and `Concat`s are found by type.
 
     Args:
         block_class: The class to patch. Its subclasses inherit the patched method.
@@ -119,7 +119,7 @@ def is_unmodified(module: nn.Module) -> bool:
     """Return whether `module` has only standard layers, so that a fast path may replace it.
 
     False if any submodule is hooked, patched or of a third party's class, or is a convolution that
-    `conv2d` does not support.
+    does not pad with a given number of zeros.
     """
     if _global_forward_hooks or _global_forward_pre_hooks:
         return False
@@ -133,14 +133,16 @@ def _is_plain_layer(layer: nn.Module) -> bool:
         return False
     if "forward" in vars(layer):
         return False
-    return not isinstance(layer, nn.Conv2d) or _is_plain_conv(layer)
+    if isinstance(layer, nn.Conv2d):
+        return layer.padding_mode == "zeros" and isinstance(layer.padding, tuple)
+    return True
 
 
-def _is_plain_conv(conv: nn.Conv2d) -> bool:
+def is_same_conv(conv: nn.Conv2d) -> bool:
+    """Return whether `conv2d` can compute this layer: a dense one that pads by half its kernel."""
     has_same_padding = conv.padding == tuple(side // 2 for side in conv.kernel_size)
     is_dense = conv.dilation == (1, 1) and conv.groups == 1
-    has_one_stride = conv.stride[0] == conv.stride[1]
-    return has_same_padding and conv.padding_mode == "zeros" and is_dense and has_one_stride
+    return has_same_padding and is_dense and conv.stride[0] == conv.stride[1]
 
 
 def run_layers(layers: list[nn.Module], inputs: Tensor) -> Tensor:
@@ -163,7 +165,12 @@ def run_layers(layers: list[nn.Module], inputs: Tensor) -> Tensor:
             # Fusing rescales the weights in every call, so it only helps if the input is larger.
             if pending and _is_frozen_batch_norm(pending[0]) and weight.numel() < inputs.numel():
                 weight, bias = _fuse_conv_bn(layer, pending.popleft())
-            inputs = conv2d(inputs, weight, bias, layer.stride[0])
+            if is_same_conv(layer):
+                inputs = conv2d(inputs, weight, bias, layer.stride[0])
+            else:
+                inputs = layer._conv_forward(_to_best_layout(inputs, weight), weight, bias)
+        elif type(layer) is nn.Linear:
+            inputs = linear(inputs, layer.weight, layer.bias)
         elif type(layer) is nn.ConvTranspose2d:
             inputs = layer(_to_best_layout(inputs, layer.weight))
         elif type(layer) is nn.InstanceNorm2d and len(inputs) == 1 and not layer.state_dict():
@@ -182,6 +189,18 @@ def conv2d(inputs: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1)
             return winograd.conv3x3(inputs, weight, bias)
         inputs = _to_best_layout(inputs, weight)
     return F.conv2d(inputs, weight, bias, stride, [side // 2 for side in kernel])
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `F.linear`, as a 1×1 convolution in CPU inference.
+
+    The convolution is twice as fast on CPUs where MKL is slow, such as AMD's.
+    """
+    if not is_cpu_inference(inputs):
+        return F.linear(inputs, weight, bias)
+    image = inputs.reshape(1, -1, 1, inputs.shape[-1]).permute(0, 3, 1, 2)
+    outputs = F.conv2d(image, weight[:, :, None, None], bias)
+    return outputs.permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
 
 
 def cat(*tensors: Tensor) -> Tensor:

@@ -72,6 +72,12 @@ class OnDemandPyramid:
         return windows.flatten(3).permute(0, 3, 1, 2)
 
 
+def pyramid_bytes(height: int, width: int, levels: int) -> int:
+    """Estimate the bytes of a `CorrelationPyramid` of two feature maps of this size."""
+    finest = 4 * (height * width) ** 2  # in fp32
+    return finest if levels == 1 else finest * 4 // 3  # The coarser levels add a third.
+
+
 def _matmul(queries: Tensor, keys: Tensor) -> Tensor:
     """Compute `queries @ keys`, as a 1×1 convolution for a single sample in CPU inference.
 

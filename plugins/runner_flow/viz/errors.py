@@ -63,20 +63,34 @@ def error_legend(full_colour: str, width: int, height: int) -> np.ndarray:
     draw.text((7 * unit, 3 * unit), text, "black", font, "lm")
 
     left, top = (width // 2 + unit, 2 * unit) if is_strip else (unit, 8 * unit)
-    length, low, high = width - left - 2 * unit, _LOG2_ERRORS[0], _LOG2_ERRORS[-1]
+    _draw_error_bar(page, (left, top), unit, "error in px; grey has no truth")
+    return np.asarray(page)
+
+
+def confidence_legend() -> np.ndarray:
+    """Draw the colour bar of the expected error."""
+    page, unit = Image.new("RGB", (528, 96), "white"), 18
+    _draw_error_bar(page, (unit, 2 * unit - unit // 2), unit, "expected error in px")
+    return np.asarray(page)
+
+
+def _draw_error_bar(page: Image.Image, corner: tuple[int, int], unit: int, title: str) -> None:
+    """Draw the colours of `colour_epe` from `corner` to the right, with text `unit` pixels high."""
+    draw, font = ImageDraw.Draw(page), ImageFont.load_default(max(unit, 6))
+    left, top = corner
+    length, low, high = page.width - left - 2 * unit, _LOG2_ERRORS[0], _LOG2_ERRORS[-1]
     bar = colour_epe(2 ** np.linspace(low, high, length))
-    page.paste(Image.fromarray(np.tile(bar, (round(1.5 * unit), 1, 1))), (left, top))
-    draw.text((left, top - unit // 3), "error in px; grey has no truth", "black", font, "ld")
+    page.paste(Image.fromarray(np.tile(bar, (round(1.5 * unit), 1, 1))), corner)
+    draw.text((left, top - unit // 3), title, "black", font, "ld")
     for error in (0.3, 1, 3, 10, 30):
         x, y = left + length * (np.log2(error) - low) / (high - low), top + 1.5 * unit
         draw.line((x, y, x, y + unit / 4), "black", 2)
         draw.text((x, y + unit / 3), f"{error:g}", "black", font, "ma")
-    return np.asarray(page)
 
 
 def failure_page(prediction: Tensor, batch: Batch, title: str) -> np.ndarray:
     """Draw a batch of one pair: frames, warped frame, occlusions, truth, prediction and error."""
-    first, second = batch.inputs[:, :, :2].float().clamp(0, 255).unbind(2)
+    first, second = batch.inputs[:, :, -2:].float().clamp(0, 255).unbind(2)
     valid = batch.extras.get("valid", torch.ones_like(batch.target[:, 0], dtype=torch.bool))
     truth = batch.target.where(valid[:, None], torch.nan)[0].numpy()
     radius, frame = longest_vector(truth) or 1, _as_image(first)

@@ -6,9 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from runner import Batch
+from runner_flow.confidence import EXPECTED_ERROR
 from runner_flow.model_call import holds_flow, is_map
 from runner_flow.viz.colours import colour_flow, colour_heat, longest_vector
-from runner_flow.viz.errors import truth_and_error
+from runner_flow.viz.errors import colour_epe, truth_and_error
 
 _MAX_CHANNELS = 4
 
@@ -20,7 +21,7 @@ def previews(prediction: Tensor, batch: Batch, row: int, max_width: int) -> dict
     def subsample(tensor: Tensor) -> np.ndarray:
         return tensor[row, ..., ::step, ::step].cpu().numpy()
 
-    frame = subsample(batch.inputs[:, :, 0]).transpose(1, 2, 0).clip(0, 255).astype(np.uint8)
+    frame = subsample(batch.inputs[:, :, -2]).transpose(1, 2, 0).clip(0, 255).astype(np.uint8)
     flow = subsample(prediction)
     if batch.target is None:
         return {"frame": frame, "prediction": colour_flow(flow)}
@@ -37,18 +38,22 @@ def output_previews(batch: Batch, row: int, max_width: int) -> dict[str, np.ndar
     return {
         name: colour_output(name, value[row, ..., ::step, ::step].cpu().numpy())
         for name, value in batch.outputs.items()
-        if is_map(value, batch.inputs) and (value.ndim == 3 or value.shape[1] <= _MAX_CHANNELS)
+        if is_map(value, batch.inputs)
+        and (value.ndim == 3 or value.shape[1] <= _MAX_CHANNELS)
+        and not (name.endswith("mixture") and EXPECTED_ERROR in batch.outputs)  # which sums it up
     }
 
 
 def colour_output(name: str, value: np.ndarray) -> np.ndarray:
-    """Render an H×W or C×H×W output: a flow in its colours, anything else as a heat map.
+    """Render an H×W or C×H×W output: a flow and an expected error in their own colours.
 
-    The heat map shows the channels' mean, from its lowest value to its highest.
+    Anything else is a heat map of the channels' mean, from its lowest value to its highest.
     """
     if holds_flow(name, value[None]):
         return colour_flow(value)
     mean = value.reshape(-1, *value.shape[-2:]).mean(0, dtype=np.float32)
+    if name == EXPECTED_ERROR:
+        return colour_epe(mean)
     known = mean[np.isfinite(mean)]
     low, high = (known.min(), known.max()) if known.size else (0, 1)
     return colour_heat(mean - low, float(high - low))

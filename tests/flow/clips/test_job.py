@@ -9,7 +9,7 @@ import torch
 
 from footage import scene_image, write_video
 from runner_flow import FlowEstimator
-from runner_flow.clips import job, rendering
+from runner_flow.clips import job, pairs, rendering
 from runner_flow.clips.output_dir import OutputDir
 from runner_flow.models import RAFTSmall
 from runner_flow.viz.colours import colour_flow
@@ -55,7 +55,7 @@ def test_reading_and_writing_overlap_with_the_model(cli, monkeypatch):
     readers = set()
     monkeypatch.setattr(FlowEstimator, "estimate", counted)
     monkeypatch.setattr(OutputDir, "write_flow", waiting)
-    monkeypatch.setattr(job, "is_scene_cut", lambda *_: bool(readers.add(threading.get_ident())))
+    monkeypatch.setattr(pairs, "is_scene_cut", lambda *_: bool(readers.add(threading.get_ident())))
     write_video("clip.mp4", [scene_image(x) for x in range(6)])
     cli("flow clip.mp4 --model Ruler")
     assert len(calls) == 5 and readers and threading.get_ident() not in readers

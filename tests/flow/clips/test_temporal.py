@@ -2,7 +2,8 @@ import numpy as np
 
 from footage import texture
 from runner import VideoFile
-from runner_flow.clips.temporal import forward_project, is_scene_cut
+from runner_flow.clips.warm_start import forward_project
+from runner_flow.scene_cuts import is_scene_cut
 
 
 def test_vectors_move_to_where_they_point_and_gaps_are_filled():

@@ -106,3 +106,13 @@ def test_tiles_that_disagree_leave_no_seam():
     assert flow.std() > 0.1
     # A difference of 0.9 at most, faded over 30 pixels, at twice the mean slope in the middle.
     assert max(flow.diff(dim=axis).abs().max() for axis in (2, 3)) <= 2 * 0.9 / 30
+
+
+def test_memory_is_measured_on_larger_frames_if_small_ones_fail():
+    class Deep(torch.nn.Module):
+        def forward(self, frames):
+            coarsest = torch.nn.functional.avg_pool2d(frames[:, :2, 0], 256)
+            return torch.nn.functional.interpolate(coarsest, frames.shape[-2:])
+
+    flow, _ = InferencePipeline(budget=4).run(Deep(), torch.ones(1, 3, 2, 256, 256))
+    assert (flow == 1).all()

@@ -7,8 +7,11 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
+from runner import split_outputs
 from runner_flow import models
+from runner_flow.earlier_frames import earlier_frames_of
 from runner_flow.ops import winograd
+from support import settle_batch_norms
 
 
 def plain_layers():
@@ -41,13 +44,22 @@ def seeded():
         lambda: models.RAFTSmall(iterations=2),
         lambda: models.FlowNet2C(batchNorm=True),
         lambda: models.FlowNet2SD(),
+        lambda: models.NeuFlow2(iterations=2),
+        lambda: models.SEARAFT("S", iterations=2),
+        lambda: models.MEMFOF(iterations=1),
     ],
 )
 @pytest.mark.parametrize("batch", [1, 2])
 @torch.no_grad()
 def test_models_give_the_flow_of_their_plain_layers(monkeypatch, build, batch):
-    model, frames = build().eval(), 255 * torch.rand(batch, 3, 2, 64, 128)
+    model = build().eval()
+    frames = 255 * torch.rand(batch, 3, 2 + earlier_frames_of(model), 64, 128)
     randomise_batch_norms(model)
+    if isinstance(model, models.MEMFOF):
+        settle_batch_norms(model, frames)
+    for name, parameter in model.named_parameters():
+        if name.endswith("gamma"):  # It starts near zero, which would hide its branch.
+            parameter.fill_(0.5)
     winograd_calls = []
 
     def always_faster(inputs, weight):
@@ -56,9 +68,9 @@ def test_models_give_the_flow_of_their_plain_layers(monkeypatch, build, batch):
 
     monkeypatch.setattr(winograd, "is_faster", always_faster)
     with plain_layers():
-        expected = model(frames)
+        expected = split_outputs(model(frames), ["flow"]).main
     assert not winograd_calls
-    flow = model(frames)
+    flow = split_outputs(model(frames), ["flow"]).main
     assert winograd_calls and flow.is_contiguous() and relative_error(flow, expected) < 1e-4
 
 

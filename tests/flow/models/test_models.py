@@ -4,9 +4,12 @@ import pytest
 import torch
 
 from runner import Choice
+from runner.model.model_and_loss import run_model
 from runner_flow import models
+from runner_flow.earlier_frames import earlier_frames_of
 from runner_flow.losses import L1Loss, MultiScale
 from runner_flow.task import FlowTask
+from support import settle_batch_norms
 
 PARAMETERS = {
     "FlowNet2S": 38_676_506,
@@ -41,17 +44,22 @@ def test_tinyflow_is_tiny():
 def test_an_odd_size_trains_with_each_loss_and_gives_the_same_flow_in_eval(model_class):
     torch.manual_seed(0)
     model, task = model_class(), FlowTask()
+    if model_class is models.NeuFlow2:
+        model.training_iterations = (model.coarse_iterations, model.iterations)
     frames, target = 255 * torch.rand(2, 3, 2, 37, 51), torch.randn(2, 2, 37, 51)
     frames[1] = 0  # the norm of a zero brightness error must still have a finite gradient
+    if model_class in (models.SEARAFT, models.MEMFOF):
+        model.iterations = 2
+        settle_batch_norms(model, 255 * torch.rand(1, 3, 2 + earlier_frames_of(model), 64, 64))
     for layer in model.train().modules():
         if isinstance(layer, torch.nn.BatchNorm2d):  # its statistics differ between the modes
             layer.eval()
-    output = task.forward(model, frames)
+    output = run_model(task, model, frames).main
     values = [task.compute_loss(loss, output, target, {}) for loss in (L1Loss(), MultiScale())]
     sum(next(iter(value.values())) for value in values).backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
     with torch.no_grad():
-        single = task.prediction(task.forward(model.eval(), frames[:1]))
+        single = task.prediction(run_model(task, model.eval(), frames[:1]).main)
     assert single.shape == (1, 2, 37, 51)
     torch.testing.assert_close(single, task.prediction(output)[:1], atol=1e-3, rtol=0)
 

@@ -5,11 +5,17 @@ import runpy
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import runner
-from runner_flow import models
-from runner_flow.formats import read_frame
+from runner.config.config import Layer
+from runner.config.instantiate import build
+from runner.config.resolve import resolve
+from runner.model.model_and_loss import run_model
+from runner_flow import FlowEstimator, estimate_flow, models
+from runner_flow.formats import read_flow, read_frame
 from runner_flow.losses import L1Loss, L2Loss, MultiScale
+from runner_flow.task import FlowTask
 from support import Constant, result
 
 
@@ -65,12 +71,84 @@ def test_raft_matches_the_reference_flow(shared, frames, reference, name, iterat
     np.testing.assert_allclose(model(frames)[0], expected, rtol=0, atol=1e-2)
 
 
+def saved_as_safetensors(shared, manifest):
+    save_file(seeded_weights(shared, manifest), "model.safetensors")
+    return np.load(shared / f"parity/{manifest}.npz")
+
+
+def assert_thinned_close(actual, expected):
+    np.testing.assert_allclose(actual[0, :, ::3, ::3].detach(), expected, rtol=0, atol=2e-3)
+
+
+def target_flow():
+    y, x = torch.meshgrid(torch.arange(128), torch.arange(192), indexing="ij")
+    return torch.stack([0.05 * x - 4, 3 - 0.03 * y])[None]
+
+
+@pytest.mark.parametrize("manifest", ["NeuFlow2", "SEARAFT-S", "SEARAFT-M"])
+def test_runner_flow_gives_the_reference_flow_from_a_bare_file(cli, shared, frames, manifest):
+    reference = saved_as_safetensors(shared, manifest)
+    pair = [shared / f"parity/frames/frame_{number}.png" for number in (1, 2)]
+    cli("flow", *pair, "--weights model.safetensors")
+    flow = read_flow("work/frame_1-flow/flow/frame_1.flo")
+    np.testing.assert_allclose(flow, reference["flow"], rtol=0, atol=2e-3)
+    cropped = estimate_flow(*frames[0, ..., :123, :171].unbind(1), weights="model.safetensors")
+    assert_thinned_close(torch.from_numpy(cropped)[None], reference["cropped_flow"])
+
+
+@pytest.mark.parametrize(
+    ("manifest", "value", "norms"),
+    [
+        ("SEARAFT-S", 24.80715, {"cnet.conv1": 5.6697, "fnet.conv1": 5.7920}),
+        ("SEARAFT-M", 34.47772, {"cnet.conv1": 6.5229, "fnet.conv1": 3.4057}),
+        ("NeuFlow2", 298.4882, {"backbone.block_8_1.conv1": 32.163, "refine_s16.conv3": 187.45}),
+    ],
+)
+def test_training_matches_the_reference_loss_and_gradients(shared, frames, manifest, value, norms):
+    reference = saved_as_safetensors(shared, manifest)
+    model, task = runner.load_model("model.safetensors").train(), FlowTask()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.eval()
+    (flow, predictions), others = output = run_model(task, model, frames)
+    first = predictions.at_full_size(len(predictions) - 1, 128, 192)
+    if manifest == "NeuFlow2":
+        assert_thinned_close(first, reference["coarse_flow"])
+        assert_thinned_close(flow, reference["train_flow"])
+    else:
+        assert_thinned_close(first, reference["first_flow"])
+        assert_thinned_close(others["mixture"][0], reference["info"])
+
+    config = resolve([Layer("test", {"model": type(model).__name__})])
+    valid = (torch.arange(192) >= 48).expand(1, 128, 192)
+    extras = {"valid": valid, **others}
+    loss, _ = task.compute_loss(build(config, "loss"), output.main, target_flow(), extras).values()
+    loss.backward()
+    assert loss.item() == pytest.approx(value, rel=1e-4)
+    found = {name: model.get_submodule(name).weight.grad.norm().item() for name in norms}
+    assert found == pytest.approx(norms, rel=1e-3)
+
+
+def test_memfof_matches_the_reference_on_three_frames_and_on_a_pair(shared, frames):
+    reference = saved_as_safetensors(shared, "MEMFOF")
+    estimator = FlowEstimator(weights="model.safetensors", model_iterations=3)
+
+    def doubled(frame):
+        return frame.repeat_interleave(2, -1).repeat_interleave(2, -2).numpy()
+
+    first, second = frames[0].unbind(1)
+    outputs = estimator.outputs([*map(doubled, (second.flip(-1), first, second))])
+    for ours, theirs in {"flow": "flow", "past_flow": "backward_flow", "mixture": "info"}.items():
+        assert_thinned_close(torch.from_numpy(outputs[ours])[None], reference[theirs])
+    cropped = estimator(*(doubled(frame[:, :123, :171]) for frame in (first, second)))
+    assert_thinned_close(torch.from_numpy(cropped)[None], reference["cropped_flow"])
+
+
 @torch.no_grad()
 def test_losses_match_the_reference_values(shared, frames):
     model, _ = seeded_model(shared, "FlowNet2S")
     flow, flows = model.eval()(frames), model.train()(frames)
-    y, x = torch.meshgrid(torch.arange(128), torch.arange(192), indexing="ij")
-    target = torch.stack([0.05 * x - 4, 3 - 0.03 * y])[None]
+    target = target_flow()
     for loss, output, label, value in [
         (L1Loss(), flow, "L1", 4.199002),
         (L1Loss(), flows, "L1", 4.199002),

@@ -72,7 +72,7 @@ def test_runner_flow_defaults_to_tinyflow_and_needs_no_network(cli, monkeypatch,
     assert not cli("flow", write_video("clip.mp4", frames), "--output out", warm).err
     assert median_epe(read_flow("out/flow/000001.flo"), 3, 0) < 0.5
     assert index()["settings"]["model"] == "TinyFlow" and not Path("cache").exists()
-    assert "For the best accuracy take RAFT" in " ".join(cli("flow --help").out.split())
+    assert "ever more accurate and slower" in " ".join(cli("flow --help").out.split())
 
 
 @pytest.mark.parametrize("design", ["basic", "full"])

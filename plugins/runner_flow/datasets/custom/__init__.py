@@ -43,6 +43,8 @@ class FlowPairs(PairFiles):
             Training skips them, and validation uses only them.
     """
 
+    may_have_cuts = True
+
     def __init__(
         self,
         root: Path = Path(),

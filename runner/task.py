@@ -387,6 +387,12 @@ def passes_targets(task: type[Task]) -> bool:
     return _is_in_force(task, "forward_with_target", unless=["forward"])
 
 
+def may_require_target(task: type[Task]) -> bool:
+    """Tell whether a model's required `target` or `labels` parameter asks for the ground truth."""
+    is_input = task.has_two_inputs and _is_in_force(task, "has_two_inputs", ["forward_with_target"])
+    return passes_targets(task) and not is_input
+
+
 def takes_whole_batches(task: type[Task]) -> bool:
     """Tell whether a task has a `prepare_batch` that no subclass's `prepare` supersedes."""
     return _is_in_force(task, "prepare_batch", unless=["prepare", "read_sample"])

@@ -81,8 +81,11 @@ library_pair = runner_pair
 def ptlflow_pair(name: str, iterations: int = 12, frames: int = 2) -> Work:
     import ptlflow
 
-    arguments = {"backbone_weights": None} if name == "memfof" else {}  # or it downloads them
-    model = ptlflow.get_model_reference(name)(**arguments).to(DEVICE).eval()
+    if name == "memfof":  # By default it downloads its backbone's weights.
+        model = ptlflow.get_model_reference(name)(backbone_weights=None)
+    else:
+        model = ptlflow.get_model(name)
+    model = model.to(DEVICE).eval()
     model.iters = int(iterations)  # NeuFlow v2 ignores it, and runs 1 + 8 as ours does.
     images = random_images(1, int(frames), 3, *SINTEL)
 

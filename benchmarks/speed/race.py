@@ -23,12 +23,12 @@ from typing import Any
 
 import torch
 
-from runner_flow.models import MEMFOF, SEARAFT, FlowNet2, NeuFlow2, RAFTSmall, TinyFlow
+from runner_flow.models import MEMFOF, RAFT, SEARAFT, FlowNet2, NeuFlow2, RAFTSmall, TinyFlow
 
 PEERS = ("torch==2.14.1", "torchvision==0.29.1", "ptlflow==0.4.2")
 #: The models that get a file of random weights.
 MODELS = {
-    **{model.__name__: model for model in (FlowNet2, RAFTSmall, NeuFlow2, MEMFOF)},
+    **{model.__name__: model for model in (FlowNet2, RAFT, RAFTSmall, NeuFlow2, MEMFOF)},
     **{f"SEARAFT_{size}": partial(SEARAFT, size) for size in "SM"},
 }
 VIDEO_MODES = ("given_scale", "auto_scale", "serial")
@@ -53,6 +53,7 @@ RACES = {
         )
     },
     "TinyFlow": ("runner_pair TinyFlow", "runner_pair RAFTSmall", "opencv_pair"),
+    "models": tuple(f"runner_pair {name}" for name in ("TinyFlow", *MODELS)),
     "TinyFlow_library": ("library_pair TinyFlow", "library_pair RAFTSmall"),
     "colouring": ("runner_colouring array", "runner_colouring png"),
     "video": tuple(f"runner_video RAFTSmall {mode}" for mode in VIDEO_MODES),

@@ -20,16 +20,21 @@ REMOVED_FRACTIONS = torch.arange(100, dtype=torch.float64) / 100
 _WINDOW, _ERROR_PER_MISS = 11, 1.7
 
 
-def expected_error_in(outputs: Mapping[str, Any], flow: Tensor) -> Tensor | None:
-    """Return the B×1×H×W expected error among a model's other outputs, or None."""
+def expected_error_in(
+    outputs: Mapping[str, Any], flow: Tensor, strict: bool = True
+) -> Tensor | None:
+    """Return the B×1×H×W expected error among a model's other outputs, or None.
+
+    If `strict`, an output of that name with another shape raises UserError.
+    """
     error = outputs.get(EXPECTED_ERROR)
-    if error is None:
-        return None
     wanted = (flow.shape[0], 1, *flow.shape[2:])
-    if not torch.is_tensor(error) or error.shape not in (wanted, (wanted[0], *wanted[2:])):
-        found = tuple(error.shape) if torch.is_tensor(error) else f"a {type(error).__name__}"
-        raise UserError(f"the model's {EXPECTED_ERROR} must be one map of {wanted}, not {found}")
-    return error.reshape(wanted)
+    if torch.is_tensor(error) and error.shape in (wanted, (wanted[0], *wanted[2:])):
+        return error.reshape(wanted)
+    if error is None or not strict:
+        return None
+    found = tuple(error.shape) if torch.is_tensor(error) else f"a {type(error).__name__}"
+    raise UserError(f"the model's {EXPECTED_ERROR} must be one map of {wanted}, not {found}")
 
 
 def forward_backward_error(forward: Tensor, backward: Tensor) -> Tensor:

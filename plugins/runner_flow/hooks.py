@@ -34,7 +34,7 @@ class FlowModelHooks(Protocol):
     #: The values of black and white that it wants, such as (-1, 1). By default 0 and 255.
     expected_input_range: tuple[float, float] | None = None
     #: With False, an `--inference_scale` from 0.5 to 2 resizes without a low-pass filter.
-    antialias: bool = True
+    resize_with_antialias: bool = True
 
     def all_pairs_bytes(self, height: int, width: int) -> int:
         """Return the bytes of one pair's correlation volume, which `on_demand` avoids storing."""

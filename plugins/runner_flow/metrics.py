@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runner import Batch, warn
-from runner_flow.confidence import EXPECTED_ERROR, expected_error_in, sparsification_curve
+from runner_flow.confidence import expected_error_in, sparsification_curve
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Pixels:
         valid = truths.isfinite().flatten(0, 1).all(0) & extras.get("valid", True)
         flow, truths = prediction[row][:, valid], truths[..., valid]
         occluded = extras["occluded"][valid] if "occluded" in extras else None
-        expected = expected_error_in(batch.outputs, prediction)
+        expected = expected_error_in(batch.outputs, prediction, strict=False)
         if expected is not None:
             expected = expected[row, 0][valid]
         error = _lengths(flow - truths).amin(0)
@@ -228,7 +228,7 @@ class AUSE(FlowMetric):
     """The area under the sparsification error: how badly the confidence ranks a pair's errors."""
 
     def update(self, prediction: Tensor, batch: Batch) -> None:
-        if EXPECTED_ERROR not in batch.outputs:
+        if expected_error_in(batch.outputs, prediction) is None:
             warn("--metrics AUSE: the model has no confidence of its own; --confidence derives one")
         super().update(prediction, batch)
 

@@ -1,7 +1,7 @@
 """Calling a flow model the way it was written: its arguments, its input range and its outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -39,6 +39,8 @@ class ModelCall:
 
     input_range: tuple[float, float] | None = None
     output_key: str | None = None
+    #: The other outputs that the model has returned at a lower resolution than its input.
+    _coarse_outputs: set[str] = field(default_factory=set, init=False, compare=False, repr=False)
 
     def run(
         self, model: nn.Module, frames: Tensor, start: Tensor | None = None, **keywords: Any
@@ -56,6 +58,9 @@ class ModelCall:
         keywords |= {n: padding.add_zeros(keywords[n]) for n in _TRUTH_NAMES if n in keywords}
         raw = model(*frame_arguments(model, padded), **keywords)
         output, others = self._split(raw)
+        for name, value in others.items():
+            if _has_rows(value, padded) and not is_map(value, padded):
+                self._coarse_outputs.add(name)
         others = {name: _unpad(value, padded, padding) for name, value in others.items()}
         if type(output) in (list, tuple) and (
             output is not raw or _takes_two_frames(model.forward)
@@ -69,6 +74,14 @@ class ModelCall:
         predictions.is_plain = not isinstance(output, Predictions)
         predictions.were_reversed = getattr(output, "were_reversed", False)
         return NamedOutputs((final_flow(predictions, like=frames), predictions), others)
+
+    def other_flow(self, outputs: Mapping[str, Any], name: str, like: Any) -> Any:
+        """Return the other output `name` if it is a flow like `like`, or else None.
+
+        One that the model gave at a lower resolution does not count, since its unit is unknown.
+        """
+        value = None if name in self._coarse_outputs else outputs.get(name)
+        return value if getattr(value, "shape", None) == like.shape else None
 
     def _in_range(self, model: nn.Module, frames: Tensor) -> Tensor:
         wanted = self.input_range or hooks_of(model, FlowModelHooks).expected_input_range
@@ -123,12 +136,6 @@ def resize_map(value: Tensor, size: tuple[int, ...]) -> Tensor:
 def holds_flow(name: str, value: Any) -> bool:
     """Tell whether another output is a flow too, such as `backward_flow`, and so is in pixels."""
     return name.lower().split("_")[-1] == "flow" and value.ndim == 4 and value.shape[1] == 2
-
-
-def flow_in(outputs: Mapping[str, Any], name: str, like: Any) -> Any:
-    """Return the other output `name` if it has the shape of the flow `like`, or else None."""
-    value = outputs.get(name)
-    return value if getattr(value, "shape", None) == like.shape else None
 
 
 def _has_rows(value: Any, frames: Tensor) -> bool:

@@ -212,9 +212,10 @@ class FlowTask(VisionTask):
         if valid is not None:
             known &= valid[rows, columns].bool()
         extras = {n: t[..., rows, columns] for n, t in getattr(item, "extras", {}).items()}
-        if "past_target" in extras:
-            extras["past_valid"] = extras["past_target"].isfinite().all(0)
-            extras["past_target"] = extras["past_target"].masked_fill(~extras["past_valid"], 0)
+        if self._earlier_frames and phase == "training":  # in every sample, so that they stack
+            past = extras.get("past_target", torch.full_like(flow, torch.nan))
+            extras["past_valid"] = past.isfinite().all(0)
+            extras["past_target"] = past.masked_fill(~extras["past_valid"], 0)
         return Sample(frames, flow.masked_fill(~known, 0), {"valid": known, **extras})
 
     def forward(self, model: nn.Module, inputs: Tensor | tuple[Tensor, Tensor]) -> Any:
@@ -283,6 +284,7 @@ class FlowTask(VisionTask):
 
     def to_result(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, Any]:
         others = {name: value[row].numpy() for name, value in batch.outputs.items()}
+        others.pop("flow", None)  # With --output_key, another output is the flow.
         return {"flow": prediction[row].contiguous().numpy()} | others
 
     def report(self) -> Report:
@@ -306,6 +308,7 @@ class FlowTask(VisionTask):
             "inference_visualize": self._visualize,
             "submission": self._submission,
             "save_outputs": self._save_outputs,
+            "confidence": self._confidence and "validation" not in phases,
             "inference_size": self._crops["inference"] != (-1, -1),
         }
         return [

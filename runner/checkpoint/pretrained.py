@@ -196,7 +196,11 @@ def published_weights_of(config: Config) -> Mapping[str, Pretrained]:
     """Return the published weights of the run's model, by name."""
     factory = config.factories["model"]
     hooks = hooks_of(factory, ModelHooks)
-    hook = hooks.pretrained_for or (None if inspect.isclass(factory) else hooks.pretrained)
+    hook = hooks.pretrained_for or hooks.pretrained
+    if inspect.isclass(factory):  # A subclass's own `pretrained` overrides its parent's hook.
+        own = (vars(base) for base in factory.__mro__)
+        latest = next((each for each in own if each.keys() & {"pretrained", "pretrained_for"}), {})
+        hook = hooks.pretrained_for if "pretrained_for" in latest else None
     if not callable(hook):
         return _listed_by(factory)
     with errors_of_slot(config, "model"):

@@ -28,7 +28,7 @@ from runner.config.strategy_slots import add_strategy_slots, weight_flags
 from runner.config.unknown_flags import explain_unknown
 from runner.errors import UnknownComponent, UnknownFlag, UserError, error_context
 from runner.hooks import ComponentHooks, ModelHooks, hooks_of
-from runner.task import Task, passes_targets
+from runner.task import Task, may_require_target
 
 #: The one key of a layer that is not a flag. `stages.py` reads it.
 STAGES = "stages"
@@ -182,7 +182,7 @@ def _apply_loss_defaults(model: Any, flags: NestedFlags, task: Component) -> Non
         own = Layer(DEFAULT, {flag: value for flag, value in wanted.items() if owns(flag)})
         defaults = {**flags.stack[0].values, **qualify_names(own, task).values}
         flags.stack[0] = replace(flags.stack[0], values=defaults)
-    elif passes_targets(task_class) and not task_class.has_two_inputs and requires_target(model):
+    elif may_require_target(task_class) and requires_target(model):
         flags.drop_defaults(owns)
 
 

@@ -179,3 +179,17 @@ def test_an_expected_error_of_another_shape_is_refused(cli, monkeypatch):
     )
     message = cli.refusal("flow", write_frames(PLACES[:2]), "--model Doubting --confidence")
     assert "expected_error must be one map of (1, 1, 20, 30)" in message
+    make_sintel()
+    cli("--evaluate --model Doubting", SINTEL)  # Nothing asks for it here.
+    assert "AUSE" not in result()["metrics"]
+
+
+def test_a_coarse_backward_flow_and_an_unchosen_flow_are_not_taken(cli, monkeypatch):
+    def forward(self, frames):
+        flow = Ruler.forward(self, frames)
+        return {"flow": 0 * flow, "refined": flow, "backward_flow": -flow[..., ::2, ::2] / 2}
+
+    monkeypatch.setattr(BothWays, "forward", forward)
+    flags = "--model BothWays --output_key refined --output out --backward"
+    cli("flow", write_frames([(0, 0), (4, 2)]), flags)
+    assert motions() == {"0.flo": (4, 2)} and motions("out/backward") == {"0.flo": (-4, -2)}

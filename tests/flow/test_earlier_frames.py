@@ -250,3 +250,14 @@ def test_the_estimator_takes_earlier_frames(calls):
         estimator(*images[2:4], earlier=images[1])
     with pytest.raises(UserError, match="sizes differ"):
         estimator(*images[2:4], earlier=[images[1][:5]])
+
+
+def test_a_subclass_s_own_augmentation_never_gets_a_second_flow():
+    class Mirrored(FlyingThingsClean):
+        def augment(self, frames, flow):
+            assert len(flow) == 2
+            return frames.flip(-1), flow.flip(-1) * torch.tensor([-1, 1]).view(2, 1, 1)
+
+    dataset = Mirrored(make_things())
+    read = wanting(dataset, 1)
+    assert not any(read(n, "training").extras["past_valid"].any() for n in range(len(dataset)))

@@ -13,6 +13,7 @@ import runner
 from runner_flow.inference.memory import Plan
 from runner_flow.inference.pipeline import InferencePipeline
 from runner_flow.model_call import ModelCall
+from runner_flow.task import FlowTask
 from support import SYNTHETIC, result, weights
 
 # Ramps, which resizing leaves as they are, except at the edges.
@@ -147,3 +148,15 @@ def test_of_a_coarse_and_a_full_flow_the_full_one_counts():
             return F.avg_pool2d(flow, 8) / 8, flow
 
     assert ModelCall().run(Testing(), FRAMES).main[0].equal(FRAMES[:, 0])
+
+
+def test_only_a_task_that_passes_targets_itself_reads_target_as_the_truth(cli, register):
+    class TwoFrames(torch.nn.Module):
+        def forward(self, source, target): ...
+
+    class Passing(FlowTask):
+        def forward_with_target(self, model, inputs, target): ...
+
+    register("model", TwoFrames), register("task", Passing)
+    assert "loss: L1Loss" in cli("--print_config --task flow --model TwoFrames").out
+    assert "L1Loss" not in cli("--print_config --task Passing --model TwoFrames").out

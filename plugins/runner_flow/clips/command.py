@@ -64,7 +64,7 @@ def flow(
         occlusion: Also write a mask that is white where frame 1 is not visible in frame 2.
         warped: Also write frame 2 warped back by the flow, which should look like frame 1.
         confidence: Also write each pixel's expected error, in pixels. SEARAFT and MEMFOF predict
-            it. For other models it is derived from the backward flow.
+            it, and never under 1 px. For other models it is derived from the backward flow.
         warm_start: Start RAFT or TinyFlow from the previous pair's flow, except at a scene cut.
         max_flow: The motion in pixels that gets full colour. By default it is chosen from the clip.
         fps: The frame rate of a series of images, for the times in the index and for the video.

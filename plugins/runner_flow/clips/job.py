@@ -13,7 +13,7 @@ import torch
 from runner import ProgressBar, UserError, notice, read_ahead, threaded_map, warn
 from runner_flow.clips.estimates import format_duration
 from runner_flow.clips.output_dir import OutputDir, is_written
-from runner_flow.clips.pairs import ClipPair, PairEstimator, clip_pairs, with_following
+from runner_flow.clips.pairs import ClipInference, ClipPair, clip_pairs, with_following
 from runner_flow.clips.rendering import Entry, Renderer
 from runner_flow.clips.sources import Source
 from runner_flow.clips.warm_start import forward_project
@@ -99,7 +99,7 @@ class Job:
         """Run the model on each pair, and yield a function that writes the pair's files."""
         missing = set(self.unfinished_pairs(self.kinds))
         is_timed, previous = False, None
-        estimator = PairEstimator(self.estimator, self.kinds)
+        inference = ClipInference(self.estimator, self.kinds)
         pairs = clip_pairs(self.source.frames(self.numbers), self.estimator.earlier_frames)
         # Under a warm start, the next pair cannot run before this one's flow is written.
         if self.estimator.earlier_frames and not self.warm_start:
@@ -115,9 +115,9 @@ class Job:
                         # It is read from disk, so a resumed job gets the same values.
                         start = forward_project(self.folder.read_flow(previous))
                     if is_timed or len(missing) == 1:
-                        results = estimator(pair, start)
+                        results = inference(pair, start)
                     else:
-                        self._write_and_announce_eta(estimator, pair, start, len(missing) - 1)
+                        self._write_and_announce_eta(inference, pair, start, len(missing) - 1)
                     is_timed = True
                     progress.advance()
                 previous = None if pair.is_cut else name
@@ -149,18 +149,18 @@ class Job:
         self.folder.write_flow(name, flow)
 
     def _write_and_announce_eta(
-        self, estimator: PairEstimator, pair: ClipPair, start: np.ndarray | None, remaining: int
+        self, inference: ClipInference, pair: ClipPair, start: np.ndarray | None, remaining: int
     ) -> None:
         """Process the first pair, and announce how long the remaining pairs will take."""
         for _ in range(2):
             started = time.perf_counter()
-            self._write_pair(pair, estimator(pair, start))
+            self._write_pair(pair, inference(pair, start))
             if time.perf_counter() - started >= _RETIME_BELOW_SECONDS or remaining <= 20:
                 break
         written = time.perf_counter()
         colour_flow(self.folder.read_flow(self.source.name(pair.first.number)))
         rendering = _RENDER_TIME_FACTOR * (time.perf_counter() - written) * len(self.numbers)
-        per_pair = (written - started) / (2 if estimator.is_ahead else 1)
+        per_pair = (written - started) / (2 if inference.is_ahead else 1)
         duration = format_duration(per_pair * remaining + rendering)
         notice(
             f"Time: about {duration} for the rest, judging by the first pair. "

@@ -10,7 +10,6 @@ import numpy as np
 
 from runner import Frame
 from runner_flow.inference.estimator import FlowEstimator
-from runner_flow.model_call import flow_in
 from runner_flow.scene_cuts import is_scene_cut
 
 
@@ -57,7 +56,7 @@ def with_following(pairs: Iterable[ClipPair]) -> Iterator[ClipPair]:
         yield last
 
 
-class PairEstimator:
+class ClipInference:
     """Estimates what is to be written for each pair of a clip.
 
     The `past_flow` that a model such as MEMFOF gives for the next pair is this pair's backward
@@ -90,7 +89,7 @@ class PairEstimator:
         return results
 
     def _backward_flow(self, pair: ClipPair, outputs: dict[str, np.ndarray]) -> np.ndarray:
-        if pair.following and flow_in(outputs, "past_flow", outputs["flow"]) is not None:
+        if pair.following and self._estimator.other_flow(outputs, "past_flow") is not None:
             following = self._estimator.outputs(pair.following.pixels)
             self._run_early = {pair.following.first.number: following}
             return following["past_flow"]

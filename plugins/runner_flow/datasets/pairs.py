@@ -148,14 +148,14 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
         return frames
 
     def _with_past_flow(self, pair: Pair, frames: Tensor, flow: Tensor) -> Item:
-        """Make a training item with the true flow to the frame before, or NaN if there is none."""
-        past = torch.full_like(flow, torch.nan)
+        """Make a training item that also has the true flow to the frame before, if there is one."""
         backward = self._neighbours.backward_from(pair)
-        if backward and backward.flow:
-            truth = torch.from_numpy(self.read_labels(backward))
-            step = self._density(backward, frames.shape[2:], truth.shape[1:])
-            past = truth[:, ::step, ::step]
-        frames, flows = self.augment(frames, torch.cat([flow, past]))
+        # A subclass's own augmentation would not know to transform a second flow.
+        if not (backward and backward.flow and type(self).augment is Augmented.augment):
+            return Item(self.augment(frames, flow))
+        truth = torch.from_numpy(self.read_labels(backward))
+        step = self._density(backward, frames.shape[2:], truth.shape[1:])
+        frames, flows = self.augment(frames, torch.cat([flow, truth[:, ::step, ::step]]))
         item = Item((frames, flows[:2]))
         item.extras = {"past_target": flows[2:]}
         return item

@@ -16,7 +16,6 @@ from runner_flow.earlier_frames import earlier_frames_of
 from runner_flow.formats.arrays import as_frame_pair
 from runner_flow.hooks import FlowModelHooks
 from runner_flow.inference.pipeline import InferencePipeline
-from runner_flow.model_call import flow_in
 from runner_flow.models import RAFTSmall
 
 _MODEL_FLAGS = ("model", "weights", "resume", "config")
@@ -118,8 +117,13 @@ class FlowEstimator:
         self, outputs: Mapping[str, np.ndarray], first: np.ndarray, second: np.ndarray
     ) -> np.ndarray:
         """Return the flow from `second` to `first`: that in the pair's `outputs`, or a new one."""
-        given: np.ndarray | None = flow_in(outputs, "backward_flow", outputs["flow"])
+        given = self.other_flow(outputs, "backward_flow")
         return self.between(second, first) if given is None else given
+
+    def other_flow(self, outputs: Mapping[str, np.ndarray], name: str) -> np.ndarray | None:
+        """Return a second flow among a pair's `outputs`, or None if there is none in pixels."""
+        flow: np.ndarray | None = self._pipeline.call.other_flow(outputs, name, outputs["flow"])
+        return flow
 
     def expected_error(
         self, outputs: Mapping[str, np.ndarray], backward_flow: Callable[[], np.ndarray]

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from runner import NamedOutputs, Rule, between, hooks_of
-from runner_flow.confidence import EXPECTED_ERROR, forward_backward_error
+from runner_flow.confidence import EXPECTED_ERROR, expected_error_in, forward_backward_error
 from runner_flow.hooks import FlowModelHooks
 from runner_flow.inference.memory import Plan, make_plan
 from runner_flow.inference.resizing import resize_flow, resize_frames, scale_size
 from runner_flow.inference.tiling import Size, estimate_in_tiles
-from runner_flow.model_call import ModelCall, flow_in, holds_flow, is_map, resize_map
+from runner_flow.model_call import ModelCall, holds_flow, is_map, resize_map
 from runner_flow.predictions import Predictions
 
 Scale = Annotated[float, between(0.01, 4)]
@@ -66,7 +66,9 @@ class InferencePipeline:
         model_size = scale_size(size, self.scale)
         start = None if start is None else resize_flow(start, model_size)
         # Beyond a factor of 2, bilinear sampling would skip pixels.
-        antialias = hooks_of(model, FlowModelHooks).antialias or not 0.5 <= self.scale <= 2
+        antialias = (
+            hooks_of(model, FlowModelHooks).resize_with_antialias or not 0.5 <= self.scale <= 2
+        )
         resized = resize_frames(frames, model_size, antialias)
         (flow, _), others = self._run_plan(plan, model, resized, start)
 
@@ -87,8 +89,8 @@ class InferencePipeline:
         If the model gives none, it is derived from the backward flow.
         """
         (flow, predictions), others = self.run_with_others(model, frames, start)
-        if EXPECTED_ERROR not in others:
-            backward = flow_in(others, "backward_flow", flow)
+        if expected_error_in(others, flow) is None:
+            backward = self.call.other_flow(others, "backward_flow", flow)
             if backward is None:
                 backward, _ = self.run(model, frames[:, :, [-1, -2]])
             others = {

@@ -5,7 +5,7 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stdout
 from difflib import get_close_matches
 from itertools import takewhile
 from typing import Any, ClassVar
@@ -20,6 +20,8 @@ _RESTORED = ("train_size", "train_avg_length", "extra_params")
 _STATE_KEY, _STATE_BYTES = "_extra_state", 4096
 #: The weights that suit general footage, the best first. ptlflow itself has no default.
 _GENERAL_WEIGHTS = ("mixed", "mix", "tskh", "tar-c-t-tskh", "sintel", "things")
+#: The models that need more than a pair.
+_EARLIER_FRAMES = {"memfof": 1, "videoflow_bof": 1, "videoflow_mof": 1, "streamflow": 2}
 
 
 class PTLFlow(nn.Module):
@@ -36,10 +38,10 @@ class PTLFlow(nn.Module):
 
     def __init__(self, name: str, **arguments: Any) -> None:
         super().__init__()
-        self.name = name
+        self.earlier_frames = _EARLIER_FRAMES.get(name, 0)
         model_class = _model_class(name)
         defaults = _defaults_of(model_class)
-        for argument in arguments.keys() - defaults.keys():
+        if argument := next((key for key in arguments if key not in defaults), None):
             raise UserError(f"{name} has no such parameter{_advice(argument, defaults)}", argument)
         # ptlflow's own parser turns tuples into lists, and some models write into them.
         given = {key: v for key, v in defaults.items() if type(v) is tuple} | arguments
@@ -52,9 +54,11 @@ class PTLFlow(nn.Module):
     ) -> Tensor | dict[str, Tensor]:
         """Return the flow, and with a `target` the model's own loss too."""
         inputs: dict[str, Any] = {
-            "images": frames.transpose(1, 2).flip(2).contiguous() / 255,  # B×2×3×H×W, in BGR
+            "images": frames.transpose(1, 2).flip(2).contiguous() / 255,  # B×T×3×H×W, in BGR
             "meta": {"is_seq_start": True},  # or MemFlow would remember the pairs before
         }
+        if self.earlier_frames:
+            target = None  # Their losses need the flows of all frames.
         if target is not None:
             known = torch.ones_like(target[:, 0]) if valid is None else valid.float()
             inputs |= {"flows": target[:, None].float(), "valids": known[:, None, None]}
@@ -127,10 +131,9 @@ def _advice(word: str, known: Any) -> str:
 
 
 def _import_ptlflow() -> Any:
-    # It prints a line for each optional extension of each of its models.
-    sink = io.StringIO()
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(sink), redirect_stderr(sink):
+        # It prints a line for each optional extension that is missing.
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
             import ptlflow
     except ImportError as error:
         raise UserError(f"this needs ptlflow ({error}); run `pip install ptlflow`") from None

@@ -46,7 +46,7 @@ class MEMFOF(FrameCacheMixin, nn.Module):
     earlier_frames = 1
     size_multiple = _STRIDE
     smallest_size = _STRIDE * 2 ** (_LEVELS - 1)
-    antialias = False
+    resize_with_antialias = False
     pretrained: ClassVar[Mapping[str, Pretrained]] = MEMFOF_WEIGHTS
     loss_defaults: ClassVar[Mapping[str, Any]] = {
         "loss": "LaplaceMixtureLoss",

@@ -37,7 +37,7 @@ class SEARAFT(FrameCacheMixin, nn.Module):
 
     size_multiple = _STRIDE
     smallest_size = _STRIDE * 2 ** (_LEVELS - 1)
-    antialias = False
+    resize_with_antialias = False
     pretrained: ClassVar[Mapping[str, Pretrained]] = SEA_RAFT_M_WEIGHTS
     loss_defaults: ClassVar[Mapping[str, Any]] = {"loss": "LaplaceMixtureLoss"}
 
@@ -103,7 +103,7 @@ class SEARAFT(FrameCacheMixin, nn.Module):
     @staticmethod
     def pretrained_for(flags: Mapping[str, Any]) -> Mapping[str, Pretrained]:
         """Return the published weights of the chosen size. Size L has those of M."""
-        return SEA_RAFT_S_WEIGHTS if flags["size"] == "S" else SEA_RAFT_M_WEIGHTS
+        return SEA_RAFT_S_WEIGHTS if flags.get("size") == "S" else SEA_RAFT_M_WEIGHTS
 
     def translate_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Merge the two names under which the authors' checkpoints may hold a shortcut's norm."""

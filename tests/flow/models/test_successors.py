@@ -240,3 +240,9 @@ def test_each_size_has_its_own_published_weights():
         assert all(ending in weights.url for weights in published.values())
     with torch.device("meta"):
         assert [SEARAFT(size).iterations for size in "SML"] == [4, 4, 12]
+
+
+def test_a_subclass_may_list_weights_of_its_own(cli, register):
+    weights = {"mine": runner.Pretrained("file:///mine.pth", "0123abcd", "CC0")}
+    register("model", type("Mine", (SEARAFT,), {"pretrained": weights}))
+    assert "Mine has mine, and not" in cli.refusal("--model Mine --pretrained_name sintel")

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from runner import Sample, UserError, at_least, between
 from runner_flow.augmentation import Augmented
 from runner_flow.datasets.pairs import TRAINING, Replicates
+from runner_flow.datasets.synthetic.footage import render_footage
 from runner_flow.datasets.synthetic.materials import Materials, list_photos
 from runner_flow.datasets.synthetic.plain import render_scene
 from runner_flow.datasets.synthetic.varied import render_scenes
@@ -37,8 +38,10 @@ class SyntheticFlow(Augmented, Dataset[tuple[Tensor, Tensor]]):
         seed: Picks the series of scenes.
         replicates: Multiplies the length of an epoch of training.
         scenes: Plain scenes are fast to render and easy to learn. Varied ones add perspective,
-            deformation, thin parts, blur, fog and changing light, and transfer to real footage.
-        textures: A folder of photos from which varied scenes take most of their textures.
+            deformation, thin parts, blur, fog and changing light, and transfer to real images.
+            With footage, half of the scenes are varied, and half are like a camera's: mostly still,
+            often flat, noisy and compressed.
+        textures: A folder of photos from which all but plain scenes take most of their textures.
     """
 
     def __init__(
@@ -52,7 +55,7 @@ class SyntheticFlow(Augmented, Dataset[tuple[Tensor, Tensor]]):
         crop_size: tuple[int, int] = _DEFAULT_SIZE,
         slot: str = TRAINING,
         *,
-        scenes: Literal["plain", "varied"] = "plain",
+        scenes: Literal["plain", "varied", "footage"] = "plain",
         textures: Path | None = None,
         **augmentation: Any,
     ) -> None:
@@ -69,10 +72,11 @@ class SyntheticFlow(Augmented, Dataset[tuple[Tensor, Tensor]]):
             width if width > 0 else _DEFAULT_SIZE[1],
         )
         self._max_motion, self._layers, self._seed = max_motion, layers, seed
-        if textures and scenes != "varied":
+        if textures and scenes == "plain":
             raise UserError("it has no effect unless the scenes are varied", parameter="textures")
         photos = list_photos(Path(textures)) if textures else []
-        self._materials = Materials.build(photos) if scenes == "varied" else None
+        self._materials = None if scenes == "plain" else Materials.build(photos)
+        self._render = render_footage if scenes == "footage" else render_scenes
 
     def __len__(self) -> int:
         return self._length
@@ -81,11 +85,11 @@ class SyntheticFlow(Augmented, Dataset[tuple[Tensor, Tensor]]):
         generator, settings = self._generator(index), (self._size, self._max_motion, self._layers)
         if self._materials is None:
             return self.augment(*render_scene(generator, *settings))
-        frames, flow = render_scenes([generator], self._materials, *settings)
+        frames, flow = self._render([generator], self._materials, *settings)
         return self.augment(frames[0], flow[0])
 
     def batch_maker(self, device: torch.device) -> Callable[[list[int], list[int]], Sample] | None:
-        """Return a function that renders batches of varied scenes on the GPU, or None.
+        """Return a function that renders batches of scenes on the GPU, or None.
 
         DataLoader workers are too slow to feed a GPU. Returns None for plain scenes, without CUDA,
         or with augmentation or cropping, which the function would skip.
@@ -99,7 +103,7 @@ class SyntheticFlow(Augmented, Dataset[tuple[Tensor, Tensor]]):
         def make(indices: list[int], seeds: list[int]) -> Sample:
             sources = (torch.Generator().manual_seed(seed) for seed in seeds)
             generators = [*map(self._generator, indices, sources)]
-            frames, flow = render_scenes(
+            frames, flow = self._render(
                 generators, materials, self._size, self._max_motion, self._layers
             )
             return Sample(frames, flow, {"valid": torch.ones_like(flow[:, 0], dtype=torch.bool)})

@@ -199,7 +199,8 @@ def published_weights_of(config: Config) -> Mapping[str, Pretrained]:
     hook = hooks.pretrained_for or hooks.pretrained
     if inspect.isclass(factory):  # A subclass's own `pretrained` overrides its parent's hook.
         own = (vars(base) for base in factory.__mro__)
-        latest = next((each for each in own if each.keys() & {"pretrained", "pretrained_for"}), {})
+        names = {"pretrained", "pretrained_for"}
+        latest: Mapping[str, Any] = next((each for each in own if each.keys() & names), {})
         hook = hooks.pretrained_for if "pretrained_for" in latest else None
     if not callable(hook):
         return _listed_by(factory)

@@ -39,6 +39,8 @@ def mp4_writer(path: Path, rate: float) -> Iterator[Callable[[float, np.ndarray]
     with atomic_write(path) as file, av.open(file, "w", format="mp4") as container:
         # This preset has a short look-ahead, so the encoder holds few frames in memory.
         options = {"crf": "18", "preset": "veryfast", "threads": "2"}
+        # Otherwise, on a CPU with AVX-512, the same small frames give a different file each time.
+        options["x264-params"] = "cpu-independent=1"
         stream = container.add_stream("libx264", Fraction(rate).limit_denominator(1001), options)
         codec, tick = stream.codec_context, -1
         codec.time_base, codec.pix_fmt = Fraction(1, _TICKS), "yuv420p"

@@ -1,12 +1,13 @@
-"""Compare the EPE of TinyFlow, OpenCV's DIS and RAFTSmall on each pair of real benchmarks.
+"""Score TinyFlow, OpenCV's DIS and RAFTSmall on real pairs with known flow.
 
-python benchmarks/real_pairs.py FOLDER [--weights work/tinyflow] [--raft raft-small.pth]
+python benchmarks/real_pairs.py FOLDER [--footage FOLDER] [--weights RUN] [--raft raft-small.pth]
 
-FOLDER holds MPI-Sintel, Middlebury, KITTI2015, KITTI2012 and FlyingChairs, or subsets of them.
+The first FOLDER holds MPI-Sintel, Middlebury, KITTI2015, KITTI2012 and FlyingChairs, or subsets of
+them. The footage is in KITTI 2015's layout.
 """
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +17,10 @@ import numpy as np
 from runner_flow import FlowEstimator, datasets
 
 Method = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Pair = tuple[str, np.ndarray, np.ndarray]
 
 
-def real_pairs(folder: Path) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+def real_pairs(folder: Path) -> Iterator[Pair]:
     """Yield each pair's dataset name, 3×2×H×W frames, and flow that is NaN where unknown."""
     in_grey = partial(datasets.Kitti2012, grey=True, truth="flow_noc")
     seen = set()
@@ -41,6 +43,14 @@ def real_pairs(folder: Path) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
                 yield name, frames.numpy(), flow.numpy()
 
 
+def footage_pairs(folder: Path) -> Iterator[Pair]:
+    """Yield the labelled pairs of real footage, as `real_pairs` does."""
+    pairs = datasets.Kitti2015(folder, slot="validation_dataset")
+    for index in range(len(pairs)):
+        frames, flow = pairs[index]
+        yield "footage", frames.numpy(), flow.numpy()
+
+
 def dis(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Estimate flow with OpenCV's Dense Inverse Search."""
     pixels = (frame.transpose(1, 2, 0).astype(np.uint8, order="C") for frame in (first, second))
@@ -49,34 +59,79 @@ def dis(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return method.calc(*grey, None).transpose(2, 0, 1)
 
 
+def pair_scores(flow: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
+    """Return a pair's EPE, and the share of its known pixels that are off by more than 1 px."""
+    errors = np.linalg.norm(flow - truth, axis=0)
+    errors = errors[np.isfinite(errors)]
+    return float(errors.mean(dtype=np.float64)), float((errors > 1).mean())
+
+
+def compare(methods: dict[str, Method], pairs: Iterable[Pair]) -> None:
+    """Print each method's EPE on each pair and on each dataset, and its scores over all pairs."""
+
+    def show(label: str, values: np.ndarray) -> None:
+        print(f"{label:<22}" + "".join(f"{value:>11.3f}" for value in values), flush=True)
+
+    print(" " * 22 + "".join(f"{name:>11}" for name in methods))
+    by_set: dict[str, list[np.ndarray]] = {}
+    for name, frames, truth in pairs:
+        flows = (method(frames[:, 0], frames[:, 1]) for method in methods.values())
+        by_set.setdefault(name, []).append(np.array([pair_scores(f, truth) for f in flows]).T)
+        show(f"{name} {len(by_set[name])}", by_set[name][-1][0])
+    print()
+    for name, rows in by_set.items():
+        show(name, np.mean(rows, 0)[0])
+    errors, shares = np.stack([row for rows in by_set.values() for row in rows], 1)
+    show("mean EPE", errors.mean(0))
+    show("median EPE", np.median(errors, 0))
+    show("% off by over 1 px", 100 * shares.mean(0))
+    show("pairs better than DIS", (errors < errors[:, [[*methods].index("DIS")]]).sum(0))
+    print()
+
+
+def score_confidence(estimator: FlowEstimator, pairs: Iterable[Pair]) -> None:
+    """Print the EPE without the least confident fifth of the pixels: of each pair, and of all."""
+    errors, expected = [], []
+    for _, frames, truth in pairs:
+        flow, expected_error = estimator.with_confidence(frames[:, 0], frames[:, 1])
+        error = np.linalg.norm(flow - truth, axis=0)
+        errors.append(error[np.isfinite(error)])
+        expected.append(expected_error[np.isfinite(error)])
+
+    def kept_epe(error: np.ndarray, ranking: np.ndarray) -> float:
+        return float(error[ranking.argsort()[: len(error) * 4 // 5]].mean(dtype=np.float64))
+
+    for label, groups in (
+        ("each pair", [*zip(errors, expected, strict=True)]),
+        ("all pixels pooled", [(np.concatenate(errors), np.concatenate(expected))]),
+    ):
+        rows = [(e.mean(), x.mean(), kept_epe(e, x), kept_epe(e, e)) for e, x in groups]
+        epe, predicted, kept, best = np.mean(rows, 0)
+        print(
+            f"{label}: EPE {epe:.3f} (expected {predicted:.3f}); without the least confident "
+            f"fifth {kept:.3f}; without the worst fifth {best:.3f}"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--footage", type=Path, help="labelled pairs from real video")
     parser.add_argument("--weights", type=Path, help="TinyFlow's weights; by default its own")
     parser.add_argument("--raft", type=Path, help="RAFTSmall's weights; without them it is skipped")
     options = parser.parse_args()
-    ours = {"weights": options.weights} if options.weights else {"model": "TinyFlow"}
+    ours = FlowEstimator(**{"weights": options.weights} if options.weights else {})
     methods: dict[str, Method] = {
-        "TinyFlow": FlowEstimator(**ours).estimate,
+        "TinyFlow": ours.estimate,
+        "its scenes": FlowEstimator(pretrained_name="scenes").estimate,
         "DIS": dis,
         **({"RAFTSmall": FlowEstimator(weights=options.raft).estimate} if options.raft else {}),
         "zero flow": lambda first, _: np.zeros_like(first[:2]),
     }
-
-    def show(label: str, errors: np.ndarray) -> None:
-        print(f"{label:<18}" + "".join(f"{error:>11.3f}" for error in errors), flush=True)
-
-    print(" " * 18 + "".join(f"{name:>11}" for name in methods))
-    by_set: dict[str, list[np.ndarray]] = {}
-    for name, frames, truth in real_pairs(options.folder):
-        flows = np.stack([method(frames[:, 0], frames[:, 1]) for method in methods.values()])
-        errors = np.nanmean(np.linalg.norm(flows - truth, axis=1), axis=(1, 2), dtype=np.float64)
-        by_set.setdefault(name, []).append(errors)
-        show(f"{name} {len(by_set[name])}", errors)
-    print("\nMeans, and the pairs on which TinyFlow beats DIS")
-    for name, rows in (by_set | {"all": [row for own in by_set.values() for row in own]}).items():
-        show(name, np.mean(rows, 0))
-        print(f"{'':<18}{sum(row[0] < row[1] for row in rows):>5} of {len(rows)}")
+    compare(methods, real_pairs(options.folder))
+    if options.footage:
+        compare(methods, footage_pairs(options.footage))
+    score_confidence(ours, real_pairs(options.folder))
 
 
 if __name__ == "__main__":

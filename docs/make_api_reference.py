@@ -56,7 +56,8 @@ SECTIONS = {
         runner_detect.hooks.DetectionDatasetHooks
     """,
     "Files": """
-        read_text read_yaml atomic_write write_table RowCollector Lock locked_output list_folder
+        read_text read_yaml atomic_write writing_to write_table RowCollector Lock locked_output
+        list_folder
     """,
     "Images and classes": """
         read_image open_image write_image as_rgb ascii_label is_image_file list_images hash_split

@@ -49,6 +49,7 @@ from .samples import Batch as Batch
 from .samples import Sample as Sample
 from .storage.files import atomic_write as atomic_write
 from .storage.files import read_text as read_text
+from .storage.files import writing_to as writing_to
 from .storage.locks import Lock as Lock
 from .storage.locks import locked_output as locked_output
 from .storage.tables import RowCollector as RowCollector

@@ -181,7 +181,7 @@ def main() -> None:
         for name, build in MODELS.items():
             torch.manual_seed(0)
             torch.save(build().state_dict(), Path(folder, f"{name}.pth"))
-        shutil.copy(TinyFlow.pretrained["scenes"].path, Path(folder, "TinyFlow.pth"))
+        shutil.copy(TinyFlow.pretrained["video"].path, Path(folder, "TinyFlow.pth"))
         for title in options.races or known:
             print(title, flush=True)
             if title == "help":

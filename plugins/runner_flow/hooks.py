@@ -15,9 +15,10 @@ class FlowModelHooks(Protocol):
 
     Its `forward` takes one tensor of B×3×2×H×W frames, or two of B×3×H×W.
 
-    Two optional parameters of `forward` are hooks too. `start` receives an initial flow under
+    Some optional parameters of `forward` are hooks too. `start` receives an initial flow under
     `--warm_start`, at full size and in pixels. `on_demand` is True when the correlation volume of
-    `all_pairs_bytes` would exceed `--memory_budget`. A model that computes its own loss receives
+    `all_pairs_bytes` would exceed `--memory_budget`. `with_expected_error` is always True, so a
+    model can return more to runner than to other callers. A model that computes its own loss gets
     the true flow and its mask in training, if it has parameters `target` and `valid` with defaults.
 
     If it returns a dict, these outputs beside `flow` have a meaning: `expected_error` in pixels,

@@ -4,7 +4,7 @@ Each returns a dict: the loss first, then the end-point error `EPE` for logging,
 over the valid pixels of each image.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Annotated, Literal
 
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner import UserError, at_least, between, warn
-from runner_flow.mixture import negative_log_likelihood
+from runner_flow.mixture import SUBPIXEL_SCALE, negative_log_likelihood
 from runner_flow.ops import length
 from runner_flow.predictions import Predictions, as_predictions, final_flow
 
@@ -243,9 +243,12 @@ class RobustLoss(nn.Module):
     Each prediction is scored at its own resolution, against a nearest-neighbour resized target.
     Averaging the target would mix the motions of two objects where they meet.
 
+    It also teaches TinyFlow its confidence, by the likelihood of the errors under its `mixtures`.
+
     Args:
         power: The exponent. Below 1, large errors, which often cannot be avoided, matter less.
         gamma: The weight of each prediction relative to the next.
+        confidence_weight: The weight of each mixture's negative log-likelihood.
     """
 
     reads_all_predictions = True
@@ -254,12 +257,17 @@ class RobustLoss(nn.Module):
         self,
         power: Annotated[float, between(0.1, 2)] = 0.7,
         gamma: Annotated[float, between(0, 1)] = 0.8,
+        confidence_weight: Annotated[float, at_least(0)] = 0.3,
     ) -> None:
         super().__init__()
-        self.power, self.gamma = power, gamma
+        self.power, self.gamma, self.confidence_weight = power, gamma, confidence_weight
 
     def forward(
-        self, output: Output, target: Tensor, valid: Tensor | None = None
+        self,
+        output: Output,
+        target: Tensor,
+        valid: Tensor | None = None,
+        mixtures: Mapping[int, Tensor] | None = None,
     ) -> dict[str, Tensor]:
         predictions = as_predictions(output)
         weight = _pixel_weights(valid, target)
@@ -277,7 +285,22 @@ class RobustLoss(nn.Module):
             errors = (squares + _EPSILON**2) ** (self.power / 2) - _EPSILON**self.power
             means = (errors * known).mean((1, 2, 3, 4)) / known.mean().clamp_min(1e-12)
             terms += [self.gamma**n * mean for n, mean in zip(indices, means, strict=True)]
+        for n, mixture in (mixtures or {}).items():
+            # The flow is detached, or it would be let off wherever the model is doubtful.
+            flow = predictions[n].detach() * predictions.units[n]
+            terms.append(self.confidence_weight * _mixture_cost(mixture, flow, padded))
         return {"Robust": torch.stack(terms).sum(), "EPE": epe}
+
+
+def _mixture_cost(mixture: Tensor, flow: Tensor, truth_and_weight: Tensor) -> Tensor:
+    """Return the mean negative log-likelihood of a flow's errors, at the mixture's resolution."""
+    flow, resized = (
+        F.interpolate(each, mixture.shape[-2:], mode="nearest-exact")
+        for each in (flow, truth_and_weight)
+    )
+    truth, known = resized.split([2, 1], dim=1)
+    costs = negative_log_likelihood(flow - truth, mixture, SUBPIXEL_SCALE)
+    return (costs * known).mean() / known.mean().clamp_min(1e-12)
 
 
 def _pixel_weights(valid: Tensor | None, target: Tensor) -> Tensor:

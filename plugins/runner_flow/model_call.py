@@ -55,6 +55,8 @@ class ModelCall:
         padded = padding.repeat_edges(self._in_range(model, frames))
         if start is not None:
             keywords["start"] = padding.repeat_edges(start)
+        if _has_parameter(model, "with_expected_error"):
+            keywords["with_expected_error"] = True
         keywords |= {n: padding.add_zeros(keywords[n]) for n in _TRUTH_NAMES if n in keywords}
         raw = model(*frame_arguments(model, padded), **keywords)
         output, others = self._split(raw)
@@ -136,6 +138,12 @@ def resize_map(value: Tensor, size: tuple[int, ...]) -> Tensor:
 def holds_flow(name: str, value: Any) -> bool:
     """Tell whether another output is a flow too, such as `backward_flow`, and so is in pixels."""
     return name.lower().split("_")[-1] == "flow" and value.ndim == 4 and value.shape[1] == 2
+
+
+def _has_parameter(model: nn.Module, name: str) -> bool:
+    if isinstance(model, torch.jit.ScriptModule):  # It has no signature.
+        return False
+    return name in signature_of(model.forward).parameters
 
 
 def _has_rows(value: Any, frames: Tensor) -> bool:

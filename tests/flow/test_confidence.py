@@ -168,7 +168,7 @@ def test_a_model_s_own_backward_flow_saves_the_second_pass(cli, ruler):
 
 def test_the_expected_error_is_in_the_pixels_of_the_frames():
     estimator = FlowEstimator(model="Doubting", inference_scale=0.5)
-    flow, error = estimator.with_confidence(scene_image(), scene_image())
+    flow, error = estimator.with_confidence(scene_image(), scene_image(1))
     np.testing.assert_allclose(error, flow[0] - 6, atol=1e-4)
     assert error.max() == pytest.approx(28)
 

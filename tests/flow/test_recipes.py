@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import runner
 from runner_flow.models import TinyFlow
 from support import (
     logged,
@@ -53,13 +54,18 @@ def test_flownet2(cli):
     assert [row["lr"] for row in rows] == [1e-4, 1e-4, 1e-5, 1e-5] and "MultiScale-L2" in rows[0]
 
 
-def test_tinyflow(cli):
+@pytest.mark.parametrize(("recipe", "name"), [("tinyflow", "scenes"), ("tinyflow-video", "video")])
+def test_tinyflow(cli, recipe, name):
     write_frame("textures/photo.png")
     small = "--crop_size 32 32 -b 2 -nw 0 --validation_n_batches 1 --validation_dataset_size 32 32"
-    cli("--config flow/tinyflow --total_steps 2 --save work", small)
-    trained = torch.load("work/TinyFlow_checkpoint.pth.tar", weights_only=True)["state_dict"]
-    packaged = torch.load(TinyFlow.pretrained["scenes"].path, weights_only=True)
-    assert history("TinyFlow") == [(2, "SyntheticFlow")] and trained.keys() == packaged.keys()
+    cli(f"--config flow/{recipe} --total_steps 2 --save work", small)
+    stored = torch.load("work/TinyFlow_checkpoint.pth.tar", weights_only=True)
+    packaged = runner.load_model(TinyFlow.pretrained[name].path).state_dict()
+    assert (stored["history"][-1]["steps"], stored["history"][-1]["dataset"]) == (
+        2,
+        "SyntheticFlow",
+    )
+    assert stored["state_dict"].keys() == packaged.keys()
 
 
 @pytest.mark.parametrize(

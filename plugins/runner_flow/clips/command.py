@@ -3,15 +3,24 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from runner import Url, UserError, between, locked_output, renamed, select_frames, show_result
-from runner_flow.clips.index import build_index
+from runner import (
+    Url,
+    UserError,
+    between,
+    locked_output,
+    notice,
+    renamed,
+    select_frames,
+    show_result,
+)
+from runner_flow.clips.index import Index, build_index
 from runner_flow.clips.job import Job
 from runner_flow.clips.output_dir import OutputDir
-from runner_flow.clips.resume import run_job
+from runner_flow.clips.resume import resumes_earlier_job, run_job, superseded_weights
 from runner_flow.clips.sources import open_source
 from runner_flow.datasets.video import Start, Stop, Stride
 from runner_flow.formats.flow_files import FORMATS
-from runner_flow.inference.estimator import FlowEstimator
+from runner_flow.inference.estimator import FlowEstimator, uses_packaged_weights
 from runner_flow.inference.pipeline import Budget, Scale
 from runner_flow.viz.drawing import Length
 
@@ -63,8 +72,8 @@ def flow(
         backward: Also write the flow from frame 2 to frame 1.
         occlusion: Also write a mask that is white where frame 1 is not visible in frame 2.
         warped: Also write frame 2 warped back by the flow, which should look like frame 1.
-        confidence: Also write each pixel's expected error, in pixels. SEARAFT and MEMFOF predict
-            it, and never under 1 px. For other models it is derived from the backward flow.
+        confidence: Also write each pixel's expected error, in pixels. TinyFlow, SEARAFT and MEMFOF
+            predict it. For other models it is derived from the backward flow.
         warm_start: Start RAFT or TinyFlow from the previous pair's flow, except at a scene cut.
         max_flow: The motion in pixels that gets full colour. By default it is chosen from the clip.
         fps: The frame rate of a series of images, for the times in the index and for the video.
@@ -101,16 +110,24 @@ def flow(
         "memory_budget": memory_budget,
     }
     flags |= {flag: value for flag, value in model_flags.items() if value is not None}
-    estimator = FlowEstimator(quiet=False, **flags)
-    if warm_start and not estimator.supports_warm_start:
-        used = estimator.predictor.settings["model"]
-        raise UserError(f"--warm_start: {used} takes no initial flow; RAFT and TinyFlow do")
-
-    job = Job(clip, numbers, estimator, folder, kinds, warm_start)
     outputs = [*kinds, *visuals, "legend"] if visuals else [*kinds]
     if "confidence_images" in kinds:
         outputs.append("confidence_legend")
-    index = build_index(job, inputs, outputs, format, max_flow, fps)
+
+    def plan(estimator: FlowEstimator) -> tuple[Job, Index]:
+        if warm_start and not estimator.supports_warm_start:
+            used = estimator.predictor.settings["model"]
+            raise UserError(f"--warm_start: {used} takes no initial flow; RAFT and TinyFlow do")
+        job = Job(clip, numbers, estimator, folder, kinds, warm_start)
+        return job, build_index(job, inputs, outputs, format, max_flow, fps)
+
+    # A job goes on with the weights that it began with, even if the default has changed since.
+    if uses_packaged_weights(flags) and (older := superseded_weights(folder.root)):
+        as_before: dict[str, Any] = flags | {"pretrained_name": older}
+        if not overwrite or resumes_earlier_job(plan(FlowEstimator(**as_before))[1], folder.root):
+            notice(f"Keeping the weights that this folder's job began with: {older}")
+            flags = as_before
+    job, index = plan(FlowEstimator(quiet=False, **flags))
     with locked_output(folder.root):
         run_job(job, index, overwrite)
     show_result(f"Results are in {folder.root}")

@@ -56,6 +56,11 @@ class Index:
     def fingerprints(self) -> dict[str, str]:
         return {pair["name"]: pair["fingerprint"] for pair in self.pairs}
 
+    @property
+    def scales(self) -> dict[str, float]:
+        """The colour scales that single pairs would have, where a finished job recorded them."""
+        return {pair["name"]: pair["max_flow"] for pair in self.pairs if "max_flow" in pair}
+
     def write(self, root: Path) -> None:
         contents = {"made_by": _MADE_BY, "format": FORMAT, "units": _UNITS, **vars(self)}
         with atomic_write(root / NAME, durable=True) as file:
@@ -135,5 +140,6 @@ def _is_valid(index: Index) -> bool:
         all(isinstance(part, dict) for part in parts)
         and str(index.settings["format"]).isalnum()
         and {*index.written} <= {*KINDS}
+        and all(isinstance(scale, int | float) for scale in index.scales.values())
         and all(Path(name).name == name for name in index.fingerprints)
     )

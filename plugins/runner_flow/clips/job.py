@@ -23,6 +23,7 @@ from runner_flow.inference.estimator import FlowEstimator
 from runner_flow.inference.occlusion import forward_backward_occlusion
 from runner_flow.ops import warp
 from runner_flow.viz.colours import colour_flow
+from runner_flow.viz.drawing import confident_part, robust_max
 from runner_flow.viz.errors import colour_epe
 
 #: If the first pair takes fewer seconds than this, it is timed again, since warm-up dominates.
@@ -146,6 +147,9 @@ class Job:
             write_array(path("confidence", name), results["confidence"])
         if "confidence_images" in self.kinds:
             write_image(path("confidence_images", name), colour_epe(results["confidence"]))
+        if "own_error" in results:
+            scale = robust_max(confident_part(flow, results["own_error"]))
+            self.folder.scales.add({name: round(scale, 2)})
         self.folder.write_flow(name, flow)
 
     def _write_and_announce_eta(
@@ -179,4 +183,5 @@ def _entry(name: str, pair: ClipPair) -> Entry:
         "time1": times[0],
         "time2": times[1],
         "scene_cut": pair.is_cut,
+        "duplicate": pair.is_duplicate,
     }

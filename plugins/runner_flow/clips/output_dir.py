@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from runner import UserError
+from runner_flow.clips.pair_scales import PairScales
 from runner_flow.formats import read_flow, write_flow
 
 #: With --format none, this folder holds the flow until the clip's colour scale is known.
@@ -35,6 +36,7 @@ class OutputDir:
 
     def __init__(self, root: Path, file_format: str, size: tuple[int, int]) -> None:
         self.root, self.keeps_flow = root, file_format != "none"
+        self.scales = PairScales(root)
         self._extension = file_format if self.keeps_flow else "png"
         # Scratch flow is scaled down to fit KITTI's PNG, which is compact but limited to ±512.
         self._unit = 1 if self.keeps_flow else max(max(size) / 512, 1)

@@ -9,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from runner import Frame
+from runner_flow.confidence import EXPECTED_ERROR
 from runner_flow.inference.estimator import FlowEstimator
 from runner_flow.scene_cuts import is_scene_cut
 
@@ -28,6 +29,11 @@ class ClipPair:
     is_cut: bool
     earlier: tuple[Frame, ...]
     following: "ClipPair | None" = None
+
+    @property
+    def is_duplicate(self) -> bool:
+        """Whether the two frames are identical."""
+        return np.array_equal(self.first.pixels, self.second.pixels)
 
     @property
     def pixels(self) -> list[np.ndarray]:
@@ -73,8 +79,13 @@ class ClipInference:
         return bool(self._run_early)
 
     def __call__(self, pair: ClipPair, start: np.ndarray | None) -> dict[str, np.ndarray]:
-        """Return a pair's "flow", and its "backward" flow and "confidence" if they are needed."""
-        if not (pair.earlier or {"backward", "occlusion", "confidence"} & {*self._kinds}):
+        """Return a pair's "flow", and its "backward" flow and "confidence" if they are needed.
+
+        If the model predicts its own error, that is among them as "own_error".
+        """
+        needs_more = pair.earlier or {"backward", "occlusion", "confidence"} & {*self._kinds}
+        if type(self._estimator) is not FlowEstimator and not needs_more:
+            # A subclass may override this method.
             return {"flow": self._estimator.between(pair.first.pixels, pair.second.pixels, start)}
         outputs = self._run_early.get(pair.first.number) or self._estimator.outputs(
             pair.pixels, start
@@ -82,6 +93,9 @@ class ClipInference:
         self._run_early = {}
         backward = cache(partial(self._backward_flow, pair, outputs))
         results = {"flow": outputs["flow"]}
+        error, size = outputs.get(EXPECTED_ERROR), outputs["flow"].shape[1:]
+        if error is not None and error.shape in (size, (1, *size)):
+            results["own_error"] = error.reshape(size)
         if "backward" in self._kinds or "occlusion" in self._kinds:
             results["backward"] = backward()
         if "confidence" in self._kinds:

@@ -33,10 +33,12 @@ class Renderer:
 
     def colour_scale(self, names: list[str]) -> float:
         """Choose the motion in pixels that gets full colour, for all the pairs in `names`."""
-        maxima = threaded_map(
-            lambda name: robust_max(self.folder.read_flow(name)), names, self._render_threads
-        )
-        return common_scale(maxima)
+        known = self.folder.scales.read()
+
+        def scale_of(name: str) -> float:
+            return known.get(name) or robust_max(self.folder.read_flow(name))
+
+        return common_scale(threaded_map(scale_of, names, self._render_threads))
 
     def render(
         self, entries: Iterable[Entry], scale: float, save_images: bool, video: bool

@@ -9,6 +9,7 @@ from runner_flow.clips.estimates import bytes_per_pair, format_bytes
 from runner_flow.clips.index import Index, read_index
 from runner_flow.clips.job import Job
 from runner_flow.clips.output_dir import KINDS, PER_PAIR, OutputDir, is_written
+from runner_flow.models import TinyFlow
 from runner_flow.viz.errors import confidence_legend
 
 
@@ -29,6 +30,8 @@ def run_job(job: Job, index: Index, overwrite: bool) -> None:
     else:
         existing = earlier_folder.files(earlier.written, earlier.names) if earlier else ()
         _announce(job, index, sum(path.stat().st_size for path in existing), resumes)
+        if not resumes:
+            folder.scales.clear()
         if earlier and resumes:
             _adopt_earlier(folder, index, earlier)
         elif earlier:
@@ -36,8 +39,25 @@ def run_job(job: Job, index: Index, overwrite: bool) -> None:
             earlier.write(folder.root)
             earlier_folder.remove(earlier.written, earlier.names)
         _write_outputs(job, index)
+    folder.scales.clear()
     if not folder.keeps_flow:
         folder.remove(["flow"], index.names)
+
+
+def resumes_earlier_job(index: Index, root: Path) -> bool:
+    """Tell whether a job with `--overwrite` would go on with the one in its folder."""
+    earlier = read_index(root)
+    if earlier is None:
+        return False
+    return _should_resume(index, earlier, OutputDir(root, earlier.settings["format"], (1, 1)), True)
+
+
+def superseded_weights(root: Path) -> str | None:
+    """Name the weights of the job in `root`, if they are packaged but no longer the default."""
+    earlier = read_index(root)
+    checksum = earlier and earlier.weights.get("file_sha256")
+    _, *older = TinyFlow.pretrained.items()
+    return next((name for name, weights in older if weights.sha256 == checksum), None)
 
 
 def _check_no_conflicts(
@@ -140,6 +160,7 @@ def _announce(job: Job, index: Index, used: int, resumes: bool) -> None:
 def _adopt_earlier(folder: OutputDir, index: Index, earlier: Index) -> None:
     """Copy the earlier job's colour scale and output list to `index`; delete an outdated video."""
     index.max_flow = earlier.max_flow
+    folder.scales.add(earlier.scales)
     index.written = [kind for kind in KINDS if kind in (*earlier.written, *index.outputs)]
     if (earlier.names, earlier.drawing.get("fps")) != (index.names, index.drawing["fps"]):
         _remove_outdated(folder, index, ["video"])
@@ -174,6 +195,10 @@ def _write_outputs(job: Job, index: Index) -> None:
         if renders:
             job.draw(found, scale, *visuals)
     index.pairs = [entry | planned for entry, planned in zip(found, index.pairs, strict=False)]
+    scales = folder.scales.read()
+    for pair in index.pairs:
+        if pair["name"] in scales:
+            pair["max_flow"] = scales[pair["name"]]
     if renders:
         notice(f"Full colour stands for {scale:g} px; see {folder.location('legend')}")
     index.complete = True

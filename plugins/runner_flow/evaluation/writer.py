@@ -14,6 +14,7 @@ from runner_flow.formats.npy import write_array
 from runner_flow.hooks import FlowDatasetHooks
 from runner_flow.model_call import is_map
 from runner_flow.viz.colours import colour_flow
+from runner_flow.viz.drawing import image_scale
 from runner_flow.viz.errors import colour_epe, confidence_legend
 from runner_flow.viz.previews import colour_output
 
@@ -48,13 +49,17 @@ class FlowWriter:
             self._write_output(output, batch)
         if self._confidence_dir:
             _write_confidence(self._confidence_dir, prediction, batch)
-        for index, flow in zip(batch.indices, prediction.cpu().numpy(), strict=True):
+        errors = expected_error_in(batch.outputs, prediction, strict=False)
+        for row, flow in enumerate(prediction.cpu().numpy()):
+            index = batch.indices[row]
             if not (self._submission_dir or np.isfinite(flow).all()):
                 warn("the model gave flow that is NaN or infinite; it is saved as it is")
             if self._flow_dir:
                 write_flow(self._flow_dir / f"{index:06d}.flo", flow)
             if self._image_dir:
-                write_image(self._image_dir / f"{index:06d}-vis.png", colour_flow(flow))
+                error = None if errors is None else errors[row, 0].float().cpu().numpy()
+                image = colour_flow(flow, image_scale(flow, error))
+                write_image(self._image_dir / f"{index:06d}-vis.png", image)
             if self._submission_dir:
                 name = self._dataset.submission_name(index)
                 if not np.isfinite(flow).all():

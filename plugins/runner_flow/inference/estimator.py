@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from runner import Sample, UserError, hooks_of, load_predictor, signature_of
-from runner_flow.confidence import expected_error_in, forward_backward_error
+from runner_flow.confidence import EXPECTED_ERROR, expected_error_in, forward_backward_error
 from runner_flow.earlier_frames import earlier_frames_of
 from runner_flow.formats.arrays import as_frame_pair
 from runner_flow.hooks import FlowModelHooks
@@ -23,6 +23,8 @@ _MODEL_FLAGS = ("model", "weights", "resume", "config")
 
 class FlowEstimator:
     """Loads a flow model once, and then estimates the flow of any number of frame pairs.
+
+    With every model, identical frames give exactly zero flow.
 
     Args:
         quiet: Do not print which model and weights are loaded.
@@ -103,7 +105,7 @@ class FlowEstimator:
         frames = torch.from_numpy(np.stack([first, second], axis=1))[None].float().contiguous()
         inputs = frames if start is None else (frames, torch.from_numpy(start)[None])
         flow: np.ndarray = self.predictor(inputs)[0].contiguous().numpy()
-        return flow
+        return np.zeros_like(flow) if _is_duplicate(frames) else flow
 
     def outputs(
         self, frames: Sequence[np.ndarray], start: np.ndarray | None = None
@@ -111,7 +113,11 @@ class FlowEstimator:
         """Return the `flow` between the last two 3×H×W frames, and the model's other outputs."""
         stacked = torch.from_numpy(np.stack(frames, axis=1)).float()
         inputs = stacked if start is None else (stacked, torch.from_numpy(start))
-        return self.predictor.results([Sample(inputs)])[0]
+        outputs = self.predictor.results([Sample(inputs)])[0]
+        if _is_duplicate(stacked):
+            exact = outputs.keys() & {"flow", "backward_flow", EXPECTED_ERROR}
+            outputs |= {name: np.zeros_like(outputs[name]) for name in exact}
+        return outputs
 
     def backward_flow(
         self, outputs: Mapping[str, np.ndarray], first: np.ndarray, second: np.ndarray
@@ -160,6 +166,18 @@ class FlowEstimator:
     @can_start_warm.setter
     def can_start_warm(self, value: bool) -> None:
         self.supports_warm_start = value
+
+
+def _is_duplicate(frames: torch.Tensor) -> bool:
+    """Tell whether the last two of ...×T×H×W frames are identical, so that nothing has moved."""
+    return torch.equal(frames.select(-3, -2), frames.select(-3, -1))
+
+
+def uses_packaged_weights(flags: dict[str, Any]) -> bool:
+    """Tell whether the flags mean TinyFlow with its default weights, whichever those are."""
+    choosing = {"weights", "resume", "config", "part_weights", "pretrained_name", "model_design"}
+    model = flags.get("model") or _default_model(flags)
+    return model.lower() == "tinyflow" and choosing.isdisjoint(flags)
 
 
 def _default_model(flags: dict[str, Any]) -> str:

@@ -25,6 +25,8 @@ def recognise_model(weights: Mapping[str, Tensor]) -> Choice | None:
             return Choice(name, {"batchNorm": any("running_mean" in key for key in weights)})
     if "match_sharpness" in weights:
         return Choice("TinyFlow")
+    if "full.fine_selector.choose.weight" in weights:
+        return Choice("TinyFlow", {"design": "video"})
     if "full.searcher.far_sharpness" in weights:
         return Choice("TinyFlow", {"design": "full"})
     if "cross_attn_s16.norm.weight" in weights and "refine_s8.conv3.weight" in weights:

@@ -1,11 +1,12 @@
 """TinyFlow: a small coarse-to-fine flow model that trains quickly, by explicit matching.
 
-This file has the "basic" design. The "full" design is in `tinyflow_full.py`.
+This file has the "basic" design. The others are in `tinyflow_full.py` and `tinyflow_video.py`.
 """
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from runner import Pretrained, UserError, between
 from runner_flow.models.tinyflow_full import FullDesign, conv_block
+from runner_flow.models.tinyflow_video import VideoDesign
 from runner_flow.ops import correlate, warp
 from runner_flow.ops.matching import l2_normalise
 from runner_flow.predictions import Predictions
@@ -21,12 +23,26 @@ _FINEST_STRIDE = 4
 _RADIUS = 3
 _MATCH_CHANNELS = 32
 _CONTEXT_CHANNELS = 16
-_SCENES_WEIGHTS = Pretrained(
-    url=Path(__file__).parents[1] / "weights" / "tinyflow-scenes.pth",
-    sha256="3479bcbd5bd6dfdf3e05c257d2ac33ce5b263320a4786b046b37381d2edb9760",
-    licence="MIT, like the code",
-    settings={"model_design": "full"},
-)
+
+
+def _packaged(name: str, design: str, sha256: str) -> Pretrained:
+    return Pretrained(
+        url=Path(__file__).parents[1] / "weights" / f"tinyflow-{name}.pth",
+        sha256=sha256,
+        licence="MIT, like the code",
+        trained_on=("SyntheticFlow", "GB82 photos as textures"),
+        settings={"model_design": design},
+    )
+
+
+_WEIGHTS = {
+    "video": _packaged(
+        "video", "video", "a48eeb714bb9b9f47ef9fa8248872cb085a0bc3828c40b0cac164629a5abfbff"
+    ),
+    "scenes": _packaged(
+        "scenes", "full", "3479bcbd5bd6dfdf3e05c257d2ac33ce5b263320a4786b046b37381d2edb9760"
+    ),
+}
 
 
 class TinyFlow(nn.Module):
@@ -34,23 +50,23 @@ class TinyFlow(nn.Module):
 
     Args:
         levels: The number of pyramid levels, from stride 4. Each level doubles the range of local
-            matching, which is about 24 pixels with two levels.
+            matching, which is about 24 pixels with two levels. The video design has at least four,
+            and adds more for larger frames.
         rgb_max: The maximum pixel value. Frames are divided by it.
         design: "basic" shares one encoder and one refiner across an image pyramid, and trains in
-            minutes on a laptop. "full" adds global matching and subpixel refinement, and is what
-            --pretrained loads.
-        passes: The number of refinement passes at the full design's finest level. 3 is slightly
-            more accurate.
+            minutes on a laptop. "full" adds global matching and subpixel refinement. "video" adds a
+            confidence and keeps flat surfaces still, and is what --pretrained loads.
+        passes: The number of refinement passes at the finest level of the full and video designs.
     """
 
-    pretrained: ClassVar = {"scenes": _SCENES_WEIGHTS}
+    pretrained: ClassVar = _WEIGHTS
     design = "basic"
 
     def __init__(
         self,
         levels: Annotated[int, between(1, 7)] = 4,
         rgb_max: float = 255.0,
-        design: Literal["basic", "full"] = "basic",
+        design: Literal["basic", "full", "video"] = "basic",
         passes: Annotated[int, between(1, 16)] = 2,
     ) -> None:
         super().__init__()
@@ -58,6 +74,11 @@ class TinyFlow(nn.Module):
         self.rgb_max = rgb_max
         self.size_multiple = _FINEST_STRIDE * 2 ** (levels - 1)
         self.design = design
+        if design == "video":
+            # It has the full design's name, so that --part_weights can load that one's layers.
+            self.full: FullDesign = VideoDesign(levels, rgb_max, passes)
+            self.size_multiple = 32
+            return
         if design == "full":
             self.full = FullDesign(levels, rgb_max, passes)
             self.size_multiple = max(self.size_multiple, 16)
@@ -81,10 +102,22 @@ class TinyFlow(nn.Module):
             correction,
         )
 
-    def forward(self, frames: Tensor, start: Tensor | None = None) -> Tensor | Predictions:
-        """Return the flow, or in training the flows of all levels. `start` is an initial flow."""
+    def forward(
+        self, frames: Tensor, start: Tensor | None = None, with_expected_error: bool = False
+    ) -> Any:
+        """Return the flow, or in training the flows of all levels.
+
+        Args:
+            frames: B×3×2×H×W pairs of frames.
+            start: An initial flow.
+            with_expected_error: The video design then returns a dict of the `flow` and its
+                `expected_error` in pixels, or in training the `mixtures` for `RobustLoss`.
+        """
         if frames.device.type == "mps":
             _check_mps(self.training)
+        if self.design == "video":
+            outputs = self.full(frames, start)
+            return outputs if with_expected_error else outputs["flow"]
         if self.design == "full":
             predictions: Predictions = self.full(frames, start)
             return predictions if self.training else predictions[0]
@@ -108,6 +141,11 @@ class TinyFlow(nn.Module):
         in_pixels = [flow * (_FINEST_STRIDE * 2**level) for level, flow in enumerate(flows[::-1])]
         predictions = Predictions(in_pixels)
         return predictions if self.training else predictions.final(*frames.shape[-2:])
+
+    @staticmethod
+    def pretrained_for(flags: Mapping[str, Any]) -> Mapping[str, Pretrained]:
+        """Return the packaged weights. The full design has only those named `scenes`."""
+        return {"scenes": _WEIGHTS["scenes"]} if flags.get("design") == "full" else _WEIGHTS
 
     def _refine(self, flow: Tensor, first: Tensor, second: Tensor) -> Tensor:
         """Update one level's flow by local matching between the two frames' features."""

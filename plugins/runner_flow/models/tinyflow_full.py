@@ -17,8 +17,8 @@ from runner_flow.ops.lucas_kanade import LucasKanade
 from runner_flow.ops.matching import FeaturePair, LocalCorrelation
 from runner_flow.predictions import Predictions
 
-_FINE_CHANNELS = 48
-_COARSE_CHANNELS = 80
+FINE_CHANNELS = 48
+COARSE_CHANNELS = 80
 _MATCH_CHANNELS = 32
 _RADIUS = 3
 #: The offsets (dx, dy) of the neighbours whose flow a cell tries as a candidate.
@@ -37,14 +37,14 @@ class FullDesign(nn.Module):
         self.rgb_max = rgb_max
         self.passes = (passes, 1, 2)  # at stride 8, at stride 16, and at each coarser level
         self.to_4 = nn.Sequential(conv_block(3, 16, stride=2), conv_block(16, 32, stride=2))
-        self.to_8 = _encoder_stage(32, _FINE_CHANNELS)
-        self.to_16 = _encoder_stage(_FINE_CHANNELS, _COARSE_CHANNELS)
-        self.coarser = _encoder_stage(_COARSE_CHANNELS, _COARSE_CHANNELS)
-        self.searcher = CoarseRefiner(_COARSE_CHANNELS)
-        self.polisher = FineRefiner(_FINE_CHANNELS, _COARSE_CHANNELS)
+        self.to_8 = _encoder_stage(32, FINE_CHANNELS)
+        self.to_16 = _encoder_stage(FINE_CHANNELS, COARSE_CHANNELS)
+        self.coarser = _encoder_stage(COARSE_CHANNELS, COARSE_CHANNELS)
+        self.searcher = CoarseRefiner(COARSE_CHANNELS)
+        self.polisher = FineRefiner(FINE_CHANNELS, COARSE_CHANNELS)
         # The final upsampling mask is predicted from the hidden state and these image features.
         self.edges = conv_block(32, 32, stride=2)
-        self.shares = nn.Conv2d(_FINE_CHANNELS + 32, 9 * 4**2, 1)
+        self.shares = nn.Conv2d(FINE_CHANNELS + 32, 9 * 4**2, 1)
 
     def forward(self, frames: Tensor, start: Tensor | None) -> Predictions:
         batch = frames.shape[0]
@@ -73,16 +73,22 @@ class FullDesign(nn.Module):
                 flow = F.avg_pool2d(start.float(), stride) / stride
             else:
                 flow = grey.new_zeros(batch, 2, *features.shape[-2:])
-            refined, hidden = refiner(features, flow, hidden, self.passes[min(level, 2)], grey)
+            pair = refiner.feature_pair(features)
+            with no_autocast(flow):
+                precomputed = refiner.precompute(pair, grey)
+            passes = self.passes[min(level, 2)]
+            refined, hidden = refiner(features, pair, precomputed, flow, hidden, passes)
             flows += refined
             strides += [stride] * len(refined)
 
         assert hidden is not None
-        half_size = convex_upsample(
-            8 * flows[-1], self.shares(torch.cat([hidden, self.edges(features_4[:batch])], 1))
-        )
-        full_size = F.interpolate(half_size, scale_factor=2, mode="bilinear")
+        full_size = self.to_full_size(flows[-1], hidden, features_4[:batch])
         return Predictions([full_size, *flows[::-1]], [1, *strides[::-1]])
+
+    def to_full_size(self, flow: Tensor, hidden: Tensor, features_4: Tensor) -> Tensor:
+        """Upsample the flow at stride 8 to pixels, along the edges in frame 1's features."""
+        mask = self.shares(torch.cat([hidden, self.edges(features_4)], 1))
+        return F.interpolate(convex_upsample(8 * flow, mask), scale_factor=2, mode="bilinear")
 
     def _standardise(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Normalise the brightness and contrast of each pair in B×3×2×H×W frames.
@@ -148,31 +154,39 @@ class Refiner(nn.Module):
         finer_hidden = F.interpolate(self.handed_down(hidden), scale_factor=2, mode="nearest")
         return convex_upsample(2 * flow.detach(), self.shares(hidden)), finer_hidden
 
+    def feature_pair(self, features: Tensor) -> FeaturePair:
+        """Compute the matching descriptors of 2B features: all first frames, then all second."""
+        descriptors = self.describe(features)
+        with no_autocast(features):
+            return FeaturePair(descriptors.float())
+
     def forward(
-        self, features: Tensor, flow: Tensor, hidden: Tensor | None, passes: int, grey: Tensor
+        self,
+        features: Tensor,
+        pair: FeaturePair,
+        precomputed: Any,
+        flow: Tensor,
+        hidden: Tensor | None,
+        passes: int,
     ) -> tuple[list[Tensor], Tensor]:
         """Refine the B×2×h×w `flow`, and return the flow after each pass and the hidden state.
 
-        `features` and the `grey` images have a batch of 2B: all first frames, then all second ones.
+        `pair` and `precomputed` are the results of `feature_pair` and `precompute`.
         """
         context = self.context(features[: flow.shape[0]])
-        descriptors = self.describe(features)
         # Under autocast, upsampling may have promoted the hidden state to fp32.
         hidden = context if hidden is None else hidden.to(context.dtype)
-        with _no_autocast(flow):
-            pair = FeaturePair(descriptors.float())
-            precomputed = self.precompute(pair, grey)
         flows = []
         for _ in range(passes):
             flow = flow.detach()
-            with _no_autocast(flow):
+            with no_autocast(flow):
                 similarity = self.window(pair.first, pair.warp_second(flow))
                 # Neighbouring cells mostly move alike, so their similarities are pooled.
                 pooled = F.avg_pool2d(similarity, 3, 1, 1)
                 shift = self.window.soft_argmax(pooled * self.sharpness.float().exp())
                 smoothing = F.avg_pool2d(flow, 5, 1, 2, count_include_pad=False) - flow
                 candidates, cues = self.propose(pair, precomputed, flow, smoothing)
-                flow_cues = _squash(torch.cat([smoothing, flow, pair.overshoot(flow)], 1))
+                flow_cues = squash(torch.cat([smoothing, flow, pair.overshoot(flow)], 1))
                 cues = torch.cat([flow_cues, shift, cues], 1)
             hidden = self._update_hidden(hidden, context, 2 * similarity, cues)
             outputs = self.decide(hidden).float().contiguous()
@@ -185,7 +199,7 @@ class Refiner(nn.Module):
     def _update_hidden(self, hidden: Tensor, context: Tensor, *cues: Tensor) -> Tensor:
         # `torch.cat` keeps the hidden state's layout only if all of its inputs have it.
         cast = (cue.to(hidden.dtype, memory_format=torch.channels_last) for cue in cues)
-        hidden = self.read(torch.cat([hidden.tanh(), *cast], 1)) + context
+        hidden = self.read(torch.cat([tanh(hidden), *cast], 1)) + context
         hidden = F.leaky_relu(hidden, 0.1, inplace=True)
         for layer in self.think:
             hidden = hidden + layer(hidden)
@@ -225,7 +239,7 @@ class CoarseRefiner(Refiner):
         global_flow, variance = precomputed
         flows = torch.stack([*_neighbours(flow, _NEIGHBOURS), global_flow], 1)
         candidates = flows - flow[:, None]
-        sizes = _squash(torch.cat([candidates.detach().flatten(1, 2), variance], 1))
+        sizes = squash(torch.cat([candidates.detach().flatten(1, 2), variance], 1))
         return candidates, torch.cat([sizes, 2 * pair.similarities(flows.detach())], 1)
 
     def combine(self, step: Tensor, candidates: Tensor, logits: Tensor) -> Tensor:
@@ -246,7 +260,7 @@ class FineRefiner(Refiner):
         self, pair: FeaturePair, precomputed: Any, flow: Tensor, smoothing: Tensor
     ) -> tuple[Tensor, Tensor]:
         steps, quality = precomputed.steps(flow, pair.to_grid_units(flow))
-        cues = _squash(torch.cat([8 * steps, 8 * smoothing, quality], 1))
+        cues = squash(torch.cat([8 * steps, 8 * smoothing, quality], 1))
         return steps.clamp(-0.5, 0.5).unflatten(1, (2, 2)), cues
 
     def combine(self, step: Tensor, candidates: Tensor, logits: Tensor) -> Tensor:
@@ -289,10 +303,18 @@ def _neighbours(flow: Tensor, offsets: Sequence[tuple[int, int]]) -> list[Tensor
     return [padded[..., pad + dy :, pad + dx :][..., :height, :width] for dx, dy in offsets]
 
 
-def _squash(values: Tensor) -> Tensor:
+def squash(values: Tensor) -> Tensor:
     """Squash values into (-2, 2) by softsign, so large motion stays in the range of training."""
     return 2 * F.softsign(values)
 
 
-def _no_autocast(tensor: Tensor) -> torch.autocast:
+def tanh(values: Tensor) -> Tensor:
+    """Compute tanh. On a CPU, doing so by the sigmoid is three times as fast."""
+    if values.device.type == "cpu" and values.dtype == torch.float32:
+        return (2 * values).sigmoid_().mul(2).sub_(1)
+    return values.tanh()
+
+
+def no_autocast(tensor: Tensor) -> torch.autocast:
+    """Return a context in which operations on the tensor's device keep their inputs' precision."""
     return torch.autocast(tensor.device.type, enabled=False)

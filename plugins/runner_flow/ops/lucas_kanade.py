@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-#: The side of a patch, in pixels.
-_PATCH = 4
+from runner_flow.ops.patch_errors import PATCH, patch_grid, warp_patches
+
 #: The noise floor that is added to a patch's squared error, for images with a variance of 1.
 _MIN_ERROR = 1e-4
 #: Damping keeps steps small along an edge, and where there is no texture.
@@ -19,22 +19,17 @@ class LucasKanade:
     """
 
     def __init__(self, first: Tensor, second: Tensor) -> None:
-        self.first = F.pixel_unshuffle(first, _PATCH)
+        self.first = F.pixel_unshuffle(first, PATCH)
         self.second = second
         padded = F.pad(first, (1, 1, 1, 1), mode="replicate")
         dx = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
         dy = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
-        gradients = F.pixel_unshuffle(torch.stack([dx, dy], 1), _PATCH)
+        gradients = F.pixel_unshuffle(torch.stack([dx, dy], 1), PATCH)
         # Subtracting each patch's mean gradient makes the step invariant to brightness changes.
-        self.gradients = (gradients - gradients.mean(2, keepdim=True)) * (_PATCH / 2)
+        self.gradients = (gradients - gradients.mean(2, keepdim=True)) * (PATCH / 2)
         xy = (self.gradients[:, :1] * self.gradients[:, 1:]).mean(2)
         self.structure_tensor = torch.cat([self.gradients.square().mean(2), xy], 1)  # xx, yy, xy
-        rows, columns = (
-            (torch.arange(side, device=first.device, dtype=first.dtype) * 2 + 1) / side - 1
-            for side in first.shape[-2:]
-        )
-        grid = torch.stack(torch.meshgrid(columns, rows, indexing="xy"))
-        self.identity_grid = F.pixel_unshuffle(grid[:, None], _PATCH)
+        self.identity_grid = patch_grid(first)
 
     def steps(self, flow: Tensor, grid_flow: Tensor) -> tuple[Tensor, Tensor]:
         """Compute two flow updates per patch: from the patch alone, and from its 3×3 neighbours.
@@ -46,9 +41,7 @@ class LucasKanade:
         Returns:
             Both (u, v) updates as B×4×h×w, and B×4×h×w confidence features (texture and error).
         """
-        grid = (self.identity_grid + grid_flow[:, :, None]).flatten(2, 3).permute(0, 2, 3, 1)
-        warped = F.grid_sample(self.second, grid, padding_mode="border", align_corners=False)
-        residuals = self.first - warped.view_as(self.first)
+        residuals = self.first - warp_patches(self.second, self.identity_grid, grid_flow)
         error = (residuals - residuals.mean(1, keepdim=True)).square().mean(1, keepdim=True)
         error = error + _MIN_ERROR
         # The normal equations, matrix · step = rhs, with each patch weighted by 1 / error.

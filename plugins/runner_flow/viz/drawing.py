@@ -8,11 +8,13 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from runner import Rule, mp4_scale
-from runner_flow.viz.colours import colour_flow
+from runner_flow.viz.colours import colour_flow, longest_vector
 
 Length = Annotated[float, Rule("above 0", lambda pixels: 0 < pixels < math.inf)]
 #: Lower bounds of the colour scale, so that the noise in a still scene stays pale.
 _MIN_SCALE_IN_PIXELS, _MIN_SCALE_PER_DIAGONAL = 2.0, 0.005
+#: A vector does not count for the colour scale if its expected error is more than this part of it.
+_MAX_RELATIVE_ERROR = 0.5
 _LEGEND_FRACTION, _MIN_LEGEND_HEIGHT, _LEGEND_ASPECT = 0.14, 48, 5.5
 
 
@@ -24,8 +26,28 @@ def robust_max(flow: np.ndarray) -> float:
     step = max(round(math.sqrt(flow[0].size / 250_000)), 1)
     lengths = np.hypot(*flow[:, ::step, ::step])
     known = lengths[np.isfinite(lengths)]
-    lower_bound = max(_MIN_SCALE_IN_PIXELS, _MIN_SCALE_PER_DIAGONAL * math.hypot(*flow.shape[1:]))
-    return max(float(np.percentile(known, 99.5)) if known.size else 0, lower_bound)
+    return max(float(np.percentile(known, 99.5)) if known.size else 0, _min_scale(flow))
+
+
+def image_scale(flow: np.ndarray, expected_error: np.ndarray | None = None) -> float:
+    """Choose the colour scale of a single 2×H×W flow: its longest confident vector.
+
+    It has the lower bound of `robust_max`.
+    """
+    return max(longest_vector(confident_part(flow, expected_error)), _min_scale(flow))
+
+
+def confident_part(flow: np.ndarray, expected_error: np.ndarray | None) -> np.ndarray:
+    """Return the flow with zeros where its H×W expected error is large for the vector's length."""
+    if expected_error is None:
+        return flow
+    is_confident = np.square(expected_error / _MAX_RELATIVE_ERROR) <= np.square(flow).sum(0)
+    confident: np.ndarray = flow * is_confident
+    return confident
+
+
+def _min_scale(flow: np.ndarray) -> float:
+    return max(_MIN_SCALE_IN_PIXELS, _MIN_SCALE_PER_DIAGONAL * math.hypot(*flow.shape[1:]))
 
 
 def common_scale(maxima: Iterable[float]) -> float:

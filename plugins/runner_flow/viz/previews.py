@@ -9,6 +9,7 @@ from runner import Batch
 from runner_flow.confidence import EXPECTED_ERROR
 from runner_flow.model_call import holds_flow, is_map
 from runner_flow.viz.colours import colour_flow, colour_heat, longest_vector
+from runner_flow.viz.drawing import image_scale
 from runner_flow.viz.errors import colour_epe, truth_and_error
 
 _MAX_CHANNELS = 4
@@ -24,7 +25,7 @@ def previews(prediction: Tensor, batch: Batch, row: int, max_width: int) -> dict
     frame = subsample(batch.inputs[:, :, -2]).transpose(1, 2, 0).clip(0, 255).astype(np.uint8)
     flow = subsample(prediction)
     if batch.target is None:
-        return {"frame": frame, "prediction": colour_flow(flow)}
+        return {"frame": frame, "prediction": colour_flow(flow, image_scale(flow))}
     truth = np.where(subsample(batch.extras["valid"]), subsample(batch.target), np.nan)
     radius = longest_vector(truth) or 1  # one scale for both, and for every epoch
     true_image, error = truth_and_error(flow, truth, frame, radius)

@@ -129,6 +129,7 @@ def test_training_matches_the_reference_loss_and_gradients(shared, frames, manif
     assert found == pytest.approx(norms, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_memfof_matches_the_reference_on_three_frames_and_on_a_pair(shared, frames):
     reference = saved_as_safetensors(shared, "MEMFOF")
     estimator = FlowEstimator(weights="model.safetensors", model_iterations=3)

@@ -1,4 +1,4 @@
-"""TinyFlow's full design and its bundled weights."""
+"""TinyFlow's designs and their bundled weights."""
 
 import runpy
 import socket
@@ -19,7 +19,7 @@ from runner_flow.models import TinyFlow, recognise_model
 from runner_flow.models.tinyflow_full import convex_upsample
 from support import LATEST, QUICK, SYNTHETIC, logged, result, same_weights
 
-BUNDLED = TinyFlow.pretrained["scenes"].path
+BUNDLED = TinyFlow.pretrained["video"].path
 BENCHMARK = Path(__file__).resolve().parents[3] / "benchmarks/real_pairs.py"
 
 
@@ -33,10 +33,15 @@ def median_epe(flow, u, v):
     return np.median(np.hypot(flow[0] - u, flow[1] - v))
 
 
-def test_the_weights_are_small_and_recognised():
-    assert BUNDLED.stat().st_size <= 4_000_000
-    weights = torch.load(BUNDLED, weights_only=True)
-    assert recognise_model(weights) == Choice("TinyFlow", {"design": "full"})
+@pytest.mark.parametrize(("name", "design"), [("video", "video"), ("scenes", "full")])
+def test_the_weights_are_small_and_recognised(name, design):
+    path = TinyFlow.pretrained[name].path
+    assert path.stat().st_size <= 4_000_000
+    assert recognise_model(runner.load_model(path).state_dict()) == Choice(
+        "TinyFlow", {"design": design}
+    )
+    assert runner.load_predictor(model="TinyFlow", pretrained_name=name).weights_file == path
+    assert runner.load_predictor(model="TinyFlow", model_design=design).weights_file == path
 
 
 def test_pretrained_beats_dis_on_real_pairs(shared):
@@ -75,7 +80,7 @@ def test_runner_flow_defaults_to_tinyflow_and_needs_no_network(cli, monkeypatch,
     assert "ever more accurate and slower" in " ".join(cli("flow --help").out.split())
 
 
-@pytest.mark.parametrize("design", ["basic", "full"])
+@pytest.mark.parametrize("design", ["basic", "full", "video"])
 def test_the_coarsest_level_starts_from_the_initial_flow(design):
     torch.manual_seed(0)
     model, frames = TinyFlow(design=design), torch.stack(shifted_pair(0, 0, (128, 128)), 1)[None]
@@ -111,17 +116,18 @@ def test_a_checkpoint_without_a_design_loads_as_basic(cli):
     assert result("again")["metrics"]["EPE"] == pytest.approx(expected)
 
 
-def test_only_the_full_design_loads_the_bundled_weights():
+def test_the_basic_design_has_no_bundled_weights():
     assert runner.load_predictor(model="TinyFlow", model_design="basic").weights_file is None
     assert runner.load_predictor(model="TinyFlow", model_levels=5).weights_file == BUNDLED
 
 
 @pytest.mark.parametrize(("levels", "size"), [(1, (1, 1)), (4, (37, 51)), (6, (70, 9))])
-def test_any_size_trains_and_gives_the_same_flow_in_eval(levels, size):
+@pytest.mark.parametrize("design", ["full", "video"])
+def test_any_size_trains_and_gives_the_same_flow_in_eval(levels, size, design):
     torch.manual_seed(0)
-    model, frames = TinyFlow(levels, design="full"), 255 * torch.rand(2, 3, 2, *size)
-    flow, predictions = ModelCall().run(model, frames).main
-    RobustLoss()(predictions, torch.ones_like(flow))["Robust"].backward()
+    model, frames = TinyFlow(levels, design=design), 255 * torch.rand(2, 3, 2, *size)
+    (flow, predictions), others = ModelCall().run(model, frames)
+    RobustLoss()(predictions, torch.ones_like(flow), **others)["Robust"].backward()
     gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
     assert all(each.isfinite().all() for each in gradients)
     assert levels < 4 or len(gradients) == len([*model.parameters()])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from inspect import Parameter
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ class ModelCall:
         padded = padding.repeat_edges(self._in_range(model, frames))
         if start is not None:
             keywords["start"] = padding.repeat_edges(start)
-        if _has_parameter(model, "with_expected_error"):
+        if "with_expected_error" in _forward_parameters(model):
             keywords["with_expected_error"] = True
         keywords |= {n: padding.add_zeros(keywords[n]) for n in _TRUTH_NAMES if n in keywords}
         raw = model(*frame_arguments(model, padded), **keywords)
@@ -113,10 +114,8 @@ def frame_arguments(model: nn.Module, frames: Tensor) -> tuple[Tensor, ...]:
 
 def truth_arguments(model: nn.Module, target: Tensor, valid: Tensor | None) -> dict[str, Tensor]:
     """Return the keywords with which a model that computes its own loss takes the ground truth."""
-    if isinstance(model, torch.jit.ScriptModule):  # It has no signature.
-        return {}
     # A `target` without a default is the second frame, as in forward(source, target).
-    parameters = signature_of(model.forward).parameters.values()
+    parameters = _forward_parameters(model).values()
     optional = {each.name for each in parameters if each.default is not each.empty}
     given = zip(_TRUTH_NAMES, (target, valid), strict=True)
     return {name: value for name, value in given if name in optional and value is not None}
@@ -140,10 +139,10 @@ def holds_flow(name: str, value: Any) -> bool:
     return name.lower().split("_")[-1] == "flow" and value.ndim == 4 and value.shape[1] == 2
 
 
-def _has_parameter(model: nn.Module, name: str) -> bool:
+def _forward_parameters(model: nn.Module) -> Mapping[str, Parameter]:
     if isinstance(model, torch.jit.ScriptModule):  # It has no signature.
-        return False
-    return name in signature_of(model.forward).parameters
+        return {}
+    return signature_of(model.forward).parameters
 
 
 def _has_rows(value: Any, frames: Tensor) -> bool:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from runner_flow.ops.attention import attention, to_maps, to_tokens
+
 _NUM_HYPOTHESES = 61
 #: The fit is repeated with these multiples of the tolerance, so that it can grow from one region.
 _TOLERANCE_FACTORS = (4, 2, 1)
@@ -64,10 +66,8 @@ def borrow_flow(flow: Tensor, weights: Tensor, appearance: Tensor, reach: Tensor
     keys = torch.cat([points, bias], 1)[..., ::2, ::2]
     # Padding the values to the keys' width lets attention skip storing the all-pairs matrix.
     values = F.pad(flow[..., ::2, ::2], (0, 0, 0, 0, 0, keys.shape[1] - 2))
-    queries, keys, values = (t.flatten(2).mT[:, None].contiguous() for t in (queries, keys, values))
-    means = F.scaled_dot_product_attention(queries, keys, values, scale=1.0)
-    borrowed: Tensor = means[:, 0, :, :2].mT.unflatten(2, flow.shape[-2:])
-    return borrowed
+    means = attention(to_tokens(queries), to_tokens(keys), to_tokens(values), scale=1.0)
+    return to_maps(means[..., :2], like=flow)
 
 
 def _positions(like: Tensor) -> Tensor:

@@ -121,14 +121,12 @@ def test_gpu_batches_are_only_for_varied_scenes_without_augmentation_or_crops(
 
 
 @pytest.mark.parametrize("kind", ["varied", "footage"])
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_batch_on_the_device_has_the_scenes_that_workers_make(
     cached_materials, monkeypatch, device, kind
 ):
     if device == "cpu":  # stands in for a GPU
         monkeypatch.setattr(Materials, "to", lambda self, device: self)
-    elif not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     data = SyntheticFlow(scenes=kind, crop_size=(48, 64))
     made = data.batch_maker(torch.device("cuda"))([3, 7], [11, 2**62])
     torch.manual_seed(2**62)

@@ -18,6 +18,8 @@ _BLOCK = 8
 _MACROBLOCK = 16
 #: A coefficient is rounded up only from 1 - _ROUNDING of a step, since zeros are cheap to store.
 _ROUNDING = 0.25
+#: Each field of random motion vectors: its regions along a side, and the range of its scale.
+_WRONG_VECTORS = ((8, 0.5, 30), (3, 2, 40), (1, 6, 60))
 
 
 def compress(rng: BatchedRNG, frames: Tensor, flow: Tensor) -> Tensor:
@@ -31,7 +33,7 @@ def compress(rng: BatchedRNG, frames: Tensor, flow: Tensor) -> Tensor:
     luma = 0.299 * red + 0.587 * green + 0.114 * blue  # BT.601
     chroma = F.avg_pool2d(torch.cat([(blue - luma) / 1.772, (red - luma) / 1.402], 1), 2)
 
-    step = rng.log_uniform(2.5, 36, 1, 1, 1)
+    step = 2.5 * (36 / 2.5) ** rng.rand(1, 1, 1).sqrt()  # Coarse steps have more to teach.
     first = _quantise(luma[:, :1], step)
     is_key_frame = rng.bernoulli(0.2, 1, 1, 1)
     predicted = _predict(rng, first, luma[:, 1:], flow) * ~is_key_frame
@@ -46,21 +48,41 @@ def compress(rng: BatchedRNG, frames: Tensor, flow: Tensor) -> Tensor:
 
 
 def _predict(rng: BatchedRNG, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
-    """Predict each macroblock of `second` from `first`, by the best of three motion vectors.
+    """Predict each macroblock of `second` from `first`, by the best of a few motion vectors.
 
-    They are the true motion, none, and a random one. An encoder only seeks a small difference, so
-    on a flat surface the wrong ones often win, and move its faint texture.
+    They are the true motion, none, and some wrong ones. An encoder only seeks a small difference,
+    so on a flat surface the wrong ones often win, and move its faint texture. When the exposure
+    changes, whole regions are copied from wherever the brightness was right.
     """
     true = -F.avg_pool2d(flow, _MACROBLOCK)
-    wrong = F.interpolate(rng.normal(2, 8, 8), true.shape[-2:], mode="nearest")
-    wrong = true + wrong * rng.log_uniform(0.5, 30, 1, 1, 1)
-    predictions = [first]
-    for vectors in (true, wrong):
-        per_pixel = F.interpolate((4 * vectors).round() / 4, scale_factor=_MACROBLOCK)
-        predictions.append(warp(first, per_pixel))
+    predictions = [first, _shift_blocks(first, true)]
+    errors = [_towards_brightness(predictions[1], second)]
+    for regions, shortest, longest in _WRONG_VECTORS:
+        errors.append(rng.normal(2, regions, regions) * rng.log_uniform(shortest, longest, 1, 1, 1))
+    for error in errors:
+        predictions.append(_shift_blocks(first, true + F.interpolate(error, true.shape[-2:])))
     stacked = torch.cat(predictions, 1)
-    best = F.avg_pool2d((stacked - second).abs(), _MACROBLOCK).argmin(1, keepdim=True)
+    costs = F.avg_pool2d((stacked - second).abs(), _MACROBLOCK)
+    # A vector is cheaper to store if the neighbours have it too.
+    costs = costs.lerp(F.avg_pool2d(costs, 3, 1, 1), 0.8 * rng.rand(1, 1, 1))
+    best = costs.argmin(1, keepdim=True)
     return stacked.gather(1, F.interpolate(best.float(), scale_factor=_MACROBLOCK).long())
+
+
+def _shift_blocks(planes: Tensor, vectors: Tensor) -> Tensor:
+    """Copy each macroblock from where its vector points, to a quarter of a pixel."""
+    return warp(planes, F.interpolate((4 * vectors).round() / 4, scale_factor=_MACROBLOCK))
+
+
+def _towards_brightness(first: Tensor, second: Tensor) -> Tensor:
+    """Return B×2×4×4 vectors that point to where `first` is about as bright as `second` is here."""
+    means = F.avg_pool2d(first, _MACROBLOCK)
+    change = F.avg_pool2d(second, _MACROBLOCK) - means
+    down, across = torch.gradient(means, spacing=_MACROBLOCK, dim=(2, 3))
+    # Edges are left out, since an encoder would match them properly.
+    slopes = torch.cat([across, down], 1) * (across.hypot(down) < 0.25)
+    slopes, change = F.adaptive_avg_pool2d(slopes, 4), F.adaptive_avg_pool2d(change, 4)
+    return (change * slopes / (slopes.square().sum(1, keepdim=True) + 1e-4)).clamp(-80, 80)
 
 
 def _quantise(planes: Tensor, step: Tensor) -> Tensor:

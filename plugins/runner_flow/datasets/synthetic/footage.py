@@ -17,11 +17,14 @@ from runner_flow.datasets.synthetic.varied import (
     scene_rng,
     white_noise,
 )
+from runner_flow.ops import warp
 
 #: A model that sees only still scenes forgets fast and complex motion.
 _VARIED_SHARE = 0.5
 #: The mean of a texture, as a fraction of white.
 _TEXTURE_MEAN = 0.45
+#: Shadows are computed at a resolution that is this many times lower.
+_SHADOW_STRIDE = 8
 
 
 def render_footage(
@@ -88,6 +91,19 @@ class _CalmSceneRenderer(SceneRenderer):
         pan = pan * max_motion * rng.log_uniform(1 / 200, 1 / 4, *PER_SCENE)
         self.camera = (pan * ~is_still).where(is_panning, self.camera)
         self.colours = torch.cat([self.colours[:, :1], _fade(rng, self.colours[:, 1:])], 1)
+        self.shadow_darkness = rng.uniform(0.05, 0.6, *PER_SCENE) * rng.bernoulli(0.45, *PER_SCENE)
+        self.shadow_softness = (1.5 * rng.rand(*PER_SCENE)).clamp_max(1)
+        self.shadow_offset = 5 * rng.rand(*PER_SCENE) * rng.normal(2, 1, 1)
+
+    def composite(self, frames: Tensor, colours: Tensor, alpha: Tensor) -> None:
+        """Draw an object and its shadow, which moves with it over ground that does not."""
+        outline = F.avg_pool2d(alpha.reshape(-1, 2, *self.size), _SHADOW_STRIDE, ceil_mode=True)
+        soft = outline
+        for _ in range(2):
+            soft = F.avg_pool2d(soft, 7, 1, 3, count_include_pad=False)
+        shadow = warp(outline.lerp(soft, self.shadow_softness), self.shadow_offset.expand_as(soft))
+        light = F.interpolate(1 - self.shadow_darkness * shadow, self.size, mode="bilinear")
+        super().composite(frames.mul_(light.view_as(alpha)), colours, alpha)
 
     def background_sprite(self) -> Tensor:
         """Return a texture that is mostly faint, like a road or a wall, with one clearer region."""

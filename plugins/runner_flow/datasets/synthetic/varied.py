@@ -137,11 +137,15 @@ class SceneRenderer:
 
         for layer in range(self.objects):
             sampled, grid = self._sample(sprites[:, layer], grids[:, layer], "zeros")
-            frames.lerp_(sampled[:, :3], sampled[:, 3:])
+            self.composite(frames, *sampled.split([3, 1], 1))
             # The flow has the sharp outline, also where the image is blurred.
             first = grid[:, : self.size[0]]
             solid = F.grid_sample(alpha[:, layer, None], first, align_corners=False) > 0.5
             torch.where(solid, self._upsample(fields[:, layer]), flow, out=flow)
+
+    def composite(self, frames: Tensor, colours: Tensor, alpha: Tensor) -> None:
+        """Draw one object onto `frames`, in place."""
+        frames.lerp_(colours, alpha)
 
     def _streak(self, motion: Tensor) -> Tensor:
         """Return the motion blur vector (x + iy): `motion` times the exposure, capped in length."""

@@ -46,7 +46,10 @@ def as_frame(given: Any, white: float | None = None) -> np.ndarray:
         raise UserError(f"a frame is a path, an array or a tensor, not {type(given).__name__}")
     planes = _channels_first(given)
     white = _infer_white(planes) if white is None else white
-    frame = planes.astype(np.float32, order="C") / np.float32(white / 255)
+    frame = planes.astype(np.float32, order="C")
+    if planes.dtype == np.uint8 and white == 255:
+        return frame
+    frame /= np.float32(white / 255)
     if not -255 * _OVERSHOOT <= frame.min() <= frame.max() <= 255 * (1 + _OVERSHOOT):
         raise UserError(
             f"a frame runs from {planes.min():.4g} to {planes.max():.4g}, not from 0 to {white:g}; "

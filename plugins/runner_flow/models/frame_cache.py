@@ -1,12 +1,12 @@
 """A cache of frame features, so that a model encodes each frame of a video only once."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from runner import hooks_of
 from runner_flow.hooks import FlowModelHooks
@@ -31,7 +31,7 @@ class FrameCacheMixin:
         finally:
             self._frame_cache = None
 
-    def encode_frame(self, encoder: nn.Module, frame: Tensor) -> Any:
+    def encode_frame(self, encoder: Callable[[Tensor], Any], frame: Tensor) -> Any:
         """Return `encoder(frame)`, cached if possible. All calls must pass the same encoder."""
         if self._frame_cache is None or self.training or is_traced(frame):
             return encoder(frame)

@@ -5,8 +5,9 @@ This file has the "basic" design. The others are in `tinyflow_full.py` and `tiny
 
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import torch
 import torch.nn.functional as F
@@ -141,6 +142,12 @@ class TinyFlow(nn.Module):
         in_pixels = [flow * (_FINEST_STRIDE * 2**level) for level, flow in enumerate(flows[::-1])]
         predictions = Predictions(in_pixels)
         return predictions if self.training else predictions.final(*frames.shape[-2:])
+
+    def remembering_frames(self) -> AbstractContextManager[None]:
+        """Return a context in which the video design encodes each frame of a video only once."""
+        if self.design == "video":
+            return cast(VideoDesign, self.full).remembering_frames()
+        return nullcontext()
 
     @staticmethod
     def pretrained_for(flags: Mapping[str, Any]) -> Mapping[str, Pretrained]:

@@ -7,7 +7,7 @@ and units are those of `tinyflow_full.py`.
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from runner_flow.confidence import EXPECTED_ERROR
 from runner_flow.mixture import SUBPIXEL_SCALE, expected_error
+from runner_flow.models.frame_cache import FrameCacheMixin
 from runner_flow.models.tinyflow_full import (
     COARSE_CHANNELS,
     FINE_CHANNELS,
@@ -45,7 +46,18 @@ class _Estimate:
     mixture: Tensor | None = None
 
 
-class VideoDesign(FullDesign):
+class _EncodedFrame(NamedTuple):
+    """A frame's features at three strides, and its centred grey image at half the size."""
+
+    features_4: Tensor
+    features_8: Tensor
+    features_16: Tensor
+    grey: Tensor
+    #: The factor that gives the frame a variance of about 1.
+    gain: Tensor
+
+
+class VideoDesign(FrameCacheMixin, FullDesign):
     """TinyFlow's "video" network. It has at least `levels` levels, and more for large frames."""
 
     def __init__(self, levels: int, rgb_max: float, passes: int) -> None:
@@ -55,11 +67,12 @@ class VideoDesign(FullDesign):
 
     def forward(self, frames: Tensor, start: Tensor | None) -> dict[str, Any]:  # type: ignore[override]
         """Return the `flow` and its `expected_error`, or in training all flows and `mixtures`."""
-        batch = frames.shape[0]
-        images, grey = self._standardise(frames)
-        features_4 = self.to_4(images)
-        features_8 = self.to_8(features_4)
-        features_16 = self.to_16(features_8)
+        first, second = (self.encode_frame(self._encode, frame) for frame in frames.unbind(2))
+        features_8 = torch.cat([first.features_8, second.features_8])
+        features_16 = torch.cat([first.features_16, second.features_16])
+        # The grey images share one gain, because their pixels are compared directly.
+        gain = (first.gain + second.gain) / 2
+        grey = torch.cat([first.grey * gain, second.grey * gain])
         flows: list[_Estimate] = []
         levels = max(self.levels, 4 + sum(max(frames.shape[-2:]) > n for n in _LONGER_SIDES))
         hidden, global_match = self._search(features_16, levels, start, grey, flows)
@@ -70,7 +83,7 @@ class VideoDesign(FullDesign):
         refined, hidden = self.searcher(features_16, pair, upsampled, flow, hidden, self.passes[1])
         flows += [_Estimate(each, 16) for each in (flow, *refined)]
         flow, hidden, flows[-1].mixture, mixture = self.coarse_selector(
-            refined[-1], hidden, features_16[:batch], pair, _halve(grey)
+            refined[-1], hidden, first.features_16, pair, _halve(grey)
         )
         flows.append(_Estimate(flow, 16, mixture))
 
@@ -81,12 +94,12 @@ class VideoDesign(FullDesign):
         refined, hidden = self.polisher(features_8, pair, solver, flow, hidden, self.passes[0])
         flows += [_Estimate(each, 8) for each in (flow, *refined)]
         flow, hidden, flows[-1].mixture, mixture = self.fine_selector(
-            refined[-1], hidden, features_8[:batch], pair, grey
+            refined[-1], hidden, first.features_8, pair, grey
         )
 
         if self.training:
             # The last mixture is scored on the upsampled flow, so that it knows about edges too.
-            full_size = self.to_full_size(flow, hidden, features_4[:batch])
+            full_size = self.to_full_size(flow, hidden, first.features_4)
             flows = [_Estimate(full_size, 1, mixture), _Estimate(flow, 8), *reversed(flows)]
             return {
                 "flow": Predictions([e.flow for e in flows], [e.stride for e in flows]),
@@ -95,7 +108,7 @@ class VideoDesign(FullDesign):
         differs = _differs(frames)
         error = _LENGTH_PER_SCALE * expected_error(mixture, SUBPIXEL_SCALE) * differs
         return {
-            "flow": self.to_full_size(flow.where(differs, 0), hidden, features_4[:batch]),
+            "flow": self.to_full_size(flow.where(differs, 0), hidden, first.features_4),
             EXPECTED_ERROR: F.interpolate(error, scale_factor=8, mode="bilinear"),
         }
 
@@ -132,22 +145,20 @@ class VideoDesign(FullDesign):
         assert hidden is not None
         return hidden, match
 
-    def _standardise(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """Normalise each frame by itself, so that its features do not depend on the other one.
-
-        The grey images share one gain, because their pixels are compared directly.
-        """
-        images = frames.permute(2, 0, 1, 3, 4).flatten(0, 1).float()
-        subsampled = images[..., ::8, ::8].contiguous()
+    def _encode(self, frame: Tensor) -> _EncodedFrame:
+        """Normalise and encode a B×3×H×W frame by itself, so that two pairs can share the result."""
+        image = frame.float()
+        subsampled = image[..., ::8, ::8].contiguous()
         mean = subsampled.mean((2, 3), keepdim=True)
         variance = (subsampled - mean).square().mean((1, 2, 3), keepdim=True)
         gain = (variance + (self.rgb_max / 50) ** 2).rsqrt()
-        standardised = torch.addcmul(-mean * gain, images, gain)
-        shared_gain = gain.unflatten(0, (2, -1)).mean(0).repeat(2, 1, 1, 1)
-        red, green, blue = images.split(1, 1)
-        grey = _halve((red + green).add_(blue)) - mean.sum(1, keepdim=True)
+        standardised = torch.addcmul(-mean * gain, image, gain)
+        red, green, blue = image.split(1, 1)
+        grey = (_halve((red + green).add_(blue)) - mean.sum(1, keepdim=True)) / 3
         channels_last = torch.stack(standardised.unbind(1), -1).permute(0, 3, 1, 2)
-        return channels_last.to(frames.dtype), grey * (shared_gain / 3)
+        features_4 = self.to_4(channels_last.to(frame.dtype))
+        features_8 = self.to_8(features_4)
+        return _EncodedFrame(features_4, features_8, self.to_16(features_8), grey, gain)
 
 
 class Selector(nn.Module):

@@ -6,7 +6,7 @@ PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 CONDA_CREATE ?= micromamba create --yes --quiet --override-channels --channel conda-forge
 NEWEST_PYTHON ?= 3.14
 
-.PHONY: install demo test test-slow test-libraries test-integration test-oldest test-newest lint docs
+.PHONY: install demo test test-slow test-libraries test-integration test-oldest test-newest gpu lint docs
 
 install: $(INSTALLED)
 
@@ -39,6 +39,10 @@ test-libraries: .venv/libraries-installed
 .venv/libraries-installed: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[test-libraries]'
 	touch $@
+
+# The GPU tests, and the speed figures of a GPU. It installs nothing, so it needs no network.
+gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/speed/gpu.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

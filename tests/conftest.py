@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import runner
@@ -28,6 +29,13 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        count = marker.kwargs.get("count", 1)
+        if torch.cuda.device_count() < count:
+            pytest.skip("needs a GPU" if count == 1 else f"needs {count} GPUs")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -27,9 +27,9 @@ WARMUP_TURNS = 3
 
 
 class Convolutions(torch.nn.Sequential):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        for in_channels, out_channels in pairwise((2, 48, 48, 48, 2)):
+        for in_channels, out_channels in pairwise((2, width, width, width, 2)):
             self.append(torch.nn.ReLU())
             self.append(torch.nn.Conv2d(in_channels, out_channels, 3, padding=1))
 
@@ -45,6 +45,11 @@ class RepeatedSample(torch.utils.data.Dataset[Any]):
         return self.item
 
 
+def width_for(device: str) -> int:
+    """Return the model's channels. With few, a GPU's step would need gigabytes of input."""
+    return 48 if device == "cpu" else 768
+
+
 def now(device: str) -> float:
     if device != "cpu":
         torch.cuda.synchronize()
@@ -53,15 +58,16 @@ def now(device: str) -> float:
 
 def bare_turns(height: int, device: str, workers: int) -> Iterator[float]:
     """Train in a bare loop without logging, and yield each turn's seconds per step."""
-    model = Convolutions().to(device)
+    model = Convolutions(width_for(device)).to(device)
     optimizer = torch.optim.Adam(model.parameters())
     loader = torch.utils.data.DataLoader(
-        RepeatedSample(height), BATCH, shuffle=True, num_workers=workers
+        RepeatedSample(height), BATCH, shuffle=True, num_workers=workers, pin_memory=device != "cpu"
     )
     started = now(device)
     for step, (inputs, target) in enumerate(loader, start=1):
         optimizer.zero_grad()
-        F.mse_loss(model(inputs.to(device)), target.to(device)).backward()
+        inputs, target = (each.to(device, non_blocking=True) for each in (inputs, target))
+        F.mse_loss(model(inputs), target).backward()
         optimizer.step()
         if step % STEPS_PER_TURN == 0:
             yield (now(device) - started) / STEPS_PER_TURN
@@ -87,6 +93,7 @@ def main() -> None:
     device, workers = options.device, options.number_workers
     tune_allocator()  # as the `runner` command does
     height = calibrate_height(device, workers)
+    torch.backends.cudnn.benchmark = True  # as in a run
     bare, timings = bare_turns(height, device, workers), []
 
     class Turns:
@@ -101,6 +108,7 @@ def main() -> None:
         runner.run(
             task="generic",
             model=Convolutions,
+            model_width=width_for(device),
             loss="MSELoss",
             training_dataset=RepeatedSample,
             training_dataset_height=height,

@@ -24,7 +24,14 @@ from runner.vision.figures import image_grid
 
 Previews = Mapping[str, np.ndarray]
 #: An evaluation's flags that its predictions do not depend on.
-_NOT_REPEATED = ("callback", "plugin", "compile", "render_validation", *DEVICE_CHOICE)
+_NOT_REPEATED = (
+    "callback",
+    "plugin",
+    "compile",
+    "compile_mode",
+    "render_validation",
+    *DEVICE_CHOICE,
+)
 _MAX_KINDS = 2
 
 

@@ -185,6 +185,8 @@ class HardwareOptions:
         fp16_scale: The loss scale that --fp16 and --amp fp16 start from. It adapts from there.
         amp: Keep the model in fp32, and run it under autocast in this type.
         compile: Run the model through torch.compile.
+        compile_mode: torch.compile's mode. On a GPU, reduce-overhead replays CUDA graphs, which
+            helps a model of many small operations.
         deterministic: Turn cuDNN's autotuner off, and prefer repeatable GPU kernels.
     """
 
@@ -196,6 +198,7 @@ class HardwareOptions:
     fp16_scale: Annotated[float, Rule("above 0, up to 2**32", lambda n: 0 < n <= 2**32)] = 1024.0
     amp: Literal["bf16", "fp16"] | None = None
     compile: bool = False
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune"] = "default"
     deterministic: bool = False
 
 

@@ -24,7 +24,7 @@ from runner.samples import Batch, Sample, map_tensors, stack_by_shape, tensors_i
 
 #: The core's flags that say which model is meant.
 _MODEL_FLAGS = ("task", "config", "seed", "inference", *PLUGIN_FLAGS, *WEIGHT_SOURCES)
-_HARDWARE_FLAGS = (*DEVICE_CHOICE, "fp16", "amp", "compile", "deterministic")
+_HARDWARE_FLAGS = (*DEVICE_CHOICE, "fp16", "amp", "compile", "compile_mode", "deterministic")
 
 
 class ModelLoader:

@@ -197,11 +197,13 @@ def wrap_model(
     if options.compile and trains and hasattr(config.factories["strategy"], "set_up"):
         warn(f"--compile is left out, since --strategy {config['strategy']} reaches into the model")
     elif options.compile:
-        _compile(model, devices)
+        _compile(model, devices, options.compile_mode)
+    elif options.compile_mode != "default":
+        warn("--compile_mode has no effect without --compile")
     return wrapped
 
 
-def _compile(model: nn.Module, devices: Devices) -> None:
+def _compile(model: nn.Module, devices: Devices, mode: str) -> None:
     if len(devices.gpus) > 1:
         raise UserError("--compile: DataParallel cannot copy a compiled model; start with torchrun")
     try:  # a missing compiler would otherwise show only at the first step
@@ -209,4 +211,4 @@ def _compile(model: nn.Module, devices: Devices) -> None:
     except RuntimeError as error:
         cause = " ".join(str(error).partition("\n\n")[0].split())
         raise UserError(f"--compile: it does not work here: {cause:.300}") from None
-    model.compile()  # in place, so that the weights keep their names
+    model.compile(mode=mode)  # in place, so that the weights keep their names

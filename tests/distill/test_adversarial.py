@@ -274,7 +274,7 @@ def test_copies_of_a_model_in_threads_each_get_their_own_features():
         assert [*pool.map(run, (1.0, 2.0))] == [[1], [2]]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["", "--fp16", "--amp fp16"])
 def test_a_pruned_detector_is_distilled_on_every_gpu(cli, precision):
     flags = f"{small_darknet()} {SHAPES} --total_epochs 1 -b 2 {precision}"

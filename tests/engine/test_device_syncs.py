@@ -63,7 +63,7 @@ def test_only_loss_scaling_syncs_the_device_between_logs(cli, register, flags):
     assert bool(syncs.found) == ("fp16" in flags), syncs.found
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("flags", FLOW)
 def test_no_cuda_sync_happens_between_logs(cli, register, flags):
     mode = torch.cuda.set_sync_debug_mode

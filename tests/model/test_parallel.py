@@ -17,9 +17,6 @@ from runner.runtime.devices import Devices
 from sample_plugins import Pointwise
 from support import LATEST, QUICK, SYNTHETIC, logged, start, weights
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-needs_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 @pytest.mark.heavy
@@ -41,7 +38,7 @@ def test_compile_without_a_compiler_is_refused_before_training():
     assert process.returncode == 2 and not Path("work/args.txt").exists()
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "half", "bf16", "fp16"])
 def test_all_gpus_on_an_uneven_batch_agree_with_the_cpu(precision):
     model, devices = nn.Linear(4, 1), Devices(list(range(torch.cuda.device_count())))
@@ -56,7 +53,7 @@ def test_all_gpus_on_an_uneven_batch_agree_with_the_cpu(precision):
     )
 
 
-@needs_gpus
+@pytest.mark.gpu(count=2)
 @pytest.mark.parametrize("precision", ["", "--fp16"])
 def test_data_parallel_and_nccl_agree_with_one_gpu(cli, precision):
     flags = f"{QUICK} --training_dataset_length 12 --optimizer SGD --optimizer_lr 1e-4 {precision}"

@@ -10,8 +10,6 @@ from runner.runtime.distributed import World
 from sample_plugins import Pointwise
 from support import QUICK, SYNTHETIC, logged, result, same_weights
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 @pytest.fixture
 def four_gpus(monkeypatch):
@@ -61,7 +59,7 @@ def test_cudnn_benchmark_is_on_unless_deterministic(cli):
     assert torch.backends.cudnn.benchmark and not torch.are_deterministic_algorithms_enabled()
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["", "--fp16", "--amp bf16"])
 def test_a_gpu_run_trains_resumes_and_infers_like_a_cpu_one(cli, precision):
     flags = f"{QUICK} --optimizer_lr 1e-4 -nw 2"
@@ -74,7 +72,7 @@ def test_a_gpu_run_trains_resumes_and_infers_like_a_cpu_one(cli, precision):
     assert result("work/inference")["samples"] == 8
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_a_deterministic_gpu_run_is_reproducible(cli, register):
     register("model", Pointwise)
     for folder in "ab":

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import torch
 from PIL import Image
 from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
 from tensorboard.context import RequestContext
@@ -326,7 +325,7 @@ def test_completion(cli):
     assert cli("completion --line", Path("runner compare a --ma")).out == "--markdown\n"
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_trials_run_on_gpus(cli, bowl):
     cli("sweep", QUICK, "--vary seed=1..2 --parallel 2")
     assert column("state") == ["done"] * 2

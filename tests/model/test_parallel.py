@@ -31,6 +31,15 @@ def test_compile_runs_the_compiled_model_and_keeps_the_state_dict_keys(cli, regi
     assert list(weights("work/Pointwise_checkpoint.pth.tar")) == ["weight", "bias"]
 
 
+def test_compile_mode_reaches_torch_and_needs_compile(cli, monkeypatch):
+    modes = []
+    monkeypatch.setattr(torch, "compile", lambda function: function)
+    monkeypatch.setattr(nn.Module, "compile", lambda self, mode: modes.append(mode))
+    cli(QUICK, "--compile --compile_mode reduce-overhead")
+    screen = cli(QUICK, "--compile_mode max-autotune --save eager")
+    assert modes == ["reduce-overhead"] and "no effect without --compile" in screen.err
+
+
 def test_compile_without_a_compiler_is_refused_before_training():
     missing = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").absolute())}
     process = start(f"{QUICK} --compile --devices cpu", env=os.environ | missing)

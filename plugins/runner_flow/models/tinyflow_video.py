@@ -146,7 +146,7 @@ class VideoDesign(FrameCacheMixin, FullDesign):
         return hidden, match
 
     def _encode(self, frame: Tensor) -> _EncodedFrame:
-        """Normalise and encode a B×3×H×W frame by itself, so that two pairs can share the result."""
+        """Normalise and encode a B×3×H×W frame by itself, so that two pairs can share it."""
         image = frame.float()
         subsampled = image[..., ::8, ::8].contiguous()
         mean = subsampled.mean((2, 3), keepdim=True)

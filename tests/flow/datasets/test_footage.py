@@ -8,10 +8,15 @@ import torch
 import torch.nn.functional as F
 
 from footage import texture
-from runner_flow.datasets.synthetic.compression import _quantise, compress
-from runner_flow.datasets.synthetic.footage import render_camera_scenes, render_footage
+from runner_flow.datasets.synthetic.compression import _predict, _quantise, compress
+from runner_flow.datasets.synthetic.footage import (
+    _CalmSceneRenderer,
+    render_camera_scenes,
+    render_footage,
+)
 from runner_flow.datasets.synthetic.materials import Materials
 from runner_flow.datasets.synthetic.rng import BatchedRNG
+from runner_flow.datasets.synthetic.varied import SceneRenderer
 from runner_flow.ops import warp
 
 MATERIALS = functools.cache(lambda: Materials.build([]))
@@ -75,3 +80,20 @@ def test_compression_changes_the_frames_a_little_and_leaves_them_in_place():
     assert (error > 1).all() and (error < shifted).all()
     # At the coarsest step of 36, a block's mean is stored in steps of 36 / 8.
     torch.testing.assert_close(decoded.mean((3, 4)), frames.mean((3, 4)), atol=4.5, rtol=0)
+
+
+def test_when_the_exposure_changes_blocks_are_copied_from_where_the_brightness_was_right():
+    ramp = 100 + 0.1 * torch.arange(256.0).expand(8, 1, 128, 256)
+    rng = BatchedRNG([*map(np.random.default_rng, range(8))], 2000, torch.device("cpu"))
+    predicted = _predict(rng, ramp, ramp + 3, torch.zeros(8, 2, 128, 256))
+    # Only pixels from 30 px to the right are 3 levels brighter.
+    assert (predicted - ramp - 3)[..., :192].abs().max() < 0.2
+
+
+def test_shadows_darken_the_ground_but_do_not_move_it(monkeypatch):
+    frames, flow = scenes(range(24))
+    monkeypatch.setattr(_CalmSceneRenderer, "composite", SceneRenderer.composite)
+    unshaded, same_flow = scenes(range(24))
+    assert torch.equal(flow, same_flow)
+    darkening = (unshaded - frames).flatten(1).mean(1)
+    assert 4 <= (darkening > 0.5).sum() <= 16 and darkening.min() > -0.1

@@ -98,7 +98,7 @@ def test_a_frames_features_do_not_depend_on_the_other_frame():
     first = texture((32, 32))
     for second in (first, first / 3):
         model(torch.stack([first, second], 2))
-    assert torch.equal(*seen)
+    assert torch.equal(seen[0], seen[2]) and not torch.equal(seen[1], seen[3])
 
 
 def test_the_loss_teaches_a_mixture_the_size_of_the_errors():

@@ -10,6 +10,7 @@ EXTRAS = {
     "plots": ["matplotlib>=3.8"],
     "optuna": ["optuna>=4.3"],
     "spring": ["h5py>=3.10"],
+    "exr": ["OpenEXR>=3.4.4"],
     "detect": ["pycocotools>=2.0.8"],
     "hub": ["huggingface_hub>=0.23", "safetensors>=0.4.3"],
     "export": ["onnx>=1.17", "onnxscript>=0.3", "onnxruntime>=1.20", "safetensors>=0.4.3"],
@@ -77,6 +78,8 @@ setup(
         "natsort>=8",
         "filelock>=3.30",  # before it, a killed run's data workers kept its lock
         "av>=17",
+        "tifffile>=2025.1.10",
+        "imagecodecs>=2024.12.30",
         "fsspec>=2025.9",
     ],
     extras_require=EXTRAS,

@@ -40,7 +40,7 @@ SECTIONS = {
     "Components and flags": "register Pretrained Slot Choice Rule between at_least Url renamed",
     "Errors and messages": """
         UserError MissingData notice warn show_result ProgressBar format_names pluralize
-        import_extra
+        import_extra collect_warnings
     """,
     "Tasks": "Task Sample Batch Metric Writer Report SampleScores check_readable is_stream",
     "Calling a model": "call_model NamedOutputs split_outputs",
@@ -61,12 +61,14 @@ SECTIONS = {
     """,
     "Images and classes": """
         read_image open_image write_image as_rgb ascii_label is_image_file list_images hash_split
-        ValidationFraction ClassNames VisionTask
+        ValidationFraction ClassNames VisionTask ImageReader IntensityRange image_header ImageHeader
+        read_exr image_names describe_contents
     """,
     "Videos and sequences of frames": """
         input_kind select_frames VideoFrames ImageFrames Frame VideoFile write_mp4 mp4_writer
-        mp4_scale read_ahead threaded_map
+        mp4_scale read_ahead threaded_map open_clip StackFrames
     """,
+    "Several processes": "process_group World",
     "Figures": "image_grid draw_confusion_matrix new_figure save_figure",
     "Optical flow": "runner_flow.estimate_flow runner_flow.FlowEstimator runner_flow.Predictions",
     "Flow files": """

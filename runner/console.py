@@ -27,6 +27,8 @@ class Console:
         self.check_log_path: Callable[[Path], None] = lambda path: None
         self._depth = 0
         self._muted: list[TextIO] = []
+        #: Inside `collect_warnings`, the list that gets the warnings.
+        self.collected: list[str] | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -81,7 +83,10 @@ class Console:
         return self._has_stdout_failed and self._log_path is None
 
     def warn(self, text: str) -> None:
-        if text not in self._warned and sys.stderr not in self._muted:
+        if self.collected is not None:
+            if text not in self.collected:
+                self.collected.append(text)
+        elif text not in self._warned and sys.stderr not in self._muted:
             self._warned.add(text)
             if self.on_warning:
                 self.on_warning(text)
@@ -189,3 +194,15 @@ def show_result(text: str) -> None:
 def warn(text: str) -> None:
     """Print a one-line warning. The same text is shown only once in a run."""
     console.warn(text)
+
+
+@contextmanager
+def collect_warnings() -> Iterator[list[str]]:
+    """Show no notices, progress bars or warnings in the block, and yield a list of the warnings."""
+    warnings: list[str] = []
+    before, console.collected = console.collected, warnings
+    try:
+        with console.muted():
+            yield warnings
+    finally:
+        console.collected = before

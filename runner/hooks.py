@@ -108,6 +108,11 @@ class VisionDatasetHooks(Protocol):
     renumber: Callable[[Any], None] | None = None
     #: `file_name(index)` returns a sample's file, for messages and saved predictions.
     file_name: Callable[[int], Any] | None = None
+    #: `use_reader(reader)` receives the `runner.ImageReader` for `--intensity_range` and
+    #: `--channel`, to read the files with. A flow dataset may have this hook and the next too.
+    use_reader: Callable[[Any], None] | None = None
+    #: `source_file(index)` returns the path of a sample's image or video, to measure the range on.
+    source_file: Callable[[int], Any] | None = None
 
 
 class MetricHooks(Protocol):

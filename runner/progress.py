@@ -28,6 +28,7 @@ class ProgressBar:
         self._title, self._total, self._done, self._unit = title, total, done, unit
         self._status, self._last_line = "", time.monotonic()
         is_watched = sys.stderr.isatty() or _is_in_notebook()
+        is_hidden = console.is_quiet or console.rank > 0 or console.collected is not None
         self._bar = tqdm(
             desc=title,
             total=total or None,
@@ -36,7 +37,7 @@ class ProgressBar:
             bar_format=_BAR_FORMAT,
             dynamic_ncols=True,
             leave=False,
-            disable=console.is_quiet or not is_watched,
+            disable=is_hidden or not is_watched,
         )
 
     def __enter__(self) -> Self:

@@ -233,6 +233,15 @@ class Task:
         """
         return dict(known)
 
+    #: The names of the metadata that `learn_input_facts` finds.
+    input_facts: ClassVar[tuple[str, ...]] = ()
+
+    def learn_input_facts(
+        self, datasets: Mapping[str, Any], known: Mapping[str, Any], are_fixed: bool
+    ) -> dict[str, Any]:
+        """Like `learn_facts`, for metadata that no tensor depends on, such as the inputs' range."""
+        return {}
+
     def check_dataset(self, dataset: Any, phase: str) -> None:
         """Raise `UserError` now for a problem that would otherwise stop the run much later."""
 

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from runner import (
     Batch,
     Choice,
+    ImageReader,
+    IntensityRange,
     NamedOutputs,
     Report,
     Rule,
@@ -64,6 +66,9 @@ class ClassifyTask(VisionTask):
         top_classes: How many classes --inference and `runner predict` list for each image.
         input_key: The key of the image in a dataset's dicts, unless it is image or img.
         output_key: The name of the logits among the model's outputs, unless that is logits.
+        intensity_range: The stored values that become black and white, or auto to measure them on
+            the data. Float, signed and 32-bit images always take auto.
+        channel: Read only this channel of each image, counted from 0.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -79,7 +84,16 @@ class ClassifyTask(VisionTask):
     }
     facts: ClassVar[Mapping[str, Any]] = {"num_classes": len(imagenet.IDS), "classes": None}
     shared_options = ("image_size",)
-    weight_options = ("image_size", "crop_pct", "interpolation", "mean", "std", "output_key")
+    weight_options = (
+        "image_size",
+        "crop_pct",
+        "interpolation",
+        "mean",
+        "std",
+        "output_key",
+        "intensity_range",
+        "channel",
+    )
     prediction_options = ("tta", "top_classes")
     result_format = "csv"
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "CifarResNet"}
@@ -105,7 +119,10 @@ class ClassifyTask(VisionTask):
         top_classes: Annotated[int, at_least(1)] = 5,
         input_key: str | None = None,
         output_key: str | None = None,
+        intensity_range: IntensityRange | None = None,
+        channel: Annotated[int, at_least(0)] | None = None,
     ) -> None:
+        self.requested_reader = ImageReader(intensity_range, channel)
         self._input_key, self._output_key = input_key, output_key
         self._transforms = Transforms(
             image_size, crop_pct, interpolation, crop, min_area, flip, lighting

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from runner import (
     Batch,
     Choice,
+    ImageReader,
+    IntensityRange,
     NamedOutputs,
     Report,
     Rule,
@@ -21,6 +23,7 @@ from runner import (
     UserError,
     VisionTask,
     Writer,
+    at_least,
     between,
     check_readable,
     import_extra,
@@ -95,6 +98,9 @@ class DetectTask(VisionTask):
         ap_detections: mAP50 and mAP count this many of an image's best detections of a class.
             COCO counts 100. The other metrics count all.
         output_key: The name of the list of maps among the model's outputs, unless that is maps.
+        intensity_range: The stored values that become black and white, or auto to measure them on
+            the data. Float, signed and 32-bit images always take auto.
+        channel: Read only this channel of each image, counted from 0.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -112,7 +118,15 @@ class DetectTask(VisionTask):
     }
     facts: ClassVar[Mapping[str, Any]] = {"num_classes": len(coco_classes.NAMES), "classes": None}
     metric_options = ("display_threshold", "fitness_weights", "single_class", "ap_detections")
-    weight_options = ("image_size", "validation_image_size", "resize", "single_class", "output_key")
+    weight_options = (
+        "image_size",
+        "validation_image_size",
+        "resize",
+        "single_class",
+        "output_key",
+        "intensity_range",
+        "channel",
+    )
     prediction_options = ("score_threshold", "nms_iou", "max_detections", "display_threshold")
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "YoloNano", "model_width": 0.25}
     #: Generated images, used when the user names no dataset and the default data is missing.
@@ -142,7 +156,10 @@ class DetectTask(VisionTask):
         no_images: bool = False,
         ap_detections: Annotated[int, between(1, 10_000)] = COCO_MAX_DETECTIONS,
         output_key: str | None = None,
+        intensity_range: IntensityRange | None = None,
+        channel: Annotated[int, at_least(0)] | None = None,
     ) -> None:
+        self.requested_reader = ImageReader(intensity_range, channel)
         if not any(fitness_weights):
             raise UserError("give one of them a weight above 0", parameter="fitness_weights")
         self._transforms = Transforms(resize, hsv, flip, translate, scale)

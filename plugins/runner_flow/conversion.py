@@ -11,7 +11,7 @@ from natsort import natsorted, ns
 
 from runner import ProgressBar, UserError, between, notice, pluralize, write_mp4
 from runner_flow.datasets.pairs import check_same_size
-from runner_flow.formats import flow_size, kitti, read_flow, write_flow, write_image
+from runner_flow.formats import exr, flow_size, kitti, npz, read_flow, write_flow, write_image
 from runner_flow.formats.flow_files import FORMATS
 from runner_flow.viz.colours import colour_flow
 from runner_flow.viz.drawing import Captioner, Length, common_scale, legend, robust_max
@@ -19,13 +19,20 @@ from runner_flow.viz.drawing import Captioner, Length, common_scale, legend, rob
 _MAX_FILES = 2_000_000
 _BY_EXTENSION = {extension: extension[1:] for extension in FORMATS}
 _BY_EXTENSION |= {".jpg": "image", ".jpeg": "image", ".mp4": "video"}
+#: Files with these extensions need not be flow, and are skipped in a folder if they are not.
+_HOLDS_SOMETHING_ELSE = {
+    ".png": kitti.is_image_file,
+    ".exr": exr.is_image_file,
+    ".npz": npz.holds_other_arrays,
+}
 
 
 def convert(
     source: Path,
     target: Path,
     *,
-    format: Literal["flo", "flo5", "pfm", "npy", "png", "image", "picture"] | None = None,
+    format: Literal["flo", "flo5", "pfm", "npy", "png", "npz", "exr", "image", "picture"]
+    | None = None,
     max_flow: Length | None = None,
     fps: Annotated[float, between(0.01, 1000)] = 24.0,
     overwrite: bool = False,
@@ -119,7 +126,8 @@ def _flow_files(folder: Path, target: Path) -> list[Path]:
 def _is_flow(path: Path) -> bool:
     if path.name.startswith(".") or path.suffix.lower() not in FORMATS or not path.is_file():
         return False
-    return path.suffix.lower() != ".png" or not kitti.is_image_file(path)
+    is_other = _HOLDS_SOMETHING_ELSE.get(path.suffix.lower())
+    return not (is_other and is_other(path))
 
 
 def _first_outlier(files: Sequence[Path]) -> Path | None:

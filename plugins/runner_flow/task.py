@@ -14,12 +14,15 @@ from torch import Tensor, nn
 from runner import (
     Batch,
     Choice,
+    ImageReader,
+    IntensityRange,
     Report,
     Rule,
     Sample,
     UserError,
     VisionTask,
     Writer,
+    at_least,
     between,
     hooks_of,
     is_stream,
@@ -79,6 +82,9 @@ class FlowTask(VisionTask):
             and as images.
         confidence: Write each pixel's expected error for the inference set, and score it under
             --evaluate. A model without a confidence of its own is also run backward, to derive one.
+        intensity_range: The stored values that become black and white, or auto to measure them on
+            the data. Float, signed and 32-bit images always take auto.
+        channel: Read only this channel of each image, counted from 0.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -91,7 +97,7 @@ class FlowTask(VisionTask):
         "metrics": ("EPE", "zero_flow_EPE"),
     }
     shared_options = ("rgb_max", "crop_size")
-    weight_options = ("rgb_max", "input_range", "output_key")
+    weight_options = ("rgb_max", "input_range", "output_key", "intensity_range", "channel")
     prediction_options = ("inference_scale", "memory_budget")
     has_two_inputs = True
     predict_command = "flow"
@@ -125,7 +131,10 @@ class FlowTask(VisionTask):
         output_key: str | None = None,
         save_outputs: tuple[OutputName, ...] = (),
         confidence: bool = False,
+        intensity_range: IntensityRange | None = None,
+        channel: Annotated[int, at_least(0)] | None = None,
     ) -> None:
+        self.requested_reader = ImageReader(intensity_range, channel)
         call = ModelCall(input_range, output_key)
         self.inference = InferencePipeline(inference_scale, memory_budget, call)
         self._save_outputs, self._confidence = save_outputs, confidence
@@ -280,7 +289,11 @@ class FlowTask(VisionTask):
     def read_input(self, *inputs: Any) -> Sample:
         if len(inputs) != 2:
             raise UserError("a flow model takes two frames, as in predictor(first, second)")
-        return Sample(torch.from_numpy(np.stack(as_frame_pair(*inputs), axis=1)).float())
+        return Sample(
+            torch.from_numpy(
+                np.stack(as_frame_pair(*inputs, reader=self.image_reader), axis=1)
+            ).float()
+        )
 
     def to_result(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, Any]:
         others = {name: value[row].numpy() for name, value in batch.outputs.items()}

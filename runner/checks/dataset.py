@@ -47,6 +47,7 @@ class DatasetChecks:
 
     def _builds(self) -> str:
         self._whole = self._dataset = build_dataset(self._config, self._task, self._slot, Devices())
+        self._task.learn_input_facts({self._slot.name: self._whole}, {}, False)
         self._collator = make_collator(self._config, self._task, self._slot.name, self._whole)
         if not is_stream(self._whole):
             return pluralize(len(self._dataset), "sample")

@@ -19,6 +19,8 @@ from runner.predict.job import predict_files
 from runner.storage.locks import locked_output
 from runner.task import Task
 from runner.vision.frames import Start, Stride, input_kind
+from runner.vision.reader import ImageReader
+from runner.vision.task import VisionTask
 
 _DEFAULT_BATCH_SIZE = 8
 _TASK_DEPENDS_ON = ("task", "config", "model", "weights", "resume", *PLUGIN_FLAGS)
@@ -69,9 +71,12 @@ def predict(
     folder = output or Path("work", f"{name}-predictions")
     earlier = [folder / each for each in outputs.NAMES]
     _check_output(folder, paths, earlier)
-    inputs = Inputs(paths, [*earlier, folder / "previous"], start, stop, stride)
     predictor = Predictor(layers_from(flags))
     predictor.prepare_task()
+    reader = ImageReader()
+    if isinstance(predictor.task, VisionTask):  # The task gets frames that are scaled already.
+        reader, vars(predictor.task)["image_reader"] = predictor.task.image_reader, reader
+    inputs = Inputs(paths, [*earlier, folder / "previous"], start, stop, stride, reader)
     with locked_output(folder):
         RunDir(folder, "", "training").archive(earlier, "Earlier predictions")
         size = batch_size or _DEFAULT_BATCH_SIZE

@@ -74,7 +74,10 @@ def build_datasets(
         if slot.phase == Phase.VALIDATION and overlap(seen, labels_of([by_slot.get(slot.name)])):
             name = slot.data_name.capitalize()
             notice(f"{name} has scenes that are trained on, which flatters its scores")
-    return replace(config, facts=task.learn_facts(by_slot, known, are_fixed)), datasets
+    of_inputs = task.learn_input_facts(by_slot, known, are_fixed)
+    known = {name: value for name, value in known.items() if name not in task.input_facts}
+    facts = {**task.learn_facts(by_slot, known, are_fixed), **of_inputs}
+    return replace(config, facts=facts), datasets
 
 
 def _with_held_out(config: Config, task: Task) -> Config:

@@ -1,6 +1,7 @@
 """Loading a model from flags outside of a run: for prediction, for export and as a teacher."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from runner.errors import UserError, reporting_out_of_memory
 from runner.model.loading import build_model, facts_in, weights_sha256
 from runner.model.parallel import wrap_model
 from runner.runtime.devices import Devices, choose_devices, set_determinism
-from runner.runtime.distributed import World
+from runner.runtime.distributed import World, independent_world
 from runner.runtime.seeding import preserve_rng_state, seed_everything
 from runner.samples import Batch, Sample, map_tensors, stack_by_shape, tensors_in
 
@@ -88,7 +89,7 @@ class Predictor:
             loader = ModelLoader([Layer("no weights being named", {"pretrained": True}), *layers])
         loader.refuse_other_flags(_HARDWARE_FLAGS)
         config, options = loader.config, loader.config.options
-        devices = choose_devices(options, World())
+        devices = replace(choose_devices(options, independent_world.get()), world=World())
         if options.deterministic:
             set_determinism(True)
         self.task = build_task(config)
@@ -124,6 +125,7 @@ class Predictor:
     def prepare_task(self) -> None:
         """Tell the task the weights' dataset metadata, such as the classes, that results name."""
         if not self._task_is_prepared:
+            self.task.learn_input_facts({}, self.facts, True)
             self.task.learn_facts({}, self.facts, True)
             self._task_is_prepared = True
 

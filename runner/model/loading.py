@@ -35,7 +35,7 @@ def build_model(
     """Construct the model and load its starting weights. A head for other classes starts anew."""
     stored_facts = facts_in(checkpoint, config)
     config = replace(config, facts=config.facts or stored_facts)
-    same_facts = not _facts_differ(config.facts, stored_facts)
+    same_facts = not _facts_differ(config, stored_facts)
     new = partial(new_model, config, devices)
     # Training always initialises, since its later random numbers depend on that.
     model = build_without_init(new) if checkpoint and same_facts and not trains else new()
@@ -198,11 +198,13 @@ def facts_in(checkpoint: Checkpoint | None, config: Config) -> dict[str, Any]:
     facts = checkpoint.facts or config.task_class.facts_of(checkpoint.weights)
     hook = hooks_of(config.factories["model"], ModelHooks).bare_facts
     facts = facts or dict(hook_dict(hook, "model", config.settings))
-    return {name: value for name, value in facts.items() if name in config.task_class.facts}
+    known = (*config.task_class.facts, *config.task_class.input_facts)
+    return {name: value for name, value in facts.items() if name in known}
 
 
-def _facts_differ(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
-    """Tell whether two sets of dataset metadata differ in a value that both know."""
+def _facts_differ(config: Config, theirs: Mapping[str, Any]) -> bool:
+    """Tell whether a run's dataset metadata differs from a checkpoint's, in what both know."""
+    ours = {n: v for n, v in config.facts.items() if n not in config.task_class.input_facts}
     both = [name for name in ours if ours[name] is not None and theirs.get(name) is not None]
     return any(ours[name] != theirs[name] for name in both)
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from runner.console import warn
 from runner.errors import UserError, pluralize
-from runner.vision.folders import list_images
+from runner.vision.folders import describe_contents, list_images
+from runner.vision.formats import image_header
 from runner.vision.frames import Frame, ImageFrames, VideoFrames, input_kind, select_frames
-from runner.vision.images import open_image
+from runner.vision.reader import ImageReader
 
 
 class Inputs:
@@ -26,12 +27,13 @@ class Inputs:
         start: int,
         stop: int | None,
         step: int,
+        reader: ImageReader,
     ) -> None:
         kind, first = input_kind(paths), paths[0]
         self.source: VideoFrames | ImageFrames
         self.names = [path.as_posix() for path in paths]
         if kind == "video":
-            self.source = VideoFrames(first)
+            self.source = VideoFrames(first, reader)
             if self.source.length == 1 and first.suffix.lower() == ".gif":
                 self.source = ImageFrames(paths)
         elif kind == "folder":
@@ -40,6 +42,8 @@ class Inputs:
         else:
             self.source = ImageFrames(paths)
         self.numbers = select_frames(self.source.length, start, stop, step)
+        files = self.source.paths if isinstance(self.source, ImageFrames) else paths
+        self.source.reader = reader.fit(files)
         if not self.is_video:
             next(self.frames())  # If none can be read, that shows before anything is written.
 
@@ -72,11 +76,13 @@ def _list_except(folder: Path, ignored: Sequence[Path]) -> list[str]:
     prefixes = tuple(f"{path.relative_to(root).as_posix()}/" for path in inner)
     names = [name for name in list_images(folder) if not name.startswith(prefixes)]
     if not names:
-        raise UserError(f"{folder} holds no images; a video has to be named by its file")
+        raise UserError(
+            f"{folder} holds no images (it has {describe_contents(folder)}); a video has to be "
+            "named by its file"
+        )
     return names
 
 
 def _warn_if_animated(path: Path) -> None:
-    with open_image(path) as image:
-        if getattr(image, "is_animated", False) and image.format != "MPO":  # MPO is a phone's JPEG.
-            warn(f"of a {path.suffix.lower()} file with several frames, only the first is used")
+    if image_header(path).num_frames > 1:
+        warn(f"of a {path.suffix.lower()} file with several frames, only the first is used")

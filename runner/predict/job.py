@@ -19,6 +19,7 @@ from runner.runtime.signals import deferred_signals
 from runner.runtime.threads import read_ahead, threaded_map
 from runner.samples import Sample
 from runner.vision.frames import Frame
+from runner.vision.reader import to_bytes
 
 #: A batch ends early at this many pixels, since three batches are in memory at a time.
 _MAX_PIXELS_PER_BATCH = 16_000_000
@@ -85,4 +86,4 @@ def _read_batches(predictor: Predictor, inputs: Inputs, batch_size: int) -> Iter
 
 
 def _as_image(frame: Frame) -> Image.Image:
-    return Image.fromarray(frame.pixels.transpose(1, 2, 0))
+    return Image.fromarray(to_bytes(frame.pixels).transpose(1, 2, 0))

@@ -4,7 +4,9 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property
 from importlib import import_module
 from typing import Any, TypeVar
@@ -20,7 +22,14 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class World:
-    """The processes of a run. Its collectives use gloo on the CPU, so they never wait for a GPU."""
+    """The processes of a run. Its collectives use gloo on the CPU, so they never wait for a GPU.
+
+    Args:
+        rank: This process's number, from 0.
+        size: The number of processes.
+        local_rank: This process's number on its machine.
+        local_size: The number of processes on its machine.
+    """
 
     rank: int = 0
     size: int = 1
@@ -46,6 +55,7 @@ class World:
         return values
 
     def all_reduce_max(self, number: int) -> int:
+        """Return the highest of all processes' numbers."""
         if self.size == 1:
             return number
         dist.all_reduce(self._buffer.fill_(number), dist.ReduceOp.MAX)
@@ -57,12 +67,23 @@ class World:
         return torch.tensor(0)
 
     def barrier(self) -> None:
+        """Wait until all processes have come here."""
         self.all_reduce_max(0)
 
 
+#: The world inside `process_group(independent=True)`, and a single process elsewhere.
+independent_world = ContextVar("independent_world", default=World())  # noqa: B039 (it is frozen)
+_ENDLESS = timedelta(days=20)
+
+
 @contextmanager
-def process_group() -> Iterator[World]:
-    """Yield the `World`. Under torchrun, set up the process group for the block."""
+def process_group(independent: bool = False) -> Iterator[World]:
+    """Yield the `World`. Under torchrun, set up the process group for the block.
+
+    Args:
+        independent: Each process does its own part of the work. A predictor then takes this
+            process's GPU, and a process waits for the others however long they need.
+    """
     # Clusters may set WORLD_SIZE for any process; only torchrun also sets LOCAL_RANK.
     size = int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
     if size == 1:
@@ -71,10 +92,11 @@ def process_group() -> Iterator[World]:
     # A group that outlives the run sometimes aborts the process at exit. If the first optimizer
     # imported this module later, its default arguments would keep the group alive for good.
     import_module("torch.distributed.nn")
-    _connect()
+    _connect(_ENDLESS if independent else None)
     local_rank, local_size = os.environ["LOCAL_RANK"], os.environ.get("LOCAL_WORLD_SIZE", 1)
     world = World(dist.get_rank(), size, int(local_rank), int(local_size))
     console.rank = world.rank
+    token = independent_world.set(world if independent else World())
     try:
         yield world
     except RuntimeError as error:
@@ -82,6 +104,7 @@ def process_group() -> Iterator[World]:
             raise
         raise UserError("another process of this run has ended; its message says why") from error
     finally:
+        independent_world.reset(token)
         gc.collect()  # DDP holds the group too, from inside a reference cycle
         dist.destroy_process_group()
 
@@ -103,9 +126,9 @@ def as_only_process() -> Iterator[None]:
             dist.group.WORLD = group
 
 
-def _connect() -> None:
+def _connect(timeout: timedelta | None) -> None:
     try:
-        dist.init_process_group("gloo")
+        dist.init_process_group("gloo", timeout=timeout)
     except RuntimeError as error:
         cause = str(error).partition("\n")[0].rpartition("] ")[2]
         raise UserError(

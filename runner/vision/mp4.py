@@ -30,8 +30,13 @@ def write_mp4(path: Path, images: Iterable[tuple[float, np.ndarray]], rate: floa
 
 
 @contextmanager
-def mp4_writer(path: Path, rate: float) -> Iterator[Callable[[float, np.ndarray], None]]:
-    """Open a video, and yield a function `add(time, image)` for one thread to call in order."""
+def mp4_writer(
+    path: Path, rate: float, pixel_aspect: float = 1.0
+) -> Iterator[Callable[[float, np.ndarray], None]]:
+    """Open a video, and yield a function `add(time, image)` for one thread to call in order.
+
+    Players show each pixel `pixel_aspect` times as wide as it is high.
+    """
     import av
 
     if "libx264" not in av.codecs_available:
@@ -46,6 +51,8 @@ def mp4_writer(path: Path, rate: float) -> Iterator[Callable[[float, np.ndarray]
         codec.time_base, codec.pix_fmt = Fraction(1, _TICKS), "yuv420p"
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range = _LIMITED_RANGE
+        if pixel_aspect != 1:
+            codec.sample_aspect_ratio = Fraction(pixel_aspect).limit_denominator(1000)
 
         def add(time: float, image: np.ndarray) -> None:
             nonlocal tick

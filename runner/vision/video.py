@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,14 +14,17 @@ import numpy as np
 
 from runner.console import warn
 from runner.errors import UserError
-from runner.vision.images import MAX_PIXELS
+from runner.vision.pixels import MAX_FRAMES, MAX_PIXELS, Pixels
 
-MAX_FRAMES = 2_000_000
-#: The allowed containers. Others, such as playlists, could make FFmpeg open other files or URLs.
-_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,mxf,dv,ivf,gif,apng,h264,hevc,yuv4mpegpipe"
-_DEFAULT_FPS = 25.0
+#: Streams of frames without a container.
+_RAW_STREAMS = ("h264", "hevc", "vvc", "mpegvideo", "m4v", "mjpeg", "jpeg_pipe", "obu", "av1")
 #: In these containers, packet timestamps are missing or do not match the decoder's output order.
-_UNSEEKABLE = ("avi", "mpeg", "gif", "apng", "h264", "hevc", "asf")
+_UNSEEKABLE = ("avi", "mpeg", "gif", "apng", "asf", *_RAW_STREAMS)
+#: The allowed containers. Others, such as playlists, could make FFmpeg open other files or URLs.
+_CONTAINERS = "mov,matroska,mpegts,flv,ogg,mxf,dv,ivf,nut,yuv4mpegpipe," + ",".join(_UNSEEKABLE)
+_DEFAULT_FPS = 25.0
+#: The typical number of frames from a key frame to one that is sought.
+_KEY_FRAME_INTERVAL = 100
 
 
 class DecodedFrame(NamedTuple):
@@ -38,12 +43,15 @@ class VideoFile:
         size: The frames' height and width.
         rate: Frames per second.
         length: The number of packets, so a damaged file may turn out to have fewer frames.
+        pixel_aspect: A pixel's width divided by its height.
+        is_deep_grey: Whether it has one channel of more than 8 bits, as from a scientific camera.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._open() as (container, stream):
             self.rate = float(stream.average_rate or stream.guessed_rate or _DEFAULT_FPS)
+            aspect = float(stream.sample_aspect_ratio or 1)
             packets = (p for p in container.demux(stream) if p.size and not p.is_discard)
             timestamps, end = [], 0
             for packet in islice(packets, MAX_FRAMES + 1):
@@ -67,7 +75,9 @@ class VideoFile:
         self._first_time = first.time
         self._stored_size = first.height, first.width
         self._orientation = _orientation_of(first)
-        self.size: tuple[int, int] = self._to_pixels(first).shape[:2]
+        self.size: tuple[int, int] = self._to_pixels(first, False).values.shape[:2]
+        self.pixel_aspect = 1 / aspect if self._orientation[1] % 2 else aspect
+        self.is_deep_grey = _is_grey(first) and _bit_depth(first) > 8
 
     @property
     def can_seek(self) -> bool:
@@ -76,23 +86,38 @@ class VideoFile:
 
     def frames(self, numbers: range) -> Iterator[DecodedFrame]:
         """Yield the frames in `numbers`. Decoding starts at frame 0, so the numbering is exact."""
-        with self._open() as (container, stream):
-            for number, frame in enumerate(islice(self._decode(container, stream), numbers.stop)):
-                if number in numbers:
-                    is_timed = frame.time is not None and self._first_time is not None
-                    time = frame.time - self._first_time if is_timed else number / self.rate
-                    yield DecodedFrame(number, time, self._to_pixels(frame))
+        for number, pixels in self.pixels(numbers, keep_depth=False):
+            yield DecodedFrame(number, pixels.time or 0.0, pixels.values)
 
     def read_frames(self, numbers: range) -> list[np.ndarray]:
         """Return the frames in `numbers` as H×W×3 arrays, seeking to a key frame if possible."""
-        found = self._read_by_seeking(numbers)
+        return [pixels.values for pixels in self.read_pixels(numbers, keep_depth=False)]
+
+    def pixels(self, numbers: range, keep_depth: bool = True) -> Iterator[tuple[int, Pixels]]:
+        """Like `frames`, but yield each number with the values for `ImageReader.to_rgb`."""
+        with self._open() as (container, stream):
+            for number, frame in enumerate(islice(self._decode(container, stream), numbers.stop)):
+                if number in numbers:
+                    yield number, self._to_pixels(frame, keep_depth, number)
+
+    def read_pixels(self, numbers: range, keep_depth: bool = True) -> list[Pixels]:
+        """Like `read_frames`, but return the values for `ImageReader.to_rgb`."""
+        found = self._read_by_seeking(numbers, keep_depth)
         if len(found) != len(numbers):
-            found = [frame.pixels for frame in self.frames(numbers)]
+            found = [pixels for _, pixels in self.pixels(numbers, keep_depth)]
         if len(found) != len(numbers):
             raise UserError(f"{self.path}: frame {numbers[len(found)]} cannot be decoded")
         return found
 
-    def _read_by_seeking(self, numbers: range) -> list[np.ndarray]:
+    def sample_pixels(self, numbers: range) -> Iterator[Pixels]:
+        """Yield frames that are far apart, without decoding all between them if possible."""
+        if self.can_seek and numbers.step > _KEY_FRAME_INTERVAL:
+            for number in numbers:
+                yield from self._read_by_seeking(range(number, number + 1), keep_depth=True)
+        else:
+            yield from (pixels for _, pixels in self.pixels(numbers))
+
+    def _read_by_seeking(self, numbers: range, keep_depth: bool) -> list[Pixels]:
         """Read frames by seeking. The result is incomplete if seeking is impossible or fails."""
         if self._timestamps is None:
             return []
@@ -103,7 +128,7 @@ class VideoFile:
             with closing(self._decode(container, stream)) as frames:
                 for frame in frames:
                     if frame.pts in wanted:
-                        found.append(self._to_pixels(frame))
+                        found.append(self._to_pixels(frame, keep_depth))
                     if frame.pts is None or frame.pts >= wanted[-1]:
                         break
         return found
@@ -117,17 +142,16 @@ class VideoFile:
             except av.InvalidDataError:
                 warn(f"{self.path} is damaged; frames that cannot be decoded are left out")
 
-    def _to_pixels(self, frame: Any) -> np.ndarray:
-        """Convert a decoded frame to RGB, at the first frame's size and with its orientation."""
-        from av.video.reformatter import VideoReformatter
-
-        height, width = self._stored_size
-        if (frame.height, frame.width) != (height, width):
+    def _to_pixels(self, frame: Any, keep_depth: bool, number: int = 0) -> Pixels:
+        """Convert a decoded frame, at the first frame's size and with its orientation."""
+        if (frame.height, frame.width) != self._stored_size:
             warn(f"{self.path} changes its size; all frames are resized to that of the first")
-        # Use a new converter: a forked worker would deadlock on the shared one's threads.
-        pixels = VideoReformatter().reformat(frame, width, height, "rgb24").to_ndarray()
+        pixels = decoded_pixels(frame, *self._stored_size, keep_depth)
         is_mirrored, quarters = self._orientation
-        return np.ascontiguousarray(np.rot90(pixels[::-1] if is_mirrored else pixels, quarters))
+        values = np.rot90(pixels.values[::-1] if is_mirrored else pixels.values, quarters)
+        is_timed = frame.time is not None and self._first_time is not None
+        time = frame.time - self._first_time if is_timed else number / self.rate
+        return replace(pixels, values=np.ascontiguousarray(values), time=time)
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Any, Any]]:
@@ -154,6 +178,37 @@ class VideoFile:
             raise UserError(
                 f"{self.path}: not a video (MP4, MOV, MKV, WebM, AVI and the like), or damaged"
             ) from None
+
+
+def decoded_pixels(frame: Any, height: int, width: int, keep_depth: bool) -> Pixels:
+    """Convert a PyAV frame to 8-bit RGB, or with `keep_depth` to as many bits as it has."""
+    bits = min(_bit_depth(frame), 16)
+    if bits <= 8 or not keep_depth:
+        return Pixels(_reformat(frame, height, width, "rgb24"), 255, is_rgb=True)
+    is_rgb = not _is_grey(frame)
+    values = _reformat(frame, height, width, "rgb48le" if is_rgb else "gray16le")
+    return Pixels(values.reshape(height, width, -1) >> (16 - bits), 2**bits - 1, is_rgb)
+
+
+def _reformat(frame: Any, height: int, width: int, pixel_format: str) -> np.ndarray:
+    import av
+    from av.video.reformatter import Colorspace, VideoReformatter
+
+    # Use a new converter: a forked worker would deadlock on the shared one's threads.
+    convert = partial(VideoReformatter().reformat, frame, width, height, pixel_format)
+    try:
+        return convert().to_ndarray()
+    except av.FFmpegError:
+        warn("FFmpeg cannot convert a video's colour matrix, so its colours are approximate")
+        return convert(src_colorspace=Colorspace.ITU709).to_ndarray()
+
+
+def _bit_depth(frame: Any) -> int:
+    return int(frame.format.components[0].bits)
+
+
+def _is_grey(frame: Any) -> bool:
+    return bool(frame.format.name.startswith(("gray", "ya")))
 
 
 def _declared_seconds(stream: Any) -> float:

@@ -10,15 +10,16 @@ import numpy as np
 from PIL import Image
 
 from runner import (
+    ImageReader,
     MissingData,
     UserError,
     ValidationFraction,
+    describe_contents,
     hash_split,
     is_image_file,
     list_folder,
     list_images,
     notice,
-    read_image,
     renamed,
     warn,
 )
@@ -40,6 +41,8 @@ class ImageFolder(ClassificationDataset):
         validation_fraction: Hold this fraction of each class out of training, and validate on it.
     """
 
+    _image_reader = ImageReader()
+
     def __init__(
         self,
         root: Path | None = None,
@@ -57,7 +60,7 @@ class ImageFolder(ClassificationDataset):
             self._root = root if root.is_dir() else root.parent
             by_class = {"": list_images(root) if root.is_dir() else [root.name]}
             if not by_class[""]:
-                raise UserError(f"{root} holds no images", parameter="root")
+                raise UserError(f"{root} holds no images; it has {describe_contents(root)}", "root")
         else:
             self._root = _split_folder(root, slot == TRAINING or bool(validation_fraction))
             by_class = _files_by_class(self._root)
@@ -76,7 +79,13 @@ class ImageFolder(ClassificationDataset):
         super().__init__([] if slot == INFERENCE else list(by_class), labels)
 
     def load_image(self, index: int) -> Image.Image:
-        return read_image(self._root / self.file_name(index))
+        return self._image_reader.read_image(self.source_file(index))
+
+    def use_reader(self, reader: ImageReader) -> None:
+        self._image_reader = reader
+
+    def source_file(self, index: int) -> Path:
+        return self._root / self.file_name(index)
 
     def file_name(self, index: int) -> str:
         """Return an image's path relative to the root."""
@@ -146,7 +155,8 @@ def _files_by_class(root: Path) -> dict[str, list[str]]:
             # NFC makes names match across systems: macOS stores accents as separate characters.
             by_class.setdefault(unicodedata.normalize("NFC", name), []).extend(files)
         else:
-            warn(f"{root / name} holds no images, so it is not a class")
+            contents = describe_contents(root / name)
+            warn(f"{root / name} holds no images, so it is not a class (it has {contents})")
     unlabelled = [name for name in names if is_image_file(name) and (root / name).is_file()]
     if not by_class:
         message = f"{root} does not have a folder of images for each class"

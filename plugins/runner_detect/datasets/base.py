@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from torch.utils.data import Dataset
 
-from runner import MissingData
+from runner import ImageReader, MissingData
 from runner_detect.targets import CLASS, CROWD
 
 TRAINING, INFERENCE = "training_dataset", "inference_dataset"
@@ -26,6 +26,8 @@ class DetectionDataset(Dataset[tuple[Image.Image, np.ndarray | None]]):
         classes: The class names.
         objects: An N×6 array for each image: box, class, and 1 for a crowd.
     """
+
+    _image_reader = ImageReader()
 
     def __init__(
         self, paths: Sequence[Path], classes: Sequence[str], objects: Sequence[np.ndarray]
@@ -51,6 +53,12 @@ class DetectionDataset(Dataset[tuple[Image.Image, np.ndarray | None]]):
 
     def path(self, index: int) -> Path:
         return self._root / self.file_name(index)
+
+    def source_file(self, index: int) -> Path:
+        return self.path(index)
+
+    def use_reader(self, reader: ImageReader) -> None:
+        self._image_reader = reader
 
     def objects(self, index: int) -> np.ndarray:
         """Return a copy of an image's N×6 objects: box, class and crowd flag."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from runner import UserError, as_rgb, list_folder, open_image, read_image, read_text, warn
+from runner import UserError, list_folder, open_image, read_text, warn
 from runner_detect.datasets.base import (
     INFERENCE,
     TRAINING,
@@ -63,7 +63,7 @@ class CocoDetection(DetectionDataset):
 
     def __getitem__(self, index: int) -> tuple[Image.Image, np.ndarray | None]:
         path, size = self.path(index), self._sizes[index]
-        image = read_image(path)
+        image = self._image_reader.read_image(path)
         if all(type(side) in (int, float) and side > 0 for side in size) and image.size != size:
             # Some labelling tools ignore the EXIF rotation, so try the unrotated image.
             with open_image(path) as unrotated:
@@ -72,7 +72,9 @@ class CocoDetection(DetectionDataset):
                         f"{path} is {image.width}×{image.height}, but its boxes are for "
                         f"{size[0]}×{size[1]}"
                     )
-                image = as_rgb(unrotated.copy())
+                is_deep = unrotated.mode.startswith(("I", "F"))
+                stored = np.asarray(unrotated if is_deep else unrotated.convert("RGB"))
+            image = self._image_reader.read_image(stored)
         return image, self.objects(index) if self._is_labelled else None
 
 

@@ -4,11 +4,12 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from itertools import pairwise
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from runner import UserError, atomic_write
+from runner import Predictor, UserError, atomic_write
 from runner_flow.clips.job import Job
 from runner_flow.clips.output_dir import KINDS
 from runner_flow.clips.sources import file_digest
@@ -17,6 +18,14 @@ FORMAT = 1
 NAME = "index.json"
 _MADE_BY = "runner flow"
 _MAX_BYTES = 2**30
+#: What an index that lacks these settings was made with.
+_NEWER_SETTINGS = {
+    "pairs": "consecutive",
+    "channel": None,
+    "intensity_range": None,
+    "measured_range": None,
+}
+_digests: WeakKeyDictionary[Predictor, str] = WeakKeyDictionary()
 _UNITS = {
     "flow": "pixels of the upright frame, from frame1 to frame2: u to the right, then v down",
     "confidence": "the expected error of the flow, in pixels",
@@ -29,8 +38,8 @@ class Index:
     """The contents of index.json: a job's settings and progress. Field names are its JSON keys.
 
     Args:
-        settings: The flags that the flow depends on, and the tile size.
-        drawing: The flags that only affect images and timestamps.
+        settings: The flags that the flow depends on, the tile size and the `measured_range`.
+        drawing: The flags that only affect images, timestamps and tables.
         outputs: The kinds of file that this job writes. All of them exist once it is `complete`.
         written: The kinds of file that this and earlier jobs wrote. Only these may be deleted.
         max_flow: The motion in pixels that has full colour in the existing images.
@@ -68,43 +77,53 @@ class Index:
                 file.write(piece.encode())
 
 
-def build_index(
-    job: Job,
-    inputs: Sequence[Path],
-    outputs: list[str],
-    file_format: str,
-    max_flow: float | None,
-    fps: float | None,
-) -> Index:
+def build_index(job: Job, inputs: Sequence[Path]) -> Index:
     """Build the index of a job that has not started yet."""
-    predictor, source, numbers = job.estimator.predictor, job.source, job.numbers
+    predictor, source = job.estimator.predictor, job.source
+    options, pairing = job.options, job.pairing
     settings = {flag: v for flag, v in predictor.settings.items() if flag != "memory_budget"}
-    settings |= {"start": numbers.start, "stride": numbers.step, "format": file_format}
-    tile = job.estimator.tile_for(source.size)
-    settings |= {"warm_start": job.warm_start, "tile": tile and [*tile]}
+    settings |= {"start": options.start, "stride": options.stride, "format": options.format}
+    tile, requested = job.estimator.tile_for(source.size), source.reader.intensity_range
+    settings |= {
+        "warm_start": options.warm_start,
+        "tile": tile and [*tile],
+        "pairs": pairing.mode,
+        "reference": pairing.reference if pairing.mode == "reference" else None,
+        "bound": options.bound if options.format == "jpg" else None,
+        "channel": source.reader.channel,
+        "intensity_range": [*requested] if isinstance(requested, tuple) else requested,
+    }
     file = predictor.weights_file
     weights = {
         "file": file and str(file.absolute()),
-        "file_sha256": file and file_digest(file),
+        "file_sha256": file and _weights_digest(file, predictor),
         "tensors_sha256": predictor.weights_sha256,
     }
-    fingerprints = (" ".join(both).encode() for both in pairwise(map(source.fingerprint, numbers)))
-    pairs = [
-        {"name": source.name(number), "fingerprint": hashlib.sha256(both).hexdigest()[:16]}
-        for number, both in zip(numbers, fingerprints, strict=False)
-    ]
+    fingerprint = lru_cache(2)(source.fingerprint)
+    pairs = []
+    for name, numbers in zip(job.names, pairing.pairs, strict=True):
+        both = " ".join(map(fingerprint, numbers)).encode()
+        pairs.append({"name": name, "fingerprint": hashlib.sha256(both).hexdigest()[:16]})
+    outputs = options.outputs(len(pairs))
     return Index(
         inputs=[str(path.absolute()) for path in inputs],
         size=[*source.size],
         settings=settings,
         weights=weights,
-        drawing={"max_flow": max_flow, "fps": fps},
+        drawing=options.drawing,
         outputs=outputs,
         written=outputs,
         max_flow=None,
         complete=False,
         pairs=pairs,
     )
+
+
+def _weights_digest(file: Path, predictor: Predictor) -> str:
+    """Hash a predictor's weights file, only once for all its clips."""
+    if predictor not in _digests:
+        _digests[predictor] = file_digest(file)
+    return _digests[predictor]
 
 
 def read_index(root: Path) -> Index | None:
@@ -123,6 +142,7 @@ def read_index(root: Path) -> Index | None:
         if contents["format"] != FORMAT:
             raise UserError(f"{path}: its format is newer than this runner's ({FORMAT}); upgrade")
         index = Index(**{field.name: contents[field.name] for field in fields(Index)})
+        index.settings = _NEWER_SETTINGS | index.settings
         if not _is_valid(index):
             raise invalid
     except (OSError, ValueError, RecursionError, KeyError, TypeError):
@@ -139,6 +159,7 @@ def _is_valid(index: Index) -> bool:
     return (
         all(isinstance(part, dict) for part in parts)
         and str(index.settings["format"]).isalnum()
+        and [*map(type, index.settings["measured_range"] or (0.0, 1.0, ""))] == [float, float, str]
         and {*index.written} <= {*KINDS}
         and all(isinstance(scale, int | float) for scale in index.scales.values())
         and all(Path(name).name == name for name in index.fingerprints)

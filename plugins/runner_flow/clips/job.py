@@ -2,22 +2,25 @@
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import repeat
 
 import numpy as np
 import torch
 
 from runner import ProgressBar, UserError, notice, read_ahead, threaded_map, warn
+from runner_flow.clips.clip_inference import ClipInference
 from runner_flow.clips.estimates import format_duration
-from runner_flow.clips.output_dir import OutputDir, is_written
-from runner_flow.clips.pairs import ClipInference, ClipPair, clip_pairs, with_following
+from runner_flow.clips.options import Options
+from runner_flow.clips.output_dir import OutputDir
+from runner_flow.clips.pairs import ClipPair, Pairing
 from runner_flow.clips.rendering import Entry, Renderer
 from runner_flow.clips.sources import Source
 from runner_flow.clips.warm_start import forward_project
-from runner_flow.formats import write_flow, write_image
+from runner_flow.formats import exr, write_image
 from runner_flow.formats.npy import write_array
 from runner_flow.inference.estimator import FlowEstimator
 from runner_flow.inference.occlusion import forward_backward_occlusion
@@ -32,27 +35,40 @@ _RETIME_BELOW_SECONDS = 2
 _RENDER_TIME_FACTOR = 3
 #: Larger frames are processed without background threads.
 _MAX_THREADED_PIXELS = 4_000_000
+#: With an --fps outside the first two, as of a time-lapse, the video plays at the third.
+_MIN_REAL_RATE, _MAX_REAL_RATE, _PLAYBACK_RATE = 0.01, 1000, 24.0
 
 
 @dataclass(frozen=True)
 class Job:
-    """One run of `runner flow`: estimates and writes the flow of each unfinished frame pair.
-
-    `numbers` are the indices of the frames to use. `kinds` lists what is written for each pair:
-    flow, and any of backward, occlusion, warped, confidence and confidence_images.
-    """
+    """One clip's work: estimates and writes the flow of each unfinished frame pair."""
 
     source: Source
-    numbers: range
+    pairing: Pairing
     estimator: FlowEstimator
     folder: OutputDir
-    kinds: tuple[str, ...]
-    warm_start: bool
+    options: Options
+    #: Whether to time the first pair, and say how long the rest will take.
+    announces_eta: bool = True
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return self.options.kinds
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The stem of each pair's files."""
+        if self.options.format == "jpg":  # Loaders of denseflow's files count on these numbers.
+            return [f"{position:05d}" for position in self.positions]
+        return [self.source.name(self.pairing.naming_frame(pair)) for pair in self.pairing.pairs]
+
+    @property
+    def positions(self) -> range:
+        return range(len(self.pairing.pairs))
 
     def unfinished_pairs(self, kinds: Sequence[str]) -> list[str]:
         """Return the names of the frame pairs that still lack an output file of any of `kinds`."""
-        names = map(self.source.name, self.numbers[:-1])
-        return [n for n in names if not all(is_written(self.folder.path(k, n)) for k in kinds)]
+        return [name for name in self.names if not all(self.folder.has(k, name) for k in kinds)]
 
     @property
     def threads(self) -> int:
@@ -64,78 +80,95 @@ class Job:
 
     @property
     def renderer(self) -> Renderer:
-        rate = self.source.rate / self.numbers.step
-        return Renderer(self.folder, self.source.size, rate, self.threads)
+        frames_per_pair = self.pairing.numbers.step * (2 if self.pairing.mode == "disjoint" else 1)
+        rate = self.source.rate / frames_per_pair
+        timed_by: str | None = "time2" if self.pairing.mode == "reference" else "time1"
+        if self.options.fps and not _MIN_REAL_RATE <= self.options.fps <= _MAX_REAL_RATE:
+            rate, timed_by = _PLAYBACK_RATE, None
+        size, aspect = self.source.size, self.source.pixel_aspect
+        return Renderer(self.folder, size, aspect, rate, timed_by, self.threads)
 
-    def entries(self) -> Generator[Entry, None, None]:
-        """Write the missing output files, and yield each finished pair's index.json entry."""
-        count = 0
+    def entries(self, positions: range) -> Generator[Entry, None, None]:
+        """Write the missing files of the pairs at `positions`, and yield their index entries."""
         # A warm start reads the previous pair's file, so writing cannot run in the background.
-        writers = 0 if self.warm_start else self.threads
+        writers = 0 if self.options.warm_start else self.threads
         with self.estimator.remembering_frames() if self.threads else nullcontext():
-            for entry in threaded_map(lambda finish: finish(), self._run_model(), writers):
-                count += 1
-                yield entry
-        if not count:
-            raise UserError("fewer than two of the frames could be decoded")
-        if count < len(self.numbers) - 1:
-            warn(f"only {count + 1:,} of {len(self.numbers):,} frames could be decoded")
+            yield from threaded_map(lambda finish: finish(), self._run_model(positions), writers)
 
-    def estimate(self) -> list[Entry]:
-        """Write all missing output files, and return the index.json entries of all pairs."""
-        return list(self.entries())
+    def check_count(self, num_pairs: int) -> None:
+        """Warn if a damaged video has given fewer pairs than planned, or raise if it gave none."""
+        planned, frames = len(self.positions), len(self.pairing.numbers)
+        if num_pairs <= (1 if self.pairing.includes_last else 0):
+            raise UserError("fewer than two of the frames could be decoded")
+        if num_pairs < planned:
+            lost = (planned - num_pairs) * (2 if self.pairing.mode == "disjoint" else 1)
+            warn(f"only {frames - lost:,} of {frames:,} frames could be decoded")
 
     def colour_scale(self, entries: list[Entry]) -> float:
         """Choose the motion in pixels that gets full colour in the clip, ignoring scene cuts."""
         counted = [entry for entry in entries if not entry["scene_cut"]] or entries
         return self.renderer.colour_scale([entry["name"] for entry in counted])
 
-    def draw(self, entries: list[Entry], scale: float, save_images: bool, video: bool) -> None:
-        """Render the flow of all pairs as colour-coded images, as a video, or as both."""
+    def render(
+        self, entries: Iterable[Entry], positions: range, scale: float, images: bool, video: bool
+    ) -> Iterator[Entry]:
+        """Draw the pairs at `positions` as images, as a video or as both, and yield each entry."""
+        frames: Iterable[np.ndarray | None] = repeat(None)
+        if self.options.style == "arrows":
+            pairs = self.pairing.read(self.source, positions, 0, with_following=False)
+            frames = (pair.first.pixels for pair in pairs)
+        return self.renderer.render(zip(entries, frames, strict=False), scale, images, video)
+
+    def draw(
+        self, entries: list[Entry], positions: range, scale: float, images: bool, video: bool
+    ) -> None:
+        """Run `render` with a progress bar."""
         with ProgressBar("Images", len(entries), unit="pair") as progress:
-            for _ in self.renderer.render(entries, scale, save_images, video):
+            for _ in self.render(entries, positions, scale, images, video):
                 progress.advance()
 
-    def _run_model(self) -> Iterator[Callable[[], Entry]]:
+    def _run_model(self, positions: range) -> Iterator[Callable[[], Entry]]:
         """Run the model on each pair, and yield a function that writes the pair's files."""
-        missing = set(self.unfinished_pairs(self.kinds))
-        is_timed, previous = False, None
-        inference = ClipInference(self.estimator, self.kinds)
-        pairs = clip_pairs(self.source.frames(self.numbers), self.estimator.earlier_frames)
+        names, warm_start = self.names[positions.start : positions.stop], self.options.warm_start
+        missing = {*self.unfinished_pairs(self.kinds)}.intersection(names)
+        is_timed, previous = not self.announces_eta, None
+        needed = (*self.kinds, "past") if self.options.has_both_directions else self.kinds
+        inference, earlier = ClipInference(self.estimator, needed), self.estimator.earlier_frames
         # Under a warm start, the next pair cannot run before this one's flow is written.
-        if self.estimator.earlier_frames and not self.warm_start:
-            pairs = with_following(pairs)
-        total = len(self.numbers) - 1
-        with ProgressBar("Flow", total, total - len(missing), "pair") as progress:
-            for pair in read_ahead(pairs, self.threads):
+        pairs = self.pairing.read(self.source, positions, earlier, earlier > 0 and not warm_start)
+        with ProgressBar("Flow", len(names), len(names) - len(missing), "pair") as progress:
+            for pair, name in zip(read_ahead(pairs, self.threads), names, strict=False):
                 results = {}
-                name = self.source.name(pair.first.number)
                 if name in missing:
                     start = None
-                    if self.warm_start and previous and not pair.is_cut:
-                        # It is read from disk, so a resumed job gets the same values.
-                        start = forward_project(self.folder.read_flow(previous))
+                    if warm_start and previous and not pair.is_cut:
+                        start = self._initial_flow(previous)
                     if is_timed or len(missing) == 1:
                         results = inference(pair, start)
                     else:
-                        self._write_and_announce_eta(inference, pair, start, len(missing) - 1)
+                        self._write_and_announce_eta(inference, name, pair, start, len(missing) - 1)
                     is_timed = True
                     progress.advance()
                 previous = None if pair.is_cut else name
-                yield partial(self._finish_pair, pair, results)
+                yield partial(self._finish_pair, name, pair, results)
 
-    def _finish_pair(self, pair: ClipPair, results: dict[str, np.ndarray]) -> Entry:
+    def _initial_flow(self, previous: str) -> np.ndarray:
+        """Predict a pair's flow from the previous pair's file, which a resumed job has too."""
+        flow = self.folder.read_flow(previous)
+        return forward_project(flow) if self.pairing.mode == "consecutive" else np.nan_to_num(flow)
+
+    def _finish_pair(self, name: str, pair: ClipPair, results: dict[str, np.ndarray]) -> Entry:
         if results:
-            self._write_pair(pair, results)
-        return _entry(self.source.name(pair.first.number), pair)
+            self._write_pair(name, pair, results)
+        return _entry(name, pair)
 
-    def _write_pair(self, pair: ClipPair, results: dict[str, np.ndarray]) -> None:
-        flow, name = results["flow"], self.source.name(pair.first.number)
+    def _write_pair(self, name: str, pair: ClipPair, results: dict[str, np.ndarray]) -> None:
+        flow = results["flow"]
         if not np.isfinite(flow).all():
             warn("some of the flow is not finite, and is stored as unknown; check the weights")
         forward, path = torch.from_numpy(flow)[None], self.folder.path
         if "backward" in self.kinds:
-            write_flow(path("backward", name), results["backward"])
+            self.folder.write_as("backward", name, results["backward"])
         if "occlusion" in self.kinds:
             backward = torch.from_numpy(results["backward"])[None]
             occluded = forward_backward_occlusion(forward, backward)[0, 0]
@@ -150,20 +183,29 @@ class Job:
         if "own_error" in results:
             scale = robust_max(confident_part(flow, results["own_error"]))
             self.folder.scales.add({name: round(scale, 2)})
-        self.folder.write_flow(name, flow)
+        if "past" in results:
+            layers = {"forward": flow, "backward": results["past"]}
+            exr.write_vectors(path("flow", name), layers, self.source.pixel_aspect)
+        else:
+            self.folder.write_flow(name, flow)
 
     def _write_and_announce_eta(
-        self, inference: ClipInference, pair: ClipPair, start: np.ndarray | None, remaining: int
+        self,
+        inference: ClipInference,
+        name: str,
+        pair: ClipPair,
+        start: np.ndarray | None,
+        remaining: int,
     ) -> None:
         """Process the first pair, and announce how long the remaining pairs will take."""
         for _ in range(2):
             started = time.perf_counter()
-            self._write_pair(pair, inference(pair, start))
+            self._write_pair(name, pair, inference(pair, start))
             if time.perf_counter() - started >= _RETIME_BELOW_SECONDS or remaining <= 20:
                 break
         written = time.perf_counter()
-        colour_flow(self.folder.read_flow(self.source.name(pair.first.number)))
-        rendering = _RENDER_TIME_FACTOR * (time.perf_counter() - written) * len(self.numbers)
+        colour_flow(self.folder.read_flow(name))
+        rendering = _RENDER_TIME_FACTOR * (time.perf_counter() - written) * len(self.positions)
         per_pair = (written - started) / (2 if inference.is_ahead else 1)
         duration = format_duration(per_pair * remaining + rendering)
         notice(
@@ -174,7 +216,11 @@ class Job:
 
 def _entry(name: str, pair: ClipPair) -> Entry:
     first, second = pair.first, pair.second
-    times = [None if frame.time is None else round(frame.time, 6) for frame in (first, second)]
+    times = [first.time, second.time]
+    if first.time is not None and second.time is not None:
+        # A high-speed camera's frames are too close together for rounding to microseconds.
+        digits = 12 if 0 < abs(second.time - first.time) < 0.005 else 6
+        times = [round(first.time, digits), round(second.time, digits)]
     labels = [str(f.path.absolute()) if f.path else f.number for f in (first, second)]
     return {
         "name": name,

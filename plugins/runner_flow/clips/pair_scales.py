@@ -15,8 +15,9 @@ class PairScales:
     resumed job could not choose the same scale as an unbroken one.
     """
 
-    def __init__(self, root: Path) -> None:
-        self._path = root / ".scales.jsonl"
+    def __init__(self, root: Path, rank: int = 0) -> None:
+        # Each process has its own file, since appends from several machines may overwrite others.
+        self._root, self._path = root, root / f".scales-{rank}.jsonl"
 
     def add(self, scales: Mapping[str, float]) -> None:
         """Append scales in pixels, by the names of their pairs."""
@@ -27,10 +28,15 @@ class PairScales:
     def read(self) -> dict[str, float]:
         """Return all scales. A pair whose line is damaged is left out."""
         scales: dict[str, float] = {}
-        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
-            with suppress(ValueError):
-                scales |= json.loads(line)
+        for path in self._files():
+            for line in path.read_bytes().splitlines():
+                with suppress(ValueError):
+                    scales |= json.loads(line)
         return scales
 
     def clear(self) -> None:
-        self._path.unlink(missing_ok=True)
+        for path in self._files():
+            path.unlink()
+
+    def _files(self) -> list[Path]:
+        return sorted(self._root.glob(".scales*.jsonl"))

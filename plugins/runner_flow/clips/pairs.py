@@ -1,33 +1,38 @@
-"""The frame pairs of a clip, and running the model on them as few times as possible."""
+"""Which frames of a clip pair up, and reading them as pairs."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from itertools import pairwise
+from functools import cached_property
+from itertools import islice, pairwise
+from typing import Literal, TypeVar
 
 import numpy as np
 
 from runner import Frame
-from runner_flow.confidence import EXPECTED_ERROR
-from runner_flow.inference.estimator import FlowEstimator
+from runner_flow.clips.sources import Source
 from runner_flow.scene_cuts import is_scene_cut
+
+PairMode = Literal["consecutive", "disjoint", "reference"]
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
 class ClipPair:
-    """Two consecutive frames of a clip.
+    """Two frames of a clip.
 
     Args:
         is_cut: Whether they seem to be from different scenes.
         earlier: The frames before them that the model wants, back to the start of the scene.
-        following: The next pair, if it is in the same scene and `with_following` has added it.
+        previous: The frame before `first`, if the pairs are consecutive and it is in the scene.
+        following: The next pair, if it is in the same scene and `_with_following` has added it.
     """
 
     first: Frame
     second: Frame
     is_cut: bool
-    earlier: tuple[Frame, ...]
+    earlier: tuple[Frame, ...] = ()
+    previous: Frame | None = None
     following: "ClipPair | None" = None
 
     @property
@@ -40,18 +45,83 @@ class ClipPair:
         return [frame.pixels for frame in (*self.earlier, self.first, self.second)]
 
 
-def clip_pairs(frames: Iterable[Frame], earlier_frames: int) -> Iterator[ClipPair]:
+@dataclass(frozen=True)
+class Pairing:
+    """Which frames of a clip pair up.
+
+    Args:
+        numbers: The selected frames.
+        mode: The value of `--pairs`.
+        reference: In that mode, the first frame of every pair.
+        includes_last: The last frame is also paired with itself, so that every frame has a file.
+    """
+
+    numbers: range
+    mode: PairMode
+    reference: int
+    includes_last: bool
+
+    @cached_property
+    def pairs(self) -> list[tuple[int, int]]:
+        """The numbers of each pair's two frames."""
+        numbers = self.numbers
+        if self.mode == "reference":
+            return [(self.reference, number) for number in numbers if number != self.reference]
+        if self.mode == "disjoint":
+            return list(zip(numbers[::2], numbers[1::2], strict=False))
+        return list(pairwise(_repeat_last(numbers) if self.includes_last else numbers))
+
+    def naming_frame(self, pair: tuple[int, int]) -> int:
+        """Return the frame that a pair's files are named after."""
+        return pair[1] if self.mode == "reference" else pair[0]
+
+    def read(
+        self, source: Source, positions: range, earlier_frames: int, with_following: bool
+    ) -> Iterator[ClipPair]:
+        """Decode the pairs at some consecutive `positions`, as they are in the whole clip."""
+        if not positions:
+            return
+        if self.mode == "consecutive":
+            lead = min(max(earlier_frames, 1), positions.start)
+            frames = source.frames(self.numbers[positions.start - lead : positions.stop + 2])
+            frames = _repeat_last(frames) if self.includes_last else frames
+            pairs = _consecutive(frames, earlier_frames)
+            pairs = _with_following(pairs) if with_following else pairs
+            yield from islice(pairs, lead, lead + len(positions))
+        elif self.mode == "disjoint":
+            frames = source.frames(self.numbers[2 * positions.start : 2 * positions.stop])
+            for first, second in zip(frames, frames, strict=False):
+                yield ClipPair(first, second, is_scene_cut(first.pixels, second.pixels))
+        else:
+            start, last = self.pairs[positions[0]][1], self.pairs[positions[-1]][1]
+            for first in list(source.frames(range(self.reference, self.reference + 1))):
+                for second in source.frames(range(start, last + 1, self.numbers.step)):
+                    if second.number != self.reference:
+                        yield ClipPair(first, second, is_scene_cut(first.pixels, second.pixels))
+
+
+def _repeat_last(items: Iterable[Item]) -> Iterator[Item]:
+    last = []
+    for item in items:
+        yield item
+        last = [item]
+    yield from last
+
+
+def _consecutive(frames: Iterable[Frame], earlier_frames: int) -> Iterator[ClipPair]:
     """Pair each frame with the next, and keep up to `earlier_frames` before it."""
     earlier: deque[Frame] = deque(maxlen=earlier_frames)
+    previous = None
     for first, second in pairwise(frames):
         is_cut = is_scene_cut(first.pixels, second.pixels)
-        yield ClipPair(first, second, is_cut, tuple(earlier))
+        yield ClipPair(first, second, is_cut, tuple(earlier), previous)
         earlier.append(first)
+        previous = None if is_cut else first
         if is_cut:
             earlier.clear()
 
 
-def with_following(pairs: Iterable[ClipPair]) -> Iterator[ClipPair]:
+def _with_following(pairs: Iterable[ClipPair]) -> Iterator[ClipPair]:
     """Give each pair the next one, unless a scene ends in either."""
     last = None
     for pair in pairs:
@@ -60,51 +130,3 @@ def with_following(pairs: Iterable[ClipPair]) -> Iterator[ClipPair]:
         last = pair
     if last:
         yield last
-
-
-class ClipInference:
-    """Estimates what is to be written for each pair of a clip.
-
-    The `past_flow` that a model such as MEMFOF gives for the next pair is this pair's backward
-    flow. So that pair is run early, and its outputs are kept for its own turn.
-    """
-
-    def __init__(self, estimator: FlowEstimator, kinds: Collection[str]) -> None:
-        self._estimator, self._kinds = estimator, kinds
-        self._run_early: dict[int, dict[str, np.ndarray]] = {}
-
-    @property
-    def is_ahead(self) -> bool:
-        """Whether the model has already run on the next pair."""
-        return bool(self._run_early)
-
-    def __call__(self, pair: ClipPair, start: np.ndarray | None) -> dict[str, np.ndarray]:
-        """Return a pair's "flow", and its "backward" flow and "confidence" if they are needed.
-
-        If the model predicts its own error, that is among them as "own_error".
-        """
-        needs_more = pair.earlier or {"backward", "occlusion", "confidence"} & {*self._kinds}
-        if type(self._estimator) is not FlowEstimator and not needs_more:
-            # A subclass may override this method.
-            return {"flow": self._estimator.between(pair.first.pixels, pair.second.pixels, start)}
-        outputs = self._run_early.get(pair.first.number) or self._estimator.outputs(
-            pair.pixels, start
-        )
-        self._run_early = {}
-        backward = cache(partial(self._backward_flow, pair, outputs))
-        results = {"flow": outputs["flow"]}
-        error, size = outputs.get(EXPECTED_ERROR), outputs["flow"].shape[1:]
-        if error is not None and error.shape in (size, (1, *size)):
-            results["own_error"] = error.reshape(size)
-        if "backward" in self._kinds or "occlusion" in self._kinds:
-            results["backward"] = backward()
-        if "confidence" in self._kinds:
-            results["confidence"] = self._estimator.expected_error(outputs, backward)
-        return results
-
-    def _backward_flow(self, pair: ClipPair, outputs: dict[str, np.ndarray]) -> np.ndarray:
-        if pair.following and self._estimator.other_flow(outputs, "past_flow") is not None:
-            following = self._estimator.outputs(pair.following.pixels)
-            self._run_early = {pair.following.first.number: following}
-            return following["past_flow"]
-        return self._estimator.backward_flow(outputs, pair.first.pixels, pair.second.pixels)

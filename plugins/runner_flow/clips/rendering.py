@@ -12,8 +12,9 @@ import torch
 from runner import mp4_writer, threaded_map
 from runner_flow.clips.output_dir import OutputDir, is_written
 from runner_flow.formats import read_frame, write_image
+from runner_flow.viz.arrows import draw_arrows
 from runner_flow.viz.colours import colour_flow
-from runner_flow.viz.drawing import Captioner, common_scale, legend, robust_max
+from runner_flow.viz.drawing import Captioner, common_scale, robust_max
 
 _MAX_THREADS = 4
 
@@ -27,7 +28,10 @@ class Renderer:
 
     folder: OutputDir
     size: tuple[int, int]
+    pixel_aspect: float
     rate: float
+    #: The key of the time at which the video shows a pair. With None, it plays at `rate`.
+    timed_by: str | None
     #: With 0, everything runs in the calling thread.
     threads: int
 
@@ -41,20 +45,25 @@ class Renderer:
         return common_scale(threaded_map(scale_of, names, self._render_threads))
 
     def render(
-        self, entries: Iterable[Entry], scale: float, save_images: bool, video: bool
+        self,
+        pairs: Iterable[tuple[Entry, np.ndarray | None]],
+        scale: float,
+        save_images: bool,
+        video: bool,
     ) -> Iterator[Entry]:
         """Render each pair's flow as an image or a video frame, and yield its index.json entry.
 
-        `scale` is the motion in pixels that gets full colour. Existing image files are reused, so
-        they must have the same scale.
+        An entry comes with a frame to draw arrows on, or with None for colours. `scale` is the
+        motion in pixels that gets full colour. Existing image files are reused, so they must have
+        the same scale.
         """
-        write_image(self.folder.location("legend"), legend(scale))
         images = threaded_map(
-            partial(_render_pair, self.folder, scale, save_images), entries, self._render_threads
+            partial(_render_pair, self.folder, scale, save_images), pairs, self._render_threads
         )
-        writer = mp4_writer(self.folder.location("video"), self.rate) if video else nullcontext()
+        path = self.folder.location("video")
+        writer = mp4_writer(path, self.rate, self.pixel_aspect) if video else nullcontext()
         with closing(images), writer as add:
-            encode = _Encoder(add, Captioner(self.size, scale), self.rate)
+            encode = _Encoder(add, Captioner(self.size, scale), self.rate, self.timed_by)
             yield from threaded_map(encode, images, self.threads)
 
     @property
@@ -63,13 +72,15 @@ class Renderer:
 
 
 def _render_pair(
-    folder: OutputDir, scale: float, save_images: bool, entry: Entry
+    folder: OutputDir, scale: float, save_images: bool, pair: tuple[Entry, np.ndarray | None]
 ) -> tuple[Entry, np.ndarray]:
-    """Return `entry` and its pair's H×W×3 colour-coded flow image, reusing a saved image if any."""
+    """Return a pair's entry and the H×W×3 image of its flow, reusing a saved image if any."""
+    entry, frame = pair
     path = folder.path("pictures", entry["name"])
     if save_images and is_written(path):
         return entry, read_frame(path).transpose(1, 2, 0).astype(np.uint8)
-    image = colour_flow(folder.read_flow(entry["name"]), scale)
+    flow = folder.read_flow(entry["name"])
+    image = colour_flow(flow, scale) if frame is None else draw_arrows(frame, flow, scale)
     if save_images:
         write_image(path, image)
     return entry, image
@@ -79,14 +90,20 @@ class _Encoder:
     """Appends each image, with a legend, to the video by calling `add`, unless `add` is None."""
 
     def __init__(
-        self, add: Callable[[float, np.ndarray], None] | None, add_legend: Captioner, rate: float
+        self,
+        add: Callable[[float, np.ndarray], None] | None,
+        add_legend: Captioner,
+        rate: float,
+        timed_by: str | None,
     ) -> None:
         self._add, self._add_legend, self._rate = add, add_legend, rate
-        self._count, self._first_time = 0, 0.0
+        self._count, self._first_time, self._timed_by = 0, 0.0, timed_by
 
     def __call__(self, rendered: tuple[Entry, np.ndarray]) -> Entry:
         entry, image = rendered
-        time = self._count / self._rate if entry["time1"] is None else entry["time1"]
+        time = entry[self._timed_by] if self._timed_by else None
+        if time is None:
+            time = self._count / self._rate
         if not self._count:
             self._first_time = time
         self._count += 1

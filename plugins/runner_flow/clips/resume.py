@@ -1,20 +1,28 @@
-"""Run a job in its output folder, resuming or replacing an earlier job there."""
+"""Prepare a job's output folder: resume the earlier job there, replace it, or refuse."""
 
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from runner import UserError, notice, pluralize, warn, write_image
-from runner_flow.clips.estimates import bytes_per_pair, format_bytes
+from runner import ImageReader, UserError, notice, pluralize, warn
+from runner_flow.clips.estimates import BULKY_FORMATS, COMPACT_ADVICE, bytes_per_pair, format_bytes
 from runner_flow.clips.index import Index, read_index
 from runner_flow.clips.job import Job
 from runner_flow.clips.output_dir import KINDS, PER_PAIR, OutputDir, is_written
+from runner_flow.clips.sources import fit_reader
 from runner_flow.models import TinyFlow
-from runner_flow.viz.errors import confidence_legend
+
+_LARGE_JOB_BYTES = 500_000_000
+#: The outputs that are outdated when one of the index's `drawing` flags changes.
+_DEPENDS_ON = {
+    "fps": ["video", "summary", "vectors"],
+    "style": ["video", "pictures"],
+    "pixel_size": ["summary", "vectors"],
+    "vectors": ["vectors"],
+}
 
 
-def run_job(job: Job, index: Index, overwrite: bool) -> None:
-    """Run a `runner flow` job, resuming or replacing any earlier job in its output folder.
+def prepare_folder(job: Job, index: Index, overwrite: bool) -> bool:
+    """Make the output folder ready for a job, and return whether there is work left to do.
 
     All checks that can refuse the job run before any file is deleted.
     """
@@ -27,21 +35,36 @@ def run_job(job: Job, index: Index, overwrite: bool) -> None:
     resumes = earlier is not None and _should_resume(index, earlier, earlier_folder, overwrite)
     if earlier and resumes and _is_done(job, index, earlier):
         notice("This job was finished earlier")
-    else:
-        existing = earlier_folder.files(earlier.written, earlier.names) if earlier else ()
-        _announce(job, index, sum(path.stat().st_size for path in existing), resumes)
-        if not resumes:
-            folder.scales.clear()
-        if earlier and resumes:
-            _adopt_earlier(folder, index, earlier)
-        elif earlier:
-            earlier.complete = False
-            earlier.write(folder.root)
-            earlier_folder.remove(earlier.written, earlier.names)
-        _write_outputs(job, index)
-    folder.scales.clear()
-    if not folder.keeps_flow:
-        folder.remove(["flow"], index.names)
+        return False
+    existing = earlier_folder.files(earlier.written, earlier.names) if earlier else ()
+    _announce(job, index, sum(path.stat().st_size for path in existing), resumes)
+    if not resumes:
+        folder.scales.clear()
+    if earlier and resumes:
+        _adopt_earlier(folder, index, earlier)
+    elif earlier:
+        earlier.complete = False
+        earlier.write(folder.root)
+        earlier_folder.remove(earlier.written, earlier.names)
+    index.write(folder.root)
+    return True
+
+
+def choose_intensity_range(job: Job, index: Index) -> None:
+    """Give the job's source one intensity range, if it needs one, and record that in the index.
+
+    A job that goes on keeps its range, even if frames were added since.
+    """
+    earlier = None if job.options.overwrite else read_index(job.folder.root)
+    if (
+        earlier
+        and earlier.settings["measured_range"]
+        and all(earlier.settings[f] == index.settings[f] for f in ("intensity_range", "channel"))
+        and earlier.fingerprints.get(index.names[0]) == index.pairs[0]["fingerprint"]
+    ):
+        low, high, value_type = earlier.settings["measured_range"]
+        job.source.reader = ImageReader((low, high), job.source.reader.channel, value_type)
+    index.settings["measured_range"] = fit_reader(job.source)
 
 
 def resumes_earlier_job(index: Index, root: Path) -> bool:
@@ -112,6 +135,8 @@ def _difference(index: Index, earlier: Index, started: dict[str, str]) -> str | 
         if flag == "tile":
             change = f"{_format_tiling(previous)}, not {_format_tiling(value)}"
             return f"another --memory_budget ({change})"
+        if flag == "measured_range":
+            return "another intensity range"
         return f"--{flag} {_format_value(previous)}, not {_format_value(value)}"
     if earlier.weights.get("tensors_sha256") != index.weights["tensors_sha256"]:
         return f"other weights, from {earlier.weights.get('file') or 'no file'} as it was then"
@@ -135,8 +160,9 @@ def _is_done(job: Job, index: Index, earlier: Index) -> bool:
     if not earlier.complete or (earlier.drawing, earlier.names) != (index.drawing, index.names):
         return False
     kept = [kind for kind in index.outputs if kind != "flow" or job.folder.keeps_flow]
-    expected = sum(len(index.pairs) if kind in PER_PAIR else 1 for kind in kept)
-    return sum(map(is_written, job.folder.files(kept, index.names))) == expected
+    per_pair = [kind for kind in kept if kind in PER_PAIR]
+    single = (job.folder.location(kind) for kind in kept if kind not in PER_PAIR)
+    return all(map(is_written, single)) and not job.unfinished_pairs(per_pair)
 
 
 def _announce(job: Job, index: Index, used: int, resumes: bool) -> None:
@@ -147,23 +173,29 @@ def _announce(job: Job, index: Index, used: int, resumes: bool) -> None:
     if finished:
         message += f"; {finished:,} finished earlier"
     notice(message)
-    total = pairs * bytes_per_pair(job.source.size, index.outputs, index.settings["format"])
+    file_format = job.options.format
+    total = pairs * bytes_per_pair(job.source.size, index.outputs, file_format, job.options.vectors)
     free = job.folder.free_bytes()
     if total - used > free:
         raise UserError(
             f"the results would take about {format_bytes(total - used)}, and the disk of {root} "
-            f"has {format_bytes(free)} free; try --format png or none, --stride, --stop or --output"
+            f"has {format_bytes(free)} free; try --format npz or none, --stride, --stop or --output"
         )
     notice(f"Disk: about {format_bytes(total)} in {root}; {format_bytes(free)} free")
+    if total > _LARGE_JOB_BYTES and file_format in BULKY_FORMATS:
+        notice(COMPACT_ADVICE)
 
 
 def _adopt_earlier(folder: OutputDir, index: Index, earlier: Index) -> None:
-    """Copy the earlier job's colour scale and output list to `index`; delete an outdated video."""
+    """Copy the earlier job's colour scale and output list to `index`; delete outdated files."""
     index.max_flow = earlier.max_flow
     folder.scales.add(earlier.scales)
     index.written = [kind for kind in KINDS if kind in (*earlier.written, *index.outputs)]
-    if (earlier.names, earlier.drawing.get("fps")) != (index.names, index.drawing["fps"]):
-        _remove_outdated(folder, index, ["video"])
+    outdated = ["video", "summary"] if earlier.names != index.names else []
+    for flag, kinds in _DEPENDS_ON.items():
+        if earlier.drawing.get(flag) != index.drawing.get(flag):
+            outdated += kinds
+    _remove_outdated(folder, index, list(dict.fromkeys(outdated)))
 
 
 def _remove_outdated(folder: OutputDir, index: Index, kinds: list[str]) -> None:
@@ -176,38 +208,7 @@ def _remove_outdated(folder: OutputDir, index: Index, kinds: list[str]) -> None:
         warn(f"removed the earlier {', '.join(lost)}, which no longer fit")
 
 
-def _write_outputs(job: Job, index: Index) -> None:
-    """Estimate the flow, render it, and mark the index as complete."""
-    folder = job.folder
-    index.write(folder.root)
-    if "confidence_legend" in index.outputs:
-        write_image(folder.location("confidence_legend"), confidence_legend())
-    renders, scale = "legend" in index.outputs, index.drawing["max_flow"]
-    visuals = "pictures" in index.outputs, "video" in index.outputs
-    if renders and scale:  # the scale is known, so each pair is rendered as soon as it is estimated
-        _set_scale(folder, index, scale)
-        with closing(job.entries()) as entries:
-            found = list(job.renderer.render(entries, scale, *visuals))
-    else:
-        found = job.estimate()
-        scale = scale or job.colour_scale(found)
-        _set_scale(folder, index, scale)
-        if renders:
-            job.draw(found, scale, *visuals)
-    index.pairs = [entry | planned for entry, planned in zip(found, index.pairs, strict=False)]
-    scales = folder.scales.read()
-    for pair in index.pairs:
-        if pair["name"] in scales:
-            pair["max_flow"] = scales[pair["name"]]
-    if renders:
-        notice(f"Full colour stands for {scale:g} px; see {folder.location('legend')}")
-    index.complete = True
-    index.write(folder.root)
-    if cuts := [entry["name"] for entry in found if entry["scene_cut"]]:
-        warn(f"{pluralize(len(cuts), 'pair')} may span a scene cut, the first being {cuts[0]}")
-
-
-def _set_scale(folder: OutputDir, index: Index, scale: float) -> None:
+def set_scale(folder: OutputDir, index: Index, scale: float) -> None:
     """Save the colour scale in the index, and delete images and videos that used another scale."""
     if scale != index.max_flow:
         _remove_outdated(folder, index, ["pictures", "video", "legend"])

@@ -1,10 +1,12 @@
-"""The frame sources of `runner flow`: a video, a folder, or a list of image files."""
+"""The frame sources of `runner flow`: a video, stacks, a folder, or a list of image files."""
 
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -14,18 +16,26 @@ from natsort import natsort_keygen, ns
 from runner import (
     Frame,
     ImageFrames,
+    ImageHeader,
+    ImageReader,
+    IntensityRange,
+    StackFrames,
     UserError,
     VideoFrames,
+    collect_warnings,
+    describe_contents,
+    image_header,
+    image_names,
     input_kind,
-    list_folder,
+    notice,
     pluralize,
     warn,
 )
 from runner_flow.datasets.pairs import check_same_size
-from runner_flow.formats import frame_size, read_frame
-from runner_flow.formats.frames import EXTENSIONS
+from runner_flow.formats import read_frame
 
 Key = TypeVar("Key", bound=Hashable)
+_STACK_EXTENSIONS = (".tif", ".tiff", ".webp", ".npy")
 
 
 class Source(Protocol):
@@ -35,11 +45,17 @@ class Source(Protocol):
     size: tuple[int, int]
     #: Frames per second.
     rate: float
+    pixel_aspect: float
+    reader: ImageReader
+    #: The files that hold the frames.
+    paths: Sequence[Path]
 
     def name(self, number: int) -> str:
-        """Return the output file stem of the pair whose first frame is `number`."""
+        """Return the output file stem for frame `number`."""
 
     def frames(self, numbers: range) -> Iterator[Frame]: ...
+
+    def seek(self, numbers: range) -> list[Frame]: ...
 
     def fingerprint(self, number: int) -> str:
         """Return a string that identifies frame `number` by its content, not by its path."""
@@ -50,18 +66,66 @@ def open_source(inputs: Sequence[Path], rate: float | None) -> Source:
     kind, path = input_kind(inputs), inputs[0]
     if kind == "folder":
         return _open_folder(path, rate)
-    if kind == "images" and len(inputs) == 1:
-        raise UserError(f"{path} is a single image; name two, a folder, a video or a GIF")
-    if kind == "images":
+    if len(inputs) > 1:
         return _open_images(inputs, rate)
+    if kind == "images" and image_header(path).num_frames == 1:
+        raise UserError(f"{path} is a single image; name two, a folder, a video or a stack")
+    if path.suffix.lower() in _STACK_EXTENSIONS:
+        return _Stacks(inputs, rate)
     if rate:
         raise UserError("--fps is for images; a video has its own timestamps")
     return _Video(path)
 
 
+def default_output(source: Path, ending: str) -> Path:
+    """Return a command's output folder for a source, such as work/clip-flow."""
+    return Path("work", f"{source.resolve().name if source.is_dir() else source.stem}-{ending}")
+
+
+def override_reader(
+    stored: ImageReader, intensity_range: IntensityRange | None, channel: int | None
+) -> ImageReader:
+    """Apply a command's --intensity_range and --channel to the reader that came with weights."""
+    channel = stored.channel if channel is None else channel
+    if intensity_range is None:
+        return replace(stored, channel=channel)
+    return ImageReader(intensity_range, channel)
+
+
+def fit_reader(source: Source) -> list[float | str] | None:
+    """Measure the source's intensity range if it needs one. Return it with its type of values."""
+    reader = source.reader = source.reader.fit(source.paths)
+    if not (isinstance(reader.intensity_range, tuple) and reader.value_type):
+        return None
+    low, high = map(float, reader.intensity_range)
+    notice(f"Intensity range: {low:g} to {high:g}")
+    return [low, high, reader.value_type]
+
+
+def holds_frames(folder: Path) -> bool:
+    """Tell whether a folder holds at least two frames, as images or as the pages of a TIFF."""
+    with collect_warnings():  # They are shown if the folder is opened.
+        images = (folder / name for name in image_names(folder))
+        stills = list(islice((path for path in images if not is_animation(path)), 2))
+        return len(stills) == 2 or any(_count_frames(path) > 1 for path in stills)
+
+
+def is_animation(path: Path) -> bool:
+    """Tell whether a file is a GIF, PNG or WebP of several frames."""
+    return path.suffix.lower() in (".gif", ".png", ".webp") and _count_frames(path) > 1
+
+
+def _count_frames(path: Path) -> int:
+    try:
+        return image_header(path).num_frames if path.is_file() else 0
+    except UserError:
+        return 0
+
+
 class _Video(VideoFrames):
     def __init__(self, path: Path) -> None:
-        super().__init__(path)
+        super().__init__(path, ImageReader())
+        self.paths: Sequence[Path] = [path]
         self._digest = file_digest(path)
 
     def name(self, number: int) -> str:
@@ -71,23 +135,45 @@ class _Video(VideoFrames):
         return f"{self._digest} {number}"
 
 
-class _Images(ImageFrames):
-    def __init__(self, paths: Sequence[Path], size: tuple[int, int], rate: float | None) -> None:
+class _Stacks(StackFrames):
+    def __init__(self, paths: Sequence[Path], rate: float | None) -> None:
         super().__init__(paths, rate)
-        self.size, self._names = size, [path.stem for path in paths]
-        if len({name.casefold() for name in self._names[:-1]}) < len(paths) - 1:
+        self.paths, self._digest = paths, cache(file_digest)
+
+    def name(self, number: int) -> str:
+        return f"{number:06d}"
+
+    def fingerprint(self, number: int) -> str:
+        path, page = self.locate(number)
+        return f"{self._digest(path)} {page}"
+
+
+class _Images(ImageFrames):
+    def __init__(self, paths: Sequence[Path], header: ImageHeader, rate: float | None) -> None:
+        super().__init__(paths, rate)
+        self.size, self.pixel_aspect = header.size, header.pixel_aspect
+        self._names = [path.stem for path in paths]
+        unique = {name.casefold() for name in self._names[:-1]}
+        if len(unique) < len(paths) - 1:
             self._names = [f"{number:06d}-{name}" for number, name in enumerate(self._names)]
+        elif self._names[-1].casefold() in unique:  # The last frame seldom names a pair.
+            self._names[-1] = f"{len(paths) - 1:06d}-{self._names[-1]}"
 
     def name(self, number: int) -> str:
         return self._names[number]
 
     def read(self, path: Path) -> np.ndarray:
         try:
-            pixels = read_frame(path)
+            pixels = read_frame(path, self.reader)
         except UserError as error:
+            if error.parameter:
+                raise
             raise UserError(f"{error}; fix or remove it, and the same command resumes") from None
         check_same_size(self.paths[0], self.size, path, pixels.shape[1:])
         return pixels
+
+    def seek(self, numbers: range) -> list[Frame]:
+        return list(self.frames(numbers))
 
     def fingerprint(self, number: int) -> str:
         return file_digest(self.paths[number])
@@ -102,13 +188,22 @@ def file_digest(path: Path) -> str:
         raise UserError(f"{path}: {str(error.strerror).lower()}") from None
 
 
-def _open_images(paths: Sequence[Path], rate: float | None) -> _Images:
+def _open_images(paths: Sequence[Path], rate: float | None) -> Source:
     if len(paths) > 2 and (swapped := _out_of_order(paths, ns.INT)):
         warn(f"{swapped[0]} comes before {swapped[1].name}, as named; a folder is sorted by number")
-    size = frame_size(paths[0])
-    for path in paths[1:]:
-        check_same_size(paths[0], size, path, frame_size(path))
-    return _Images(paths, size, rate)
+    headers = {path: image_header(path) for path in paths}
+    for path, header in headers.items():
+        check_same_size(paths[0], headers[paths[0]].size, path, header.size)
+    return _as_source(paths, headers, rate)
+
+
+def _as_source(
+    paths: Sequence[Path], headers: Mapping[Path, ImageHeader], rate: float | None
+) -> Source:
+    """Make a source of image files, whose frames are their pages if any is a TIFF stack."""
+    if any(headers[p].num_frames > 1 and p.suffix.lower() in (".tif", ".tiff") for p in paths):
+        return _Stacks(paths, rate)
+    return _Images(paths, headers[paths[0]], rate)
 
 
 def _is_other_than_file(path: Path) -> bool:
@@ -116,24 +211,24 @@ def _is_other_than_file(path: Path) -> bool:
     return path.exists() and not path.is_file()
 
 
-def _open_folder(folder: Path, rate: float | None) -> _Images:
+def _open_folder(folder: Path, rate: float | None) -> Source:
     """Open a folder's frames, and warn about images that are unreadable or of another size."""
-    listed = [folder / name for name in list_folder(folder)]
-    sizes, errors = {}, []
-    for path in listed:
-        if not _is_image(path) or _is_other_than_file(path):
-            continue
-        try:
-            sizes[path] = frame_size(path)
-        except UserError as error:
-            errors.append(str(error))
+    headers, errors = {}, []
+    for path in (folder / name for name in image_names(folder)):
+        if not _is_other_than_file(path):
+            try:
+                headers[path] = image_header(path)
+            except UserError as error:
+                errors.append(str(error))
     if errors:
         warn(f"left out {pluralize(len(errors), 'unreadable image')}, such as {errors[0]}")
-    if len(sizes) < 2:
-        inner = next((path for path in listed if path.is_dir()), None)
-        hint = f"; did you mean {inner}?" if inner else ""
-        found = pluralize(len(sizes), "image")
-        raise UserError(f"flow needs at least two frames, and {folder} holds {found}{hint}")
+    if sum(header.num_frames for header in headers.values()) < 2:
+        found = f"{pluralize(len(headers), 'image')} that can be read"
+        raise UserError(
+            f"flow needs at least two frames, and {folder} holds {found}; it has "
+            f"{describe_contents(folder)}"
+        )
+    sizes = {path: header.size for path, header in headers.items()}
     size = _most_common(sizes, sizes.__getitem__)
     if outliers := [path for path in sizes if sizes[path] != size]:
         warn(
@@ -146,7 +241,7 @@ def _open_folder(folder: Path, rate: float | None) -> _Images:
             f"{swapped[0]} comes before {swapped[1].name} if their dots separate numbers, and "
             "after it if they are decimal points; give all names the same number of digits"
         )
-    return _Images(frames, size, rate)
+    return _as_source(frames, headers, rate)
 
 
 def _out_of_order(paths: Sequence[Path], numbers: int) -> tuple[Path, Path] | None:
@@ -177,7 +272,3 @@ def _drop_duplicates(paths: Sequence[Path]) -> list[Path]:
 
 def _most_common(paths: Iterable[Path], key: Callable[[Path], Key]) -> Key:
     return Counter(map(key, paths)).most_common(1)[0][0]
-
-
-def _is_image(path: Path) -> bool:
-    return path.suffix[1:].lower() in EXTENSIONS

@@ -5,7 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from runner import UserError, list_folder, notice
+from runner import UserError, image_names, list_folder, notice
 from runner_flow.datasets.pairs import TRAINING, Pair, PairFiles, Replicates, label_of_files
 from runner_flow.datasets.roots import find_root
 from runner_flow.formats.frames import EXTENSIONS
@@ -41,8 +41,9 @@ class ImagesFromFolder(PairFiles):
         images = list_images(root)
         counts = Counter(map(_extension, images))
         # PNG wins a tie, since it is flownet2-pytorch's default.
+        usable = {_extension(root / name) for name in image_names(root)}
         chosen = wanted or max(
-            counts, key=lambda extension: (counts[extension], extension == "png")
+            counts, key=lambda kind: (kind in usable, counts[kind], kind == "png")
         )
         frames = [path for path in images if _extension(path) == chosen]
         contents = ", ".join(f"{count:,} .{extension}" for extension, count in counts.items())

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from runner import UserError, at_least, warn
+from runner import ImageReader, UserError, at_least, warn
 from runner_flow.augmentation import TRAINING as TRAINING
 from runner_flow.augmentation import Augmented
 from runner_flow.earlier_frames import notice_no_earlier_frames
@@ -96,6 +96,7 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
     #: Whether consecutive frames without ground truth may be from different scenes.
     may_have_cuts: ClassVar[bool] = False
     _earlier_frames = 0
+    _image_reader = ImageReader()
 
     def __init__(
         self, pairs: Sequence[Pair], replicates: int = 1, slot: str = TRAINING, **augmentation: Any
@@ -160,9 +161,15 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
         item.extras = {"past_target": flows[2:]}
         return item
 
+    def use_reader(self, reader: ImageReader) -> None:
+        self._image_reader = reader
+
+    def source_file(self, index: int) -> Path:
+        return self._pair(index).first
+
     def read_frames(self, pair: Pair) -> Tensor:
         """Read a pair's frames as one 3×2×H×W tensor."""
-        first, second = read_frame(pair.first), read_frame(pair.second)
+        first, second = (read_frame(path, self._image_reader) for path in pair[:2])
         check_same_size(pair.first, first.shape[1:], pair.second, second.shape[1:])
         return torch.from_numpy(np.stack([first, second], axis=1))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from runner import MissingData, UserError, VideoFile, at_least, select_frames, warn
+from runner import ImageReader, MissingData, UserError, at_least, open_clip, select_frames, warn
 from runner_flow.augmentation import Augmented
 from runner_flow.datasets.pairs import TRAINING, Replicates, label_of_files
 from runner_flow.scene_cuts import is_scene_cut
@@ -23,7 +23,7 @@ class Video(Augmented, Dataset[tuple[Tensor, None]]):
     """Pairs of consecutive frames from a video, without ground truth.
 
     Args:
-        root: The video file.
+        root: The video file, or a stack of frames in one file.
         start: The first frame, counted from 0.
         stop: The frame to stop before.
         stride: Use every n-th frame, which makes the motion larger.
@@ -47,7 +47,8 @@ class Video(Augmented, Dataset[tuple[Tensor, None]]):
             raise MissingData(f"{root} does not exist", parameter="root")
         if not Path(root).is_file():
             raise UserError(f"found no file at {root}; ImagesFromFolder reads a folder", "root")
-        self._video = VideoFile(Path(root))
+        self._path = Path(root)
+        self._video = open_clip(self._path, reader=ImageReader())
         self._numbers = select_frames(self._video.length, start, stop, stride, needed=2)
         if not self._video.can_seek and self._numbers[-1] > _MAX_FRAMES_WITHOUT_SEEKING:
             warn(f"each pair of {root} is decoded from its start, which is slow; save it as MP4")
@@ -61,7 +62,7 @@ class Video(Augmented, Dataset[tuple[Tensor, None]]):
     def __getitem__(self, index: int) -> tuple[Tensor, None]:
         position = range(len(self))[index] % (len(self._numbers) - 1)
         numbers = self._numbers[max(position - self._earlier_frames, 0) : position + 2]
-        frames = np.stack(self._video.read_frames(numbers)).transpose(0, 3, 1, 2)
+        frames = np.stack([frame.pixels for frame in self._video.seek(numbers)])
         cuts = [n + 1 for n in range(len(frames) - 2) if is_scene_cut(frames[n], frames[n + 1])]
         scene = torch.from_numpy(frames[max(cuts, default=0) :])
         return self.augment_frames(scene.transpose(0, 1).float().contiguous()), None
@@ -69,3 +70,9 @@ class Video(Augmented, Dataset[tuple[Tensor, None]]):
     def use_earlier_frames(self, count: int) -> None:
         """Begin each item with up to `count` frames before the pair, back to a scene cut."""
         self._earlier_frames = count
+
+    def use_reader(self, reader: ImageReader) -> None:
+        self._video.reader = reader
+
+    def source_file(self, index: int) -> Path:
+        return self._path

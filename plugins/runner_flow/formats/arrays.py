@@ -1,14 +1,14 @@
 """Convert a path, an array, a tensor or a Pillow image to a frame."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from runner import UserError
-from runner_flow.formats.frames import read_frame
+from runner import ImageReader, UserError
 
 _CHANNELS = (1, 3, 4)
 _WHITE_OF_TYPE = {"uint8": 255, "uint16": 65535, "bool": 1}
@@ -17,38 +17,58 @@ _OVERSHOOT = 0.25
 
 
 def as_frame_pair(
-    first: Any, second: Any, white: float | None = None
+    first: Any, second: Any, white: float | None = None, reader: ImageReader | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Convert two frames with `as_frame`, and check that they have the same size."""
-    frames = as_frame(first, white), as_frame(second, white)
-    if frames[0].shape != frames[1].shape:
-        sizes = " and ".join(f"{frame.shape[1]}×{frame.shape[2]}" for frame in frames)
-        raise UserError(f"the frames' sizes differ: {sizes} (height×width)")
-    return frames
+    """Convert two frames with `as_frames`."""
+    one, other = as_frames([first, second], white, reader)
+    return one, other
 
 
-def as_frame(given: Any, white: float | None = None) -> np.ndarray:
-    """Convert a path, array, tensor or Pillow image to 3×H×W float32 RGB from 0 to 255.
+def as_frames(
+    given: Sequence[Any], white: float | None = None, reader: ImageReader | None = None
+) -> list[np.ndarray]:
+    """Convert paths, arrays, tensors or Pillow images to 3×H×W float32 RGB from 0 to 255.
 
-    `white` is the input value of full brightness, such as 1.0. By default it follows the dtype.
+    Args:
+        given: Frames of one size. If their intensity range is measured, they share it.
+        white: The value of full brightness in arrays, such as 1.0. By default it follows the dtype.
+        reader: Reads the files. If it has a range or a channel and `white` is None, arrays too.
     """
+    reader = reader or ImageReader()
+    sources = [_as_source(each) for each in given]
+    if white is not None or reader == ImageReader():
+        frames = {n: _scale(s, white) for n, s in enumerate(sources) if isinstance(s, np.ndarray)}
+    else:
+        frames = {}
+    reader = reader.fit([source for n, source in enumerate(sources) if n not in frames])
+    rgb = [frames[n] if n in frames else reader.read(source) for n, source in enumerate(sources)]
+    if len({frame.shape for frame in rgb}) > 1:
+        sizes = " and ".join(dict.fromkeys(f"{len(frame)}×{frame.shape[1]}" for frame in rgb))
+        raise UserError(f"the frames' sizes differ: {sizes} (height×width)")
+    return [frame.transpose(2, 0, 1).astype(np.float32, order="C") for frame in rgb]
+
+
+def _as_source(given: Any) -> Any:
+    """Return a frame as a path, an 8-bit Pillow image or an H×W×C array."""
     if isinstance(given, str | os.PathLike):
-        return read_frame(os.fspath(given))
+        return given
     if isinstance(given, Image.Image):
-        upright = ImageOps.exif_transpose(given)
-        if upright.mode.startswith(("I", "F")):  # convert() would clip these modes to 8 bits.
-            given = np.asarray(upright)
-        else:
-            given, white = np.asarray(upright.convert("RGB")), None
+        if not given.mode.startswith(("I", "F")):
+            return given
+        given = np.asarray(ImageOps.exif_transpose(given))
     if isinstance(given, torch.Tensor):
         given = (given.float() if given.is_floating_point() else given).numpy(force=True)
     if not isinstance(given, np.ndarray) or given.dtype.kind not in "buif":
         raise UserError(f"a frame is a path, an array or a tensor, not {type(given).__name__}")
-    planes = _channels_first(given)
+    return _channels_first(given).transpose(1, 2, 0)
+
+
+def _scale(planes: np.ndarray, white: float | None) -> np.ndarray:
+    """Scale an array's values to the range from 0 to 255, and check that they fit it."""
     white = _infer_white(planes) if white is None else white
-    frame = planes.astype(np.float32, order="C")
     if planes.dtype == np.uint8 and white == 255:
-        return frame
+        return planes
+    frame = planes.astype(np.float32)
     frame /= np.float32(white / 255)
     if not -255 * _OVERSHOOT <= frame.min() <= frame.max() <= 255 * (1 + _OVERSHOOT):
         raise UserError(

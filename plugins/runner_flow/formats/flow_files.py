@@ -8,11 +8,19 @@ from types import ModuleType
 import numpy as np
 
 from runner import UserError
-from runner_flow.formats import flo, flo5, kitti, npy, pfm
+from runner_flow.formats import exr, flo, flo5, kitti, npy, npz, pfm
 
 #: Each format is a module with `MAGIC`, the file's first bytes; `size(path)`, which returns the
 #: height and width; and `read(path)` and `write(path, field)`, where a field is H×W×2 flow.
-FORMATS = {".flo": flo, ".flo5": flo5, ".pfm": pfm, ".npy": npy, ".png": kitti}
+FORMATS = {
+    ".flo": flo,
+    ".flo5": flo5,
+    ".pfm": pfm,
+    ".npy": npy,
+    ".png": kitti,
+    ".npz": npz,
+    ".exr": exr,
+}
 _UNKNOWN_ABOVE = 1e9
 
 

@@ -10,10 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner import Sample, UserError, hooks_of, load_predictor, signature_of
+from runner import (
+    ImageReader,
+    Predictor,
+    Sample,
+    UserError,
+    VisionTask,
+    hooks_of,
+    load_predictor,
+    signature_of,
+)
 from runner_flow.confidence import EXPECTED_ERROR, expected_error_in, forward_backward_error
 from runner_flow.earlier_frames import earlier_frames_of
-from runner_flow.formats.arrays import as_frame_pair
+from runner_flow.formats.arrays import as_frames
 from runner_flow.hooks import FlowModelHooks
 from runner_flow.inference.pipeline import InferencePipeline
 from runner_flow.models import RAFTSmall
@@ -46,6 +55,8 @@ class FlowEstimator:
         self.supports_warm_start = "start" in parameters
         #: How many frames before a pair the model can use.
         self.earlier_frames = earlier_frames_of(self.predictor.model)
+        #: The `runner.ImageReader` for `intensity_range` and `channel`.
+        self.reader = _reader_for_new_footage(self.predictor)
 
     def __call__(
         self, first: Any, second: Any, white: float | None = None, earlier: Sequence[Any] = ()
@@ -81,8 +92,7 @@ class FlowEstimator:
         if not isinstance(earlier, list | tuple | deque):
             raise UserError("earlier must be a list of frames, even if there is only one")
         used = list(earlier)[max(len(earlier) - self.earlier_frames, 0) :]
-        before = [as_frame_pair(frame, first, white)[0] for frame in used]
-        return [*before, *as_frame_pair(first, second, white)]
+        return as_frames([*used, first, second], white, self.reader)
 
     def tile_size(self, size: tuple[int, int]) -> tuple[int, int] | None:
         """Return the tile size for frames of this size, or None if they need no tiling.
@@ -166,6 +176,17 @@ class FlowEstimator:
     @can_start_warm.setter
     def can_start_warm(self, value: bool) -> None:
         self.supports_warm_start = value
+
+
+def _reader_for_new_footage(predictor: Predictor) -> ImageReader:
+    """Return the task's reader. A range that was measured in training is measured again."""
+    task = predictor.task
+    if not isinstance(task, VisionTask):
+        return ImageReader()
+    if not isinstance(task.requested_reader.intensity_range, tuple):
+        return task.requested_reader
+    predictor.prepare_task()
+    return task.image_reader
 
 
 def _is_duplicate(frames: torch.Tensor) -> bool:

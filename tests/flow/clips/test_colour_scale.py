@@ -49,7 +49,7 @@ def test_a_stopped_job_ends_with_the_scale_of_an_unbroken_one(cli, monkeypatch, 
     with monkeypatch.context() as patch:
         patch.setattr(Guessing, "forward", stopping)
         assert cli.attempt("flow frames", DOUBTING).status == 130
-    log = Path("out/.scales.jsonl")
+    log = Path("out/.scales-0.jsonl")
     log.write_text(log.read_text() + damage)
     cli("flow frames", DOUBTING)
     assert contents("out") == contents("whole")

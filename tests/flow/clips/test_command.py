@@ -175,7 +175,7 @@ def test_a_job_too_large_for_the_disk_is_refused_before_any_work(cli, ruler, mon
         ("frames/0.png small.png", "sizes in a pair differ"),
         ("--stride 2 frames", "flags come last"),
         ("frames --output a.mp4", "name a folder"),
-        ("frames out", "frames is not an image"),
+        ("frames out", "out holds no clips"),
         ("notes.mp4", "not a video"),
         ("out", "holds 0 images"),
         ("frames --model Ruler --output frames", "would mix"),

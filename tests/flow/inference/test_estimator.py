@@ -8,7 +8,7 @@ from footage import texture
 from runner import UserError
 from runner_flow import FlowEstimator, estimate_flow
 from runner_flow.formats import read_flow
-from runner_flow.formats.arrays import as_frame
+from runner_flow.formats.arrays import as_frames
 from runner_flow.models import RAFTSmall
 
 PIXELS = [texture((40, 56), seed)[0].byte().permute(1, 2, 0).numpy() for seed in (0, 1)]
@@ -48,7 +48,9 @@ def test_python_the_command_and_a_run_agree(cli, capsys):
     ],
 )
 def test_frames_in_any_form(form, white):
-    assert np.allclose(as_frame(form(PIXELS[0]), white), PIXELS[0].transpose(2, 0, 1), atol=1e-3)
+    assert np.allclose(
+        as_frames([form(PIXELS[0])], white)[0], PIXELS[0].transpose(2, 0, 1), atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,7 @@ def test_frames_in_any_form(form, white):
 )
 def test_an_ambiguous_frame_is_refused(frame, white, cause):
     with pytest.raises(UserError, match=cause):
-        as_frame(frame, white)
+        as_frames([frame], white)
 
 
 def test_frames_of_two_sizes_are_refused(ruler):

@@ -15,7 +15,6 @@ from runner import (
     is_image_file,
     list_images,
     notice,
-    read_image,
     renamed,
     warn,
 )
@@ -86,7 +85,7 @@ class YoloDataset(DetectionDataset):
         super().__init__(paths, layout.names or default_names(highest + 1), objects)
 
     def __getitem__(self, index: int) -> tuple[Image.Image, np.ndarray | None]:
-        image = read_image(self.path(index))
+        image = self._image_reader.read_image(self.path(index))
         if not self._is_labelled:
             return image, None
         objects = self.objects(index)

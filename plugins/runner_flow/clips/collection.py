@@ -1,0 +1,205 @@
+"""`runner flow` for many clips: find them, share them between processes, and report on each."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from runner import (
+    ProgressBar,
+    UserError,
+    World,
+    collect_warnings,
+    describe_contents,
+    list_folder,
+    notice,
+    pluralize,
+    read_text,
+    show_result,
+    warn,
+    write_table,
+)
+from runner_flow.clips.index import NAME as INDEX_NAME
+from runner_flow.clips.index import Index
+from runner_flow.clips.sources import holds_frames, is_animation
+
+REPORT = "clips.csv"
+_VIDEO_NAME = re.compile(
+    r"\.(mp4|m4v|mov|3g[p2]|mkv|webm|avi|m?2?ts|mpe?g|m2v|vob|flv|ogv|wmv|asf|mxf|dv|ivf|apng|y4m"
+    r"|nut|h?26[45]|hevc|mjpe?g|obu)\Z",
+    re.IGNORECASE,
+)
+_MAX_LIST_BYTES = 256 * 2**20
+_MAX_DEPTH = 32
+#: Folders that macOS and Synology add.
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
+
+
+class Collection(NamedTuple):
+    """Many clips: a name for them all, and each one's output folder, relative to `--output`."""
+
+    name: str
+    clips: Mapping[Path, Path]
+
+
+class _Outcome(NamedTuple):
+    pairs: int | None
+    scene_cuts: int | None
+    error: str
+    warnings: list[str]
+
+
+def find_collection(inputs: Sequence[Path], output: Path | None) -> Collection | None:
+    """List the clips of a tree, of a .txt list or of several paths. None if they are one clip."""
+    first = inputs[0]
+    if len(inputs) > 1:
+        if not all(_is_video(path) or _is_clip_file(path) or path.is_dir() for path in inputs):
+            return None
+        return _mirror(_expand(inputs, output))
+    if first.suffix.lower() == ".txt" and not first.is_dir():
+        return _mirror(_expand(_read_list(first), output))._replace(name=first.stem)
+    if not first.is_dir():
+        return None
+    if holds_frames(first):
+        if video := next(filter(_is_video, map(first.joinpath, list_folder(first))), None):
+            notice(f"Using the images in {first}. For videos such as {video.name}, name those")
+        return None
+    clips = list(_clips_under(first, output))
+    return _mirror(clips, Path(os.path.abspath(first))) if clips else None  # noqa: PTH100
+
+
+def _read_list(path: Path) -> list[Path]:
+    """Read a text file with a path on each line, relative to that file."""
+    try:
+        lines = [line.strip() for line in read_text(path, _MAX_LIST_BYTES).splitlines()]
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    names = [line.strip('"') for line in lines if line.strip('"\x1a') and not line.startswith("#")]
+    if not names or "\0" in "".join(names):
+        raise UserError(f"{path}: it lists no clips; write one path on each line")
+    return [path.parent / os.path.expanduser(name.replace("\\", "/")) for name in names]  # noqa: PTH111
+
+
+def _expand(paths: Sequence[Path], output: Path | None) -> list[Path]:
+    """Replace each folder by the clips in it."""
+    clips = []
+    for path in paths:
+        found = list(_clips_under(path, output)) if path.is_dir() else [path]
+        if not found:
+            raise UserError(
+                f"{path} holds no clips (it has {describe_contents(path)}); name where to write "
+                "with --output"
+            )
+        clips += found
+    return clips
+
+
+def _clips_under(folder: Path, output: Path | None, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield the videos and the folders of frames in a tree, except for what runner wrote."""
+    resolved = folder.resolve()
+    if resolved in above or len(above) > _MAX_DEPTH or folder.name in _SYSTEM_FOLDERS:
+        return
+    if above and (_is_output(folder) or (output and resolved == output.resolve())):
+        return
+    paths = [folder / name for name in list_folder(folder)]
+    if not holds_frames(folder):
+        yield from (path for path in paths if _is_video(path) or _is_clip_file(path))
+    else:  # Images beside videos are usually their thumbnails.
+        yield from [path for path in paths if _is_video(path)] or [folder]
+    for path in filter(Path.is_dir, paths):
+        yield from _clips_under(path, output, (*above, resolved))
+
+
+def _is_output(folder: Path) -> bool:
+    return (folder / ".lock").exists() or (
+        (folder / INDEX_NAME).exists() and (folder / "flow").is_dir()
+    )
+
+
+def _is_video(path: Path) -> bool:
+    return _VIDEO_NAME.search(path.name) is not None and not path.is_dir()
+
+
+def _is_clip_file(path: Path) -> bool:
+    return (path.suffix.lower() == ".npy" and not path.is_dir()) or is_animation(path)
+
+
+def _mirror(clips: Sequence[Path], root: Path | None = None) -> Collection:
+    """Give each clip its path below `root` as its folder, without the extension if possible."""
+    absolute = {Path(os.path.abspath(clip)): clip for clip in clips}  # noqa: PTH100 (it keeps links)
+    root = root or Path(os.path.commonpath([path.parent for path in absolute]))
+    relative = {clip: path.relative_to(root) for path, clip in absolute.items()}
+    short = {c: path if c.is_dir() else path.with_suffix("") for c, path in relative.items()}
+    uses = Counter(str(p).casefold() for path in short.values() for p in (path, *path.parents))
+    folders = {}
+    for clip, path in short.items():
+        is_taken = uses[str(path).casefold()] > 1 and not clip.is_dir()
+        folders[clip] = path.with_name(f"{path.name}_{clip.suffix[1:]}") if is_taken else path
+    return Collection(root.name or "clips", folders)
+
+
+def run_collection(
+    collection: Collection, root: Path, run_clip: Callable[[Path, Path], Index], world: World
+) -> None:
+    """Call `run_clip(clip, folder)` for this process's share of the clips, and write clips.csv.
+
+    Raises UserError at the end if any clip has failed.
+    """
+    clips = list(collection.clips)
+    if len(set(world.gather(len(clips)))) > 1:
+        raise UserError("the processes found different clips; they must all see the same files")
+    notice(
+        pluralize(len(clips), "clip") + (f", on {world.size} processes" if world.size > 1 else "")
+    )
+    # With the largest first, dealing them out in turn gives each process about equal work.
+    order = sorted(range(len(clips)), key=lambda n: -_bytes_of(clips[n]))
+    own = sorted(order[world.rank :: world.size])
+    outcomes: dict[int, _Outcome] = {}
+    with ProgressBar("Clips", len(own), unit="clip") as progress:
+        for number in own:
+            clip = clips[number]
+            outcomes[number] = _attempt(run_clip, clip, root / collection.clips[clip])
+            _show(clip, outcomes[number])
+            progress.advance()
+    for theirs in world.gather(outcomes)[1:]:
+        outcomes |= theirs
+        for number, outcome in theirs.items():
+            _show(clips[number], outcome)
+    if not world.is_main_process:
+        return
+    rows = [
+        (str(clip), collection.clips[clip].as_posix(), *outcomes[number][:3])
+        for number, clip in enumerate(clips)
+    ]
+    write_table(root / REPORT, [("clip", "folder", "pairs", "scene_cuts", "error"), *rows])
+    failed = sum(bool(outcome.error) for outcome in outcomes.values())
+    if failed < len(clips):
+        show_result(f"Results for {pluralize(len(clips) - failed, 'clip')} are in {root}")
+    if failed:
+        raise UserError(
+            f"{failed:,} of {pluralize(len(clips), 'clip')} failed; see {root / REPORT}"
+        )
+
+
+def _attempt(run_clip: Callable[[Path, Path], Index], clip: Path, folder: Path) -> _Outcome:
+    with collect_warnings() as warnings:
+        try:
+            pairs = run_clip(clip, folder).pairs
+        except Exception as error:  # One clip must not stop the others, whatever is wrong with it.
+            cause = str(error) if isinstance(error, UserError) else repr(error)
+            return _Outcome(None, None, cause, warnings)
+    return _Outcome(len(pairs), sum(pair["scene_cut"] for pair in pairs), "", warnings)
+
+
+def _show(clip: Path, outcome: _Outcome) -> None:
+    for text in filter(None, (*outcome.warnings, outcome.error)):
+        warn(text if str(clip) in text else f"{clip}: {text}")
+
+
+def _bytes_of(clip: Path) -> int:
+    """Measure a clip for sharing the work. A folder's frames count as 10 kB each."""
+    if clip.is_dir():
+        return 10_000 * len(list_folder(clip))
+    return clip.stat().st_size if clip.is_file() else 0

@@ -89,6 +89,7 @@ setup(
         # For a bare --help, which imports no plugin.
         "runner.commands": [
             "flow = runner_flow.clips.command:flow",
+            "track = runner_flow.tracking.command:track",
             "convert = runner_flow.conversion:convert",
             "mask = runner_distill.command:mask",
         ],

@@ -25,6 +25,7 @@ from runner_flow.models import MODELS, PTLFlow
 from runner_flow.photometric import PhotometricLoss
 from runner_flow.predictions import Predictions as Predictions
 from runner_flow.task import FlowTask
+from runner_flow.tracking import track
 
 runner.register(FlowTask, kind="task", name="flow")
 for _name, _metric in METRICS.items():
@@ -44,5 +45,5 @@ for _loss in (
     runner.register(_loss, kind="loss")
 for _dataset in DATASETS:
     runner.register(_dataset, kind="dataset")
-for _command in (flow, convert):
+for _command in (flow, track, convert):
     runner.register(_command, kind="command")

@@ -11,7 +11,6 @@ from runner import (
     UserError,
     World,
     at_least,
-    between,
     locked_output,
     notice,
     process_group,
@@ -27,7 +26,7 @@ from runner_flow.clips.pairs import PairMode
 from runner_flow.clips.planning import choose_pairs, plan_job
 from runner_flow.clips.resume import resumes_earlier_job, superseded_weights
 from runner_flow.clips.running import run_job
-from runner_flow.clips.sources import default_output, open_source
+from runner_flow.clips.sources import FrameRate, default_output, open_source
 from runner_flow.datasets.video import Start, Stop, Stride
 from runner_flow.formats.flow_files import FORMATS
 from runner_flow.inference.estimator import FlowEstimator, uses_packaged_weights
@@ -53,7 +52,7 @@ def flow(
     warped: bool = False,
     warm_start: bool = False,
     max_flow: Length | None = None,
-    fps: Annotated[float, between(1e-9, 1e9)] | None = None,
+    fps: FrameRate | None = None,
     no_images: bool = False,
     no_video: bool = False,
     overwrite: bool = False,

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Annotated, Protocol, TypeVar
 
 import numpy as np
 from natsort import natsort_keygen, ns
@@ -22,6 +22,7 @@ from runner import (
     StackFrames,
     UserError,
     VideoFrames,
+    between,
     collect_warnings,
     describe_contents,
     image_header,
@@ -35,6 +36,7 @@ from runner_flow.datasets.pairs import check_same_size
 from runner_flow.formats import read_frame
 
 Key = TypeVar("Key", bound=Hashable)
+FrameRate = Annotated[float, between(1e-9, 1e9)]
 _STACK_EXTENSIONS = (".tif", ".tiff", ".webp", ".npy")
 
 

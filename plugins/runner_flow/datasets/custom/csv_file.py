@@ -37,7 +37,7 @@ def read_csv(path: Path) -> list[Entry]:
         raise UserError(f"{path}: {error}", parameter="root") from None
 
 
-def _rows(text: str, delimiter: str) -> Iterator[_Row]:
+def csv_rows(text: str, delimiter: str) -> Iterator[_Row]:
     """Yield the line number and the cells of each row that is not empty."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     line = 1
@@ -54,7 +54,7 @@ def _rows(text: str, delimiter: str) -> Iterator[_Row]:
 def _parse(text: str, path: Path) -> list[Entry]:
     delimiter, first_line, columns = _detect_layout(text)
     entries, errors = [], []
-    for line, cells in _rows(text, delimiter):
+    for line, cells in csv_rows(text, delimiter):
         is_comment = cells[0].startswith(("#", "```")) and not _is_image(cells[0])
         if line < first_line or is_comment or _header_columns(cells):  # Headers may repeat.
             continue
@@ -84,7 +84,7 @@ def _detect_layout(text: str) -> tuple[str, int, dict[str, int]]:
     """Detect the delimiter, the line where the table starts, and the index of each column."""
     found = []
     for delimiter in ",;\t| ":
-        for line, cells in _leading_rows(text, delimiter):
+        for line, cells in leading_rows(text, delimiter):
             if _header_columns(cells) or _starts_with_two_images(cells):
                 found.append((delimiter == " ", line, delimiter, cells))
                 break
@@ -110,7 +110,7 @@ def _detect_layout(text: str) -> tuple[str, int, dict[str, int]]:
 
 def _columns_by_position(text: str, delimiter: str, line: int, cells: list[str]) -> dict[str, int]:
     """Map column names to indices for a CSV without a header. `cells` is its first data row."""
-    rows = list(_leading_rows(text, delimiter))
+    rows = list(leading_rows(text, delimiter))
     if earlier := [row for row in rows if row[0] < line]:
         number, above = earlier[-1]
         is_as_wide = sum(map(bool, above)) >= sum(map(bool, cells))
@@ -123,9 +123,10 @@ def _columns_by_position(text: str, delimiter: str, line: int, cells: list[str])
     return {name: index for index, name in enumerate([*_HEADINGS][: 4 if has_flow else 2])}
 
 
-def _leading_rows(text: str, delimiter: str) -> Iterator[_Row]:
+def leading_rows(text: str, delimiter: str) -> Iterator[_Row]:
+    """Yield the first rows, among which a header may be."""
     try:
-        yield from islice(_rows(text, delimiter), _MAX_TITLE_ROWS)
+        yield from islice(csv_rows(text, delimiter), _MAX_TITLE_ROWS)
     except UserError:  # the delimiter may be the wrong one
         return
 

@@ -1,0 +1,3 @@
+"""`runner track`: follow points through a clip, by chaining its optical flow."""
+
+from runner_flow.tracking.command import track as track

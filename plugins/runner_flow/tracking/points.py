@@ -43,15 +43,15 @@ def read_points(path: Path, size: tuple[int, int]) -> Points:
 
 
 def _parse(text: str, size: tuple[int, int]) -> Points:
-    delimiter, first_line, columns = _detect_layout(text)
-    names, positions, frames = [], [], set()
+    delimiter, first_line, columns, width = _detect_layout(text)
+    names: list[str] = []
+    positions, frames = [], set()
     for line, cells in csv_rows(text, delimiter):
         if line < first_line or _header_columns(cells) or _is_comment(cells, columns):
             continue
         named = {name: cells[at] if at < len(cells) else "" for name, at in columns.items()}
         x, y = _number(named["x"]), _number(named["y"])
-        has_unnamed_cells = not first_line and any(cells[2:])
-        if math.isnan(x + y) or has_unnamed_cells:
+        if math.isnan(x + y) or any(cells[width:]):
             raise UserError(f"line {line} must have one number for x and one for y")
         if not (-0.5 <= x <= size[1] - 0.5 and -0.5 <= y <= size[0] - 0.5):
             raise UserError(
@@ -70,17 +70,17 @@ def _parse(text: str, size: tuple[int, int]) -> Points:
     return Points(names, np.array(positions, np.float32))
 
 
-def _detect_layout(text: str) -> tuple[str, int, dict[str, int]]:
-    """Return the delimiter, the header's line (0 if there is none), and each column's index."""
+def _detect_layout(text: str) -> tuple[str, int, dict[str, int], int]:
+    """Return the delimiter, the header's line or 0, each column's index, and the table's width."""
     leading = {delimiter: list(leading_rows(text, delimiter)) for delimiter in ";\t,| "}
     for delimiter, rows in leading.items():
         for line, cells in rows:
             if columns := _header_columns(cells):
-                return delimiter, line, columns
+                return delimiter, line, columns, len(cells)
     for delimiter, rows in leading.items():
         first = next((cells for _, cells in rows if not cells[0].startswith("#")), [])
         if len(first) >= 2 and not any(first[2:]) and math.isfinite(sum(map(_number, first[:2]))):
-            return delimiter, 0, {"x": 0, "y": 1}
+            return delimiter, 0, {"x": 0, "y": 1}, 2
     raise UserError("found no row that names the columns x and y")
 
 

@@ -14,7 +14,9 @@ from runner import UserError
 from runner_flow.formats import flow_size, read_flow, write_flow
 from support import write_frame
 
-ENDINGS = pytest.mark.parametrize("ending", [".flo", ".png", ".pfm", ".flo5", ".npy"])
+ENDINGS = pytest.mark.parametrize(
+    "ending", [".flo", ".png", ".pfm", ".flo5", ".npy", ".npz", ".exr"]
+)
 VALUES = st.floats(-512, 511.5, width=32) | st.sampled_from([np.nan, np.inf, 2.0**31])
 FLOWS = arrays(
     np.float32, st.tuples(st.just(2), st.integers(1, 5), st.integers(1, 5)), elements=VALUES
@@ -31,7 +33,8 @@ def test_round_trip(ending, flow):
     write_flow(f"a{ending}", flow)
     expected = np.where((np.abs(flow) < 1e9).all(0), flow, np.nan)
     again = read_flow(f"a{ending}")
-    np.testing.assert_allclose(again, expected, rtol=0, atol=(ending == ".png") / 128)
+    rounding = {".png": 1 / 128, ".npz": 0.02 / 2**0.5}.get(ending, 0)
+    np.testing.assert_allclose(again, expected, rtol=0, atol=rounding)
     assert again.dtype == np.float32 and flow_size(f"a{ending}") == flow.shape[1:]
     assert np.array_equal(flow, before, equal_nan=True)
 

@@ -10,7 +10,7 @@ EXTRAS = {
     "plots": ["matplotlib>=3.8"],
     "optuna": ["optuna>=4.3"],
     "spring": ["h5py>=3.10"],
-    "exr": ["OpenEXR>=3.4.4"],
+    "exr": ["OpenEXR>=3.5.0"],
     "detect": ["pycocotools>=2.0.8"],
     "hub": ["huggingface_hub>=0.23", "safetensors>=0.4.3"],
     "export": ["onnx>=1.17", "onnxscript>=0.3", "onnxruntime>=1.20", "safetensors>=0.4.3"],

@@ -82,7 +82,7 @@ def supports_locks(folder: Path) -> bool:
         return True
     import fcntl
 
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=".lock-") as file:
+    with tempfile.TemporaryFile(dir=folder, prefix=".lock-") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:

@@ -58,7 +58,6 @@ TIFFS = {
     "alpha": (np.dstack([RGB, 0 * GREY]), {"extrasamples": ["unassalpha"]}),
     "float": (RGB / 255, {"photometric": "rgb"}),
     "grey with alpha": (np.dstack([GREY, 0 * GREY]), {"extrasamples": ["unassalpha"]}),
-    "grey of 12 bits": ((GREY * (4095 / 255)).round().astype(np.uint16), {"bitspersample": 12}),
     "grey, white as zero": (~deep(GREY), {"photometric": "miniswhite"}),
     "grey float, white as zero": (1 - GREY / np.float32(255), {"photometric": "miniswhite"}),
     "grey, signed": (GREY.astype(np.int16) - 100, {}),
@@ -80,6 +79,16 @@ def test_a_tiff_reads_right_in_every_orientation(kind, orientation):
         low, high = np.percentile(expected, (0.1, 99.9), method="nearest")
         expected = (255 * (expected - low) / (high - low)).clip(0, 255)
     np.testing.assert_allclose(read("a.tif"), expected, atol=0.05)
+
+
+def test_12_packed_bits_span_their_own_range():
+    values = (GREY * (4095 / 255)).round().astype(">u2")
+    bits = np.unpackbits(values[..., None].view(np.uint8), 2)[..., 4:]
+    tifffile.imwrite("a.tif", np.packbits(bits.reshape(24, -1), 1), metadata=None)
+    with tifffile.TiffFile("a.tif", mode="r+") as file:
+        file.pages[0].tags["ImageWidth"].overwrite(40)
+        file.pages[0].tags["BitsPerSample"].overwrite(12)
+    np.testing.assert_allclose(read("a.tif")[..., 0], GREY, atol=0.05)
 
 
 def page_by_page(path):

@@ -156,7 +156,7 @@ def test_the_gpu_backend_falls_back_to_gloo_without_nccl(monkeypatch, has_nccl, 
 
 
 def test_processes_that_cannot_connect_say_what_to_set(cli, monkeypatch):
-    def refused(backend):
+    def refused(backend, timeout):
         raise RuntimeError("Gloo connectFullMesh failed with [pair.cc:152] Connection refused")
 
     monkeypatch.setenv("WORLD_SIZE", "2")

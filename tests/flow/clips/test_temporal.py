@@ -30,4 +30,4 @@ def test_real_footage_has_a_cut_only_between_two_clips(shared):
     )
     for frames in (cars, bottles):
         assert not any(map(is_scene_cut, frames, frames[1:]))
-    assert is_scene_cut(cars[0], bottles[0])
+    assert is_scene_cut(cars[0][:, :360, :640], bottles[0])

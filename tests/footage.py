@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import av
 import numpy as np
+import tifffile
 import torch
 from PIL import Image
 from torch import nn
@@ -82,3 +83,25 @@ def clip(**options):
 
 def index():
     return json.loads(Path("out/index.json").read_text())
+
+
+def write_split_ome(folder, axis, parts, channels=1):
+    """Write one OME recording as a file for each stack of pages, split along the `axis` T or C."""
+    count, length, height, width = parts.shape
+    uuids = [f"urn:uuid:0000000{n}-0000-0000-0000-000000000000" for n in range(count)]
+    places = "".join(
+        f'<TiffData First{axis}="{n * length // channels if axis == "T" else n}" PlaneCount="{length}">'
+        f'<UUID FileName="{n}.ome.tif">{uuid}</UUID></TiffData>'
+        for n, uuid in enumerate(uuids)
+    )
+    times, channels = (count * length // channels, channels) if axis == "T" else (length, count)
+    order = "XYCTZ" if axis == "T" else "XYTCZ"
+    sizes = f'SizeX="{width}" SizeY="{height}" SizeZ="1" SizeT="{times}" SizeC="{channels}"'
+    Path(folder).mkdir(exist_ok=True)
+    for n, uuid in enumerate(uuids):
+        header = (
+            f'<?xml version="1.0"?><OME UUID="{uuid}"><Image><Pixels DimensionOrder="{order}" '
+            f'Type="uint8" {sizes}>{places}</Pixels></Image></OME>'
+        )
+        options = {"description": header, "metadata": None, "ome": False}
+        tifffile.imwrite(f"{folder}/{n}.ome.tif", parts[n], photometric="minisblack", **options)

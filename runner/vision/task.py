@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar
@@ -109,8 +110,11 @@ class VisionTask(Task):
 def _source_files(datasets: Mapping[str, Any]) -> list[Path]:
     """List some files of the training sets, or of all datasets if the run does not train."""
     training = [dataset for slot, dataset in datasets.items() if slot.startswith("training")]
-    files = []
+    files: list[Any] = []
     for dataset in training or datasets.values():
-        if source_file := hooks_of(dataset, VisionDatasetHooks).source_file:
-            files += [source_file(index) for index in evenly_spaced(len(dataset))]
+        hooks = hooks_of(dataset, VisionDatasetHooks)
+        # Without `use_reader`, a `source_file` is the dataset's own and may mean anything.
+        if hooks.use_reader and callable(hooks.source_file):
+            with suppress(IndexError):  # A subclass may count more samples than it has files.
+                files += map(hooks.source_file, evenly_spaced(len(dataset)))
     return [Path(file) for file in dict.fromkeys(files) if isinstance(file, str | os.PathLike)]

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from footage import texture
+from footage import texture, write_split_ome
 from runner import ImageReader, UserError, image_header, open_clip, read_exr, read_image
 
 RGB = texture((24, 40))[0].permute(1, 2, 0).byte().numpy().copy()
@@ -165,22 +165,15 @@ def test_one_of_several_channels_has_to_be_picked(axes, options):
 
 
 def test_each_file_of_a_split_ome_recording_gives_its_own_pages():
-    uuids = [f"urn:uuid:0000000{n}-0000-0000-0000-000000000000" for n in range(2)]
-    places = "".join(
-        f'<TiffData FirstT="{3 * n}" PlaneCount="3"><UUID FileName="{n}.ome.tif">{uuid}</UUID>'
-        "</TiffData>"
-        for n, uuid in enumerate(uuids)
-    )
-    for n, uuid in enumerate(uuids):
-        header = (
-            f'<?xml version="1.0"?><OME UUID="{uuid}"><Image><Pixels DimensionOrder="XYCZT" '
-            f'Type="uint8" SizeX="40" SizeY="24" SizeC="1" SizeZ="1" SizeT="6">{places}</Pixels>'
-            "</Image></OME>"
-        )
-        options = {"description": header, "metadata": None, "ome": False}
-        tifffile.imwrite(f"{n}.ome.tif", STACK[3 * n :][:3], photometric="minisblack", **options)
+    write_split_ome(".", "T", STACK.reshape(2, 3, 24, 40))
     halves = [frames_of(f"{n}.ome.tif")[:, 0] for n in range(2)]
     assert np.array_equal(np.concatenate(halves), STACK)
+
+
+def test_the_channels_of_a_split_ome_recording_are_kept_apart():
+    pages = np.stack([~STACK, STACK], 1).reshape(2, 6, 24, 40)
+    write_split_ome(".", "T", pages, channels=2)
+    assert np.array_equal(frames_of("1.ome.tif", channel=1)[:, 0], STACK[3:])
 
 
 def test_ambiguous_stacks_are_refused():
@@ -211,12 +204,13 @@ def test_dpx_at_every_depth(pixel_format):
     assert image_header("a.dpx").is_deep == (pixel_format != "rgb24")
 
 
-def test_a_dpx_that_runs_from_the_bottom_up_is_turned():
+def test_a_dpx_that_runs_from_the_bottom_up_is_turned_and_has_its_pixel_aspect():
     encode("a.dpx", "dpx", RGB, "rgb48be")
     contents = bytearray(Path("a.dpx").read_bytes())
     struct.pack_into(">H", contents, 768, 2)
+    struct.pack_into(">II", contents, 1628, 4, 2)
     Path("a.dpx").write_bytes(contents)
-    assert np.array_equal(read("a.dpx"), RGB[::-1])
+    assert np.array_equal(read("a.dpx"), RGB[::-1]) and image_header("a.dpx").pixel_aspect == 2
 
 
 def test_linear_light_gets_a_display_curve_that_a_lamp_does_not_darken():

@@ -130,6 +130,18 @@ def test_a_dataset_that_reads_its_own_files_says_that_the_flags_do_nothing(cli, 
     assert "no effect on --training_dataset" in screen.err
 
 
+def test_a_datasets_own_source_file_is_no_hook(cli, spans, register):
+    class Listed(list):
+        classes, source_file = ("a", "b"), "labels.csv"
+
+        def __init__(self):
+            super().__init__([(np.zeros((32, 32, 3), np.uint8), 1)] * 2)
+
+    register("dataset", Listed)
+    cli(TRAIN, "--training_dataset Listed --total_steps 1 --skip_validation")
+    assert spans() == 0
+
+
 @pytest.mark.parametrize("value", ["9 1", "1 inf", "7", "wide"])
 def test_a_bad_range_is_refused(cli, value):
     assert "--intensity_range" in cli.refusal("--task classify --intensity_range", value)

@@ -57,7 +57,7 @@ class ClipInference:
         if pair.previous is None:
             return np.zeros_like(outputs["flow"])
         given = self._estimator.other_flow(outputs, "past_flow")
-        if given is None:
+        if given is None or not pair.earlier:
             return self._estimator.between(pair.first.pixels, pair.previous.pixels)
         return given
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from runner import (
 )
 from runner_flow.clips.index import NAME as INDEX_NAME
 from runner_flow.clips.index import Index
-from runner_flow.clips.sources import holds_frames, is_animation
+from runner_flow.clips.sources import count_frames, is_animation, still_images
 
 REPORT = "clips.csv"
 _VIDEO_NAME = re.compile(
@@ -32,7 +33,10 @@ _VIDEO_NAME = re.compile(
     re.IGNORECASE,
 )
 _MAX_LIST_BYTES = 256 * 2**20
-_MAX_DEPTH = 32
+_MAX_DEPTH, _MAX_FOLDERS_SEARCHED = 32, 100
+#: Up to this many images of these kinds beside each video are thumbnails, and not frames.
+_THUMBNAILS_PER_VIDEO, _THUMBNAIL_EXTENSIONS = 3, (".jpg", ".jpeg", ".png", ".webp")
+_COLUMNS = ("clip", "folder", "pairs", "scene_cuts", "error")
 #: Folders that macOS and Synology add.
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 
@@ -62,12 +66,17 @@ def find_collection(inputs: Sequence[Path], output: Path | None) -> Collection |
         return _mirror(_expand(_read_list(first), output))._replace(name=first.stem)
     if not first.is_dir():
         return None
-    if holds_frames(first):
-        if video := next(filter(_is_video, map(first.joinpath, list_folder(first))), None):
-            notice(f"Using the images in {first}. For videos such as {video.name}, name those")
+    stills = still_images(first)
+    if len(stills) >= 2:
+        if video := _find_video(first):
+            warn(
+                f"{first} is read as one clip of its images, so videos such as {video} are left out"
+            )
         return None
     clips = list(_clips_under(first, output))
-    return _mirror(clips, Path(os.path.abspath(first))) if clips else None  # noqa: PTH100
+    if clips in ([], stills):  # A folder with nothing but one stack is that clip.
+        return None
+    return _mirror(clips, Path(os.path.abspath(first)))  # noqa: PTH100
 
 
 def _read_list(path: Path) -> list[Path]:
@@ -104,12 +113,29 @@ def _clips_under(folder: Path, output: Path | None, above: tuple[Path, ...] = ()
     if above and (_is_output(folder) or (output and resolved == output.resolve())):
         return
     paths = [folder / name for name in list_folder(folder)]
-    if not holds_frames(folder):
-        yield from (path for path in paths if _is_video(path) or _is_clip_file(path))
-    else:  # Images beside videos are usually their thumbnails.
-        yield from [path for path in paths if _is_video(path)] or [folder]
+    videos, stills = [*filter(_is_video, paths)], still_images(folder)
+    if len(stills) < 2:
+        stacks = [path for path in stills if count_frames(path) > 1]
+        yield from (
+            path for path in paths if path in stacks or _is_video(path) or _is_clip_file(path)
+        )
+    else:
+        are_photos = all(path.suffix.lower() in _THUMBNAIL_EXTENSIONS for path in stills)
+        if not (are_photos and len(stills) <= _THUMBNAILS_PER_VIDEO * len(videos)):
+            yield folder
+        yield from videos
     for path in filter(Path.is_dir, paths):
         yield from _clips_under(path, output, (*above, resolved))
+
+
+def _find_video(folder: Path) -> Path | None:
+    """Find a video in a folder or its subfolders, among their first files."""
+    for parent, folders, names in islice(os.walk(folder), _MAX_FOLDERS_SEARCHED):
+        if _is_output(Path(parent)):
+            folders.clear()
+        elif video := next(filter(_is_video, map(Path(parent).joinpath, sorted(names))), None):
+            return video
+    return None
 
 
 def _is_output(folder: Path) -> bool:
@@ -138,6 +164,19 @@ def _mirror(clips: Sequence[Path], root: Path | None = None) -> Collection:
         is_taken = uses[str(path).casefold()] > 1 and not clip.is_dir()
         folders[clip] = path.with_name(f"{path.name}_{clip.suffix[1:]}") if is_taken else path
     return Collection(root.name or "clips", folders)
+
+
+def check_output(root: Path) -> None:
+    """Raise UserError if a folder holds something that a collection's results would mix with."""
+    if (root / INDEX_NAME).exists():
+        raise UserError(f"--output {root}: it holds the flow of a single clip; name another folder")
+    if (root / REPORT).is_file():
+        with (root / REPORT).open("rb") as file:
+            if file.readline(100).strip() != ",".join(_COLUMNS).encode():
+                raise UserError(
+                    f"--output {root}: it holds {REPORT}, which is not from an earlier job; name "
+                    "another folder"
+                )
 
 
 def run_collection(
@@ -173,7 +212,7 @@ def run_collection(
         (str(clip), collection.clips[clip].as_posix(), *outcomes[number][:3])
         for number, clip in enumerate(clips)
     ]
-    write_table(root / REPORT, [("clip", "folder", "pairs", "scene_cuts", "error"), *rows])
+    write_table(root / REPORT, [_COLUMNS, *rows])
     failed = sum(bool(outcome.error) for outcome in outcomes.values())
     if failed < len(clips):
         show_result(f"Results for {pluralize(len(clips) - failed, 'clip')} are in {root}")
@@ -190,7 +229,8 @@ def _attempt(run_clip: Callable[[Path, Path], Index], clip: Path, folder: Path) 
         except Exception as error:  # One clip must not stop the others, whatever is wrong with it.
             cause = str(error) if isinstance(error, UserError) else repr(error)
             return _Outcome(None, None, cause, warnings)
-    return _Outcome(len(pairs), sum(pair["scene_cut"] for pair in pairs), "", warnings)
+    count = sum(pair["frame1"] != pair["frame2"] for pair in pairs)  # EXR's last file is no pair.
+    return _Outcome(count, sum(pair["scene_cut"] for pair in pairs), "", warnings)
 
 
 def _show(clip: Path, outcome: _Outcome) -> None:

@@ -17,9 +17,8 @@ from runner import (
     renamed,
     show_result,
 )
-from runner_flow.clips.collection import Collection, find_collection, run_collection
+from runner_flow.clips.collection import Collection, check_output, find_collection, run_collection
 from runner_flow.clips.estimates import BULKY_FORMATS, COMPACT_ADVICE
-from runner_flow.clips.index import NAME as INDEX_NAME
 from runner_flow.clips.index import Index
 from runner_flow.clips.options import DEFAULT_BOUND, Format, Options, Style
 from runner_flow.clips.pairs import PairMode
@@ -96,7 +95,7 @@ def flow(
             predict it. For other models it is derived from the backward flow.
         warm_start: Start RAFT or TinyFlow from the previous pair's flow, except at a scene cut.
         max_flow: The motion in pixels that gets full colour. By default it is chosen from the clip.
-        fps: The frame rate of images or a stack, for the index, the tables and the video.
+        fps: The true frame rate, for the index, the tables and the video. It replaces timestamps.
         no_images: Do not write a colour-coded image for each pair.
         no_video: Do not write an MP4.
         overwrite: Delete what an earlier job wrote to --output and start again. An interrupted job
@@ -136,7 +135,7 @@ def flow(
 def _run_one(
     inputs: tuple[Path, ...], root: Path, options: Options, flags: dict[str, Any], world: World
 ) -> None:
-    clip = open_source(inputs, options.fps)
+    clip = open_source(inputs, options.fps, options.pairs == "disjoint")
     pairing = choose_pairs(clip, options)
     if options.warm_start and world.size > 1:
         raise UserError("--warm_start: each pair needs the one before, so use a single process")
@@ -161,12 +160,11 @@ def _run_many(
     collection: Collection, root: Path, options: Options, flags: dict[str, Any], world: World
 ) -> None:
     options.outputs(num_pairs=2)  # A mistake in the flags is not a fault of every clip.
-    if (root / INDEX_NAME).exists():
-        raise UserError(f"--output {root}: it holds the flow of a single clip; name another folder")
+    check_output(root)
     estimator = _load_estimator(flags, options)
 
     def run_clip(path: Path, folder: Path) -> Index:
-        clip = open_source([path], options.fps)
+        clip = open_source([path], options.fps, options.pairs == "disjoint")
         job, index = plan_job([path], clip, choose_pairs(clip, options), estimator, folder, options)
         return run_job(replace(job, announces_eta=False), index, options.overwrite, World())
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from runner import IntensityRange, UserError, import_extra, warn
+from runner_flow.clips.output_dir import KINDS
 from runner_flow.clips.pairs import PairMode
 
 Format = Literal["flo", "flo5", "pfm", "npy", "png", "npz", "jpg", "exr", "none"]
@@ -88,7 +89,7 @@ class Options:
             "summary": self.summary,
             "vectors": self.vectors,
         }
-        outputs = [*self.kinds, *(kind for kind in requested if requested[kind])]
+        outputs = [kind for kind in KINDS if kind in self.kinds or requested.get(kind)]
         if self.format == "none" and outputs == ["flow"]:
             raise UserError("--format none: without images or a video, nothing would be written")
         return outputs

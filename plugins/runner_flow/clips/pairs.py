@@ -24,7 +24,7 @@ class ClipPair:
     Args:
         is_cut: Whether they seem to be from different scenes.
         earlier: The frames before them that the model wants, back to the start of the scene.
-        previous: The frame before `first`, if the pairs are consecutive and it is in the scene.
+        previous: The frame before `first`, if the pairs are consecutive.
         following: The next pair, if it is in the same scene and `_with_following` has added it.
     """
 
@@ -116,7 +116,7 @@ def _consecutive(frames: Iterable[Frame], earlier_frames: int) -> Iterator[ClipP
         is_cut = is_scene_cut(first.pixels, second.pixels)
         yield ClipPair(first, second, is_cut, tuple(earlier), previous)
         earlier.append(first)
-        previous = None if is_cut else first
+        previous = first
         if is_cut:
             earlier.clear()
 

@@ -10,6 +10,7 @@ from runner_flow.clips.options import Options
 from runner_flow.clips.output_dir import OutputDir
 from runner_flow.clips.pairs import Pairing
 from runner_flow.clips.resume import choose_intensity_range
+from runner_flow.clips.sequence_check import warn_if_uneven
 from runner_flow.clips.sources import Source, override_reader
 from runner_flow.inference.estimator import FlowEstimator
 
@@ -23,6 +24,8 @@ def choose_pairs(clip: Source, options: Options) -> Pairing:
         raise UserError(f"--reference {reference}: the frames are 0 to {clip.length - 1}")
     if options.pairs == "disjoint" and len(numbers) % 2:
         warn(f"the last of {len(numbers):,} frames has no partner; check that none is missing")
+    if options.pairs != "disjoint":
+        warn_if_uneven(clip.paths)
     pairing = Pairing(numbers, options.pairs, reference, options.has_both_directions)
     options.outputs(len(pairing.pairs))  # It raises if there are none.
     return pairing

@@ -137,6 +137,8 @@ def _difference(index: Index, earlier: Index, started: dict[str, str]) -> str | 
             return f"another --memory_budget ({change})"
         if flag == "measured_range":
             return "another intensity range"
+        if previous is None:
+            return f"no --{flag}"
         return f"--{flag} {_format_value(previous)}, not {_format_value(value)}"
     if earlier.weights.get("tensors_sha256") != index.weights["tensors_sha256"]:
         return f"other weights, from {earlier.weights.get('file') or 'no file'} as it was then"
@@ -152,6 +154,8 @@ def _format_tiling(tile: Any) -> str:
 
 
 def _format_value(value: Any) -> str:
+    if value is None:
+        return "the default"
     return " ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
@@ -169,7 +173,8 @@ def _announce(job: Job, index: Index, used: int, resumes: bool) -> None:
     """Print the job's size and disk use, or raise UserError if the disk is too full."""
     pairs, (height, width), root = len(index.pairs), job.source.size, job.folder.root
     finished = pairs - len(job.unfinished_pairs(job.kinds)) if resumes else 0
-    message = f"{pluralize(pairs, 'pair')} of {height}×{width} (height×width)"
+    unit = "frame" if job.pairing.includes_last else "pair"
+    message = f"{pluralize(pairs, unit)} of {height}×{width} (height×width)"
     if finished:
         message += f"; {finished:,} finished earlier"
     notice(message)

@@ -99,7 +99,7 @@ def _finish(job: Job, index: Index, entries: list[Entry]) -> None:
         write_image(folder.location("legend"), legend(index.max_flow))
         notice(f"Full colour stands for {index.max_flow:g} px; see {folder.location('legend')}")
     if "summary" in index.outputs:
-        write_summary(folder, entries, pixel_size)
+        write_summary(folder, entries[:-1] if job.pairing.includes_last else entries, pixel_size)
     if "vectors" in index.outputs:
         write_vectors(folder, entries, index.drawing["vectors"], pixel_size)
     index.pairs = [entry | planned for entry, planned in zip(entries, index.pairs, strict=False)]

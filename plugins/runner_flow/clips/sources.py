@@ -63,20 +63,24 @@ class Source(Protocol):
         """Return a string that identifies frame `number` by its content, not by its path."""
 
 
-def open_source(inputs: Sequence[Path], rate: float | None) -> Source:
-    """Open the inputs of `runner flow` as one sequence of frames."""
-    kind, path = input_kind(inputs), inputs[0]
+def open_source(inputs: Sequence[Path], rate: float | None, is_paired: bool = False) -> Source:
+    """Open the inputs of `runner flow` as one sequence of frames.
+
+    If the frames are paired by their position, as in PIV, none may be left out.
+    """
+    path = inputs[0]
+    if not path.exists() and re.search(r"%0?\d*d|#", path.name):
+        raise UserError(f"{path} does not exist; for a sequence of frames, name its folder")
+    kind = input_kind(inputs)
     if kind == "folder":
-        return _open_folder(path, rate)
+        return _open_folder(path, rate, is_paired)
     if len(inputs) > 1:
         return _open_images(inputs, rate)
     if kind == "images" and image_header(path).num_frames == 1:
         raise UserError(f"{path} is a single image; name two, a folder, a video or a stack")
     if path.suffix.lower() in _STACK_EXTENSIONS:
         return _Stacks(inputs, rate)
-    if rate:
-        raise UserError("--fps is for images; a video has its own timestamps")
-    return _Video(path)
+    return _Video(path, rate)
 
 
 def default_output(source: Path, ending: str) -> Path:
@@ -97,6 +101,11 @@ def override_reader(
 def fit_reader(source: Source) -> list[float | str] | None:
     """Measure the source's intensity range if it needs one. Return it with its type of values."""
     reader = source.reader = source.reader.fit(source.paths)
+    try:  # A wrong --channel must show before any earlier results are deleted.
+        next(source.frames(range(1)), None)
+    except UserError as error:
+        if error.parameter == "channel":
+            raise
     if not (isinstance(reader.intensity_range, tuple) and reader.value_type):
         return None
     low, high = map(float, reader.intensity_range)
@@ -104,20 +113,21 @@ def fit_reader(source: Source) -> list[float | str] | None:
     return [low, high, reader.value_type]
 
 
-def holds_frames(folder: Path) -> bool:
-    """Tell whether a folder holds at least two frames, as images or as the pages of a TIFF."""
+def still_images(folder: Path) -> list[Path]:
+    """List a folder's images and TIFF stacks. Animations count too if there are two others."""
     with collect_warnings():  # They are shown if the folder is opened.
-        images = (folder / name for name in image_names(folder))
-        stills = list(islice((path for path in images if not is_animation(path)), 2))
-        return len(stills) == 2 or any(_count_frames(path) > 1 for path in stills)
+        images = [folder / name for name in image_names(folder)]
+    stills = list(islice((path for path in images if not is_animation(path)), 2))
+    return images if len(stills) == 2 else stills
 
 
 def is_animation(path: Path) -> bool:
     """Tell whether a file is a GIF, PNG or WebP of several frames."""
-    return path.suffix.lower() in (".gif", ".png", ".webp") and _count_frames(path) > 1
+    return path.suffix.lower() in (".gif", ".png", ".webp") and count_frames(path) > 1
 
 
-def _count_frames(path: Path) -> int:
+def count_frames(path: Path) -> int:
+    """Count an image file's frames. One that cannot be read has none."""
     try:
         return image_header(path).num_frames if path.is_file() else 0
     except UserError:
@@ -125,10 +135,19 @@ def _count_frames(path: Path) -> int:
 
 
 class _Video(VideoFrames):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, rate: float | None) -> None:
         super().__init__(path, ImageReader())
         self.paths: Sequence[Path] = [path]
-        self._digest = file_digest(path)
+        self._digest, self._given_rate, self.rate = file_digest(path), rate, rate or self.rate
+
+    def frames(self, numbers: range) -> Iterator[Frame]:
+        return map(self._retimed, super().frames(numbers))
+
+    def seek(self, numbers: range) -> list[Frame]:
+        return [*map(self._retimed, super().seek(numbers))]
+
+    def _retimed(self, frame: Frame) -> Frame:
+        return replace(frame, time=frame.number / self.rate) if self._given_rate else frame
 
     def name(self, number: int) -> str:
         return f"{number:06d}"
@@ -203,7 +222,13 @@ def _as_source(
     paths: Sequence[Path], headers: Mapping[Path, ImageHeader], rate: float | None
 ) -> Source:
     """Make a source of image files, whose frames are their pages if any is a TIFF stack."""
+    if other := next((p for p in paths if headers[p].part != headers[paths[0]].part), None):
+        raise UserError(
+            f"{paths[0]} and {other.name} hold different channels; name only the files of one"
+        )
     if any(headers[p].num_frames > 1 and p.suffix.lower() in (".tif", ".tiff") for p in paths):
+        if len(paths) > 1:
+            notice(f"Joining {len(paths):,} stacks in time; a .txt list would make each a clip")
         return _Stacks(paths, rate)
     return _Images(paths, headers[paths[0]], rate)
 
@@ -213,8 +238,14 @@ def _is_other_than_file(path: Path) -> bool:
     return path.exists() and not path.is_file()
 
 
-def _open_folder(folder: Path, rate: float | None) -> Source:
+def _open_folder(folder: Path, rate: float | None, is_paired: bool) -> Source:
     """Open a folder's frames, and warn about images that are unreadable or of another size."""
+
+    def leave_out(images: str) -> None:
+        if is_paired:
+            raise UserError(f"the pairs would shift by leaving out {images}; remove whole pairs")
+        warn(f"left out {images}")
+
     headers, errors = {}, []
     for path in (folder / name for name in image_names(folder)):
         if not _is_other_than_file(path):
@@ -223,7 +254,7 @@ def _open_folder(folder: Path, rate: float | None) -> Source:
             except UserError as error:
                 errors.append(str(error))
     if errors:
-        warn(f"left out {pluralize(len(errors), 'unreadable image')}, such as {errors[0]}")
+        leave_out(f"{pluralize(len(errors), 'unreadable image')}, such as {errors[0]}")
     if sum(header.num_frames for header in headers.values()) < 2:
         found = f"{pluralize(len(headers), 'image')} that can be read"
         raise UserError(
@@ -233,8 +264,8 @@ def _open_folder(folder: Path, rate: float | None) -> Source:
     sizes = {path: header.size for path, header in headers.items()}
     size = _most_common(sizes, sizes.__getitem__)
     if outliers := [path for path in sizes if sizes[path] != size]:
-        warn(
-            f"left out {pluralize(len(outliers), 'image')} of another size than {size[0]}×{size[1]}"
+        leave_out(
+            f"{pluralize(len(outliers), 'image')} of another size than {size[0]}×{size[1]}"
             f", such as {outliers[0]}"
         )
     frames = _drop_duplicates([path for path in sizes if sizes[path] == size])

@@ -22,9 +22,11 @@ def write_summary(folder: OutputDir, entries: Sequence[Entry], pixel_size: float
             for entry in entries:
                 motion = summarise(folder.read_flow(entry["name"]))
                 lengths = (motion.u, motion.v, motion.mean_speed, motion.p95_speed)
+                cells = _in_units(lengths, entry, pixel_size)
+                cells[-2:] = [cell and abs(cell) for cell in cells[-2:]]  # Time may run backward.
                 row = [*(entry[key] for key in _FROM_INDEX), int(entry["scene_cut"])]
                 row += [_rounded(motion.rotation), _rounded(motion.zoom)]
-                yield row + _in_units(lengths, entry, pixel_size)
+                yield row + cells
                 progress.advance()
 
     write_table(folder.location("summary"), rows())

@@ -1,6 +1,6 @@
 """The `runner track` command."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,6 +24,7 @@ from runner import (
     warn,
     writing_to,
 )
+from runner_flow.clips.sequence_check import warn_if_uneven
 from runner_flow.clips.sources import (
     FrameRate,
     Source,
@@ -34,6 +35,7 @@ from runner_flow.clips.sources import (
 )
 from runner_flow.datasets.video import Start, Stop, Stride
 from runner_flow.inference.estimator import FlowEstimator
+from runner_flow.scene_cuts import is_scene_cut
 from runner_flow.tracking import outputs
 from runner_flow.tracking.chains import PointTracker, ReferenceMapper
 from runner_flow.tracking.links import DEFAULT_GAPS, linked_frames
@@ -84,11 +86,11 @@ def track(
         start: The first frame, counted from 0.
         stop: The frame to stop before.
         stride: Use every n-th frame.
-        fps: The frame rate of images or a stack, for the table and the video.
+        fps: The true frame rate, for the table and the video. It replaces any timestamps.
         intensity_range: The stored values that become black and white, or auto to measure them.
         channel: Use only this channel, counted from 0.
         no_video: Do not write an MP4.
-        overwrite: Replace the tracks and STMaps that are in --output.
+        overwrite: Replace the tracks and STMaps of an earlier job in --output.
     """
     if points and grid:
         raise UserError("--points and --grid exclude each other")
@@ -99,16 +101,19 @@ def track(
     inputs, root = (source, *frames), output or default_output(source, "tracks")
     clip = open_source(inputs, fps)
     numbers = select_frames(clip.length, start, stop, stride, needed=2)
+    warn_if_uneven(clip.paths)
     reference = start if reference is None else reference
     if reference not in numbers:
         used = f"{numbers[0]} to {numbers[-1]}" + (f" in steps of {stride}" if stride > 1 else "")
         raise UserError(f"--reference {reference}: the frames that are used are {used}")
-    chosen = read_points(points, clip.size) if points else None
+    chosen = read_points(points, clip.size, reference) if points else None
     if grid:
         chosen = grid_points(clip.size, grid)
     if chosen and len(chosen.names) * len(numbers) > _MAX_ROWS:
         raise UserError(f"the table would be over the limit of {_MAX_ROWS:,} rows; track fewer")
-    earlier = _earlier_files(root, [*inputs, points] if points else inputs, overwrite)
+    stmap_names = [f"{clip.name(number)}.exr" for number in numbers] if stmap else []
+    given = [*inputs, points] if points else inputs
+    earlier = outputs.files_to_replace(root, given, stmap_names, overwrite)
 
     flags |= {flag: value for flag, value in (("model", model), ("weights", weights)) if value}
     estimator = FlowEstimator(quiet=False, **flags)
@@ -118,30 +123,16 @@ def track(
         for path in earlier:
             with writing_to(path):
                 path.unlink()
+        outputs.record_stmaps(root, stmap_names)
         stmaps = root / outputs.STMAPS if stmap else None
         tracked = _track(clip, numbers, reference, estimator, {1, *gaps}, chosen, stmaps)
         if chosen:
             outputs.write_tracks(root / outputs.TABLE, chosen.names, tracked)
             visible = tracked[max(tracked)].visible
-            notice(
-                f"{visible.sum():,} of {pluralize(len(visible), 'point')} are visible at the end"
-            )
+            notice(f"Visible at the end: {visible.sum():,} of {pluralize(len(visible), 'point')}")
         if chosen and not no_video:
             outputs.write_video(root / outputs.VIDEO, clip, numbers, tracked)
     show_result(f"Results are in {root}")
-
-
-def _earlier_files(root: Path, inputs: Sequence[Path], overwrite: bool) -> list[Path]:
-    """List the results that are in the output folder, or raise UserError if they must stay."""
-    stmaps = root / outputs.STMAPS
-    results = [root / outputs.TABLE, root / outputs.VIDEO, stmaps]
-    for path in inputs:
-        if any(path.resolve().is_relative_to(result.resolve()) for result in results):
-            raise UserError(f"--output {root}: its results would replace {path}; name another")
-    files = [path for path in (*results[:2], *sorted(stmaps.glob("*.exr"))) if path.exists()]
-    if files and not overwrite:
-        raise UserError(f"{files[0]} already exists; add --overwrite, or name another --output")
-    return files
 
 
 def _track(
@@ -155,13 +146,17 @@ def _track(
 ) -> dict[int, outputs.TrackedFrame]:
     """Chain the flow from the reference frame to both ends, and write any STMaps on the way."""
     positions = torch.from_numpy(points.positions) if points else torch.zeros(0, 2)
-    position, tracked = numbers.index(reference), {}
+    position, tracked, cuts = numbers.index(reference), {}, []
     directions = clip.frames(numbers[position:]), _backward(clip, numbers[: position + 1])
     with ProgressBar("Tracking", len(numbers) + 1) as progress, estimator.remembering_frames():
         for frames in directions:
             tracker = PointTracker(positions, max(gaps))
             mapper = ReferenceMapper(clip.size, max(gaps)) if stmaps else None
+            previous = None
             for frame, links in linked_frames(read_ahead(frames), estimator, gaps):
+                if previous and is_scene_cut(previous.pixels, frame.pixels):
+                    cuts.append(max(previous.number, frame.number))
+                previous = frame
                 found, _, visible = tracker.step(links)
                 tracked[frame.number] = outputs.TrackedFrame(
                     frame.time, found.numpy(), visible.numpy()
@@ -170,6 +165,8 @@ def _track(
                     path = stmaps / f"{clip.name(frame.number)}.exr"
                     outputs.write_stmap(path, clip, mapper.step(links))
                 progress.advance()
+    if cuts:
+        warn(f"a new scene may begin at frame {min(cuts)}; tracks across a cut mean nothing")
     if len(tracked) < len(numbers):
         warn(f"only {len(tracked):,} of {len(numbers):,} frames could be decoded")
     return tracked

@@ -1,18 +1,28 @@
 """The files of `runner track`: the table, the video with trails, and STMaps."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner import ProgressBar, mp4_scale, mp4_writer, write_table
+from runner import (
+    ProgressBar,
+    UserError,
+    atomic_write,
+    list_folder,
+    mp4_scale,
+    mp4_writer,
+    write_table,
+)
 from runner_flow.clips.sources import Source
 from runner_flow.formats.exr import write_channels
 from runner_flow.tracking.chains import Tracks
 from runner_flow.viz.trails import TRAIL_LENGTH, draw_trails
 
 TABLE, VIDEO, STMAPS = "tracks.csv", "tracks.mp4", "stmap"
+_STMAP_RECORD = ".stmaps"
 #: The video of a time-lapse or of a high-speed camera plays at the nearer of these rates.
 _MIN_RATE, _MAX_RATE = 5, 240
 
@@ -23,6 +33,38 @@ class TrackedFrame(NamedTuple):
     time: float | None
     positions: np.ndarray
     visible: np.ndarray
+
+
+def files_to_replace(
+    root: Path, inputs: Sequence[Path], stmap_names: Sequence[str], overwrite: bool
+) -> list[Path]:
+    """List an earlier job's results in the output folder. Raise UserError if they must stay."""
+    results = [root / TABLE, root / VIDEO, root / STMAPS]
+    for path in inputs:
+        if any(path.resolve().is_relative_to(result.resolve()) for result in results):
+            raise UserError(f"--output {root}: its results would replace {path}; name another")
+    record = root / _STMAP_RECORD
+    recorded = {*record.read_bytes().split(b"\0")} if record.exists() else set()
+    present = [root / STMAPS / name for name in list_folder(root / STMAPS)]
+    own = [path for path in present if os.fsencode(path.name) in recorded]
+    if foreign := {*stmap_names} & {path.name for path in {*present} - {*own}}:
+        raise UserError(
+            f"--output {root}: it holds {STMAPS}/{min(foreign)}, which is not from an earlier job; "
+            "name another folder"
+        )
+    files = [path for path in (*results[:2], *own) if path.exists()]
+    if files and not overwrite:
+        raise UserError(f"{files[0]} already exists; add --overwrite, or name another --output")
+    return files
+
+
+def record_stmaps(root: Path, names: Sequence[str]) -> None:
+    """Note which STMaps a job is going to write. Only those may be deleted later."""
+    if not names:
+        (root / _STMAP_RECORD).unlink(missing_ok=True)
+        return
+    with atomic_write(root / _STMAP_RECORD) as file:
+        file.write(b"\0".join(map(os.fsencode, names)))
 
 
 def write_tracks(path: Path, names: Sequence[str], tracked: Mapping[int, TrackedFrame]) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runner import UserError, read_text
+from runner import UserError, read_text, warn
 from runner_flow.datasets.custom.csv_file import csv_rows, leading_rows
 
 _MAX_BYTES = 64 * 2**20
@@ -34,15 +34,15 @@ def grid_points(size: tuple[int, int], step: int) -> Points:
     return Points([*map(str, range(len(positions)))], positions)
 
 
-def read_points(path: Path, size: tuple[int, int]) -> Points:
+def read_points(path: Path, size: tuple[int, int], reference: int = 0) -> Points:
     """Read the columns x, y and optionally name. Without a header, there must be only x and y."""
     try:
-        return _parse(read_text(path, _MAX_BYTES), size)
+        return _parse(read_text(path, _MAX_BYTES), size, reference)
     except UserError as error:
         raise UserError(f"--points {path}: {error}") from None
 
 
-def _parse(text: str, size: tuple[int, int]) -> Points:
+def _parse(text: str, size: tuple[int, int], reference: int) -> Points:
     delimiter, first_line, columns, width = _detect_layout(text)
     names: list[str] = []
     positions, frames = [], set()
@@ -65,6 +65,11 @@ def _parse(text: str, size: tuple[int, int]) -> Points:
         raise UserError("it lists no points")
     if len(frames) > 1:
         raise UserError("its points are in several frames; they must all be in the --reference")
+    if (frame := frames.pop()) and _number(frame) != reference:
+        warn(
+            f"the points name frame {frame:.20}, but are taken to be in frame {reference}, counted "
+            "from 0; --reference chooses another"
+        )
     if len(set(names)) < len(names):
         names = [f"{number} {name}" for number, name in enumerate(names)]
     return Points(names, np.array(positions, np.float32))

@@ -18,12 +18,14 @@ class ImageHeader:
         num_frames: It is above 1 for a stack or an animation.
         is_deep: Whether a value has more than 8 bits.
         pixel_aspect: A pixel's width divided by its height.
+        part: The channels that it holds, if its OME header says that others are in other files.
     """
 
     size: tuple[int, int]
     num_frames: int = 1
     is_deep: bool = False
     pixel_aspect: float = 1.0
+    part: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

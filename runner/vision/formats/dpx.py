@@ -11,8 +11,9 @@ from runner.vision.pixels import Pixels, check_pixel_count, upright, upright_siz
 from runner.vision.video import decoded_pixels
 
 MAGIC = (b"SDPX", b"XPDS")
-#: The orientation, the width, the height and the bit depth, at their offsets in the header.
-_HEADER = "768xH2xII23xB"
+#: The orientation, the width, the height, the bit depth and the pixel aspect's two numbers.
+_HEADER = "768xH2xII23xB824xII"
+_UNDEFINED = (0, 2**32 - 1)
 #: The EXIF orientation for each of DPX's.
 _ORIENTATIONS = dict(enumerate((1, 2, 4, 3, 5, 6, 8, 7)))
 
@@ -22,7 +23,7 @@ def open_file(path: Path) -> Iterator[ImageFile]:
     with path.open("rb") as file:
         start = file.read(struct.calcsize(f">{_HEADER}"))
     byte_order = ">" if start.startswith(b"SDPX") else "<"
-    code, width, height, bits = struct.unpack(byte_order + _HEADER, start)
+    code, width, height, bits, wide, high = struct.unpack(byte_order + _HEADER, start)
     check_pixel_count(path, height, width)
     orientation = _ORIENTATIONS.get(code)
 
@@ -34,4 +35,6 @@ def open_file(path: Path) -> Iterator[ImageFile]:
         pixels = decoded_pixels(frame, height, width, keep_depth=True)
         return replace(pixels, values=upright(pixels.values, orientation))
 
-    yield ImageFile(ImageHeader(upright_size(height, width, orientation), 1, bits > 8), read)
+    aspect = 1 if wide in _UNDEFINED or high in _UNDEFINED else wide / high
+    size = upright_size(height, width, orientation)
+    yield ImageFile(ImageHeader(size, 1, bits > 8, aspect), read)

@@ -1,5 +1,6 @@
 """TIFF images and stacks, including ImageJ's and OME's, which tifffile decodes."""
 
+import io
 import logging
 import math
 from collections.abc import Iterator
@@ -30,14 +31,26 @@ class _Frame:
 
     series: Any
     pages: list[int]
+    #: The numbers of these channels, if the others are in other files.
+    part: tuple[int, ...] = ()
+
+
+class _Stream(io.BufferedReader):
+    """A file that looks like a stream, so that tifffile opens no others from its OME header."""
+
+    def fileno(self) -> int:
+        raise io.UnsupportedOperation
 
 
 @contextmanager
 def open_file(path: Path) -> Iterator[ImageFile]:
     import tifffile
 
-    # Without `_multifile`, it would open every file that an OME header names, for each of them.
-    with _warning_of_damage(path), tifffile.TiffFile(path, _multifile=False) as file:
+    with (
+        _warning_of_damage(path),
+        _Stream(io.FileIO(path)) as stream,
+        tifffile.TiffFile(stream, name=path.name) as file,
+    ):
         first = file.series[0].keyframe
         frames = [
             frame for series in _stacked_series(file, path) for frame in _frames(series, path)
@@ -45,7 +58,7 @@ def open_file(path: Path) -> Iterator[ImageFile]:
         channels = first.samplesperpixel * len(frames[0].pages)
         check_pixel_count(path, first.imagelength, first.imagewidth * first.imagedepth, channels)
         size = upright_size(first.imagelength, first.imagewidth, _orientation(first))
-        header = ImageHeader(size, len(frames), is_deep=first.bitspersample > 8)
+        header = ImageHeader(size, len(frames), first.bitspersample > 8, part=frames[0].part)
         yield ImageFile(header, lambda number: _read(frames[number], path))
 
 
@@ -76,6 +89,8 @@ def _stacked_series(file: Any, path: Path) -> list[Any]:
     if file.series[0].kind == "ome" and len(alike) > 1:
         warn(f"{path} holds {len(alike)} recordings, such as stage positions; the first is used")
         return alike[:1]
+    if file.is_ome and file.series[0].kind == "generic" and len(file.pages) > 1:
+        warn(f"{path} has no usable OME header, so any channels or slices are taken for times")
     return alike  # A stack that was saved page by page has a series for each.
 
 
@@ -97,9 +112,16 @@ def _frames(series: Any, path: Path) -> list[_Frame]:
     pages = np.arange(count).reshape(shape)
     by_frame = np.moveaxis(pages, axes.index("C"), -1) if "C" in axes else pages[..., None]
     rows = by_frame.reshape(-1, by_frame.shape[-1]).tolist()
-    if series.kind == "ome":  # Some of its pages may be in other files.
-        rows = [[n for n in row if n < len(series) and series[n] is not None] for row in rows]
-    return [_Frame(series, row) for row in rows if row]
+    if series.kind != "ome":
+        return [_Frame(series, row) for row in rows]
+    frames = []
+    for row in rows:  # Some of its pages may be in other files.
+        here = {c: n for c, n in enumerate(row) if n < len(series) and series[n] is not None}
+        if here:
+            frames.append(
+                _Frame(series, [*here.values()], (*here,) if len(here) < len(row) else ())
+            )
+    return frames
 
 
 def _read(frame: _Frame, path: Path) -> Pixels:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 
 from footage import FLOW, PLACES, motions, scene_image, texture, write_frames, write_video
 from runner_flow import FlowEstimator
@@ -77,6 +78,25 @@ def test_a_list_names_clips_relative_to_itself(cli, encoding):
     }
 
 
+def test_stacks_and_plates_beside_videos_are_not_dropped(cli):
+    video("shots/a/review.mp4")
+    write_frames(PLACES, "shots/a")
+    tifffile.imwrite("shots/top.tif", [scene_image(0), scene_image(1)])
+    cli("flow shots", FLOW)
+    assert {name: row["pairs"] for name, row in report().items()} == {
+        "top": "1",
+        "a": "4",
+        "a/review": "2",
+    }
+
+
+def test_a_users_own_table_is_not_replaced(cli):
+    video("videos/a.mp4")
+    Path("out").mkdir()
+    Path("out/clips.csv").write_text("clip,label\n")
+    assert "not from an earlier job" in cli.refusal("flow videos --overwrite", FLOW)
+
+
 def test_several_videos_may_be_named(cli):
     cli("flow", video("videos/a.mp4"), video("videos/b.mp4"), "--model Ruler")
     assert [*report("work/videos-flow")] == ["a", "b"]
@@ -84,7 +104,7 @@ def test_several_videos_may_be_named(cli):
 
 def test_a_folder_of_frames_stays_one_clip_whatever_else_it_holds(cli):
     write_frames(PLACES), video("frames/preview.mp4"), video("frames/more/a.mp4")
-    assert "preview.mp4" in cli("flow frames", FLOW).out
+    assert "preview.mp4" in cli("flow frames", FLOW).err
     assert len(motions()) == 4
 
 

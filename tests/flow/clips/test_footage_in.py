@@ -10,7 +10,17 @@ import pytest
 import tifffile
 from PIL import Image
 
-from footage import FLOW, PLACES, clip, index, motions, scene_image, texture, write_frames
+from footage import (
+    FLOW,
+    PLACES,
+    clip,
+    index,
+    motions,
+    scene_image,
+    texture,
+    write_frames,
+    write_split_ome,
+)
 from runner_flow import FlowEstimator
 from runner_flow.formats import read_flow
 from runner_flow.scene_cuts import is_scene_cut
@@ -53,6 +63,40 @@ def test_disjoint_pairs(cli):
     assert "--pairs disjoint, not consecutive" in cli.refusal("flow frames", FLOW)
 
 
+def test_disjoint_pairs_never_shift(cli):
+    write_frames(PLACES[:4])
+    Path("frames/1.png").write_bytes(b"")
+    assert "the pairs would shift" in cli.refusal("flow frames --pairs disjoint", FLOW)
+
+
+@pytest.mark.parametrize(
+    ("names", "warning"),
+    [
+        ("s.1001 s.1002 s.1004 s.1005", "missing between frames/s.1002.png and s.1004.png"),
+        ("bg.1 bg.2 bg_clean.1 bg_clean.2", "sequences bg.# and bg_clean.# are read as one"),
+        ("v2_0 v2_10 v2_20 v2_30", ""),
+        ("t100 t133 t167 t199", ""),
+    ],
+)
+def test_an_uneven_sequence_gets_a_warning(cli, names, warning):
+    write_frames(PLACES[:4], names=[f"{name}.png" for name in names.split()])
+    errors = cli("flow frames", FLOW).err
+    assert warning in errors if warning else not errors
+
+
+def test_channels_in_separate_files_are_not_taken_for_time(cli):
+    write_split_ome("frames", "C", SCENES[:4, ..., 0].reshape(2, 2, 20, 30))
+    assert "hold different channels" in cli.refusal("flow frames", FLOW)
+    cli("flow frames/1.ome.tif", FLOW)
+    assert motions() == {"000000.flo": (3, 3)}
+
+
+def test_a_wrong_channel_deletes_nothing(cli):
+    cli("flow", clip(), FLOW)
+    assert "no --channel 5" in cli.refusal("flow clip.mp4 --overwrite --channel 5", FLOW)
+    assert len(motions()) == 4
+
+
 def test_pairs_with_a_reference_frame(cli):
     clip()
     cli("flow clip.mp4 --pairs reference --reference 2", FLOW)
@@ -75,9 +119,7 @@ def test_a_job_keeps_its_intensity_range_when_frames_are_added(cli):
     tifffile.imwrite("frames/2.tif", SCENES[2] * np.float32(5), photometric="rgb")
     assert "1 finished earlier" in cli("flow frames", FLOW).out
     assert index()["settings"]["measured_range"] == measured
-    assert "--intensity_range None, not 0.0 255.0" in cli.refusal(
-        "flow frames --intensity_range 0 255", FLOW
-    )
+    assert "with no --intensity_range" in cli.refusal("flow frames --intensity_range 0 255", FLOW)
 
 
 def test_a_job_of_the_first_release_is_not_mixed_with_another_channel(cli):
@@ -88,7 +130,7 @@ def test_a_job_of_the_first_release_is_not_mixed_with_another_channel(cli):
         del old["settings"][flag]
     Path("out/index.json").write_text(json.dumps(old))
     assert "finished earlier" in cli("flow frames", FLOW).out
-    assert "--channel None, not 1" in cli.refusal("flow frames --channel 1", FLOW)
+    assert "with no --channel" in cli.refusal("flow frames --channel 1", FLOW)
 
 
 def test_two_float_frames_share_one_range_from_python():

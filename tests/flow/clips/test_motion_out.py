@@ -132,6 +132,17 @@ def test_tables_in_physical_units_need_no_second_run_of_the_model(cli, ruler):
     assert len(rows) == 6 and {key: float(cell) for key, cell in rows[1].items()} == expected
 
 
+def test_fps_replaces_a_videos_timestamps_and_speeds_are_never_negative(cli):
+    cli("flow", clip(), "--summary --fps 100 --pairs reference --reference 1", FLOW)
+    first = table("out/summary.csv")[0]
+    assert [first[f"{key}_per_s"] for key in ("dominant_u", "mean_speed")] == ["100.0", "100.0"]
+
+
+def test_the_last_exr_is_not_in_the_summary(cli):
+    cli("flow", clip(), "--summary --format exr", FLOW)
+    assert [row["dominant_u"] for row in table("out/summary.csv")] == ["1.0", "2.0", "3.0", "4.0"]
+
+
 def test_a_high_speed_cameras_times_are_not_rounded_away(cli):
     write_frames(PLACES)
     cli("flow frames --summary --fps 3e6", FLOW)

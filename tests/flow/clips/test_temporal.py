@@ -24,7 +24,7 @@ def test_a_pan_or_a_fade_is_no_cut():
 
 
 def test_real_footage_has_a_cut_only_between_two_clips(shared):
-    cars, bottles = (
+    bottles, cars = (
         [shown.pixels.transpose(2, 0, 1) for shown in VideoFile(path).frames(range(60, 120))]
         for path in sorted((shared / "data/videos").glob("*.mp4"))
     )

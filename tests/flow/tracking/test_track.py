@@ -86,8 +86,18 @@ def test_earlier_results_are_replaced_only_on_request(cli):
     cli("track", clip(), "--grid 10 --stmap", TRACK)
     assert "--overwrite" in cli.refusal("track clip.mp4 --grid 5", TRACK)
     assert "would replace" in cli.refusal("track out/tracks.mp4 --grid 5 --overwrite", TRACK)
+    assert "--channel 7" in cli.refusal("track clip.mp4 --grid 5 --channel 7 --overwrite", TRACK)
+    assert len(rows()) == 30
+    Path("out/stmap/lens.exr").touch()
     cli("track clip.mp4 --grid 20 --overwrite --stop 2", TRACK)
-    assert len(rows()) == 2 and not [*Path("out/stmap").iterdir()]
+    assert len(rows()) == 2 and [*Path("out/stmap").iterdir()] == [Path("out/stmap/lens.exr")]
+    Path("out/stmap/000001.exr").touch()
+    assert "not from an earlier job" in cli.refusal("track clip.mp4 --stmap --overwrite", TRACK)
+
+
+def test_points_that_name_another_frame_get_a_warning(capsys):
+    points_of("frame,x,y\n7,1,2")
+    assert "name frame 7, but are taken to be in frame 0" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

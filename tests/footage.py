@@ -89,8 +89,9 @@ def write_split_ome(folder, axis, parts, channels=1):
     """Write one OME recording as a file for each stack of pages, split along the `axis` T or C."""
     count, length, height, width = parts.shape
     uuids = [f"urn:uuid:0000000{n}-0000-0000-0000-000000000000" for n in range(count)]
+    per_file = length // channels if axis == "T" else 1
     places = "".join(
-        f'<TiffData First{axis}="{n * length // channels if axis == "T" else n}" PlaneCount="{length}">'
+        f'<TiffData First{axis}="{n * per_file}" PlaneCount="{length}">'
         f'<UUID FileName="{n}.ome.tif">{uuid}</UUID></TiffData>'
         for n, uuid in enumerate(uuids)
     )

@@ -17,7 +17,8 @@ from runner import (
     renamed,
     show_result,
 )
-from runner_flow.clips.collection import Collection, check_output, find_collection, run_collection
+from runner_flow.clips.collection import Collection, find_collection
+from runner_flow.clips.collection_job import check_output, run_collection
 from runner_flow.clips.estimates import BULKY_FORMATS, COMPACT_ADVICE
 from runner_flow.clips.index import Index
 from runner_flow.clips.options import DEFAULT_BOUND, Format, Options, Style

@@ -131,16 +131,27 @@ class Predictor:
 
     def results(self, samples: Sequence[Sample]) -> list[dict[str, Any]]:
         """Run the model on samples from `Task.read_input`, and return the result of each."""
-        results = []
-        for batch in stack_by_shape([*enumerate(samples)]):
-            prediction = self._run(batch)
-            results += [self.task.to_result(prediction, batch, row) for row in range(len(batch))]
-        return results
+        batches = stack_by_shape([*enumerate(samples)])
+        return [result for batch in batches for result in self.batch_results(batch)]
 
-    def _run(self, batch: Batch) -> Any:
+    def batch_results(self, batch: Batch, pin_memory: bool = False) -> list[dict[str, Any]]:
+        """Like `results`, for samples that are stacked already.
+
+        With `pin_memory`, a GPU's outputs come back in pinned memory. That is faster, but the
+        results should not be kept for long.
+        """
+        prediction = self._run(batch, pin_memory and self.device.type == "cuda")
+        return [self.task.to_result(prediction, batch, row) for row in range(len(batch))]
+
+    def _run(self, batch: Batch, pin_memory: bool = False) -> Any:
         """Return the prediction on the CPU, and put the model's other outputs into the batch."""
         on_device = batch.to(self.device)
         with torch.no_grad(), reporting_out_of_memory("use smaller inputs"):
             prediction = self._wrapped.run(on_device).prediction
-            batch.outputs = map_tensors(torch.Tensor.cpu, on_device.outputs)
-            return map_tensors(torch.Tensor.cpu, prediction)
+            prediction, batch.outputs = map_tensors(
+                lambda tensor: tensor.to("cpu", non_blocking=pin_memory),
+                (prediction, on_device.outputs),
+            )
+        if pin_memory:  # The copies have only been queued.
+            torch.cuda.current_stream(self.device).synchronize()
+        return prediction

@@ -12,6 +12,7 @@ from PIL.PngImagePlugin import PngInfo
 from runner.compat import renamed
 from runner.errors import UserError
 from runner.storage.files import atomic_write
+from runner.vision.png import encode_rgb
 
 _CHANNELS = (1, 3, 4)
 _MAX_LABEL_LENGTH = 22
@@ -51,6 +52,8 @@ def write_image(path: str | Path, image: np.ndarray, software: str = "") -> None
     with atomic_write(Path(path)) as file:
         if Path(path).suffix.lower() in (".jpg", ".jpeg"):
             Image.fromarray(image).save(file, "JPEG", quality=95)
+        elif image.dtype == np.uint8 and image.shape[2:] == (3,) and image.size and not software:
+            file.write(encode_rgb(image))
         else:
             info = PngInfo()
             if software:

@@ -42,10 +42,10 @@ def mp4_writer(
     if "libx264" not in av.codecs_available:
         raise UserError(f"{path}: this build of PyAV has no H.264 encoder; install it with pip")
     with atomic_write(path) as file, av.open(file, "w", format="mp4") as container:
-        # This preset has a short look-ahead, so the encoder holds few frames in memory.
-        options = {"crf": "18", "preset": "veryfast", "threads": "2"}
-        # Otherwise, on a CPU with AVX-512, the same small frames give a different file each time.
-        options["x264-params"] = "cpu-independent=1"
+        # The fastest preset, which holds few frames in memory, with two cheap tools turned back on.
+        options = {"crf": "18", "preset": "ultrafast", "threads": "2"}
+        # Without cpu-independent, AVX-512 gives a different file for the same frames each time.
+        options["x264-params"] = "cabac=1:deblock=0,0:cpu-independent=1"
         stream = container.add_stream("libx264", Fraction(rate).limit_denominator(1001), options)
         codec, tick = stream.codec_context, -1
         codec.time_base, codec.pix_fmt = Fraction(1, _TICKS), "yuv420p"

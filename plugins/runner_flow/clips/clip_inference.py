@@ -1,6 +1,6 @@
 """Running the model on a clip's pairs as few times as possible."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -21,11 +21,6 @@ class ClipInference:
         self._estimator, self._kinds = estimator, kinds
         self._run_early: dict[int, dict[str, np.ndarray]] = {}
 
-    @property
-    def is_ahead(self) -> bool:
-        """Whether the model has already run on the next pair."""
-        return bool(self._run_early)
-
     def __call__(self, pair: ClipPair, start: np.ndarray | None) -> dict[str, np.ndarray]:
         """Return a pair's "flow", and its "backward", "past" and "confidence" if they are needed.
 
@@ -40,6 +35,14 @@ class ClipInference:
             pair.pixels, start
         )
         self._run_early = {}
+        return self._results(pair, outputs)
+
+    def batch(self, pairs: Sequence[ClipPair]) -> list[dict[str, np.ndarray]]:
+        """Return what a call does for each pair, from one batch."""
+        outputs = self._estimator.batch_outputs([pair.pixels for pair in pairs])
+        return [*map(self._results, pairs, outputs)]
+
+    def _results(self, pair: ClipPair, outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         backward = cache(partial(self._backward_flow, pair, outputs))
         results = {"flow": outputs["flow"]}
         error, size = outputs.get(EXPECTED_ERROR), outputs["flow"].shape[1:]

@@ -66,6 +66,7 @@ def flow(
     vectors: Annotated[int, at_least(1)] | None = None,
     pixel_size: Length | None = None,
     style: Style = "colour",
+    batch_size: Annotated[int, at_least(1)] | None = None,
     **flags: Any,
 ) -> None:
     """Write the optical flow of a video, a folder of frames, two images or many clips.
@@ -112,6 +113,8 @@ def flow(
         vectors: Write a CSV file for each pair, with a vector for every square of this many pixels.
         pixel_size: The side of a pixel, in the unit that the CSV files are to have.
         style: Draw the flow as colours, or as arrows over the frame.
+        batch_size: How many pairs go through the model at once. By default 8 on a GPU, if they fit,
+            and 1 on a CPU.
     """
     arguments = locals()
     options = Options(**{field.name: arguments[field.name] for field in fields(Options)})

@@ -1,7 +1,13 @@
-"""Estimate a job's disk use, and format sizes and durations for people."""
+"""Estimate a job's disk use and duration, and format them for people."""
 
 import math
+import time
 from collections.abc import Iterable
+
+import numpy as np
+
+from runner import notice
+from runner_flow.viz.colours import colour_flow
 
 #: The keys are flow formats and kinds of output. The figures for compressed files are upper
 #: estimates for real footage.
@@ -16,6 +22,52 @@ _DISK_BLOCK = 4096
 #: The formats that take about 8 bytes or more for a vector, and what a large job is told of them.
 BULKY_FORMATS = ("flo", "flo5", "pfm", "npy")
 COMPACT_ADVICE = "For less disk: --format npz (within 0.02 px), or jpg (for action recognition)"
+#: The first pairs are not timed if they take fewer seconds than this, since warm-up dominates them.
+_WARM_UP_SECONDS = 2
+#: The time to read, colour, compress and encode a pair, as a multiple of the time to colour it.
+_RENDER_TIME_FACTOR = 3
+
+
+class TimeEstimate:
+    """Times a job's first pairs, and announces how long the rest will take.
+
+    Args:
+        missing: The number of pairs that the model will run on.
+        at_once: How many of them it runs on at a time.
+        total: The number of pairs that will be drawn.
+    """
+
+    def __init__(self, missing: int, at_once: int, total: int) -> None:
+        self._missing, self._total = missing, total
+        # A model such as MEMFOF may run a pair early, so it takes two to show the true pace.
+        self._group = max(at_once, 2) if missing > 2 else 1
+        self._count, self._started, self._is_announced = 0, time.perf_counter(), False
+
+    def add(self, flow: np.ndarray | None) -> None:
+        """Count a pair by its new flow, or by None if it was finished earlier."""
+        if flow is None and not self._count:
+            self._started = time.perf_counter()
+        if flow is None or self._is_announced:
+            return
+        self._count += 1
+        remaining = self._missing - self._count
+        if self._count % self._group or not remaining:
+            return
+        seconds = time.perf_counter() - self._started
+        is_first = self._count == self._group
+        if is_first and seconds < _WARM_UP_SECONDS and remaining > 2 * self._group:
+            self._started = time.perf_counter()
+            return
+        self._is_announced = True
+        colour_flow(flow[:, :1])  # The first call builds a table.
+        started = time.perf_counter()
+        colour_flow(flow, 1)
+        rendering = _RENDER_TIME_FACTOR * (time.perf_counter() - started) * self._total
+        duration = format_duration(seconds / self._group * remaining + rendering)
+        notice(
+            f"Time: about {duration} for the rest, judging by the first pairs. "
+            "If it is stopped, the same command resumes it"
+        )
 
 
 def bytes_per_pair(

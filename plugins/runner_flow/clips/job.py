@@ -1,22 +1,21 @@
 """One job of `runner flow`: estimate the flow of each pair, and write its files."""
 
-import math
-import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import repeat
+from itertools import islice, repeat
 
 import numpy as np
 import torch
 
-from runner import ProgressBar, UserError, notice, read_ahead, threaded_map, warn
+from runner import ProgressBar, UserError, read_ahead, threaded_map, warn
 from runner_flow.clips.clip_inference import ClipInference
-from runner_flow.clips.estimates import format_duration
+from runner_flow.clips.estimates import TimeEstimate
 from runner_flow.clips.options import Options
 from runner_flow.clips.output_dir import OutputDir
 from runner_flow.clips.pairs import ClipPair, Pairing
+from runner_flow.clips.parallelism import Parallelism, choose_parallelism
 from runner_flow.clips.rendering import Entry, Renderer
 from runner_flow.clips.sources import Source
 from runner_flow.clips.warm_start import forward_project
@@ -25,18 +24,28 @@ from runner_flow.formats.npy import write_array
 from runner_flow.inference.estimator import FlowEstimator
 from runner_flow.inference.occlusion import forward_backward_occlusion
 from runner_flow.ops import warp
-from runner_flow.viz.colours import colour_flow
-from runner_flow.viz.drawing import confident_part, robust_max
+from runner_flow.viz.drawing import robust_max
 from runner_flow.viz.errors import colour_epe
 
-#: If the first pair takes fewer seconds than this, it is timed again, since warm-up dominates.
-_RETIME_BELOW_SECONDS = 2
-#: The time to colour, compress and encode a pair, as a multiple of the time to colour it.
-_RENDER_TIME_FACTOR = 3
-#: Larger frames are processed without background threads.
-_MAX_THREADED_PIXELS = 4_000_000
 #: With an --fps outside the first two, as of a time-lapse, the video plays at the third.
 _MIN_REAL_RATE, _MAX_REAL_RATE, _PLAYBACK_RATE = 0.01, 1000, 24.0
+
+
+@dataclass(frozen=True)
+class _PairTask:
+    """A pair on its way from the decoder, through the model, to its files.
+
+    Args:
+        is_missing: Whether any of its files is still to be written.
+        previous: The name of the pair before, if that one is in the same scene.
+        results: What `ClipInference` has returned for it.
+    """
+
+    name: str
+    pair: ClipPair
+    is_missing: bool
+    previous: str | None
+    results: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,7 @@ class Job:
     estimator: FlowEstimator
     folder: OutputDir
     options: Options
-    #: Whether to time the first pair, and say how long the rest will take.
+    #: Whether to time the first pairs, and say how long the rest will take.
     announces_eta: bool = True
 
     @property
@@ -70,13 +79,9 @@ class Job:
         """Return the names of the frame pairs that still lack an output file of any of `kinds`."""
         return [name for name in self.names if not all(self.folder.has(k, name) for k in kinds)]
 
-    @property
-    def threads(self) -> int:
-        """The number of background threads per stage (reading, writing, encoding): 1 or 0."""
-        size = self.source.size
-        if math.prod(size) > _MAX_THREADED_PIXELS or self.estimator.tile_for(size):
-            return 0  # there is no memory for extra frames
-        return 1
+    @cached_property
+    def parallelism(self) -> Parallelism:
+        return choose_parallelism(self.estimator, self.source.size, len(self.names), self.options)
 
     @property
     def renderer(self) -> Renderer:
@@ -86,14 +91,19 @@ class Job:
         if self.options.fps and not _MIN_REAL_RATE <= self.options.fps <= _MAX_REAL_RATE:
             rate, timed_by = _PLAYBACK_RATE, None
         size, aspect = self.source.size, self.source.pixel_aspect
-        return Renderer(self.folder, size, aspect, rate, timed_by, self.threads)
+        return Renderer(self.folder, size, aspect, rate, timed_by, self.parallelism.readers)
 
     def entries(self, positions: range) -> Generator[Entry, None, None]:
         """Write the missing files of the pairs at `positions`, and yield their index entries."""
-        # A warm start reads the previous pair's file, so writing cannot run in the background.
-        writers = 0 if self.options.warm_start else self.threads
-        with self.estimator.remembering_frames() if self.threads else nullcontext():
-            yield from threaded_map(lambda finish: finish(), self._run_model(positions), writers)
+        parallelism = self.parallelism
+        # No two batches have the same first or second frames, so a cache would never be hit.
+        caches = parallelism.readers and parallelism.batch_size == 1
+        with (
+            self.estimator.remembering_frames() if caches else nullcontext(),
+            parallelism.dividing_cores(),
+            closing(self._run_model(positions)) as tasks,
+        ):
+            yield from threaded_map(self._finish_pair, tasks, parallelism.writers)
 
     def check_count(self, num_pairs: int) -> None:
         """Warn if a damaged video has given fewer pairs than planned, or raise if it gave none."""
@@ -127,40 +137,66 @@ class Job:
             for _ in self.render(entries, positions, scale, images, video):
                 progress.advance()
 
-    def _run_model(self, positions: range) -> Iterator[Callable[[], Entry]]:
-        """Run the model on each pair, and yield a function that writes the pair's files."""
-        names, warm_start = self.names[positions.start : positions.stop], self.options.warm_start
+    def _run_model(self, positions: range) -> Generator[_PairTask, None, None]:
+        """Yield the pairs at `positions` in order, and run the model on the missing ones."""
+        names, workers = self.names[positions.start : positions.stop], self.parallelism.workers
         missing = {*self.unfinished_pairs(self.kinds)}.intersection(names)
-        is_timed, previous = not self.announces_eta, None
         needed = (*self.kinds, "past") if self.options.has_both_directions else self.kinds
-        inference, earlier = ClipInference(self.estimator, needed), self.estimator.earlier_frames
+        run_batch = partial(self._run_batch, ClipInference(self.estimator, needed))
+        batches = read_ahead(self._read_batches(positions, missing), self.parallelism.readers)
+        at_once = workers * self.parallelism.batch_size
+        estimate = TimeEstimate(len(missing), at_once, len(self.positions))
+        with (
+            ProgressBar("Flow", len(names), len(names) - len(missing), "pair") as progress,
+            closing(threaded_map(run_batch, batches, workers if workers > 1 else 0)) as finished,
+        ):
+            for batch in finished:
+                for task in batch:
+                    if task.is_missing:
+                        progress.advance()
+                    if self.announces_eta:
+                        estimate.add(task.results.get("flow"))
+                    yield task
+
+    def _read_batches(self, positions: range, missing: set[str]) -> Iterator[list[_PairTask]]:
+        """Decode the pairs. Finished ones stay in their batches, so a resumed job has the same."""
+        earlier, batch_size = self.estimator.earlier_frames, self.parallelism.batch_size
         # Under a warm start, the next pair cannot run before this one's flow is written.
-        pairs = self.pairing.read(self.source, positions, earlier, earlier > 0 and not warm_start)
-        with ProgressBar("Flow", len(names), len(names) - len(missing), "pair") as progress:
-            for pair, name in zip(read_ahead(pairs, self.threads), names, strict=False):
-                results = {}
-                if name in missing:
-                    start = None
-                    if warm_start and previous and not pair.is_cut:
-                        start = self._initial_flow(previous)
-                    if is_timed or len(missing) == 1:
-                        results = inference(pair, start)
-                    else:
-                        self._write_and_announce_eta(inference, name, pair, start, len(missing) - 1)
-                    is_timed = True
-                    progress.advance()
-                previous = None if pair.is_cut else name
-                yield partial(self._finish_pair, name, pair, results)
+        with_following = earlier > 0 and not self.options.warm_start
+        pairs = self.pairing.read(self.source, positions, earlier, with_following)
+        batch, previous = [], None
+        for pair, name in zip(pairs, islice(self.names, positions.start, None), strict=False):
+            batch.append(_PairTask(name, pair, name in missing, None if pair.is_cut else previous))
+            previous = None if pair.is_cut else name
+            if len(batch) == batch_size:
+                yield batch
+                batch = []
+        if batch:
+            yield batch
+
+    def _run_batch(self, inference: ClipInference, batch: list[_PairTask]) -> list[_PairTask]:
+        """Add the model's results to a batch's missing pairs."""
+        if not any(task.is_missing for task in batch):
+            return batch
+        if len(batch) > 1:
+            results = inference.batch([task.pair for task in batch])
+        else:
+            previous = batch[0].previous if self.options.warm_start else None
+            results = [inference(batch[0].pair, self._initial_flow(previous) if previous else None)]
+        return [
+            replace(task, results=own) if task.is_missing else task
+            for task, own in zip(batch, results, strict=True)
+        ]
 
     def _initial_flow(self, previous: str) -> np.ndarray:
         """Predict a pair's flow from the previous pair's file, which a resumed job has too."""
         flow = self.folder.read_flow(previous)
         return forward_project(flow) if self.pairing.mode == "consecutive" else np.nan_to_num(flow)
 
-    def _finish_pair(self, name: str, pair: ClipPair, results: dict[str, np.ndarray]) -> Entry:
-        if results:
-            self._write_pair(name, pair, results)
-        return _entry(name, pair)
+    def _finish_pair(self, task: _PairTask) -> Entry:
+        if task.is_missing:
+            self._write_pair(task.name, task.pair, task.results)
+        return _entry(task.name, task.pair)
 
     def _write_pair(self, name: str, pair: ClipPair, results: dict[str, np.ndarray]) -> None:
         flow = results["flow"]
@@ -181,37 +217,13 @@ class Job:
         if "confidence_images" in self.kinds:
             write_image(path("confidence_images", name), colour_epe(results["confidence"]))
         if "own_error" in results:
-            scale = robust_max(confident_part(flow, results["own_error"]))
+            scale = robust_max(flow, results["own_error"])
             self.folder.scales.add({name: round(scale, 2)})
         if "past" in results:
             layers = {"forward": flow, "backward": results["past"]}
             exr.write_vectors(path("flow", name), layers, self.source.pixel_aspect)
         else:
             self.folder.write_flow(name, flow)
-
-    def _write_and_announce_eta(
-        self,
-        inference: ClipInference,
-        name: str,
-        pair: ClipPair,
-        start: np.ndarray | None,
-        remaining: int,
-    ) -> None:
-        """Process the first pair, and announce how long the remaining pairs will take."""
-        for _ in range(2):
-            started = time.perf_counter()
-            self._write_pair(name, pair, inference(pair, start))
-            if time.perf_counter() - started >= _RETIME_BELOW_SECONDS or remaining <= 20:
-                break
-        written = time.perf_counter()
-        colour_flow(self.folder.read_flow(name))
-        rendering = _RENDER_TIME_FACTOR * (time.perf_counter() - written) * len(self.positions)
-        per_pair = (written - started) / (2 if inference.is_ahead else 1)
-        duration = format_duration(per_pair * remaining + rendering)
-        notice(
-            f"Time: about {duration} for the rest, judging by the first pair. "
-            "If it is stopped, the same command resumes it"
-        )
 
 
 def _entry(name: str, pair: ClipPair) -> Entry:

@@ -40,6 +40,7 @@ class Options:
     no_images: bool
     no_video: bool
     overwrite: bool
+    batch_size: int | None
 
     def __post_init__(self) -> None:
         has_tables = self.summary or self.vectors

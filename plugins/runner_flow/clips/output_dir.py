@@ -83,7 +83,8 @@ class OutputDir:
     def read_flow(self, name: str) -> np.ndarray:
         if self._extension == "jpg":
             return denseflow.read(self.paths("flow", name), self._bound)
-        return read_flow(self.path("flow", name)) * np.float32(self._unit)
+        flow = read_flow(self.path("flow", name))
+        return flow if self.keeps_flow else flow * np.float32(self._unit)
 
     def files(self, kinds: Iterable[str], names: Sequence[str]) -> Iterator[Path]:
         """Yield the existing output files of the given `kinds`, for the pairs in `names`."""

@@ -1,5 +1,6 @@
 """Run a job from start to end: the flow, then its tables, images and video, and the index."""
 
+import math
 from contextlib import ExitStack, closing, nullcontext
 
 from runner import (
@@ -61,7 +62,7 @@ def _estimate_and_draw(job: Job, index: Index, world: World) -> list[Entry]:
     scale = world.gather(index.max_flow)[0]
     assert scale
     if images and world.size > 1:
-        job.draw(own, _share(job.positions, world), scale, True, False)
+        job.draw(own, _share(job, world), scale, True, False)
         world.barrier()
     if world.is_main_process and (video or (images and world.size == 1)):
         job.draw(entries, job.positions, scale, images, video)
@@ -72,7 +73,7 @@ def _estimate_shared(job: Job, world: World) -> tuple[list[Entry], list[Entry]]:
     """Estimate this process's share of the pairs. Return its entries, and those of all."""
     with ExitStack() as stack:
         warnings = [] if world.is_main_process else stack.enter_context(collect_warnings())
-        own = list(job.entries(_share(job.positions, world)))
+        own = list(job.entries(_share(job, world)))
     entries = []
     for theirs, their_warnings in world.gather((own, warnings)):
         entries += theirs
@@ -84,10 +85,12 @@ def _estimate_shared(job: Job, world: World) -> tuple[list[Entry], list[Entry]]:
     return own, entries
 
 
-def _share(positions: range, world: World) -> range:
-    """Return this process's part: consecutive pairs, so that it encodes each frame only once."""
-    start, stop = (len(positions) * rank // world.size for rank in (world.rank, world.rank + 1))
-    return positions[start:stop]
+def _share(job: Job, world: World) -> range:
+    """Return this process's pairs: consecutive ones, in the batches that one process would run."""
+    size = job.parallelism.batch_size
+    batches = math.ceil(len(job.positions) / size)
+    start, stop = (size * (batches * rank // world.size) for rank in (world.rank, world.rank + 1))
+    return job.positions[start:stop]
 
 
 def _finish(job: Job, index: Index, entries: list[Entry]) -> None:

@@ -33,6 +33,9 @@ def read(path: Path) -> np.ndarray:
 
 
 def write(path: Path, field: np.ndarray) -> None:
+    # Interleaving u and v with `stack` is several times as fast as a transposing copy.
+    values = np.stack([field[..., 0], field[..., 1]], 2, dtype="<f4")
+    values[np.isnan(values)] = _UNKNOWN
     with atomic_write(path) as file:
         file.write(_HEADER.pack(MAGIC, field.shape[1], field.shape[0]))
-        file.write(np.nan_to_num(field, nan=_UNKNOWN).astype("<f4").tobytes())
+        file.write(np.ascontiguousarray(values).data)

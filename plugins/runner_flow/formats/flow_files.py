@@ -49,7 +49,8 @@ def _mark_unknown(flow: np.ndarray) -> np.ndarray:
     """Copy flow to float32, with NaN in both components wherever one is huge or not finite."""
     with np.errstate(over="ignore", invalid="ignore"):
         marked = np.array(flow, np.float32, order="C")
-        marked[:, ~(np.abs(marked) <= _UNKNOWN_ABOVE).all(axis=0)] = np.nan
+        if not -_UNKNOWN_ABOVE <= marked.min(initial=0) <= marked.max(initial=0) <= _UNKNOWN_ABOVE:
+            marked[:, ~(np.abs(marked) <= _UNKNOWN_ABOVE).all(axis=0)] = np.nan
     return marked
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from runner import (
+    Batch,
     ImageReader,
     Predictor,
-    Sample,
     UserError,
     VisionTask,
     hooks_of,
@@ -101,6 +101,10 @@ class FlowEstimator:
         """
         return self._pipeline.plan(self.predictor.model, 1, size, self.predictor.device).tile
 
+    def max_pairs_at_once(self, size: tuple[int, int]) -> int:
+        """Return how many pairs of this size fit into the memory budget together, or else 1."""
+        return self._pipeline.max_batch_size(self.predictor.model, size, self.predictor.device)
+
     def cache_features(self) -> AbstractContextManager[None]:
         """Return a context in which the model may reuse a frame's features for the next pair."""
         return hooks_of(self.predictor.model, FlowModelHooks).remembering_frames()
@@ -112,22 +116,36 @@ class FlowEstimator:
 
         `start` is an initial flow, which needs `supports_warm_start`.
         """
-        frames = torch.from_numpy(np.stack([first, second], axis=1))[None].float().contiguous()
+        frames = _stack([(first, second)], self.predictor.device)
         inputs = frames if start is None else (frames, torch.from_numpy(start)[None])
         flow: np.ndarray = self.predictor(inputs)[0].contiguous().numpy()
-        return np.zeros_like(flow) if _is_duplicate(frames) else flow
+        return np.zeros_like(flow) if np.array_equal(first, second) else flow
 
     def outputs(
         self, frames: Sequence[np.ndarray], start: np.ndarray | None = None
     ) -> dict[str, np.ndarray]:
         """Return the `flow` between the last two 3×H×W frames, and the model's other outputs."""
-        stacked = torch.from_numpy(np.stack(frames, axis=1)).float()
-        inputs = stacked if start is None else (stacked, torch.from_numpy(start))
-        outputs = self.predictor.results([Sample(inputs)])[0]
-        if _is_duplicate(stacked):
-            exact = outputs.keys() & {"flow", "backward_flow", EXPECTED_ERROR}
-            outputs |= {name: np.zeros_like(outputs[name]) for name in exact}
-        return outputs
+        return self._run([frames], start, pin_memory=False)[0]
+
+    def batch_outputs(self, pairs: Sequence[Sequence[np.ndarray]]) -> list[dict[str, np.ndarray]]:
+        """Return the `outputs` of several pairs of one size, which run as one batch.
+
+        From a GPU they come in pinned memory, so copy what you keep for long.
+        """
+        return self._run(pairs, None, pin_memory=True)
+
+    def _run(
+        self, pairs: Sequence[Sequence[np.ndarray]], start: np.ndarray | None, pin_memory: bool
+    ) -> list[dict[str, np.ndarray]]:
+        stacked = _stack(pairs, self.predictor.device)
+        inputs = stacked if start is None else (stacked, torch.tensor(start)[None])
+        batch = Batch(inputs, None, {}, [*range(len(pairs))])
+        results = self.predictor.batch_results(batch, pin_memory)
+        for frames, outputs in zip(pairs, results, strict=True):
+            if np.array_equal(frames[-2], frames[-1]):
+                exact = outputs.keys() & {"flow", "backward_flow", EXPECTED_ERROR}
+                outputs |= {name: np.zeros_like(outputs[name]) for name in exact}
+        return results
 
     def backward_flow(
         self, outputs: Mapping[str, np.ndarray], first: np.ndarray, second: np.ndarray
@@ -189,9 +207,17 @@ def _reader_for_new_footage(predictor: Predictor) -> ImageReader:
     return task.image_reader
 
 
-def _is_duplicate(frames: torch.Tensor) -> bool:
-    """Tell whether the last two of ...×T×H×W frames are identical, so that nothing has moved."""
-    return torch.equal(frames.select(-3, -2), frames.select(-3, -1))
+def _stack(pairs: Sequence[Sequence[np.ndarray]], device: torch.device) -> torch.Tensor:
+    """Stack each pair's 3×H×W frames as B×3×T×H×W float32 on the device."""
+    is_gpu = device.type == "cuda"
+    # Bytes are a quarter as much to send to a GPU.
+    as_bytes = is_gpu and all(frame.dtype == np.uint8 for frames in pairs for frame in frames)
+    shape = (len(pairs), 3, len(pairs[0]), *pairs[0][0].shape[1:])
+    dtype = torch.uint8 if as_bytes else torch.float32
+    stacked = torch.empty(shape, dtype=dtype, pin_memory=is_gpu)
+    for frames, row in zip(pairs, stacked.numpy(), strict=True):
+        np.stack(frames, axis=1, out=row)
+    return stacked.to(device, non_blocking=is_gpu).float()
 
 
 def uses_packaged_weights(flags: dict[str, Any]) -> bool:

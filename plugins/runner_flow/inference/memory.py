@@ -52,11 +52,8 @@ def make_plan(
     and `unscaled` is the size before `--inference_scale`.
     """
     name, pixels = type(model).__name__, math.prod(size)
-    limit = _auto_budget(device) if budget == "auto" else budget * _GB
-    weights = sum(parameter.nbytes for parameter in model.parameters())
-    # Weights count twice: their file stays mapped while they are copied.
-    frame_pixels = batch_size * (2 + earlier_frames_of(model)) * math.prod(unscaled)
-    fixed = _BASE_BYTES + 2 * weights + _IO_BYTES_PER_PIXEL * frame_pixels
+    limit = _limit(budget, device)
+    fixed = _bytes_outside_model(model, batch_size, unscaled)
     per_pixel = _SAFETY_FACTOR * _bytes_per_pixel(model, device)
     volume_bytes = hooks_of(model, FlowModelHooks).all_pairs_bytes
     if fixed + batch_size * (per_pixel * pixels + volume_bytes(*size)) <= limit:
@@ -86,7 +83,32 @@ def make_plan(
     return Plan(on_demand, tile)
 
 
-def _auto_budget(device: torch.device) -> float:
+def max_batch_size(
+    model: nn.Module,
+    size: Size,
+    unscaled: Size,
+    budget: float | Literal["auto"],
+    device: torch.device,
+) -> int:
+    """Return the largest batch that needs no fallback, or else 1. See `make_plan`."""
+    base = _bytes_outside_model(model, 0, unscaled)
+    per_pair = _bytes_outside_model(model, 1, unscaled) - base
+    per_pair += _SAFETY_FACTOR * _bytes_per_pixel(model, device) * math.prod(size)
+    per_pair += hooks_of(model, FlowModelHooks).all_pairs_bytes(*size)
+    return max(int((_limit(budget, device) - base) / per_pair), 1)
+
+
+def _bytes_outside_model(model: nn.Module, batch_size: int, size: Size) -> float:
+    """Estimate the memory for all but the model's activations."""
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    frame_pixels = batch_size * (2 + earlier_frames_of(model)) * math.prod(size)
+    # Weights count twice: their file stays mapped while they are copied.
+    return _BASE_BYTES + 2 * weights + _IO_BYTES_PER_PIXEL * frame_pixels
+
+
+def _limit(budget: float | Literal["auto"], device: torch.device) -> float:
+    if budget != "auto":
+        return budget * _GB
     if device.type != "cuda":
         return _AUTO_CPU_BUDGET
     # Use total memory, because free memory varies and a resumed job must choose the same tiles.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from runner import NamedOutputs, Rule, between, hooks_of
 from runner_flow.confidence import EXPECTED_ERROR, expected_error_in, forward_backward_error
 from runner_flow.hooks import FlowModelHooks
-from runner_flow.inference.memory import Plan, make_plan
+from runner_flow.inference.memory import Plan, make_plan, max_batch_size
 from runner_flow.inference.resizing import resize_flow, resize_frames, scale_size
 from runner_flow.inference.tiling import Size, estimate_in_tiles
 from runner_flow.model_call import ModelCall, holds_flow, is_map, resize_map
@@ -33,6 +33,7 @@ class InferencePipeline:
     budget: float | Literal["auto"] | None = None
     call: ModelCall = field(default_factory=ModelCall)
     _plans: dict[tuple[int, ...], Plan] = field(default_factory=dict)
+    _max_batch_sizes: dict[Size, int] = field(default_factory=dict)
 
     def plan(self, model: nn.Module, batch_size: int, size: Size, device: torch.device) -> Plan:
         """Return how to run a batch of this shape within the budget. Plans are cached by shape."""
@@ -44,6 +45,13 @@ class InferencePipeline:
                 model, batch_size, model_size, size, self.budget, device
             )
         return self._plans[batch_size, *size]
+
+    def max_batch_size(self, model: nn.Module, size: Size, device: torch.device) -> int:
+        """Return how many pairs fit into the budget without a fallback, or else 1."""
+        if size not in self._max_batch_sizes:
+            model_size, budget = scale_size(size, self.scale), self.budget or "auto"
+            self._max_batch_sizes[size] = max_batch_size(model, model_size, size, budget, device)
+        return self._max_batch_sizes[size]
 
     def run(
         self, model: nn.Module, frames: Tensor, start: Tensor | None = None

@@ -17,6 +17,7 @@ from runner import Pretrained, UserError, between
 from runner_flow.models.tinyflow_full import FullDesign, conv_block
 from runner_flow.models.tinyflow_video import VideoDesign
 from runner_flow.ops import correlate, warp
+from runner_flow.ops.cpu_fastpath import is_unmodified
 from runner_flow.ops.matching import l2_normalise
 from runner_flow.predictions import Predictions
 
@@ -148,6 +149,11 @@ class TinyFlow(nn.Module):
         if self.design == "video":
             return cast(VideoDesign, self.full).remembering_frames()
         return nullcontext()
+
+    @property
+    def is_thread_safe(self) -> bool:
+        """Whether threads may call it at once. A subclass or a hook may count on their order."""
+        return is_unmodified(self) and self._compiled_call_impl is None
 
     @staticmethod
     def pretrained_for(flags: Mapping[str, Any]) -> Mapping[str, Pretrained]:

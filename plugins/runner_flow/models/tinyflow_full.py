@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from runner_flow.ops.cpu_fastpath import is_cpu_inference
 from runner_flow.ops.lucas_kanade import LucasKanade
 from runner_flow.ops.matching import FeaturePair, LocalCorrelation
 from runner_flow.predictions import Predictions
@@ -283,10 +284,17 @@ def convex_upsample(flow: Tensor, mask: Tensor) -> Tensor:
     `mask` holds the weights' logits, in 9·factor² channels. The flow's values are not rescaled.
     """
     factor = math.isqrt(mask.shape[1] // 9)
+    neighbours = _neighbours(flow, [(dx, dy) for dy in (-1, 0, 1) for dx in (-1, 0, 1)])
+    if factor > 2 and is_cpu_inference(mask):
+        # This spares transposing a large mask, and storing nine products.
+        weights = mask.permute(0, 2, 3, 1).unflatten(3, (9, -1)).softmax(3)[:, None]
+        blended = weights[..., 0, :] * neighbours[0][..., None]
+        for index in range(1, 9):
+            blended.addcmul_(weights[..., index, :], neighbours[index][..., None])
+        return blended.unflatten(4, (factor, -1)).transpose(3, 4).flatten(4, 5).flatten(2, 3)
     weights = mask.float().contiguous().unflatten(1, (9, 1, -1)).softmax(1)
-    offsets = [(dx, dy) for dy in (-1, 0, 1) for dx in (-1, 0, 1)]
-    neighbours = torch.stack(_neighbours(flow, offsets), 1)
-    return F.pixel_shuffle((weights * neighbours[:, :, :, None]).sum(1).flatten(1, 2), factor)
+    blended = (weights * torch.stack(neighbours, 1)[:, :, :, None]).sum(1)
+    return F.pixel_shuffle(blended.flatten(1, 2), factor)
 
 
 def _encoder_stage(in_channels: int, channels: int) -> nn.Sequential:

@@ -47,11 +47,12 @@ class _Estimate:
 
 
 class _EncodedFrame(NamedTuple):
-    """A frame's features at three strides, and its centred grey image at half the size."""
+    """A frame's features at four strides, and its centred grey image at half the size."""
 
     features_4: Tensor
     features_8: Tensor
     features_16: Tensor
+    features_32: Tensor
     grey: Tensor
     #: The factor that gives the frame a variance of about 1.
     gain: Tensor
@@ -70,12 +71,15 @@ class VideoDesign(FrameCacheMixin, FullDesign):
         first, second = (self.encode_frame(self._encode, frame) for frame in frames.unbind(2))
         features_8 = torch.cat([first.features_8, second.features_8])
         features_16 = torch.cat([first.features_16, second.features_16])
+        pyramid = [torch.cat([first.features_32, second.features_32])]
+        levels = max(self.levels, 4 + sum(max(frames.shape[-2:]) > n for n in _LONGER_SIDES))
+        for level in range(1, levels - 3):
+            pyramid.append(self.coarser(F.avg_pool2d(features_16, 2**level, ceil_mode=True)))
         # The grey images share one gain, because their pixels are compared directly.
         gain = (first.gain + second.gain) / 2
         grey = torch.cat([first.grey * gain, second.grey * gain])
         flows: list[_Estimate] = []
-        levels = max(self.levels, 4 + sum(max(frames.shape[-2:]) > n for n in _LONGER_SIDES))
-        hidden, global_match = self._search(features_16, levels, start, grey, flows)
+        hidden, global_match = self._search(pyramid, start, grey, flows)
 
         # Matching all pairs of cells again at stride 16 would cost much, and is no more accurate.
         flow, hidden = self.searcher.upsample(flows[-1].flow, hidden)
@@ -113,21 +117,16 @@ class VideoDesign(FrameCacheMixin, FullDesign):
         }
 
     def _search(
-        self,
-        features_16: Tensor,
-        levels: int,
-        start: Tensor | None,
-        grey: Tensor,
-        flows: list[_Estimate],
+        self, pyramid: list[Tensor], start: Tensor | None, grey: Tensor, flows: list[_Estimate]
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """Match from the coarsest level down to stride 32, and append each flow to `flows`.
 
-        Returns the hidden state and the global match at stride 32.
+        `pyramid` has the features from stride 32 up. Returns the hidden state and the global match
+        at stride 32.
         """
         hidden = None
-        for level in reversed(range(levels - 3)):
-            stride = 32 * 2**level
-            features = self.coarser(F.avg_pool2d(features_16, 2**level, ceil_mode=True))
+        for level in reversed(range(len(pyramid))):
+            features, stride = pyramid[level], 32 * 2**level
             height, width = features.shape[-2:]
             if hidden is not None:
                 flow, hidden = self.searcher.upsample(flows[-1].flow, hidden)
@@ -155,10 +154,11 @@ class VideoDesign(FrameCacheMixin, FullDesign):
         standardised = torch.addcmul(-mean * gain, image, gain)
         red, green, blue = image.split(1, 1)
         grey = (_halve((red + green).add_(blue)) - mean.sum(1, keepdim=True)) / 3
-        channels_last = torch.stack(standardised.unbind(1), -1).permute(0, 3, 1, 2)
-        features_4 = self.to_4(channels_last.to(frame.dtype))
+        features_4 = self.to_4(standardised.to(frame.dtype, memory_format=torch.channels_last))
         features_8 = self.to_8(features_4)
-        return _EncodedFrame(features_4, features_8, self.to_16(features_8), grey, gain)
+        features_16 = self.to_16(features_8)
+        features_32 = self.coarser(features_16)
+        return _EncodedFrame(features_4, features_8, features_16, features_32, grey, gain)
 
 
 class Selector(nn.Module):

@@ -40,8 +40,8 @@ def patch_grid(image: Tensor) -> Tensor:
         (torch.arange(side, device=image.device, dtype=image.dtype) * 2 + 1) / side - 1
         for side in image.shape[-2:]
     )
-    grid = torch.stack(torch.meshgrid(columns, rows, indexing="xy"))
-    return F.pixel_unshuffle(grid[:, None], PATCH)
+    x, y = columns.view(-1, PATCH).T[:, None], rows.view(-1, PATCH).T[:, None, :, None]
+    return torch.stack(torch.broadcast_tensors(x, y)).flatten(1, 2)
 
 
 def warp_patches(image: Tensor, identity_grid: Tensor, grid_flow: Tensor) -> Tensor:

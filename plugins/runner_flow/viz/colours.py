@@ -1,5 +1,7 @@
 """Render flow as an image, with the Middlebury colour wheel (Baker et al., IJCV 2011)."""
 
+from functools import cache
+
 import numpy as np
 import torch
 
@@ -19,8 +21,23 @@ def _make_wheel() -> np.ndarray:
 
 
 _WHEEL = _make_wheel()
-_SLOPES = np.roll(_WHEEL, -1, axis=1) - _WHEEL
 _PIXELS_PER_CHUNK = 30_000
+#: The colour table has so many hues and strengths that it is within one level of the exact colour.
+_LAST_HUE, _FULL_STRENGTH = 64 * (_WHEEL.shape[1] - 1), 255
+#: Its last two strengths are for vectors beyond the radius, and for unknown ones.
+_BEYOND, _UNKNOWN = _FULL_STRENGTH + 1, _FULL_STRENGTH + 2
+
+
+@cache
+def _colour_table() -> np.ndarray:
+    """Build the RGB colours of all strengths and hues, as rows with the hue as the faster index."""
+    steps = np.arange(_WHEEL.shape[1])
+    positions = np.linspace(0, steps[-1], _LAST_HUE + 1)
+    hues = np.stack([np.interp(positions, steps, each) for each in _WHEEL], 1).astype(np.float32)
+    strengths = np.arange(_FULL_STRENGTH + 1, dtype=np.float32)[:, None, None]
+    within = (255 - strengths * (1 - hues)).astype(np.uint8).reshape(-1, 3)
+    beyond = (0.75 * 255 * hues).astype(np.uint8)
+    return np.concatenate([within, beyond, np.zeros_like(beyond)])
 
 
 def longest_vector(flow: np.ndarray) -> float:
@@ -59,21 +76,16 @@ def _row_chunks(flow: np.ndarray) -> list[slice]:
 
 def _colour_into(flow: np.ndarray, radius: float, image: np.ndarray) -> None:
     """Colour-code a 2×H×W flow into the H×W×3 `image`. Length `radius` gets full colour."""
-    known = np.isfinite(flow[0]) & np.isfinite(flow[1])
     # Adding zero turns -0.0 into 0.0, which lies on the other side of the wheel's seam.
-    flow = (flow if known.all() else np.where(known, flow, 0)) + np.float32(0)
-    magnitude, (u, v) = _magnitudes(flow) / radius, torch.from_numpy(-flow)
-    position = (torch.atan2(v, u).numpy() / np.pi + 1) / 2 * (_WHEEL.shape[1] - 1)
-    below = position.astype(np.intp)
-    fraction = position - below.astype(np.float32)
-    # Within the radius a colour is 1 - magnitude·(1 - hue), and beyond it 0.75·hue.
-    is_beyond = magnitude > 1
-    strength = np.where(is_beyond, np.float32(0.75), magnitude)
-    start = 1 - np.float32(0.25) * is_beyond
-    scale = np.float32(255) * known
-    for channel, (hues, slopes) in enumerate(zip(_WHEEL, _SLOPES, strict=True)):
-        hue = hues.take(below) + fraction * slopes.take(below)
-        image[..., channel] = scale * (start - strength * (1 - hue))
+    u, v = torch.from_numpy(-(flow + np.float32(0)))
+    hue = (torch.atan2(v, u).numpy() + np.float32(np.pi)) * np.float32(_LAST_HUE / (2 * np.pi))
+    magnitude = torch.hypot(u, v).numpy()
+    strength = np.rint(magnitude * (_FULL_STRENGTH / radius))
+    strength[magnitude > radius] = _BEYOND
+    if not (known := np.isfinite(magnitude)).all():
+        strength[~known], hue[~known] = _UNKNOWN, 0
+    rows = strength * (_LAST_HUE + 1) + np.rint(hue)
+    _colour_table().take(rows.astype(np.intp), axis=0, out=image, mode="clip")
 
 
 def colour_heat(values: np.ndarray, highest: float) -> np.ndarray:

@@ -18,13 +18,14 @@ _MAX_RELATIVE_ERROR = 0.5
 _LEGEND_FRACTION, _MIN_LEGEND_HEIGHT, _LEGEND_ASPECT = 0.14, 48, 5.5
 
 
-def robust_max(flow: np.ndarray) -> float:
-    """Return the 99.5th percentile of a 2×H×W flow's magnitudes, for use as a colour scale.
+def robust_max(flow: np.ndarray, expected_error: np.ndarray | None = None) -> float:
+    """Return the 99.5th percentile of a 2×H×W flow's confident magnitudes, as a colour scale.
 
     The result is at least 2 pixels and 0.5 % of the diagonal, so that noise stays pale.
     """
     step = max(round(math.sqrt(flow[0].size / 250_000)), 1)
-    lengths = np.hypot(*flow[:, ::step, ::step])
+    error = None if expected_error is None else expected_error[::step, ::step]
+    lengths = np.hypot(*confident_part(flow[:, ::step, ::step], error))
     known = lengths[np.isfinite(lengths)]
     return max(float(np.percentile(known, 99.5)) if known.size else 0, _min_scale(flow))
 

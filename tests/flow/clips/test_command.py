@@ -181,7 +181,7 @@ def test_a_job_too_large_for_the_disk_is_refused_before_any_work(cli, ruler, mon
         ("frames --model Ruler --output frames", "would mix"),
         ("frames --model Ruler --output frames/0.png/x", "not a directory"),
         ("frames --model Ruler --outptu x", "did you mean --output?"),
-        ("frames --model Ruler --batch_size 2", "--batch_size: it is a flag of runs"),
+        ("frames --model Ruler --accumulate 2", "--accumulate: it is a flag of runs"),
         ("frames --model Constant --warm_start", "Constant takes no initial flow"),
         ("frames --format none --backward", "--format none writes none"),
         ("frames --model Ruler --task generic", "not an optical flow model"),

@@ -11,7 +11,7 @@ import torch
 from footage import scene_image, write_video
 from runner import mp4_writer
 from runner_flow import FlowEstimator
-from runner_flow.clips import job, pairs, rendering
+from runner_flow.clips import pairs, parallelism, rendering
 from runner_flow.clips.output_dir import OutputDir
 from runner_flow.models import RAFTSmall
 from runner_flow.viz.colours import colour_flow
@@ -69,7 +69,7 @@ def test_threads_and_the_feature_cache_change_no_file(cli, monkeypatch, flags):
     write_video("clip.mp4", [scene_image(x) for x in range(5)])
     command = f"flow clip.mp4 --weights raft.pth --model_iterations 2 {flags} --output"
     cli(command, "beside")
-    monkeypatch.setattr(job, "_MAX_THREADED_PIXELS", 0)
+    monkeypatch.setattr(parallelism, "_MAX_THREADED_PIXELS", 0)
     cli(command, "in_turn")
     threaded, serial = contents("beside"), contents("in_turn")
     assert len(threaded) >= 11 and threaded == serial

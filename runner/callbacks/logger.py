@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ from runner.callbacks.base import Callback, Pass, Record, RunInfo
 from runner.console import warn
 from runner.errors import UserError
 from runner.runtime.distributed import World
+from runner.runtime.host_copy import HostCopy
 from runner.samples import Batch, Phase
 from runner.vision.images import as_rgb
 
@@ -65,7 +67,7 @@ def _log_in_graph(never_read: torch.Tensor, name: str, value: torch.Tensor, kind
 def log_statistic(name: str, value: float | torch.Tensor) -> None:
     """Log one of the engine's own scalars. A loss or a score of that name replaces it."""
     if _logger is not None:
-        _logger.statistics[name].append(value)
+        _logger.collected.statistics.setdefault(name, []).append(value)
 
 
 @contextmanager
@@ -90,6 +92,21 @@ def not_logging() -> Iterator[None]:
         _logger = before
 
 
+@dataclass
+class Collected:
+    """What has been logged since the last flush.
+
+    Args:
+        scalars: The phase, name and value of each call of `log`.
+        statistics: The engine's own scalars, by name.
+        arrays: The kind and the value of images and histograms, by phase and name.
+    """
+
+    scalars: list[tuple[str, str, Any]] = field(default_factory=list)
+    statistics: dict[str, list[Any]] = field(default_factory=dict)
+    arrays: dict[tuple[str, str], tuple[str, Any]] = field(default_factory=dict)
+
+
 class Logger:
     """Passes a stage's events on to the callbacks, each followed by what `log` has collected."""
 
@@ -102,10 +119,8 @@ class Logger:
         self._scored_phase = next((p for p in run.phases if p != Phase.TRAINING), self._phase)
         self._epoch, self._step, self._pid = run.epoch, run.step, os.getpid()
         self._kinds: dict[str, str] = {}
-        self._scalars: list[tuple[str, str, Any]] = []
-        self.statistics: dict[str, list[Any]] = defaultdict(list)
-        #: Images and histograms by phase and name: those to send, and the last period of each.
-        self._arrays: dict[tuple[str, str], tuple[str, Any]] = {}
+        self.collected = Collected()
+        #: The last period in which each image or histogram was kept, by phase and name.
         self._periods: dict[tuple[str, str], int] = {}
 
     @contextmanager
@@ -132,7 +147,7 @@ class Logger:
                 'out; take their mean, or give kind="histogram"'
             )
         if kind == "scalar":  # a copy, since the original may be changed in place
-            self._scalars.append((self._phase, name, value.reshape(()).clone()))
+            self.collected.scalars.append((self._phase, name, value.reshape(()).clone()))
             return
         period = self._step  # so each validation has a period of its own
         if self._phase == Phase.TRAINING:
@@ -140,7 +155,21 @@ class Logger:
         key = self._phase, name
         if self._world.is_main_process and self._periods.get(key) != period:
             self._periods[key] = period
-            self._arrays[key] = kind, (_to_image(name, value) if kind == "image" else value.clone())
+            array = _to_image(name, value) if kind == "image" else value.clone()
+            self.collected.arrays[key] = kind, array
+
+    def set_aside(self) -> HostCopy[Collected]:
+        """Take out what has been collected, for `logged_late`, and start copying it to the host."""
+        collected, self.collected = self.collected, Collected()
+        return HostCopy(collected)
+
+    def logged_late(self, record: Record, earlier: HostCopy[Collected]) -> None:
+        """Send `logged` with the values that were set aside. Newer ones stay for the next log."""
+        newer, self.collected = self.collected, earlier.wait()
+        try:
+            self.logged(record)
+        finally:
+            self.collected = newer
 
     def _kind_of(self, name: str, value: torch.Tensor, kind: str | None) -> str:
         """Choose a value's kind. A name keeps its first one, even if a batch has another size."""
@@ -204,12 +233,10 @@ class Logger:
             self._callbacks.scalars_logged(phase, self._epoch, self._step, scalars)
 
     def _take_means(self) -> dict[tuple[str, str], float]:
-        if not self._world.all_reduce_max(len(self._scalars)):  # which costs less than a gather
-            return {}
         columns = defaultdict(list)
-        for phase, name, value in self._scalars:
+        for phase, name, value in self.collected.scalars:
             columns[phase, name].append(value)
-        self._scalars = []
+        self.collected.scalars = []
         own = {key: (sum(_to_floats(column)), len(column)) for key, column in columns.items()}
         totals: dict[tuple[str, str], tuple[float, int]] = {}
         for sums in self._world.gather(own):  # A process may lack some of the names.
@@ -221,14 +248,14 @@ class Logger:
     def _take_statistics(self, record: Record) -> dict[str, float]:
         """Average the engine's scalars, which are equal in all processes. Overflows are skipped."""
         means = {}
-        for name, column in self.statistics.items():
+        for name, column in self.collected.statistics.items():
             if finite := [value for value in _to_floats(column) if math.isfinite(value)]:
                 means[name] = sum(finite) / len(finite)
-        self.statistics.clear()
+        self.collected.statistics.clear()
         return means | {"samples_per_second": record.samples / max(record.seconds, 1e-9)}
 
     def _send_arrays(self) -> None:
-        arrays, self._arrays = self._arrays, {}
+        arrays, self.collected.arrays = self.collected.arrays, {}
         for (phase, name), (kind, value) in arrays.items():
             if kind == "image":
                 self._callbacks.image_logged(phase, self._step, name, value.cpu().numpy())

@@ -183,11 +183,14 @@ class HardwareOptions:
         no_cuda: Use the CPU even if there is a GPU.
         fp16: Keep the model in half precision, with an fp32 copy for the optimizer.
         fp16_scale: The loss scale that --fp16 and --amp fp16 start from. It adapts from there.
-        amp: Keep the model in fp32, and run it under autocast in this type.
+        amp: Keep the model in fp32, and run it under autocast in this type. auto is bf16 on a
+            device that has units for it, and otherwise fp32.
         compile: Run the model through torch.compile.
         compile_mode: torch.compile's mode. On a GPU, reduce-overhead replays CUDA graphs, which
             helps a model of many small operations.
         deterministic: Turn cuDNN's autotuner off, and prefer repeatable GPU kernels.
+        no_find_unused_parameters: Under torchrun, do not search each step for parameters that get
+            no gradient. That is faster, and an error if there are any.
     """
 
     number_workers: Annotated[int, at_least(0)] = 8
@@ -196,10 +199,11 @@ class HardwareOptions:
     no_cuda: bool = False
     fp16: bool = False
     fp16_scale: Annotated[float, Rule("above 0, up to 2**32", lambda n: 0 < n <= 2**32)] = 1024.0
-    amp: Literal["bf16", "fp16"] | None = None
+    amp: Literal["bf16", "fp16", "auto"] | None = None
     compile: bool = False
     compile_mode: Literal["default", "reduce-overhead", "max-autotune"] = "default"
     deterministic: bool = False
+    no_find_unused_parameters: bool = False
 
 
 @dataclass(frozen=True)
@@ -248,7 +252,7 @@ EXCLUSIVE = (
 #: Newer flags of the core. If a task has a flag of the same name, the core leaves it to the task.
 YIELD_TO_TASK = (
     *("upload", "collate_fn", "lr_scale", "validation_steps"),
-    *("log_image_frequency", "verbose", "quiet"),
+    *("log_image_frequency", "verbose", "quiet", "no_find_unused_parameters"),
 )
 #: Flags that apply to one command only, and that checkpoints and config.yaml do not store.
 UNSTORED = ("save", "config", "print_config", "profile", "no_local_plugins", "stage_steps")

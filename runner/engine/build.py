@@ -31,7 +31,7 @@ from runner.model.model_and_loss import ModelAndLoss
 from runner.model.parallel import ParallelModel, wrap_model
 from runner.optim.optimizer import Optimizers, ScheduledOptimizer
 from runner.optim.scheduler import MAIN_OPTIMIZER, UNKNOWN_LENGTH
-from runner.runtime.devices import Devices
+from runner.runtime.devices import Devices, choose_amp
 from runner.runtime.seeding import seed_everything
 from runner.samples import Phase
 from runner.task import Task
@@ -109,8 +109,8 @@ def _show_batch_size(config: Config, devices: Devices, loaders: Mapping[str, Loa
     line = f"Effective batch size {next(iter(loaders.values())).sampler.per_step} on {devices}"
     if config.options.fp16:
         line += ", in fp16"
-    if config.options.amp:
-        line += f", autocast to {config.options.amp}"
+    if amp := choose_amp(config.options.amp, devices.main):
+        line += f", autocast to {amp}"
     notice(line)
 
 

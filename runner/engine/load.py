@@ -18,8 +18,9 @@ from runner.engine.resume import find_resume_point
 from runner.errors import UserError, reporting_out_of_memory
 from runner.model.loading import build_model, facts_in, weights_sha256
 from runner.model.parallel import wrap_model
-from runner.runtime.devices import Devices, choose_devices, set_determinism
+from runner.runtime.devices import Devices, choose_amp, choose_devices, set_determinism
 from runner.runtime.distributed import World, independent_world
+from runner.runtime.host_copy import HostCopy
 from runner.runtime.seeding import preserve_rng_state, seed_everything
 from runner.samples import Batch, Sample, map_tensors, stack_by_shape, tensors_in
 
@@ -97,8 +98,9 @@ class Predictor:
             seed_everything(int(options.seed))
             self.model = loader.load(devices)
         self.task.adapt_to_model(self.model, [])
-        flags = (*loader.prediction_flags(), "fp16", "amp")
+        flags = (*loader.prediction_flags(), "fp16")
         self.settings: dict[str, Any] = {flag: to_plain(config[flag]) for flag in flags}
+        self.settings["amp"] = choose_amp(options.amp, devices.main)
         self.facts = loader.facts()
         self.weights_file: Path | None = loader.checkpoint.path if loader.checkpoint else None
         self.weights_sha256 = weights_sha256(self.model)
@@ -140,7 +142,7 @@ class Predictor:
         With `pin_memory`, a GPU's outputs come back in pinned memory. That is faster, but the
         results should not be kept for long.
         """
-        prediction = self._run(batch, pin_memory and self.device.type == "cuda")
+        prediction = self._run(batch, pin_memory)
         return [self.task.to_result(prediction, batch, row) for row in range(len(batch))]
 
     def _run(self, batch: Batch, pin_memory: bool = False) -> Any:
@@ -148,10 +150,8 @@ class Predictor:
         on_device = batch.to(self.device)
         with torch.no_grad(), reporting_out_of_memory("use smaller inputs"):
             prediction = self._wrapped.run(on_device).prediction
-            prediction, batch.outputs = map_tensors(
-                lambda tensor: tensor.to("cpu", non_blocking=pin_memory),
-                (prediction, on_device.outputs),
-            )
-        if pin_memory:  # The copies have only been queued.
-            torch.cuda.current_stream(self.device).synchronize()
+            outputs = prediction, on_device.outputs
+            if pin_memory:
+                outputs = HostCopy(outputs).wait()
+            prediction, batch.outputs = map_tensors(torch.Tensor.cpu, outputs)
         return prediction

@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from runner.runtime.host_copy import HostCopy
 from runner.samples import Batch
 
 Item = TypeVar("Item")
@@ -34,16 +35,23 @@ class Meter:
 
     def take(self) -> tuple[list[Row], float]:
         """Empty the meter. Return its rows as floats, and their seconds. It syncs the GPU."""
-        tensors = [v for row in self._rows for v in row.values.values() if torch.is_tensor(v)]
-        numbers = iter(torch.stack(tensors).tolist() if tensors else [])
-        rows = []
-        for values, indices in self._rows:
-            plain = {k: next(numbers) if torch.is_tensor(v) else v for k, v in values.items()}
-            rows.append(Row(_without_unmeasured(plain), indices))
-        now = time.perf_counter()
-        seconds = max(now - self._start, 1e-9)
-        self._rows, self._start = [], now
-        return rows, seconds
+        return self.start_taking()()
+
+    def start_taking(self) -> Callable[[], tuple[list[Row], float]]:
+        """Empty the meter without waiting. Return a function that gives what `take` does."""
+        rows, self._rows = self._rows, []
+        tensors = [v for row in rows for v in row.values.values() if torch.is_tensor(v)]
+        copy = HostCopy(torch.stack(tensors) if tensors else torch.empty(0))
+
+        def finish() -> tuple[list[Row], float]:
+            numbers, plain_rows = iter(copy.wait().tolist()), []
+            for values, indices in rows:
+                plain = {k: next(numbers) if torch.is_tensor(v) else v for k, v in values.items()}
+                plain_rows.append(Row(_without_unmeasured(plain), indices))
+            start, self._start = self._start, time.perf_counter()
+            return plain_rows, max(self._start - start, 1e-9)
+
+        return finish
 
 
 def _without_unmeasured(values: dict[str, float]) -> dict[str, float]:

@@ -192,17 +192,17 @@ def _run_stage(context: Context, loggers: list[Callback], info: RunInfo, stop: S
     with logger.collecting():
         context.chosen_callbacks.start_stage(info)
         logger.stage_started(info)
-        _train_or_evaluate(context, cast(Callback, logger), stop)
+        _train_or_evaluate(context, logger, stop)
 
 
-def _train_or_evaluate(context: Context, callbacks: Callback, stop: StopRequest) -> None:
-    config, state = context.config, context.state
+def _train_or_evaluate(context: Context, logger: Logger, stop: StopRequest) -> None:
+    config, state, callbacks = context.config, context.state, cast(Callback, logger)
     if isinstance(context, TrainingContext):
         stored = context.plan.stored[state.stage]
         entry = history_entry(context.train_loader.dataset, stored, config)
         if not (state.step and state.history and is_same_data(state.history[-1], entry, config)):
             state.history.append(entry)
-        Trainer(context, callbacks, stop).train()
+        Trainer(context, logger, stop).train()
         return
     results = Evaluator(context, callbacks, stop).evaluate()
     state.last_validation = summarise(results, state)

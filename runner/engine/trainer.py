@@ -2,21 +2,25 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 from runner.callbacks.base import Callback, Pass, Record, during
+from runner.callbacks.logger import Collected, Logger
 from runner.console import notice, warn
 from runner.data.concat import locate, members_of
 from runner.engine.checkpointer import gather_process_states, save_checkpoint, save_elsewhere
 from runner.engine.context import TrainingContext
 from runner.engine.evaluator import Evaluator, summarise
-from runner.engine.meters import Meter, merge_rows, series_of, timed
+from runner.engine.meters import Meter, Row, merge_rows, series_of, timed
 from runner.engine.plan import last_step_of_stage, run_is_over, stage_is_over
 from runner.engine.step import TrainingStep
 from runner.errors import FolderLost, Interrupted, OutOfMemory, RunStopped, UserError
 from runner.hooks import LossHooks, hooks_of
+from runner.runtime.devices import Devices
+from runner.runtime.host_copy import HostCopy
 from runner.runtime.signals import StopRequest
 from runner.samples import Batch, Phase
 
@@ -26,12 +30,15 @@ _MAX_NAMED_SAMPLES = 16
 class Trainer:
     """Trains one stage of a run, from wherever its `TrainerState` stands."""
 
-    def __init__(self, context: TrainingContext, callbacks: Callback, stop: StopRequest) -> None:
-        self._context, self._callbacks, self._stop = context, callbacks, stop
+    def __init__(self, context: TrainingContext, logger: Logger, stop: StopRequest) -> None:
+        self._context, self._logger, self._stop = context, logger, stop
+        self._callbacks = cast(Callback, logger)
         self._state, self._options = context.state, context.config.options
         self._loader, self._world = context.train_loader, context.devices.world
         self._report_progress = hooks_of(context.model.module.loss, LossHooks).training_progressed
         self._epoch_seconds = 0.0
+        #: Finishes the log that `_start_log` has begun.
+        self._pending_log: Callable[[], None] | None = None
 
     def train(self) -> None:
         """Train to the end of the stage. Each epoch is validated if that is due, and saved."""
@@ -62,11 +69,14 @@ class Trainer:
                 step = self._new_step(batches)
                 with self._saving_after(OutOfMemory):
                     step.execute()
+                self._finish_log()  # While this waits for the step before, the GPU has work.
                 self._count_step(step, load_time)
                 if self._stage_is_over() or self._is_validation_step():
                     break
                 if state.step % options.log_frequency == 0:
-                    self._log()
+                    self._start_log()
+                    if not _is_asynchronous(self._context.devices):
+                        self._finish_log()
                 every = options.checkpoint_frequency
                 if every and state.step % every == 0 and not self._epoch_is_over():
                     self._log()  # First, so that a loss of NaN stops the run before it saves.
@@ -119,10 +129,27 @@ class Trainer:
         self._callbacks.batch_finished(step.number, step.batches, step.predictions)
 
     def _log(self) -> None:
-        """Log the recent steps' means over all processes. A loss of NaN stops the run."""
-        if not self._meter:
-            return
-        own_rows, seconds = self._meter.take()
+        """Log all steps so far."""
+        self._start_log()
+        self._finish_log()
+
+    def _start_log(self) -> None:
+        """Start copying the recent steps' values to the host, without waiting for them."""
+        self._finish_log()
+        if self._meter:
+            rows, collected = self._meter.start_taking(), self._logger.set_aside()
+            self._pending_log = partial(self._send_log, rows, collected)
+
+    def _finish_log(self) -> None:
+        pending, self._pending_log = self._pending_log, None
+        if pending:
+            pending()
+
+    def _send_log(
+        self, take_rows: Callable[[], tuple[list[Row], float]], collected: HostCopy[Collected]
+    ) -> None:
+        """Log some steps' means over all processes. A loss of NaN stops the run."""
+        own_rows, seconds = take_rows()
         by_step = list(zip(*self._world.gather(own_rows), strict=True))
         for step, by_rank in enumerate(by_step, start=self._state.step - len(own_rows) + 1):
             for values, indices in by_rank:
@@ -133,9 +160,10 @@ class Trainer:
         epoch, step = self._state.epoch + 1, self._state.step
         rates = tuple(self._context.optimizers.learning_rates())
         series, speed = series_of(rows), len(rows) / seconds
-        self._callbacks.logged(
-            Record("training", epoch, step, len(indices), means, series, speed, {}, rates, seconds)
+        record = Record(
+            "training", epoch, step, len(indices), means, series, speed, {}, rates, seconds
         )
+        self._logger.logged_late(record, collected)
 
     def _validate_and_save(self) -> None:
         """Validate if that is due, and save even if validation fails. Then obey any signal."""
@@ -244,3 +272,8 @@ class Trainer:
             f"the loss is not finite at step {step}, on samples {', '.join(names)}. Nothing more "
             "was saved; if the data is sound, try a lower --optimizer_lr, or --gradient_clip"
         )
+
+
+def _is_asynchronous(devices: Devices) -> bool:
+    """Tell whether reading a step's loss at once would leave the device idle."""
+    return bool(devices.gpus)

@@ -19,7 +19,7 @@ from runner.model.feature_hooks import FeatureHooks
 from runner.model.fp16 import Fp32Copy, convert_to_half
 from runner.model.freezing import freeze
 from runner.model.model_and_loss import ForwardOptions, ModelAndLoss, Precision
-from runner.runtime.devices import Devices
+from runner.runtime.devices import Devices, choose_amp, has_half_units
 from runner.runtime.seeding import preserve_rng_state
 from runner.samples import Batch, map_tensors, tensors_in
 from runner.strategy import Outputs
@@ -33,6 +33,8 @@ class ParallelModel:
         module: The module, with its weights loaded and the frozen ones marked.
         trains: Whether there will be gradients.
         always_in_eval: Submodules that stay in eval mode during training.
+        find_unused: Whether DDP allows parameters without a gradient. It looks for them in every
+            step, since a model may skip other layers each time.
     """
 
     def __init__(
@@ -41,11 +43,12 @@ class ParallelModel:
         devices: Devices,
         trains: bool,
         always_in_eval: Sequence[nn.Module] = (),
+        find_unused: bool = True,
     ) -> None:
         self.module = module.to(devices.main)
         self.model = module.model
         self._devices = devices
-        self._always_in_eval = always_in_eval
+        self._always_in_eval, self._find_unused = always_in_eval, find_unused
         self._distributed = devices.world.size > 1
         self._group = devices.world.gpu_group if self._distributed and devices.gpus else None
         self.broadcast([*module.parameters(), *module.buffers()])
@@ -67,7 +70,7 @@ class ParallelModel:
                     module,
                     process_group=self._group,
                     broadcast_buffers=False,  # It would make every forward pass a collective.
-                    find_unused_parameters=True,  # a head that the loss does not read
+                    find_unused_parameters=find_unused,
                 )
 
     def run(self, batch: Batch, layers: Sequence[str] = (), **options: Any) -> Outputs:
@@ -87,6 +90,10 @@ class ParallelModel:
                 raise UserError(
                     "--batch_size: BatchNorm cannot train on a single value, so each device needs "
                     "at least two samples of this size"
+                ) from None
+            if "Expected to have finished reduction" in str(error) and not self._find_unused:
+                raise UserError(
+                    "--no_find_unused_parameters: some parameters got no gradient; leave it out"
                 ) from None
             error.add_note("`runner check` with the same model and loss may say how to fix this.")
             raise
@@ -189,11 +196,13 @@ def wrap_model(
     """Join a model with the run's loss, and apply --fp16, --amp, --freeze and --compile."""
     options = config.options
     loss = None if options.inference or config.has_own_loss else build(config, "loss", devices)
-    if (amp := options.amp) and devices.main.type == "cpu":
+    amp = choose_amp(options.amp, devices.main)
+    if amp and devices.main.type == "cpu" and not has_half_units(devices.main, amp):
         warn(f"--amp {amp} is many times slower than fp32 on a CPU that has no {amp} units")
-    precision: Precision = "half" if options.fp16 else options.amp or "fp32"
+    precision: Precision = "half" if options.fp16 else amp or "fp32"
     module = ModelAndLoss(model, loss, task, precision, config.has_own_loss)
-    wrapped = ParallelModel(module, devices, trains, freeze(model, options) if trains else [])
+    in_eval = freeze(model, options) if trains else []
+    wrapped = ParallelModel(module, devices, trains, in_eval, not options.no_find_unused_parameters)
     if options.compile and trains and hasattr(config.factories["strategy"], "set_up"):
         warn(f"--compile is left out, since --strategy {config['strategy']} reaches into the model")
     elif options.compile:

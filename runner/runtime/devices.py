@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 
@@ -85,6 +85,24 @@ def allowed_gpus(options: DeviceFlags) -> list[int]:
         using = f"all {present}" if present else "the CPU"
         warn(f"--number_gpus {options.number_gpus}: {present} found, so using {using}")
     return list(range(present if options.number_gpus == -1 else min(options.number_gpus, present)))
+
+
+def has_half_units(device: torch.device, kind: Literal["bf16", "fp16"]) -> bool:
+    """Tell whether a device multiplies in a half-precision type itself, and does not emulate it."""
+    if device.type == "cuda":
+        return kind == "fp16" or torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type == "cpu" and kind == "bf16":
+        return bool(torch.cpu._is_avx512_bf16_supported())
+    return device.type != "cpu" and kind == "fp16"
+
+
+def choose_amp(
+    amp: Literal["bf16", "fp16", "auto"] | None, device: torch.device
+) -> Literal["bf16", "fp16"] | None:
+    """Return the type of autocast that --amp means on a device."""
+    if amp == "auto":
+        return "bf16" if has_half_units(device, "bf16") else None
+    return amp
 
 
 def set_determinism(deterministic: bool) -> None:

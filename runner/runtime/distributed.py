@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -18,6 +20,8 @@ from runner.console import console
 from runner.errors import UserError
 
 Value = TypeVar("Value")
+#: This is enough for the logged values of a step.
+_SMALL_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,17 @@ class World:
         """Return every process's value, in the order of their ranks."""
         if self.size == 1:
             return [value]
+        # A small value takes one collective. `all_gather_object` takes two, and is far slower.
+        own, by_rank = self._gather_buffers
+        pickled = pickle.dumps(value)
+        is_small = len(pickled) < len(own)
+        own.numpy()[0] = is_small
+        if is_small:
+            own.numpy()[1 : 1 + len(pickled)] = np.frombuffer(pickled, np.uint8)
+        dist.all_gather(by_rank, own)
+        received = [each.numpy() for each in by_rank]
+        if all(each[0] for each in received):
+            return [pickle.loads(each[1:].data) for each in received]  # It ignores what follows.
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
@@ -65,6 +80,11 @@ class World:
     def _buffer(self) -> torch.Tensor:
         # Cached, since torch 2.6 may hang if gloo frees a tensor while the group is destroyed.
         return torch.tensor(0)
+
+    @cached_property
+    def _gather_buffers(self) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        own, *by_rank = torch.zeros(1 + self.size, _SMALL_BYTES, dtype=torch.uint8)
+        return own, by_rank
 
     def barrier(self) -> None:
         """Wait until all processes have come here."""

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from runner import Batch, Task
+from runner import Batch, Task, load_predictor
 from runner.model.model_and_loss import ModelAndLoss
 from runner.model.parallel import ParallelModel
 from runner.runtime.devices import Devices
@@ -38,6 +38,17 @@ def test_compile_mode_reaches_torch_and_needs_compile(cli, monkeypatch):
     cli(QUICK, "--compile --compile_mode reduce-overhead")
     screen = cli(QUICK, "--compile_mode max-autotune --save eager")
     assert modes == ["reduce-overhead"] and "no effect without --compile" in screen.err
+
+
+@pytest.mark.parametrize("has_units", [False, True])
+def test_amp_auto_and_the_warning_follow_the_cpu(cli, register, monkeypatch, has_units):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_units)
+    register("model", Pointwise)
+    predictor = load_predictor(model="Pointwise", amp="auto", devices="cpu")
+    assert predictor.settings["amp"] == ("bf16" if has_units else None)
+    flags = f"--model Pointwise {SYNTHETIC} --crop_size 8 8 -nw 0 --total_steps 1 --devices cpu"
+    assert ("autocast to bf16" in cli(flags, "--amp auto").out) == has_units
+    assert ("many times slower" in cli(flags, "--amp bf16 --save b").err) != has_units
 
 
 def test_compile_without_a_compiler_is_refused_before_training():

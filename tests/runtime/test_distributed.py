@@ -67,6 +67,50 @@ def test_ranks_and_accumulation_equal_one_larger_batch(cli):
         assert_close_weights("one", "smaller")
 
 
+COUNTING = """
+import runner
+import torch.distributed as dist
+
+calls = []
+for name in ("all_reduce", "all_gather", "all_gather_object", "broadcast", "barrier"):
+    def counted(*args, name=name, original=getattr(dist, name), **kwargs):
+        calls.append(name)
+        return original(*args, **kwargs)
+    setattr(dist, name, counted)
+
+@runner.register(kind="callback")
+class Counter:
+    def run_started(self, run):
+        self.run = run
+
+    def batch_finished(self, step, batches, predictions):
+        runner.log("rank", self.run.rank)
+        if step == 3 and self.run.is_main_process:
+            print("collectives:", *calls)
+        calls.clear()
+"""
+
+
+def test_a_logged_step_takes_three_small_collectives(cli):
+    Path("counting.py").write_text(COUNTING)
+    flags = f"{SGD} -b 2 --total_epochs 1 --skip_validation"
+    out = on_two_ranks(
+        f"{flags} --plugin counting.py --callback Counter --no_find_unused_parameters"
+    )
+    assert "collectives: all_gather all_gather all_reduce\n" in out
+    assert [row["rank"] for row in logged()] == [0.5] * 3
+    cli(flags, "-b 4 --save one")
+    assert_close_weights("one", "work")
+
+
+@pytest.mark.slow
+def test_unused_parameters_are_an_error_if_they_are_not_searched_for():
+    Path("awkward_plugin.py").write_text(PLUGIN)
+    flags = f"{SGD} --plugin awkward_plugin.py --model Awkward -b 2 --no_find_unused_parameters"
+    process = launch(flags.replace("--model_levels 2", ""))
+    assert "some parameters got no gradient" in process.communicate(timeout=180)[1]
+
+
 def test_fp16_gradients_are_all_reduced_when_accumulated_over_uneven_ranks(cli):
     flags = f"{SGD} --fp16 --fp16_scale 8 --training_dataset_length 3 --total_epochs 1 -b 1"
     cli(flags, "--accumulate 4 --save one")

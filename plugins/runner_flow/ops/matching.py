@@ -91,8 +91,10 @@ class FeaturePair:
 
     def to_grid_units(self, flow: Tensor) -> Tensor:
         """Convert flow from feature-map pixels to the normalised units of `grid_sample`."""
-        # grid_sample's backward pass on a CPU writes out of bounds at a NaN coordinate.
-        return (flow / self._half_size).nan_to_num(4, 4, -4)
+        grid_flow = flow / self._half_size
+        # grid_sample's backward pass on a CPU writes out of bounds at a NaN coordinate. An exported
+        # model has no such pass, and OpenVINO computes `nan_to_num` wrongly here.
+        return grid_flow.nan_to_num(4, 4, -4) if torch.is_grad_enabled() else grid_flow
 
     def overshoot(self, flow: Tensor) -> Tensor:
         """Return how far each flow vector ends outside the feature map, as B×2×h×w (x, y).

@@ -16,9 +16,10 @@ EXTRAS = {
     "export": ["onnx>=1.17", "onnxscript>=0.3", "onnxruntime>=1.20", "safetensors>=0.4.3"],
 }
 EXTRAS["all"] = sorted({requirement for extra in EXTRAS.values() for requirement in extra})
-# The trackers are large, and few use both.
+# These are large, and few use them all.
 EXTRAS["mlflow"] = ["mlflow>=3.19"]
 EXTRAS["wandb"] = ["wandb>=0.32"]
+EXTRAS["openvino"] = [*EXTRAS["export"], "openvino>=2026.5"]
 EXTRAS["dev"] = [
     *EXTRAS["all"],
     "build",
@@ -37,6 +38,7 @@ EXTRAS["dev"] = [
 EXTRAS["test-libraries"] = [
     *EXTRAS["mlflow"],
     *EXTRAS["wandb"],
+    *EXTRAS["openvino"],
     "attrs",
     "datasets~=5.2",
     "ipykernel",

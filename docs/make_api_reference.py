@@ -43,7 +43,7 @@ SECTIONS = {
         import_extra collect_warnings
     """,
     "Tasks": "Task Sample Batch Metric Writer Report SampleScores check_readable is_stream",
-    "Calling a model": "call_model NamedOutputs split_outputs",
+    "Calling a model": "call_model NamedOutputs split_outputs OnnxModel",
     "Strategies": "Strategy Step Setup Models Outputs name_matches",
     "Logging and callbacks": "log Callback RunInfo Pass Record",
     "Hooks": """

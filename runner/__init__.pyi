@@ -41,6 +41,7 @@ from .hooks import hooks_of as hooks_of
 from .inputs import call_model as call_model
 from .introspection import signature_of as signature_of
 from .model.feature_hooks import name_matches as name_matches
+from .model.onnx_model import OnnxModel as OnnxModel
 from .outputs import NamedOutputs as NamedOutputs
 from .outputs import split_outputs as split_outputs
 from .progress import ProgressBar as ProgressBar

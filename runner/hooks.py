@@ -51,6 +51,9 @@ class ModelHooks(Protocol):
     #: A static method that takes a dict of the model's flags, and returns the published weights
     #: that fit them, such as those of one size. It overrides `pretrained`.
     pretrained_for: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
+    #: Set it to False if other layers run for other sizes of input. `runner export --dynamic` then
+    #: refuses at once.
+    supports_dynamic_size: bool = True
 
     def translate_weights(self, weights: Mapping[str, Any]) -> Mapping[str, Any]:
         """Rename the keys of another program's state dict before it is loaded."""

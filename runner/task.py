@@ -17,7 +17,7 @@ from runner.errors import UserError
 from runner.hooks import LossHooks, hooks_of
 from runner.introspection import named_parameters
 from runner.outputs import call_with_outputs, main_output_after
-from runner.samples import Batch, Sample, map_tensors
+from runner.samples import Batch, Sample, map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
@@ -360,6 +360,18 @@ class Task:
     def raw_prediction(self, output: Any) -> Any:
         """Return the prediction before post-processing such as NMS, to export and to check."""
         return self.prediction(output)
+
+    #: Those `weight_options` that the exported graph applies, and that must not be applied again.
+    options_in_graph: ClassVar[Sequence[str]] = ()
+
+    def forward_exported(self, model: nn.Module, inputs: Any) -> Any:
+        """Replace `forward` for an `OnnxModel`, which turns the inputs into the `raw_prediction`.
+
+        A task that overrides `prediction` must override this too, to return what that expects.
+        """
+        if type(self).prediction is not Task.prediction:
+            raise UserError(f"{type(self).__name__} has no forward_exported, so it cannot run ONNX")
+        return model(*tensors_in(inputs))
 
     # --- Called by `runner check`
 

@@ -5,11 +5,14 @@ This file runs under our Python or under the peers', so each library is imported
 
 import json
 import re
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, redirect_stdout
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -119,6 +122,82 @@ def opencv_pair() -> Work:
     return lambda: method.calc(*pair, None)
 
 
+def runner_onnx(backend: str) -> Work:
+    """Set up the exported TinyFlow like `runner_pair`, and check that its flow is PyTorch's."""
+    from runner_flow import FlowEstimator
+
+    estimator = FlowEstimator(weights=Path(WEIGHTS, "TinyFlow.onnx"), model_backend=backend)
+    scene = (255 * random_images(3, SINTEL[0] + 4, SINTEL[1] + 8)).numpy()
+    frames = scene[:, 4:, 8:].copy(), scene[:, :-4, :-8].copy()
+    difference = abs(estimator.estimate(*frames) - FlowEstimator().estimate(*frames)).mean()
+    if not difference < 0.001:
+        sys.exit(f"{backend} is {difference} px off")
+    return lambda: estimator.outputs(frames)
+
+
+def clip_frames() -> list[Any]:
+    """Return the frames of 20 pairs from the middle of race.py's clip, as 436×1024×3 arrays."""
+    import cv2
+
+    capture = cv2.VideoCapture(str(Path(WEIGHTS, "clip.mp4")))
+    frames = [cv2.resize(capture.read()[1], SINTEL[::-1]) for _ in range(61 + VIDEO_PAIRS)]
+    return [cv2.cvtColor(frame, cv2.COLOR_BGR2RGB) for frame in frames[60:]]
+
+
+def runner_pairs(workers: str) -> Work:
+    """Set up TinyFlow on a video's pairs as `runner flow` runs it, but without any files."""
+    from runner import threaded_map
+    from runner_flow import FlowEstimator
+    from runner_flow.clips.parallelism import Parallelism
+
+    estimator = FlowEstimator(**runner_flags())
+    pairs = list(pairwise(frame.transpose(2, 0, 1) for frame in clip_frames()))
+
+    def work() -> None:
+        with estimator.cache_features(), Parallelism(workers=int(workers)).dividing_cores():
+            list(threaded_map(estimator.outputs, pairs, int(workers)))
+
+    return work
+
+
+def opencv_pairs(workers: str) -> Work:
+    """Set up DIS on the same pairs: with its own threads, or on a pair in each of several."""
+    import cv2
+
+    pairs = list(pairwise(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in clip_frames()))
+    count = int(workers)
+    cv2.setNumThreads(max(cv2.getNumThreads() // count, 1))
+
+    def run_share(index: int) -> None:
+        method = cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+        for pair in pairs[index::count]:
+            method.calc(*pair, None)
+
+    def work() -> None:
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(run_share, range(count)))
+
+    return work
+
+
+def whole_command(*words: Any) -> Work:
+    """Set up a Python command, start-up included. Its last argument is a new output folder."""
+
+    def work() -> None:
+        with tempfile.TemporaryDirectory(dir=WEIGHTS) as folder:
+            subprocess.run([sys.executable, *words, folder], check=True, capture_output=True)
+
+    return work
+
+
+def runner_command() -> Work:
+    return whole_command("-m", "runner", "flow", Path(WEIGHTS, "clip.mp4"), "--output")
+
+
+def opencv_command() -> Work:
+    return whole_command(Path(__file__).with_name("dis_script.py"), Path(WEIGHTS, "clip.mp4"))
+
+
 def runner_correlation() -> Work:
     from runner_flow.ops import correlate
 
@@ -225,11 +304,11 @@ def runner_video(model: str, mode: str) -> Work:
     import runner
     from runner import write_mp4
     from runner.cli import main as command
-    from runner_flow.clips import job
+    from runner_flow.clips import parallelism
 
     runner.register(SleepingModel, kind="model")
     if mode == "serial":
-        job._MAX_THREADED_PIXELS = 0
+        parallelism._MAX_THREADED_PIXELS = 0
     folder = Path(tempfile.mkdtemp(dir=WEIGHTS))
     scene = (255 * random_images(3, 1080, 2000)).permute(1, 2, 0).byte().numpy()
     frames = ((n / 24, scene[:, 2 * n : 2 * n + 1920]) for n in range(VIDEO_PAIRS + 1))

@@ -21,8 +21,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 
+import runner
 from runner_flow.models import MEMFOF, RAFT, SEARAFT, FlowNet2, NeuFlow2, RAFTSmall, TinyFlow
 
 PEERS = ("torch==2.14.1", "torchvision==0.29.1", "ptlflow==0.4.2")
@@ -53,6 +56,9 @@ RACES = {
         )
     },
     "TinyFlow": ("runner_pair TinyFlow", "runner_pair RAFTSmall", "opencv_pair"),
+    "TinyFlow_video": ("opencv_pairs 1", "opencv_pairs 2", "runner_pairs 1", "runner_pairs 2"),
+    "exported": ("runner_pair TinyFlow", "runner_onnx onnxruntime", "runner_onnx openvino"),
+    "command": ("opencv_command", "runner_command"),
     "models": tuple(f"runner_pair {name}" for name in ("TinyFlow", *MODELS)),
     "TinyFlow_library": ("library_pair TinyFlow", "library_pair RAFTSmall"),
     "colouring": ("runner_colouring array", "runner_colouring png"),
@@ -60,6 +66,7 @@ RACES = {
     "overlap": tuple(f"runner_video SleepingModel {mode}" for mode in VIDEO_MODES),
 }
 SIZES = ((256, 384), (384, 640), (512, 1024), (768, 1280), (1088, 1920))
+CLIP_FRAMES = 132
 #: Short races run this many times more rounds.
 ROUND_FACTORS = {
     "correlation": 5,
@@ -67,6 +74,7 @@ ROUND_FACTORS = {
     "RAFTSmall": 3,
     "TinyFlow": 5,
     "TinyFlow_library": 5,
+    "exported": 5,
 }
 
 
@@ -133,6 +141,27 @@ def print_timings(names: list[str], timings: list[Timing]) -> None:
         print(f"  {name:<34} {timing}; {statistics.median(ratios):.3f}×", flush=True)
 
 
+def write_clip(path: Path, source: Path | None) -> None:
+    """Write 132 frames of 720p: the start of `source`, or else a pan over a generated scene."""
+    if source:
+        clip = runner.VideoFrames(source).frames(range(CLIP_FRAMES))
+        images = (Image.fromarray(each.pixels.transpose(1, 2, 0)) for each in clip)
+    else:
+        coarse = np.random.default_rng(0).integers(0, 256, (90, 200, 3), np.uint8)
+        scene = Image.fromarray(coarse).resize((1600, 720))
+        images = (scene.crop((2 * n, 0, 2 * n + 1280, 720)) for n in range(CLIP_FRAMES))
+    frames = ((n / 24, np.asarray(image.resize((1280, 720)))) for n, image in enumerate(images))
+    runner.write_mp4(path, frames, 24)
+
+
+def export_tinyflow(path: Path) -> Path:
+    """Export TinyFlow for the races' frames, unless an earlier run has. It takes minutes."""
+    if not path.exists():
+        flags = ["--model", "TinyFlow", "--pretrained", "--size", "436", "1024"]
+        subprocess.run([sys.executable, "-m", "runner", "export", path, *flags], check=True)
+    return path
+
+
 def time_help(options: argparse.Namespace) -> None:
     """Compare start-up times."""
     commands = {
@@ -163,6 +192,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("races", nargs="*", help=f"any of {', '.join(known)} (default: all)")
     parser.add_argument("--peers", type=Path, default=Path("work/peers"))
+    parser.add_argument("--clip", type=Path, help="footage for TinyFlow_video and command")
+    parser.add_argument("--onnx", type=Path, default=Path("work/tinyflow.onnx"))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", choices=["fp32", "amp", "fp16"], default="fp32")
     parser.add_argument("--rounds", type=int, default=5)
@@ -184,6 +215,10 @@ def main() -> None:
         shutil.copy(TinyFlow.pretrained["video"].path, Path(folder, "TinyFlow.pth"))
         for title in options.races or known:
             print(title, flush=True)
+            if title in ("TinyFlow_video", "command"):
+                write_clip(Path(folder, "clip.mp4"), options.clip)
+            elif title == "exported":
+                shutil.copy(export_tinyflow(options.onnx), Path(folder, "TinyFlow.onnx"))
             if title == "help":
                 time_help(options)
             elif title == "sizes":

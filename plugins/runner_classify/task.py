@@ -203,6 +203,11 @@ class ClassifyTask(VisionTask):
         """
         return self.forward_with_target(model, inputs, None)
 
+    def forward_exported(self, model: nn.Module, inputs: Tensor) -> Any:
+        if self._tta:
+            raise UserError("--tta: for an ONNX file, give it to `runner export`")
+        return model(inputs)
+
     def forward_with_target(self, model: nn.Module, inputs: Tensor, target: Any) -> Any:
         if inputs.ndim != 4 or inputs.shape[1] != 3:
             raise UserError(f"a batch of images must be B×3×H×W, not {tuple(inputs.shape)}")

@@ -283,8 +283,13 @@ class DetectTask(VisionTask):
         output = {"heads": heads, "trains": model.training}
         return NamedOutputs(output, others) if others else output
 
+    def forward_exported(self, model: nn.Module, inputs: Tensor) -> Any:
+        return {"decoded": model(inputs), "trains": False}
+
     def raw_prediction(self, output: Mapping[str, Any]) -> Tensor:
-        decoded = decode_heads(output["heads"])
+        decoded: Tensor = (
+            output["decoded"] if "decoded" in output else decode_heads(output["heads"])
+        )
         if not self._single_class:
             return decoded
         return torch.cat([decoded[..., :5], decoded[..., CLASSES].amax(-1, keepdim=True)], -1)
@@ -298,6 +303,8 @@ class DetectTask(VisionTask):
     def compute_loss(
         self, loss: nn.Module, output: Any, target: Any, extras: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
+        if "heads" not in output:  # An exported model gives only boxes, which have no loss.
+            return {}
         return super().compute_loss(loss, output["heads"], target, extras)
 
     def preview_images(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:

@@ -6,7 +6,7 @@ Frames are in the order of time, so the pair is always the last two.
 import torch
 from torch import Tensor, nn
 
-from runner import UserError, hooks_of, notice
+from runner import OnnxModel, UserError, hooks_of, notice
 from runner_flow.hooks import FlowModelHooks
 
 _MAX_EARLIER_FRAMES = 100
@@ -15,6 +15,10 @@ _MAX_EARLIER_FRAMES = 100
 def earlier_frames_of(model: nn.Module) -> int:
     """Return how many frames before the pair a model wants."""
     count = hooks_of(model, FlowModelHooks).earlier_frames
+    if isinstance(model, OnnxModel):
+        match model.input_shapes:
+            case [[_, 3, int(frames), _, _]]:
+                count = frames - 2
     if type(count) is not int or not 0 <= count <= _MAX_EARLIER_FRAMES:
         raise UserError(
             f"--model {type(model).__name__}: its earlier_frames ({count}) must be a whole number "

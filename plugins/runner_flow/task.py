@@ -99,6 +99,7 @@ class FlowTask(VisionTask):
     shared_options = ("rgb_max", "crop_size")
     weight_options = ("rgb_max", "input_range", "output_key", "intensity_range", "channel")
     prediction_options = ("inference_scale", "memory_budget")
+    options_in_graph = ("rgb_max", "input_range", "output_key")
     has_two_inputs = True
     predict_command = "flow"
     export_tolerance = 1e-2
@@ -249,6 +250,9 @@ class FlowTask(VisionTask):
         if not (model.training and "target" in truth):
             return self.forward(model, inputs)
         return self.inference.call.run(model, inputs, **truth)
+
+    def forward_exported(self, model: nn.Module, inputs: Any) -> Any:
+        return self.forward(model, inputs)  # A dynamic graph needs padding, like any model.
 
     def prediction(self, output: tuple[Tensor, Predictions | None]) -> Tensor:
         return output[0]

@@ -15,6 +15,7 @@ from runner.builtin.metrics import MAE, MSE, Accuracy
 from runner.builtin.warmup_cosine import WarmupCosine
 from runner.components.kinds import register
 from runner.components.registry import Component, add
+from runner.model.onnx_model import OnnxModel
 from runner.trackers.mlflow import MLflow
 from runner.trackers.wandb import WandB
 
@@ -30,6 +31,7 @@ for _member in (ConvMuon, WarmupCosine, Cyclical, BiasWarmup, EMA):
 for _member in (MLflow, WandB):
     register(_member, kind="callback")
 register(GenericTask, name="generic")
+register(OnnxModel, kind="model")
 
 for _name, _member in inspect.getmembers(nn, inspect.isclass):
     if issubclass(_member, _Loss) and not hasattr(_member, "__deprecated__"):

@@ -1,7 +1,7 @@
 """Reading and writing checkpoint files.
 
-Besides its own checkpoints, runner reads flownet2-pytorch's, bare state dicts, safetensors files
-and the formats that plugins register. Reading never runs code from the file.
+Besides its own checkpoints, runner reads flownet2-pytorch's, bare state dicts, safetensors and ONNX
+files, and the formats that plugins register. Reading never runs code from the file.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from typing import Any, TypedDict
 import numpy as np
 import torch
 
+from runner.checkpoint.onnx_file import read_onnx
 from runner.checkpoint.pickle_protocols import convert_to_protocol_2
 from runner.components.registry import components
 from runner.errors import UserError, error_context, import_extra
@@ -40,6 +41,8 @@ _OWN_KEYS: dict[str, tuple[Any, type]] = {
 _SAFETENSORS_KEY = "runner"
 _ZIP_MAGIC = b"PK\x03\x04"
 _PICKLE_MAGIC = b"\x80"
+#: The tag of a model's first field, its IR version.
+_ONNX_MAGIC = b"\x08"
 
 
 class TrainingEntry(TypedDict, total=False):
@@ -192,6 +195,8 @@ def _load(path: Path) -> Any:
     for each in weight_formats():
         if each.recognises(path, start):
             return {"runner_format": FORMAT, "history": [{"weights": path.name}], **each.read(path)}
+    if path.suffix.lower() == ".onnx" and start.startswith(_ONNX_MAGIC):
+        return read_onnx(path)
     raise UserError(_explain_unknown_file(start))
 
 

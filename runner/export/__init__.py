@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from torch import nn
 
-from runner.checkpoint.io import Checkpoint, weight_formats, write_safetensors
+from runner.checkpoint.io import FORMAT, Checkpoint, weight_formats, write_safetensors
 from runner.checkpoint.model_files import read_model_files
+from runner.checkpoint.onnx_file import SETTINGS_KEY
 from runner.components.text import Url
 from runner.components.values import at_least
 from runner.config.config import COMMAND_LINE, Config, Layer
@@ -18,6 +19,8 @@ from runner.data.streams import first_items
 from runner.engine.load import ModelLoader
 from runner.errors import UserError
 from runner.export.onnx_graph import write_onnx
+from runner.hooks import ModelHooks, hooks_of
+from runner.model.onnx_model import OnnxModel
 from runner.runtime.devices import Devices
 from runner.runtime.seeding import seed_everything
 from runner.samples import Sample
@@ -32,6 +35,7 @@ def export(
     weights: Path | Url | None = None,
     size: tuple[Annotated[int, at_least(1)], ...] | None = None,
     overwrite: bool = False,
+    dynamic: bool = False,
     **flags: Any,
 ) -> None:
     """Write a model as ONNX, checked with onnxruntime, or as safetensors.
@@ -44,21 +48,25 @@ def export(
             384 512. For a classifier or a detector by default its --image_size. For other tasks one
             input's shape, by default that of the run's data.
         overwrite: Replace the file if it is there.
+        dynamic: Let the ONNX file take any height and width that are multiples of 64, from 128.
     """
     if file.suffix.lower() not in _OWN_EXTENSIONS:
         _format_of(file)  # raises for an unknown extension
     if file.exists() and not overwrite:
         raise UserError(f"{file} is there already; add --overwrite to replace it")
-    if size and file.suffix.lower() != ".onnx":
-        raise UserError("--size is for ONNX; the other formats hold weights, which fit any size")
+    if (size or dynamic) and file.suffix.lower() != ".onnx":
+        flag = "--size" if size else "--dynamic"
+        raise UserError(f"{flag} is for ONNX; the other formats hold weights, which fit any size")
     if not (weights or {"model", "resume", "config"} & {*flags}):
         raise UserError("say which model to export, with --weights or --model")
     if weights:
         flags["weights"] = str(weights)
-    _export_model(file, ModelLoader([Layer(COMMAND_LINE, flags)]), size)
+    _export_model(file, ModelLoader([Layer(COMMAND_LINE, flags)]), size, dynamic)
 
 
-def _export_model(path: Path, loader: ModelLoader, size: tuple[int, ...] | None) -> None:
+def _export_model(
+    path: Path, loader: ModelLoader, size: tuple[int, ...] | None, dynamic: bool
+) -> None:
     """Load the model and write it to `path`, in the format that the extension names."""
     config, datasets = loader.config, loader.config.slots_of_kind("dataset")
     loader.refuse_other_flags([f for slot in datasets for f in config.slot_settings(slot.name)])
@@ -67,10 +75,15 @@ def _export_model(path: Path, loader: ModelLoader, size: tuple[int, ...] | None)
     task = build_task(config)
     seed_everything(int(config.options.seed))
     model = loader.load()
+    if isinstance(model, OnnxModel):
+        raise UserError("an ONNX file cannot be exported again; name the checkpoint it came from")
     task.adapt_to_model(model, [])
     if path.suffix.lower() == ".onnx":
         samples = task.example_samples(size) or _from_data(config, task)
-        write_onnx(path, model, task, samples, loader.facts())
+        if dynamic and not hooks_of(model, ModelHooks).supports_dynamic_size:
+            raise UserError(f"--dynamic: {config['model']} can only be exported for one --size")
+        metadata = {**loader.facts(), SETTINGS_KEY: _onnx_settings(loader)}
+        write_onnx(path, model, task, samples, metadata, dynamic)
     elif path.suffix.lower() == ".safetensors":
         _write_weights(path, model, loader)
     else:
@@ -106,6 +119,19 @@ def _write_weights(path: Path, model: nn.Module, loader: ModelLoader) -> None:
         history=[_without_paths(entry) for entry in loader.start.state.history],
     )
     write_safetensors(checkpoint)
+
+
+def _onnx_settings(loader: ModelLoader) -> dict[str, Any]:
+    """Return what `--weights` needs to prepare an ONNX file's inputs, and its training history."""
+    config, task = loader.config, loader.config.task_class
+    stored = config.stored(())
+    outside = [flag for flag in task.weight_options if flag not in task.options_in_graph]
+    return {
+        "runner_format": FORMAT,
+        "config": {f: stored[f] for f in ("task", *config.task_flags(outside)) if f in stored},
+        "sources": {k: v for k, v in config.sources().items() if k.startswith("task/")},
+        "history": [_without_paths(entry) for entry in loader.start.state.history],
+    }
 
 
 def _without_paths(entry: dict[str, Any]) -> dict[str, Any]:

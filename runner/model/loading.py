@@ -19,6 +19,7 @@ from runner.console import notice, warn
 from runner.errors import UserError
 from runner.hooks import ModelHooks, hooks_of
 from runner.model.freezing import suggest_part
+from runner.model.onnx_model import OnnxModel
 from runner.model.skip_init import build_without_init
 from runner.runtime.devices import Devices
 from runner.runtime.seeding import preserve_rng_state
@@ -36,11 +37,16 @@ def build_model(
     stored_facts = facts_in(checkpoint, config)
     config = replace(config, facts=config.facts or stored_facts)
     same_facts = not _facts_differ(config, stored_facts)
+    if config.factories["model"] is OnnxModel and not same_facts:
+        raise UserError(f"{checkpoint}: it was made for other classes than this dataset has")
     new = partial(new_model, config, devices)
     # Training always initialises, since its later random numbers depend on that.
     model = build_without_init(new) if checkpoint and same_facts and not trains else new()
     count = sum(parameter.numel() for parameter in model.parameters())
-    notice(f"{config['model']}: {count:,} parameters")
+    if isinstance(model, OnnxModel):
+        _check_onnx_flags(config, trains)
+    else:
+        notice(f"{config['model']}: {count:,} parameters")
     if checkpoint:
         keep = [] if same_facts else _head_tensors(model, config, devices)
         _load_whole(model, config, checkpoint, trains, keep)
@@ -56,6 +62,14 @@ def build_model(
             "Load trained ones with --resume or --weights."
         )
     return model
+
+
+def _check_onnx_flags(config: Config, trains: bool) -> None:
+    if trains:
+        raise UserError("an ONNX file cannot be trained; use it with --evaluate or --inference")
+    for flag in ("fp16", "amp", "compile"):
+        if config[flag]:
+            raise UserError(f"--{flag}: it has no effect on an ONNX file, which torch does not run")
 
 
 def new_model(config: Config, devices: Devices, **injected: Any) -> nn.Module:

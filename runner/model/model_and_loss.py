@@ -17,6 +17,7 @@ from runner.hooks import needs_target
 from runner.introspection import named_parameters
 from runner.model.feature_hooks import FeatureHooks
 from runner.model.fp16 import to_float, to_half
+from runner.model.onnx_model import OnnxModel
 from runner.outputs import NamedOutputs, as_named_outputs, gatherable, own_losses
 from runner.samples import map_tensors
 from runner.task import Task, passes_targets
@@ -39,12 +40,14 @@ def extras_for(
 
 def run_model(task: Task, model: nn.Module, inputs: Any, target: Any = None) -> NamedOutputs:
     """Run a model through its task. It gets the `target` if that is given."""
-    return as_named_outputs(_task_forward(task, target, {})(model, inputs))
+    return as_named_outputs(_task_forward(task, model, target, {})(model, inputs))
 
 
 def _task_forward(
-    task: Task, target: Any, extras: Mapping[str, torch.Tensor]
+    task: Task, model: nn.Module, target: Any, extras: Mapping[str, torch.Tensor]
 ) -> Callable[[nn.Module, Any], Any]:
+    if isinstance(model, OnnxModel):
+        return task.forward_exported
     if target is None or not passes_targets(type(task)):
         return task.forward
     forward: Callable[..., Any] = task.forward_with_target
@@ -115,7 +118,7 @@ class ModelAndLoss(nn.Module):
             weights = to_float(dict(self.model.named_parameters()) | weights)
         elif self.precision == "half":
             model_inputs, model_target = to_half((model_inputs, model_target))
-        forward = _task_forward(self._task, model_target, extras)
+        forward = _task_forward(self._task, self.model, model_target, extras)
 
         dtype = _AUTOCAST.get(self.precision)  # entered here: DataParallel's threads would lose it
         with torch.autocast(device_type, dtype) if dtype else nullcontext():

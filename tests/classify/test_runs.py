@@ -214,6 +214,14 @@ def test_plots_profile_and_export(cli):
     (logits,) = session.run(None, {"input": images.numpy()})
     assert np.allclose(logits, runner.load_predictor(weights="work")(images.byte()), atol=1e-4)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == Shapes().classes
+    image = Shapes()[0][0]
+    exported, own = (runner.load_predictor(weights=file)(image) for file in ("a.onnx", "work"))
+    assert exported == pytest.approx(own, abs=1e-4)
+    for file in ("a.onnx", "a.safetensors"):
+        cli(f"--evaluate --weights {file} --save {file}-scores --validation_dataset Shapes -nw 0")
+    assert result("a.onnx-scores")["metrics"] == pytest.approx(
+        result("a.safetensors-scores")["metrics"], abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("recipe", ["cifar10", "finetune", "imagenet"])

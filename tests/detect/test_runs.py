@@ -146,6 +146,9 @@ def test_check_passes_and_explains(cli, register):
 def test_export_gives_the_boxes_before_nms(cli, middle):
     said = cli("export middle.onnx --weights middle.pth").out
     assert "×1×7, float" in said and "agrees" in said
+    images = torch.zeros(1, 3, 64, 64)
+    exported, own = (runner.load_predictor(weights=f"middle.{e}")(images) for e in ("onnx", "pth"))
+    assert own[0, 0, 4] > 0 and torch.allclose(exported, own, atol=1e-3)
 
 
 def test_workers_give_the_same_sizes_and_mosaics(cli):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor, nn
 
-from runner import NamedOutputs, Rule, between, hooks_of
+from runner import NamedOutputs, OnnxModel, Rule, between, hooks_of
 from runner_flow.confidence import EXPECTED_ERROR, expected_error_in, forward_backward_error
 from runner_flow.hooks import FlowModelHooks
 from runner_flow.inference.memory import Plan, make_plan, max_batch_size
@@ -37,7 +37,7 @@ class InferencePipeline:
 
     def plan(self, model: nn.Module, batch_size: int, size: Size, device: torch.device) -> Plan:
         """Return how to run a batch of this shape within the budget. Plans are cached by shape."""
-        if self.budget is None:
+        if self.budget is None or isinstance(model, OnnxModel):  # whose memory cannot be measured
             return Plan()
         if (batch_size, *size) not in self._plans:
             model_size = scale_size(size, self.scale)
@@ -48,6 +48,8 @@ class InferencePipeline:
 
     def max_batch_size(self, model: nn.Module, size: Size, device: torch.device) -> int:
         """Return how many pairs fit into the budget without a fallback, or else 1."""
+        if isinstance(model, OnnxModel):
+            return 1
         if size not in self._max_batch_sizes:
             model_size, budget = scale_size(size, self.scale), self.budget or "auto"
             self._max_batch_sizes[size] = max_batch_size(model, model_size, size, budget, device)

@@ -63,6 +63,8 @@ class TinyFlow(nn.Module):
 
     pretrained: ClassVar = _WEIGHTS
     design = "basic"
+    #: Its correlation is padded to whole blocks, and large frames get more levels.
+    supports_dynamic_size = False
 
     def __init__(
         self,

@@ -60,9 +60,9 @@ class TimeEstimate:
             return
         self._is_announced = True
         colour_flow(flow[:, :1])  # The first call builds a table.
-        started = time.perf_counter()
+        started = time.thread_time()  # The workers are busy meanwhile.
         colour_flow(flow, 1)
-        rendering = _RENDER_TIME_FACTOR * (time.perf_counter() - started) * self._total
+        rendering = _RENDER_TIME_FACTOR * (time.thread_time() - started) * self._total
         duration = format_duration(seconds / self._group * remaining + rendering)
         notice(
             f"Time: about {duration} for the rest, judging by the first pairs. "

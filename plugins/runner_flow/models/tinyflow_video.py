@@ -25,6 +25,7 @@ from runner_flow.models.tinyflow_full import (
     squash,
     tanh,
 )
+from runner_flow.ops.cpu_fastpath import is_cpu_inference
 from runner_flow.ops.matching import FeaturePair
 from runner_flow.ops.patch_errors import PatchErrors
 from runner_flow.ops.propagation import agreement, borrow_flow, dominant_motion
@@ -292,4 +293,6 @@ def _halve(images: Tensor) -> Tensor:
 
 def _differs(frames: Tensor) -> Tensor:
     """Tell for each pair whether any pixel differs between its frames, as B×1×1×1."""
+    if is_cpu_inference(frames):  # `equal` stops at the first difference.
+        return torch.tensor([not torch.equal(*pair.unbind(1)) for pair in frames]).view(-1, 1, 1, 1)
     return (frames[:, :, 0] - frames[:, :, 1]).abs_().amax((1, 2, 3), keepdim=True) != 0

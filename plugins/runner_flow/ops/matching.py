@@ -7,8 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from runner_flow.ops.cpu_fastpath import is_cpu_inference
+from runner_flow.ops.feature_sampling import FeatureSampler
+
 #: The side of the square blocks of cells that share one matrix product.
 _BLOCK = 8
+_BLOCKS_PER_CHUNK = 40
 
 
 def l2_normalise(features: Tensor) -> Tensor:
@@ -53,10 +57,19 @@ class LocalCorrelation(nn.Module):
         padding = (0, 0, radius, radius + pad_right, radius, radius + pad_bottom)
         regions = F.pad(second.permute(0, 2, 3, 1), padding)
         regions = regions.unfold(1, side, _BLOCK).unfold(2, side, _BLOCK)
-        products = blocks.flatten(3, 4) @ regions.permute(0, 1, 2, 4, 5, 3).flatten(3, 4).mT
-        windows = products.gather(-1, self.indices.expand(*products.shape[:3], -1, -1))
+        if is_cpu_inference(first):  # A few rows at a time, the products stay in the cache.
+            rows = max(_BLOCKS_PER_CHUNK // blocks.shape[2], 1)
+            chunks = map(self._windows, blocks.split(rows, 1), regions.split(rows, 1))
+            windows = torch.cat(list(chunks), 1)
+        else:
+            windows = self._windows(blocks, regions)
         cells = windows.unflatten(3, (_BLOCK, _BLOCK)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
         return cells[:, :height, :width].permute(0, 3, 1, 2)
+
+    def _windows(self, blocks: Tensor, regions: Tensor) -> Tensor:
+        """Multiply each block with its whole search region, and pick out each cell's window."""
+        products = blocks.flatten(3, 4) @ regions.permute(0, 1, 2, 4, 5, 3).flatten(3, 4).mT
+        return products.gather(-1, self.indices.expand(*products.shape[:3], -1, -1))
 
     def soft_argmax(self, logits: Tensor) -> Tensor:
         """Turn B×(2·radius + 1)²×H×W matching logits into the B×2×H×W expected offset (dx, dy)."""
@@ -78,8 +91,10 @@ class FeaturePair:
         # A component that all cells have in common would only make them look alike.
         centred = features - features[..., ::2, ::2].mean((0, 3, 4), keepdim=True)
         self.first, second = l2_normalise(centred)
+        self._sampler = FeatureSampler(second) if is_cpu_inference(second) else None
         # grid_sample is faster on channels-first features, and matrix products on channels-last.
-        self._second, self._second_channels_last = second.contiguous(), second
+        self._second = second if self._sampler else second.contiguous()
+        self._second_channels_last = second
         rows, columns = (
             torch.arange(side, device=features.device, dtype=features.dtype)
             for side in features.shape[-2:]
@@ -112,7 +127,8 @@ class FeaturePair:
 
         A score is the dot product of frame 1's feature with frame 2's where the candidate points.
         """
-        return (self._sample_second(flows) * self.first.contiguous()[:, :, None]).sum(1)
+        first = self.first if self._sampler else self.first.contiguous()  # the samples' layout
+        return (self._sample_second(flows) * first[:, :, None]).sum(1)
 
     def global_match(self, logit_scale: Tensor) -> tuple[Tensor, Tensor]:
         """Estimate flow by matching each position of frame 1 against all positions of frame 2.
@@ -134,6 +150,8 @@ class FeaturePair:
         return mean - self._coords, variance / 4
 
     def _sample_second(self, flows: Tensor) -> Tensor:
+        if self._sampler:
+            return self._sampler(flows)
         grids = (self._identity_grid + self.to_grid_units(flows)).permute(0, 1, 3, 4, 2)
         sampled = F.grid_sample(self._second, grids.flatten(1, 2), align_corners=False)
         return sampled.unflatten(2, grids.shape[1:3])

@@ -299,8 +299,8 @@ class SleepingModel(torch.nn.Module):
         return (frames[:, :2, 0] - 128) / 8
 
 
-def runner_video(model: str, mode: str) -> Work:
-    """Set up the whole `runner flow` command, on a 1080p clip of a camera pan."""
+def runner_video(mode: str) -> Work:
+    """Set up the whole `runner flow` command with a sleeping model, on a 1080p camera pan."""
     import runner
     from runner import write_mp4
     from runner.cli import main as command
@@ -316,10 +316,7 @@ def runner_video(model: str, mode: str) -> Work:
     argv = ["flow", folder / "clip.mp4", "--output", folder / "out", "--overwrite"]
     if mode != "auto_scale":
         argv += ["--max_flow", 20]
-    if model == "SleepingModel":
-        argv += ["--model", model]
-    else:
-        argv += ["--weights", Path(WEIGHTS, f"{model}.pth"), "--inference_scale", 0.25]
+    argv += ["--model", "SleepingModel"]
 
     def work() -> None:
         if command([*map(str, argv), "--devices", str(runner_flags()["devices"])]):

@@ -62,8 +62,7 @@ RACES = {
     "models": tuple(f"runner_pair {name}" for name in ("TinyFlow", *MODELS)),
     "TinyFlow_library": ("library_pair TinyFlow", "library_pair RAFTSmall"),
     "colouring": ("runner_colouring array", "runner_colouring png"),
-    "video": tuple(f"runner_video RAFTSmall {mode}" for mode in VIDEO_MODES),
-    "overlap": tuple(f"runner_video SleepingModel {mode}" for mode in VIDEO_MODES),
+    "overlap": tuple(f"runner_video {mode}" for mode in VIDEO_MODES),
 }
 SIZES = ((256, 384), (384, 640), (512, 1024), (768, 1280), (1088, 1920))
 CLIP_FRAMES = 132

@@ -26,13 +26,16 @@ class OnnxModel(nn.Module):
 
     def __init__(self, backend: Literal["onnxruntime", "openvino"] = "onnxruntime") -> None:
         super().__init__()
-        self.backend = backend
+        self._backend = backend
         self._openvino: OpenVinoBackend | None = None
         self._graph = torch.empty(0, dtype=torch.uint8)
         self._session: Any = None
         #: Each input's shape, with a name or None for a side of any length.
         self.input_shapes: list[list[int | str | None]] = []
-        self.size_multiple = self.smallest_size = 1
+        #: What the height and the width must be multiples of, if they are dynamic.
+        self.size_multiple = 1
+        #: Their lower limit, likewise.
+        self.smallest_size = 1
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         """Return the graph's output, or a tuple if it has several."""
@@ -74,16 +77,19 @@ class OnnxModel(nn.Module):
     # The graph is the module's state, so that it is loaded and hashed as weights are.
 
     def translate_weights(self, weights: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Turn a checkpoint's `graph`, the file's bytes, into the module's extra state."""
         return {"_extra_state": dict(weights)} if "graph" in weights else weights
 
     def get_extra_state(self) -> dict[str, Tensor]:
+        """Return the graph, for `state_dict`."""
         return {"graph": self._graph}
 
     def set_extra_state(self, state: Mapping[str, Tensor]) -> None:
+        """Load the graph into the runtime."""
         self._graph = state["graph"]
         graph = self._graph.numpy().tobytes()
         self._session = open_session(graph)
-        self._openvino = OpenVinoBackend(graph) if self.backend == "openvino" else None
+        self._openvino = OpenVinoBackend(graph) if self._backend == "openvino" else None
         self.input_shapes = [each.shape for each in self._session.get_inputs()]
         if any(tuple(shape[-2:]) == DYNAMIC_AXES for shape in self.input_shapes):
             self.size_multiple, self.smallest_size = DYNAMIC_MULTIPLE, DYNAMIC_MIN_SIDE

@@ -30,14 +30,18 @@ _BEYOND, _UNKNOWN = _FULL_STRENGTH + 1, _FULL_STRENGTH + 2
 
 @cache
 def _colour_table() -> np.ndarray:
-    """Build the RGB colours of all strengths and hues, as rows with the hue as the faster index."""
+    """Build the colours of all strengths and hues, with the hue as the faster index.
+
+    Each is one uint32 with the bytes R, G, B and 0, since NumPy gathers those fastest.
+    """
     steps = np.arange(_WHEEL.shape[1])
     positions = np.linspace(0, steps[-1], _LAST_HUE + 1)
     hues = np.stack([np.interp(positions, steps, each) for each in _WHEEL], 1).astype(np.float32)
     strengths = np.arange(_FULL_STRENGTH + 1, dtype=np.float32)[:, None, None]
     within = (255 - strengths * (1 - hues)).astype(np.uint8).reshape(-1, 3)
     beyond = (0.75 * 255 * hues).astype(np.uint8)
-    return np.concatenate([within, beyond, np.zeros_like(beyond)])
+    colours = np.concatenate([within, beyond, np.zeros_like(beyond)])
+    return np.pad(colours, [(0, 0), (0, 1)]).view(np.uint32)[:, 0]
 
 
 def longest_vector(flow: np.ndarray) -> float:
@@ -77,15 +81,19 @@ def _row_chunks(flow: np.ndarray) -> list[slice]:
 def _colour_into(flow: np.ndarray, radius: float, image: np.ndarray) -> None:
     """Colour-code a 2×H×W flow into the H×W×3 `image`. Length `radius` gets full colour."""
     # Adding zero turns -0.0 into 0.0, which lies on the other side of the wheel's seam.
-    u, v = torch.from_numpy(-(flow + np.float32(0)))
-    hue = (torch.atan2(v, u).numpy() + np.float32(np.pi)) * np.float32(_LAST_HUE / (2 * np.pi))
+    u, v = torch.from_numpy(np.add(flow, np.float32(0), order="C")).neg_()
+    hue = torch.atan2(v, u).add_(np.pi).mul_(_LAST_HUE / (2 * np.pi)).round_().numpy()
     magnitude = torch.hypot(u, v).numpy()
     strength = np.rint(magnitude * (_FULL_STRENGTH / radius))
-    strength[magnitude > radius] = _BEYOND
-    if not (known := np.isfinite(magnitude)).all():
-        strength[~known], hue[~known] = _UNKNOWN, 0
-    rows = strength * (_LAST_HUE + 1) + np.rint(hue)
-    _colour_table().take(rows.astype(np.intp), axis=0, out=image, mode="clip")
+    if not (longest := magnitude.max(initial=0)) <= radius:
+        np.copyto(strength, _BEYOND, where=magnitude > radius)
+    if not np.isfinite(longest):
+        is_unknown = ~np.isfinite(magnitude)
+        strength[is_unknown], hue[is_unknown] = _UNKNOWN, 0
+    indices = (strength * (_LAST_HUE + 1) + hue).astype(np.intp)
+    colours = _colour_table().take(indices, mode="clip").view(np.uint8)
+    for channel in range(3):
+        image[..., channel] = colours[:, channel::4]
 
 
 def colour_heat(values: np.ndarray, highest: float) -> np.ndarray:

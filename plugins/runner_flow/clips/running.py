@@ -56,24 +56,26 @@ def _estimate_and_draw(job: Job, index: Index, world: World) -> list[Entry]:
         job.check_count(len(entries))
         return entries
 
-    own, entries = _estimate_shared(job, world)
+    # The main process's batch size, since a smaller GPU may have lowered another's.
+    share = _share(job.positions, world.gather(job.parallelism.batch_size)[0], world)
+    own, entries = _estimate_shared(job, share, world)
     if world.is_main_process:
         set_scale(job.folder, index, scale or job.colour_scale(entries))
     scale = world.gather(index.max_flow)[0]
     assert scale
     if images and world.size > 1:
-        job.draw(own, _share(job, world), scale, True, False)
+        job.draw(own, share, scale, True, False)
         world.barrier()
     if world.is_main_process and (video or (images and world.size == 1)):
         job.draw(entries, job.positions, scale, images, video)
     return entries
 
 
-def _estimate_shared(job: Job, world: World) -> tuple[list[Entry], list[Entry]]:
+def _estimate_shared(job: Job, share: range, world: World) -> tuple[list[Entry], list[Entry]]:
     """Estimate this process's share of the pairs. Return its entries, and those of all."""
     with ExitStack() as stack:
         warnings = [] if world.is_main_process else stack.enter_context(collect_warnings())
-        own = list(job.entries(_share(job, world)))
+        own = list(job.entries(share))
     entries = []
     for theirs, their_warnings in world.gather((own, warnings)):
         entries += theirs
@@ -85,12 +87,11 @@ def _estimate_shared(job: Job, world: World) -> tuple[list[Entry], list[Entry]]:
     return own, entries
 
 
-def _share(job: Job, world: World) -> range:
+def _share(positions: range, batch_size: int, world: World) -> range:
     """Return this process's pairs: consecutive ones, in the batches that one process would run."""
-    size = job.parallelism.batch_size
-    batches = math.ceil(len(job.positions) / size)
-    start, stop = (size * (batches * rank // world.size) for rank in (world.rank, world.rank + 1))
-    return job.positions[start:stop]
+    batches = math.ceil(len(positions) / batch_size)
+    start, stop = (batches * rank // world.size for rank in (world.rank, world.rank + 1))
+    return positions[start * batch_size : stop * batch_size]
 
 
 def _finish(job: Job, index: Index, entries: list[Entry]) -> None:

@@ -122,15 +122,8 @@ def test_a_resumed_job_runs_the_same_batches(cli, clip, calls):
     assert [size for size, _ in calls] == [3] and contents("out") == whole
 
 
-def test_processes_share_whole_batches(cli, clip, calls, monkeypatch):
-    shares, share = [], running._share
-
-    def recording(job, world):
-        shares[:] = [share(job, World(rank, 2)) for rank in range(2)]
-        return share(job, world)
-
-    monkeypatch.setattr(running, "_share", recording)
-    cli(clip, "--model Recorder --batch_size 2")
+def test_processes_share_whole_batches():
+    shares = [running._share(range(7), 2, World(rank, 2)) for rank in range(2)]
     assert shares == [range(4), range(4, 7)]
 
 

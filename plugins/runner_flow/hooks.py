@@ -36,7 +36,7 @@ class FlowModelHooks(Protocol):
     expected_input_range: tuple[float, float] | None = None
     #: With False, an `--inference_scale` from 0.5 to 2 resizes without a low-pass filter.
     resize_with_antialias: bool = True
-    #: With True, `runner flow` calls it on several pairs at once, from different threads.
+    #: With True, `runner flow` calls it on several pairs at once: in threads, or as a batch.
     is_thread_safe: bool = False
 
     def all_pairs_bytes(self, height: int, width: int) -> int:

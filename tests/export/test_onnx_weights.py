@@ -47,7 +47,16 @@ def assert_same_flow(first, second):
         assert np.abs(flow - read_flow(Path(second, "flow", path.name))).max() < 1e-4 < flow.std()
 
 
-@pytest.mark.parametrize("flags", ["", "--model_earlier 1", "--model_defect fixed"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        *(
+            pytest.param(f"--model_{each}", marks=pytest.mark.slow)
+            for each in ("earlier 1", "defect fixed")
+        ),
+    ],
+)
 def test_it_gives_the_flow_and_the_scores_of_its_model(cli, blur, flags):
     size = "{} {}".format(*np.shape(scene_image(0))[:2])
     cli("export a.onnx --size", size, blur, flags)
@@ -66,6 +75,7 @@ def test_a_dynamic_file_takes_frames_of_any_size(cli, blur):
     assert_same_flow("torch", "onnx")
 
 
+@pytest.mark.slow
 def test_a_model_that_depends_on_the_size_is_not_exported_as_dynamic(cli, blur):
     assert "--dynamic" in cli.refusal("export a.onnx --dynamic --model_defect size", blur)
     assert "only be exported for one" in cli.refusal("export a.onnx --dynamic --model TinyFlow")
@@ -90,6 +100,7 @@ def test_mistakes_are_named(cli, blur):
     assert "in another file" in cli.refusal(flow, "split.onnx")
 
 
+@pytest.mark.slow
 def test_a_file_without_settings_runs_with_a_warning_as_other_weights(cli, blur):
     cli("export a.onnx --dynamic", blur)
     cli("flow clip.mp4 --output first --weights a.onnx")

@@ -91,6 +91,7 @@ class Counter:
 """
 
 
+@pytest.mark.slow
 def test_a_logged_step_takes_three_small_collectives(cli):
     Path("counting.py").write_text(COUNTING)
     flags = f"{SGD} -b 2 --total_epochs 1 --skip_validation"

@@ -113,8 +113,8 @@ def flow(
         vectors: Write a CSV file for each pair, with a vector for every square of this many pixels.
         pixel_size: The side of a pixel, in the unit that the CSV files are to have.
         style: Draw the flow as colours, or as arrows over the frame.
-        batch_size: How many pairs go through the model at once. By default 8 on a GPU, if they fit,
-            and 1 on a CPU.
+        batch_size: How many pairs go through the model at once. By default 1, or on a GPU up to 8
+            for a built-in model.
     """
     arguments = locals()
     options = Options(**{field.name: arguments[field.name] for field in fields(Options)})

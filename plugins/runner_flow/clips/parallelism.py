@@ -11,6 +11,7 @@ from runner import hooks_of, warn
 from runner_flow.clips.options import Options
 from runner_flow.hooks import FlowModelHooks
 from runner_flow.inference.estimator import FlowEstimator
+from runner_flow.ops.cpu_fastpath import is_unmodified
 
 #: Larger frames are processed without background threads, which would hold more of them.
 _MAX_THREADED_PIXELS = 4_000_000
@@ -62,9 +63,12 @@ def choose_parallelism(
         # A warm start reads the previous pair's file, so writing cannot run in the background.
         return Parallelism(readers=1, writers=0 if options.warm_start else 1)
 
-    is_cpu = estimator.predictor.device.type == "cpu"
-    is_cuda = estimator.predictor.device.type == "cuda"
-    batch_size = min(options.batch_size or (_GPU_BATCH_SIZE if is_cuda else 1), num_pairs)
+    device = estimator.predictor.device.type
+    is_cpu, is_cuda = device == "cpu", device == "cuda"
+    # Other people's models may keep a state from one pair to the next.
+    is_stateless = _is_thread_safe(estimator) or is_unmodified(estimator.predictor.model)
+    default_batch_size = _GPU_BATCH_SIZE if is_cuda and is_stateless else 1
+    batch_size = min(options.batch_size or default_batch_size, num_pairs)
     workers = 1
     if _is_thread_safe(estimator) and num_pairs > batch_size:
         if is_cpu:

@@ -2,6 +2,7 @@
 
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from footage import scene_image, write_video
 from runner import World
 from runner_flow import FlowEstimator
 from runner_flow.clips import running
+from runner_flow.clips.parallelism import choose_parallelism
 from runner_flow.formats import read_flow
 from runner_flow.models import TinyFlow
 from runner_flow.models.tinyflow_video import VideoDesign
@@ -132,6 +134,17 @@ def test_a_batch_stays_within_the_memory_budget(cli, clip, calls, monkeypatch):
     screen = cli(clip, "--model Recorder --batch_size 5 --memory_budget 3")
     assert "--batch_size 5 is lowered to 2" in screen.err
     assert [size for size, _ in calls] == [2, 2, 2, 1]
+
+
+@pytest.mark.parametrize(("model", "expected"), [("TinyFlow", (8, 2)), ("Recorder", (1, 1))])
+def test_a_gpu_gets_batches_unless_the_model_may_have_a_state(calls, monkeypatch, model, expected):
+    estimator = FlowEstimator(model=model, devices="cpu")
+    monkeypatch.setattr(estimator, "tile_for", lambda size: None)
+    monkeypatch.setattr(estimator, "max_pairs_at_once", lambda size: 99)
+    estimator.predictor.device = torch.device("cuda")
+    options = SimpleNamespace(batch_size=None, warm_start=False)
+    chosen = choose_parallelism(estimator, (1080, 1920), 100, options)
+    assert (chosen.batch_size, chosen.workers) == expected
 
 
 def test_a_warm_start_takes_one_pair_at_a_time(cli, clip):

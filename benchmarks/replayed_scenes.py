@@ -9,7 +9,6 @@ from collections import deque
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 import runner
 from runner_flow.datasets import SyntheticFlow
@@ -26,13 +25,11 @@ class ReplayedScenes(SyntheticFlow):
 
     Args:
         uses: How often a scene is used, on average.
-        enlarged: The fraction of repeated scenes of which a part is enlarged. Much video is softer
-            than its size suggests, and has larger flat areas than a training crop.
     """
 
-    def __init__(self, uses: int = 4, enlarged: float = 0.0, **arguments: Any) -> None:
+    def __init__(self, uses: int = 4, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.uses, self.enlarged = uses, enlarged
+        self.uses = uses
         self.kept: deque[tuple[torch.Tensor, torch.Tensor]] = deque(maxlen=_KEPT_SCENES)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -47,20 +44,4 @@ class ReplayedScenes(SyntheticFlow):
                     frames.flip(side),
                     flow.flip(side) * torch.tensor(signs)[:, None, None],
                 )
-        frames = frames[torch.randperm(3)].float()
-        if self.enlarged and torch.rand(()) < self.enlarged:
-            return enlarge(frames, flow, 1.3 + 1.2 * float(torch.rand(())))
-        return frames, flow
-
-
-def enlarge(
-    frames: torch.Tensor, flow: torch.Tensor, factor: float
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Enlarge a random part of 3×2×H×W frames and their 2×H×W flow to the whole size."""
-    size = flow.shape[1:]
-    height, width = (round(side / factor) for side in size)
-    top, left = int(torch.randint(size[0] - height, ())), int(torch.randint(size[1] - width, ()))
-    window = (..., slice(top, top + height), slice(left, left + width))
-    frames = F.interpolate(frames[window], size, mode="bicubic").round().clamp(0, 255)
-    scale = torch.tensor([size[1] / width, size[0] / height])[:, None, None]
-    return frames, scale * F.interpolate(flow[window][None], size, mode="bilinear")[0]
+        return frames[torch.randperm(3)].float(), flow

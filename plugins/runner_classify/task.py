@@ -94,6 +94,7 @@ class ClassifyTask(VisionTask):
         "intensity_range",
         "channel",
     )
+    options_in_graph = ("mean", "std", "output_key")
     prediction_options = ("tta", "top_classes")
     result_format = "csv"
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "CifarResNet"}

@@ -127,6 +127,7 @@ class DetectTask(VisionTask):
         "intensity_range",
         "channel",
     )
+    options_in_graph = ("output_key",)
     prediction_options = ("score_threshold", "nms_iou", "max_detections", "display_threshold")
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "YoloNano", "model_width": 0.25}
     #: Generated images, used when the user names no dataset and the default data is missing.

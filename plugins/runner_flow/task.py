@@ -16,6 +16,7 @@ from runner import (
     Choice,
     ImageReader,
     IntensityRange,
+    OnnxModel,
     Report,
     Rule,
     Sample,
@@ -179,6 +180,8 @@ class FlowTask(VisionTask):
             compat.warn_if_flow_is_zero(dataset, phase)
 
     def adapt_to_model(self, model: nn.Module, datasets: Sequence[Any]) -> None:
+        if isinstance(model, OnnxModel):
+            self.inference.call = ModelCall()  # The graph has its own input range and output.
         self._earlier_frames = earlier_frames_of(model)
         for dataset in datasets:
             if use_earlier_frames := hooks_of(dataset, FlowDatasetHooks).use_earlier_frames:

@@ -32,6 +32,7 @@ class GenericTask(Task):
             flow, out, output, prediction or pred.
     """
 
+    options_in_graph = ("output_key",)
     weight_options = ("input_key", "output_key")
     # For a subclass whose constructor does not call this one.
     _input_key: str | None = None

@@ -148,7 +148,8 @@ class Predictor:
     def _run(self, batch: Batch, pin_memory: bool = False) -> Any:
         """Return the prediction on the CPU, and put the model's other outputs into the batch."""
         on_device = batch.to(self.device)
-        with torch.no_grad(), reporting_out_of_memory("use smaller inputs"):
+        advice = "lower --batch_size" if len(batch) > 1 else "use smaller inputs"
+        with torch.no_grad(), reporting_out_of_memory(advice):
             prediction = self._wrapped.run(on_device).prediction
             outputs = prediction, on_device.outputs
             if pin_memory:

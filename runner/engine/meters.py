@@ -35,21 +35,24 @@ class Meter:
 
     def take(self) -> tuple[list[Row], float]:
         """Empty the meter. Return its rows as floats, and their seconds. It syncs the GPU."""
-        return self.start_taking()()
+        start = self._start
+        rows, _ = self.start_taking()()
+        return rows, max(time.perf_counter() - start, 1e-9)
 
     def start_taking(self) -> Callable[[], tuple[list[Row], float]]:
         """Empty the meter without waiting. Return a function that gives what `take` does."""
         rows, self._rows = self._rows, []
         tensors = [v for row in rows for v in row.values.values() if torch.is_tensor(v)]
         copy = HostCopy(torch.stack(tensors) if tensors else torch.empty(0))
+        start, self._start = self._start, time.perf_counter()
+        seconds = max(self._start - start, 1e-9)
 
         def finish() -> tuple[list[Row], float]:
             numbers, plain_rows = iter(copy.wait().tolist()), []
             for values, indices in rows:
                 plain = {k: next(numbers) if torch.is_tensor(v) else v for k, v in values.items()}
                 plain_rows.append(Row(_without_unmeasured(plain), indices))
-            start, self._start = self._start, time.perf_counter()
-            return plain_rows, max(self._start - start, 1e-9)
+            return plain_rows, seconds
 
         return finish
 

@@ -67,9 +67,7 @@ class Trainer:
                 if self._stop_signal():
                     break
                 step = self._new_step(batches)
-                with self._saving_after(OutOfMemory):
-                    step.execute()
-                self._finish_log()  # While this waits for the step before, the GPU has work.
+                self._execute(step)
                 self._count_step(step, load_time)
                 if self._stage_is_over() or self._is_validation_step():
                     break
@@ -112,6 +110,17 @@ class Trainer:
         fraction = min((state.step + 1 - stage_start) / (self._stage_end - stage_start), 1)
         self._warn_if_ragged(batches)
         return TrainingStep(self._context, batches, state.step + 1, fraction)
+
+    def _execute(self, step: TrainingStep) -> None:
+        """Take a step, and then log the one before. While that waits, the GPU has work."""
+        try:
+            with self._saving_after(OutOfMemory):
+                step.execute()
+        except Exception:
+            if self._world.size == 1:  # A NaN in the step before may be the cause.
+                self._finish_log()
+            raise
+        self._finish_log()
 
     def _warn_if_ragged(self, batches: list[Batch]) -> None:
         if len(batches) > math.ceil(sum(map(len, batches)) / self._loader.sampler.per_call):

@@ -13,7 +13,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from runner.checkpoint.io import Checkpoint
 from runner.checkpoint.run_dir import latest_for_best
-from runner.config.config import Config, hook_dict
+from runner.config.config import COMMAND_LINE, Config, hook_dict
 from runner.config.instantiate import build
 from runner.console import notice, warn
 from runner.errors import UserError
@@ -70,6 +70,9 @@ def _check_onnx_flags(config: Config, trains: bool) -> None:
     for flag in ("fp16", "amp", "compile"):
         if config[flag]:
             raise UserError(f"--{flag}: it has no effect on an ONNX file, which torch does not run")
+    for flag in config.task_flags(config.task_class.options_in_graph):
+        if config.settings[flag].source == COMMAND_LINE:
+            warn(f"--{flag} has no effect on an ONNX file, which must have it built in")
 
 
 def new_model(config: Config, devices: Devices, **injected: Any) -> nn.Module:

@@ -87,6 +87,8 @@ class Noting(torch.nn.Linear):
 
     def forward(self, inputs):
         self.step += 1
+        if self.weight.isnan().any():
+            raise ValueError("as a loss that checks its inputs would")
         self.events.append(f"forward {self.step}")
         runner.log("number", inputs.new_full((), self.step))
         runner.log("spread", inputs.new_full((5,), self.step))

@@ -73,7 +73,8 @@ def choose_parallelism(
     if _is_thread_safe(estimator) and num_pairs > batch_size:
         if is_cpu:
             workers = min(torch.get_num_threads(), _MAX_THREADS)
-        elif is_cuda:
+        elif is_cuda and torch.cuda.device_count() == 1:
+            # A new thread would start on GPU 0, and DataParallel's broadcasts are not thread-safe.
             workers = _GPU_WORKERS
     if batch_size * workers > 1:
         fitting = estimator.max_pairs_at_once(size)

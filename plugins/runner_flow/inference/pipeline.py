@@ -1,5 +1,6 @@
 """Run a model on frames of any size: resized, with on-demand correlation, or in tiles."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -49,7 +50,7 @@ class InferencePipeline:
     def max_batch_size(self, model: nn.Module, size: Size, device: torch.device) -> int:
         """Return how many pairs fit into the budget without a fallback, or else 1."""
         if isinstance(model, OnnxModel):
-            return 1
+            return sys.maxsize
         if size not in self._max_batch_sizes:
             model_size, budget = scale_size(size, self.scale), self.budget or "auto"
             self._max_batch_sizes[size] = max_batch_size(model, model_size, size, budget, device)

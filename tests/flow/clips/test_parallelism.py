@@ -141,6 +141,7 @@ def test_a_gpu_gets_batches_unless_the_model_may_have_a_state(calls, monkeypatch
     estimator = FlowEstimator(model=model, devices="cpu")
     monkeypatch.setattr(estimator, "tile_for", lambda size: None)
     monkeypatch.setattr(estimator, "max_pairs_at_once", lambda size: 99)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     estimator.predictor.device = torch.device("cuda")
     options = SimpleNamespace(batch_size=None, warm_start=False)
     chosen = choose_parallelism(estimator, (1080, 1920), 100, options)

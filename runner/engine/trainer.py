@@ -67,7 +67,8 @@ class Trainer:
                 if self._stop_signal():
                     break
                 step = self._new_step(batches)
-                self._execute(step)
+                with self._finishing_log(), self._saving_after(OutOfMemory):
+                    step.execute()
                 self._count_step(step, load_time)
                 if self._stage_is_over() or self._is_validation_step():
                     break
@@ -111,17 +112,6 @@ class Trainer:
         self._warn_if_ragged(batches)
         return TrainingStep(self._context, batches, state.step + 1, fraction)
 
-    def _execute(self, step: TrainingStep) -> None:
-        """Take a step, and then log the one before. While that waits, the GPU has work."""
-        try:
-            with self._saving_after(OutOfMemory):
-                step.execute()
-        except Exception:
-            if self._world.size == 1:  # A NaN in the step before may be the cause.
-                self._finish_log()
-            raise
-        self._finish_log()
-
     def _warn_if_ragged(self, batches: list[Batch]) -> None:
         if len(batches) > math.ceil(sum(map(len, batches)) / self._loader.sampler.per_call):
             warn(
@@ -148,6 +138,17 @@ class Trainer:
         if self._meter:
             rows, collected = self._meter.start_taking(), self._logger.set_aside()
             self._pending_log = partial(self._send_log, rows, collected)
+
+    @contextmanager
+    def _finishing_log(self) -> Iterator[None]:
+        """Finish the previous step's log after the block, which has given the GPU new work."""
+        try:
+            yield
+        except Exception:
+            if self._world.size == 1:  # A NaN in the previous step may be the cause.
+                self._finish_log()
+            raise
+        self._finish_log()
 
     def _finish_log(self) -> None:
         pending, self._pending_log = self._pending_log, None

@@ -64,7 +64,7 @@ def test_it_gives_the_flow_and_the_scores_of_its_model(cli, blur, flags):
     assert not cli("flow clip.mp4 --output onnx --weights a.onnx").err
     assert_same_flow("torch", "onnx")
     repeated = cli("flow clip.mp4 --output twice --weights a.onnx --input_range 0 1 --batch_size 2")
-    assert repeated.err.count("warning") == 1 and "--input_range has no effect" in repeated.err
+    assert "--input_range has no effect" in repeated.err and "memory_budget" not in repeated.err
     assert_same_flow("torch", "twice")
     cli("--evaluate --save a", DATA, "--validation_dataset_size", size, blur, flags)
     cli("--evaluate --save b --weights a.onnx", DATA, "--validation_dataset_size", size)

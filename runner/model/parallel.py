@@ -19,7 +19,7 @@ from runner.model.feature_hooks import FeatureHooks
 from runner.model.fp16 import Fp32Copy, convert_to_half
 from runner.model.freezing import freeze
 from runner.model.model_and_loss import ForwardOptions, ModelAndLoss, Precision
-from runner.runtime.devices import Devices, choose_amp, has_half_units
+from runner.runtime.devices import Devices, choose_amp, has_bf16_units
 from runner.runtime.seeding import preserve_rng_state
 from runner.samples import Batch, map_tensors, tensors_in
 from runner.strategy import Outputs
@@ -197,7 +197,7 @@ def wrap_model(
     options = config.options
     loss = None if options.inference or config.has_own_loss else build(config, "loss", devices)
     amp = choose_amp(options.amp, devices.main)
-    if amp and devices.main.type == "cpu" and not has_half_units(devices.main, amp):
+    if amp and devices.main.type == "cpu" and not (amp == "bf16" and has_bf16_units(devices.main)):
         warn(f"--amp {amp} is many times slower than fp32 on a CPU that has no {amp} units")
     precision: Precision = "half" if options.fp16 else amp or "fp32"
     module = ModelAndLoss(model, loss, task, precision, config.has_own_loss)

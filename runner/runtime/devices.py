@@ -87,13 +87,11 @@ def allowed_gpus(options: DeviceFlags) -> list[int]:
     return list(range(present if options.number_gpus == -1 else min(options.number_gpus, present)))
 
 
-def has_half_units(device: torch.device, kind: Literal["bf16", "fp16"]) -> bool:
-    """Tell whether a device multiplies in a half-precision type itself, and does not emulate it."""
+def has_bf16_units(device: torch.device) -> bool:
+    """Tell whether a device computes in bf16 itself, and does not emulate it."""
     if device.type == "cuda":
-        return kind == "fp16" or torch.cuda.get_device_capability(device) >= (8, 0)
-    if device.type == "cpu" and kind == "bf16":
-        return bool(torch.cpu._is_avx512_bf16_supported())
-    return device.type != "cpu" and kind == "fp16"
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def choose_amp(
@@ -101,7 +99,7 @@ def choose_amp(
 ) -> Literal["bf16", "fp16"] | None:
     """Return the type of autocast that --amp means on a device."""
     if amp == "auto":
-        return "bf16" if has_half_units(device, "bf16") else None
+        return "bf16" if has_bf16_units(device) else None
     return amp
 
 

@@ -65,12 +65,13 @@ def choose_parallelism(
 
     device = estimator.predictor.device.type
     is_cpu, is_cuda = device == "cpu", device == "cuda"
+    is_thread_safe = _is_thread_safe(estimator)
     # Other people's models may keep a state from one pair to the next.
-    is_stateless = _is_thread_safe(estimator) or is_unmodified(estimator.predictor.model)
+    is_stateless = is_thread_safe or is_unmodified(estimator.predictor.model)
     default_batch_size = _GPU_BATCH_SIZE if is_cuda and is_stateless else 1
     batch_size = min(options.batch_size or default_batch_size, num_pairs)
     workers = 1
-    if _is_thread_safe(estimator) and num_pairs > batch_size:
+    if is_thread_safe and num_pairs > batch_size:
         if is_cpu:
             workers = min(torch.get_num_threads(), _MAX_THREADS)
         elif is_cuda and torch.cuda.device_count() == 1:

@@ -36,7 +36,7 @@ FOREIGN_FLAGS = {
     "torchrun": "nproc_per_node nnodes max_restarts rdzv_backend rdzv_endpoint rdzv_id local_addr",
     "Slurm": "nodes ntasks_per_node gpus_per_node cpus_per_task requeue open_mode",
     "tensorboard": "logdir",
-    "benchmarks": "peers device precision rounds raft footage textures clip",
+    "benchmarks": "peers device precision rounds raft raft_small footage textures clip",
 }
 #: The flags of the manual's example classes, and placeholders.
 EXAMPLE_FLAGS = """model_kernel_size model_norm loss_epsilon strategy_strength hint_optimizer

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, redirect_stdout
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ SINTEL = (436, 1024)
 CROP, BATCH = (256, 256), 4
 VIDEO_PAIRS, MODEL_SECONDS = 20, 0.5
 RESULTS = sys.stdout
+#: Remarks to print beside the timing.
+NOTES: list[str] = []
 Work = Callable[[], Any]
 
 
@@ -41,7 +44,7 @@ def take_turn(started: float | None) -> float:
     peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     if DEVICE != "cpu":
         peak = torch.cuda.max_memory_allocated()
-    print(json.dumps({"seconds": seconds, "bytes": peak}), file=RESULTS, flush=True)
+    print(json.dumps({"seconds": seconds, "bytes": peak, "notes": NOTES}), file=RESULTS, flush=True)
     if not sys.stdin.readline():
         sys.exit()
     return time.perf_counter()
@@ -133,6 +136,41 @@ def runner_onnx(backend: str) -> Work:
     if not difference < 0.001:
         sys.exit(f"{backend} is {difference} px off")
     return lambda: estimator.outputs(frames)
+
+
+def raft_small(runtime: str, precision: str) -> Work:
+    """Set up RAFTSmall on a pair of the clip, and note its distance from fp32."""
+    import numpy as np
+
+    from runner_flow import FlowEstimator
+
+    weights = Path(WEIGHTS, "raft_small.pth")
+    frames = [frame.transpose(2, 0, 1).astype(np.float32) for frame in clip_frames()[:2]]
+    if runtime == "runner":
+        estimator = FlowEstimator(weights=weights, amp="bf16" if precision == "bf16" else None)
+        work = partial(estimator.estimate, *frames)
+    else:
+        work = openvino_flow(weights.with_suffix(".onnx"), np.stack(frames, 1), precision)
+    distance = np.hypot(*(work() - FlowEstimator(weights=weights).estimate(*frames))).mean()
+    NOTES.append(f"{distance:.4f} px from fp32")
+    return work
+
+
+runner_raft_small = partial(raft_small, "runner")
+openvino_raft_small = partial(raft_small, "openvino")
+
+
+def openvino_flow(graph: Path, frames: Any, precision: str) -> Work:
+    """Set up OpenVINO itself on an exported model, since runner's backend has no bf16."""
+    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # It sends statistics.
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(graph)
+    model.reshape([1, *frames.shape])
+    hint = {"INFERENCE_PRECISION_HINT": {"fp32": "f32", "bf16": "bf16"}[precision]}
+    compiled = core.compile_model(model, "CPU", hint)
+    return lambda: compiled(frames[None])[0][0]
 
 
 def clip_frames() -> list[Any]:

@@ -26,6 +26,7 @@ import torch
 from PIL import Image
 
 import runner
+from runner.runtime.devices import has_bf16_units
 from runner_flow.models import MEMFOF, RAFT, SEARAFT, FlowNet2, NeuFlow2, RAFTSmall, TinyFlow
 
 PEERS = ("torch==2.14.1", "torchvision==0.29.1", "ptlflow==0.4.2")
@@ -35,6 +36,7 @@ MODELS = {
     **{f"SEARAFT_{size}": partial(SEARAFT, size) for size in "SM"},
 }
 VIDEO_MODES = ("given_scale", "auto_scale", "serial")
+CPU_PRECISIONS = ("fp32", "bf16") if has_bf16_units(torch.device("cpu")) else ("fp32",)
 #: Each race's functions in contenders.py, with their arguments. Ratios are to the first one.
 RACES = {
     "FlowNet2": ("runner_pair FlowNet2", "library_pair FlowNet2", "ptlflow_pair flownet2"),
@@ -58,6 +60,11 @@ RACES = {
     "TinyFlow": ("runner_pair TinyFlow", "runner_pair RAFTSmall", "opencv_pair"),
     "TinyFlow_video": ("opencv_pairs 1", "opencv_pairs 2", "runner_pairs 1", "runner_pairs 2"),
     "exported": ("runner_pair TinyFlow", "runner_onnx onnxruntime", "runner_onnx openvino"),
+    "RAFTSmall_exported": tuple(
+        f"{runtime}_raft_small {precision}"
+        for precision in CPU_PRECISIONS
+        for runtime in ("runner", "openvino")
+    ),
     "command": ("opencv_command", "runner_command"),
     "models": tuple(f"runner_pair {name}" for name in ("TinyFlow", *MODELS)),
     "TinyFlow_library": ("library_pair TinyFlow", "library_pair RAFTSmall"),
@@ -74,19 +81,22 @@ ROUND_FACTORS = {
     "TinyFlow": 5,
     "TinyFlow_library": 5,
     "exported": 5,
+    "RAFTSmall_exported": 2,
 }
 
 
 @dataclass(frozen=True)
 class Timing:
-    """One contender's seconds in each round, and its peak memory in bytes."""
+    """One contender's seconds in each round, its peak memory in bytes, and its remarks."""
 
     seconds: list[float]
     peak: int
+    notes: list[str]
 
     def __str__(self) -> str:
         span = f"{min(self.seconds):.4g} to {max(self.seconds):.4g}"
-        return f"{statistics.median(self.seconds):.4g} s ({span}), {self.peak / 1e9:.2f} GB"
+        median = f"{statistics.median(self.seconds):.4g} s ({span})"
+        return ", ".join([median, f"{self.peak / 1e9:.2f} GB", *self.notes])
 
 
 def peers_python(venv: Path) -> Path:
@@ -130,7 +140,8 @@ def race(names: list[str], options: argparse.Namespace, folder: str, rounds: int
                 print(file=process.stdin, flush=True)
                 results.append(read_result(process))
     return [
-        Timing([turn["seconds"] for turn in results], results[-1]["bytes"]) for results in turns
+        Timing([turn["seconds"] for turn in results], results[-1]["bytes"], results[-1]["notes"])
+        for results in turns
     ]
 
 
@@ -153,12 +164,27 @@ def write_clip(path: Path, source: Path | None) -> None:
     runner.write_mp4(path, frames, 24)
 
 
-def export_tinyflow(path: Path) -> Path:
-    """Export TinyFlow for the races' frames, unless an earlier run has. It takes minutes."""
+def export(path: Path, *flags: object) -> Path:
+    """Export a model for the races' frames, unless an earlier run has. It takes minutes."""
     if not path.exists():
-        flags = ["--model", "TinyFlow", "--pretrained", "--size", "436", "1024"]
-        subprocess.run([sys.executable, "-m", "runner", "export", path, *flags], check=True)
+        words = ["export", path, *flags, "--size", 436, 1024]
+        subprocess.run([sys.executable, "-m", "runner", *map(str, words)], check=True)
     return path
+
+
+def prepare_files(title: str, options: argparse.Namespace, folder: str) -> None:
+    """Put the footage and the models that a race reads into `folder`."""
+    if title in ("TinyFlow_video", "command", "RAFTSmall_exported"):
+        write_clip(Path(folder, "clip.mp4"), options.clip)
+    if title == "exported":
+        graph = export(options.exports / "tinyflow.onnx", "--model", "TinyFlow", "--pretrained")
+        shutil.copy(graph, Path(folder, "TinyFlow.onnx"))
+    elif title == "RAFTSmall_exported":
+        weights = options.raft_small or Path(folder, "RAFTSmall.pth")
+        name = "raft_small.onnx" if options.raft_small else "raft_small_random.onnx"
+        graph = export(options.exports / name, "--weights", weights)
+        shutil.copy(weights, Path(folder, "raft_small.pth"))
+        shutil.copy(graph, Path(folder, "raft_small.onnx"))
 
 
 def time_help(options: argparse.Namespace) -> None:
@@ -191,8 +217,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("races", nargs="*", help=f"any of {', '.join(known)} (default: all)")
     parser.add_argument("--peers", type=Path, default=Path("work/peers"))
-    parser.add_argument("--clip", type=Path, help="footage for TinyFlow_video and command")
-    parser.add_argument("--onnx", type=Path, default=Path("work/tinyflow.onnx"))
+    parser.add_argument("--clip", type=Path, help="footage for the races that read a video")
+    parser.add_argument("--exports", type=Path, default=Path("work"), help="keeps the ONNX files")
+    parser.add_argument("--raft_small", type=Path, help="trained weights for RAFTSmall_exported")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", choices=["fp32", "amp", "fp16"], default="fp32")
     parser.add_argument("--rounds", type=int, default=5)
@@ -214,10 +241,7 @@ def main() -> None:
         shutil.copy(TinyFlow.pretrained["video"].path, Path(folder, "TinyFlow.pth"))
         for title in options.races or known:
             print(title, flush=True)
-            if title in ("TinyFlow_video", "command"):
-                write_clip(Path(folder, "clip.mp4"), options.clip)
-            elif title == "exported":
-                shutil.copy(export_tinyflow(options.onnx), Path(folder, "TinyFlow.onnx"))
+            prepare_files(title, options, folder)
             if title == "help":
                 time_help(options)
             elif title == "sizes":

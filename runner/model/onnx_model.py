@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from runner.checkpoint.onnx_file import SETTINGS_KEY
 from runner.errors import UserError, import_extra, pluralize
 from runner.model.openvino_backend import OpenVinoBackend
 
@@ -67,7 +68,7 @@ class OnnxModel(nn.Module):
             raise UserError(f"the ONNX file takes {wanted}, and this task gives {len(inputs)}")
         for shape, tensor in zip(self.input_shapes, inputs, strict=True):
             sides = zip(shape[1:], tensor.shape[1:], strict=False)
-            if len(shape) != tensor.ndim or not all(_fits(*pair) for pair in sides):
+            if len(shape) != tensor.ndim or not all(self._fits(*pair) for pair in sides):
                 wanted, given = ("×".join(map(str, each[1:])) for each in (shape, tensor.shape))
                 raise UserError(
                     f"the ONNX file takes inputs of {wanted}, and these are {given}; check --task, "
@@ -91,14 +92,15 @@ class OnnxModel(nn.Module):
         self._session = open_session(graph)
         self._openvino = OpenVinoBackend(graph) if self._backend == "openvino" else None
         self.input_shapes = [each.shape for each in self._session.get_inputs()]
-        if any(tuple(shape[-2:]) == DYNAMIC_AXES for shape in self.input_shapes):
+        # Other programs give their axes the same names, without these limits.
+        is_ours = SETTINGS_KEY in self._session.get_modelmeta().custom_metadata_map
+        if is_ours and any(tuple(shape[-2:]) == DYNAMIC_AXES for shape in self.input_shapes):
             self.size_multiple, self.smallest_size = DYNAMIC_MULTIPLE, DYNAMIC_MIN_SIDE
 
-
-def _fits(declared: int | str | None, length: int) -> bool:
-    if declared in DYNAMIC_AXES:
-        return length >= DYNAMIC_MIN_SIDE and length % DYNAMIC_MULTIPLE == 0
-    return not isinstance(declared, int) or declared == length
+    def _fits(self, declared: int | str | None, length: int) -> bool:
+        if declared in DYNAMIC_AXES:
+            return length >= self.smallest_size and length % self.size_multiple == 0
+        return not isinstance(declared, int) or declared == length
 
 
 def open_session(graph: bytes) -> Any:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import runner
 from footage import scene_image, write_video
 from runner_flow.formats import read_flow
 from support import exports_onnx, result
@@ -114,3 +115,16 @@ def test_a_file_without_settings_runs_with_a_warning_as_other_weights(cli, blur)
     assert "does not name its task" in cli("flow clip.mp4 --output second --weights a.onnx").err
     assert_same_flow("first", "second")
     assert "other weights" in cli.attempt("flow clip.mp4 --output first --weights a.onnx").err
+
+
+def test_the_dynamic_axes_of_another_program_take_any_size():
+    images, result = (
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 3, "height", "width"])
+        for name in ("images", "result")
+    )
+    node = onnx.helper.make_node("Neg", ["images"], ["result"])
+    graph = onnx.helper.make_graph([node], "other", [images], [result])
+    opsets = [onnx.helper.make_opsetid("", 18)]
+    onnx.save(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10), "other.onnx")
+    model = runner.load_model("other.onnx", task="generic")
+    assert torch.equal(model(torch.ones(1, 3, 5, 7)), -torch.ones(1, 3, 5, 7))

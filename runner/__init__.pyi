@@ -51,6 +51,8 @@ from .runtime.threads import read_ahead as read_ahead
 from .runtime.threads import threaded_map as threaded_map
 from .samples import Batch as Batch
 from .samples import Sample as Sample
+from .samples import map_tensors as map_tensors
+from .samples import tensors_in as tensors_in
 from .storage.files import atomic_write as atomic_write
 from .storage.files import read_text as read_text
 from .storage.files import writing_to as writing_to
@@ -63,6 +65,7 @@ from .strategy import Outputs as Outputs
 from .strategy import Setup as Setup
 from .strategy import Step as Step
 from .strategy import Strategy as Strategy
+from .strategy import Teacher as Teacher
 from .task import Choice as Choice
 from .task import Metric as Metric
 from .task import Report as Report

@@ -160,6 +160,11 @@ class StrategyHooks(Protocol):
     slots: Sequence[Any] = ()
     #: Default values for the flags of those slots.
     slot_defaults: Mapping[str, Any] = {}
+    #: Set it to False on the class to train on data without ground truth too.
+    needs_target: bool = True
+    #: The slot of a model whose dataset metadata, such as the classes, the run must share. Data
+    #: without labels gets it from there.
+    facts_from: str | None = None
     #: One of the `validation_scores` that replaces the main metric in this stage. Lower is better.
     stage_score: str | None = None
     #: Strategies with the same word here take over each other's `state_dict` between stages.

@@ -10,6 +10,8 @@ from runner.samples import Batch
 
 #: Batch means by name. The first is minimised; all are logged.
 Losses = Mapping[str, torch.Tensor]
+#: For each loss of `Setup.add_loss` that is to run, by slot: its target and its extras by name.
+Targets = Mapping[str, tuple[Any, Mapping[str, torch.Tensor]]]
 
 
 class Outputs(NamedTuple):
@@ -38,6 +40,7 @@ class Models(Protocol):
         model: str = "model",
         layers: Sequence[str] = (),
         weights: Mapping[str, torch.Tensor] | None = None,
+        targets: Targets | None = None,
     ) -> Outputs:
         """Run a model on a batch. A loaded model, such as a teacher, gives only detached features.
 
@@ -46,7 +49,29 @@ class Models(Protocol):
             model: The model's slot.
             layers: The submodules whose outputs to return. A number N also means `layers.N`.
             weights: Tensors to use in place of the parameters of the same names.
+            targets: A target and extras for losses of `Setup.add_loss`, by slot. Their values
+                follow those of `--loss`, under names such as "distill_loss/EPE".
         """
+
+
+class Teacher(Protocol):
+    """A frozen model of the run's task, whose outputs can be the student's target."""
+
+    #: The bare module.
+    model: nn.Module
+    #: A hash of all that its outputs depend on besides the inputs: weights, flags and precision.
+    fingerprint: str
+
+    def inputs(self, batch: Batch) -> Any:
+        """Return its own view of a batch's samples, such as larger images."""
+
+    def outputs(self, inputs: Any) -> dict[str, torch.Tensor]:
+        """Run it on such inputs. Each of the tensors has one row for each sample."""
+
+    def target(
+        self, outputs: Mapping[str, torch.Tensor], batch: Batch
+    ) -> tuple[Any, dict[str, torch.Tensor]]:
+        """Turn its outputs into a target and extras for the student's view of the batch."""
 
 
 class Setup(Models, Protocol):
@@ -60,6 +85,12 @@ class Setup(Models, Protocol):
 
     def load(self, slot: str) -> nn.Module:
         """Load the model in a slot, such as a teacher. It is frozen and in eval mode."""
+
+    def load_teacher(self, slot: str, clean_view: bool = False) -> Teacher:
+        """Like `load`, but the model gets inputs of its own: see `Task.adapt_to_teacher`."""
+
+    def add_loss(self, slot: str) -> Any:
+        """Build the loss in a slot, and return it. `run` calls it as it does `--loss`."""
 
     def train(self, name: str, module: nn.Module, optimizer: str = "optimizer") -> None:
         """Register an extra module, to be trained in fp32 by the optimizer in the given slot.

@@ -16,7 +16,7 @@ from runner.console import warn
 from runner.errors import UserError
 from runner.hooks import LossHooks, hooks_of
 from runner.introspection import named_parameters
-from runner.outputs import call_with_outputs, main_output_after
+from runner.outputs import USUAL_NAMES, call_with_outputs, main_output_after, split_outputs
 from runner.samples import Batch, Sample, map_tensors, tensors_in
 
 
@@ -118,6 +118,8 @@ class Task:
 
     #: Default values for any flags, above all for `model`, `loss`, `metrics` and the datasets.
     defaults: ClassVar[Mapping[str, Any]] = {}
+    #: Defaults for the slots that a strategy may add, such as `distill_loss`, and for their flags.
+    strategy_defaults: ClassVar[Mapping[str, Any]] = {}
     #: The task's flags that a component receives if its constructor has such a parameter.
     shared_options: ClassVar[tuple[str, ...]] = ()
     #: The task's flags that a metric receives if its constructor has such a parameter.
@@ -138,6 +140,8 @@ class Task:
     #: Whether the run has no `--loss` and uses the model's own, which may need no target. The
     #: engine sets it.
     model_has_own_loss = False
+    #: Whether the run can train on samples without a target. The engine sets it.
+    target_is_optional = False
 
     def prepare_batch(self, collated: Any, phase: str) -> Sample:
         """Turn what a `collate_fn` returned into one `Sample` of stacked tensors.
@@ -281,6 +285,38 @@ class Task:
 
     def adapt_to_model(self, model: nn.Module, datasets: Sequence[Any]) -> None:
         """Adapt to what the model asks for, once it is built and before it sees any data."""
+
+    # --- Called for a strategy's teacher, which has an instance of the task with its own flags
+
+    #: Values for the task's flags in the teacher's instance.
+    teacher_options: ClassVar[Mapping[str, Any]] = {}
+
+    def adapt_to_teacher(self, teacher: Self, datasets: Sequence[Any], clean_view: bool) -> None:
+        """Prepare the teacher's view of each sample from now on, as the extra `teacher_inputs`.
+
+        Without that extra, the teacher gets the student's inputs.
+
+        Args:
+            teacher: The teacher's task, which knows its image size, for example.
+            datasets: The run's datasets.
+            clean_view: Whether it is to see the whole sample, without any augmentation.
+        """
+        if clean_view:
+            raise UserError("this task has no view without augmentation", parameter="clean_view")
+
+    def teacher_outputs(self, output: Any, others: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """Pick what a student learns from the teacher's outputs, with one row for each sample."""
+        prediction = split_outputs(self.raw_prediction(output), USUAL_NAMES).main
+        if not torch.is_tensor(prediction):
+            kind = type(prediction).__name__
+            raise UserError(f"the teacher returns a {kind}; a student can learn only a tensor")
+        return {"prediction": prediction}
+
+    def teacher_target(
+        self, outputs: Mapping[str, torch.Tensor], batch: Batch
+    ) -> tuple[Any, dict[str, torch.Tensor]]:
+        """Turn `teacher_outputs` into a loss's target and extras, for the student's view."""
+        return outputs["prediction"], {}
 
     # --- Called by `--evaluate`, `--inference` and `runner compare`
 

@@ -2,10 +2,10 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ from runner_classify import imagenet
 from runner_classify.classes import resolve_classes
 from runner_classify.datasets import ImageFolder, Shapes, default_validation_set
 from runner_classify.report import ClassReport
-from runner_classify.transforms import Crop, Interpolation, Transforms, tta_variants
+from runner_classify.transforms import Crop, Interpolation, Transforms, View, tta_variants
 from runner_classify.viz import class_name, draw_prediction
 from runner_classify.writer import ClassWriter
 
@@ -83,6 +83,7 @@ class ClassifyTask(VisionTask):
         "validation_frequency": 1,
     }
     facts: ClassVar[Mapping[str, Any]] = {"num_classes": len(imagenet.IDS), "classes": None}
+    strategy_defaults: ClassVar[Mapping[str, Any]] = {"distill_loss": "SoftTargetLoss"}
     shared_options = ("image_size",)
     weight_options = (
         "image_size",
@@ -104,6 +105,9 @@ class ClassifyTask(VisionTask):
     #: `validation_fraction`, so that the two share no images.
     source_parameters = ("root",)
     input_advice = "forward gets B×3×H×W normalised images, and returns B×num_classes logits."
+    #: How a teacher's images are made, if there is one, and whether they are not augmented.
+    _teacher_transforms: Transforms | None = None
+    _has_clean_view = False
 
     def __init__(
         self,
@@ -153,6 +157,12 @@ class ClassifyTask(VisionTask):
     def held_out(self, training: Choice) -> Choice | None:
         return default_validation_set(training)
 
+    def adapt_to_teacher(self, teacher: Self, datasets: Sequence[Any], clean_view: bool) -> None:
+        self._teacher_transforms, self._has_clean_view = teacher._transforms, clean_view
+        if not clean_view:  # Both must see the same part of an image.
+            crop_pct = self._transforms.crop_pct
+            self._teacher_transforms = replace(teacher._transforms, crop_pct=crop_pct)
+
     def dataset_trials(self) -> Mapping[str, Callable[[Any], str | None]]:
         return {"images": check_readable}
 
@@ -173,19 +183,23 @@ class ClassifyTask(VisionTask):
         if isinstance(item, Mapping):
             item = self._from_dict(item)
         image, label = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
+        image, transforms = as_rgb(image), self._transforms
+        view = transforms.random_view(image) if phase == "training" else View()
+        inputs, extras = transforms.apply(image, view), {}
         if phase == "training":
-            inputs = self._transforms.for_training(as_rgb(image))
-        else:
-            inputs = self._transforms.for_evaluation(as_rgb(image))
+            inputs = transforms.add_lighting(inputs)
+        if self._teacher_transforms:
+            teacher_view = View() if self._has_clean_view else view
+            extras["teacher_inputs"] = self._teacher_transforms.apply(image, teacher_view)
         if label is None or phase == "inference":
-            return Sample(inputs)
+            return Sample(inputs, None, extras)
         try:
             index = operator.index(label)
         except TypeError:
             index = -1
         if index < 0 or (self._classes and index >= len(self._classes)):
             raise UserError(f"a label must be an index into `classes`, not {label!r:.80}")
-        return Sample(inputs, torch.tensor(index))
+        return Sample(inputs, torch.tensor(index), extras)
 
     def _from_dict(self, item: Mapping[str, Any]) -> tuple[Any, Any]:
         names = (self._input_key,) if self._input_key else ("image", "img")

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,20 @@ _EIGENVECTORS = torch.tensor(
     [[-0.5675, 0.7192, 0.4009], [-0.5808, -0.0045, -0.8140], [-0.5836, -0.6948, 0.4203]]
 )
 _EIGENVALUES = torch.tensor([0.2175, 0.0188, 0.0045])
+
+
+class View(NamedTuple):
+    """The geometry of an augmentation, which can be applied at any size.
+
+    Args:
+        box: The crop in the image's pixels, or None for the centre crop.
+        shift: How far that crop moves down and right, as fractions of its side.
+        flip: Whether it is flipped horizontally.
+    """
+
+    box: tuple[float, float, float, float] | None = None
+    shift: tuple[float, float] = (0, 0)
+    flip: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,23 +65,36 @@ class Transforms:
         resized = image.resize((width, height), self._resampling)
         return _to_tensor(_centre_crop(resized, self.size, self.size))
 
-    def for_training(self, image: Image.Image) -> Tensor:
-        """Apply a random crop, a random horizontal flip and PCA lighting noise."""
+    def random_view(self, image: Image.Image) -> View:
+        """Sample the crop and the flip for a training image."""
+        box, shift = None, (0.0, 0.0)
         if self.crop == "resized":
             box = _random_crop_box(*image.size, self.min_area)
-            pixels = _to_tensor(image.resize((self.size, self.size), self._resampling, box))
-        else:
-            pixels = self.for_evaluation(image)
-        if self.crop == "padded":
+        elif self.crop == "padded":
             margin = self.size // 8
             top, left = torch.randint(2 * margin + 1, (2,)).tolist()
-            pixels = _reflect_pad(pixels, margin)[:, top : top + self.size, left : left + self.size]
-        if self.flip and torch.rand(()) < 0.5:
-            pixels = pixels.flip(-1)
-        if self.lighting:  # Krizhevsky, Sutskever and Hinton, NeurIPS 2012
-            tint = 255 * _EIGENVECTORS @ (_EIGENVALUES * self.lighting * torch.randn(3))
-            pixels = (pixels + tint.view(3, 1, 1)).clamp(0, 255)
-        return pixels
+            shift = (top - margin) / self.size, (left - margin) / self.size
+        return View(box, shift, self.flip and bool(torch.rand(()) < 0.5))
+
+    def apply(self, image: Image.Image, view: View) -> Tensor:
+        """Crop, shift and flip an image as `view` says."""
+        if view.box:
+            pixels = _to_tensor(image.resize((self.size, self.size), self._resampling, view.box))
+        else:
+            pixels = self.for_evaluation(image)
+        if any(view.shift):
+            down, right = (round(fraction * self.size) for fraction in view.shift)
+            margin = max(abs(down), abs(right))
+            padded = _reflect_pad(pixels, margin)[:, margin + down :, margin + right :]
+            pixels = padded[:, : self.size, : self.size]
+        return pixels.flip(-1) if view.flip else pixels
+
+    def add_lighting(self, pixels: Tensor) -> Tensor:
+        """Add PCA colour noise (Krizhevsky, Sutskever and Hinton, NeurIPS 2012)."""
+        if not self.lighting:
+            return pixels
+        tint = 255 * _EIGENVECTORS @ (_EIGENVALUES * self.lighting * torch.randn(3))
+        return (pixels + tint.view(3, 1, 1)).clamp(0, 255)
 
     @property
     def _resampling(self) -> Image.Resampling:

@@ -9,6 +9,7 @@ from functools import partial
 
 import runner
 from runner_detect.datasets import DATASETS
+from runner_detect.distillation import YoloDistillLoss
 from runner_detect.loss import YoloLoss
 from runner_detect.metrics import METRICS, DetectionScores
 from runner_detect.models import MODELS
@@ -19,6 +20,7 @@ runner.register(DetectTask, kind="task", name="detect")
 runner.register(DarknetWeights, kind="format")
 _register = partial(runner.register, task="detect")
 _register(YoloLoss, kind="loss")
+_register(YoloDistillLoss, kind="loss")
 for _model in MODELS:
     _register(_model, kind="model")
 for _dataset in DATASETS:

@@ -24,7 +24,7 @@ def resolve_classes(
     """
     found, stored = ClassNames(datasets, known, are_fixed), stored_classes(known)
     name_lists = list(found.by_slot.values())
-    if found.training:
+    if any(found.training):
         classes = _union(found.training)
         if all(map(_is_unnamed, found.training)):
             # The highest label may occur only in the validation set.

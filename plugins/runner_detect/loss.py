@@ -52,7 +52,7 @@ class YoloLoss(nn.Module):
         is_object = (target[..., CLASS] >= 0) & (target[..., CROWD] == 0)
         images, rows = is_object.nonzero().unbind(1)
         objects = target[images, rows]
-        matches = self._match_anchors(heads, box_sizes(objects))
+        matches = match_anchors(heads, box_sizes(objects), self._anchor_iou)
         # Each image has the same weight, so that a batch can be split over devices and steps.
         counts = target.new_zeros(len(target)).index_add(0, images, matches.sum(1).to(target))
         weights = 1 / (counts[images] * len(target))
@@ -69,13 +69,6 @@ class YoloLoss(nn.Module):
         }
         return {"YOLO": torch.stack(list(losses.values())).sum(), **losses}
 
-    def _match_anchors(self, heads: Sequence[Head], sizes: Tensor) -> Tensor:
-        """Match objects to anchors by width and height, as an objects×anchors boolean matrix."""
-        anchors = torch.cat([head["anchors"] for head in heads])
-        origin = sizes.new_zeros(2)
-        ious = iou(to_corners(origin, sizes)[:, None], to_corners(origin, anchors))
-        return (ious > self._anchor_iou).scatter(1, ious.argmax(1, keepdim=True), True)
-
     def _head_losses(
         self,
         head: Head,
@@ -91,10 +84,7 @@ class YoloLoss(nn.Module):
         for each matched pair of an object and an anchor.
         """
         logits, boxes = head["logits"], objects[:, :4]
-        _, height, width, num_anchors, _ = logits.shape
-        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-        cells = (centres / head["stride"]).long().clamp(min=0)
-        cells = cells.minimum(cells.new_tensor([width - 1, height - 1]))
+        cells, flat = locate(head, images, anchors, boxes)
         matched = logits[images, cells[:, 1], cells[:, 0], anchors]
         gious = giou(decode_boxes(head, matched, cells, head["anchors"][anchors]), boxes)
 
@@ -102,7 +92,6 @@ class YoloLoss(nn.Module):
         giou_ratio = self._giou_ratio if self.training else 1
         quality = 1 + giou_ratio * (gious.detach().clamp(min=0) - 1)
         objectness = logits[..., OBJECTNESS]
-        flat = ((images * height + cells[:, 1]) * width + cells[:, 0]) * num_anchors + anchors
         target = objectness.new_zeros(objectness.numel()).scatter_reduce(0, flat, quality, "amax")
         target = target.view(objectness.shape)
         objectness_loss = self._bce(objectness, target) * (outside_crowds[..., None] | (target > 0))
@@ -119,6 +108,23 @@ class YoloLoss(nn.Module):
             return loss
         # The clamp avoids zero, where the gradient of a power below 1 is infinite.
         return loss * (target - logits.sigmoid()).abs().clamp(min=1e-6) ** self._gamma
+
+
+def match_anchors(heads: Sequence[Head], sizes: Tensor, min_iou: float) -> Tensor:
+    """Match objects to anchors by width and height, as an objects×anchors boolean matrix."""
+    anchors = torch.cat([head["anchors"] for head in heads])
+    origin = sizes.new_zeros(2)
+    ious = iou(to_corners(origin, sizes)[:, None], to_corners(origin, anchors))
+    return (ious > min_iou).scatter(1, ious.argmax(1, keepdim=True), True)
+
+
+def locate(head: Head, images: Tensor, anchors: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each box's cell as (column, row), and its index among the head's flattened anchors."""
+    _, height, width, num_anchors, _ = head["logits"].shape
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    cells = (centres / head["stride"]).long().clamp(min=0)
+    cells = cells.minimum(cells.new_tensor([width - 1, height - 1]))
+    return cells, ((images * height + cells[:, 1]) * width + cells[:, 0]) * num_anchors + anchors
 
 
 def _crowd_cells(head: Head, target: Tensor) -> Tensor:

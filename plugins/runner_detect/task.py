@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -37,6 +37,7 @@ from runner_detect.classes import SINGLE_CLASS, default_names, resolve_classes
 from runner_detect.coco_eval import COCO_MAX_DETECTIONS, ImageResult
 from runner_detect.datasets import ScatteredShapes, YoloDataset, default_validation_set
 from runner_detect.datasets.yolo import has_validation_split
+from runner_detect.distillation import best_candidates
 from runner_detect.heads import CLASSES, decode_heads, select_detections, split_heads
 from runner_detect.metrics import FITNESS_WEIGHTS, METRICS
 from runner_detect.mistakes import find_mistakes
@@ -117,6 +118,7 @@ class DetectTask(VisionTask):
         "total_epochs": 100,
     }
     facts: ClassVar[Mapping[str, Any]] = {"num_classes": len(coco_classes.NAMES), "classes": None}
+    strategy_defaults: ClassVar[Mapping[str, Any]] = {"distill_loss": "YoloDistillLoss"}
     metric_options = ("display_threshold", "fitness_weights", "single_class", "ap_detections")
     weight_options = (
         "image_size",
@@ -135,6 +137,8 @@ class DetectTask(VisionTask):
     #: A validation set with the training set's root holds out the same fraction.
     source_parameters = ("root",)
     input_advice = "forward gets B×3×H×W images from 0 to 1, and returns a map for each scale."
+    #: The side of a teacher's input, if there is one.
+    _teacher_size: int | None = None
 
     def __init__(
         self,
@@ -237,11 +241,15 @@ class DetectTask(VisionTask):
         """Turn a dataset item, `image` or `(image, objects)`, into a preprocessed `Sample`."""
         annotated = self._parse(item)
         if phase == "training":
-            return _make_sample(*self._transforms.for_training([annotated], self._size))
+            return self._training_sample([annotated], self._size)
         if phase == "inference":
             annotated = AnnotatedImage(annotated.image, None)
         canvas, objects, placement = self._transforms.for_evaluation(annotated, self._eval_size)
-        return _make_sample(canvas, objects, placement=placement)
+        sample = _make_sample(canvas, objects, placement=placement)
+        if self._teacher_size:
+            canvas, _, _ = self._transforms.for_evaluation(annotated, self._teacher_size)
+            sample.extras["teacher_inputs"] = canvas.float()
+        return sample
 
     def read_sample(self, dataset: Any, index: int, phase: str, step_seed: int) -> Sample:
         """Read and preprocess one sample. In training, it may be a mosaic of four images.
@@ -256,7 +264,16 @@ class DetectTask(VisionTask):
             random.shuffle(indices)
         items = [self._parse(dataset[i]) for i in indices]
         size = random.Random(step_seed).choice(self._training_sizes)
-        return _make_sample(*self._transforms.for_training(items, size))
+        return self._training_sample(items, size)
+
+    def _training_sample(self, items: Sequence[AnnotatedImage], size: int) -> Sample:
+        rng_state = random.getstate()
+        sample = _make_sample(*self._transforms.for_training(items, size))
+        if self._teacher_size:
+            random.setstate(rng_state)  # The same random numbers give the teacher the same view.
+            canvas, _ = self._transforms.for_training(items, self._teacher_size, keep_colours=True)
+            sample.extras["teacher_inputs"] = canvas.float()
+        return sample
 
     def _parse(self, item: Any) -> AnnotatedImage:
         if not self._single_class:
@@ -307,6 +324,20 @@ class DetectTask(VisionTask):
         if "heads" not in output:  # An exported model gives only boxes, which have no loss.
             return {}
         return super().compute_loss(loss, output["heads"], target, extras)
+
+    def adapt_to_teacher(self, teacher: Self, datasets: Sequence[Any], clean_view: bool) -> None:
+        super().adapt_to_teacher(teacher, datasets, clean_view)
+        self._teacher_size = teacher._eval_size
+
+    def teacher_outputs(self, output: Any, others: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {"candidates": best_candidates(self.raw_prediction(output))}
+
+    def teacher_target(
+        self, outputs: Mapping[str, Tensor], batch: Batch
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        candidates, teacher_inputs = outputs["candidates"], batch.extras.get("teacher_inputs")
+        zoom = 1 if teacher_inputs is None else batch.inputs.shape[-1] / teacher_inputs.shape[-1]
+        return torch.cat([zoom * candidates[..., :4], candidates[..., 4:]], -1), {}
 
     def preview_images(self, prediction: Tensor, batch: Batch, row: int) -> dict[str, np.ndarray]:
         if batch.target is None:

@@ -49,9 +49,12 @@ class Transforms:
         return canvas, objects, torch.tensor([*corner, width, height, *item.image.size])
 
     def for_training(
-        self, items: Sequence[AnnotatedImage], size: int
+        self, items: Sequence[AnnotatedImage], size: int, keep_colours: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        """Augment one image, or a mosaic of four: scale, translate, HSV jitter and flip."""
+        """Augment one image, or a mosaic of four: scale, translate, HSV jitter and flip.
+
+        It draws the same random numbers for any `size` and `keep_colours`.
+        """
         zoom = random.uniform(1 - self.scale, 1 + self.scale)
         # Each origin is the point of an image, in fractions of its size, that lands on (x, y).
         origins: list[tuple[float, float]]
@@ -65,12 +68,16 @@ class Transforms:
             width, height = self._resized_size(item.image, size * zoom)
             corner = x - int(origin_x * width), y - int(origin_y * height)
             pasted.append(_paste(canvas, item, corner, (width, height)))
-        canvas = self._jitter_hsv(canvas)
+        if any(self.hsv):
+            changes = [random.uniform(-limit, limit) for limit in self.hsv]
+            canvas = canvas if keep_colours else _change_hsv(canvas, *changes)
+        is_flipped = self.flip and random.random() < 0.5
+        if is_flipped:
+            canvas = canvas.flip(2)
         if pasted[0] is None:
             return canvas, None
         objects = _clip_objects(torch.cat([each for each in pasted if each is not None]), size)
-        if self.flip and random.random() < 0.5:
-            canvas = canvas.flip(2)
+        if is_flipped:
             objects[:, [0, 2]] = size - objects[:, [2, 0]]
         return canvas, objects
 
@@ -79,15 +86,13 @@ class Transforms:
         width, height = (max(round(long_side * side / max(sides)), 1) for side in sides)
         return width, height
 
-    def _jitter_hsv(self, canvas: Tensor) -> Tensor:
-        if not any(self.hsv):
-            return canvas
-        hue, saturation, value = (random.uniform(-limit, limit) for limit in self.hsv)
-        levels = np.arange(256)
-        table = [(levels + round(hue * 256)) % 256, levels * (1 + saturation), levels * (1 + value)]
-        image = Image.fromarray(canvas.permute(1, 2, 0).numpy()).convert("HSV")
-        image = image.point(np.concatenate(table).clip(0, 255).astype(int).tolist())
-        return _to_tensor(image.convert("RGB"))
+
+def _change_hsv(canvas: Tensor, hue: float, saturation: float, value: float) -> Tensor:
+    levels = np.arange(256)
+    table = [(levels + round(hue * 256)) % 256, levels * (1 + saturation), levels * (1 + value)]
+    image = Image.fromarray(canvas.permute(1, 2, 0).numpy()).convert("HSV")
+    image = image.point(np.concatenate(table).clip(0, 255).astype(int).tolist())
+    return _to_tensor(image.convert("RGB"))
 
 
 def to_original_pixels(rows: Tensor, placement: Tensor) -> Tensor:

@@ -14,6 +14,8 @@ Masks = dict[str, Tensor]
 _MIN_LAYER_DENSITY = 0.25
 #: Each gate starts at sigmoid(3) = 0.95, so that a trained model's output changes little.
 _INITIAL_LOGIT = 3.0
+#: With a target sparsity, a gate's logit starts at this times the log of its weight's magnitude.
+_LOGIT_PER_LOG_MAGNITUDE = 4.0
 
 
 def prunable_weights(model: nn.Module, exclude: Sequence[str] = ()) -> dict[str, Tensor]:
@@ -116,3 +118,43 @@ class Gates(nn.Module):
         """Return masks that keep the weights whose gates are above 0.5."""
         named = zip(self._names, self.logits, strict=True)
         return {name: logit.detach() > 0 for name, logit in named}
+
+    @torch.no_grad()
+    def rank_by_magnitude(self, weights: Mapping[str, Tensor]) -> None:
+        """Give larger weights higher logits, so that the smallest are the first to be pruned."""
+        for name, logit in zip(self._names, self.logits, strict=True):
+            logit.copy_(_LOGIT_PER_LOG_MAGNITUDE * (weights[name].float().abs() + 1e-12).log())
+
+    @torch.no_grad()
+    def shift_to(self, sparsity: float, masks: Masks, per_layer: bool) -> None:
+        """Shift the logits so that the fraction `sparsity` of the gates is closed.
+
+        Weights that `masks` prune count towards it. Layers are protected as in `magnitude_masks`.
+        """
+        scores = [
+            logit.where(masks[name], -math.inf) if name in masks else logit
+            for name, logit in zip(self._names, self.logits, strict=True)
+        ]
+        if per_layer:
+            thresholds = [_quantile(score, sparsity) for score in scores]
+        else:
+            max_sparsity = 1 - (1 - sparsity) * _MIN_LAYER_DENSITY
+            limits = [_quantile(score, max_sparsity) for score in scores]
+            unprotected = [
+                score.where(score <= limit, math.inf).flatten()
+                for score, limit in zip(scores, limits, strict=True)
+            ]
+            shared = _quantile(torch.cat(unprotected), sparsity)
+            thresholds = [shared.minimum(limit) for limit in limits]
+        for logit, threshold in zip(self.logits, thresholds, strict=True):
+            logit.sub_(threshold)
+
+
+def _quantile(scores: Tensor, fraction: float) -> Tensor:
+    """Return a threshold that this fraction of the scores do not exceed, but never minus infinity.
+
+    Minus infinity marks pruned weights. If there are enough of them, no other score is reached.
+    """
+    flat, count = scores.flatten(), math.floor(fraction * scores.numel())
+    below_all = flat.where(flat > -math.inf, math.inf).min() - 1e-3
+    return flat.kthvalue(count).values.maximum(below_all) if count else below_all

@@ -57,6 +57,7 @@ class Prune(Strategy):
         penalty: With soft masks, the loss weight of the mean gate value. Higher values prune more.
         sharpness: With soft masks, the final factor on the gates' logits. The factor grows from 1
             to this value over the second half of the stage.
+        target_sparsity: Learn soft masks that end at this sparsity. The penalty is then not used.
     """
 
     state_family = "masks"
@@ -80,10 +81,18 @@ class Prune(Strategy):
         soft: bool = False,
         penalty: Weight = 1.0,
         sharpness: Annotated[float, between(1, 1e6)] = 30.0,
+        target_sparsity: Sparsity = 0.0,
     ) -> None:
+        if target_sparsity and sparsity > target_sparsity:
+            raise UserError(f"it is below --strategy_sparsity {sparsity}", "target_sparsity")
+        if target_sparsity and penalty != 1:
+            warn("--strategy_penalty has no effect with --strategy_target_sparsity")
         self._sparsity, self._per_layer = sparsity, per_layer
         self._mask_file, self._exclude = mask, exclude
-        self._is_soft, self._penalty, self._sharpness = soft, penalty, sharpness
+        self._is_soft, self._sharpness = soft or bool(target_sparsity), sharpness
+        self._penalty = 0 if target_sparsity else penalty
+        #: The sparsity that the gates are to reach, and the one that they have been set to so far.
+        self._target, self._reached = target_sparsity, 0.0
         self._weights: dict[str, Tensor] = {}
         self._file_masks: Masks = {}
         self._masks: Masks = {}
@@ -100,16 +109,26 @@ class Prune(Strategy):
         if self._is_soft:
             self._gates = Gates(self._weights)
             setup.train("gates", self._gates, "gate_optimizer")
+            if self._target:
+                self._gates.rank_by_magnitude(self._weights)
+                self._gates.shift_to(0, self._masks, self._per_layer)
 
     def take_step(self, step: Step) -> None:
         if not (self._masks or self._gates):
             warn("--strategy Prune prunes nothing; give it --strategy_sparsity, _mask or _soft")
         self.update(step, lambda batch, outputs: task_losses(outputs))
 
-    def update(self, step: Step, losses_of: _ComputeLosses, layers: Sequence[str] = ()) -> None:
+    def update(
+        self,
+        step: Step,
+        losses_of: _ComputeLosses,
+        layers: Sequence[str] = (),
+        targets_of: Callable[[Batch], dict[str, Any]] | None = None,
+    ) -> None:
         """Take one optimizer step on the first loss from `losses_of`, with the masks applied.
 
         `layers` names the layers whose outputs `losses_of` gets in `outputs.features`.
+        `targets_of` returns a batch's `targets` for `step.run`.
         """
 
         def masked_losses(batch: Batch) -> dict[str, Tensor]:
@@ -118,7 +137,8 @@ class Prune(Strategy):
                 gates = self._gates(self._sharpness ** max(2 * step.fraction - 1, 0))
             factors = self._masks | {n: gate * self._masks.get(n, 1) for n, gate in gates.items()}
             weights = {name: self._weights[name] * factor for name, factor in factors.items()}
-            losses = losses_of(batch, step.run(batch, layers=layers, weights=weights))
+            targets = targets_of(batch) if targets_of else None
+            losses = losses_of(batch, step.run(batch, "model", layers, weights, targets))
             if not gates:
                 return losses
             sums = torch.stack([factors[name].sum() for name in gates])
@@ -133,12 +153,17 @@ class Prune(Strategy):
             weights = step.weights()
             for name, mask in self._masks.items():
                 weights[name].mul_(mask)
+        if self._gates and self._target:
+            # The cubic schedule of Zhu and Gupta (2017), over the first half of the stage.
+            due = self._target * (1 - max(1 - 2 * step.fraction, 0) ** 3)
+            self._reached = min(max(self._reached, due), self._target)
+            self._gates.shift_to(self._reached, self._masks, self._per_layer)
         sparsity = self._logged_sparsity()
         step.measure(lambda batch: sparsity)
-        if self._gates and step.fraction == 1:
+        if self._gates and not self._target and step.fraction == 1:
             notice(
                 f"The sparsity ends at {sparsity['sparsity']:.1%}; a higher "
-                "--strategy_penalty closes more gates"
+                "--strategy_penalty closes more gates, and --strategy_target_sparsity sets it"
             )
 
     def validation_scores(self, models: Models, batch: Batch) -> dict[str, Tensor]:
@@ -163,10 +188,11 @@ class Prune(Strategy):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"masks": self._masks, "hard": self._hard_masks()}
+        return {"masks": self._masks, "hard": self._hard_masks(), "reached": self._reached}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the masks. Pruned weights stay pruned, and count towards a new sparsity."""
+        self._reached = state.get("reached", 0.0)
         previous = state["masks" if self._is_soft else "hard"]
         if previous:
             self._weights = prunable_weights(self._model, self._exclude)

@@ -6,10 +6,12 @@ pixels, u (right) then v (down), from frame 1 to frame 2.
 
 import runner
 from runner_flow.clips import flow
+from runner_flow.clips.dataset import Footage
 from runner_flow.conversion import convert
 from runner_flow.datasets import DATASETS
 from runner_flow.datasets import FlowPairs as FlowPairs
 from runner_flow.datasets import Video as Video
+from runner_flow.distillation import FlowDistillLoss
 from runner_flow.inference.estimator import FlowEstimator as FlowEstimator
 from runner_flow.inference.estimator import estimate_flow as estimate_flow
 from runner_flow.losses import (
@@ -41,9 +43,10 @@ for _loss in (
     PhotometricLoss,
     RobustLoss,
     LaplaceMixtureLoss,
+    FlowDistillLoss,
 ):
     runner.register(_loss, kind="loss")
-for _dataset in DATASETS:
+for _dataset in (*DATASETS, Footage):
     runner.register(_dataset, kind="dataset")
 for _command in (flow, track, convert):
     runner.register(_command, kind="command")

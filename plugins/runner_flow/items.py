@@ -1,7 +1,7 @@
-"""Reading a flow dataset's item, in any of its forms, as frames, flow and mask."""
+"""A flow dataset's item, and reading it in any of its forms as frames, flow and mask."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,26 @@ from torch import Tensor
 from runner import UserError
 
 _NOT_FLOW = "data that is not flow needs --task generic"
+
+
+class CleanView(NamedTuple):
+    """A pair's frames before augmentation.
+
+    Args:
+        frames: 3×T×H×W.
+        transforms: 2×3×3. For frame 1 and frame 2, the affine map from the augmented frame's pixels
+            to this one's.
+    """
+
+    frames: Tensor
+    transforms: Tensor
+
+
+class Item(tuple[Tensor, Tensor | None]):
+    """A (frames, flow) tuple that also carries named extra tensors of the same height and width."""
+
+    extras: Mapping[str, Tensor] = {}
+    clean: CleanView | None = None
 
 
 def read_item(item: Any, earlier_frames: int) -> tuple[Tensor, Tensor | None, Tensor | None]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -30,10 +30,12 @@ from runner import (
     warn,
 )
 from runner_flow import checks, compat
+from runner_flow.confidence import expected_error_in
 from runner_flow.cropping import crop_window
 from runner_flow.datasets import default_dataset
 from runner_flow.datasets.defaults import held_out_dataset, matching_split
 from runner_flow.datasets.pairs import PairFiles
+from runner_flow.distillation import clean_view_extras, to_student_view
 from runner_flow.earlier_frames import (
     earlier_frames_of,
     notice_no_earlier_frames,
@@ -45,7 +47,7 @@ from runner_flow.evaluation.writer import FlowWriter
 from runner_flow.formats.arrays import as_frame_pair
 from runner_flow.hooks import FlowDatasetHooks, FlowLossHooks
 from runner_flow.inference.pipeline import Budget, InferencePipeline, Scale
-from runner_flow.items import read_item
+from runner_flow.items import CleanView, read_item
 from runner_flow.label_check import check_labels
 from runner_flow.model_call import ModelCall, truth_arguments
 from runner_flow.models import recognise_model
@@ -97,6 +99,8 @@ class FlowTask(VisionTask):
         "inference_dataset": "MpiSintelClean",
         "metrics": ("EPE", "zero_flow_EPE"),
     }
+    strategy_defaults: ClassVar[Mapping[str, Any]] = {"distill_loss": "FlowDistillLoss"}
+    teacher_options: ClassVar[Mapping[str, Any]] = {"confidence": True}
     shared_options = ("rgb_max", "crop_size")
     weight_options = ("rgb_max", "input_range", "output_key", "intensity_range", "channel")
     prediction_options = ("inference_scale", "memory_budget")
@@ -108,6 +112,9 @@ class FlowTask(VisionTask):
     _has_iterations = False
     #: How many frames before the pair the model wants.
     _earlier_frames = 0
+    #: How many a teacher wants, and whether it sees whole frames without augmentation.
+    _teacher_frames = 0
+    _has_clean_view = False
     trial_defaults: ClassVar[Mapping[str, Any]] = {"model": "TinyFlow"}
     input_advice = (
         "forward gets one tensor of B×3×2×H×W frames (colour, then frame) or two of B×3×H×W, "
@@ -183,11 +190,27 @@ class FlowTask(VisionTask):
         if isinstance(model, OnnxModel):
             self.inference.call = ModelCall()  # The graph has its own input range and output.
         self._earlier_frames = earlier_frames_of(model)
-        for dataset in datasets:
-            if use_earlier_frames := hooks_of(dataset, FlowDatasetHooks).use_earlier_frames:
-                use_earlier_frames(self._earlier_frames)
-            elif self._earlier_frames:
-                notice_no_earlier_frames(dataset)
+        _ask_for_earlier_frames(datasets, self._earlier_frames)
+
+    def adapt_to_teacher(self, teacher: Self, datasets: Sequence[Any], clean_view: bool) -> None:
+        self._teacher_frames, self._has_clean_view = teacher._earlier_frames, clean_view
+        teacher.inference.budget = self.inference.budget or "auto"
+        if self._teacher_frames > self._earlier_frames:
+            _ask_for_earlier_frames(datasets, self._teacher_frames)
+
+    def teacher_outputs(self, output: Any, others: Mapping[str, Any]) -> dict[str, Tensor]:
+        flow = self.prediction(output)
+        error = expected_error_in(others, flow)
+        return {"flow": flow, "error": torch.zeros_like(flow[:, :1]) if error is None else error}
+
+    def teacher_target(
+        self, outputs: Mapping[str, Tensor], batch: Batch
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        flow, error = outputs["flow"], outputs["error"]
+        if self._has_clean_view:
+            transforms = batch.extras["teacher_transforms"]
+            flow, error = to_student_view(flow, error, transforms, batch.inputs.shape[-2:])
+        return flow, {"teacher_error": error}
 
     def trial_items(self) -> dict[str, list[Any]]:
         return checks.generated_items()
@@ -214,12 +237,13 @@ class FlowTask(VisionTask):
         """
         if compat.is_old_item(item):
             item = compat.unwrap_old_item(item, phase)
-        frames, flow, valid = read_item(item, self._earlier_frames)
+        frames, flow, valid = read_item(item, max(self._earlier_frames, self._teacher_frames))
         size = (frames.shape[2], frames.shape[3])
         rows, columns = crop_window(size, self._crops[phase], phase, "the frame")
+        teacher_extras = self._teacher_extras(item, frames, rows, columns)
         frames = with_earlier_frames(frames[..., rows, columns].float(), self._earlier_frames)
         if flow is None:
-            return Sample(frames)
+            return Sample(frames, None, teacher_extras)
         flow = flow[:, rows, columns].float()
         known = flow.isfinite().all(0)
         if valid is not None:
@@ -229,7 +253,23 @@ class FlowTask(VisionTask):
             past = extras.get("past_target", torch.full_like(flow, torch.nan))
             extras["past_valid"] = past.isfinite().all(0)
             extras["past_target"] = past.masked_fill(~extras["past_valid"], 0)
-        return Sample(frames, flow.masked_fill(~known, 0), {"valid": known, **extras})
+        elif self._teacher_frames:
+            extras.pop("past_target", None)
+        extras = {"valid": known, **extras, **teacher_extras}
+        return Sample(frames, flow.masked_fill(~known, 0), extras)
+
+    def _teacher_extras(
+        self, item: Any, frames: Tensor, rows: slice, columns: slice
+    ) -> dict[str, Tensor]:
+        """Return a teacher's view of an item, if it differs from the student's."""
+        if self._has_clean_view:
+            view = getattr(item, "clean", None) or CleanView(frames, torch.eye(3).expand(2, 3, 3))
+            view = view._replace(frames=with_earlier_frames(view.frames, self._teacher_frames))
+            return clean_view_extras(view, rows.start, columns.start)
+        if self._teacher_frames > self._earlier_frames:
+            crop = frames[..., rows, columns].float()
+            return {"teacher_inputs": with_earlier_frames(crop, self._teacher_frames)}
+        return {}
 
     def forward(self, model: nn.Module, inputs: Tensor | tuple[Tensor, Tensor]) -> Any:
         """Return the final flow at the frames' size, and all predictions if there are several.
@@ -336,6 +376,14 @@ class FlowTask(VisionTask):
             for flag, is_given in given.items()
             if is_given and "inference" not in phases
         ]
+
+
+def _ask_for_earlier_frames(datasets: Sequence[Any], count: int) -> None:
+    for dataset in datasets:
+        if use_earlier_frames := hooks_of(dataset, FlowDatasetHooks).use_earlier_frames:
+            use_earlier_frames(count)
+        elif count:
+            notice_no_earlier_frames(dataset)
 
 
 def _may_read_iterations(loss: Any) -> bool:

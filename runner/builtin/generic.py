@@ -66,7 +66,9 @@ class GenericTask(Task):
     def _from_dict(self, item: Mapping[str, Any], phase: str) -> Sample:
         entries = f"a sample has {', '.join(map(str, item))}"
         key = self._target_key_in(item)
-        may_lack_target = self.model_has_own_loss and not self._target_key
+        may_lack_target = (
+            self.model_has_own_loss or self.target_is_optional
+        ) and not self._target_key
         if key is None and phase != "inference" and not may_lack_target:
             raise UserError(f"name the entry that is the target; {entries}", "target_key")
         rest = {name: _as_tensors(value) for name, value in item.items() if name != key}

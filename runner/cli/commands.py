@@ -16,7 +16,10 @@ BUILT_IN = {
     "list": ("runner.cli.listing:list_components", "Show every component."),
     "check": ("runner.cli.checking:check", "Try a model, a loss or a dataset in seconds."),
     "predict": ("runner.cli.predicting:predict", "Run a model on an image, a folder or a video."),
-    "inspect": ("runner.cli.inspection:inspect_checkpoint", "Show what a checkpoint holds."),
+    "inspect": (
+        "runner.cli.inspection:inspect_checkpoint",
+        "Show what a checkpoint holds, or its layers.",
+    ),
     "export": ("runner.export:export", "Write a model as ONNX or safetensors."),
     "sweep": ("runner.cli.sweeping:sweep", "Run many trials over some flags' values."),
     "compare": ("runner.cli.comparing:compare_runs", "Compare the settings and scores of runs."),
@@ -67,7 +70,8 @@ def keeping_out_local_plugins(
     words: Sequence[str], flags: Mapping[str, Words]
 ) -> AbstractContextManager[None]:
     """Return a context that skips ./plugins, for `--no_local_plugins` and `runner inspect`."""
-    if "no_local_plugins" not in flags and [*words[:1]] != ["inspect"]:
+    only_reads = [*words[:1]] == ["inspect"] and "layers" not in flags
+    if "no_local_plugins" not in flags and not only_reads:
         return nullcontext()
     from runner.components.discovery import local_plugins_off
     from runner.config.config import COMMAND_LINE, Layer

@@ -1,28 +1,50 @@
-"""`runner inspect`: show what a checkpoint holds, without building its model or importing code."""
+"""`runner inspect`: show what a checkpoint holds. Only `--layers` builds its model."""
 
 import math
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 
 from runner.callbacks.screen import format_scores
 from runner.checkpoint.io import Checkpoint, read_checkpoint
 from runner.checkpoint.run_dir import resolve_checkpoint
+from runner.cli.layers import list_layers
 from runner.components.text import to_text
+from runner.components.values import at_least
+from runner.config.options import PLUGIN_FLAGS
 from runner.config.resolve import find_task
 from runner.console import console, notice
 from runner.errors import UserError
 
 
-def inspect_checkpoint(path: Path) -> None:
+def inspect_checkpoint(
+    path: Path | None = None,
+    /,
+    *,
+    layers: bool = False,
+    depth: Annotated[int, at_least(1)] = 2,
+    size: tuple[Annotated[int, at_least(1)], ...] | None = None,
+    **flags: Any,
+) -> None:
     """Show a checkpoint's architecture, scores, training data and config.
 
     Args:
         path: A checkpoint, or a run's folder.
+        layers: List the model's layers with their shapes instead, as for --strategy_pairs. Flags
+            such as --model may then take the place of the checkpoint.
+        depth: With --layers, how many levels of submodules to list.
+        size: With --layers, the input's size, as in `runner export`.
     """
+    if layers and (path or flags):
+        return list_layers({"weights": str(path), **flags} if path else flags, depth, size)
+    if path is None:
+        raise UserError("name a checkpoint or a run's folder, or give --model with --layers")
+    given = [*flags, *(["depth"] if depth != 2 else []), *(["size"] if size else [])]
+    if others := [flag for flag in given if flag not in PLUGIN_FLAGS]:
+        raise UserError(f"--{others[0]}: no such flag without --layers; see runner inspect --help")
     checkpoint = read_checkpoint(resolve_checkpoint(path, best=False), "")
     try:
         _show(checkpoint)

@@ -22,7 +22,7 @@ from runner.config.options import (
 )
 from runner.config.slots import Slot, slot_of
 from runner.errors import UserError
-from runner.hooks import needs_target
+from runner.hooks import StrategyHooks, hooks_of, needs_target
 from runner.task import Choice, Task
 
 # Sources of values. A fallback is a dataset that the task chose in place of a missing one.
@@ -156,6 +156,9 @@ class Config:
     @property
     def needs_target(self) -> bool:
         """Whether training and validation need ground truth."""
+        strategy = self.factories["strategy"] if self.options.trains else None
+        if not hooks_of(strategy, StrategyHooks).needs_target:
+            return False
         return bool(self.options.predictions) or needs_target(self.factories["loss"])
 
     @property

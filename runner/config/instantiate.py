@@ -27,6 +27,7 @@ def build_task(config: Config) -> Task:
         error.slot, error.context = "task", (f"--{error.parameter or 'task'}", *error.context)
         raise
     vars(task)["model_has_own_loss"] = config.has_own_loss  # It may be a frozen dataclass.
+    vars(task)["target_is_optional"] = not config.needs_target
     return task
 
 

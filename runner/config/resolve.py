@@ -66,7 +66,9 @@ def resolve(layers: Sequence[Layer]) -> Config:
         if slot.name == "model":
             _apply_loss_defaults(factory, flags, task)
         if slot.name == "strategy":
-            added, stack = add_strategy_slots(factory, flags.stack, earlier, settings)
+            added, stack = add_strategy_slots(
+                factory, flags.stack, earlier, settings, task_class.strategy_defaults
+            )
             flags.stack = [qualify_names(layer, task, added) for layer in stack]
             waiting = added + waiting
     metrics = _find_metrics(settings["metrics"].value, flags.stack, task_name)

@@ -26,7 +26,11 @@ _WEIGHT_FLAGS = (
 
 
 def add_strategy_slots(
-    strategy: Any, stack: Sequence[Layer], whole: Sequence[Layer], taken: Mapping[str, Setting]
+    strategy: Any,
+    stack: Sequence[Layer],
+    whole: Sequence[Layer],
+    taken: Mapping[str, Setting],
+    task_defaults: Mapping[str, Any],
 ) -> tuple[list[Slot], list[Layer]]:
     """Return a strategy's slots, and the stack with their defaults added.
 
@@ -35,6 +39,7 @@ def add_strategy_slots(
     Args:
         whole: The stack as it was while it still named the overridden strategies.
         taken: The flags that exist so far.
+        task_defaults: The task's `strategy_defaults`.
     """
     slots = declared_by(strategy)
     with error_context("--strategy"):
@@ -62,6 +67,7 @@ def add_strategy_slots(
     defaults = {slot.name: slot.default for slot in slots if slot.default}
     if slots:
         defaults |= hooks_of(strategy, StrategyHooks).slot_defaults
+        defaults |= {f: v for f, v in task_defaults.items() if any(s.owns(f) for s in slots)}
     return slots, [replace(stack[0], values={**stack[0].values, **defaults}), *stack[1:]]
 
 

@@ -22,7 +22,7 @@ from runner.data.loader import IndexedLoader, Loader
 from runner.data.stream_loader import StreamLoader
 from runner.data.streams import first_items, has_getitem, is_stream, size_of
 from runner.errors import MissingData, UserError, format_names, pluralize
-from runner.hooks import DatasetHooks, hooks_of, needs_target
+from runner.hooks import DatasetHooks, StrategyHooks, hooks_of, needs_target
 from runner.runtime.devices import Devices
 from runner.runtime.distributed import as_only_process
 from runner.runtime.seeding import preserve_rng_state
@@ -137,7 +137,11 @@ def _unsupervised_advice(config: Config) -> str:
         for loss in components("loss")
         if not needs_target(loss.factory) and task_of(loss) in (None, config["task"])
     ]
-    return f"; --loss {' or '.join(names)} does without" if names and config["loss"] else ""
+    ways = [f"--loss {name}" for name in names if config["loss"]]
+    for strategy in components("strategy"):
+        if config.options.trains and not hooks_of(strategy.factory, StrategyHooks).needs_target:
+            ways.append(f"--strategy {strategy.name}")
+    return f"; {' or '.join(ways)} does without" if ways else ""
 
 
 def _check_unused_paths(config: Config, wanted: list[Slot]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from runner.console import notice, warn
 from runner.errors import UserError
 from runner.model.parallel import ParallelModel
 from runner.samples import Batch
-from runner.strategy import Outputs
+from runner.strategy import Outputs, Targets, Teacher
 
 
 class AuxiliaryModels:
@@ -23,6 +24,8 @@ class AuxiliaryModels:
         #: The frozen models by slot, and hashes of their weights, which checkpoints do not hold.
         self.loaded: dict[str, ParallelModel] = {}
         self.hashes: dict[str, str] = {}
+        #: Those of the frozen models that get inputs of their own.
+        self.teachers: dict[str, Teacher] = {}
         #: The trained modules by name, each with the slot of its optimizer.
         self.trained: dict[str, tuple[nn.Module, str]] = {}
 
@@ -32,11 +35,16 @@ class AuxiliaryModels:
         model: str = "model",
         layers: Sequence[str] = (),
         weights: Mapping[str, torch.Tensor] | None = None,
+        targets: Targets | None = None,
     ) -> Outputs:
         if model == "model":
-            return self._main.run(batch, layers, weights=weights or {}, detach_prediction=False)
+            return self._main.run(
+                batch, layers, targets, weights=weights or {}, detach_prediction=False
+            )
         if model not in self.loaded:
             raise UserError(f"the strategy runs {model} without having loaded it in set_up")
+        if model in self.teachers:
+            batch = replace(batch, inputs=self.teachers[model].inputs(batch))
         with torch.no_grad(), log_prefix(f"{model}/"):
             return self.loaded[model].run(batch, layers, weights=weights or {}, predict=False)
 

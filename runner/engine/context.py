@@ -117,6 +117,7 @@ class TrainingContext(Context):
         for each in self.optimizers.by_slot.values():
             each.optimizer.state.clear()
         self.auxiliary.loaded.clear()
+        self.auxiliary.teachers.clear()
         for parameter in [
             *self.model.module.parameters(),
             *self.model.trained_parameters().values(),

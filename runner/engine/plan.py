@@ -99,11 +99,17 @@ def make_plan(
     devices: Devices,
     checkpoint: Checkpoint | None,
     resume_command: str,
+    teacher_facts: Mapping[str, Any] | None = None,
 ) -> Plan:
-    """Build the datasets of all stages from `first` on, so that bad input shows before training."""
+    """Build the datasets of all stages from `first` on, so that bad input shows before training.
+
+    In a new training, a teacher's dataset metadata takes the place of the checkpoint's.
+    """
     trains = stages[first].config.options.trains
     facts: Mapping[str, Any] = facts_in(checkpoint, stages[first].config)
     facts_are_fixed = not trains or bool(checkpoint and checkpoint.is_resumed)
+    if not facts_are_fixed:
+        facts = teacher_facts or facts
     stages, tasks, datasets, samplers = list(stages), {}, {}, {}
     last = len(stages) - 1 if trains else first
     for index in range(first, last + 1):

@@ -38,6 +38,7 @@ from runner.engine.profiler import profile
 from runner.engine.resume import ResumePoint, find_resume_point
 from runner.engine.state import TrainerState
 from runner.engine.summary import show_outcome, show_score_table
+from runner.engine.teacher import teacher_facts
 from runner.engine.trainer import Trainer
 from runner.errors import UserError, error_context, format_names, reporting_out_of_memory
 from runner.model.loading import build_model
@@ -218,7 +219,9 @@ def _first_stage(start: ResumePoint, world: World, chosen: ChosenCallbacks) -> C
     state, checkpoint = start.state, start.checkpoint
     devices = choose_devices(start.config.options, world)
     command = _resume_command(start.config, world)
-    plan = make_plan(start.stages, state.stage, devices, checkpoint, command)
+    plan = make_plan(
+        start.stages, state.stage, devices, checkpoint, command, teacher_facts(start.config)
+    )
     show_arguments(plan.stages[state.stage].config, tuple(plan.datasets[state.stage]))
     # Without training there is no fp32 copy from which to restore a given model.
     would_round = start.config.options.fp16 and not start.config.options.trains

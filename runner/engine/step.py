@@ -13,7 +13,7 @@ from runner.errors import UserError, reporting_out_of_memory
 from runner.optim.optimizer import ScheduledOptimizer
 from runner.optim.scheduler import MAIN_OPTIMIZER
 from runner.samples import Batch, map_tensors
-from runner.strategy import Losses, Outputs
+from runner.strategy import Losses, Outputs, Targets
 
 LossFunction = Callable[[Batch], Losses]
 Timer = Callable[[str], AbstractContextManager[Any]]
@@ -152,8 +152,9 @@ class TrainingStep:
         model: str = "model",
         layers: Sequence[str] = (),
         weights: Mapping[str, torch.Tensor] | None = None,
+        targets: Targets | None = None,
     ) -> Outputs:
-        outputs = self._context.auxiliary.run(batch, model, layers, weights)
+        outputs = self._context.auxiliary.run(batch, model, layers, weights, targets)
         if model == "model":
             self._batch_predictions.append(map_tensors(torch.Tensor.detach, outputs.prediction))
         return outputs

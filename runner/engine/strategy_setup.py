@@ -1,28 +1,36 @@
 """Calling a strategy's `set_up`, in which it builds, loads and registers its auxiliary models."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from runner.checkpoint.io import Checkpoint, read_checkpoint
+from runner.checkpoint.io import read_checkpoint
 from runner.checkpoint.run_dir import resolve_checkpoint
-from runner.components.lookup import is_same_choice
 from runner.components.text import to_text
-from runner.config.config import COMMAND_LINE, Layer
 from runner.config.instantiate import build, build_task, errors_of_slot
-from runner.config.options import PLUGIN_FLAGS
-from runner.config.strategy_slots import weight_flags
 from runner.console import console, notice
+from runner.data.concat import members_of
 from runner.engine.context import Context
 from runner.engine.load import ModelLoader
-from runner.errors import MissingFlag, UserError
+from runner.engine.teacher import (
+    LoadedTeacher,
+    check_same_facts,
+    errors_of_model,
+    find_model,
+    fingerprint_of,
+    refuse_if_in_run_dir,
+)
+from runner.errors import UserError
 from runner.model.loading import weights_sha256
 from runner.model.model_and_loss import ModelAndLoss
 from runner.model.parallel import ParallelModel
 from runner.runtime.seeding import preserve_rng_state
-from runner.samples import Phase
+from runner.samples import Batch, Phase
+from runner.strategy import Teacher
+from runner.task import Task
 
 
 def set_up_strategy(context: Context) -> None:
@@ -41,7 +49,7 @@ class _Setup:
         self._context, self._config, self._auxiliary = context, context.config, context.auxiliary
         self.model = context.model.model
         self.run = torch.no_grad()(context.auxiliary.run)
-        self.example = context.loaders[Phase.TRAINING].example().to(context.devices.main)
+        self.example = self._read_example()
 
     def build(self, slot: str, **given: Any) -> Any:
         try:
@@ -51,26 +59,41 @@ class _Setup:
             raise
 
     def load(self, slot: str) -> nn.Module:
-        config, devices = self._config, self._context.devices
+        config = self._config
         with console.section(f"Loading the {slot}"):
-            try:
-                loader = self._model_loader(slot)
-                model = loader.load(devices).requires_grad_(False)
-            except UserError as error:
-                if isinstance(error, MissingFlag) and not config[slot]:
-                    # A class's flags exist only once the slot names it.
-                    error = UserError(f"{error}; give both flags")
-                error.slot = slot  # its message names the flag already
-                raise error from None
+            loader, _ = self._load(slot, {})
             for flag in config.task_class.weight_options:
                 if flag in config.settings and loader.config[flag] != config[flag]:
                     value = to_text(loader.config[flag])
                     notice(f"Its --{flag} is {value}; it gets this run's inputs")
-        self._auxiliary.hashes[slot] = weights_sha256(model)
-        precision = self._context.model.module.precision
-        module = ModelAndLoss(model, None, build_task(loader.config), precision).eval()
-        self._auxiliary.loaded[slot] = ParallelModel(module, devices, trains=False)
-        return model
+        return self._auxiliary.loaded[slot].model
+
+    def load_teacher(self, slot: str, clean_view: bool = False) -> Teacher:
+        context, config = self._context, self._config
+        # A subclass of the task may lack some of these flags.
+        options = {
+            f: v for f, v in config.task_class.teacher_options.items() if f in config.settings
+        }
+        with console.section(f"Loading the {slot}"):
+            loader, its_task = self._load(slot, options)
+        wrapped = self._auxiliary.loaded[slot]
+        its_task.adapt_to_model(wrapped.model, [])
+        datasets = [
+            m for each in context.loaders.values() for m in members_of(each.dataset).values()
+        ]
+        context.task.adapt_to_teacher(its_task, datasets, clean_view)
+        self.example = self._read_example()  # It now has the teacher's view too.
+        fingerprint = fingerprint_of(loader, self._auxiliary.hashes[slot], wrapped.module.precision)
+        teacher = LoadedTeacher(slot, wrapped.model, wrapped, context.task, fingerprint)
+        self._auxiliary.teachers[slot] = teacher
+        return teacher
+
+    def add_loss(self, slot: str) -> Any:
+        loss = self.build(slot)
+        if isinstance(loss, nn.Module):
+            loss.to(self._context.devices.main)
+        self._context.model.module.add_loss(slot, loss)
+        return loss
 
     def train(self, name: str, module: nn.Module, optimizer: str = "optimizer") -> None:
         if optimizer not in [slot.name for slot in self._config.slots_of_kind("optimizer")]:
@@ -81,34 +104,22 @@ class _Setup:
 
     def read_weights(self, path: Any) -> dict[str, torch.Tensor]:
         checkpoint = read_checkpoint(resolve_checkpoint(Path(path), best=True), "")
-        self._refuse_if_in_run_dir(checkpoint)
+        refuse_if_in_run_dir(checkpoint, self._config)
         return checkpoint.weights
 
-    def _model_loader(self, slot: str) -> ModelLoader:
-        """Find a slot's model, reading `--teacher_weights` as `--weights`, and so on."""
-        config, flags = self._config, {}
-        for flag, setting in config.slot_settings(slot).items():
-            # A default is left out, or it would override the checkpoint's value.
-            if setting.changed and flag in weight_flags(config.slots[slot]):
-                flags[setting.parameter.name] = setting.value
-            elif setting.changed or (flag == slot and setting.value):
-                value = config.stored_value(flag) if flag in config.nested else setting.value
-                flags["model" + flag.removeprefix(slot)] = value
-        if not (flags.get("weights") or flags.get("pretrained")):
-            raise UserError(f"--{slot}_weights is required, or else --{slot}_pretrained")
-        if not (flags.get("weights") or flags.get("model")):
-            raise UserError(f"--{slot}_pretrained needs a class; name one with --{slot}")
-        flags |= {flag: config[flag] for flag in ("task", *PLUGIN_FLAGS)}
-        loader = ModelLoader([Layer(COMMAND_LINE, flags, model_slot=slot)])
-        checkpoint, task = loader.checkpoint, config["task"]
-        assert checkpoint
-        if not is_same_choice("task", its_task := checkpoint.config.get("task", task), task):
-            raise UserError(f"{checkpoint}: it is of --task {its_task}, and this run of {task}")
-        self._refuse_if_in_run_dir(checkpoint)
-        return loader
+    def _load(self, slot: str, task_options: Mapping[str, Any]) -> tuple[ModelLoader, Task]:
+        """Add a slot's model to the auxiliary ones. Return what it came from, and its task."""
+        config, devices = self._config, self._context.devices
+        with errors_of_model(config, slot):
+            loader = find_model(config, slot, task_options)
+            model = loader.load(devices).requires_grad_(False)
+        if slot == self._context.criteria.strategy.facts_from:
+            check_same_facts(config, slot, loader.facts())
+        self._auxiliary.hashes[slot] = weights_sha256(model)
+        task, precision = build_task(loader.config), self._context.model.module.precision
+        module = ModelAndLoss(model, None, task, precision).eval()
+        self._auxiliary.loaded[slot] = ParallelModel(module, devices, trains=False)
+        return loader, task
 
-    def _refuse_if_in_run_dir(self, checkpoint: Checkpoint) -> None:
-        """Refuse a checkpoint in --save: the run would move it, and a resume must read it again."""
-        is_inside = checkpoint.path.resolve().parent == self._config.options.save.resolve()
-        if is_inside and checkpoint.path.name.endswith(".pth.tar"):
-            raise UserError(f"{checkpoint}: this run would move it aside; name another --save")
+    def _read_example(self) -> Batch:
+        return self._context.loaders[Phase.TRAINING].example().to(self._context.devices.main)

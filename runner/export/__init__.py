@@ -10,21 +10,16 @@ from runner.checkpoint.model_files import read_model_files
 from runner.checkpoint.onnx_file import SETTINGS_KEY
 from runner.components.text import Url
 from runner.components.values import at_least
-from runner.config.config import COMMAND_LINE, Config, Layer
+from runner.config.config import COMMAND_LINE, Layer
 from runner.config.instantiate import build_task
 from runner.console import show_result
-from runner.data.collate import make_collator
-from runner.data.datasets import build_dataset
-from runner.data.streams import first_items
+from runner.data.examples import example_samples
 from runner.engine.load import ModelLoader
 from runner.errors import UserError
 from runner.export.onnx_graph import write_onnx
 from runner.hooks import ModelHooks, hooks_of
 from runner.model.onnx_model import OnnxModel
-from runner.runtime.devices import Devices
 from runner.runtime.seeding import seed_everything
-from runner.samples import Sample
-from runner.task import Task
 
 _OWN_EXTENSIONS = (".onnx", ".safetensors")
 
@@ -79,7 +74,7 @@ def _export_model(
         raise UserError("an ONNX file cannot be exported again; name the checkpoint it came from")
     task.adapt_to_model(model, [])
     if path.suffix.lower() == ".onnx":
-        samples = task.example_samples(size) or _from_data(config, task)
+        samples = example_samples(config, task, size)
         if dynamic and not hooks_of(model, ModelHooks).supports_dynamic_size:
             raise UserError(f"--dynamic: {config['model']} can only be exported for one --size")
         metadata = {**loader.facts(), SETTINGS_KEY: _onnx_settings(loader)}
@@ -141,18 +136,3 @@ def _without_paths(entry: dict[str, Any]) -> dict[str, Any]:
     if "mixed_with" in entry:
         entry["mixed_with"] = [_without_paths(other) for other in entry["mixed_with"]]
     return entry
-
-
-def _from_data(config: Config, task: Task) -> list[Sample]:
-    """Return example samples for tracing: up to three from a dataset, all of one shape."""
-    advice = "give one input's shape with --size, or name data with --inference_dataset"
-    for slot in reversed(config.slots_of_kind("dataset")):
-        if config[slot.name]:
-            try:
-                dataset = build_dataset(config, task, slot, Devices())
-            except UserError as error:
-                raise UserError(f"ONNX needs an example input ({error}); {advice}") from None
-            collator = make_collator(config, task, slot.name, dataset)
-            samples = [collator.sample(item) for item in first_items(dataset, 3)]
-            return [sample for sample in samples if sample.shapes() == samples[0].shapes()]
-    raise UserError(f"ONNX needs an example input; {advice}")

@@ -36,7 +36,7 @@ def build_model(
     """Construct the model and load its starting weights. A head for other classes starts anew."""
     stored_facts = facts_in(checkpoint, config)
     config = replace(config, facts=config.facts or stored_facts)
-    same_facts = not _facts_differ(config, stored_facts)
+    same_facts = not differing_facts(config, stored_facts)
     if config.factories["model"] is OnnxModel and not same_facts:
         raise UserError(f"{checkpoint}: it was made for other classes than this dataset has")
     new = partial(new_model, config, devices)
@@ -219,11 +219,11 @@ def facts_in(checkpoint: Checkpoint | None, config: Config) -> dict[str, Any]:
     return {name: value for name, value in facts.items() if name in known}
 
 
-def _facts_differ(config: Config, theirs: Mapping[str, Any]) -> bool:
-    """Tell whether a run's dataset metadata differs from a checkpoint's, in what both know."""
+def differing_facts(config: Config, theirs: Mapping[str, Any]) -> list[str]:
+    """Name the dataset metadata that differs between a run and a checkpoint, if both know it."""
     ours = {n: v for n, v in config.facts.items() if n not in config.task_class.input_facts}
     both = [name for name in ours if ours[name] is not None and theirs.get(name) is not None]
-    return any(ours[name] != theirs[name] for name in both)
+    return [name for name in both if ours[name] != theirs[name]]
 
 
 def _one_more(value: Any) -> Any:

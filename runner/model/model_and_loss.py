@@ -20,6 +20,7 @@ from runner.model.fp16 import to_float, to_half
 from runner.model.onnx_model import OnnxModel
 from runner.outputs import NamedOutputs, as_named_outputs, gatherable, own_losses
 from runner.samples import map_tensors
+from runner.strategy import Targets
 from runner.task import Task, passes_targets
 
 #: "half" is a model in fp16; "bf16" and "fp16" are a model in fp32 under autocast.
@@ -65,12 +66,14 @@ class ForwardOptions:
         detach_prediction: Whether to compute it without gradients.
         weights: Tensors to use in place of the parameters of the same names.
         feature_hooks: The hooks on the layers whose outputs are wanted.
+        as_teacher: Whether the prediction is the task's `teacher_outputs`.
     """
 
     predict: bool = True
     detach_prediction: bool = True
     weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
     feature_hooks: FeatureHooks | None = None
+    as_teacher: bool = False
 
 
 class ModelAndLoss(nn.Module):
@@ -95,6 +98,12 @@ class ModelAndLoss(nn.Module):
         self._task = task
         self._requires_target = requires_target(model)
 
+    def add_loss(self, slot: str, loss: Any) -> None:
+        """Add a loss that runs when `forward` gets a target for it. It is not trained."""
+        if isinstance(loss, nn.Module):
+            loss.requires_grad_(False)
+        setattr(self, slot, loss)  # As a submodule, DataParallel copies it to each GPU.
+
     def forward(
         self,
         inputs: Any,
@@ -102,6 +111,7 @@ class ModelAndLoss(nn.Module):
         extras: Mapping[str, torch.Tensor],
         rows: torch.Tensor,
         options: ForwardOptions | None = None,
+        targets: Targets | None = None,
     ) -> tuple[dict[str, torch.Tensor], Any, list[torch.Tensor], dict[str, torch.Tensor]]:
         """Return the losses, each once per sample, the prediction, features and other outputs.
 
@@ -138,8 +148,14 @@ class ModelAndLoss(nn.Module):
                 warn("the model returns a loss of its own; --loss none would train on that")
             extras = extras_for(self.loss, inputs, extras, outputs)
             losses = self._task.compute_loss(self.loss, output, target, extras)
+        for slot, (its_target, its_extras) in (targets or {}).items():
+            named = {**outputs.others, **its_extras}
+            terms = self._task.compute_loss(getattr(self, slot), output, its_target, named)
+            losses |= {f"{slot}/{label}": term for label, term in terms.items()}
         prediction = None
-        if options.predict and options.detach_prediction:
+        if options.as_teacher:
+            prediction = self._task.teacher_outputs(output, outputs.others)
+        elif options.predict and options.detach_prediction:
             with torch.no_grad():
                 prediction = map_tensors(torch.Tensor.detach, self._task.prediction(output))
         elif options.predict:

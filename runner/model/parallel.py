@@ -22,7 +22,7 @@ from runner.model.model_and_loss import ForwardOptions, ModelAndLoss, Precision
 from runner.runtime.devices import Devices, choose_amp, has_bf16_units
 from runner.runtime.seeding import preserve_rng_state
 from runner.samples import Batch, map_tensors, tensors_in
-from runner.strategy import Outputs
+from runner.strategy import Outputs, Targets
 from runner.task import Task
 
 
@@ -73,7 +73,13 @@ class ParallelModel:
                     find_unused_parameters=find_unused,
                 )
 
-    def run(self, batch: Batch, layers: Sequence[str] = (), **options: Any) -> Outputs:
+    def run(
+        self,
+        batch: Batch,
+        layers: Sequence[str] = (),
+        targets: Targets | None = None,
+        **options: Any,
+    ) -> Outputs:
         """Run model and loss on a batch, capturing `layers`. See `ForwardOptions` for the rest."""
         hooks = FeatureHooks(self.model, layers)
         request = ForwardOptions(feature_hooks=hooks, **options)
@@ -84,7 +90,7 @@ class ParallelModel:
             _check_splittable(batch)
         try:
             with hooks.attached():
-                results = wrapper(batch.inputs, batch.target, batch.extras, rows, request)
+                results = wrapper(batch.inputs, batch.target, batch.extras, rows, request, targets)
         except Exception as error:
             if "more than 1 value per channel when training" in str(error):
                 raise UserError(

@@ -15,6 +15,7 @@ from runner.console import console, warn
 from runner.data.datasets import make_loader
 from runner.engine.metrics import score_directions
 from runner.engine.plan import make_plan
+from runner.engine.teacher import teacher_facts
 from runner.errors import UserError, format_names
 from runner.runtime.devices import Devices
 from runner.samples import Phase
@@ -123,7 +124,9 @@ def _data_key(config: Config) -> str:
 def _find_objective(space: Space, values: Values) -> Objective:
     start, cpu = space.resolve(space.layers(values), dry_run=False), Devices()
     with console.muted(keep_warnings=True):
-        plan = make_plan(start.stages, start.state.stage, cpu, start.checkpoint, "")
+        plan = make_plan(
+            start.stages, start.state.stage, cpu, start.checkpoint, "", teacher_facts(start.config)
+        )
     last = max(plan.datasets)
     config, datasets = plan.stages[last].config, plan.datasets[last]
     for slot in config.slots_of_kind("dataset"):

@@ -23,9 +23,13 @@ def gradient_image(width, height):
     return Image.fromarray(np.stack([columns, rows, 0 * rows + 128], -1).astype(np.uint8))
 
 
+def augmented(transforms, image):
+    return transforms.add_lighting(transforms.apply(image, transforms.random_view(image)))
+
+
 def augment(transforms, image, count=200):
     torch.manual_seed(0)
-    return torch.stack([transforms.for_training(image) for _ in range(count)])
+    return torch.stack([augmented(transforms, image) for _ in range(count)])
 
 
 def test_the_centre_crop():
@@ -35,13 +39,8 @@ def test_the_centre_crop():
 
 @given(st.integers(1, 3000), st.integers(1, 40), st.sampled_from(["resized", "padded"]))
 def test_any_image_shape_gives_a_square(width, height, crop):
-    assert replace(NO_AUGMENTATION, crop=crop).for_training(
-        Image.new("RGB", (width, height))
-    ).shape == (
-        3,
-        16,
-        16,
-    )
+    transforms = replace(NO_AUGMENTATION, crop=crop)
+    assert augmented(transforms, Image.new("RGB", (width, height))).shape == (3, 16, 16)
 
 
 def test_padded_crops_shift_by_up_to_an_eighth_and_half_are_mirrored():

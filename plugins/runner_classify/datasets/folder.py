@@ -39,6 +39,7 @@ class ImageFolder(ClassificationDataset):
     Args:
         root: The folder that holds the class folders, or the one that holds train/ and val/.
         validation_fraction: Hold this fraction of each class out of training, and validate on it.
+        unlabelled: Read any folder of images without labels, as for --strategy Distill.
     """
 
     _image_reader = ImageReader()
@@ -48,6 +49,7 @@ class ImageFolder(ClassificationDataset):
         root: Path | None = None,
         validation_fraction: ValidationFraction = 0.0,
         slot: str = TRAINING,
+        unlabelled: bool = False,
     ) -> None:
         if root is None:
             raise MissingData("name the folder of images", parameter="root")
@@ -58,12 +60,10 @@ class ImageFolder(ClassificationDataset):
             if validation_fraction:
                 raise UserError("inference uses all images", parameter="validation_fraction")
             self._root = root if root.is_dir() else root.parent
-            by_class = {"": list_images(root) if root.is_dir() else [root.name]}
-            if not by_class[""]:
-                raise UserError(f"{root} holds no images; it has {describe_contents(root)}", "root")
+            by_class = {"": _all_files(root) if root.is_dir() else [root.name]}
         else:
             self._root = _split_folder(root, slot == TRAINING or bool(validation_fraction))
-            by_class = _files_by_class(self._root)
+            by_class = {"": _all_files(self._root)} if unlabelled else _files_by_class(self._root)
             # The path is hashed for privacy, since checkpoints store this label and get shared.
             label = f"folder {hashlib.sha256(os.fsencode(self._root.resolve())).hexdigest()[:12]}"
             if validation_fraction:
@@ -76,7 +76,7 @@ class ImageFolder(ClassificationDataset):
         # An array, unlike a list of strings, is not copied into each DataLoader worker's memory.
         self._files = np.array([os.fsencode(file) for files in by_class.values() for file in files])
         labels = np.repeat(np.arange(len(by_class)), [len(files) for files in by_class.values()])
-        super().__init__([] if slot == INFERENCE else list(by_class), labels)
+        super().__init__([] if slot == INFERENCE or unlabelled else list(by_class), labels)
 
     def load_image(self, index: int) -> Image.Image:
         return self._image_reader.read_image(self.source_file(index))
@@ -144,6 +144,12 @@ def _check_no_classes_beside(split: Path) -> None:
             )
 
 
+def _all_files(root: Path) -> list[str]:
+    if not (files := list_images(root)):
+        raise UserError(f"{root} holds no images; it has {describe_contents(root)}", "root")
+    return files
+
+
 def _files_by_class(root: Path) -> dict[str, list[str]]:
     """List each class's images. The classes are sorted by name, as torchvision numbers them."""
     names = [name for name in sorted(list_folder(root)) if name not in _SYSTEM_FOLDERS]
@@ -161,7 +167,9 @@ def _files_by_class(root: Path) -> dict[str, list[str]]:
     if not by_class:
         message = f"{root} does not have a folder of images for each class"
         if unlabelled:
-            message += "; for images without classes, use --inference"
+            message += (
+                "; for images without classes, use --inference or --training_dataset_unlabelled"
+            )
         raise UserError(message, parameter="root")
     if unlabelled:
         warn(f"images outside the class folders are skipped, such as {root / unlabelled[0]}")

@@ -3,10 +3,12 @@
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, ClassVar
 
+import torch
 from torch import Tensor
 
 from runner import Rule, UserError, between, renamed
 from runner_flow.augmentation import geometric, photometric
+from runner_flow.items import CleanView, Item
 
 TRAINING = "training_dataset"
 Fraction = Annotated[float, between(0, 1)]
@@ -90,8 +92,23 @@ class Augmented:
         Frames before the pair may come first, and the flow to the one before frame 1 may follow as
         two more channels. The random numbers come from torch's global generator.
         """
+        return self._augment(frames, flow)[:2]
+
+    def unlabelled_item(self, frames: Tensor) -> Item:
+        """Augment a pair that has no ground truth, and keep its clean frames for a teacher."""
+        cls = type(self)
+        if (cls.augment, cls.augment_frames) != (Augmented.augment, Augmented.augment_frames):
+            return Item((self.augment_frames(frames), None))  # Its geometry is unknown.
+        augmented, _, transforms = self._augment(frames, frames.new_zeros(2, *frames.shape[2:]))
+        item = Item((augmented, None))
+        item.clean = CleanView(frames, transforms)
+        return item
+
+    def _augment(self, frames: Tensor, flow: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return what `augment` does, and the two frames' transforms as 2×3×3."""
+        first = second = torch.eye(3, dtype=torch.float64)
         if self.slot != TRAINING:
-            return frames, flow
+            return frames, flow, torch.stack([first, second])
         if self.colour or self.hue:
             frames = photometric.recolour(frames, self.colour, self.hue, self.asymmetric_colour)
         if self.eraser:
@@ -112,7 +129,7 @@ class Augmented:
             )
         if self.noise:
             frames = photometric.add_noise(frames, self.noise)
-        return frames, flow
+        return frames, flow, torch.stack([first, second])
 
 
 Augmented.training_only = tuple(field.name for field in fields(Augmented) if field.kw_only)

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cached_property
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Annotated, Protocol, TypeVar
@@ -138,7 +138,11 @@ class _Video(VideoFrames):
     def __init__(self, path: Path, rate: float | None) -> None:
         super().__init__(path, ImageReader())
         self.paths: Sequence[Path] = [path]
-        self._digest, self._given_rate, self.rate = file_digest(path), rate, rate or self.rate
+        self._given_rate, self.rate = rate, rate or self.rate
+
+    @cached_property
+    def _digest(self) -> str:
+        return file_digest(self.paths[0])
 
     def frames(self, numbers: range) -> Iterator[Frame]:
         return map(self._retimed, super().frames(numbers))
@@ -159,14 +163,16 @@ class _Video(VideoFrames):
 class _Stacks(StackFrames):
     def __init__(self, paths: Sequence[Path], rate: float | None) -> None:
         super().__init__(paths, rate)
-        self.paths, self._digest = paths, cache(file_digest)
+        self.paths, self._digests = paths, dict[Path, str]()
 
     def name(self, number: int) -> str:
         return f"{number:06d}"
 
     def fingerprint(self, number: int) -> str:
         path, page = self.locate(number)
-        return f"{self._digest(path)} {page}"
+        if path not in self._digests:
+            self._digests[path] = file_digest(path)
+        return f"{self._digests[path]} {page}"
 
 
 class _Images(ImageFrames):

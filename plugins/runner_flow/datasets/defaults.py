@@ -9,6 +9,7 @@ from runner_flow.datasets.pairs import TRAINING
 _SINTEL = ("MpiSintel", "MpiSintelClean", "MpiSintelFinal")
 _FILE_PARAMETERS = ("root", "frames1", "frames2", "flows", "masks")
 _FRACTION = "validation_fraction"
+_FOOTAGE_PARAMETERS = ("root", _FRACTION, "max_pairs", "stride")
 
 
 def default_dataset(slot: str, named: Mapping[str, Choice]) -> Choice | None:
@@ -31,6 +32,8 @@ def held_out_dataset(training: Choice) -> Choice | None:
     given = training.parameters
     if _is_flow_pairs(training) and given[_FRACTION]:
         return Choice(training.name, {key: given[key] for key in (*_FILE_PARAMETERS, _FRACTION)})
+    if _is_footage(training) and given[_FRACTION]:
+        return Choice(training.name, {key: given[key] for key in _FOOTAGE_PARAMETERS})
     return None
 
 
@@ -39,6 +42,9 @@ def matching_split(validation: Choice, training: Choice) -> dict[str, Any]:
     names = {choice.name.removeprefix("runner_flow.") for choice in (validation, training)}
     if _is_flow_pairs(validation) and _is_flow_pairs(training):
         is_same = all(validation.parameters[k] == training.parameters[k] for k in _FILE_PARAMETERS)
+        return {_FRACTION: training.parameters[_FRACTION]} if is_same else {}
+    if _is_footage(validation) and _is_footage(training):
+        is_same = validation.parameters["root"] == training.parameters["root"]
         return {_FRACTION: training.parameters[_FRACTION]} if is_same else {}
     return _split_of(training.parameters) if names <= {*_SINTEL} or names == {"Spring"} else {}
 
@@ -70,6 +76,11 @@ def _is_flow_pairs(choice: Choice) -> bool:
     """Return whether `choice` is the built-in FlowPairs, and not a plugin's class of that name."""
     has_flags = all(key in choice.parameters for key in (*_FILE_PARAMETERS, _FRACTION))
     return has_flags and choice.name.removeprefix("runner_flow.") == "FlowPairs"
+
+
+def _is_footage(choice: Choice) -> bool:
+    has_flags = all(key in choice.parameters for key in _FOOTAGE_PARAMETERS)
+    return has_flags and choice.name.removeprefix("runner_flow.") == "Footage"
 
 
 def _split_of(given: Mapping[str, Any]) -> dict[str, Any]:

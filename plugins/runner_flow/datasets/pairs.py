@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -19,6 +19,7 @@ from runner_flow.augmentation import TRAINING as TRAINING
 from runner_flow.augmentation import Augmented
 from runner_flow.earlier_frames import notice_no_earlier_frames
 from runner_flow.formats import flow_size, frame_size, read_flow, read_frame
+from runner_flow.items import Item
 from runner_flow.scene_cuts import is_scene_cut
 
 Replicates = Annotated[int, at_least(1)]
@@ -67,12 +68,6 @@ class Neighbours:
         return self._ending_in.get(before.first, {}).get(pair.first) if before else None
 
 
-class Item(tuple[Tensor, Tensor | None]):
-    """A (frames, flow) tuple that also carries named extra tensors of the same height and width."""
-
-    extras: Mapping[str, Tensor] = {}
-
-
 class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
     """A dataset of frame and flow files.
 
@@ -114,7 +109,7 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
         pair = self._pair(index)
         frames = self._prepend_earlier_frames(pair, self.read_frames(pair))
         if pair.flow is None:
-            return self.augment_frames(frames), None
+            return self.unlabelled_item(frames)
         truth = torch.from_numpy(self.read_labels(pair))
         step = self._density(pair, frames.shape[2:], truth.shape[1:])
         flow = truth[:, ::step, ::step]

@@ -1,5 +1,6 @@
 """`Video`: consecutive frames of a video file as a dataset."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +9,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from runner import ImageReader, MissingData, UserError, at_least, open_clip, select_frames, warn
+from runner import (
+    Frame,
+    ImageReader,
+    MissingData,
+    UserError,
+    at_least,
+    open_clip,
+    select_frames,
+    warn,
+)
 from runner_flow.augmentation import Augmented
 from runner_flow.datasets.pairs import TRAINING, Replicates, label_of_files
 from runner_flow.scene_cuts import is_scene_cut
@@ -19,7 +29,7 @@ Stride = Annotated[int, at_least(1)]
 _MAX_FRAMES_WITHOUT_SEEKING = 500
 
 
-class Video(Augmented, Dataset[tuple[Tensor, None]]):
+class Video(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
     """Pairs of consecutive frames from a video, without ground truth.
 
     Args:
@@ -59,13 +69,10 @@ class Video(Augmented, Dataset[tuple[Tensor, None]]):
     def __len__(self) -> int:
         return (len(self._numbers) - 1) * self._replicates
 
-    def __getitem__(self, index: int) -> tuple[Tensor, None]:
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor | None]:
         position = range(len(self))[index] % (len(self._numbers) - 1)
         numbers = self._numbers[max(position - self._earlier_frames, 0) : position + 2]
-        frames = np.stack([frame.pixels for frame in self._video.seek(numbers)])
-        cuts = [n + 1 for n in range(len(frames) - 2) if is_scene_cut(frames[n], frames[n + 1])]
-        scene = torch.from_numpy(frames[max(cuts, default=0) :])
-        return self.augment_frames(scene.transpose(0, 1).float().contiguous()), None
+        return self.unlabelled_item(stack_scene(self._video.seek(numbers)))
 
     def use_earlier_frames(self, count: int) -> None:
         """Begin each item with up to `count` frames before the pair, back to a scene cut."""
@@ -76,3 +83,10 @@ class Video(Augmented, Dataset[tuple[Tensor, None]]):
 
     def source_file(self, index: int) -> Path:
         return self._path
+
+
+def stack_scene(frames: Sequence[Frame]) -> Tensor:
+    """Stack a pair and the frames before it as 3×T×H×W, without any from before a scene cut."""
+    pixels = np.stack([frame.pixels for frame in frames])
+    cuts = [n + 1 for n in range(len(pixels) - 2) if is_scene_cut(pixels[n], pixels[n + 1])]
+    return torch.from_numpy(pixels[max(cuts, default=0) :]).transpose(0, 1).float().contiguous()

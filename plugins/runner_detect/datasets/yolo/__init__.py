@@ -36,6 +36,7 @@ class YoloDataset(DetectionDataset):
         root: A data.yaml, a Darknet .data, a list of images, or a folder with images/ and
             labels/.
         validation_fraction: Hold this fraction of the training images out, and validate on it.
+        unlabelled: Read the images without labels, as for --strategy Distill.
     """
 
     def __init__(
@@ -43,9 +44,10 @@ class YoloDataset(DetectionDataset):
         root: Path | None = None,
         validation_fraction: ValidationFraction = 0.0,
         slot: str = TRAINING,
+        unlabelled: bool = False,
     ) -> None:
         root = require_root(root)
-        self._is_labelled = slot != INFERENCE
+        self._is_labelled = slot != INFERENCE and not unlabelled
         if slot == INFERENCE and root.suffix.lower() not in CONFIG_SUFFIXES:
             super().__init__(_list_all([root]), [], [])
             return
@@ -67,7 +69,7 @@ class YoloDataset(DetectionDataset):
             warn("a single image cannot be split, so none is held out for validation")
         elif validation_fraction:
             paths = hash_split(paths, validation_fraction, slot == TRAINING, lambda path: path.name)
-        if slot == INFERENCE:
+        if not self._is_labelled:
             super().__init__(paths, [], [])
             return
         files = [label_file(path) for path in paths]
@@ -111,7 +113,7 @@ def _missing_labels_advice(root: Path, image: Path, slot: str) -> str:
         return "Pascal VOC's XML is not read, so export the labels as YOLO or COCO"
     if annotation_files(root) != {"": []}:
         return f"for COCO's JSON, add --{slot} CocoDetection"
-    return "for images without labels, use --inference"
+    return "for images without labels, use --inference or --training_dataset_unlabelled"
 
 
 def _list_all(sources: list[Path]) -> list[Path]:

@@ -33,10 +33,14 @@ class Adversarial(Prune):
             layer by its number.
         feature_weight: The weight of the feature losses. At 0 the teacher is not used.
         task_weight: The weight of the task's own loss.
-        mimic_weight: The weight of the features' mean squared error, relative to the adversarial
-            loss.
+        mimic_weight: Among the feature losses, the weight of the features' mean squared error.
         teacher_sparsity: First prune this fraction of the teacher's weights, by magnitude.
         teacher_mask: First prune the teacher's weights that are zero in this file.
+        adversarial_weight: Among the feature losses, the weight of the adversarial one. At 0 there
+            are no discriminators.
+        standardise: Give each channel of the teacher's features a mean of 0 and a variance of 1.
+        own_size: Show the teacher the student's crop at its own image size. Otherwise it gets the
+            student's inputs.
     """
 
     slots: ClassVar[tuple[Slot, ...]] = (
@@ -72,6 +76,9 @@ class Adversarial(Prune):
         mimic_weight: Weight = 0.0,
         teacher_sparsity: Sparsity = 0.0,
         teacher_mask: Path | None = None,
+        adversarial_weight: Weight = 1.0,
+        standardise: bool = False,
+        own_size: bool = False,
         **pruning: Any,
     ) -> None:
         super().__init__(**pruning)
@@ -79,13 +86,16 @@ class Adversarial(Prune):
             raise UserError(
                 "it and the feature weight are both 0, so nothing is learnt", "task_weight"
             )
+        if feature_weight and not (adversarial_weight or mimic_weight):
+            raise UserError("it and the mimic weight are both 0", "adversarial_weight")
         if not pairs:
             raise UserError("name at least one layer", parameter="pairs")
         self._pairs = list(dict.fromkeys(map(parse_pair, pairs))) if feature_weight else []
         self._teacher_layers = [teacher for teacher, _ in self._pairs]
         self._student_layers = [student for _, student in self._pairs]
         self._feature_weight, self._task_weight = feature_weight, task_weight
-        self._mimic_weight = mimic_weight
+        self._adversarial_weight, self._mimic_weight = adversarial_weight, mimic_weight
+        self._standardise, self._has_own_size = standardise, own_size
         self._teacher_sparsity, self._teacher_mask = teacher_sparsity, teacher_mask
         self._aligners: list[FeatureAligner] = []
         self._discriminators: list[nn.Module] = []
@@ -96,7 +106,10 @@ class Adversarial(Prune):
         super().set_up(setup)
         if not self._pairs:
             return
-        self._prune_teacher(setup, setup.load("teacher"))
+        teacher = (
+            setup.load_teacher("teacher").model if self._has_own_size else setup.load("teacher")
+        )
+        self._prune_teacher(setup, teacher)
         teacher_features = _example_features(setup, "teacher", self._teacher_layers)
         student_features = _example_features(setup, "model", self._student_layers)
         for example in zip(self._pairs, teacher_features, student_features, strict=True):
@@ -109,12 +122,13 @@ class Adversarial(Prune):
         if len(teacher) != len(student):
             layers = " and ".join(pair)
             raise UserError(f"{layers} give different numbers of maps for a sample", "pairs")
-        aligner = FeatureAligner(teacher, student)
-        discriminator = setup.build("discriminator", channels=aligner.channels)
+        aligner = FeatureAligner(teacher, student, self._standardise)
         setup.train(f"adapter {':'.join(pair)}", aligner)
-        setup.train(f"discriminator {':'.join(pair)}", discriminator, "d_optimizer")
         self._aligners.append(aligner)
-        self._discriminators.append(discriminator)
+        if self._adversarial_weight:
+            discriminator = setup.build("discriminator", channels=aligner.channels)
+            setup.train(f"discriminator {':'.join(pair)}", discriminator, "d_optimizer")
+            self._discriminators.append(discriminator)
         message = (
             f"Matching the teacher's {pair[0]} ({_format_shape(teacher)}) "
             f"with the student's {pair[1]} ({_format_shape(student)})"
@@ -132,11 +146,14 @@ class Adversarial(Prune):
         def student_losses(batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
             features = self._aligned_features(step, batch, outputs.features)
             detached[id(batch)] = [(teacher, student.detach()) for teacher, student in features]
-            fake = self._discriminate(features, _STUDENT)
-            losses = {"adversarial": _mean(F.softplus(-logits) for logits in fake)}
+            losses = {}
+            if self._discriminators:
+                fake = self._discriminate(features, _STUDENT)
+                losses["adversarial"] = _mean(F.softplus(-logits) for logits in fake)
             if self._mimic_weight:
                 losses["mimic"] = _mean((student - teacher) ** 2 for teacher, student in features)
-            total = losses["adversarial"] + self._mimic_weight * losses.get("mimic", 0)
+            weights = {"adversarial": self._adversarial_weight, "mimic": self._mimic_weight}
+            total = torch.stack([weights[name] * loss for name, loss in losses.items()]).sum()
             return self._add_task_loss({"total": self._feature_weight * total, **losses}, outputs)
 
         def discriminator_losses(batch: Batch) -> dict[str, Tensor]:
@@ -156,8 +173,9 @@ class Adversarial(Prune):
 
         # The student goes first, so that one forward pass of each model serves both updates.
         self.update(step, student_losses, self._student_layers)
-        step.update(discriminator_losses, "d_optimizer")
-        step.measure(after_update)
+        if self._discriminators:
+            step.update(discriminator_losses, "d_optimizer")
+            step.measure(after_update)
 
     def validation_scores(self, models: Models, batch: Batch) -> dict[str, Tensor]:
         scores = super().validation_scores(models, batch)

@@ -42,25 +42,32 @@ class FeatureAligner(nn.Module):
     """Makes a teacher's and a student's feature maps comparable, by giving them the same shape.
 
     The larger map is average-pooled, and a 1×1 convolution adapts the student's channels if needed.
-    Both maps are divided by the root mean square of the teacher's example features.
+    Both maps are divided by the root mean square of the teacher's example features. With
+    `standardise`, each of the teacher's channels gets a mean of 0 and a variance of 1 instead, and
+    there is always an adapter.
     """
 
     scale: Tensor
 
-    def __init__(self, teacher: Tensor, student: Tensor) -> None:
+    def __init__(self, teacher: Tensor, student: Tensor, standardise: bool = False) -> None:
         super().__init__()
         teacher, student = _as_feature_map(teacher), _as_feature_map(student)
         self.channels = teacher.shape[1]
-        same_channels = student.shape[1] == self.channels
+        needs_adapter = standardise or student.shape[1] != self.channels
         self.adapter = (
-            nn.Identity() if same_channels else nn.Conv2d(student.shape[1], self.channels, 1)
+            nn.Conv2d(student.shape[1], self.channels, 1) if needs_adapter else nn.Identity()
         )
+        self.norm = nn.BatchNorm2d(self.channels, eps=1e-3, affine=False) if standardise else None
         self.register_buffer("scale", teacher.square().mean().sqrt().clamp(min=1e-3).cpu())
 
     def forward(self, teacher: Tensor, student: Tensor) -> tuple[Tensor, Tensor]:
         teacher, student = _as_feature_map(teacher), _as_feature_map(student)
         height, width = map(min, teacher.shape[2:], student.shape[2:])
         teacher, student = _pool_to(teacher, height, width), _pool_to(student, height, width)
+        if self.norm:
+            if self.training and teacher[:, 0].numel() == 1:
+                raise UserError("--strategy_standardise: vectors need batches of at least two")
+            return self.norm(teacher), self.adapter(student)
         return teacher / self.scale, self.adapter(student / self.scale)
 
 

@@ -43,8 +43,8 @@ SECTIONS = {
         import_extra collect_warnings
     """,
     "Tasks": "Task Sample Batch Metric Writer Report SampleScores check_readable is_stream",
-    "Calling a model": "call_model NamedOutputs split_outputs OnnxModel",
-    "Strategies": "Strategy Step Setup Models Outputs name_matches",
+    "Calling a model": "call_model NamedOutputs split_outputs OnnxModel map_tensors tensors_in",
+    "Strategies": "Strategy Step Setup Models Outputs Teacher name_matches",
     "Logging and callbacks": "log Callback RunInfo Pass Record",
     "Hooks": """
         hooks_of ComponentHooks ModelHooks LossHooks DatasetHooks MetricHooks SchedulerHooks

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner import Teacher, map_tensors, notice, tensors_in, warn, writing_to
+from runner import Batch, Teacher, UserError, map_tensors, notice, tensors_in, warn, writing_to
+
+_WATCHED_SAMPLES = 1000
 
 
 class OutputCache:
@@ -21,25 +23,37 @@ class OutputCache:
 
     def __init__(self, folder: Path, teacher: Teacher) -> None:
         self._folder, self._teacher = folder / teacher.fingerprint[:16], teacher
+        #: The file of each of the first training samples, to notice when a sample changes.
+        self._paths: dict[int, Path] = {}
         notice(f"The teacher runs once on each sample, and its outputs are kept in {self._folder}")
 
-    def outputs(self, inputs: Any) -> dict[str, Tensor]:
-        """Return `Teacher.outputs` for a batch of inputs."""
-        first = tensors_in(inputs)[0]
+    def outputs(self, batch: Batch, is_training: bool) -> dict[str, Tensor]:
+        """Return `Teacher.outputs` for a batch."""
+        inputs, rows = self._teacher.inputs(batch), []
         # One at a time, since the rounding must not depend on which samples were cached.
-        rows = [self._sample_outputs(_take_row(inputs, row)) for row in range(len(first))]
-        return {name: torch.cat([row[name].to(first.device) for row in rows]) for name in rows[0]}
+        for row, index in enumerate(batch.indices):
+            sample = _take_row(inputs, row, len(batch))
+            path = self._folder / f"{_hash(sample)}.npz"
+            is_watched = is_training and index < _WATCHED_SAMPLES
+            if is_watched and self._paths.setdefault(index, path) != path:
+                warn(
+                    "--strategy_cache grows with every epoch, since the teacher's inputs are "
+                    "augmented; use --strategy_clean_view, or no cache"
+                )
+            rows.append(self._sample_outputs(sample, path))
+        device = tensors_in(inputs)[0].device
+        return {name: torch.cat([row[name] for row in rows]).to(device) for name in rows[0]}
 
-    def _sample_outputs(self, inputs: Any) -> dict[str, Tensor]:
-        path = self._folder / f"{_hash(inputs)}.npz"
+    def _sample_outputs(self, inputs: Any, path: Path) -> dict[str, Tensor]:
+        """Read a sample's outputs from its file, or compute and write them. They are on the CPU."""
         if path.exists():
             try:
                 with np.load(path, allow_pickle=False) as arrays:
                     return {name: torch.from_numpy(arrays[name]) for name in arrays.files}
             except Exception:  # NumPy and zipfile raise many kinds of error for a damaged file.
                 warn(f"{self._folder} has damaged files, whose outputs are computed again")
-        outputs = self._teacher.outputs(inputs)
-        arrays = {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
+        outputs = {name: tensor.cpu() for name, tensor in self._teacher.outputs(inputs).items()}
+        arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in outputs.items()}
         # Another process may be writing the same file, so the partial one has a name of its own.
         partial = path.with_name(f".{uuid4().hex}.partial.npz")
         with writing_to(path):
@@ -49,8 +63,16 @@ class OutputCache:
         return outputs
 
 
-def _take_row(inputs: Any, row: int) -> Any:
-    return map_tensors(lambda tensor: tensor[row : row + 1], inputs)
+def _take_row(inputs: Any, row: int, batch_size: int) -> Any:
+    """Cut a batch of one sample out of nested tensors and lists of text."""
+    if isinstance(inputs, dict):
+        return type(inputs)({key: _take_row(v, row, batch_size) for key, v in inputs.items()})
+    if type(inputs) in (list, tuple) and not all(isinstance(each, str) for each in inputs):
+        return type(inputs)(_take_row(each, row, batch_size) for each in inputs)
+    is_sliceable = type(inputs) in (list, tuple) or (torch.is_tensor(inputs) and inputs.ndim)
+    if not (is_sliceable and len(inputs) == batch_size):
+        raise UserError("it needs inputs that have one row for each sample", parameter="cache")
+    return inputs[row : row + 1]
 
 
 def _hash(inputs: Any) -> str:

@@ -1,5 +1,6 @@
 """The Distill strategy: knowledge distillation, in which a student learns a teacher's outputs."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -58,7 +59,7 @@ class Distill(Prune):
         setup.run(setup.example, targets=self._targets(setup.example))
 
     def take_step(self, step: Step) -> None:
-        self.update(step, self._losses, targets_of=self._targets)
+        self.update(step, self._losses, targets_of=partial(self._targets, is_training=True))
 
     def validation_scores(self, models: Models, batch: Batch) -> dict[str, Tensor]:
         """Without labels, score how close the student is to the teacher."""
@@ -68,10 +69,12 @@ class Distill(Prune):
         _, distill = _split_losses(models.run(batch, targets=self._targets(batch)))
         return distill | scores
 
-    def _targets(self, batch: Batch) -> dict[str, Any]:
+    def _targets(self, batch: Batch, is_training: bool = False) -> dict[str, Any]:
         """Run the teacher, and return the target of --distill_loss."""
-        inputs = self._teacher.inputs(batch)
-        outputs = self._cache.outputs(inputs) if self._cache else self._teacher.outputs(inputs)
+        if self._cache:
+            outputs = self._cache.outputs(batch, is_training)
+        else:
+            outputs = self._teacher.outputs(self._teacher.inputs(batch))
         return {_LOSS: self._teacher.target(outputs, batch)}
 
     def _losses(self, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:

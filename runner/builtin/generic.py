@@ -1,9 +1,9 @@
 """The generic task: plain supervised learning, for models and data that fit no other task."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -37,6 +37,7 @@ class GenericTask(Task):
     # For a subclass whose constructor does not call this one.
     _input_key: str | None = None
     _output_key: str | None = None
+    _has_teacher = False
 
     def __init__(
         self,
@@ -82,7 +83,9 @@ class GenericTask(Task):
         if type(self) is GenericTask and phase == "inference":
             return Sample(AttributeDict(rest), target)
         if type(self) is GenericTask and self.model_has_own_loss:
-            return Sample(AttributeDict(rest if key is None else {**rest, key: target}), target)
+            whole = AttributeDict(rest if key is None else {**rest, key: target})
+            for_teacher: Any = {"teacher_inputs": AttributeDict(rest)} if self._has_teacher else {}
+            return Sample(whole, target, for_teacher)
         return Sample(rest if len(rest) != 1 else next(iter(rest.values())), target)
 
     def _for_model(self, model: nn.Module, item: Mapping[str, Any], target: Any) -> Any:
@@ -98,6 +101,10 @@ class GenericTask(Task):
     def _target_key_in(self, item: Mapping[str, Any]) -> str | None:
         names = (self._target_key,) if self._target_key else TARGET_NAMES
         return next((name for name in names if name in item), None)
+
+    def adapt_to_teacher(self, teacher: Self, datasets: Sequence[Any], clean_view: bool) -> None:
+        super().adapt_to_teacher(teacher, datasets, clean_view)
+        self._has_teacher = True  # It must not get the labels among its inputs.
 
     def forward(self, model: nn.Module, inputs: Any) -> Any:
         """Call the model. Several inputs become separate arguments, if its `forward` takes them."""

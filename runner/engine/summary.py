@@ -113,7 +113,8 @@ def _show_training_outcome(context: Context) -> None:
         return
     imports = importing_flags(config.stored(()), config.sources())
     imports = {f: words for f, words in imports.items() if not f.startswith(_TRAINING_ONLY)}
-    if best:
+    # --evaluate runs no strategy, so it cannot score data that has no labels.
+    if best and (context.criteria.strategy.needs_target or context.criteria.directions):
         command = as_command({"evaluate": [], "resume": [str(run_dir.root)], **imports})
         notice(f"Next, to see where it fails: {command}")
     else:

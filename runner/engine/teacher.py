@@ -40,7 +40,8 @@ class LoadedTeacher:
         return batch.extras.get("teacher_inputs", batch.inputs)
 
     def outputs(self, inputs: Any) -> dict[str, torch.Tensor]:
-        batch = Batch(inputs, None, {}, [*range(len(tensors_in(inputs)[0]))])
+        size = next((len(each) for each in tensors_in(inputs) if each.ndim), 1)
+        batch = Batch(inputs, None, {}, [*range(size)])
         with torch.no_grad(), log_prefix(f"{self.slot}/"):
             return dict(self.wrapped.run(batch, as_teacher=True).prediction)
 

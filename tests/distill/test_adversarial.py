@@ -212,7 +212,7 @@ def test_invalid_flags_are_refused(cli, distilling, flags, cause):
 
 
 def test_the_teacher_flags_exist_only_with_the_strategy(cli, small):
-    assert "a flag of --strategy Adversarial, but this run's is none" in cli.refusal(
+    assert "a flag of --strategy Distill and Adversarial, but this run's is none" in cli.refusal(
         small, "--teacher Net"
     )
     assert "--discriminator_kernel_size" in cli("--strategy Adversarial --help").out
@@ -283,3 +283,30 @@ def test_a_pruned_detector_is_distilled_on_every_gpu(cli, precision):
     cli(flags, "--strategy Adversarial --teacher_weights big --strategy_pairs 0:2 4", pruning)
     cli("--resume work --total_epochs 2")
     assert result()["metrics"]["sparsity"] >= 0.5 and result()["metrics"]["feature_gap"] > 0
+
+
+def test_the_feature_recipes_differ_in_the_adversarial_term(cli, distilling):
+    cli(distilling, "--config distill/features --total_epochs 1 --save work")
+    (row,) = logged(phase="training")[-1:]
+    assert row["total"] == pytest.approx(10 * row["mimic"] + row["MSELoss"])
+    assert "adversarial" not in row and all("adapter" in name for name in auxiliary_weights())
+    cli(distilling, "--config distill/adversarial-features --total_epochs 1 --save work")
+    (row,) = logged(phase="training")[-1:]
+    expected = 0.1 * row["adversarial"] + 10 * row["mimic"] + row["MSELoss"]
+    assert row["total"] == pytest.approx(expected)
+
+
+def test_standardised_features_have_no_dominant_channel():
+    torch.manual_seed(0)
+    teacher = torch.randn(4, 2, 5, 5) * torch.tensor([100, 1]).view(2, 1, 1) + 7
+    aligned, _ = FeatureAligner(teacher, teacher, standardise=True)(teacher, teacher)
+    variances, means = torch.var_mean(aligned, (0, 2, 3), correction=0)
+    assert [*variances, *means] == pytest.approx([1, 1, 0, 0], abs=0.01)
+
+
+def test_with_its_own_size_the_teacher_has_larger_features(cli):
+    flags = "--model CifarResNet --model_depth 8 --model_width 2 --total_steps 1 -b 2 -nw 0"
+    cli(flags, "--image_size 16 --skip_validation --save big")
+    flags += " --image_size 8 --skip_validation --teacher_weights big --strategy_pairs layer1"
+    assert "layer1 (2×8×8) with" in cli(flags, "--strategy Adversarial").out
+    assert "layer1 (2×16×16) with" in cli(flags, "--config distill/features").out

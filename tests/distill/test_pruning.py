@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from detection_support import SHAPES, small_darknet
-from runner_distill.masks import magnitude_masks
+from runner_distill.masks import Gates, magnitude_masks
 from support import logged, result, same_weights, weights
 
 LATEST = "Net_checkpoint.pth.tar"
@@ -138,3 +138,34 @@ def test_a_pruned_darknet_file_is_a_mask(cli):
     cli("export pruned.weights --weights first")
     cli(flags, "--strategy_mask pruned.weights")
     assert logged(phase="training")[0]["sparsity"] == 0.25
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--strategy_per_layer", "--strategy_sparsity 0.5", "--gate_optimizer_lr 10"]
+)
+@pytest.mark.parametrize("target", [0.6, 0.9])
+def test_soft_masks_end_at_their_target(cli, small, flags, target):
+    cli(small, flags, f"--total_epochs 3 --strategy Prune --strategy_target_sparsity {target}")
+    sparsities = [row["sparsity"] for row in logged(phase="training")]
+    assert sparsities == sorted(sparsities) and sparsities[0] < sparsities[-1]
+    for file in (LATEST, "Net_model_best.pth.tar"):
+        assert zeros(f"work/{file}").float().mean() == pytest.approx(target, abs=0.01)
+
+
+def test_a_later_stage_goes_on_from_the_sparsity_that_the_gates_have(cli, small):
+    Path("a.yaml").write_text(
+        "strategy: Prune\nstages:\n- {epochs: 2, strategy_target_sparsity: 0.7}\n"
+        "- {epochs: 6, strategy_target_sparsity: 0.8}"
+    )
+    cli(small, "--config a.yaml --save work")
+    sparsities = [row["sparsity"] for row in logged(phase="training")]
+    assert sparsities == sorted(sparsities) and sparsities[-1] == pytest.approx(0.8, abs=0.01)
+
+
+def test_a_target_does_not_empty_a_layer_of_small_weights():
+    torch.manual_seed(0)
+    tensors = {"small": 1e-4 * torch.randn(10, 10), "large": torch.randn(30, 30)}
+    gates = Gates(tensors)
+    gates.rank_by_magnitude(tensors)
+    gates.shift_to(0.8, {}, per_layer=False)
+    assert [int(mask.sum()) for mask in gates.hard_masks().values()] == [5, 195]

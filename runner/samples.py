@@ -106,6 +106,12 @@ def stack_by_shape(samples: list[tuple[int, Sample]]) -> list[Batch]:
     return batches
 
 
+def grouped_by_shape(samples: list[tuple[int, Sample]]) -> list[tuple[int, Sample]]:
+    """Reorder (index, sample) pairs so that `stack_by_shape` makes as few batches as possible."""
+    layouts = [_layout(sample) for _, sample in samples]
+    return sorted(samples, key=lambda numbered: layouts.index(_layout(numbered[1])))
+
+
 def _layout(sample: Sample) -> tuple[bool, list[str], list[torch.Size]]:
     shapes = [tensor.shape for tensor in tensors_in((sample.inputs, sample.target, sample.extras))]
     return sample.target is None, list(sample.extras), shapes

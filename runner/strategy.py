@@ -83,11 +83,14 @@ class Setup(Models, Protocol):
     def build(self, slot: str, **given: Any) -> Any:
         """Construct the slot's component, with values for the slot's `given` parameters."""
 
-    def load(self, slot: str) -> nn.Module:
-        """Load the model in a slot, such as a teacher. It is frozen and in eval mode."""
+    def load(self, slot: str, own_size: bool = False) -> nn.Module:
+        """Load the model in a slot, such as a teacher. It is frozen and in eval mode.
+
+        It gets the run's inputs, or with `own_size` the same crops at its own image size.
+        """
 
     def load_teacher(self, slot: str, clean_view: bool = False) -> Teacher:
-        """Like `load`, but the model gets inputs of its own: see `Task.adapt_to_teacher`."""
+        """Load a model whose outputs are to be a target. See `Task.adapt_to_teacher`."""
 
     def add_loss(self, slot: str) -> Any:
         """Build the loss in a slot, and return it. `run` calls it as it does `--loss`."""

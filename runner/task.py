@@ -288,7 +288,9 @@ class Task:
 
     # --- Called for a strategy's teacher, which has an instance of the task with its own flags
 
-    #: Values for the task's flags in the teacher's instance.
+    #: The task's flags that users can set for a teacher alone, as in `--teacher_image_size`.
+    teacher_flags: ClassVar[tuple[str, ...]] = ()
+    #: Defaults for the task's flags in a teacher whose outputs are the student's target.
     teacher_options: ClassVar[Mapping[str, Any]] = {}
 
     def adapt_to_teacher(self, teacher: Self, datasets: Sequence[Any], clean_view: bool) -> None:

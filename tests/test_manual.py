@@ -46,6 +46,7 @@ EXAMPLE_FLAGS = """model_kernel_size model_norm loss_epsilon strategy_strength h
     metrics_num_classes training_dataset_transforms_0_p"""
 #: runner's flags that are no parameter of one of its own classes.
 UNDECLARED_FLAGS = "help dataset stages teacher_weights teacher_pretrained loss_label_smoothing"
+UNDECLARED_FLAGS += " teacher_image_size teacher_input_range teacher_inference_scale"
 
 
 def test_the_readme_class_gets_flags_and_trains(cli):

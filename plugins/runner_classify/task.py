@@ -84,6 +84,7 @@ class ClassifyTask(VisionTask):
     }
     facts: ClassVar[Mapping[str, Any]] = {"num_classes": len(imagenet.IDS), "classes": None}
     strategy_defaults: ClassVar[Mapping[str, Any]] = {"distill_loss": "SoftTargetLoss"}
+    teacher_flags = ("image_size", "crop_pct", "interpolation", "mean", "std", "output_key", "tta")
     shared_options = ("image_size",)
     weight_options = (
         "image_size",

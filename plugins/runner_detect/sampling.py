@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from runner import UserError, hooks_of
+from runner import UserError, VisionDatasetHooks, hooks_of
 from runner_detect.hooks import DetectionDatasetHooks
 
 #: An image's minimum weight, as a fraction of the mean, so that images without objects are drawn.
@@ -15,6 +15,8 @@ _MIN_WEIGHT = 0.1
 def require_labels(datasets: Iterable[Any]) -> None:
     """Raise `UserError` unless every dataset has a method `labels(index)`."""
     for dataset in datasets:
+        if hooks_of(dataset, VisionDatasetHooks).classes == []:
+            raise UserError("--weighted_sampling needs labels, and a training set has none")
         if hooks_of(dataset, DetectionDatasetHooks).labels is None:
             name = type(dataset).__name__
             raise UserError(f"--weighted_sampling: give {name} a method labels(index)")

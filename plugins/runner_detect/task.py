@@ -119,6 +119,7 @@ class DetectTask(VisionTask):
     }
     facts: ClassVar[Mapping[str, Any]] = {"num_classes": len(coco_classes.NAMES), "classes": None}
     strategy_defaults: ClassVar[Mapping[str, Any]] = {"distill_loss": "YoloDistillLoss"}
+    teacher_flags = ("image_size", "output_key")
     metric_options = ("display_threshold", "fitness_weights", "single_class", "ap_detections")
     weight_options = (
         "image_size",
@@ -263,6 +264,9 @@ class DetectTask(VisionTask):
             indices += random.choices(range(len(dataset)), k=3)
             random.shuffle(indices)
         items = [self._parse(dataset[i]) for i in indices]
+        own = items[indices.index(index)]
+        # In a mosaic with labels, the objects of an image without them would count as background.
+        items = [each if (each.objects is None) == (own.objects is None) else own for each in items]
         size = random.Random(step_seed).choice(self._training_sizes)
         return self._training_sample(items, size)
 
@@ -327,7 +331,7 @@ class DetectTask(VisionTask):
 
     def adapt_to_teacher(self, teacher: Self, datasets: Sequence[Any], clean_view: bool) -> None:
         super().adapt_to_teacher(teacher, datasets, clean_view)
-        self._teacher_size = teacher._eval_size
+        self._teacher_size = teacher._size
 
     def teacher_outputs(self, output: Any, others: Mapping[str, Any]) -> dict[str, Tensor]:
         return {"candidates": best_candidates(self.raw_prediction(output))}

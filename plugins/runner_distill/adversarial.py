@@ -106,10 +106,7 @@ class Adversarial(Prune):
         super().set_up(setup)
         if not self._pairs:
             return
-        teacher = (
-            setup.load_teacher("teacher").model if self._has_own_size else setup.load("teacher")
-        )
-        self._prune_teacher(setup, teacher)
+        self._prune_teacher(setup, setup.load("teacher", self._has_own_size))
         teacher_features = _example_features(setup, "teacher", self._teacher_layers)
         student_features = _example_features(setup, "model", self._student_layers)
         for example in zip(self._pairs, teacher_features, student_features, strict=True):

@@ -17,15 +17,14 @@ _WATCHED_SAMPLES = 1000
 class OutputCache:
     """Runs a teacher on the samples that it has not seen, and reads the others from a folder.
 
-    Each sample has an .npz file, named by a hash of the teacher and of its input. So a file can
-    never be out of date, and any runs and processes can share the folder.
+    Each sample has an .npz file, named by a hash of its input and of the teacher's weights and
+    flags. So any runs and processes can share the folder. The teacher's code is not in the hash.
     """
 
     def __init__(self, folder: Path, teacher: Teacher) -> None:
         self._folder, self._teacher = folder / teacher.fingerprint[:16], teacher
         #: The file of each of the first training samples, to notice when a sample changes.
         self._paths: dict[int, Path] = {}
-        notice(f"The teacher runs once on each sample, and its outputs are kept in {self._folder}")
 
     def outputs(self, batch: Batch, is_training: bool) -> dict[str, Tensor]:
         """Return `Teacher.outputs` for a batch."""
@@ -37,19 +36,25 @@ class OutputCache:
             is_watched = is_training and index < _WATCHED_SAMPLES
             if is_watched and self._paths.setdefault(index, path) != path:
                 warn(
-                    "--strategy_cache grows with every epoch, since the teacher's inputs are "
-                    "augmented; use --strategy_clean_view, or no cache"
+                    "--strategy_cache grows with every epoch, since the teacher sees augmented "
+                    "inputs; it helps only if they repeat"
                 )
             rows.append(self._sample_outputs(sample, path))
         device = tensors_in(inputs)[0].device
         return {name: torch.cat([row[name] for row in rows]).to(device) for name in rows[0]}
 
+    def announce(self, example: Batch) -> None:
+        """Tell the user where the files are, and how large that of a batch of one sample is."""
+        size = sum(tensor.nbytes for tensor in self.outputs(example, is_training=False).values())
+        amount = f"{size / 1e6:.1f} MB" if size > 1e5 else "under 0.1 MB"
+        notice(f"The teacher's outputs are kept in {self._folder}, with {amount} for each sample")
+
     def _sample_outputs(self, inputs: Any, path: Path) -> dict[str, Tensor]:
         """Read a sample's outputs from its file, or compute and write them. They are on the CPU."""
         if path.exists():
             try:
-                with np.load(path, allow_pickle=False) as arrays:
-                    return {name: torch.from_numpy(arrays[name]) for name in arrays.files}
+                with np.load(path, allow_pickle=False) as stored:
+                    return {name: torch.from_numpy(stored[name]) for name in stored.files}
             except Exception:  # NumPy and zipfile raise many kinds of error for a damaged file.
                 warn(f"{self._folder} has damaged files, whose outputs are computed again")
         outputs = {name: tensor.cpu() for name, tensor in self._teacher.outputs(inputs).items()}

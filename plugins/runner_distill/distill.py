@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runner import Batch, Models, Outputs, Setup, Slot, Step, UserError, notice
 from runner_distill.cache import OutputCache
-from runner_distill.losses import check_comparable
+from runner_distill.losses import check_comparable, check_shapes
 from runner_distill.pruning import Prune, Weight
 
 _LOSS = "distill_loss"
@@ -50,13 +50,19 @@ class Distill(Prune):
 
     def set_up(self, setup: Setup) -> None:
         super().set_up(setup)
-        check_comparable(setup.add_loss(_LOSS))
+        loss = setup.add_loss(_LOSS)
+        check_comparable(loss)
         self._teacher = setup.load_teacher("teacher", self._clean_view)
         self._cache = OutputCache(self._cache_folder, self._teacher) if self._cache_folder else None
+        if self._cache:
+            self._cache.announce(setup.example)
         if setup.example.target is None:
             notice("The training data has no labels, so the student learns only from the teacher")
         # A teacher or a loss that does not fit must show before the run's folder is touched.
-        setup.run(setup.example, targets=self._targets(setup.example))
+        targets = self._targets(setup.example)
+        target, _ = targets[_LOSS]
+        check_shapes(loss, setup.run(setup.example).prediction, target)
+        setup.run(setup.example, targets=targets)
 
     def take_step(self, step: Step) -> None:
         self.update(step, self._losses, targets_of=partial(self._targets, is_training=True))
@@ -87,12 +93,8 @@ class Distill(Prune):
 
 def _split_losses(outputs: Outputs) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Return the values of --loss, and those of --distill_loss under their names in the log."""
-    task, distill = {}, dict[str, Tensor]()
-    for label, value in outputs.losses.items():
-        if not label.startswith(f"{_LOSS}/"):
-            task[label] = value
-        elif distill:
-            distill[f"distill_{label.removeprefix(f'{_LOSS}/')}"] = value
-        else:
-            distill["distill"] = value
-    return task, distill
+    prefix = f"{_LOSS}/"
+    task = {label: v for label, v in outputs.losses.items() if not label.startswith(prefix)}
+    main, *terms = (label for label in outputs.losses if label.startswith(prefix))
+    distill = {f"distill_{label.removeprefix(prefix)}": outputs.losses[label] for label in terms}
+    return task, {"distill": outputs.losses[main], **distill}

@@ -1,4 +1,4 @@
-"""The classic distillation loss, and a check of the losses that users name."""
+"""The classic distillation loss, and checks of the losses that users name."""
 
 from typing import Annotated, Any
 
@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner import UserError, between, split_outputs
+
+_OUTPUT_NAMES = ("logits", "flow", "out", "output", "prediction", "pred")
 
 
 class SoftTargetLoss(nn.Module):
@@ -27,7 +29,7 @@ class SoftTargetLoss(nn.Module):
         self.temperature, self.dim = temperature, dim
 
     def forward(self, output: Any, target: Tensor) -> Tensor:
-        logits = split_outputs(output, ("logits", "out", "output")).main
+        logits = split_outputs(output, _OUTPUT_NAMES).main
         if logits.shape != target.shape:
             raise UserError(
                 f"the student's logits are {tuple(logits.shape)}, but the teacher's are "
@@ -56,3 +58,14 @@ def check_comparable(loss: Any) -> None:
             "output; use SoftTargetLoss or MSELoss",
             parameter="distill_loss",
         )
+
+
+def check_shapes(loss: Any, prediction: Any, target: Tensor) -> None:
+    """Refuse outputs of different shapes for one of torch's losses, which would broadcast them."""
+    if type(loss).__module__.startswith("torch.nn."):
+        student = split_outputs(prediction, _OUTPUT_NAMES).main
+        if isinstance(student, Tensor) and student.squeeze().shape != target.squeeze().shape:
+            raise UserError(
+                f"the student's output is {tuple(student.shape)}, but the teacher's is "
+                f"{tuple(target.shape)}"
+            )

@@ -123,7 +123,9 @@ class Gates(nn.Module):
     def rank_by_magnitude(self, weights: Mapping[str, Tensor]) -> None:
         """Give larger weights higher logits, so that the smallest are the first to be pruned."""
         for name, logit in zip(self._names, self.logits, strict=True):
-            logit.copy_(_LOGIT_PER_LOG_MAGNITUDE * (weights[name].float().abs() + 1e-12).log())
+            # Weights of zero get different logits too, or they would all be pruned at once.
+            floor = torch.linspace(1e-12, 2e-12, logit.numel(), device=logit.device).view_as(logit)
+            logit.copy_(_LOGIT_PER_LOG_MAGNITUDE * (weights[name].float().abs() + floor).log())
 
     @torch.no_grad()
     def shift_to(self, sparsity: float, masks: Masks, per_layer: bool) -> None:
@@ -131,6 +133,7 @@ class Gates(nn.Module):
 
         Weights that `masks` prune count towards it. Layers are protected as in `magnitude_masks`.
         """
+        # As there, pruned weights get a score of minus infinity, and protected ones infinity.
         scores = [
             logit.where(masks[name], -math.inf) if name in masks else logit
             for name, logit in zip(self._names, self.logits, strict=True)

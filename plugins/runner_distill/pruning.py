@@ -138,7 +138,9 @@ class Prune(Strategy):
             factors = self._masks | {n: gate * self._masks.get(n, 1) for n, gate in gates.items()}
             weights = {name: self._weights[name] * factor for name, factor in factors.items()}
             targets = targets_of(batch) if targets_of else None
-            losses = losses_of(batch, step.run(batch, "model", layers, weights, targets))
+            losses = losses_of(
+                batch, step.run(batch, layers=layers, weights=weights, targets=targets)
+            )
             if not gates:
                 return losses
             sums = torch.stack([factors[name].sum() for name in gates])
@@ -192,7 +194,6 @@ class Prune(Strategy):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the masks. Pruned weights stay pruned, and count towards a new sparsity."""
-        self._reached = state.get("reached", 0.0)
         previous = state["masks" if self._is_soft else "hard"]
         if previous:
             self._weights = prunable_weights(self._model, self._exclude)
@@ -202,6 +203,9 @@ class Prune(Strategy):
             if name in self._weights
         }
         self._update_masks(previous)
+        self._reached = state.get("reached", 0.0)
+        if self._target and state["hard"] and not self._reached:  # pruned without a target so far
+            self._reached = float(sparsity_of(state["hard"], self._weights))
 
     def _update_masks(self, previous: Masks) -> None:
         self._masks = _intersect(previous, self._file_masks)

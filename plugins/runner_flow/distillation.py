@@ -32,10 +32,12 @@ def to_student_view(
     rows, columns = (torch.arange(side, device=flow.device) for side in size)
     pixels = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1).float()
     starts = _apply(transforms[:, 0], pixels.expand(len(flow), -1, -1, -1))
-    grid = (2 * starts + 1) / starts.new_tensor(flow.shape[:1:-1]) - 1
+    height, width = flow.shape[-2:]
+    grid = (2 * starts + 1) / starts.new_tensor([width, height]) - 1
     maps = torch.cat([flow, error], 1)
     sampled = F.grid_sample(maps, grid, padding_mode="border", align_corners=False)
     ends = _apply(transforms[:, 1], starts + sampled[:, :2].permute(0, 2, 3, 1))
+    # The error is a length, so it grows with the root of the map's determinant.
     (a, b), (c, d) = transforms[:, 1, :2, :2].permute(1, 2, 0)
     zoom = (a * d - b * c).abs().sqrt()
     return (ends - pixels).permute(0, 3, 1, 2), sampled[:, 2:] * zoom.view(-1, 1, 1, 1)

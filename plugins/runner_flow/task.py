@@ -100,7 +100,8 @@ class FlowTask(VisionTask):
         "metrics": ("EPE", "zero_flow_EPE"),
     }
     strategy_defaults: ClassVar[Mapping[str, Any]] = {"distill_loss": "FlowDistillLoss"}
-    teacher_options: ClassVar[Mapping[str, Any]] = {"confidence": True}
+    teacher_flags = ("rgb_max", "input_range", "output_key", "inference_scale", "memory_budget")
+    teacher_options: ClassVar[Mapping[str, Any]] = {"confidence": True, "memory_budget": "auto"}
     shared_options = ("rgb_max", "crop_size")
     weight_options = ("rgb_max", "input_range", "output_key", "intensity_range", "channel")
     prediction_options = ("inference_scale", "memory_budget")
@@ -194,7 +195,6 @@ class FlowTask(VisionTask):
 
     def adapt_to_teacher(self, teacher: Self, datasets: Sequence[Any], clean_view: bool) -> None:
         self._teacher_frames, self._has_clean_view = teacher._earlier_frames, clean_view
-        teacher.inference.budget = self.inference.budget or "auto"
         if self._teacher_frames > self._earlier_frames:
             _ask_for_earlier_frames(datasets, self._teacher_frames)
 
@@ -207,8 +207,7 @@ class FlowTask(VisionTask):
         self, outputs: Mapping[str, Tensor], batch: Batch
     ) -> tuple[Tensor, dict[str, Tensor]]:
         flow, error = outputs["flow"], outputs["error"]
-        if self._has_clean_view:
-            transforms = batch.extras["teacher_transforms"]
+        if (transforms := batch.extras.get("teacher_transforms")) is not None:
             flow, error = to_student_view(flow, error, transforms, batch.inputs.shape[-2:])
         return flow, {"teacher_error": error}
 

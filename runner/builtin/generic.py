@@ -34,6 +34,7 @@ class GenericTask(Task):
 
     options_in_graph = ("output_key",)
     weight_options = ("input_key", "output_key")
+    teacher_flags = ("output_key",)
     # For a subclass whose constructor does not call this one.
     _input_key: str | None = None
     _output_key: str | None = None

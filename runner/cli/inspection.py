@@ -25,7 +25,7 @@ def inspect_checkpoint(
     /,
     *,
     layers: bool = False,
-    depth: Annotated[int, at_least(1)] = 2,
+    depth: Annotated[int, at_least(1)] | None = None,
     size: tuple[Annotated[int, at_least(1)], ...] | None = None,
     **flags: Any,
 ) -> None:
@@ -35,15 +35,15 @@ def inspect_checkpoint(
         path: A checkpoint, or a run's folder.
         layers: List the model's layers with their shapes instead, as for --strategy_pairs. Flags
             such as --model may then take the place of the checkpoint.
-        depth: With --layers, how many levels of submodules to list.
+        depth: With --layers, how many levels of submodules to list; by default 2.
         size: With --layers, the input's size, as in `runner export`.
     """
     if layers and (path or flags):
-        return list_layers({"weights": str(path), **flags} if path else flags, depth, size)
+        return list_layers({"weights": str(path), **flags} if path else flags, depth or 2, size)
     if path is None:
         raise UserError("name a checkpoint or a run's folder, or give --model with --layers")
-    given = [*flags, *(["depth"] if depth != 2 else []), *(["size"] if size else [])]
-    if others := [flag for flag in given if flag not in PLUGIN_FLAGS]:
+    given = {**flags, "depth": depth, "size": size}
+    if others := [flag for flag, v in given.items() if v is not None and flag not in PLUGIN_FLAGS]:
         raise UserError(f"--{others[0]}: no such flag without --layers; see runner inspect --help")
     checkpoint = read_checkpoint(resolve_checkpoint(path, best=False), "")
     try:

@@ -46,7 +46,7 @@ def list_layers(flags: Mapping[str, Any], depth: int, size: tuple[int, ...] | No
                 hooks.enter_context(layer.register_forward_hook(partial(record, name)))
         run_model(task, model, batch.inputs)
     if not shapes:
-        raise UserError(f"{config['model']} calls no layer down to --depth {depth}")
+        raise UserError(f"{config['model']} has no layers whose outputs can be read")
 
     inputs = ", ".join(map(_format_shape, tensors_in(batch.inputs)))
     show_result(f"The layers of {config['model']}, and their outputs for an input of {inputs}:")

@@ -24,7 +24,7 @@ from runner.config.objects import OBJECT_PREFIX, ObjectName, refuse_stored_objec
 from runner.config.options import EXCLUSIVE, PLUGIN_FLAGS, YIELD_TO_TASK, Options
 from runner.config.settings import context_of, dropped_flags, read_setting, read_settings
 from runner.config.slots import SLOTS, Slot, slots_with
-from runner.config.strategy_slots import add_strategy_slots, weight_flags
+from runner.config.strategy_slots import add_strategy_slots, teacher_task_flags, weight_flags
 from runner.config.unknown_flags import explain_unknown
 from runner.errors import UnknownComponent, UnknownFlag, UserError, error_context
 from runner.hooks import ComponentHooks, ModelHooks, hooks_of
@@ -129,6 +129,9 @@ def _add_slot(
         # Here `lr` becomes --optimizer_lr.
         flags.add_component(slot.name, factory, parameters, slot.injected(task_class))
     flags.settings |= read_settings(weight_flags(slot), flags.stack)
+    of_task = teacher_task_flags(slot, task_class)
+    free = {flag: p for flag, p in of_task.items() if flag not in flags.settings}
+    flags.settings |= read_settings(free, flags.stack)  # A parameter of the class goes first.
     return factory
 
 

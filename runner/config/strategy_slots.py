@@ -6,13 +6,14 @@ from typing import Any
 
 from runner.components import values
 from runner.components.lookup import candidates
-from runner.components.signature import Parameter
+from runner.components.signature import Parameter, parameters_of
 from runner.components.text import to_words
 from runner.config.config import Layer, Setting
 from runner.config.flatten import expanded, slot_flags
 from runner.config.slots import Slot, declared_by, slot_of
 from runner.errors import UserError, error_context
 from runner.hooks import StrategyHooks, hooks_of
+from runner.task import Task
 
 _KINDS = ("model", "helper", "loss", "optimizer", "scheduler")
 _WEIGHTS_HELP = (
@@ -76,3 +77,19 @@ def weight_flags(slot: Slot) -> dict[str, Parameter]:
     if slot.kind != "model" or slot.name == "model":
         return {}
     return {f"{slot.name}_{parameter.name}": parameter for parameter in _WEIGHT_FLAGS}
+
+
+def teacher_task_flags(slot: Slot, task: type[Task]) -> dict[str, Parameter]:
+    """Return the flags that set the task's options for a strategy's model slot alone."""
+    if not weight_flags(slot):
+        return {}
+    return {
+        f"{slot.name}_{name}": Parameter(
+            name,
+            values.union([parameter.type, values.NONE]),
+            None,
+            f"Its own --{name}, in place of the one that its weights come with.",
+        )
+        for name, parameter in parameters_of(task).items()
+        if name in task.teacher_flags and parameter.type
+    }

@@ -49,7 +49,7 @@ def explain_unknown(flag: str, config: Config) -> str:
     owners = [c.name for c in strategies if any(s.owns(flag) for s in declared_by(c.factory))]
     if owners:
         chosen = config["strategy"] or "none"
-        return f"it is a flag of --strategy {' and '.join(owners)}, but this run's is {chosen}"
+        return f"it is a flag of --strategy {' or '.join(owners)}, but this run's is {chosen}"
     if tasks := [task.name for task in components("task") if flag in parameters_of(task.factory)]:
         return f"it is a flag of --task {' and '.join(tasks)}, but this run's is {config['task']}"
     match = nearest(flag, [*config.settings, "extends", "stages"])

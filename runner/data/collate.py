@@ -15,7 +15,7 @@ from runner.data.streams import first_items
 from runner.errors import UserError, describe_exception
 from runner.hooks import DatasetHooks, hooks_of
 from runner.runtime.seeding import preserve_rng_state, seed_cpu
-from runner.samples import Batch, Sample, map_tensors, stack_by_shape
+from runner.samples import Batch, Sample, grouped_by_shape, map_tensors, stack_by_shape
 from runner.task import Task, takes_whole_batches
 
 CollateFn = Callable[[list[Any]], Any]
@@ -47,6 +47,8 @@ class Collator:
     def collate(self, samples: list[tuple[int, Any]]) -> list[Batch]:
         """Turn what `read` returned into batches."""
         if self.collate_fn is None:
+            if self.phase == "training" and self.task.target_is_optional:
+                samples = grouped_by_shape(samples)  # Only some of them may have labels.
             return stack_by_shape(samples)
         indices, items = map(list, zip(*samples, strict=True))
         collated = self.collate_fn(list(items))

@@ -108,8 +108,10 @@ def make_plan(
     trains = stages[first].config.options.trains
     facts: Mapping[str, Any] = facts_in(checkpoint, stages[first].config)
     facts_are_fixed = not trains or bool(checkpoint and checkpoint.is_resumed)
-    if not facts_are_fixed:
-        facts = teacher_facts or facts
+    if teacher_facts and not facts_are_fixed:
+        # The checkpoint may know more of the same data, such as the names of the classes.
+        agrees = all(facts.get(name, value) == value for name, value in teacher_facts.items())
+        facts = {**facts, **teacher_facts} if agrees else teacher_facts
     stages, tasks, datasets, samplers = list(stages), {}, {}, {}
     last = len(stages) - 1 if trains else first
     for index in range(first, last + 1):

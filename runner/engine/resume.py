@@ -29,6 +29,7 @@ from runner.console import notice, warn
 from runner.engine.plan import how_to_train_longer, run_is_over
 from runner.engine.state import TrainerState
 from runner.errors import UnknownComponent, UserError
+from runner.hooks import StrategyHooks, hooks_of
 from runner.runtime.distributed import World
 from runner.storage.remote import Remote
 
@@ -188,6 +189,8 @@ def _finished(start: ResumePoint, layers: Sequence[Layer], path: Path) -> Resume
     """Turn the resume of a finished run into one validation of it."""
     config = start.config
     is_idle = config.options.skip_validation or config["validation_dataset"] is None
+    # Without labels only the strategy could score it, and that runs only in training.
+    is_idle |= not hooks_of(config.factories["strategy"], StrategyHooks).needs_target
     notice(
         f"{path} has finished, at epoch {start.state.latest_epoch}"
         f"{'' if is_idle else ', so it is only validated'}. "

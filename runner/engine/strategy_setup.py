@@ -58,35 +58,20 @@ class _Setup:
             error.slot = slot  # its message names the flag already
             raise
 
-    def load(self, slot: str) -> nn.Module:
-        config = self._config
+    def load(self, slot: str, own_size: bool = False) -> nn.Module:
+        if own_size:
+            return self._load_with_own_inputs(slot, {}, clean_view=False).model
         with console.section(f"Loading the {slot}"):
             loader, _ = self._load(slot, {})
-            for flag in config.task_class.weight_options:
-                if flag in config.settings and loader.config[flag] != config[flag]:
-                    value = to_text(loader.config[flag])
-                    notice(f"Its --{flag} is {value}; it gets this run's inputs")
+            for flag, value in self._differing_flags(loader).items():
+                notice(f"Its --{flag} is {value}; it gets this run's inputs")
         return self._auxiliary.loaded[slot].model
 
     def load_teacher(self, slot: str, clean_view: bool = False) -> Teacher:
-        context, config = self._context, self._config
+        options = self._config.task_class.teacher_options
         # A subclass of the task may lack some of these flags.
-        options = {
-            f: v for f, v in config.task_class.teacher_options.items() if f in config.settings
-        }
-        with console.section(f"Loading the {slot}"):
-            loader, its_task = self._load(slot, options)
-        wrapped = self._auxiliary.loaded[slot]
-        its_task.adapt_to_model(wrapped.model, [])
-        datasets = [
-            m for each in context.loaders.values() for m in members_of(each.dataset).values()
-        ]
-        context.task.adapt_to_teacher(its_task, datasets, clean_view)
-        self.example = self._read_example()  # It now has the teacher's view too.
-        fingerprint = fingerprint_of(loader, self._auxiliary.hashes[slot], wrapped.module.precision)
-        teacher = LoadedTeacher(slot, wrapped.model, wrapped, context.task, fingerprint)
-        self._auxiliary.teachers[slot] = teacher
-        return teacher
+        known = {flag: value for flag, value in options.items() if flag in self._config.settings}
+        return self._load_with_own_inputs(slot, known, clean_view)
 
     def add_loss(self, slot: str) -> Any:
         loss = self.build(slot)
@@ -106,6 +91,35 @@ class _Setup:
         checkpoint = read_checkpoint(resolve_checkpoint(Path(path), best=True), "")
         refuse_if_in_run_dir(checkpoint, self._config)
         return checkpoint.weights
+
+    def _load_with_own_inputs(
+        self, slot: str, task_options: Mapping[str, Any], clean_view: bool
+    ) -> Teacher:
+        context = self._context
+        with console.section(f"Loading the {slot}"):
+            loader, its_task = self._load(slot, task_options)
+            for flag, value in self._differing_flags(loader).items():
+                if flag in context.task.teacher_flags:
+                    notice(f"Its own --{slot}_{flag} is {value}")
+                else:
+                    notice(f"Its --{flag} is {value}, but this run's setting applies")
+        wrapped = self._auxiliary.loaded[slot]
+        its_task.adapt_to_model(wrapped.model, [])
+        datasets = [
+            m for each in context.loaders.values() for m in members_of(each.dataset).values()
+        ]
+        context.task.adapt_to_teacher(its_task, datasets, clean_view)
+        self.example = self._read_example()  # It now has the teacher's view too.
+        fingerprint = fingerprint_of(loader, self._auxiliary.hashes[slot], wrapped.module.precision)
+        teacher = LoadedTeacher(slot, wrapped.model, wrapped, context.task, fingerprint)
+        self._auxiliary.teachers[slot] = teacher
+        return teacher
+
+    def _differing_flags(self, loader: ModelLoader) -> dict[str, str]:
+        """Return the values of the task's flags in which a loaded model differs from the run."""
+        config = self._config
+        flags = [flag for flag in config.task_class.weight_options if flag in config.settings]
+        return {f: to_text(loader.config[f]) for f in flags if loader.config[f] != config[f]}
 
     def _load(self, slot: str, task_options: Mapping[str, Any]) -> tuple[ModelLoader, Task]:
         """Add a slot's model to the auxiliary ones. Return what it came from, and its task."""

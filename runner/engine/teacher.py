@@ -16,7 +16,7 @@ from runner.components.lookup import is_same_choice
 from runner.components.text import to_plain, to_text
 from runner.config.config import COMMAND_LINE, Config, Layer
 from runner.config.options import PLUGIN_FLAGS
-from runner.config.strategy_slots import weight_flags
+from runner.config.strategy_slots import teacher_task_flags, weight_flags
 from runner.engine.load import ModelLoader
 from runner.errors import MissingFlag, UserError
 from runner.hooks import StrategyHooks, hooks_of
@@ -53,10 +53,13 @@ class LoadedTeacher:
 
 def find_model(config: Config, slot: str, task_options: Mapping[str, Any]) -> ModelLoader:
     """Find a slot's model, reading `--teacher_weights` as `--weights`, and so on."""
-    flags = dict(task_options)
+    flags, of_task = dict(task_options), teacher_task_flags(config.slots[slot], config.task_class)
+    factory = config.factories[slot]
+    of_class = config.slots[slot].open_parameters(factory, config.task_class) if factory else {}
     for flag, setting in config.slot_settings(slot).items():
         # A default is left out, or it would override the checkpoint's value.
-        if setting.changed and flag in weight_flags(config.slots[slot]):
+        is_of_task = flag in of_task and setting.parameter.name not in of_class
+        if setting.changed and (is_of_task or flag in weight_flags(config.slots[slot])):
             flags[setting.parameter.name] = setting.value
         elif setting.changed or (flag == slot and setting.value):
             value = config.stored_value(flag) if flag in config.nested else setting.value

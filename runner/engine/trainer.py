@@ -114,10 +114,18 @@ class Trainer:
 
     def _warn_if_ragged(self, batches: list[Batch]) -> None:
         if len(batches) > math.ceil(sum(map(len, batches)) / self._loader.sampler.per_call):
-            warn(
-                "the training samples differ in shape, so each batch runs in smaller parts, which "
-                "is slower and changes BatchNorm's statistics; a --collate_fn can pad them"
+            effect = (
+                "each batch runs in smaller parts, which is slower and changes BatchNorm's "
+                "statistics"
             )
+            if len({batch.target is None for batch in batches}) > 1:
+                warn(f"only some training samples have labels, so {effect}")
+            elif "teacher_inputs" in batches[0].extras:
+                warn(f"the training samples or the teacher's differ in shape, so {effect}")
+            else:
+                warn(
+                    f"the training samples differ in shape, so {effect}; --collate_fn can pad them"
+                )
 
     def _count_step(self, step: TrainingStep, load_time: float) -> None:
         self._state.step += 1

@@ -212,7 +212,7 @@ def test_invalid_flags_are_refused(cli, distilling, flags, cause):
 
 
 def test_the_teacher_flags_exist_only_with_the_strategy(cli, small):
-    assert "a flag of --strategy Distill and Adversarial, but this run's is none" in cli.refusal(
+    assert "a flag of --strategy Distill or Adversarial, but this run's is none" in cli.refusal(
         small, "--teacher Net"
     )
     assert "--discriminator_kernel_size" in cli("--strategy Adversarial --help").out

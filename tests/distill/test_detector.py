@@ -93,3 +93,22 @@ def test_a_darknet_student_mixes_the_teacher_with_its_labels(cli):
     (row,) = logged(phase="training")
     assert row["total"] == pytest.approx(row["distill"] + row["YOLO"])
     assert runner.load_predictor(weights="work").facts["num_classes"] == 2
+
+
+def test_a_mosaic_has_only_images_with_labels_or_only_images_without():
+    white, black = (Image.new("RGB", (64, 64), colour) for colour in ("white", "black"))
+    dataset, task = [(white, [[8, 8, 56, 56, 0]]), black], DetectTask(64, mosaic=1, hsv=(0, 0, 0))
+    random.seed(0)
+    for _ in range(10):
+        labelled, bare = (task.read_sample(dataset, index, "training", 0) for index in (0, 1))
+        assert labelled.target is not None and labelled.inputs.min() > 0
+        assert bare.target is None and bare.inputs.max() < 255
+
+
+def test_unlabelled_training_keeps_the_labels_of_the_validation_split(cli):
+    flags = f"{small_darknet()} --training_dataset_root {make_yolo()} -b 2 -nw 0 --total_steps 1"
+    cli(flags, "--save big")
+    flags += " --training_dataset_unlabelled --strategy Distill --teacher_weights big"
+    assert "needs labels" in cli.refusal(flags, "--weighted_sampling")
+    cli(flags)
+    assert "mAP50" in logged()[-1] and "YOLO" not in logged()[0]

@@ -85,6 +85,31 @@ def test_without_labels_the_distance_to_the_teacher_picks_the_best_checkpoint(cl
     out = cli(line, data, "--distill_loss L1Loss --total_steps 3 --validation_frequency 1").out
     assert [row["distill"] for row in logged(phase="validation")] == pytest.approx([2.9, 2.8, 2.7])
     assert result()["best"]["step"] == 3 and "no labels" in out and "--evaluate" not in out
+    assert "has finished" in cli("--resume work").out
+
+
+def test_samples_with_and_without_labels_make_one_batch_each(cli, line):
+    mixed = "--loss MSELoss --training_dataset2 Points --training_dataset2_form bare -b 8"
+    calls = []
+    hook = nn.modules.module.register_module_forward_pre_hook(
+        lambda module, x: calls.append(len(x[0])) if type(module) is Line else None
+    )
+    with hook:
+        assert (
+            "only some training samples have labels"
+            in cli(line, mixed, "--distill_loss MSELoss").err
+        )
+    assert slope() == pytest.approx(0.7) and calls[-4:] == [4] * 4
+
+
+def test_a_teacher_with_another_shape_of_output_is_refused(cli, line, register):
+    class Sum(Line):
+        def forward(self, x):
+            return self.slope * x.sum(1, keepdim=True)
+
+    register("model", Sum)
+    line = cli.refusal(line, "--teacher Sum --distill_loss MSELoss")
+    assert "the student's output is (1, 2), but the teacher's is (1, 1)" in line
 
 
 def test_the_cache_runs_the_teacher_once_for_each_sample_and_teacher(cli, line):
@@ -181,6 +206,20 @@ def test_a_classifier_learns_the_classes_of_its_teacher_from_bare_images(cli, cl
     cli(classifying, data, "--training_dataset_validation_fraction 0.4")
     assert runner.load_predictor(weights="work").facts["classes"] == ["a", "b", "c"]
     assert list(result()["metrics"]) == ["distill"]
+
+
+def test_a_bare_teacher_takes_flags_of_its_own_and_keeps_the_students_classes(cli, classifying):
+    torch.save(weights("big/CifarResNet_checkpoint.pth.tar"), "bare.pth")
+    teacher = "--teacher_weights bare.pth --teacher CifarResNet --teacher_depth 8 --teacher_width 2"
+    data = "--training_dataset_root abc --training_dataset_unlabelled --optimizer_lr 0"
+    student = "--weights big --image_size 16 --freeze_batch_norm"
+    own = "--teacher_image_size 16 --teacher_mean 0.1 0.2 0.3"
+    assert "Its own --teacher_image_size is 32" in cli(classifying, teacher, data, student).out
+    assert logged()[0]["distill"] > 1e-5
+    cli(classifying, teacher, data, student, own)
+    cli("--config work/config.yaml --save again")
+    assert logged("again")[0]["distill"] == pytest.approx(0, abs=1e-6)
+    assert runner.load_predictor(weights="work").facts["classes"] == ["a", "b", "c"]
 
 
 def test_a_teacher_of_other_classes_is_refused(cli, classifying):

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from footage import scene_image, write_frames, write_video
-from runner.samples import stack_by_shape
+from runner.samples import Batch, stack_by_shape
 from runner_flow.clips.dataset import Footage
 from runner_flow.datasets import Video
 from runner_flow.distillation import FlowDistillLoss
 from runner_flow.task import FlowTask
-from support import Constant, flow_in, logged, same_weights
+from support import QUICK, Constant, flow_in, logged, make_sintel, same_weights
 
 SIZE = (40, 56)
 
@@ -53,7 +53,7 @@ CONSTANT = "--model Constant --pretrained false --optimizer_lr 0.3"
 
 def test_the_student_reaches_a_teacher_that_runs_once_on_each_whole_pair(cli, adapting):
     augmentation = "--training_dataset_colour 0.4 --training_dataset_noise 9"
-    assert not cli(adapting, CONSTANT, augmentation, "--total_steps 30").err
+    assert not cli(adapting, CONSTANT, augmentation, "--total_steps 60").err
     assert logged(phase="training")[0]["distill_EPE"] > 0.5
     assert logged(phase="validation")[-1]["distill_EPE"] < 0.1
     assert flow_in() == pytest.approx([2, 1], abs=0.1)
@@ -147,3 +147,24 @@ def test_footage_that_is_too_short_or_too_small_is_refused(cli, adapting):
     )
     write_video("clip.mp4", [scene_image(x, size=SIZE) for x in range(4)])
     assert "too few frames to hold out a pair" in cli.refusal(adapting)
+
+
+def test_labelled_pairs_have_a_clean_view_too(cli, adapting):
+    data = f"--training_dataset MpiSintelFinal --training_dataset_root {make_sintel(size=SIZE)}"
+    flags = "--training_dataset_colour 0.4 --training_dataset_flips 0.5 0.5 --total_steps 4 -b 3"
+    assert "grows" not in cli(adapting, CONSTANT, data, flags, "--skip_validation").err
+    assert len([*Path("cache").rglob("*.npz")]) == 2  # One pair is in both scenes.
+
+
+def test_a_batch_that_a_dataset_made_itself_needs_no_resampling():
+    task, flow = FlowTask(), torch.ones(1, 2, 4, 4)
+    task.adapt_to_teacher(FlowTask(), [], clean_view=True)
+    batch = Batch(torch.zeros(1, 3, 2, 4, 4), None, {}, [0])
+    assert task.teacher_target({"flow": flow, "error": flow[:, :1]}, batch)[0] is flow
+
+
+def test_a_teachers_features_are_those_of_the_forward_direction(cli):
+    cli(QUICK, "--save big")
+    same = "--weights big --teacher_weights big --optimizer_lr 0 --strategy_pairs refiner"
+    cli(QUICK, same, "--strategy Adversarial --strategy_own_size")
+    assert logged(phase="validation")[-1]["feature_gap"] < 1e-4

@@ -152,9 +152,10 @@ def test_soft_masks_end_at_their_target(cli, small, flags, target):
         assert zeros(f"work/{file}").float().mean() == pytest.approx(target, abs=0.01)
 
 
-def test_a_later_stage_goes_on_from_the_sparsity_that_the_gates_have(cli, small):
+@pytest.mark.parametrize("first", ["target_sparsity: 0.7", "sparsity: 0.7"])
+def test_a_later_stage_goes_on_from_the_sparsity_so_far(cli, small, first):
     Path("a.yaml").write_text(
-        "strategy: Prune\nstages:\n- {epochs: 2, strategy_target_sparsity: 0.7}\n"
+        f"strategy: Prune\nstages:\n- {{epochs: 2, strategy_{first}}}\n"
         "- {epochs: 6, strategy_target_sparsity: 0.8}"
     )
     cli(small, "--config a.yaml --save work")
@@ -169,3 +170,11 @@ def test_a_target_does_not_empty_a_layer_of_small_weights():
     gates.rank_by_magnitude(tensors)
     gates.shift_to(0.8, {}, per_layer=False)
     assert [int(mask.sum()) for mask in gates.hard_masks().values()] == [5, 195]
+
+
+def test_weights_of_zero_are_not_all_pruned_at_once():
+    tensors = {"zeros": torch.zeros(30, 30), "ones": torch.ones(10, 10)}
+    gates = Gates(tensors)
+    gates.rank_by_magnitude(tensors)
+    gates.shift_to(0.1, {}, per_layer=False)
+    assert [int(mask.sum()) for mask in gates.hard_masks().values()] == [800, 100]

@@ -3,7 +3,7 @@
 from runner import Choice, UserError
 from runner_detect.datasets.coco import CocoDetection, annotation_files
 from runner_detect.datasets.shapes import ScatteredShapes
-from runner_detect.datasets.yolo import YoloDataset, has_validation_split
+from runner_detect.datasets.yolo import YoloDataset, has_validation_labels, has_validation_split
 
 DATASETS = (YoloDataset, CocoDetection, ScatteredShapes)
 
@@ -30,6 +30,8 @@ def default_validation_set(training: Choice) -> Choice | None:
     finds_annotations = "annotations" in parameters and parameters["annotations"] is None
     try:
         if name == "YoloDataset" and root and fraction is not None:
+            if parameters.get("unlabelled") and not fraction and has_validation_labels(root):
+                return Choice(training.name, {**parameters, "unlabelled": False})
             return training if has_validation_split(root, fraction) else None
         if name == "CocoDetection" and root and finds_annotations:
             splits = annotation_files(root)

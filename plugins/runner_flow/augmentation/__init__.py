@@ -92,44 +92,58 @@ class Augmented:
         Frames before the pair may come first, and the flow to the one before frame 1 may follow as
         two more channels. The random numbers come from torch's global generator.
         """
-        return self._augment(frames, flow)[:2]
-
-    def unlabelled_item(self, frames: Tensor) -> Item:
-        """Augment a pair that has no ground truth, and keep its clean frames for a teacher."""
-        cls = type(self)
-        if (cls.augment, cls.augment_frames) != (Augmented.augment, Augmented.augment_frames):
-            return Item((self.augment_frames(frames), None))  # Its geometry is unknown.
-        augmented, _, transforms = self._augment(frames, frames.new_zeros(2, *frames.shape[2:]))
-        item = Item((augmented, None))
-        item.clean = CleanView(frames, transforms)
-        return item
-
-    def _augment(self, frames: Tensor, flow: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return what `augment` does, and the two frames' transforms as 2×3×3."""
-        first = second = torch.eye(3, dtype=torch.float64)
-        if self.slot != TRAINING:
-            return frames, flow, torch.stack([first, second])
-        if self.colour or self.hue:
-            frames = photometric.recolour(frames, self.colour, self.hue, self.asymmetric_colour)
-        if self.eraser:
-            frames = photometric.erase(frames, self.eraser)
-        size = (frames.shape[2], frames.shape[3])
-        crop = (
-            size[0] if self.crop_size[0] == -1 else self.crop_size[0],
-            size[1] if self.crop_size[1] == -1 else self.crop_size[1],
-        )
-        fits = crop[0] <= size[0] and crop[1] <= size[1]  # The task reports a crop too large.
-        if self.resizes or (fits and any((*self.flips, *self.crop_overshoot))):
-            first = geometric.random_transform(
-                size, crop, self.scale, self.stretch, self.rotation, self.flips, self.crop_overshoot
-            )
-            second = geometric.add_camera_shake(first, crop, self.shake) if self.shake else first
-            frames, flow = geometric.apply_transforms(
-                first, second, crop, frames, flow, self.holds_points(flow)
-            )
-        if self.noise:
-            frames = photometric.add_noise(frames, self.noise)
-        return frames, flow, torch.stack([first, second])
+        return _augment(self, frames, flow)[:2]
 
 
 Augmented.training_only = tuple(field.name for field in fields(Augmented) if field.kw_only)
+
+
+def augmented_item(dataset: Augmented, frames: Tensor, flow: Tensor | None = None) -> Item:
+    """Augment a pair, with or without ground truth, and keep its clean frames for a teacher."""
+    cls = type(dataset)
+    if (cls.augment, cls.augment_frames) != (Augmented.augment, Augmented.augment_frames):
+        # The geometry of a subclass's own augmentation is unknown, so there is no clean view.
+        if flow is None:
+            return Item((dataset.augment_frames(frames), None))
+        return Item(dataset.augment(frames, flow))
+    given = frames.new_zeros(2, *frames.shape[2:]) if flow is None else flow
+    new_frames, new_flow, transforms = _augment(dataset, frames, given)
+    item = Item((new_frames, None if flow is None else new_flow))
+    item.clean = CleanView(frames, transforms)
+    return item
+
+
+def _augment(dataset: Augmented, frames: Tensor, flow: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return what `Augmented.augment` does, and the two frames' transforms as 2×3×3."""
+    first = second = torch.eye(3, dtype=torch.float64)
+    if dataset.slot != TRAINING:
+        return frames, flow, torch.stack([first, second])
+    if dataset.colour or dataset.hue:
+        frames = photometric.recolour(
+            frames, dataset.colour, dataset.hue, dataset.asymmetric_colour
+        )
+    if dataset.eraser:
+        frames = photometric.erase(frames, dataset.eraser)
+    size = (frames.shape[2], frames.shape[3])
+    crop = (
+        size[0] if dataset.crop_size[0] == -1 else dataset.crop_size[0],
+        size[1] if dataset.crop_size[1] == -1 else dataset.crop_size[1],
+    )
+    fits = crop[0] <= size[0] and crop[1] <= size[1]  # The task reports a crop too large.
+    if dataset.resizes or (fits and any((*dataset.flips, *dataset.crop_overshoot))):
+        first = geometric.random_transform(
+            size,
+            crop,
+            dataset.scale,
+            dataset.stretch,
+            dataset.rotation,
+            dataset.flips,
+            dataset.crop_overshoot,
+        )
+        second = geometric.add_camera_shake(first, crop, dataset.shake) if dataset.shake else first
+        frames, flow = geometric.apply_transforms(
+            first, second, crop, frames, flow, dataset.holds_points(flow)
+        )
+    if dataset.noise:
+        frames = photometric.add_noise(frames, dataset.noise)
+    return frames, flow, torch.stack([first, second])

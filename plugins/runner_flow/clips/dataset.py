@@ -8,8 +8,8 @@ from typing import Annotated, Any, NamedTuple
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from runner import ImageReader, MissingData, UserError, ValidationFraction, at_least
-from runner_flow.augmentation import TRAINING, Augmented
+from runner import Frame, ImageReader, MissingData, UserError, ValidationFraction, at_least
+from runner_flow.augmentation import TRAINING, Augmented, augmented_item
 from runner_flow.clips.collection import find_collection
 from runner_flow.clips.sources import Source, open_source
 from runner_flow.cropping import crop_window
@@ -78,14 +78,13 @@ class Footage(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
         return self._length
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor | None]:
-        (source, numbers), position = self._locate(index)
-        # A pair across a scene cut has no flow, so the next or the previous one stands in.
-        for first in (position, position + 1, position - 1):
-            if 0 <= first < len(numbers) - 1:
-                frames = source.seek(numbers[max(first - self._earlier_frames, 0) : first + 2])
-                if not is_scene_cut(frames[-2].pixels, frames[-1].pixels):
-                    break
-        return self.unlabelled_item(stack_scene(frames))
+        part, position = self._locate(index)
+        frames = self._read(part, position)
+        # A pair across a scene cut has no flow, so the next one stands in, or else the previous.
+        if is_scene_cut(frames[-2].pixels, frames[-1].pixels):
+            has_next = position + 2 < len(part.numbers)
+            frames = self._read(part, position + 1 if has_next else max(position - 1, 0))
+        return augmented_item(self, stack_scene(frames))
 
     def use_earlier_frames(self, count: int) -> None:
         """Begin each item with up to `count` frames before the pair, back to a scene cut."""
@@ -98,6 +97,11 @@ class Footage(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
     def source_file(self, index: int) -> Path:
         (source, numbers), position = self._locate(index)
         return source.paths[numbers[position] * len(source.paths) // source.length]
+
+    def _read(self, part: _Part, position: int) -> list[Frame]:
+        return part.source.seek(
+            part.numbers[max(position - self._earlier_frames, 0) : position + 2]
+        )
 
     def _locate(self, index: int) -> tuple[_Part, int]:
         """Return a sample's part, and the position of its first frame there."""

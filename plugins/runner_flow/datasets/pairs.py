@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 
 from runner import ImageReader, UserError, at_least, warn
 from runner_flow.augmentation import TRAINING as TRAINING
-from runner_flow.augmentation import Augmented
+from runner_flow.augmentation import Augmented, augmented_item
 from runner_flow.earlier_frames import notice_no_earlier_frames
 from runner_flow.formats import flow_size, frame_size, read_flow, read_frame
 from runner_flow.items import Item
@@ -109,14 +109,14 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
         pair = self._pair(index)
         frames = self._prepend_earlier_frames(pair, self.read_frames(pair))
         if pair.flow is None:
-            return self.unlabelled_item(frames)
+            return augmented_item(self, frames)
         truth = torch.from_numpy(self.read_labels(pair))
         step = self._density(pair, frames.shape[2:], truth.shape[1:])
         flow = truth[:, ::step, ::step]
         if self.slot == TRAINING and self._earlier_frames:
             return self._with_past_flow(pair, frames, flow)
         if self.slot == TRAINING:
-            return self.augment(frames, flow)
+            return augmented_item(self, frames, flow)
         item = Item((frames, flow))
         item.extras = extras = self.read_extras(pair, flow)
         if step > 1:
@@ -148,12 +148,14 @@ class PairFiles(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
         backward = self._neighbours.backward_from(pair)
         # A subclass's own augmentation would not know to transform a second flow.
         if not (backward and backward.flow and type(self).augment is Augmented.augment):
-            return Item(self.augment(frames, flow))
+            return augmented_item(self, frames, flow)
         truth = torch.from_numpy(self.read_labels(backward))
         step = self._density(backward, frames.shape[2:], truth.shape[1:])
-        frames, flows = self.augment(frames, torch.cat([flow, truth[:, ::step, ::step]]))
+        both = augmented_item(self, frames, torch.cat([flow, truth[:, ::step, ::step]]))
+        frames, flows = both
+        assert flows is not None
         item = Item((frames, flows[:2]))
-        item.extras = {"past_target": flows[2:]}
+        item.extras, item.clean = {"past_target": flows[2:]}, both.clean
         return item
 
     def use_reader(self, reader: ImageReader) -> None:

@@ -19,7 +19,7 @@ from runner import (
     select_frames,
     warn,
 )
-from runner_flow.augmentation import Augmented
+from runner_flow.augmentation import Augmented, augmented_item
 from runner_flow.datasets.pairs import TRAINING, Replicates, label_of_files
 from runner_flow.scene_cuts import is_scene_cut
 
@@ -72,7 +72,7 @@ class Video(Augmented, Dataset[tuple[Tensor, Tensor | None]]):
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor | None]:
         position = range(len(self))[index] % (len(self._numbers) - 1)
         numbers = self._numbers[max(position - self._earlier_frames, 0) : position + 2]
-        return self.unlabelled_item(stack_scene(self._video.seek(numbers)))
+        return augmented_item(self, stack_scene(self._video.seek(numbers)))
 
     def use_earlier_frames(self, count: int) -> None:
         """Begin each item with up to `count` frames before the pair, back to a scene cut."""

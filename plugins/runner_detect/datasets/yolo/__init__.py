@@ -108,6 +108,12 @@ def has_validation_split(root: Path, fraction: float) -> bool:
     return bool(layout.validation) or "validation" in layout.missing
 
 
+def has_validation_labels(root: Path) -> bool:
+    """Tell whether any image of `root`'s validation split has a label file."""
+    sources = find_layout(root).validation
+    return any(label_file(path) for source in sources for path in _list_source(source))
+
+
 def _missing_labels_advice(root: Path, image: Path, slot: str) -> str:
     if image.with_suffix(".xml").exists():
         return "Pascal VOC's XML is not read, so export the labels as YOLO or COCO"

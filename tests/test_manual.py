@@ -23,7 +23,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 #: The prefixes that each kind of component's parameters get as flags.
 FLAG_PREFIXES = {
     "model": ["model_"],
-    "loss": ["loss_"],
+    "loss": ["loss_", "distill_loss_"],
     "dataset": ["dataset_", "training_dataset_", "validation_dataset_", "inference_dataset_"],
     "optimizer": ["optimizer_"],
     "scheduler": ["scheduler_"],

@@ -134,7 +134,8 @@ def flow(setup: Setup) -> Rows:
         "total_steps": 300,
         "validation_steps": 300,
     }
-    return {"adapt": [word for flag, value in flags.items() for word in (f"--{flag}", value)]}
+    words = [word for flag, value in flags.items() for word in (f"--{flag}", value)]
+    return {"scenes": [*words, "--pretrained_name", "scenes"], "adapt": words}
 
 
 #: Each experiment's rows, and the scores to print.

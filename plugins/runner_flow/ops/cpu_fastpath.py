@@ -4,8 +4,8 @@ A model is written with plain layers, and `accelerate` is called on its blocks f
 
     accelerate(ResidualBlock, fuse={"conv1": "norm1", "conv2": "norm2"}, inplace=["relu"])
 
-In fp32 inference on a CPU, the block's own `forward` then runs on a temporary shallow copy that
-has the faster layers. The model is never modified and nothing is cached. So its layers stay
+In fp32 or bf16 inference on a CPU, the block's own `forward` then runs on a temporary shallow copy
+that has the faster layers. The model is never modified and nothing is cached. So its layers stay
 torch's own, and copies, state dicts and in-place weight updates need no special care.
 A layer that is hooked, replaced, compiled or exported is called as usual.
 """
@@ -57,7 +57,7 @@ def accelerate(
 
     @functools.wraps(plain_method)
     def fast_method(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not args or not is_cpu_inference(args[0]):
+        if not args or not _takes_fast_layers(args[0]):
             return plain_method(block, *args, **kwargs)
         layers = _fast_layers(block, fuse or {}, inplace, skip)
         return plain_method(stand_in(block, **layers), *args, **kwargs)
@@ -110,6 +110,18 @@ def is_cpu_inference(inputs: Tensor) -> bool:
     return inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
+def _takes_fast_layers(inputs: Tensor) -> bool:
+    """Return whether this is inference on a CPU, in fp32 or under autocast to bf16.
+
+    Layouts, fusion and in-place ReLU help in both. Winograd is too inexact for bf16.
+    """
+    if is_traced(inputs) or torch.is_grad_enabled() or not inputs.is_cpu:
+        return False
+    if torch.is_autocast_enabled("cpu"):
+        return torch.get_autocast_dtype("cpu") == torch.bfloat16
+    return inputs.dtype == torch.float32
+
+
 def is_traced(inputs: Tensor) -> bool:
     """Return whether a compiler, an exporter or a `TorchFunctionMode` is recording operations."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or has_torch_function((inputs,))
@@ -150,7 +162,7 @@ def run_layers(layers: list[nn.Module], inputs: Tensor) -> Tensor:
 
     The layers must be unmodified (see `is_unmodified`). The output may be channels-last.
     """
-    if not is_cpu_inference(inputs):
+    if not _takes_fast_layers(inputs):
         for layer in layers:
             inputs = layer(inputs)
         return inputs
@@ -184,9 +196,10 @@ def run_layers(layers: list[nn.Module], inputs: Tensor) -> Tensor:
 def conv2d(inputs: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) -> Tensor:
     """Convolve with half the kernel size as padding, by the fastest method for these shapes."""
     kernel = weight.shape[2:]
-    if is_cpu_inference(inputs):
-        if kernel == (3, 3) and stride == 1 and winograd.is_faster(inputs, weight):
-            return winograd.conv3x3(inputs, weight, bias)
+    fits_winograd = kernel == (3, 3) and stride == 1 and is_cpu_inference(inputs)
+    if fits_winograd and winograd.is_faster(inputs, weight):
+        return winograd.conv3x3(inputs, weight, bias)
+    if _takes_fast_layers(inputs):
         inputs = _to_best_layout(inputs, weight)
     return F.conv2d(inputs, weight, bias, stride, [side // 2 for side in kernel])
 
@@ -208,11 +221,13 @@ def cat(*tensors: Tensor) -> Tensor:
 
     If the inputs' layouts differ, `torch.cat` picks channels-first, which is slower to convolve.
     """
-    if not is_cpu_inference(tensors[0]):
+    if not _takes_fast_layers(tensors[0]):
         return torch.cat(tensors, 1)
     batch, _, height, width = tensors[0].shape
     channels = [tensor.shape[1] for tensor in tensors]
-    result = tensors[0].new_empty(batch, height, width, sum(channels)).permute(0, 3, 1, 2)
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    result = tensors[0].new_empty(batch, height, width, sum(channels), dtype=dtype)
+    result = result.permute(0, 3, 1, 2)
     for destination, tensor in zip(result.split(channels, 1), tensors, strict=True):
         destination.copy_(tensor)
     return result
@@ -229,12 +244,12 @@ def _to_best_layout(inputs: Tensor, weight: Tensor) -> Tensor:
 
 
 def _channel_statistics(sample: Tensor) -> tuple[Tensor, Tensor]:
-    """Compute each channel's mean and variance in a 1×C×H×W tensor.
+    """Compute each channel's mean and variance in a 1×C×H×W tensor, in fp32.
 
     Columns are reduced first, because one running sum over a whole frame loses precision.
     """
     _, channels, height, width = sample.shape
-    rows = sample.permute(0, 2, 3, 1).reshape(height, width * channels)
+    rows = sample.float().permute(0, 2, 3, 1).reshape(height, width * channels)
     means, variances = torch.batch_norm_update_stats(rows, None, None, 0.0)
     means, variances = means.view(width, channels), variances.view(width, channels)
     return means.mean(0), variances.mean(0) + means.var(0, correction=0)

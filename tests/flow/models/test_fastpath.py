@@ -74,6 +74,32 @@ def test_models_give_the_flow_of_their_plain_layers(monkeypatch, build, batch):
     assert winograd_calls and flow.is_contiguous() and relative_error(flow, expected) < 1e-4
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: models.RAFT(iterations=2),
+        lambda: models.RAFTSmall(iterations=2),
+        lambda: models.FlowNet2S(batchNorm=True),
+        lambda: models.SEARAFT("S", iterations=2),
+    ],
+)
+@torch.no_grad()
+def test_in_bf16_the_fast_layers_are_as_close_to_fp32_as_the_plain_ones(build):
+    model, frames = build().eval(), 255 * torch.rand(1, 3, 2, 64, 128)
+    randomise_batch_norms(model)
+
+    def flow():
+        return split_outputs(model(frames), ["flow"]).main.float()
+
+    exact = flow()
+    with torch.autocast("cpu", torch.bfloat16):
+        fast = flow()
+        with plain_layers():
+            plain = flow()
+    assert not torch.equal(fast, plain)
+    assert (fast - exact).abs().mean() < 1.5 * (plain - exact).abs().mean()
+
+
 @pytest.mark.parametrize("model", [models.RAFT, models.RAFTSmall])
 def test_raft_has_the_gradients_of_its_plain_layers(model):
     model, frames = model(iterations=2), 255 * torch.rand(1, 3, 2, 64, 64)

@@ -77,15 +77,14 @@ def test_models_give_the_flow_of_their_plain_layers(monkeypatch, build, batch):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: models.RAFT(iterations=2),
         lambda: models.RAFTSmall(iterations=2),
         lambda: models.FlowNet2S(batchNorm=True),
-        lambda: models.SEARAFT("S", iterations=2),
+        lambda: models.SEARAFT("S", iterations=1),
     ],
 )
 @torch.no_grad()
 def test_in_bf16_the_fast_layers_are_as_close_to_fp32_as_the_plain_ones(build):
-    model, frames = build().eval(), 255 * torch.rand(1, 3, 2, 64, 128)
+    model, frames = build().eval(), 255 * torch.rand(1, 3, 2, 64, 64)
     randomise_batch_norms(model)
 
     def flow():

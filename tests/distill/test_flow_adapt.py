@@ -48,7 +48,9 @@ def adapting(register):
     )
 
 
-CONSTANT = "--model Constant --pretrained false --optimizer_lr 0.3"
+NO_SHAKE = "--training_dataset_shake 0"
+#: A student that has one vector for all pixels, and so could not follow a shaking camera.
+CONSTANT = f"--model Constant --pretrained false --optimizer_lr 0.3 {NO_SHAKE}"
 
 
 def test_the_student_reaches_a_teacher_that_runs_once_on_each_whole_pair(cli, adapting):
@@ -59,6 +61,14 @@ def test_the_student_reaches_a_teacher_that_runs_once_on_each_whole_pair(cli, ad
     assert flow_in() == pytest.approx([2, 1], abs=0.1)
     # Seven training pairs and one that is held out, each in both directions.
     assert [size for size, _ in Oracle.calls] == [SIZE] * 16
+
+
+def test_a_still_camera_shakes_in_training_so_that_the_student_keeps_seeing_motion(cli, adapting):
+    write_video("clip.mp4", [scene_image(0, 0, SIZE)] * 10)
+    zero_flow = "--model Constant --pretrained false --optimizer_lr 0"
+    cli(adapting, zero_flow, "--total_steps 10")
+    assert logged(phase="training")[-1]["distill_EPE"] > 0.3
+    assert logged(phase="validation")[-1]["distill_EPE"] < 0.01
 
 
 def test_a_teacher_gets_the_earlier_frames_that_it_wants(cli, adapting):
@@ -143,7 +153,7 @@ def test_footage_has_no_pair_across_a_scene_cut():
 
 def test_footage_that_is_too_short_or_too_small_is_refused(cli, adapting):
     assert "--crop_size: 256×320 is larger than clip.mp4" in cli.refusal(
-        adapting, "--crop_size 256 320"
+        adapting, NO_SHAKE, "--crop_size 256 320"
     )
     write_video("clip.mp4", [scene_image(x, size=SIZE) for x in range(4)])
     assert "too few frames to hold out a pair" in cli.refusal(adapting)

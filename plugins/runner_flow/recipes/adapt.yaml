@@ -11,6 +11,7 @@ training_dataset:
   class: Footage
   validation_fraction: 0.2
   max_pairs: 500
+  shake: 0.02  # Without it, footage from a still camera teaches that backgrounds never move.
 crop_size: [256, 320]
 batch_size: 4
 optimizer: {class: AdamW, lr: 3e-4, weight_decay: 0}

@@ -61,7 +61,8 @@ def test_training_on_frames_alone_finds_their_motion(cli, register):
     cli(flags, data, "--loss PhotometricLoss")
     assert flow_in() == pytest.approx([2, -1], abs=0.3)
     refusal = cli.refusal(flags, data)
-    assert "needs ground truth" in refusal and "--loss PhotometricLoss does without" in refusal
+    assert "needs ground truth" in refusal
+    assert "--loss PhotometricLoss or --strategy Distill does without" in refusal
 
 
 def test_labels_are_only_logged():

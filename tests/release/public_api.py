@@ -28,6 +28,7 @@ DOCUMENTED = (
 #: The core's commands, with the function or class that declares their flags.
 COMMANDS = {
     "export": "runner.export:export",
+    "inspect": "runner.cli.inspection:inspect_checkpoint",
     "compare": "runner.cli.comparing:compare_runs",
     "sweep": "runner.sweeps.options:SweepOptions",
 }

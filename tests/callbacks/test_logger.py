@@ -217,6 +217,7 @@ def test_a_teacher_s_values_are_kept_apart(cli, register, towards_3_4):
     assert (logged()[0]["u"], logged()[0]["teacher/u"]) == (0, 7)
 
 
+@pytest.mark.slow
 def test_scalars_are_averaged_over_processes():
     write_plugin("""
         import os, runner

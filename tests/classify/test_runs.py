@@ -187,6 +187,7 @@ def test_without_data_the_stored_size_is_the_one_that_was_used(cli):
     )
 
 
+@pytest.mark.slow
 def test_two_processes_train_score_and_infer(cli):
     make_classes("images", "abc", 3)
     data = "--validation_dataset_root images --inference_dataset_root images --render_validation"

@@ -59,6 +59,7 @@ def test_every_kind_is_recognised_from_every_source(cli, monkeypatch, path, flag
     assert lines == expected and not screen.err
 
 
+@pytest.mark.slow
 def test_plugins_work_under_torchrun():
     write_plugin(EVERYTHING)
     assert on_two_ranks(f"{PLUGIN_COMPONENTS} -b 1 -nw 0").count("Imported plugins") == 1

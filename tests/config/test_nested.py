@@ -449,6 +449,7 @@ def test_a_nested_class_gets_the_number_of_classes(cli):
     assert runner.load_model("work").out_features == len(classes) > 1
 
 
+@pytest.mark.slow
 def test_a_sweep_varies_nested_classes_and_fields(cli):
     varied = "--vary model_encoder=Patch,none --vary model_encoder_act=GELU,Tanh"
     cli("sweep", RUN, varied, "--vary model_config_head_hidden=2,3 --total_epochs 1")

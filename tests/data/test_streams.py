@@ -207,6 +207,7 @@ def test_a_stream_can_be_checked_but_not_mixed_or_empty(cli):
     assert "the dataset is empty" in cli.refusal(on("Plain"), "--training_dataset_size 0")
 
 
+@pytest.mark.slow
 def test_two_processes_with_uneven_shards_train_on_every_sample_once():
     others = "--validation_dataset ByRank --validation_dataset2 Shuffled"
     on_two_ranks(

@@ -112,6 +112,7 @@ def test_unused_parameters_are_an_error_if_they_are_not_searched_for():
     assert "some parameters got no gradient" in process.communicate(timeout=180)[1]
 
 
+@pytest.mark.slow
 def test_fp16_gradients_are_all_reduced_when_accumulated_over_uneven_ranks(cli):
     flags = f"{SGD} --fp16 --fp16_scale 8 --training_dataset_length 3 --total_epochs 1 -b 1"
     cli(flags, "--accumulate 4 --save one")

@@ -120,6 +120,7 @@ def test_failure_causes_are_recorded_and_a_fixed_command_starts_over(cli, bowl):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_killed_sweep_resumes(cli, bowl, how):
     command, hold = f"sweep {bowl} {GRID} --total_epochs 3", Path("hold-2.0-0.2")
     hold.touch()

@@ -58,6 +58,7 @@ def test_a_scene_does_not_depend_on_its_batch():
     assert (frames[1] - alone[0][0]).abs().max() <= 1  # from rounding to integers
 
 
+@pytest.mark.slow
 def test_every_octave_of_motion_is_common():
     lengths = scenes(range(200), size=(32, 48), max_motion=64)[1].norm(dim=1)
     for low in (0.5, 1, 2, 4, 8, 16):

@@ -105,9 +105,7 @@ def stand_in(block: Block, **attributes: Any) -> Block:
 
 def is_cpu_inference(inputs: Tensor) -> bool:
     """Return whether `inputs` is fp32 on a CPU, with no autograd, autocast or tracing."""
-    if is_traced(inputs) or torch.is_grad_enabled():
-        return False
-    return inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return _takes_fast_layers(inputs) and not torch.is_autocast_enabled("cpu")
 
 
 def _takes_fast_layers(inputs: Tensor) -> bool:
